@@ -1,0 +1,1 @@
+"""Records to a ranked report. Imports neither torch nor Lightning."""

@@ -1,0 +1,1 @@
+"""Live measurement. Everything here raises; the session catches."""

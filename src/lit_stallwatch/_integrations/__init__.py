@@ -1,0 +1,1 @@
+"""Adapters that forward a framework's hooks to a session."""

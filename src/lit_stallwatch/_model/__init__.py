@@ -1,0 +1,1 @@
+"""Plain records. Anything may import them; they import nothing of ours."""

@@ -1,0 +1,148 @@
+"""The report. It is a stored format: add fields only with a default. Unknown is None."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+SCHEMA = 1
+
+Kind = Literal[
+    "data_wait", "sync", "blocking_copy", "allocator", "launch_bound", "warm_up", "observer", "gc", "recompile",
+    "callback", "logging", "checkpoint", "epoch_start", "straggler", "slowdown",
+]  # fmt: skip
+Verdict = Literal[
+    "compute_bound", "data_bound", "sync_bound", "launch_bound", "host_bound", "communication_bound", "unknown"
+]
+Basis = Literal["replay", "measured", "rough", "bound"]
+Breakdown = dict[str, float | None]
+
+
+class Site(Struct, frozen=True, kw_only=True):
+    file: str | None = None
+    line: int | None = None
+    text: str | None = None
+    function: str | None = None
+    library_frame: str | None = None
+    op: str | None = None
+    per_step: float | None = None
+    blocked_ms: float | None = None
+    waited_for: str | None = None
+    fix: str
+    replacement: str | None = None
+
+    @property
+    def place(self) -> str:
+        if self.file is None:
+            return self.op or "an unknown line"
+        return f"{self.file}:{self.line}"
+
+
+class Lanes(Struct, frozen=True):
+    """One step as the replay runs it: (start, end, what) in milliseconds from its start."""
+
+    step_ms: float
+    host: list[tuple[float, float, str]]
+    device: list[tuple[float, float, str]]
+
+
+class Timeline(Struct, frozen=True):
+    now: Lanes
+    fixed: Lanes
+
+
+class Finding(Struct, frozen=True, kw_only=True):
+    kind: Kind
+    severity: Literal["warning", "note"] = "note"
+    loop: str = ""
+    rank: int | None = None
+    saving: float | None = None
+    basis: Basis | None = None
+    saved_ms: float | None = None  # per step of its loop
+    subject: str | None = None  # the callback, logger or part that it is about
+    title: str
+    sites: list[Site] = []
+    message: str
+    fix: str
+    timeline: Timeline | None = None  # for the page only
+
+
+class SlowStep(Struct, frozen=True):
+    step: int
+    step_ms: float
+    cause: str
+
+
+class Call(Struct, frozen=True):
+    """A runtime call that stands high in a profile."""
+
+    name: str
+    per_step: float
+    host_ms: float
+    ops: list[str]
+    meaning: str
+
+
+class Series(Struct, frozen=True):
+    """Every step, in buckets of `stride`. Arrays are base64 of little-endian float32."""
+
+    stride: int
+    mean: str  # per bucket: the parts, then hidden data wait
+    worst: str  # per bucket: the slowest step's number, then the same columns
+    windows: list[tuple[int, int]]
+    pauses: list[tuple[int, float, str]]  # (before which step, milliseconds, what ran)
+
+
+class RankFigures(Struct, frozen=True, kw_only=True):
+    rank: int
+    steps: int
+    step_ms: float | None
+    verdict: Verdict
+    hidden_data_wait_ms: float | None
+    breakdown_ms: Breakdown
+    exposed_communication_ms: float | None = None
+
+
+class Loop(Struct, frozen=True, kw_only=True):
+    steps: int
+    step_ms: float | None
+    verdict: Verdict
+    summary: str = ""
+    hidden_data_wait_ms: float | None
+    breakdown_ms: Breakdown
+    run_share: float | None = None  # of its stage's wall time
+    step_error_ms: float | None = None  # standard error of step_ms
+    latency_ms: dict[str, float] | None = None
+    device_busy: float | None = None  # share of the step in which the device works
+    exposed_communication_ms: float | None = None
+    fixed_step_ms: float | None = None
+    slowest_steps: list[SlowStep] = []
+    calls: list[Call] = []
+    ranks: list[RankFigures] | None = None
+    series: Series | None = None  # for the page only
+
+
+class Run(Struct, frozen=True):
+    torch: str | None = None
+    device: str | None = None
+    world_size: int | None = None
+    batch_size: int | None = None
+    precision: str | None = None
+
+
+class Window(Struct, frozen=True):
+    path: str
+    rank: int | None
+    steps: int | None
+    device_busy_ms: float | None
+    device_span_ms: float | None
+    loop: str | None = None
+
+
+class Results(Struct, frozen=True, kw_only=True):
+    schema: int = SCHEMA
+    run: Run = Run()
+    loops: dict[str, Loop] = {}
+    windows: list[Window] = []
+    findings: list[Finding] = []
+    saving_if_all_fixed: float | None = None
+    caveats: list[str] = []

@@ -1,0 +1,130 @@
+"""What a live run writes down. The entries are a stored format: add fields only with a default."""
+
+from dataclasses import dataclass
+
+from msgspec import Struct
+
+from lit_stallwatch._model.steps import StepTable
+
+
+class Location(Struct, frozen=True):
+    """The user's line behind a sync."""
+
+    file: str
+    line: int
+    text: str | None = None
+    expression: str | None = None  # the very call, where the line holds several
+    function: str | None = None
+    library: tuple[str, ...] = ()  # the frames between the sync and that line, innermost first
+    in_step: bool = True  # False where the line only started the loop, or set it up
+    region: str | None = None  # the callback or hook that was running
+    op: str | None = None  # where it is known without a trace
+    allowed: bool = False
+
+
+class Loader(Struct, frozen=True):
+    workers: int
+    pin_memory: bool
+    persistent_workers: bool
+    batch_size: int | None
+    iterable: bool = False
+
+
+class Header(Struct, frozen=True, tag=True):
+    rank: int
+    world_size: int
+    worker: str
+    torch: str
+    min_saving: float
+    cores: int  # this rank's share of its machine
+
+
+class LoopEntry(Struct, frozen=True, tag=True):
+    """Loops are numbered in the order of their first entry."""
+
+    name: str
+    stage: str  # loops of one stage, such as a fit's, share its wall time
+    device: str
+    device_clock: bool
+    precision: str | None = None
+    loader: Loader | None = None
+    batch_tensors: int | None = None
+    batch_size: int | None = None
+    cycle: int = 1  # steps per optimizer step
+    unmarked: tuple[str, ...] = ()  # parts that this loop can't tell apart by itself
+    lightning: bool = False
+
+
+class Block(Struct, frozen=True, tag=True):
+    width: int
+    values: bytes  # zlib of little-endian float32, column by column
+    costs: list[tuple[int, str, int, float]]
+
+
+class Count(Struct, frozen=True):
+    """The steps in which one location synced, and how often in each."""
+
+    location: int
+    part: int
+    steps: list[int]
+    times: list[int]
+
+
+class Census(Struct, frozen=True, tag=True):
+    """Syncs counted over a stretch of one loop. A later entry with the same first step replaces an earlier one."""
+
+    loop: str
+    first_step: int
+    steps: int
+    counts: list[Count]
+    simulated: bool = False
+
+
+class Locations(Struct, frozen=True, tag=True):
+    """More locations. They are numbered in the order in which they were written."""
+
+    added: list[Location]
+
+
+class Copy(Struct, frozen=True):
+    location: int
+    part: int
+    bytes: int
+
+
+class Survey(Struct, frozen=True):
+    """Lines that no warning gives, from one step that was followed call by call."""
+
+    copies: list[Copy] = []
+    # (first sequence number since the step began, the one past the last, location or -1, module)
+    nodes: list[tuple[int, int, int, str]] = []
+
+
+class WindowEntry(Struct, frozen=True, tag=True):
+    loop: str
+    name: str
+    first_step: int
+    sequence_starts: list[int]  # autograd's sequence number as each traced step began
+    survey: Survey
+    reason: str | None = None  # why it opened, where the schedule didn't ask for it
+    pause_ms: float | None = None
+
+
+class Caveat(Struct, frozen=True, tag=True):
+    text: str
+
+
+Entry = Header | LoopEntry | Block | Census | Locations | WindowEntry | Caveat
+
+
+@dataclass(frozen=True, slots=True)
+class Record:
+    """One rank's journal, read back."""
+
+    header: Header
+    loops: list[LoopEntry]
+    table: StepTable
+    censuses: list[Census]
+    locations: list[Location]
+    windows: list[WindowEntry]
+    caveats: list[str]

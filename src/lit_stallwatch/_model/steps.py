@@ -1,0 +1,77 @@
+"""The always-on record: one row per step, or per gap between steps."""
+
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+
+
+class Part(IntEnum):
+    DATA_WAIT = 0
+    TRANSFER = 1
+    FORWARD = 2
+    BACKWARD = 3
+    OPTIMIZER = 4
+    CALLBACKS = 5
+    LOGGING = 6
+    CHECKPOINT = 7
+    OTHER = 8
+
+    @property
+    def key(self) -> str:
+        return self.name.lower()
+
+
+PART_KEYS = tuple(part.key for part in Part)
+COMPUTE = (Part.FORWARD, Part.BACKWARD, Part.OPTIMIZER)
+
+# A row's columns, all float32, times in milliseconds. They are a stored format: only ever add at the end.
+LOOP = 0
+FLAGS = 1
+DEVICE = 2  # one column per part, on the device's clock; a copy of the host's where there is none
+HOST = DEVICE + len(Part)  # one column per part, on the host's clock
+FETCH_CPU = HOST + len(Part)  # processor time of the fetch: tells decoding from waiting for workers
+RETRIES = FETCH_CPU + 1  # allocator retries
+WIDTH = RETRIES + 1
+
+# Bits of FLAGS.
+GAP = 1  # no step: the time between two epochs or loops. Its loop is the one that follows.
+PROFILED = 2  # slowed by a window, or by looking for lines
+PAUSE = 4  # a gap that is not the job's steady cost: start-up, shut-down, or our own work
+FIRST = 8  # the first step of an epoch
+
+# A row of the sparse cost table is (row, name, part, milliseconds). A named region's time is on the device's
+# clock. These two names are pauses of the host, and their time is on the host's.
+GC = "garbage collection"
+COMPILE = "torch.compile"
+
+
+@dataclass(frozen=True, slots=True)
+class Cost:
+    """Time that went to one named cause, in the rows where there was any."""
+
+    name: str
+    part: Part
+    rows: Array
+    ms: Array
+
+
+@dataclass(frozen=True, slots=True)
+class StepTable:
+    values: Array
+    costs: tuple[Cost, ...]
+
+    @property
+    def device_ms(self) -> Array:
+        return self.values[:, DEVICE : DEVICE + len(Part)]
+
+    @property
+    def host_ms(self) -> Array:
+        return self.values[:, HOST : HOST + len(Part)]
+
+    def flagged(self, flags: int) -> Array:
+        return np.asarray(self.values[:, FLAGS].astype(np.int32) & flags != 0)

@@ -1,0 +1,272 @@
+"""Builds the graph of some steps of a trace."""
+
+from collections import defaultdict
+from statistics import median
+
+import numpy as np
+
+from lit_stallwatch._model.steps import Array
+from lit_stallwatch._model.trace import CALL_ROLES, HOST_ROLES, SYNC_ROLES, Role, Trace, merge_spans
+from lit_stallwatch._replay.context import Context, contexts
+from lit_stallwatch._replay.graph import Action, Graph, Wait, Work
+from lit_stallwatch._replay.layout import Layout
+
+# An upload from pageable memory is staged: one that fits the driver's buffer returns without waiting.
+STAGED_BYTES = 1 << 20
+_PYTHON_EVENT = 0.3  # the profiler's cost for a Python call, as a share of its cost for an operation
+_SLOW_CALL_US = 40.0
+_PLAIN_CALL_US = 5.0
+_BACKLOG_US = 200.0
+_MAX_GAP_US = 10.0
+_MAX_WAKE_US = 25.0
+_CLOCK_SLACK_US = 3.0
+_PAGEABLE = (Role.PAGEABLE_UPLOAD, Role.PAGEABLE_DOWNLOAD)
+_UPLOADS = (Role.UPLOAD, Role.PAGEABLE_UPLOAD)
+_COPIES = (*_UPLOADS, Role.DOWNLOAD, Role.PAGEABLE_DOWNLOAD)
+
+
+def build_graph(
+    trace: Trace, layout: Layout, spans: list[tuple[float, float]], in_backward: frozenset[int] = frozenset()
+) -> Graph:
+    host = trace.rows(*HOST_ROLES)
+    # Python frames and ranges that opened earlier still give the context.
+    held = host[(trace.end[host] > spans[0][0]) & (trace.start[host] < spans[-1][1])]
+    builder = _Builder(trace, layout, held, contexts(trace, held, in_backward))
+    for start, end in spans:
+        builder.add_step(start, end)
+    builder.graph.looped = layout.source != "whole"
+    return builder.graph
+
+
+def pinned_bytes_per_us(trace: Trace) -> float:
+    """As the trace's own large pinned copies ran, or else as its generation of PCIe allows."""
+    rows = np.flatnonzero(np.isin(trace.role, (Role.UPLOAD, Role.DOWNLOAD)) & (trace.detail > 8 * STAGED_BYTES))
+    if (took := (trace.end[rows] - trace.start[rows]).sum()) > 0:
+        return float(trace.detail[rows].sum() / took)
+    major = trace.compute_major or 8
+    return 50e3 if major >= 9 else 24e3 if major == 8 else 12e3
+
+
+class _Builder:
+    def __init__(self, trace: Trace, layout: Layout, held: Array, context: dict[int, Context]) -> None:
+        self.trace, self.layout, self.context = trace, layout, context
+        self.calls = held[trace.role[held] >= CALL_ROLES[0]]
+        mine = held[np.isin(trace.lane[held], layout.lanes)]
+        self.event_times = trace.start[mine]
+        python = np.isin(trace.role[mine], (Role.PYTHON, Role.MODULE))
+        self.event_totals = np.r_[0.0, np.cumsum(np.where(python, _PYTHON_EVENT, 1.0))]
+        self.pinned_speed = pinned_bytes_per_us(trace)
+
+        wanted = np.isin(layout.launch, self.calls)
+        self.launched: dict[int, list[int]] = defaultdict(list)
+        for row, call in zip(layout.work[wanted].tolist(), layout.launch[wanted].tolist(), strict=True):
+            self.launched[call].append(row)
+        records = trace.rows(Role.SYNC_RECORD)
+        records = records[np.isin(trace.link[records], trace.link[self.calls])]
+        self.records = dict(zip(trace.link[records].tolist(), records.tolist(), strict=True))
+
+        lanes = np.unique(trace.lane[layout.work]).tolist()
+        self.streams = {lane: index for index, lane in enumerate(lanes)}
+        self.graph = Graph(streams=max(len(lanes), 1), main_stream=self.streams.get(layout.main_stream, 0))
+        self.gaps, self.usual_gap = self._measure_gaps(wanted)
+
+        self.ends: list[float] = []  # of each Work, as traced
+        self.last: dict[int, int] = {}  # the latest Work of each stream
+        self.recorded: dict[int, dict[int, int]] = {}  # `last` as each event was recorded
+        self.last_record: dict[int, int] = {}
+        self.exact_waits: dict[int, list[int]] = defaultdict(list)
+        self.open_waits: list[dict[int, int]] = []
+        self.served: set[int] = set()
+        self.last_stream: int | None = None
+        self.backlog_us = 0.0
+        self.now = self.counted = 0.0
+        self.part = 0
+
+    def _measure_gaps(self, wanted: Array) -> tuple[dict[int, float], float]:
+        """The gap before work that was already queued, and the launch latency of work that was not."""
+        trace, work, launch = self.trace, self.layout.work[wanted], self.layout.launch[wanted]
+        order = np.argsort(trace.lane[work], kind="stable")
+        work, launch = work[order], launch[order]
+        same = trace.lane[work[1:]] == trace.lane[work[:-1]]
+        before, work, launch = trace.end[work[:-1]][same], work[1:][same], launch[1:][same]
+        gap = trace.start[work] - before
+        queued = (trace.end[launch] < before - _MAX_GAP_US) & (gap < _MAX_GAP_US)
+        if (idle := trace.start[launch] > before).any():
+            latency = np.median((trace.start[work] - trace.end[launch])[idle])
+            self.graph.latency_us = float(np.clip(latency, 0, _MAX_GAP_US))
+        usual = max(float(np.median(gap[queued])), 0.0) if queued.any() else 1.0
+        return dict(zip(work[queued].tolist(), gap[queued].tolist(), strict=True)), usual
+
+    def add_step(self, start: float, end: float) -> None:
+        trace, layout = self.trace, self.layout
+        calls = self.calls[(trace.start[self.calls] >= start) & (trace.start[self.calls] < end)]
+        cuts = np.flatnonzero((layout.part_start > start) & (layout.part_start < end))
+        moments = [(time, -1, int(layout.part[cut])) for time, cut in zip(layout.part_start[cuts], cuts, strict=True)]
+        moments += [(time, row, 0) for time, row in zip(trace.start[calls].tolist(), calls.tolist(), strict=True)]
+        self.now, self.counted = start, self._events_before(start)
+        self.part = int(layout.part_at(np.array([start]))[0])
+        self.skipped_us = 0.0
+        for time, row, part in sorted(moments):
+            if row >= 0:
+                self._add_call(row, time)
+            else:
+                self._advance(time)
+                self.part = part
+        self._advance(end)
+        self.graph.steps += 1
+
+    def _events_before(self, time: float) -> float:
+        return float(self.event_totals[self.event_times.searchsorted(time)])
+
+    def _advance(self, time: float) -> Action:
+        time = max(float(time), self.now)
+        counted = self._events_before(time)
+        action = Action(self.graph.steps, self.part, max(time - self.now - self.skipped_us, 0), counted - self.counted)
+        self.now, self.counted, self.skipped_us = time, counted, 0.0
+        self.graph.actions.append(action)
+        return action
+
+    def _add_call(self, row: int, start: float) -> None:
+        trace = self.trace
+        role, end, link = Role(trace.role[row]), float(trace.end[row]), int(trace.link[row])
+        rows = self.launched.get(row)
+        if role == Role.EVENT_RECORD:
+            self.recorded[link] = self.last_record = dict(self.last)
+        elif role == Role.STREAM_WAIT:
+            self._note_stream_wait(link)
+        if trace.lane[row] not in self.layout.lanes:
+            if rows:  # another thread's launch: it takes none of the loop's time
+                self._advance(start).work = self._add_work(rows, end)
+            return
+        waits = role in SYNC_ROLES or role == Role.BLOCKING_COPY or role >= Role.MALLOC
+        if role == Role.DEVICE_SYNC and self._is_profilers(row):
+            self.skipped_us += end - start
+        elif rows and trace.role[rows[0]] in _COPIES:
+            self._add_copy(row, rows, start, end, waits)
+        elif waits:
+            self._add_wait(row, role, start, end)
+        else:
+            if rows:
+                self.backlog_us = trace.start[rows[0]] - end
+            # Behind a backlog, a slow call was waiting for room in the queue. The replay has its own queue.
+            if end - start > _SLOW_CALL_US and self.backlog_us > _BACKLOG_US and role != Role.GRAPH_LAUNCH:
+                self.skipped_us += end - start - _PLAIN_CALL_US
+            if rows:
+                action = self._call_action(row, end)
+                action.work = self._add_work(rows, end)
+
+    def _call_action(self, row: int, time: float) -> Action:
+        action = self._advance(time)
+        action.context, action.call = self.context[row], self.trace.name(row)
+        return action
+
+    def _is_profilers(self, row: int) -> bool:
+        """The profiler synchronises once as it stops."""
+        trace = self.trace
+        if self.context[row].location is not None or self.context[row].annotation:
+            return False
+        later = trace.role[row + 1 :]
+        return not ((later == Role.OP) | (later == Role.LAUNCH) | (later == Role.DEVICE_SYNC)).any()
+
+    def _add_work(self, rows: list[int], launched: float) -> Work:
+        trace, first = self.trace, rows[0]
+        start, end = float(trace.start[first]), float(trace.end[rows].max() if len(rows) > 1 else trace.end[first])
+        us = end - start
+        if len(rows) > 1:  # a graph runs as one block; wide gaps in it are the profiler's
+            a, b = merge_spans(trace.start[rows], trace.end[rows])
+            us = float((b - a).sum() + np.minimum(a[1:] - b[:-1], _MAX_GAP_US).sum())
+        stream = self.streams[int(trace.lane[first])]
+        # Kernels on one stream can overlap a little, which shows as a negative gap.
+        gap = max(self.gaps.get(first, self.usual_gap), -us)
+        work = Work(len(self.ends), stream, us, gap, us, self.part, self._producers(stream, start))
+        self.ends.append(end)
+        self.last[stream], self.last_stream, self.graph.works = work.index, stream, len(self.ends)
+        return work
+
+    def _note_stream_wait(self, link: int) -> None:
+        record = self.records.get(link)
+        if record is not None and int(self.trace.detail[record]) in self.recorded:
+            waiter = self.streams.get(int(self.trace.lane[record]), -1)
+            self.exact_waits[waiter] += self.recorded[int(self.trace.detail[record])].values()
+        else:
+            self.open_waits.append(self.last_record or dict(self.last))
+            self.served.clear()
+
+    def _producers(self, stream: int, start: float) -> tuple[int, ...]:
+        """A trace seldom names the streams of a wait: keep the order that it shows across the wait."""
+        candidates = self.exact_waits.pop(stream, [])
+        if self.open_waits and stream not in self.served:
+            candidates += [work for wait in self.open_waits for work in wait.values()]
+            self.served.add(stream)
+            self.open_waits.pop(0)
+        elif self.open_waits and len(self.served) > 1:
+            self.open_waits.clear()
+        return tuple({work for work in candidates if self.ends[work] <= start + _CLOCK_SLACK_US})
+
+    def _add_copy(self, row: int, rows: list[int], start: float, end: float, waits: bool) -> None:
+        trace, copy = self.trace, rows[0]
+        role, size = trace.role[copy], max(int(trace.detail[copy]), 0)
+        waits = waits or role == Role.PAGEABLE_DOWNLOAD or (role == Role.PAGEABLE_UPLOAD and size > STAGED_BYTES)
+        action = self._call_action(row, min(end, start + (_PLAIN_CALL_US if waits else _SLOW_CALL_US)))
+        work = action.work = self._add_work(rows, end)
+        action.bytes, action.pageable = size, role in _PAGEABLE
+        if action.pageable:
+            work.pinned_us = min(work.us, 2 + size / self.pinned_speed)
+        self.copy = action, Wait.UPLOAD if role in _UPLOADS else Wait.READ
+        if waits:
+            action.wait, action.streams = self.copy[1], (work.stream,)
+            action.tail_us = max(end - max(self.ends[-1], self.now), 0)
+        self.now = max(self.now, end)
+
+    def _add_wait(self, row: int, role: Role, start: float, end: float) -> None:
+        previous = next((a for a in self.graph.actions[:-4:-1] if a.call), None)
+        action = self._call_action(row, start)
+        done = {stream: work for stream, work in self.last.items() if self.ends[work] <= end + _CLOCK_SLACK_US}
+        action.wait = Wait.EXPLICIT
+        if role in (Role.DEVICE_SYNC, Role.FREE, Role.HOST_FREE):
+            action.streams = tuple(range(self.graph.streams))
+        elif role == Role.EVENT_SYNC:
+            action.awaited = self._awaited_event(row, end)
+        elif role in (Role.STREAM_SYNC, Role.BLOCKING_COPY):
+            action.streams = self._synced_streams(row, done)
+            if previous and self._finishes_copy(action, previous):
+                # The copy and its sync are one stall, found by one warning.
+                action.wait, previous.context = self.copy[1], action.context
+                action.bytes, action.pageable = previous.bytes, previous.pageable
+                action.streams = (previous.work.stream,) if previous.work else action.streams
+                previous.wait, previous.streams = action.wait, action.streams
+                action.host_us, previous.tail_us = 0.0, previous.tail_us + action.host_us
+                action.call = None
+        waited = [*action.awaited, *(done[stream] for stream in action.streams if stream in done)]
+        action.tail_us = max(end - max([start, *(self.ends[work] for work in waited)]), 0)
+        if role >= Role.MALLOC:
+            action.wait = Wait.DEVICE_MEMORY if role in (Role.MALLOC, Role.FREE) else Wait.PINNED_MEMORY
+        else:  # any more was spent on work from before the trace
+            action.tail_us = min(action.tail_us, _MAX_WAKE_US)
+        self.now = max(self.now, end)
+
+    def _finishes_copy(self, sync: Action, previous: Action) -> bool:
+        if previous is not getattr(self, "copy", (None,))[0] or not (sync.context and previous.context):
+            return False
+        if sync.context.op_row >= 0 or previous.context.op_row >= 0:
+            return sync.context.op_row == previous.context.op_row
+        return sync.host_us < _SLOW_CALL_US
+
+    def _synced_streams(self, row: int, done: dict[int, int]) -> tuple[int, ...]:
+        record = self.records.get(int(self.trace.link[row]))
+        if record is not None:
+            stream = self.streams.get(int(self.trace.lane[record]))
+            return () if stream is None else (stream,)
+        if self.last_stream in done:
+            return (self.last_stream,)
+        return tuple(done) if self.last else (self.graph.main_stream,)
+
+    def _awaited_event(self, row: int, end: float) -> tuple[int, ...]:
+        """The latest recorded event that was complete when the call returned."""
+        record = self.records.get(int(self.trace.link[row]))
+        exact = self.recorded.get(int(self.trace.detail[record])) if record is not None else None
+        for queued in [exact] if exact is not None else reversed(self.recorded.values()):
+            if done := tuple(work for work in queued.values() if self.ends[work] <= end + _CLOCK_SLACK_US):
+                if exact is not None or queued.get(self.graph.main_stream, done[0]) in done:
+                    return done
+        return () if self.recorded else tuple(w for w in self.last.values() if self.ends[w] <= end + _CLOCK_SLACK_US)

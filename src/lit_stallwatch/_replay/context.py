@@ -1,0 +1,90 @@
+"""For each runtime call, what the host was in the middle of."""
+
+import re
+from typing import NamedTuple
+
+from lit_stallwatch._model.steps import Array
+from lit_stallwatch._model.trace import CALL_ROLES, Frame, Role, Trace
+
+# The profiler strips the folders on sys.path from file names, so libraries are known by name too.
+_LIBRARY = re.compile(
+    r"^<(?!ipython)|(site|dist)-packages[/\\]|[/\\]lib[/\\]python\d|torchinductor_"
+    r"|^(torch\w*|lightning\w*|pytorch_lightning|transformers|accelerate|numpy|tqdm|triton|logging|lit_stallwatch)[/\\]"
+    r"|^(threading|contextlib|runpy|functools|typing|queue)\.py$"
+)
+_WAITS = (Role.BLOCKING_COPY, Role.STREAM_SYNC)
+
+
+class Context(NamedTuple):
+    op: str | None = None  # the outermost operation
+    op_row: int = -1
+    sequence: int = -1  # autograd's number for it, or for the forward operation that it is the backward of
+    node: str | None = None  # the backward node
+    annotation: str | None = None
+    module: str | None = None
+    frame: Frame | None = None  # the innermost of the user's
+    library: Frame | None = None  # the innermost below that
+    location: int | None = None  # from a live run's own marks
+
+
+def contexts(trace: Trace, rows: Array, in_backward: frozenset[int]) -> dict[int, Context]:
+    """`in_backward` holds the locations that only say "somewhere in this backward pass"."""
+    found: dict[int, Context] = {}
+    stacks: dict[int, list[tuple[float, Context]]] = {}
+    unclaimed: dict[int, list[int]] = {}
+    columns = (trace.lane, trace.start, trace.end, trace.role)
+    for row, lane, start, end, role in zip(rows.tolist(), *(c[rows].tolist() for c in columns), strict=True):
+        stack = stacks.setdefault(lane, [(float("inf"), Context())])
+        while stack[-1][0] <= start:
+            stack.pop()
+        outer = stack[-1][1]
+        if role >= CALL_ROLES[0]:
+            found[row] = outer
+            if role in _WAITS and outer.location is None:
+                unclaimed.setdefault(lane, []).append(row)
+        elif role != Role.OP or outer.op_row < 0:
+            inner = _enter(trace, row, role, outer)
+            stack.append((end, inner))
+            if role == Role.SITE_MARK and inner.location not in in_backward and not _encloses_call(trace, row):
+                # A sync's warning reaches Python, and is marked, once the call that synced has returned.
+                if waiting := unclaimed.get(lane):
+                    claimed = waiting.pop()
+                    found[claimed] = found[claimed]._replace(location=inner.location)
+    return found
+
+
+def _encloses_call(trace: Trace, mark: int) -> bool:
+    row = mark + 1
+    while row < len(trace.start) and trace.start[row] < trace.end[mark]:
+        if trace.lane[row] == trace.lane[mark] and CALL_ROLES[0] <= trace.role[row] <= CALL_ROLES[1]:
+            return True
+        row += 1
+    return False
+
+
+def _enter(trace: Trace, row: int, role: int, outer: Context) -> Context:
+    label = trace.labels[trace.label[row]]
+    if role == Role.OP:
+        # A compiled region or an autograd function names no operation: look further in, if there is anything.
+        if "::" not in label.name:
+            return outer._replace(op=label.name)
+        outer = outer._replace(op=label.name, op_row=row)
+        if outer.node is None:
+            outer = outer._replace(sequence=int(trace.link[row]))
+        if 0 <= trace.detail[row] < len(trace.stacks):
+            for frame in reversed(trace.stacks[trace.detail[row]]):
+                outer = _in_frame(outer, frame)
+        return outer
+    if role == Role.BACKWARD:
+        return outer if outer.node else outer._replace(node=label.name, sequence=int(trace.link[row]))
+    if role == Role.ANNOTATION:
+        return outer._replace(annotation=label.name)
+    if role == Role.MODULE:
+        return outer._replace(module=label.name)
+    if role == Role.SITE_MARK:
+        return outer._replace(location=label.number)
+    return _in_frame(outer, label.frame) if label.frame else outer
+
+
+def _in_frame(outer: Context, frame: Frame) -> Context:
+    return outer._replace(library=frame) if _LIBRARY.search(frame.file) else outer._replace(frame=frame, library=None)

@@ -1,0 +1,161 @@
+"""Cuts a trace into steps and parts, and ties device work to the calls that launched it."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from lit_stallwatch._model.steps import Array, Part
+from lit_stallwatch._model.trace import CALL_ROLES, DEVICE_ROLES, HOST_ROLES, Role, Trace, merge_spans
+
+_STUB_SHARE = 0.1
+_MIN_REPEATS = 3
+
+
+@dataclass(frozen=True, slots=True)
+class Layout:
+    start: Array  # of each step, on the host
+    end: Array
+    source: Literal["marked", "inferred", "whole"]
+    lanes: list[int]  # the thread that runs the loop, then autograd's: they take turns, as one timeline
+    part_start: Array  # the host is in `part[i]` from `part_start[i]` to the next
+    part: Array
+    work: Array  # rows of device work
+    launch: Array  # for each, the row of its call, or -1
+    main_stream: int | None
+
+    def part_at(self, times: Array) -> Array:
+        return np.asarray(self.part[np.maximum(np.searchsorted(self.part_start, times, side="right") - 1, 0)])
+
+    def step_at(self, times: Array) -> Array:
+        """The step that holds each time, or -1."""
+        step = np.searchsorted(self.start, times, side="right") - 1
+        return np.where((step >= 0) & (times < self.end[step]), step, -1)
+
+
+def lay_out(trace: Trace) -> Layout:
+    work, calls = trace.rows(*DEVICE_ROLES), trace.rows(*CALL_ROLES)
+    main = _main_lane(trace, calls)
+    lanes = [main, *(set(trace.lane[trace.rows(Role.BACKWARD)].tolist()) - {main})]
+    start, end, source = _steps(trace, main)
+    launch = _launches(trace, work, calls)
+    marks = trace.rows(Role.PART_MARK)
+    if len(marks):
+        numbers = np.array([min(label.number or 0, Part.OTHER) for label in trace.labels])
+        part_start, part = np.r_[0.0, trace.start[marks]], np.r_[Part.OTHER, numbers[trace.label[marks]]]
+    else:
+        part_start, part = _infer_parts(trace, main, start, work, launch)
+    compute = work[trace.role[work] == Role.KERNEL]
+    compute = compute if len(compute) else work
+    busiest = np.bincount(trace.lane[compute], (trace.end - trace.start)[compute]) if len(compute) else None
+    main_stream = None if busiest is None else int(busiest.argmax())
+    return Layout(start, end, source, lanes, part_start, part, work, launch, main_stream)
+
+
+def _main_lane(trace: Trace, calls: Array) -> int:
+    marks = trace.rows(Role.STEP, Role.OPTIMIZER)
+    steps = marks[trace.role[marks] == Role.STEP]
+    others = trace.rows(Role.OP, Role.OP) if not len(calls) else calls[trace.role[calls] != Role.CALL]
+    forward = others[~np.isin(trace.lane[others], trace.lane[trace.rows(Role.BACKWARD)])]
+    rows = next((rows for rows in (steps, marks, forward, others) if len(rows)), np.zeros(1, int))
+    return int(np.bincount(trace.lane[rows]).argmax())
+
+
+def _spans(trace: Trace, lane: int, first: Role, last: Role | None = None) -> tuple[Array, Array]:
+    rows = trace.rows(first, last)
+    rows = rows[trace.lane[rows] == lane]
+    return merge_spans(trace.start[rows], trace.end[rows])
+
+
+def _steps(trace: Trace, main: int) -> tuple[Array, Array, Literal["marked", "inferred", "whole"]]:
+    rows = trace.rows(Role.STEP)
+    rows = rows[(trace.lane[rows] == main) & (trace.end[rows] > trace.start[rows])]
+    if len(rows):
+        start, end = trace.start[rows], trace.end[rows]
+        end = np.minimum(end, np.r_[start[1:], np.inf])
+        # Leaving a profiler opens one more step, with nothing in it.
+        host = trace.start[trace.rows(*HOST_ROLES)]
+        held = np.searchsorted(host, end) - np.searchsorted(host, start)
+        keep = end > start
+        keep[-1] = len(rows) == 1 or held[-1] > max(2, _STUB_SHARE * np.median(held[:-1]))
+        if keep.any():
+            return start[keep], end[keep], "marked"
+    for cuts in (_spans(trace, main, Role.FETCH, Role.WORKER_FETCH)[0], _spans(trace, main, Role.OPTIMIZER)[1]):
+        if len(cuts) >= _MIN_REPEATS:
+            return cuts[:-1], cuts[1:], "inferred"
+    # Python frames reach back to before the profiler started.
+    host = trace.rows(*HOST_ROLES)
+    host = host[~np.isin(trace.role[host], (Role.PYTHON, Role.MODULE))]
+    host = host if len(host) else np.arange(len(trace.role))
+    first, last = trace.start[host].min(), trace.end[host].max()
+    repeated = _repeated_range(trace, main, last - first)
+    return (*repeated, "inferred") if repeated else (np.array([first]), np.array([last + 1e-3]), "whole")
+
+
+def _repeated_range(trace: Trace, main: int, span: float) -> tuple[Array, Array] | None:
+    """A range of the user's, such as a request, that repeats and fills most of the trace."""
+    rows = trace.rows(Role.ANNOTATION)
+    rows = rows[(trace.lane[rows] == main) & (trace.end[rows] > trace.start[rows])]
+    if not len(rows):
+        return None
+    covered = np.bincount(trace.label[rows], (trace.end - trace.start)[rows])
+    covered[np.bincount(trace.label[rows]) < _MIN_REPEATS] = 0
+    rows = rows[trace.label[rows] == covered.argmax()]
+    return merge_spans(trace.start[rows], trace.end[rows]) if covered.max() > span / 2 else None
+
+
+def _launches(trace: Trace, work: Array, calls: Array) -> Array:
+    calls = calls[trace.link[calls] >= 0]
+    if not len(calls):
+        return np.full(len(work), -1)
+    calls = calls[np.argsort(trace.link[calls], kind="stable")]
+    nearest = calls[np.minimum(np.searchsorted(trace.link[calls], trace.link[work]), len(calls) - 1)]
+    return np.where(trace.link[nearest] == trace.link[work], nearest, -1)
+
+
+def _backward_passes(trace: Trace, main: int) -> tuple[Array, Array]:
+    """Runs of backward nodes with none of the loop's own operations between them."""
+    rows = trace.rows(Role.BACKWARD)
+    start, end = merge_spans(trace.start[rows], trace.end[rows])
+    if not len(start):
+        return start, end
+    ops = trace.rows(Role.OP)
+    ops = trace.start[ops[trace.lane[ops] == main]]
+    broken = np.searchsorted(ops, start[1:]) > np.searchsorted(ops, end[:-1])
+    return start[np.r_[True, broken]], end[np.r_[broken, True]]
+
+
+def _infer_parts(trace: Trace, main: int, steps: Array, work: Array, launch: Array) -> tuple[Array, Array]:
+    if not len(trace.rows(Role.OP)):
+        return np.zeros(1), np.array([Part.OTHER])
+    back_start, back_end = _backward_passes(trace, main)
+    fetches = _spans(trace, main, Role.FETCH, Role.WORKER_FETCH)
+    spans = [(a, b, Part.DATA_WAIT) for a, b in zip(*fetches, strict=True)]
+    spans += [(a, b, Part.BACKWARD) for a, b in zip(back_start, back_end, strict=True)]
+    for a, b in zip(*_spans(trace, main, Role.OPTIMIZER), strict=True):
+        # Lightning runs forward and backward inside the optimizer's range, as a closure.
+        inside = back_end[(back_end > a) & (back_end <= b)]
+        spans.append((inside.max(initial=a), b, Part.OPTIMIZER))
+    # The transfer runs from a fetch to the last upload before the next kernel.
+    launched, role = launch[launch >= 0], trace.role[work[launch >= 0]]
+    kernels = np.sort(trace.start[launched[role == Role.KERNEL]])
+    uploads = np.sort(trace.start[launched[np.isin(role, (Role.UPLOAD, Role.PAGEABLE_UPLOAD))]])
+    waits = trace.rows(Role.COPY, Role.STREAM_SYNC)
+    for fetched in fetches[1] if len(fetches[1]) else steps:
+        limit = kernels[at] if (at := np.searchsorted(kernels, fetched)) < len(kernels) else fetched
+        if np.searchsorted(uploads, limit) > np.searchsorted(uploads, fetched):
+            last = waits[max(np.searchsorted(trace.start[waits], limit) - 1, 0)] if len(waits) else None
+            if last is not None and trace.end[last] > fetched:
+                spans.append((fetched, min(trace.end[last], limit), Part.TRANSFER))
+
+    # What lies between those spans is forward where a backward pass comes next, or where none ever does.
+    spans.sort()
+    cuts: list[tuple[float, Part]] = []
+    reached = 0.0
+    for a, b, part in spans:
+        if b > reached:
+            forward = part == Part.BACKWARD or not len(back_start)
+            cuts += [(reached, Part.FORWARD if forward else Part.OTHER), (max(a, reached), part)]
+            reached = b
+    cuts.append((reached, Part.OTHER if len(back_start) else Part.FORWARD))
+    return np.array([time for time, _ in cuts]), np.array([part for _, part in cuts])

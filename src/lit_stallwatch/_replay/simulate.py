@@ -1,0 +1,69 @@
+"""Runs a graph to its steady state."""
+
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from lit_stallwatch._replay.graph import Action, Graph
+
+# The host may run this many launches ahead of the device; then a launch blocks.
+QUEUE_DEPTH = 1024
+_LAPS = 3
+
+
+class Moment(NamedTuple):
+    """When one action happened."""
+
+    began: float
+    issued: float  # its host time is over
+    released: float  # the queue or the device has let the host go on
+    clock: float  # where the main stream will be once it has caught up with the host
+    work_start: float
+    work_end: float
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    lap_us: float
+    moments: list[Moment]  # for every action of every lap, if asked for
+
+
+def simulate(
+    graph: Graph,
+    actions: Sequence[Action],
+    host_us: Sequence[float],
+    fixed: frozenset[int] = frozenset(),
+    *,
+    record: bool = False,
+) -> Outcome:
+    """`fixed` stalls wait for nothing, and their copies run at pinned speed."""
+    free = [0.0] * graph.streams
+    ends = [0.0] * graph.works
+    queue: deque[float] = deque(maxlen=QUEUE_DEPTH)
+    moments: list[Moment] = []
+    host = host_before = device_before = start = end = 0.0
+    for _ in range(_LAPS if graph.looped else 1):
+        host_before, device_before = host, max(free)
+        for action, us in zip(actions, host_us, strict=True):
+            began = host
+            issued = host = host + us
+            gone = action.stall in fixed
+            if work := action.work:
+                if len(queue) == QUEUE_DEPTH and queue[0] > host:
+                    host = queue[0]
+                start = max(host + graph.latency_us, free[work.stream] + work.gap_us)
+                for other in work.after:
+                    start = max(start, ends[other])
+                end = start + (work.pinned_us if gone else work.us)
+                ends[work.index] = free[work.stream] = max(end, free[work.stream])
+                queue.append(end)
+            if action.wait and not gone:
+                for stream in action.streams:
+                    host = max(host, free[stream])
+                for other in action.awaited:
+                    host = max(host, ends[other])
+                host += action.tail_us
+            if record:
+                moments.append(Moment(began, issued, host, max(host, free[graph.main_stream]), start, end))
+    return Outcome(max(host - host_before, max(free) - device_before), moments)

@@ -1,0 +1,1 @@
+"""Text, Markdown, HTML and scalars. Formats, and never diagnoses."""

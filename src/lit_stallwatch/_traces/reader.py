@@ -1,0 +1,136 @@
+"""A trace file to a `Trace`."""
+
+from collections import defaultdict
+from collections.abc import Hashable
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from msgspec import Struct, field
+
+from lit_stallwatch._errors import StallWatchError
+from lit_stallwatch._model.steps import Array
+from lit_stallwatch._model.trace import DEVICE_ROLES, HOST_ROLES, Role, Trace
+from lit_stallwatch._traces.names import frame_of, label_of
+from lit_stallwatch._traces.scanner import Scanner
+from lit_stallwatch._traces.source import Progress
+
+_HOUR_US = 3.6e9
+
+
+class _Args(Struct, frozen=True, gc=False):
+    correlation: float = -1
+    sequence: float = field(default=-1, name="Sequence number")
+    bytes: float = -1
+    recorded_by: float = field(default=-1, name="wait_on_cuda_event_record_corr_id")
+    stack: str | None = field(default=None, name="Call stack")
+
+
+class _Event(Struct, gc=False):
+    ph: str = ""
+    cat: str = ""
+    name: str = ""
+    pid: int | str = 0
+    tid: int | str = 0
+    ts: float = 0.0
+    dur: float = 0.0
+    args: _Args | None = None
+
+
+_NO_ARGS = _Args()
+
+
+class _Columns:
+    def __init__(self) -> None:
+        self.labels: dict[tuple[str, str], int] = defaultdict(count().__next__)
+        self.lanes: dict[Hashable, int] = defaultdict(count().__next__)
+        self.stacks: dict[str, int] = defaultdict(count().__next__)
+        self._batches: dict[str, list[Array]] = defaultdict(list)
+
+    def add(self, events: list[_Event]) -> None:
+        spans = [event for event in events if event.ph == "X"]
+        args = [span.args or _NO_ARGS for span in spans]
+        labels, lanes, stacks = self.labels, self.lanes, self.stacks
+        for name, values, dtype in (
+            ("label", [labels[span.cat, span.name] for span in spans], np.int32),
+            ("lane", [lanes[span.pid, span.tid] for span in spans], np.int32),
+            ("start", [span.ts for span in spans], np.float64),
+            ("end", [span.ts + span.dur for span in spans], np.float64),
+            ("link", [a.correlation if a.correlation >= 0 else a.sequence for a in args], np.float64),
+            (
+                "detail",
+                [stacks[a.stack] if a.stack else a.bytes if a.bytes >= 0 else a.recorded_by for a in args],
+                np.float64,
+            ),
+        ):
+            self._batches[name].append(np.array(values, dtype=dtype))
+
+    def take(self, name: str) -> Array:
+        return np.concatenate(self._batches.pop(name, [np.empty(0, np.int32)]))
+
+
+def read_trace(path: Path, progress: Progress | None = None) -> Trace:
+    scanner, columns = Scanner(path, _Event, progress), _Columns()
+    for events in scanner:
+        columns.add(events)
+
+    labels = [label_of(*key) for key in columns.labels]
+    label, start, end = columns.take("label"), columns.take("start"), columns.take("end")
+    role = np.array([entry.role for entry in labels], dtype=np.int8)[label]
+    known = role != Role.IGNORED
+    usable = known & _plausible(role, start, end)
+    if not usable.any():
+        raise StallWatchError(f"{path} holds no PyTorch profiler events. Record it with torch.profiler.profile().")
+    order = np.flatnonzero(usable)
+    order = order[np.lexsort((-end[order], start[order]))]
+    origin = start[order[0]]
+
+    caveats = []
+    if scanner.skipped:
+        caveats.append(f"{path.name}: skipped {scanner.skipped} unreadable event(s).")
+    if not scanner.complete:
+        caveats.append(f"{path.name} is cut short: it was read as far as it goes, and the rest was skipped.")
+    if mistimed := int(known.sum()) - len(order):
+        caveats.append(f"{path.name}: skipped {mistimed} event(s) with impossible times.")
+    metadata = scanner.metadata()
+    devices = metadata.get("deviceProperties")
+    device = devices[0] if isinstance(devices, list) and devices else None
+    return Trace(
+        labels=labels,
+        stacks=[tuple(filter(None, map(frame_of, stack.split(";")))) for stack in columns.stacks],
+        label=label[order],
+        role=role[order],
+        lane=columns.take("lane")[order],
+        start=start[order] - origin,
+        end=end[order] - origin,
+        link=_whole(columns.take("link")[order]),
+        detail=_whole(columns.take("detail")[order]),
+        device=_get(device, "name", str),
+        compute_major=_get(device, "computeMajor", int),
+        rank=_get(metadata.get("distributedInfo"), "rank", int),
+        world_size=_get(metadata.get("distributedInfo"), "world_size", int),
+        caveats=tuple(caveats),
+    )
+
+
+def _plausible(role: Array, start: Array, end: Array) -> Array:
+    """Some drivers stamp kernels with time 0, which would read as days of idling."""
+    sound: Array = (np.abs(start) < 1e18) & (end >= start) & (end < start + 24 * _HOUR_US)
+    host = sound & (role >= HOST_ROLES[0]) & (role <= HOST_ROLES[1])
+    if host.any():
+        device = (role >= DEVICE_ROLES[0]) & (role <= DEVICE_ROLES[1])
+        first, last = start[host].min(), end[host].max()
+        sound &= ~device | ((start > first - _HOUR_US) & (start < last + _HOUR_US) & ((start > 0) | (first <= 0)))
+    return sound
+
+
+def _whole(values: Array) -> Array:
+    return np.where(np.abs(values) < 2.0**62, values, -1).astype(np.int64)
+
+
+def _get(mapping: Any, key: str, kind: type) -> Any:
+    value = mapping.get(key) if isinstance(mapping, dict) else None
+    if isinstance(value, str):
+        value = value.encode(errors="replace").decode()
+    return value if isinstance(value, kind) else None

@@ -1,0 +1,122 @@
+"""Streams the event array of a trace file, and recovers from damage event by event."""
+
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+import msgspec
+
+from lit_stallwatch._errors import StallWatchError
+from lit_stallwatch._traces.source import Progress, read_chunks
+
+MAX_EVENT_BYTES = 32 << 20
+_ARRAY = re.compile(rb'\A\s*\[|"traceEvents"\s*:\s*\[')
+_EVENT_KEY = r'\{\s*"(?:ph|name|cat|pid|tid|ts|dur|args|id|bp)"\s*:'
+_NEXT_EVENT = re.compile(rf"\}}\s*,\s*(?={_EVENT_KEY})")
+_NEXT_EVENT_BYTES = re.compile(_NEXT_EVENT.pattern.encode())
+_SEPARATOR = re.compile(r"[\s,]*")
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+Event = TypeVar("Event")
+
+
+class Scanner(Generic[Event]):
+    """Iterate for batches of events. The attributes are final once that has ended."""
+
+    def __init__(self, path: Path, event_type: type[Event], progress: Progress | None = None) -> None:
+        self.skipped = 0
+        self.complete = False
+        self._path, self._type = path, event_type
+        self._chunks = read_chunks(path, progress)
+        self._fast = msgspec.json.Decoder(list[event_type], strict=False)  # type: ignore[valid-type]
+        self._lenient = json.JSONDecoder(strict=False)
+        self._head = self._tail = b""
+
+    def __iter__(self) -> Iterator[list[Event]]:
+        try:
+            yield from self._batches()
+        except RecursionError:
+            raise StallWatchError(f"{self._path} nests JSON a thousand levels deep, which no trace does.") from None
+
+    def metadata(self) -> dict[str, Any]:
+        """The file's other top-level keys, from before the events and after."""
+        if self._head.strip() == b"[":
+            return {}
+        for tail in (self._tail, b"}"):  # the tail holds the file's own path, unescaped
+            try:
+                found = self._lenient.decode((self._head + b"]" + tail).decode(errors="replace"))
+            except (ValueError, RecursionError):
+                continue
+            if isinstance(found, dict):
+                found.pop("traceEvents", None)
+                return found
+        return {}
+
+    def _batches(self) -> Iterator[list[Event]]:
+        buffer = self._open()
+        for chunk in self._chunks:
+            buffer += chunk
+            if not self.complete:
+                events, buffer = self._take(buffer)
+                yield events
+            self._check(buffer)
+        if not self.complete:
+            events, buffer = self._take_one_by_one(buffer, final=True)
+            yield events
+        self._tail = buffer
+
+    def _open(self) -> bytes:
+        buffer = b""
+        for chunk in self._chunks:
+            buffer += chunk
+            if match := _ARRAY.search(buffer):
+                self._head = buffer[: match.end()]
+                return buffer[match.end() :]
+            if len(buffer) > MAX_EVENT_BYTES or buffer.lstrip()[:1] not in b"{":
+                break
+        problem = "is not a profiler trace: it has no list of events" if buffer.strip() else "is empty"
+        raise StallWatchError(f"{self._path} {problem}. Write one with torch.profiler's export_chrome_trace().")
+
+    def _check(self, buffer: bytes) -> None:
+        if len(buffer) > MAX_EVENT_BYTES:
+            raise StallWatchError(f"{self._path} runs for {MAX_EVENT_BYTES >> 20} MiB without an event.")
+
+    def _take(self, buffer: bytes) -> tuple[list[Event], bytes]:
+        cuts = list(_NEXT_EVENT_BYTES.finditer(buffer, max(0, len(buffer) - 8192)))
+        if cuts:
+            try:
+                return self._fast.decode(b"[" + buffer[: cuts[-1].start() + 1] + b"]"), buffer[cuts[-1].end() :]
+            except (msgspec.DecodeError, UnicodeDecodeError):
+                pass  # damage, the array's end, or a cut inside an event
+        return self._take_one_by_one(buffer, final=False)
+
+    def _take_one_by_one(self, buffer: bytes, *, final: bool) -> tuple[list[Event], bytes]:
+        text = buffer.decode(errors="surrogateescape")
+        events: list[Event] = []
+        at = 0
+        while (at := _SEPARATOR.match(text, at).end()) < len(text):  # type: ignore[union-attr]
+            if text[at] == "]":
+                self.complete, at = True, at + 1
+                break
+            try:
+                value, at = self._lenient.raw_decode(text, at)
+            except ValueError:
+                following = _NEXT_EVENT.search(text, at)
+                if following is None:
+                    self.skipped += final
+                    break
+                self.skipped, at = self.skipped + 1, following.end()
+                continue
+            try:
+                events.append(msgspec.convert(_printable(value), self._type, strict=False))
+            except (msgspec.ValidationError, UnicodeError):
+                self.skipped += 1
+        return events, text[at:].encode(errors="surrogateescape")
+
+
+def _printable(event: Any) -> Any:
+    if isinstance(event, dict) and isinstance(name := event.get("name"), str) and not name.isascii():
+        event["name"] = _SURROGATE.sub("\ufffd", name)
+    return event

@@ -1,0 +1,66 @@
+"""A file as UTF-8 chunks, however it was saved."""
+
+import codecs
+import zlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+from lit_stallwatch._errors import StallWatchError
+
+CHUNK_BYTES = 1 << 20
+MAX_UNPACKED_BYTES = 64 << 30
+# Real traces pack 10 to 30 times. Small files may pack as well as they like.
+MAX_PACKING = 300
+_ALWAYS_UNPACKED_BYTES = 128 << 20
+_GZIP = b"\x1f\x8b"
+
+Progress = Callable[[Path, float], None]
+
+
+def read_chunks(path: Path, progress: Progress | None = None) -> Iterator[bytes]:
+    """Ends early, without an error, where gzip data is cut short or damaged: the JSON then shows the cut."""
+    size = path.stat().st_size
+    with path.open("rb") as file:
+        packed = file.peek(2)[:2] == _GZIP
+        chunks = _unpack(file) if packed else iter(lambda: file.read(CHUNK_BYTES), b"")
+        total = 0
+        for chunk in _as_utf8(chunks):
+            total += len(chunk)
+            if total > MAX_UNPACKED_BYTES:
+                raise StallWatchError(f"{path} holds over {MAX_UNPACKED_BYTES >> 30} GiB. Record fewer steps.")
+            if packed and total > max(_ALWAYS_UNPACKED_BYTES, MAX_PACKING * file.tell()):
+                raise StallWatchError(f"{path} unpacks to over {MAX_PACKING} times its size, which no trace does.")
+            if progress and size:
+                progress(path, file.tell() / size)
+            yield chunk
+
+
+def _unpack(file: BinaryIO) -> Iterator[bytes]:
+    # gzip.GzipFile would lose what it had unpacked in the read that meets the damage.
+    unpacker, data = zlib.decompressobj(wbits=31), b""
+    while data := data or file.read(CHUNK_BYTES // 16):
+        try:
+            yield unpacker.decompress(data, CHUNK_BYTES)
+        except zlib.error:
+            return
+        data = unpacker.unconsumed_tail
+        if unpacker.eof:
+            unpacker, data = zlib.decompressobj(wbits=31), unpacker.unused_data
+    yield unpacker.flush()
+
+
+def _as_utf8(chunks: Iterator[bytes]) -> Iterator[bytes]:
+    first = next(chunks, b"")
+    if first.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        encoding = "utf-16"
+    elif 0 in first[:2]:
+        encoding = "utf-16-be" if first[0] == 0 else "utf-16-le"
+    else:
+        yield first.removeprefix(codecs.BOM_UTF8)
+        yield from chunks
+        return
+    decoder = codecs.getincrementaldecoder(encoding)(errors="replace")
+    yield decoder.decode(first).encode()
+    for chunk in chunks:
+        yield decoder.decode(chunk).encode()
