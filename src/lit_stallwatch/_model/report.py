@@ -65,6 +65,11 @@ class Finding(Struct, frozen=True, kw_only=True):
     fix: str
     timeline: Timeline | None = None  # for the page only
 
+    @property
+    def identity(self) -> tuple[object, ...]:
+        """The same for the same finding in a later analysis of the run, or on another rank."""
+        return self.kind, self.loop, self.subject, frozenset(site.place for site in self.sites)
+
 
 class SlowStep(Struct, frozen=True):
     step: int
@@ -146,3 +151,12 @@ class Results(Struct, frozen=True, kw_only=True):
     findings: list[Finding] = []
     saving_if_all_fixed: float | None = None
     caveats: list[str] = []
+
+
+class RankResults(Struct, frozen=True):
+    """What one rank found by itself."""
+
+    rank: int
+    results: Results
+    journal_size: int = 0  # how much of its journal that covers
+    framework: str | None = None

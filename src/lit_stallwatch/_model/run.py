@@ -21,19 +21,22 @@ class Location(Struct, frozen=True):
     op: str | None = None  # where it is known without a trace
     allowed: bool = False
 
+    @property
+    def deferred(self) -> bool:
+        """A sync in a built-in backward warns only when the whole pass returns, so this is not its line."""
+        return bool(self.library) and self.library[0].endswith("_engine_run_backward")
+
 
 class Loader(Struct, frozen=True):
     workers: int
     pin_memory: bool
     persistent_workers: bool
     batch_size: int | None
-    iterable: bool = False
 
 
 class Header(Struct, frozen=True, tag=True):
     rank: int
     world_size: int
-    worker: str
     torch: str
     min_saving: float
     cores: int  # this rank's share of its machine
@@ -50,9 +53,8 @@ class LoopEntry(Struct, frozen=True, tag=True):
     loader: Loader | None = None
     batch_tensors: int | None = None
     batch_size: int | None = None
-    cycle: int = 1  # steps per optimizer step
     unmarked: tuple[str, ...] = ()  # parts that this loop can't tell apart by itself
-    lightning: bool = False
+    framework: str | None = None  # "lightning" or "transformers"
 
 
 class Block(Struct, frozen=True, tag=True):
@@ -98,6 +100,7 @@ class Survey(Struct, frozen=True):
     copies: list[Copy] = []
     # (first sequence number since the step began, the one past the last, location or -1, module)
     nodes: list[tuple[int, int, int, str]] = []
+    calls: dict[str, int] = {}  # into torch, by the class of the module that made them
 
 
 class WindowEntry(Struct, frozen=True, tag=True):
@@ -107,7 +110,6 @@ class WindowEntry(Struct, frozen=True, tag=True):
     sequence_starts: list[int]  # autograd's sequence number as each traced step began
     survey: Survey
     reason: str | None = None  # why it opened, where the schedule didn't ask for it
-    pause_ms: float | None = None
 
 
 class Caveat(Struct, frozen=True, tag=True):
@@ -128,3 +130,4 @@ class Record:
     locations: list[Location]
     windows: list[WindowEntry]
     caveats: list[str]
+    size: int  # of the journal, in bytes

@@ -34,8 +34,7 @@ LOOP = 0
 FLAGS = 1
 DEVICE = 2  # one column per part, on the device's clock; a copy of the host's where there is none
 HOST = DEVICE + len(Part)  # one column per part, on the host's clock
-FETCH_CPU = HOST + len(Part)  # processor time of the fetch: tells decoding from waiting for workers
-RETRIES = FETCH_CPU + 1  # allocator retries
+RETRIES = HOST + len(Part)  # allocator retries
 WIDTH = RETRIES + 1
 
 # Bits of FLAGS.
@@ -45,9 +44,11 @@ PAUSE = 4  # a gap that is not the job's steady cost: start-up, shut-down, or ou
 FIRST = 8  # the first step of an epoch
 
 # A row of the sparse cost table is (row, name, part, milliseconds). A named region's time is on the device's
-# clock. These two names are pauses of the host, and their time is on the host's.
+# clock. These three names are pauses of the host, and their time is on the host's.
 GC = "garbage collection"
 COMPILE = "torch.compile"
+OWN = "StallWatch"
+PAUSES = (GC, COMPILE, OWN)
 
 
 @dataclass(frozen=True, slots=True)

@@ -13,6 +13,10 @@ FETCH_MARK = "enumerate(DataLoader)#StallWatch.__next__"
 OWN_MARK = "stallwatch::"
 PART_MARK = OWN_MARK + "part#"
 SITE_MARK = OWN_MARK + "site#"
+LOOKUP_MARK = OWN_MARK + "lookup"  # time spent finding a line, which the job doesn't otherwise spend
+
+# An upload from pageable memory is staged: one that fits the driver's buffer returns without waiting.
+STAGED_BYTES = 1 << 20
 
 
 class Role(IntEnum):
@@ -26,6 +30,7 @@ class Role(IntEnum):
     HOST_COLLECTIVE = auto()
     PART_MARK = auto()
     SITE_MARK = auto()
+    LOOKUP = auto()
     OP = auto()
     BACKWARD = auto()
     PYTHON = auto()

@@ -2,7 +2,7 @@
 
 import re
 
-from lit_stallwatch._model.trace import FETCH_MARK, PART_MARK, SITE_MARK, Frame, Label, Role
+from lit_stallwatch._model.trace import FETCH_MARK, LOOKUP_MARK, PART_MARK, SITE_MARK, Frame, Label, Role
 
 _HOST = {"cpu_op", "operator", "user_annotation"}
 _RUNTIME = {"cuda_runtime", "cuda_driver", "runtime"}
@@ -55,6 +55,8 @@ def _host_label(category: str, name: str) -> Label:
     if match := _NUMBERED.fullmatch(name):
         role = {PART_MARK: Role.PART_MARK, SITE_MARK: Role.SITE_MARK}.get(match[1], Role.STEP)
         return Label(name, role, number=int(match[2]))
+    if name == LOOKUP_MARK:
+        return Label(name, Role.LOOKUP)
     if name.startswith(_BACKWARD):
         return Label(name.removeprefix(_BACKWARD), Role.BACKWARD)
     if category == "operator" and _OLD_BACKWARD.fullmatch(name):

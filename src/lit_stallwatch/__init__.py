@@ -1,0 +1,37 @@
+"""Finds the line that stalls a PyTorch job, and says how much faster the job will be once it is fixed."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from lit_stallwatch._api import analyze as analyze
+    from lit_stallwatch._capture.allow import allow_syncs as allow_syncs
+    from lit_stallwatch._integrations.guard import find_syncs as find_syncs
+    from lit_stallwatch._integrations.lightning import StallWatch as StallWatch
+    from lit_stallwatch._integrations.loop import Watcher as Watcher
+    from lit_stallwatch._integrations.transformers import HFStallWatch as HFStallWatch
+    from lit_stallwatch._report.report import Report as Report
+
+# Imported on first use, so that reading a trace or starting pytest doesn't import torch.
+_HOMES = {
+    "HFStallWatch": "_integrations.transformers",
+    "Report": "_report.report",
+    "StallWatch": "_integrations.lightning",
+    "Watcher": "_integrations.loop",
+    "allow_syncs": "_capture.allow",
+    "analyze": "_api",
+    "find_syncs": "_integrations.guard",
+}
+# HFStallWatch needs an extra, which `import *` must not.
+__all__ = ["Report", "StallWatch", "Watcher", "allow_syncs", "analyze", "find_syncs"]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    value = globals()[name] = getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,0 +1,55 @@
+"""Which operators would make the host wait, were their tensors on a CUDA device."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from lit_stallwatch._capture.internals import named_arguments, tree_leaves
+
+OnDevice = Callable[[Any], bool]
+
+# Tensor methods that hand a value to Python, with the operation that a trace would show.
+READS = {
+    **dict.fromkeys(("item", "__float__", "__int__", "__index__", "__complex__"), "aten::item"),
+    **dict.fromkeys(("tolist", "numpy", "__array__"), "aten::to"),
+    **dict.fromkeys(("__repr__", "__format__"), "print"),
+    "__bool__": "aten::is_nonzero",
+}
+# Their CUDA kernels read a status or a size back, which neither a tag nor the CPU kernel shows.
+_READ_INSIDE = frozenset(("_linalg_check_errors",))
+# Their CPU form checks its input by reading it, and their CUDA form doesn't.
+CHECKED_ON_CPU_ONLY = frozenset(("one_hot",))
+_INDEXING = frozenset(("index", "index_put", "index_put_", "_index_put_impl_"))
+
+
+def operation_of(function: str) -> str:
+    """The name that a trace would give to a torch function."""
+    others = {"__getitem__": "index", "__setitem__": "index_put_", "cpu": "to", "cuda": "to", "tensor": "to"}
+    return READS.get(function) or "aten::" + others.get(function, function)
+
+
+def would_block(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], on_device: OnDevice) -> bool:
+    """For an operator that has at least one argument on the device."""
+    name = op.overloadpacket.__name__
+    if name in _INDEXING:
+        return _indexing_blocks(named_arguments(op, args, kwargs), on_device)
+    if name == "copy_":
+        given = named_arguments(op, args, kwargs)
+        return on_device(given["self"]) != on_device(given["src"]) and not given["non_blocking"]
+    if name == "histc":
+        given = named_arguments(op, args, kwargs)
+        return bool(given["min"] == given["max"])
+    if torch.Tag.dynamic_output_shape in op.tags:
+        return named_arguments(op, args, kwargs).get("output_size") is None
+    return torch.Tag.data_dependent_output in op.tags or name in _READ_INSIDE
+
+
+def _indexing_blocks(given: dict[str, Any], on_device: OnDevice) -> bool:
+    indices = [index for index in tree_leaves(given["indices"]) if isinstance(index, torch.Tensor)]
+    masks = [index for index in indices if index.dtype in (torch.bool, torch.uint8)]
+    values = given.get("values")
+    host_value = values is not None and not on_device(values)
+    if host_value and values.numel() == 1 and len(masks) == len(indices) == 1 and not given.get("accumulate"):
+        return not on_device(masks[0])  # it becomes a masked_fill
+    return bool(masks) or host_value or not all(map(on_device, indices))

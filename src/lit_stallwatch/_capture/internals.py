@@ -1,0 +1,145 @@
+"""Every private torch call. tests/test_internals.py notices when one of them changes."""
+
+import gc
+import inspect
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from types import CodeType
+from typing import Any
+
+import torch
+from torch.autograd import profiler as autograd_profiler
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+from torch.utils._pytree import tree_leaves as tree_leaves
+
+# A span in the trace that costs a tenth of what `record_function` does.
+fast_mark: Callable[[str], AbstractContextManager[Any]] = torch._C._profiler._RecordFunctionFast
+sequence_number: Callable[[], int] = torch.autograd._get_sequence_nr
+no_torch_function: Callable[[], AbstractContextManager[Any]] = torch._C.DisableTorchFunction
+MODULE_CALL: CodeType = torch.nn.Module._call_impl.__code__
+
+# Waits that the sync debug mode doesn't warn of: (owner, attribute, the name that users know it by).
+SILENT_WAITS = [
+    (owner, name, known_as)
+    for owner, name, known_as in [
+        (torch._C, "_cuda_synchronize", "torch.cuda.synchronize"),
+        (torch._C, "_cuda_emptyCache", "torch.cuda.empty_cache"),
+        (torch._C, "_accelerator_synchronizeDevice", "torch.accelerator.synchronize"),
+        (torch._C, "_accelerator_emptyCache", "torch.accelerator.empty_cache"),
+        (torch.cuda.Event, "synchronize", "Event.synchronize"),
+    ]
+    if hasattr(owner, name)
+]
+# What any profiler in this process calls first.
+PROFILER_STARTS = [
+    (autograd_profiler.profile, "_prepare_trace"),
+    (autograd_profiler.emit_nvtx, "__enter__"),
+    (autograd_profiler.emit_itt, "__enter__"),
+]
+
+
+def profiler_in_use() -> bool:
+    if torch.autograd._profiler_enabled() or autograd_profiler._is_profiler_enabled:
+        return True
+    # A scheduled profiler that is warming up sets neither flag. The search is slow, so it needs a reason.
+    if "ProfilerStep" not in autograd_profiler.KinetoStepTracker._step_dict:
+        return False
+    kind = autograd_profiler.profile
+    return any(type(other) is kind and other.entered and not other.kineto_results for other in gc.get_referrers(kind))
+
+
+def new_profiler(activities: list[Any], *, sync_records: bool) -> torch.profiler.profile:
+    steps = autograd_profiler.KinetoStepTracker._step_dict
+    known = "ProfilerStep" in steps
+    config = torch._C._profiler._ExperimentalConfig(enable_cuda_sync_events=sync_records)  # type: ignore[call-arg]
+    profiler = torch.profiler.profile(activities=activities, experimental_config=config)
+    if not known:
+        steps.pop("ProfilerStep", None)
+    return profiler
+
+
+def recording_here() -> bool:
+    return torch.autograd._profiler_enabled()
+
+
+def stop_recording_in_child() -> None:
+    """A worker forked during a window would go on recording, and growing, for ever."""
+    torch.autograd._enable_record_function(False)
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def default_store() -> Any:
+    return torch.distributed.distributed_c10d._get_default_store()
+
+
+def compile_callbacks() -> tuple[list[Any], list[Any]] | None:
+    """The lists that are called as a compile starts and ends; None until something has imported the compiler."""
+    handler = getattr(sys.modules.get("torch._dynamo.callback"), "callback_handler", None)
+    return handler and (handler.start_callbacks, handler.end_callbacks)
+
+
+def enters_compiled_code(code: CodeType) -> bool:
+    return code.co_name in ("compile_wrapper", "_fn") and code.co_filename.endswith("eval_frame.py")
+
+
+def hide_from_compiler(seen: set[str]) -> None:
+    """Our hooks can run between two graphs, where dynamo would try to compile them. `seen` holds modules done."""
+    skip = getattr(sys.modules.get("torch._dynamo.eval_frame"), "skip_code", None)
+    if skip is None:
+        return
+    for name in [name for name in list(sys.modules) if name.startswith("lit_stallwatch.") and name not in seen]:
+        seen.add(name)
+        owned = [value for value in vars(sys.modules[name]).values() if getattr(value, "__module__", None) == name]
+        members = [member for value in owned if inspect.isclass(value) for member in vars(value).values()]
+        codes = [value.__code__ for value in owned + members if inspect.isfunction(value)]
+        for code in codes:
+            skip(code)
+            codes += [constant for constant in code.co_consts if isinstance(constant, CodeType)]
+
+
+def remove_function_mode(mode: Any) -> None:
+    """Wherever it stands: a loop's body may have entered modes of its own since."""
+    stack = [torch._C._pop_torch_function_stack() for _ in range(torch._C._len_torch_function_stack())]
+    for other in reversed(stack):
+        if other is not mode:
+            torch._C._push_on_torch_function_stack(other)
+
+
+def has_function_mode(mode: Any) -> bool:
+    return any(other is mode for other in torch.overrides._get_current_function_mode_stack())
+
+
+def storage_key(tensor: torch.Tensor) -> int | None:
+    return tensor.untyped_storage()._cdata if torch._C._has_storage(tensor) else None
+
+
+def as_its_parts(op: Any) -> Callable[..., Any] | None:
+    """In inference mode an operator that is made of others reaches a dispatch mode whole."""
+    key = torch._C.DispatchKey.CompositeImplicitAutograd  # type: ignore[attr-defined]
+    if not torch._C._dispatch_has_kernel(op.name()) or not op.has_kernel_for_dispatch_key(key):
+        return None
+    if not torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key):
+        return None
+    if torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "CPU"):
+        return None
+    return lambda *args, **kwargs: op._op_dk(key, *args, **kwargs)
+
+
+def named_arguments(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    schema = op._schema.arguments
+    defaults = {argument.name: argument.default_value for argument in schema}
+    return {**defaults, **dict(zip((argument.name for argument in schema), args, strict=False)), **kwargs}
+
+
+@contextmanager
+def eager() -> Iterator[None]:
+    """Under a dispatch mode, compiled code would fall back to eager for good."""
+    if "torch._dynamo" in sys.modules and hasattr(torch.compiler, "set_stance"):
+        with torch.compiler.set_stance("force_eager"):
+            yield
+    else:
+        yield

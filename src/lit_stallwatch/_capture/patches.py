@@ -1,0 +1,53 @@
+"""Changes to other people's objects, each of which is put back."""
+
+import os
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+_ABSENT = object()
+
+
+class Patches(ExitStack):
+    """`close()` undoes them, latest first."""
+
+    def set(self, owner: Any, name: str, value: Any) -> None:
+        before = vars(owner).get(name, _ABSENT)
+        setattr(owner, name, value)
+        self.callback(_restore, owner, name, value, before)
+
+    def shadow(self, owner: Any, name: str, function: Callable[..., Any]) -> None:
+        """Replaces a method on one instance, which can still be pickled."""
+        self.set(owner, name, _Shadow(owner, name, function))
+
+    def set_variable(self, name: str, value: str | None) -> None:
+        self.callback(_set_variable, name, os.environ.get(name))
+        _set_variable(name, value)
+
+
+class _Shadow:
+    def __init__(self, owner: Any, name: str, function: Callable[..., Any]) -> None:
+        self._method, self._function = (owner, name), function
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._function(*args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The copy of the owner has no state yet when this is rebuilt, so it gets its class's own method.
+        return getattr, self._method
+
+
+def _restore(owner: Any, name: str, ours: Any, before: Any) -> None:
+    if vars(owner).get(name) is not ours:
+        return  # someone has patched over ours since, and would lose theirs
+    if before is _ABSENT:
+        delattr(owner, name)
+    else:
+        setattr(owner, name, before)
+
+
+def _set_variable(name: str, value: str | None) -> None:
+    if value is None:
+        os.environ.pop(name, None)
+    else:
+        os.environ[name] = value

@@ -1,0 +1,190 @@
+"""With no GPU: follows the tensors that would live on one, and reports what would block there."""
+
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack
+from types import FrameType
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from lit_stallwatch._capture import internals
+from lit_stallwatch._capture.blocking import CHECKED_ON_CPU_ONLY, READS, would_block
+from lit_stallwatch._capture.placement import Placement
+
+Report = Callable[[FrameType, str], object]
+_MOVES = ("to", "type_as")
+_FROM_DATA = ("tensor", "as_tensor", "asarray", "new_tensor")
+
+
+class Simulator:
+    """`thorough` adds uploads and operators, and may change which kernels run.
+
+    Without it only plain read-backs are reported, and no result changes: a function mode switches off the fast
+    paths of modules in evaluation mode and recompiles compiled code, so it is taken off inside both.
+    """
+
+    def __init__(self, placement: Placement, report: Report, *, thorough: bool) -> None:
+        self.placement, self.thorough = placement, thorough
+        self.error: Exception | None = None
+        self.call: tuple[str, bool] | None = None  # the torch function under way, and whether it is on the device
+        self._report = report
+        self._functions = _Functions(self)
+        self._stack = ExitStack()
+        self._aside_for: FrameType | None = None
+        self._reported = False
+
+    def start(self) -> None:
+        if self.thorough:
+            self._stack.enter_context(internals.eager())
+            self._stack.enter_context(_Operators(self))
+        elif sys.getprofile() is None:
+            sys.setprofile(self._step_aside)
+            self._stack.callback(lambda: sys.getprofile() == self._step_aside and sys.setprofile(None))
+        else:
+            return
+        self._functions.__enter__()
+        self._stack.callback(internals.remove_function_mode, self._functions)
+
+    def stop(self) -> None:
+        self._aside_for = None
+        self._stack.close()
+
+    def guarded(self, action: Callable[..., Any], *args: Any) -> Any:
+        """Our bookkeeping runs inside the user's operations, and must not raise into them."""
+        try:
+            with internals.no_torch_function():
+                return action(*args)
+        except Exception as error:
+            self.error = self.error or error
+            return None
+
+    def begin_call(self, name: str, on_device: bool) -> None:
+        self.call, self._reported = (name, on_device), False
+
+    def report(self, op: str) -> None:
+        """Once for a torch function, however many operators it is made of."""
+        if not self._reported or not self.call or self.call[0] in ("backward", "grad"):
+            self._reported = True
+            self._report(sys._getframe(), op)
+
+    def _step_aside(self, frame: FrameType, event: str, result: Any) -> None:
+        if self._aside_for is frame and event == "return":
+            self._aside_for = None
+            self.guarded(self.placement.adopt, [result])
+            self._functions.__enter__()
+        elif self._aside_for is None and event == "call" and self.guarded(_must_run_plain, frame):
+            if internals.has_function_mode(self._functions):
+                self._aside_for = frame
+                internals.remove_function_mode(self._functions)
+
+
+def _must_run_plain(frame: FrameType) -> bool:
+    if frame.f_code is internals.MODULE_CALL:
+        return not frame.f_locals["self"].training
+    return internals.enters_compiled_code(frame.f_code)
+
+
+def _tensors(value: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in internals.tree_leaves(value) if isinstance(leaf, torch.Tensor)]
+
+
+class _Functions(TorchFunctionMode):
+    """Sees what Python calls: reads, moves between places, and tensors made from Python data."""
+
+    def __init__(self, simulator: Simulator) -> None:
+        super().__init__()
+        self._simulator, self._placement = simulator, simulator.placement
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        simulator, kwargs, name = self._simulator, kwargs or {}, getattr(func, "__name__", "")
+        places = simulator.guarded(self._before, name, args, kwargs, sys._getframe(1))
+        try:
+            result = func(*args, **kwargs)
+        finally:
+            simulator.call = None
+        placed = places and simulator.guarded(self._after, name, args, result, *places)
+        return placed[0] if placed else result
+
+    def _before(self, name: str, args: Any, kwargs: dict[str, Any], caller: FrameType) -> tuple[bool, bool]:
+        """Whether the input is on the device, and whether the result will be."""
+        placement, simulator = self._placement, self._simulator
+        source = any(map(placement.holds, _tensors((args, kwargs))))
+        target = placement.means_device(kwargs.get("device"), caller)
+        if name in _MOVES:
+            source = placement.holds(args[0])
+            target = placement.means_device(args[1], caller) if target is None and len(args) > 1 else target
+        if name == "cpu" or (name == "tensor" and target is None):
+            target = False
+        if name in ("copy_", "__setitem__"):
+            target = placement.holds(args[0])
+        result = source if target is None else target
+        simulator.begin_call(name, result)
+
+        if name in READS or name == "cpu":
+            if placement.holds(args[0]) and args[0].numel():
+                simulator.report(READS.get(name, "aten::to"))
+        elif name in _MOVES and source != result:
+            waits = not (kwargs.get("non_blocking") or any(argument is True for argument in args[2:]))
+            if waits and (source or simulator.thorough) and args[0].numel():
+                simulator.report("aten::to")
+        elif name == "one_hot" and simulator.thorough:
+            if source and kwargs.get("num_classes", args[1] if len(args) > 1 else -1) < 0:
+                simulator.report("aten::one_hot")
+        elif name in _FROM_DATA and simulator.thorough:
+            data = kwargs.get("data", args[-1] if name == "new_tensor" else args[0] if args else None)
+            if not isinstance(data, torch.Tensor) and any(map(placement.holds, _tensors(data))):
+                simulator.report("aten::item")
+            elif placement.holds(data) != result:
+                simulator.report("aten::to")
+        return source, result
+
+    def _after(self, name: str, args: Any, result: Any, source: bool, on_device: bool) -> tuple[Any]:
+        placement = self._placement
+        if name == "__get__" and isinstance(result, torch.device) and result.type == "cpu":
+            return (placement.device if on_device else placement.host,)
+        if source != on_device and name in (*_MOVES, *_FROM_DATA, "cpu") and result is args[0]:
+            # On a GPU the two would be different tensors.
+            if self._simulator.thorough:
+                self._simulator.begin_call("", on_device=False)
+                result, self._simulator.call = result.clone(), None
+            elif source:
+                result = result.view_as(result)
+        if on_device:
+            placement.put(_tensors(result))
+        else:
+            placement.keep_on_host(_tensors(result))
+        return (result,)
+
+
+class _Operators(internals.TorchDispatchMode):
+    """Sees the operators that those calls are made of, in the backward pass too."""
+
+    def __init__(self, simulator: Simulator) -> None:
+        super().__init__()
+        self._simulator = simulator
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        simulator, kwargs = self._simulator, kwargs or {}
+        if parts := torch.is_inference_mode_enabled() and simulator.guarded(internals.as_its_parts, func):
+            with self:
+                return parts(*args, **kwargs)
+        on_device = simulator.guarded(self._before, func, args, kwargs)
+        with internals.no_torch_function():
+            result = func(*args, **kwargs)
+        if on_device:
+            simulator.guarded(simulator.placement.put, _tensors(result))
+        return result
+
+    def _before(self, func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+        simulator, holds = self._simulator, self._simulator.placement.holds
+        name, call_on_device = simulator.call or ("", False)
+        tensors = _tensors((args, kwargs))
+        if not tensors:
+            return call_on_device  # a temporary, made beside the function's other tensors
+        if not any(map(holds, tensors)):
+            return False
+        if name not in CHECKED_ON_CPU_ONLY and would_block(func, args, kwargs, holds):
+            simulator.report("aten::" + func.overloadpacket.__name__.replace("_local_scalar_dense", "item"))
+        return holds(args[0]) if func is torch.ops.aten.copy_.default else call_on_device or simulator.call is None

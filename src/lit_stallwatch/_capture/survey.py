@@ -1,0 +1,74 @@
+"""Follows one untimed step call by call, for the lines that no warning gives.
+
+Those are copies from or to pageable memory, and the forward operations whose backward syncs.
+"""
+
+import sys
+from collections import Counter
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+import torch
+
+from lit_stallwatch._capture import internals
+from lit_stallwatch._model.run import Copy, Survey
+from lit_stallwatch._model.steps import Part
+
+_MAX_EVENTS = 2_000_000  # a step that compiles makes far more, and is not worth slowing down
+
+
+class Surveyor:
+    def __init__(self, locate: Callable[[FrameType], int], part: Callable[[], Part]) -> None:
+        self._locate, self._part = locate, part
+        self._copies: dict[Copy, None] = {}
+        self._nodes: list[tuple[int, int, int, str]] = []
+        self._calls: Counter[str] = Counter()
+        self._modules = [""]
+        self._events = 0
+        self._first = self._sequence = internals.sequence_number()
+        self.error: Exception | None = None
+        if sys.getprofile() is None:
+            sys.setprofile(self._on_event)
+
+    def finish(self) -> Survey:
+        if sys.getprofile() == self._on_event:
+            sys.setprofile(None)
+        return Survey(list(self._copies), self._nodes, dict(self._calls))
+
+    def _on_event(self, frame: FrameType, event: str, called: Any) -> None:
+        try:
+            self._events += 1
+            if self._events > _MAX_EVENTS:
+                sys.setprofile(None)
+            if (sequence := internals.sequence_number()) != self._sequence:
+                # An operator such as `x[i]` makes no event, so only the return of a call gives a sure line.
+                location = self._locate(frame) if event == "c_return" and _is_torch(called) else -1
+                self._nodes.append((self._sequence - self._first, sequence - self._first, location, self._modules[-1]))
+                self._sequence = sequence
+            if event == "c_call" and _is_torch(called):
+                self._calls[self._modules[-1]] += 1
+                self._note_copy(frame, called)
+            elif frame.f_code is internals.MODULE_CALL:
+                if event == "call":
+                    self._modules.append(type(frame.f_locals["self"]).__name__)
+                elif event == "return" and len(self._modules) > 1:
+                    self._modules.pop()
+        except Exception as error:  # it would be raised in the user's frame
+            self.error = error
+            sys.setprofile(None)
+
+    def _note_copy(self, frame: FrameType, called: Any) -> None:
+        tensor = called.__self__
+        if called.__name__ not in ("to", "cuda", "copy_") or type(tensor) is not torch.Tensor:
+            return
+        with internals.no_torch_function():
+            if tensor.layout != torch.strided or tensor.is_nested:
+                return
+            if called.__name__ == "copy_" if tensor.is_cuda else tensor.is_cpu and not tensor.is_pinned():
+                self._copies[Copy(self._locate(frame), int(self._part()), tensor.nbytes)] = None
+
+
+def _is_torch(called: Any) -> bool:
+    module = getattr(called, "__module__", None)
+    return module in ("torch", "torch._C._nn", "torch._C._linalg") or isinstance(called.__self__, torch.Tensor)

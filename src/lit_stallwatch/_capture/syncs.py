@@ -1,0 +1,111 @@
+"""Hears of each sync on a CUDA device as it happens, with the frame that made it.
+
+torch's sync debug mode raises a warning for most. It is caught by a filter whose pattern is our own object, so
+that it is never shown, never remembered as a repeat, and never turned into an error by the user's filters.
+"""
+
+import functools
+import sys
+import warnings
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
+from types import FrameType
+from typing import Any
+
+import torch
+
+from lit_stallwatch._capture.internals import SILENT_WAITS
+from lit_stallwatch._capture.patches import Patches
+
+# Told the frame, and the operation where that is known. What it returns is entered around the wait.
+Listener = Callable[[FrameType, str | None], AbstractContextManager[Any] | None]
+
+SYNC_WARNING = "called a synchronizing CUDA operation"
+_MODE_WARNING = "Synchronization debug mode is a prototype"
+_listeners: list[Listener] = []
+_patches = Patches()
+
+
+def in_use_by_user() -> bool:
+    return not _listeners and torch.cuda.get_sync_debug_mode() != 0
+
+
+def listen(listener: Listener) -> None:
+    """May be called again at any time, to take back the first place among the filters."""
+    if not isinstance(warnings.filters, _Filters):
+        _patches.callback(_unpin, warnings.filters)
+        warnings.filters = _Filters([_FILTER, *warnings.filters])
+    if listener in _listeners:
+        return
+    _listeners.append(listener)
+    if len(_listeners) == 1:
+        _patches.callback(torch.cuda.set_sync_debug_mode, torch.cuda.get_sync_debug_mode())
+        torch.cuda.set_sync_debug_mode("warn")
+        for owner, name, known_as in SILENT_WAITS:
+            _patches.set(owner, name, _announcing(getattr(owner, name), known_as))
+
+
+def unlisten(listener: Listener) -> None:
+    if listener in _listeners:
+        try:
+            if len(_listeners) == 1:
+                _patches.close()
+        finally:
+            _listeners.remove(listener)
+
+
+def forget_in_child() -> None:
+    _listeners.clear()
+
+
+class _Pattern:
+    def match(self, message: str) -> bool:
+        if not _listeners:
+            return False
+        if not message.startswith(SYNC_WARNING):
+            return message.startswith(_MODE_WARNING)
+        for listener in _listeners:
+            with listener(sys._getframe(1), None) or ExitStack():
+                pass
+        return True
+
+
+_FILTER: Any = ("ignore", _Pattern(), Warning, None, 0)
+
+
+class _Filters(list[Any]):
+    """Keeps our filter first through `simplefilter`, `resetwarnings` and `catch_warnings`."""
+
+    def insert(self, index: Any, entry: Any) -> None:
+        super().insert(index or 1, entry)
+
+    def __getitem__(self, index: Any) -> Any:
+        found = super().__getitem__(index)
+        return _Filters(found) if index == slice(None) else found
+
+    def __setitem__(self, index: Any, entries: Any) -> None:
+        super().__setitem__(index, entries)
+        if _FILTER not in self:
+            super().insert(0, _FILTER)
+
+    def clear(self) -> None:
+        self[:] = []
+
+
+def _unpin(original: Any) -> None:
+    if isinstance(warnings.filters, _Filters):
+        original[:] = [entry for entry in warnings.filters if entry is not _FILTER]
+        warnings.filters = original
+
+
+def _announcing(wait: Callable[..., Any], known_as: str) -> Callable[..., Any]:
+    @functools.wraps(wait)
+    def announce(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return wait(*args, **kwargs)
+        with ExitStack() as around:
+            for listener in _listeners:
+                around.enter_context(listener(sys._getframe(1), known_as) or ExitStack())
+            return wait(*args, **kwargs)
+
+    return announce

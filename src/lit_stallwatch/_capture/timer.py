@@ -1,0 +1,168 @@
+"""Splits time into rows and parts, on the host's clock and the device's, and never waits for the device.
+
+    host     |fetch......|forward..|backward|
+    events   e           e         e        e     each completes when the device gets there
+    device   ..last step's kernels|forward kernels...|backward kernels....|
+
+A fetch that ends while the device still has work takes no time between its two events: it is hidden.
+"""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any, Protocol
+
+import numpy as np
+
+from lit_stallwatch._model.steps import DEVICE, FLAGS, GAP, HOST, LOOP, RETRIES, WIDTH, Array, Part
+
+# A part shorter than this gets no event of its own, unless it launches the step's work or borders the fetch.
+_EVENT_AFTER_S = 50e-6
+_ALWAYS_ENDED = (Part.DATA_WAIT, Part.FORWARD, Part.BACKWARD)
+_NAMED_FLOOR_MS = 0.25
+_OTHER = int(Part.OTHER)
+
+
+class Events(Protocol):
+    def record(self) -> Any: ...
+    def release(self, events: list[Any]) -> None: ...
+
+
+@dataclass(frozen=True, slots=True)
+class Rows:
+    values: Array
+    axis: Array  # each row's place on the logger's step axis
+    costs: list[tuple[int, str, int, float]]  # (row, name, part, milliseconds)
+
+
+class Timer:
+    """A slot is a part, or a named region within one. The unnamed slot of a part has the part's number."""
+
+    def __init__(self, events: Events | None = None, clock: Callable[[], float] = time.perf_counter) -> None:
+        self.on_switch: Callable[[Part], None] | None = None
+        self.rows: list[list[int]] = []  # first mark, loop, flags, axis, allocator retries
+        self._events, self._clock = events, clock
+        self._keys: list[tuple[Part, str | None]] = [(part, None) for part in Part]
+        self._always_ended = [part in _ALWAYS_ENDED for part in Part]
+        self._slot = _OTHER
+        self._stack: list[int] = []
+        self._times: list[float] = []
+        self._slots: list[int] = []
+        self._stamps: list[Any] = []  # an event, or None, for each mark
+        self._stamped = 0.0
+        self._pauses: list[tuple[int, str, int, float]] = []
+
+    def slot(self, part: Part, name: str | None = None) -> int:
+        if (part, name) not in self._keys:
+            self._keys.append((part, name))
+            self._always_ended.append(part in _ALWAYS_ENDED)
+        return self._keys.index((part, name))
+
+    @property
+    def running(self) -> tuple[Part, str | None]:
+        return self._keys[self._slot]
+
+    def begin(self, loop: int, flags: int, axis: int = 0, slot: int = _OTHER) -> None:
+        """Ends the row under way, and starts the next in `slot`."""
+        self.rows.append([len(self._times), loop, flags, axis, 0])
+        self._stack.clear()
+        self._stamped = -1.0
+        self.switch(slot)
+
+    def enter(self, slot: int) -> None:
+        self._stack.append(self._slot)
+        self.switch(slot)
+
+    def leave(self) -> None:
+        self.switch(self._stack.pop() if self._stack else _OTHER)
+
+    def switch(self, slot: int) -> None:
+        now, event = self._clock(), None
+        if self._events and (now - self._stamped > _EVENT_AFTER_S or self._always_ended[self._slot] or not slot):
+            event, self._stamped = self._events.record(), now
+        self._times.append(now)
+        self._slots.append(slot)
+        self._stamps.append(event)
+        self._slot = slot
+        if self.on_switch:
+            self.on_switch(self._keys[slot][0])
+
+    def relabel(self, loop: int | None = None, flags: int = 0) -> None:
+        """Adds what was learnt only after the row under way had begun."""
+        row = self.rows[-1]
+        row[1], row[2] = row[1] if loop is None else loop, row[2] | flags
+
+    @property
+    def in_gap(self) -> bool:
+        return bool(self.rows[-1][2] & GAP)
+
+    def add_retries(self, count: int) -> None:
+        self.rows[-1][4] += count
+
+    def add_pause(self, name: str, ms: float, part: Part | None = None) -> None:
+        self._pauses.append((len(self.rows) - 1, name, int(self._keys[self._slot][0] if part is None else part), ms))
+
+    def drain(self) -> Rows | None:
+        """The rows that the device has got past."""
+        done = next((row for row in range(len(self.rows) - 1, 0, -1) if self._reached(self.rows[row][0])), 0)
+        if not done:
+            return None
+        heads = np.array(self.rows[: done + 1])
+        marks = int(heads[-1, 0])
+        host_ms = np.diff(self._times[: marks + 1]) * 1e3
+        device_ms = self._device_ms(host_ms) if self._events else host_ms
+        slots = np.array(self._slots[:marks])
+        row = np.repeat(np.arange(done), np.diff(heads[:, 0]))
+        cell = row * len(Part) + np.array([part for part, _ in self._keys])[slots]
+
+        values = np.zeros((done, WIDTH), np.float32)
+        values[:, [LOOP, FLAGS, RETRIES]] = heads[:-1, [1, 2, 4]]
+        for column, ms in ((DEVICE, device_ms), (HOST, host_ms)):
+            values[:, column : column + len(Part)] = np.bincount(cell, ms, done * len(Part)).reshape(done, -1)
+        pauses, self._pauses = self._pauses, []
+        costs = self._named_costs(row, slots, device_ms) + [pause for pause in pauses if pause[0] < done]
+
+        del self._times[:marks], self._slots[:marks], self._stamps[:marks], self.rows[:done]
+        for head in self.rows:
+            head[0] -= marks
+        self._pauses += [(at - done, name, part, ms) for at, name, part, ms in pauses if at >= done]
+        return Rows(values, heads[:-1, 3], costs)
+
+    def detach(self) -> None:
+        """Regions that are still open may yet be left. They no longer reach the device."""
+        self._events = self.on_switch = None
+
+    def forget(self) -> None:
+        """Frees the events now. Left to the collector, they could be freed in a forked worker, which would crash."""
+        self._stamps = [None] * len(self._stamps)
+
+    def _reached(self, mark: int) -> bool:
+        event = self._stamps[mark]
+        return self._events is None or (event is not None and bool(event.query()))
+
+    def _device_ms(self, host_ms: Array) -> Array:
+        assert self._events
+        stamps = self._stamps[: len(host_ms) + 1]
+        at = np.array([mark for mark, event in enumerate(stamps) if event is not None])
+        events = [event for event in stamps if event is not None]
+        between = np.maximum([first.elapsed_time(second) for first, second in pairwise(events)], 0)
+        self._events.release(events[:-1])
+        # The short parts between two events keep their host time, as far as it fits. The last part gets the rest.
+        device_ms = host_ms.copy()
+        if len(between):
+            device_ms[at[1:] - 1] = 0
+            short = np.add.reduceat(device_ms, at[:-1])
+            kept = np.minimum(short, between)
+            device_ms[at[0] :] *= np.repeat(kept / np.maximum(short, 1e-9), np.diff(at))
+            device_ms[at[1:] - 1] = between - kept
+        return device_ms
+
+    def _named_costs(self, row: Array, slots: Array, device_ms: Array) -> list[tuple[int, str, int, float]]:
+        named = slots >= len(Part)
+        totals = np.bincount(row[named] * len(self._keys) + slots[named], device_ms[named])
+        costs = []
+        for cell in np.flatnonzero(totals >= _NAMED_FLOOR_MS).tolist():
+            part, name = self._keys[cell % len(self._keys)]
+            costs.append((cell // len(self._keys), str(name), int(part), float(totals[cell])))
+        return costs

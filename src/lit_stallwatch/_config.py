@@ -1,0 +1,59 @@
+"""The options that every way of watching a job shares, checked when they are given."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from numbers import Integral, Real
+from typing import Literal
+
+from lit_stallwatch._errors import StallWatchError
+
+MIN_SAVING = 0.05
+OFF_SWITCH = "STALLWATCH_DISABLE"
+
+Folder = str | os.PathLike[str] | None
+Ranks = Sequence[int] | Literal["all"]
+
+
+@dataclass(frozen=True, slots=True)
+class Options:
+    wait: int
+    warmup: int
+    active: int
+    repeat: int
+    dirpath: Folder
+    min_saving: float
+    trace_ranks: Ranks
+    simulate_gpu: bool
+
+    def __post_init__(self) -> None:
+        for name in ("wait", "warmup", "active", "repeat"):
+            require(name, getattr(self, name), _is_count(getattr(self, name)), "a whole number, 0 or more")
+        is_path = isinstance(self.dirpath, str | os.PathLike) and os.fspath(self.dirpath) != ""
+        require("dirpath", self.dirpath, self.dirpath is None or is_path, "a folder's path, or None")
+        is_share = is_number(self.min_saving) and 0 <= self.min_saving <= 1
+        require("min_saving", self.min_saving, is_share, "a share from 0 to 1, such as 0.05 for 5%")
+        ranks = self.trace_ranks
+        are_ranks = ranks == "all" if isinstance(ranks, str) else isinstance(ranks, Sequence)
+        require("trace_ranks", ranks, are_ranks and (ranks == "all" or all(map(_is_count, ranks))), 'ranks, or "all"')
+        require("simulate_gpu", self.simulate_gpu, isinstance(self.simulate_gpu, bool), "True or False")
+
+    def traces(self, rank: int) -> bool:
+        return isinstance(self.trace_ranks, str) or rank in self.trace_ranks
+
+
+def require(name: str, value: object, ok: bool, expected: str) -> None:
+    if not ok:
+        raise StallWatchError(f"{name} must be {expected}, not {value!r}.")
+
+
+def is_number(value: object) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool)
+
+
+def switched_off() -> bool:
+    return os.environ.get(OFF_SWITCH, "").lower() not in ("", "0", "false", "no")
+
+
+def _is_count(value: object) -> bool:
+    return is_number(value) and isinstance(value, Integral) and int(value) >= 0

@@ -1,0 +1,112 @@
+"""`find_syncs`: the syncs that a block of code makes, or would make on a GPU."""
+
+import sys
+from collections.abc import Iterable
+from contextlib import ExitStack
+from types import FrameType
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from lit_stallwatch._capture import internals, syncs
+from lit_stallwatch._capture.blocking import operation_of
+from lit_stallwatch._capture.placement import Placement
+from lit_stallwatch._capture.simulate import Simulator
+from lit_stallwatch._capture.sites import Sites
+from lit_stallwatch._model.report import Site
+from lit_stallwatch._model.trace import STAGED_BYTES
+from lit_stallwatch._report.text import site_lines
+from lit_stallwatch._rules.advice import Cause, site_of
+
+
+class find_syncs:
+    """Collects the lines at which the host waits for the GPU.
+
+        with find_syncs(on_device=[model, batch]) as found:
+            step(model, batch)
+        assert not found.sites, found
+
+    With no GPU it follows the tensors of `on_device`, which may hold tensors, modules, optimizers and
+    containers of them. By default those are all parameters, and whatever is moved `.to(device)`.
+    """
+
+    def __init__(self, on_device: Iterable[Any] | torch.nn.Module | torch.Tensor | None = None) -> None:
+        one = isinstance(on_device, torch.nn.Module | torch.Tensor | dict)
+        self._owners = None if on_device is None else [on_device] if one else list(on_device)  # type: ignore[arg-type]
+        self._sites = Sites()
+        self._counts: dict[int, int] = {}
+        self._calls: list[str] = []
+        self._stack = ExitStack()
+        self._simulator: Simulator | None = None
+
+    @property
+    def sites(self) -> list[Site]:
+        """One for each line, in the order met, with `file`, `line`, `op`, `text` and `fix`. Allowed ones are left out."""
+        lines: dict[tuple[str, int], Cause] = {}
+        for number, times in self._counts.items():
+            location = self._sites.locations[number]
+            if not location.allowed:
+                cause = lines.setdefault((location.file, location.line), Cause(location, location.op, per_step=0))
+                cause.per_step = (cause.per_step or 0) + times
+        return [site_of(cause) for cause in lines.values()]
+
+    def __str__(self) -> str:
+        return "\n".join(line for site in self.sites for line in site_lines(site)) or "No syncs."
+
+    __repr__ = __str__
+
+    def __enter__(self) -> "find_syncs":
+        self._sites.adopt(self._owners or ())
+        with ExitStack() as stack:
+            if torch.cuda.is_available():
+                stack.enter_context(internals.eager())
+                stack.enter_context(_Calls(self._calls, self._count))
+                stack.callback(syncs.unlisten, self._count)
+                syncs.listen(self._count)
+            else:
+                placement = Placement(all_parameters=self._owners is None)
+                placement.adopt(self._owners or ())
+                self._simulator = Simulator(placement, self._count, thorough=True)
+                stack.callback(self._simulator.stop)
+                self._simulator.start()
+            self._stack = stack.pop_all()
+        return self
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        self._stack.close()
+        if not error and self._simulator and self._simulator.error:
+            raise RuntimeError("find_syncs lost track of some tensors, and may have missed syncs.") from self._simulator.error
+
+    def _count(self, frame: FrameType, op: str | None) -> None:
+        number = self._sites.find(frame, op or (self._calls[-1] if self._calls else None))
+        self._counts[number] = self._counts.get(number, 0) + 1
+
+
+class _Calls(TorchFunctionMode):
+    """Names the operation behind a warning, and finds the `non_blocking` copies that block without one."""
+
+    def __init__(self, calls: list[str], count: Any) -> None:
+        super().__init__()
+        self._calls, self._count = calls, count
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        self._calls.append(operation_of(name))
+        try:
+            result = func(*args, **kwargs)
+            if name in ("to", "cuda", "copy_") and (kwargs.get("non_blocking") or any(a is True for a in args[1:])):
+                source = args[1] if name == "copy_" and len(args) > 1 else args[0]
+                if isinstance(source, torch.Tensor) and _staged(source, result):
+                    self._count(sys._getframe(), None)
+            return result
+        finally:
+            self._calls.pop()
+
+
+def _staged(source: torch.Tensor, target: torch.Tensor) -> bool:
+    if source.layout != torch.strided:
+        return False
+    if source.is_cuda:
+        return target.is_cpu and not target.is_pinned()
+    return target.is_cuda and source.is_cpu and source.nbytes > STAGED_BYTES and not source.is_pinned()

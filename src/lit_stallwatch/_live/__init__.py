@@ -1,0 +1,1 @@
+"""Runs capture, analysis and reporting beside a live job."""

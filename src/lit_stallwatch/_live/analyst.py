@@ -1,0 +1,106 @@
+"""Has the run analysed in another process, from a thread that the training loop never waits for."""
+
+import os
+import subprocess
+import sys
+import threading
+from contextlib import suppress
+from dataclasses import dataclass
+
+from lit_stallwatch import _worker
+from lit_stallwatch._capture.ranks import Ranks
+from lit_stallwatch._live.output import Output
+from lit_stallwatch._model.report import Results
+from lit_stallwatch._store.folder import whole_file
+from lit_stallwatch._store.results import pack, pack_peers, unpack
+
+_ANALYSIS_LIMIT_S = 300.0
+_SETTLE_S = 0.3  # a run often ends just after its window, and one analysis then serves both
+_SMALL_JOURNAL_BYTES = 2 << 20
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    occasion: str  # the same on every rank
+    peer_wait_s: float
+    awaited: bool = False  # training has stopped for it
+
+
+class Analyst:
+    def __init__(self, output: Output, ranks: Ranks) -> None:
+        self.results: Results | None = None
+        self.problem: str | None = None
+        self._output, self._ranks = output, ranks
+        self._lock = threading.Lock()
+        self._hurry = threading.Event()
+        self._next: Job | None = None
+        self._thread: threading.Thread | None = None
+
+    def submit(self, job: Job) -> None:
+        with self._lock:
+            self._next = job
+            if job.awaited:
+                self._hurry.set()
+            thread = self._thread
+            if not thread:
+                thread = threading.Thread(target=self._work, name="stallwatch", daemon=True)
+                with suppress(RuntimeError):  # no thread can start while the interpreter exits
+                    thread.start()
+                    self._thread = thread
+        if not thread.ident:
+            self._work()
+        elif job.awaited:
+            thread.join(2 * _ANALYSIS_LIMIT_S + job.peer_wait_s)
+
+    def _work(self) -> None:
+        while True:
+            self._hurry.wait(_SETTLE_S)
+            with self._lock:
+                job, self._next = self._next, None
+                self._hurry.clear()
+                if job is None:
+                    self._thread = None
+                    return
+            try:
+                self._do(job)
+                self.problem = None
+            except Exception as error:
+                self.problem = f"{type(error).__name__}: {error}"
+            if job.awaited:
+                self._hurry.set()
+
+    def _do(self, job: Job) -> None:
+        ranks, output = self._ranks, self._output
+        if ranks.world_size > 1 and not ranks.rank:
+            with suppress(RuntimeError):  # the store has gone: report the ranks that were heard from
+                messages = ranks.collect(job.occasion, job.peer_wait_s, lambda: self._next is not None)
+                with whole_file(output.folder.peers) as file:
+                    file.write(pack_peers(messages))
+        message = self._analyse(job)
+        self.results = unpack(message).results
+        if output.mirror:
+            output.mirror.upload()
+        if ranks.rank:
+            with suppress(RuntimeError):
+                ranks.send(job.occasion, message)
+
+    def _analyse(self, job: Job) -> bytes:
+        folder, rank = self._output.folder, self._ranks.rank
+        if job.awaited and not folder.has_traces() and folder.journal(rank).stat().st_size < _SMALL_JOURNAL_BYTES:
+            return pack(_worker.work(folder, rank))  # quicker than starting Python
+        environment = {"PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "OPENBLAS_NUM_THREADS": "1"}
+        try:
+            done = subprocess.run(
+                [sys.executable, "-m", _worker.__name__, str(folder.path), str(rank), "now" if job.awaited else "idle"],
+                env={**os.environ, **environment},
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                timeout=_ANALYSIS_LIMIT_S,
+                start_new_session=True,  # Ctrl-C is for the job
+                check=True,
+            )
+        except (OSError, subprocess.CalledProcessError):
+            if not job.awaited:
+                raise
+            return pack(_worker.work(folder, rank))
+        return done.stdout.partition(_worker.MARKER)[2]

@@ -1,0 +1,288 @@
+"""One watched run, and the one place where our own failures are caught: everything beneath it raises."""
+
+import atexit
+import functools
+import logging
+import os
+import sys
+import time
+import weakref
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack, suppress
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+import msgspec
+import torch
+from torch.utils.tensorboard import SummaryWriter
+
+from lit_stallwatch._capture import internals, syncs
+from lit_stallwatch._capture.device import cores_per_rank, device_name, tensors_in
+from lit_stallwatch._capture.patches import Patches
+from lit_stallwatch._capture.ranks import Ranks
+from lit_stallwatch._capture.schedule import Plan, Schedule
+from lit_stallwatch._capture.sites import Sites
+from lit_stallwatch._capture.timer import Rows
+from lit_stallwatch._config import Options
+from lit_stallwatch._live.analyst import Job
+from lit_stallwatch._live.board import Board, Forward
+from lit_stallwatch._live.log import logger, say
+from lit_stallwatch._live.output import Output
+from lit_stallwatch._live.reporter import Reporter
+from lit_stallwatch._live.stage import Stage
+from lit_stallwatch._live.state import LoopState
+from lit_stallwatch._model.report import Results
+from lit_stallwatch._model.run import Header, LoopEntry
+from lit_stallwatch._model.steps import DEVICE, FLAGS, HOST, LOOP, PROFILED, Part
+from lit_stallwatch._report.report import Report
+from lit_stallwatch._report.words import plain
+
+_P, _R = ParamSpec("_P"), TypeVar("_R")
+_PEER_WAIT_S, _HURRIED_PEER_WAIT_S = 20.0, 2.0
+_REQUEST_POLL_S = 0.25
+_sessions: "weakref.WeakSet[Session]" = weakref.WeakSet()
+
+
+def _running(
+    method: "Callable[Concatenate[Session, Stage, _P], _R]",
+) -> "Callable[Concatenate[Session, _P], _R | None]":
+    """Calls `method` with the stage under way, if there is one, and keeps its failures from the job."""
+
+    @functools.wraps(method)
+    def guarded(session: "Session", /, *args: _P.args, **kwargs: _P.kwargs) -> _R | None:
+        if stage := session.stage:
+            try:
+                return method(session, stage, *args, **kwargs)
+            except Exception as error:
+                session.fail(error)
+        return None
+
+    return guarded
+
+
+class Session:
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self.stage: Stage | None = None
+        self.patches = Patches()  # the adapter's, undone when the stage ends
+        self.sites = Sites()
+        self.loops: dict[str, LoopState] = {}
+        self.output: Output | None = None
+        self.wants_batch = False
+        self._reporter: Reporter | None = None
+        self._failure: str | None = None
+        self._stages = 0
+        self._poll_at = 0.0
+
+    def safely(self, action: Callable[..., _R], *args: Any, **kwargs: Any) -> _R | None:
+        """For an adapter's own work."""
+        if not self._failure:
+            try:
+                return action(*args, **kwargs)
+            except Exception as error:
+                self.fail(error)
+        return None
+
+    def start(
+        self, base: str, device: torch.device, writer: Any = None, every: int = 50, forward: Forward | None = None
+    ) -> Stage:
+        """Call it through `safely`. With no TensorBoard `writer`, the run gets its own event file."""
+        if not self.output or not self._reporter:
+            ranks = Ranks.join()
+            here = int(os.environ.get("LOCAL_WORLD_SIZE") or min(ranks.world_size, torch.cuda.device_count() or 8))
+            saving = float(self.options.min_saving)
+            header = Header(ranks.rank, ranks.world_size, str(torch.__version__), saving, cores_per_rank(here))
+            self.output = Output(base, ranks, header)
+            self._reporter = Reporter(self.output, ranks)
+        if not self.output.rank:
+            own = None if writer else SummaryWriter(str(self.output.folder.path))
+            self._reporter.open(Board(writer or own, every, forward), own, getattr(writer, "log_dir", None))
+        if device.type not in ("cpu", "cuda"):
+            self.output.caveat(
+                f"There is no device clock for {device.type}, so times are the host's: queued work is charged to "
+                "the part that waits for it, and syncs are not found.",
+                warn=True,
+            )
+        traced = self.options.traces(self.output.rank)
+        self.stage = Stage(device, self.sites, self.output, traced=traced, deliver=self._deliver, fail=self.fail)
+        self._stages += 1
+        _sessions.add(self)
+        atexit.register(self.stop, hurried=True)
+        return self.stage
+
+    @_running
+    def loop(self, stage: Stage, name: str, plan: Callable[[int], Plan], **facts: Any) -> LoopState:
+        """Starts an epoch of a loop. `plan` is given the number of steps that the loop has made."""
+        assert self.output
+        known, options = self.loops.get(name), self.options
+        if known:
+            entry = msgspec.structs.replace(known.entry, **facts)
+        else:
+            entry = LoopEntry(name, str(self._stages), device_name(stage.device), stage.device.type == "cuda", **facts)
+        schedule = Schedule(*map(int, (options.wait, options.warmup, options.active, options.repeat)))
+        loop = self.loops[name] = known or LoopState(len(self.loops), entry, schedule)
+        if not known or entry != known.entry:
+            self.output.add(entry)
+        loop.entry, loop.plan, loop.wake_at, loop.fresh = entry, plan(loop.steps), 0, True
+        if not known:
+            stage.census.plan(loop, simulate_gpu=options.simulate_gpu)
+        return loop
+
+    def step(self, loop: LoopState | None, axis: int | None = None, slot: int = int(Part.DATA_WAIT)) -> None:
+        if loop and (stage := self.stage):  # not `_running`: this is the hot path
+            try:
+                stage.begin_step(loop, loop.steps if axis is None else axis, slot)
+                self.wants_batch = loop.steps == 1 or bool(loop.tally and loop.tally.simulated)
+            except Exception as error:
+                self.fail(error)
+
+    @_running
+    def batch_ready(
+        self, stage: Stage, batch: Any, owners: Callable[[], Iterable[Any]] = tuple, devices: Iterable[Any] = ()
+    ) -> None:
+        """Call it if `wants_batch`. `owners` gives what else would be on a GPU, and `devices` what would name it."""
+        assert self.output
+        self.wants_batch = False
+        if (loop := stage.loop) and loop.entry.batch_tensors is None:
+            tensors = tensors_in(batch)
+            size = loop.entry.loader.batch_size if loop.entry.loader else None
+            size = size or next((int(tensor.size(0)) for tensor in tensors if tensor.dim()), None)
+            loop.entry = msgspec.structs.replace(loop.entry, batch_tensors=len(tensors), batch_size=size)
+            self.output.add(loop.entry)
+        stage.census.batch_ready(lambda: [batch, *owners()], list(devices), thorough=self.options.simulate_gpu)
+
+    @_running
+    def gap(self, stage: Stage, *, whole: bool = True, keep_window: bool = False) -> None:
+        stage.begin_gap(whole=whole, keep_window=keep_window)
+
+    @_running
+    def switch(self, stage: Stage, part: Part) -> None:
+        stage.timer.switch(int(part))
+
+    def region(self, part: Part, name: str | None = None) -> "Region":
+        return Region(self, part, name)
+
+    def request_window(self, reason: str = "it was asked for") -> None:
+        for loop in self.loops.values():
+            loop.schedule.request(reason)
+            loop.wake_at = 0
+
+    def report(self) -> Report:
+        self._analyse_so_far()
+        results = (self._reporter and self._reporter.results()) or Results(caveats=["No step has been measured."])
+        if self._failure and self._failure not in results.caveats:
+            results = msgspec.structs.replace(results, caveats=[*results.caveats, self._failure])
+        return Report(results)
+
+    def stop(self, *, whole: bool = True, hurried: bool = False) -> None:
+        """Ends the stage: puts everything back, keeps what was measured, and reports."""
+        stage, self.stage = self.stage, None
+        atexit.unregister(self.stop)
+        with ExitStack() as steps:  # latest first, and each runs whatever became of those before it
+            if self._reporter and stage:
+                wait_s = _HURRIED_PEER_WAIT_S if hurried else _PEER_WAIT_S
+                job = Job(f"end{self._stages}", wait_s, awaited=True)
+                steps.callback(self._attempt, self._reporter.close, job, list(self.loops.values()))
+            if stage:
+                steps.callback(self._attempt, stage.finish)
+                for loop in self.loops.values():
+                    steps.callback(self._attempt, stage.census.save, loop)
+            steps.callback(self._attempt, self.patches.close)
+            if stage:
+                steps.callback(self._attempt, stage.release)
+                steps.callback(self._attempt, functools.partial(stage.begin_gap, whole=whole))
+
+    def fail(self, error: Exception) -> None:
+        self._note_failure(error)
+        self.stop(whole=False, hurried=True)
+
+    def _attempt(self, action: Callable[..., Any], *args: Any) -> None:
+        try:
+            action(*args)
+        except Exception as error:
+            self._note_failure(error)
+
+    def _note_failure(self, error: Exception) -> None:
+        if not self._failure:
+            self._failure = plain(f"StallWatch stopped measuring after {type(error).__name__}: {error}")
+            with suppress(Exception):
+                say(logging.WARNING, f"{self._failure}. Training goes on, and what was measured so far is kept.")
+                logger.debug("StallWatch's traceback", exc_info=error)
+                if self.output:
+                    self.output.caveat(self._failure)
+
+    @_running
+    def _analyse_so_far(self, stage: Stage) -> None:
+        assert self._reporter
+        stage.drain()
+        self._save_counts(stage)
+        self._reporter.analyse_now()
+        if stage.loop:
+            stage.timer.relabel(flags=PROFILED)
+
+    def _save_counts(self, stage: Stage) -> None:
+        for loop in self.loops.values():
+            stage.census.save(loop)
+
+    def _deliver(self, rows: Rows) -> None:
+        assert self.output and self._reporter
+        loops, stage = list(self.loops.values()), self.stage
+        self.output.journal.add_rows(rows.values, rows.costs)
+        self._reporter.add(rows, loops)
+        if not stage:
+            return
+        steady = rows.values[rows.values[:, FLAGS] == 0]
+        for loop in loops:
+            if loop.alarm.add(steady[steady[:, LOOP] == loop.number, DEVICE:HOST].sum(axis=1)):
+                loop.schedule.request("the steps had become slower")
+                loop.wake_at = 0
+        if (now := time.monotonic()) > self._poll_at:
+            self._poll_at = now + _REQUEST_POLL_S
+            if self.output.window_requested():
+                self.request_window()
+        window, stage.tracer.closed = stage.tracer.closed, None
+        if occasion := window or self._reporter.occasion():
+            self._save_counts(stage)
+            self._reporter.analyse_later(occasion)
+
+
+class Region:
+    """A part of a step, as a context manager that may be entered again and again."""
+
+    __slots__ = ("_fail", "_slot", "_timer")
+
+    def __init__(self, session: Session, part: Part, name: str | None) -> None:
+        assert session.stage
+        self._fail, self._timer = session.fail, session.stage.timer
+        self._slot = self._timer.slot(part, name)
+
+    def __enter__(self) -> None:
+        try:
+            self._timer.enter(self._slot)
+        except Exception as error:
+            self._fail(error)
+
+    def __exit__(self, kind: object = None, error: object = None, traceback: object = None) -> None:
+        try:
+            self._timer.leave()
+        except Exception as failure:
+            self._fail(failure)
+
+
+_inherited: list[Stage] = []  # never freed: a forked child can't destroy its parent's CUDA events
+
+
+def _abandon_in_child() -> None:
+    for session in _sessions:
+        if stage := session.stage:
+            session.stage = None
+            _inherited.append(stage)
+            atexit.unregister(session.stop)
+            syncs.forget_in_child()
+            stage.abandon()
+            if stage.tracer.span:
+                internals.stop_recording_in_child()
+                sys.setprofile(None)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_abandon_in_child)

@@ -1,0 +1,136 @@
+"""Opens and closes each loop's windows as its steps go by."""
+
+import threading
+from collections.abc import Callable
+
+import torch
+
+from lit_stallwatch._capture.schedule import NEVER, Span
+from lit_stallwatch._capture.sites import Sites
+from lit_stallwatch._capture.survey import Surveyor
+from lit_stallwatch._capture.timer import Timer
+from lit_stallwatch._capture.window import Window, other_profiler_in_use, why_cupti_stays
+from lit_stallwatch._live.output import Output
+from lit_stallwatch._live.state import LoopState
+from lit_stallwatch._model.run import Survey, WindowEntry
+from lit_stallwatch._model.steps import GAP, PAUSE
+
+ANOTHER_PROFILER = "Another profiler is in use, so StallWatch stepped aside: it times steps, but opens no window."
+_MAX_SETTLING_STEPS = 10
+
+
+class Tracer:
+    """A rank that isn't traced goes through the same spans with no profiler, because it waits for one that is."""
+
+    def __init__(
+        self, device: torch.device, timer: Timer, sites: Sites, output: Output, fail: Callable[[Exception], None]
+    ) -> None:
+        self.span: Span | None = None
+        self.closed: str | None = None  # the latest window's name, until the session has taken it
+        self._device, self._timer, self._sites, self._output, self._fail = device, timer, sites, output, fail
+        self._thread = threading.get_ident()
+        self._loop: LoopState | None = None
+        self._window: Window | None = None
+        self._surveyor: Surveyor | None = None
+        self._survey = Survey()
+        self._whole_steps = 0
+        self._in_step = False
+
+    def before_step(self, loop: LoopState, *, traced: bool) -> int:
+        """Gives the next step at which there is something to do."""
+        self.end_step()
+        if self.span and (loop is not self._loop or loop.steps >= self.span.end):
+            self.close()
+        if not self.span:
+            span = loop.schedule.next_span(loop.steps, loop.plan)
+            if not span or span.warm_from > loop.steps:
+                return span.warm_from if span else NEVER
+            if self._device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+                return loop.steps + 1
+            self._open(loop, span, traced)
+        if self._window and self.span and loop.steps == self.span.first:
+            self._pause()
+            self._window.record()
+        return loop.steps + 1
+
+    def begin_step(self, loop: LoopState) -> None:
+        """Just before the timer's row begins."""
+        if not self.span:
+            return
+        self._in_step = loop.steps >= self.span.first
+        if self._window and self._in_step:
+            self._window.begin_step(loop.steps)
+            self._timer.on_switch = self._window.mark
+        elif self._window and self._device.type == "cuda" and loop.steps == self.span.warm_from:
+            self._surveyor = Surveyor(self._sites.find, lambda: self._timer.running[0])
+
+    def end_step(self, *, whole: bool = True) -> None:
+        self._timer.on_switch = None
+        self._whole_steps += self._in_step and whole
+        self._in_step = False
+        if surveyor := self._surveyor:
+            self._surveyor, self._survey = None, surveyor.finish()
+            if surveyor.error:
+                self._output.caveat(f"The lines of some copies could not be found: {surveyor.error!r}")
+        if self._window:
+            self._window.end_step()
+
+    def close(self) -> None:
+        span, loop, window = self.span, self._loop, self._window
+        if not (span and loop):
+            return
+        self.span = self._loop = self._window = None
+        name = f"{loop.entry.name}_{loop.windows + 1}"
+        try:
+            self.end_step(whole=False)
+            if window:
+                window.end_step()
+                self._pause()
+        finally:
+            written = window and window.close(self._output.exported(name) if self._whole_steps else None)
+        workers = loop.entry.loader.workers if loop.entry.loader else 0
+        # Workers have filled their queues in the meantime, two batches each.
+        loop.settled_from, loop.wake_at = loop.steps + min(2 + 2 * workers, _MAX_SETTLING_STEPS), 0
+        if not self._whole_steps:
+            loop.schedule.missed()
+            return
+        loop.schedule.done(span, loop.steps)
+        loop.windows, self.closed = loop.windows + 1, name
+        if window and written:
+            self._output.add_locations(self._sites.locations)
+            starts = window.sequence_starts[: self._whole_steps]
+            self._output.add(WindowEntry(loop.entry.name, name, span.first, starts, self._survey, span.reason))
+        elif window:
+            self._output.caveat(f"Window {name} left no trace: the profiler was stopped, or could not write.")
+
+    def _open(self, loop: LoopState, span: Span, traced: bool) -> None:
+        self._survey, self._whole_steps = Survey(), 0
+        if traced:
+            self._pause()
+            if other_profiler_in_use():
+                self._step_aside(loop)
+                return
+            if self._device.type == "cuda" and (reason := why_cupti_stays()):
+                self._output.caveat(
+                    f"The profiler's CUDA hooks stay attached after a window, because {reason}. A launch-bound job "
+                    "can stay 20 to 30% slower; active=0 avoids that.",
+                    warn=True,
+                )
+            self._window = Window(self._device, self._give_way)
+        self.span, self._loop = span, loop
+
+    def _give_way(self) -> None:
+        if self._loop and threading.get_ident() == self._thread:
+            try:
+                loop = self._loop
+                self.close()
+                self._step_aside(loop)
+            except Exception as error:
+                self._fail(error)
+
+    def _step_aside(self, loop: LoopState) -> None:
+        loop.schedule.cancel()
+        self._output.caveat(ANOTHER_PROFILER, warn=True)
+
+    def _pause(self) -> None:
+        self._timer.begin(0, GAP | PAUSE)

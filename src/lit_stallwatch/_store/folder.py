@@ -1,0 +1,83 @@
+"""Where a run's files go. Each appears whole or not at all, and no run touches another's."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+from typing import BinaryIO
+
+RECORDS = "records"
+
+
+@dataclass(frozen=True, slots=True)
+class RunFolder:
+    path: Path
+
+    @property
+    def report(self) -> Path:
+        return self.path / "report.json"
+
+    @property
+    def page(self) -> Path:
+        return self.path / "report.html"
+
+    @property
+    def request(self) -> Path:
+        return self.path / "request-window"
+
+    @property
+    def peers(self) -> Path:
+        """The other ranks' own results, for where they share no disk with rank 0."""
+        return self.path / RECORDS / "peers.msgpack"
+
+    def journal(self, rank: int) -> Path:
+        return self.path / RECORDS / f"rank{rank}.journal"
+
+    def journals(self) -> list[Path]:
+        return sorted((self.path / RECORDS).glob("rank*.journal"), key=lambda path: (len(path.name), path.name))
+
+    def exported(self, window: str, rank: int) -> Path:
+        """A trace as the profiler wrote it, until the analysis has packed it."""
+        return self.path / RECORDS / f"{window}.rank{rank}.json"
+
+    def has_traces(self) -> bool:
+        return (self.path / "raw").exists() or any((self.path / RECORDS).glob("*.json"))
+
+    def raw(self, window: str, rank: int) -> Path:
+        return self.path / "raw" / window / f"rank{rank}.json.gz"
+
+    def for_tab(self, window: str, rank: int) -> Path:
+        return self.path / "traces" / window / f"rank{rank}.pt.trace.json.gz"
+
+
+def run_names() -> Iterator[str]:
+    """The first run has the folder itself. Later ones go inside it."""
+    yield ""
+    yield from (f"run_{number}" for number in count(2))
+
+
+def claim(base: Path) -> Path:
+    for name in run_names():
+        (base / name).mkdir(parents=True, exist_ok=True)
+        if RunFolder(base / name).report.exists():
+            continue
+        try:
+            (base / name / RECORDS).mkdir()
+        except FileExistsError:
+            continue
+        return base / name
+    raise AssertionError
+
+
+@contextmanager
+def whole_file(path: Path) -> Iterator[BinaryIO]:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        with partial.open("wb") as file:
+            yield file
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)

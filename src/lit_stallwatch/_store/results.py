@@ -1,0 +1,67 @@
+"""Reports on disk, and on their way between ranks."""
+
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from lit_stallwatch._errors import StallWatchError
+from lit_stallwatch._model.report import SCHEMA, RankResults, Results
+
+_MAX_REPORT_BYTES = 64 << 20
+
+
+def to_plain(results: Results) -> dict[str, Any]:
+    """The report's public format: without what only the page draws."""
+    plain: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(results))
+    for loop in plain["loops"].values():
+        del loop["series"]
+    for finding in plain["findings"]:
+        del finding["timeline"]
+    return plain
+
+
+def to_json(results: Results) -> bytes:
+    return msgspec.json.format(msgspec.json.encode(to_plain(results))) + b"\n"
+
+
+class _Version(msgspec.Struct):
+    schema: int
+    loops: dict[str, Any]
+
+
+def read_report(path: Path) -> Results | None:
+    """None where the file is something else."""
+    if path.stat().st_size > _MAX_REPORT_BYTES:
+        return None
+    data = path.read_bytes()
+    try:
+        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        version = msgspec.json.decode(text, type=_Version).schema
+    except (msgspec.DecodeError, UnicodeError, RecursionError):
+        return None
+    if version > SCHEMA:
+        raise StallWatchError(f"{path} was written by a newer lit-stallwatch. Upgrade to read it.")
+    try:
+        return msgspec.json.decode(text, type=Results)
+    except msgspec.DecodeError as error:
+        raise StallWatchError(f"{path} is a damaged report: {error}.") from None
+
+
+def pack(value: RankResults) -> bytes:
+    return msgspec.msgpack.encode(value)
+
+
+def pack_peers(messages: list[bytes]) -> bytes:
+    return msgspec.msgpack.encode([msgspec.Raw(message) for message in messages])
+
+
+def read_peers(path: Path) -> list[RankResults]:
+    try:
+        return msgspec.msgpack.decode(path.read_bytes(), type=list[RankResults])
+    except (FileNotFoundError, msgspec.DecodeError):
+        return []
+
+
+def unpack(data: bytes) -> RankResults:
+    return msgspec.msgpack.decode(data, type=RankResults)
