@@ -61,7 +61,13 @@ class Sites:
         library, user = self._walk(frame)
         asked = self.resolver(library) if self.resolver and library else None
         chain = [*library[:_MAX_LIBRARY_FRAMES], user] if user else library
-        key = (op, region, allowed(), asked, *[(each.f_code.co_filename, each.f_lasti, each.f_lineno) for each in chain])
+        key = (
+            op,
+            region,
+            allowed(),
+            asked,
+            *[(each.f_code.co_filename, each.f_lasti, each.f_lineno) for each in chain],
+        )
         number = self._known.get(key)
         if number is None:
             location = self._describe(library, user or frame, asked, op, region)

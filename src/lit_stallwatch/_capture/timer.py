@@ -93,6 +93,11 @@ class Timer:
         row = self.rows[-1]
         row[1], row[2] = row[1] if loop is None else loop, row[2] | flags
 
+    def recast(self, part: Part, as_part: Part) -> None:
+        """If the host has been in `part` since the last mark, it turns out to have been in `as_part`."""
+        if self._slot == part:
+            self._slot = self._slots[-1] = int(as_part)
+
     @property
     def in_gap(self) -> bool:
         return bool(self.rows[-1][2] & GAP)

@@ -76,7 +76,9 @@ class find_syncs:
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
         self._stack.close()
         if not error and self._simulator and self._simulator.error:
-            raise RuntimeError("find_syncs lost track of some tensors, and may have missed syncs.") from self._simulator.error
+            raise RuntimeError(
+                "find_syncs lost track of some tensors, and may have missed syncs."
+            ) from self._simulator.error
 
     def _count(self, frame: FrameType, op: str | None) -> None:
         number = self._sites.find(frame, op or (self._calls[-1] if self._calls else None))

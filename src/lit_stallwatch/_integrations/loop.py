@@ -148,7 +148,7 @@ class Watcher:
         session, device = self._session, torch.device(self._device or device_in_use())
         if device.type == "cuda" and device.index is None:
             device = torch.device("cuda", torch.cuda.current_device())
-        session.start(os.fspath(self._options.dirpath or "stallwatch"), device, every=self._every)
+        timer = session.start(os.fspath(self._options.dirpath or "stallwatch"), device, every=self._every).timer
         session.sites.adopt_caller()
         self._thread = threading.get_ident()
         backward, in_backward = torch.autograd.backward, session.region(Part.BACKWARD)
@@ -157,8 +157,12 @@ class Watcher:
         def timed_backward(*args: Any, **kwargs: Any) -> Any:
             if not self._in_step():
                 return backward(*args, **kwargs)
-            with in_backward:
-                return backward(*args, **kwargs)
+            timer.recast(Part.OTHER, Part.FORWARD)  # whatever leads up to a backward pass is a forward pass
+            try:
+                with in_backward:
+                    return backward(*args, **kwargs)
+            finally:
+                timer.recast(Part.FORWARD, Part.OTHER)
 
         session.patches.set(torch.autograd, "backward", timed_backward)
         session.patches.callback(register_optimizer_step_pre_hook(self._before_optimizer).remove)

@@ -94,7 +94,9 @@ class HFStallWatch(TrainerCallback):
 
     def _attach(self, args: Any) -> None:
         session, frames = self._session, (info.frame for info in inspect.stack(0))
-        trainer = self._trainer = next(f.f_locals["self"] for f in frames if isinstance(f.f_locals.get("self"), Trainer))
+        trainer = self._trainer = next(
+            f.f_locals["self"] for f in frames if isinstance(f.f_locals.get("self"), Trainer)
+        )
         every = int(trainer.state.logging_steps or 50)
         session.start(os.fspath(self._options.dirpath or f"{args.output_dir}/stallwatch"), args.device, every=every)
         session.sites.adopt([trainer, trainer.model])

@@ -7,10 +7,10 @@ from pathlib import Path
 from lit_stallwatch._capture.ranks import Ranks
 from lit_stallwatch._live.log import say
 from lit_stallwatch._model.run import Caveat, Entry, Header, Location, Locations
-from lit_stallwatch._report.words import plain
 from lit_stallwatch._store.folder import RunFolder, claim
 from lit_stallwatch._store.journal import Journal
 from lit_stallwatch._store.remote import Mirror, claim_remote, local_path
+from lit_stallwatch._words import plain
 
 
 class Output:

@@ -34,7 +34,7 @@ from lit_stallwatch._model.report import Results
 from lit_stallwatch._model.run import Header, LoopEntry
 from lit_stallwatch._model.steps import DEVICE, FLAGS, HOST, LOOP, PROFILED, Part
 from lit_stallwatch._report.report import Report
-from lit_stallwatch._report.words import plain
+from lit_stallwatch._words import plain
 
 _P, _R = ParamSpec("_P"), TypeVar("_R")
 _PEER_WAIT_S, _HURRIED_PEER_WAIT_S = 20.0, 2.0

@@ -33,7 +33,7 @@ class Site(Struct, frozen=True, kw_only=True):
     @property
     def place(self) -> str:
         if self.file is None:
-            return self.op or "an unknown line"
+            return " in ".join(filter(None, [self.op, self.function])) or "an unknown line"
         return f"{self.file}:{self.line}"
 
 

@@ -1,22 +1,21 @@
 """Builds the graph of some steps of a trace."""
 
 from collections import defaultdict
-from statistics import median
 
 import numpy as np
 
 from lit_stallwatch._model.steps import Array
-from lit_stallwatch._model.trace import CALL_ROLES, HOST_ROLES, SYNC_ROLES, Role, Trace, merge_spans
+from lit_stallwatch._model.trace import CALL_ROLES, HOST_ROLES, STAGED_BYTES, SYNC_ROLES, Role, Trace, merge_spans
 from lit_stallwatch._replay.context import Context, contexts
 from lit_stallwatch._replay.graph import Action, Graph, Wait, Work
 from lit_stallwatch._replay.layout import Layout
 
-# An upload from pageable memory is staged: one that fits the driver's buffer returns without waiting.
-STAGED_BYTES = 1 << 20
+_KERNEL_COST_US = 0.5  # what timing a kernel adds to it
 _PYTHON_EVENT = 0.3  # the profiler's cost for a Python call, as a share of its cost for an operation
 _SLOW_CALL_US = 40.0
 _PLAIN_CALL_US = 5.0
 _BACKLOG_US = 200.0
+_STAGING_BYTES_PER_US = 2e3  # at the very least
 _MAX_GAP_US = 10.0
 _MAX_WAKE_US = 25.0
 _CLOCK_SLACK_US = 3.0
@@ -26,12 +25,12 @@ _COPIES = (*_UPLOADS, Role.DOWNLOAD, Role.PAGEABLE_DOWNLOAD)
 
 
 def build_graph(
-    trace: Trace, layout: Layout, spans: list[tuple[float, float]], in_backward: frozenset[int] = frozenset()
+    trace: Trace, layout: Layout, spans: list[tuple[float, float]], warned: frozenset[int] = frozenset()
 ) -> Graph:
     host = trace.rows(*HOST_ROLES)
     # Python frames and ranges that opened earlier still give the context.
     held = host[(trace.end[host] > spans[0][0]) & (trace.start[host] < spans[-1][1])]
-    builder = _Builder(trace, layout, held, contexts(trace, held, in_backward))
+    builder = _Builder(trace, layout, held, contexts(trace, held, warned))
     for start, end in spans:
         builder.add_step(start, end)
     builder.graph.looped = layout.source != "whole"
@@ -55,6 +54,9 @@ class _Builder:
         self.event_times = trace.start[mine]
         python = np.isin(trace.role[mine], (Role.PYTHON, Role.MODULE))
         self.event_totals = np.r_[0.0, np.cumsum(np.where(python, _PYTHON_EVENT, 1.0))]
+        lookups = mine[trace.role[mine] == Role.LOOKUP]
+        self.lookup_ends = trace.end[lookups]
+        self.lookup_totals = np.r_[0.0, np.cumsum(trace.end[lookups] - trace.start[lookups])]
         self.pinned_speed = pinned_bytes_per_us(trace)
 
         wanted = np.isin(layout.launch, self.calls)
@@ -79,7 +81,9 @@ class _Builder:
         self.served: set[int] = set()
         self.last_stream: int | None = None
         self.backlog_us = 0.0
-        self.now = self.counted = 0.0
+        self.now = self.counted = self.skipped_us = 0.0
+        self.copy: Action | None = None  # the latest, and why a sync after it waits
+        self.copy_wait = Wait.READ
         self.part = 0
 
     def _measure_gaps(self, wanted: Array) -> tuple[dict[int, float], float]:
@@ -121,6 +125,8 @@ class _Builder:
     def _advance(self, time: float) -> Action:
         time = max(float(time), self.now)
         counted = self._events_before(time)
+        if len(self.lookup_ends):
+            self.skipped_us += float(np.ptp(self.lookup_totals[self.lookup_ends.searchsorted([self.now, time])]))
         action = Action(self.graph.steps, self.part, max(time - self.now - self.skipped_us, 0), counted - self.counted)
         self.now, self.counted, self.skipped_us = time, counted, 0.0
         self.graph.actions.append(action)
@@ -177,7 +183,8 @@ class _Builder:
             us = float((b - a).sum() + np.minimum(a[1:] - b[:-1], _MAX_GAP_US).sum())
         stream = self.streams[int(trace.lane[first])]
         # Kernels on one stream can overlap a little, which shows as a negative gap.
-        gap = max(self.gaps.get(first, self.usual_gap), -us)
+        gap = max(self.gaps.get(first, self.usual_gap), -us / 2)
+        us = max(us - _KERNEL_COST_US * len(rows), us / 2)
         work = Work(len(self.ends), stream, us, gap, us, self.part, self._producers(stream, start))
         self.ends.append(end)
         self.last[stream], self.last_stream, self.graph.works = work.index, stream, len(self.ends)
@@ -206,16 +213,23 @@ class _Builder:
     def _add_copy(self, row: int, rows: list[int], start: float, end: float, waits: bool) -> None:
         trace, copy = self.trace, rows[0]
         role, size = trace.role[copy], max(int(trace.detail[copy]), 0)
-        waits = waits or role == Role.PAGEABLE_DOWNLOAD or (role == Role.PAGEABLE_UPLOAD and size > STAGED_BYTES)
+        staged = role == Role.PAGEABLE_UPLOAD and end - start > _SLOW_CALL_US
+        # Many small uploads fill the driver's buffer too: then the call lasts until the stream has caught up.
+        full = staged and end - start > _BACKLOG_US and abs(trace.start[copy] - end) < _BACKLOG_US
+        waits = (
+            waits or full or role == Role.PAGEABLE_DOWNLOAD or (role == Role.PAGEABLE_UPLOAD and size > STAGED_BYTES)
+        )
         action = self._call_action(row, min(end, start + (_PLAIN_CALL_US if waits else _SLOW_CALL_US)))
         work = action.work = self._add_work(rows, end)
         action.bytes, action.pageable = size, role in _PAGEABLE
         if action.pageable:
             work.pinned_us = min(work.us, 2 + size / self.pinned_speed)
-        self.copy = action, Wait.UPLOAD if role in _UPLOADS else Wait.READ
+        self.copy, self.copy_wait = action, Wait.UPLOAD if role in _UPLOADS else Wait.READ
         if waits:
-            action.wait, action.streams = self.copy[1], (work.stream,)
+            action.wait, action.streams = self.copy_wait, (work.stream,)
             action.tail_us = max(end - max(self.ends[-1], self.now), 0)
+        elif staged and end - start < _BACKLOG_US + size / _STAGING_BYTES_PER_US:
+            action.wait, action.tail_us = Wait.UPLOAD, end - self.now  # it waits for no stream, but takes time
         self.now = max(self.now, end)
 
     def _add_wait(self, row: int, role: Role, start: float, end: float) -> None:
@@ -231,7 +245,7 @@ class _Builder:
             action.streams = self._synced_streams(row, done)
             if previous and self._finishes_copy(action, previous):
                 # The copy and its sync are one stall, found by one warning.
-                action.wait, previous.context = self.copy[1], action.context
+                action.wait, previous.context = self.copy_wait, action.context
                 action.bytes, action.pageable = previous.bytes, previous.pageable
                 action.streams = (previous.work.stream,) if previous.work else action.streams
                 previous.wait, previous.streams = action.wait, action.streams
@@ -246,7 +260,7 @@ class _Builder:
         self.now = max(self.now, end)
 
     def _finishes_copy(self, sync: Action, previous: Action) -> bool:
-        if previous is not getattr(self, "copy", (None,))[0] or not (sync.context and previous.context):
+        if previous is not self.copy or not (sync.context and previous.context):
             return False
         if sync.context.op_row >= 0 or previous.context.op_row >= 0:
             return sync.context.op_row == previous.context.op_row

@@ -27,8 +27,8 @@ class Context(NamedTuple):
     location: int | None = None  # from a live run's own marks
 
 
-def contexts(trace: Trace, rows: Array, in_backward: frozenset[int]) -> dict[int, Context]:
-    """`in_backward` holds the locations that only say "somewhere in this backward pass"."""
+def contexts(trace: Trace, rows: Array, warned: frozenset[int]) -> dict[int, Context]:
+    """The marks of the locations in `warned` follow their sync. The others enclose it, or say nothing of it."""
     found: dict[int, Context] = {}
     stacks: dict[int, list[tuple[float, Context]]] = {}
     unclaimed: dict[int, list[int]] = {}
@@ -45,21 +45,12 @@ def contexts(trace: Trace, rows: Array, in_backward: frozenset[int]) -> dict[int
         elif role != Role.OP or outer.op_row < 0:
             inner = _enter(trace, row, role, outer)
             stack.append((end, inner))
-            if role == Role.SITE_MARK and inner.location not in in_backward and not _encloses_call(trace, row):
+            if role == Role.SITE_MARK and inner.location in warned:
                 # A sync's warning reaches Python, and is marked, once the call that synced has returned.
                 if waiting := unclaimed.get(lane):
                     claimed = waiting.pop()
                     found[claimed] = found[claimed]._replace(location=inner.location)
     return found
-
-
-def _encloses_call(trace: Trace, mark: int) -> bool:
-    row = mark + 1
-    while row < len(trace.start) and trace.start[row] < trace.end[mark]:
-        if trace.lane[row] == trace.lane[mark] and CALL_ROLES[0] <= trace.role[row] <= CALL_ROLES[1]:
-            return True
-        row += 1
-    return False
 
 
 def _enter(trace: Trace, row: int, role: int, outer: Context) -> Context:

@@ -1,8 +1,8 @@
 """The replay's input: one host timeline of actions, the device work that they queue, and what each waits for.
 
-    host     --launch--launch--[sync.........]--fetch------launch--
-    stream 7     [kernel][kernel...........]                 [kernel]
-    stream 9                 [all-reduce]    <- `after` the first kernel
+host     --launch--launch--[sync.........]--fetch------launch--
+stream 7     [kernel][kernel...........]                 [kernel]
+stream 9                 [all-reduce]    <- `after` the first kernel
 """
 
 from dataclasses import dataclass, field

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from lit_stallwatch._replay.graph import Action, Graph
+from lit_stallwatch._replay.graph import Graph
 
 # The host may run this many launches ahead of the device; then a launch blocks.
 QUEUE_DEPTH = 1024
@@ -31,7 +31,6 @@ class Outcome:
 
 def simulate(
     graph: Graph,
-    actions: Sequence[Action],
     host_us: Sequence[float],
     fixed: frozenset[int] = frozenset(),
     *,
@@ -45,7 +44,7 @@ def simulate(
     host = host_before = device_before = start = end = 0.0
     for _ in range(_LAPS if graph.looped else 1):
         host_before, device_before = host, max(free)
-        for action, us in zip(actions, host_us, strict=True):
+        for action, us in zip(graph.actions, host_us, strict=True):
             began = host
             issued = host = host + us
             gone = action.stall in fixed

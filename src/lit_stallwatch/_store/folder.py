@@ -38,6 +38,10 @@ class RunFolder:
     def journals(self) -> list[Path]:
         return sorted((self.path / RECORDS).glob("rank*.journal"), key=lambda path: (len(path.name), path.name))
 
+    def rank_of(self, journal: Path) -> int:
+        number = journal.stem.removeprefix("rank")
+        return int(number) if number.isdecimal() else -1
+
     def exported(self, window: str, rank: int) -> Path:
         """A trace as the profiler wrote it, until the analysis has packed it."""
         return self.path / RECORDS / f"{window}.rank{rank}.json"

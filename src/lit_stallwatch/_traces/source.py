@@ -36,6 +36,12 @@ def read_chunks(path: Path, progress: Progress | None = None) -> Iterator[bytes]
             yield chunk
 
 
+def starts_like_json(path: Path) -> bool:
+    with path.open("rb") as file:
+        start = file.read(256)
+    return start.startswith(_GZIP) or start.lstrip(b"\xef\xbb\xbf\xff\xfe\x00 \t\r\n")[:1] in (b"{", b"[")
+
+
 def _unpack(file: BinaryIO) -> Iterator[bytes]:
     # gzip.GzipFile would lose what it had unpacked in the read that meets the damage.
     unpacker, data = zlib.decompressobj(wbits=31), b""

@@ -1,0 +1,88 @@
+"""Two sets of results side by side."""
+
+import math
+
+from lit_stallwatch._errors import StallWatchError
+from lit_stallwatch._model.comparison import Change, Comparison, LoopChange
+from lit_stallwatch._model.report import Finding, Loop, Results, Site
+from lit_stallwatch._words import file_name
+
+_NOISE_ERRORS = 2.5  # standard errors of the difference
+_NO_FIX = ("observer", "warm_up")
+
+
+def compare(before: Results, after: Results) -> Comparison:
+    if not before.loops or not after.loops:
+        raise StallWatchError(f"{'AFTER' if before.loops else 'BEFORE'} has no measured steps to compare.")
+    pairs = {name: name for name in before.loops if name in after.loops}
+    differences = [
+        f"{name.replace('_', ' ')}: {old} -> {new}"
+        for name in ("device", "batch_size", "precision", "world_size", "torch")
+        if None not in (old := getattr(before.run, name), new := getattr(after.run, name)) and old != new
+    ]
+    if not pairs:
+        if "trace" not in {*before.loops, *after.loops}:
+            raise StallWatchError(
+                f"The runs share no loop: one has {list(before.loops)}, the other {list(after.loops)}."
+            )
+        pairs = {next(iter(before.loops)): next(iter(after.loops))}
+        differences.append("one is a trace, whose times include the profiler's own cost")
+    old = [finding for finding in before.findings if finding.loop in pairs and finding.kind not in _NO_FIX]
+    new = [finding for finding in after.findings if finding.loop in pairs.values() and finding.kind not in _NO_FIX]
+    gone = [
+        finding for finding in old if not _lives_on(finding, [each for each in new if each.loop == pairs[finding.loop]])
+    ]
+    came = [
+        finding for finding in new if not _lives_on(finding, [each for each in old if pairs[each.loop] == finding.loop])
+    ]
+
+    main = next(iter(pairs))
+    wall = [(loop.step_ms or 0) / (loop.run_share or 1) for loop in (before.loops[main], after.loops[pairs[main]])]
+    return Comparison(
+        loops={name: _loop_change(before.loops[name], after.loops[other]) for name, other in pairs.items()},
+        gone=gone,
+        new=came,
+        kept=[finding for finding in new if finding not in came],
+        predicted_saving=_predicted(before, gone),
+        measured_saving=1 - wall[1] / wall[0] if all(wall) else None,
+        differences=differences,
+    )
+
+
+def slower_loops(comparison: Comparison, percent: float) -> list[str]:
+    """Those that are slower by more than that, and by more than the runs' own noise on top."""
+    return [name for name, loop in comparison.loops.items() if (loop.change or 0) - (loop.noise or 0) > percent / 100]
+
+
+def _loop_change(before: Loop, after: Loop) -> LoopChange:
+    errors = [error for error in (before.step_error_ms, after.step_error_ms) if error is not None]
+    old, new = before.step_ms, after.step_ms
+    return LoopChange(
+        step_ms=Change(old, new),
+        change=new / old - 1 if old and new else None,
+        noise=_NOISE_ERRORS * math.hypot(*errors) / old if old and errors else None,
+        breakdown_ms={part: Change(ms, after.breakdown_ms.get(part)) for part, ms in before.breakdown_ms.items()},
+    )
+
+
+def _lives_on(finding: Finding, others: list[Finding]) -> bool:
+    """A warning that has shrunk to a note has gone, unless its line still syncs."""
+    if finding.sites:
+        return any(_same_site(site, its) for site in finding.sites for other in others for its in other.sites)
+    alike = [other for other in others if (other.kind, other.subject) == (finding.kind, finding.subject)]
+    return any(finding.severity in ("note", other.severity) for other in alike)
+
+
+def _same_site(one: Site, other: Site) -> bool:
+    """By what the line says, not by its number."""
+    if file_name(one.file or "") != file_name(other.file or ""):
+        return False
+    if one.text and other.text:
+        return one.text.split("#")[0].split() == other.text.split("#")[0].split()
+    return (one.function, one.op) == (other.function, other.op)
+
+
+def _predicted(before: Results, gone: list[Finding]) -> float | None:
+    """Savings don't add, so the sum is held to what fixing everything would save."""
+    savings = [finding.saving for finding in gone if finding.saving is not None and finding.basis != "bound"]
+    return min(sum(savings), max(before.saving_if_all_fixed or 0, *savings)) if savings else None

@@ -1,0 +1,126 @@
+"""One report from those of several ranks."""
+
+from collections import defaultdict
+from statistics import fmean
+
+from msgspec.structs import replace
+
+from lit_stallwatch._model.report import Finding, Loop, RankFigures, RankResults, Results
+from lit_stallwatch._model.steps import PART_KEYS
+from lit_stallwatch._rules.stragglers import find_straggler
+from lit_stallwatch._rules.verdict import judged, priced, ranked
+from lit_stallwatch._words import listed
+
+_MAX_OWN_FINDINGS = 20
+_MAX_CAVEATS = 20
+_FROM_A_TRACE = ("launch_bound", "observer", "warm_up")
+_PART_OF = {"data_wait": "data_wait", "callback": "callbacks", "logging": "logging", "checkpoint": "checkpoint"}
+
+
+def merge(ranks: list[RankResults], min_saving: float, *, traced: bool = False) -> Results:
+    ranks = sorted(ranks, key=lambda each: each.rank)
+    first = ranks[0].results
+    world_size = max(first.run.world_size or 1, len(ranks))
+    caveats = list(dict.fromkeys(caveat for each in ranks for caveat in each.results.caveats))[:_MAX_CAVEATS]
+    if (
+        missing := sorted(set(range(min(world_size, 1 << 20))) - {each.rank for each in ranks})
+        if world_size > 1
+        else []
+    ):
+        caveats.append(
+            f"Nothing is known of {len(missing)} of the {world_size} ranks ({listed(list(map(str, missing)))})."
+        )
+    if len(ranks) == 1:
+        findings = [replace(finding, rank=ranks[0].rank) for finding in first.findings]
+        return replace(first, findings=findings, caveats=caveats)
+
+    loops, findings, added = {}, [], 0.0
+    for name in dict.fromkeys(name for each in ranks for name in each.results.loops):
+        having = [each for each in ranks if name in each.results.loops]
+        loop = _merge_loop(name, having)
+        share_per_ms = (loop.run_share or 1) / (loop.step_ms or 1)
+        stragglers = (
+            find_straggler(loop.ranks or [], ranks[0].framework, traced=traced) if name in ("train", "trace") else []
+        )
+        stragglers = [priced(finding, name, share_per_ms, min_saving) for finding in stragglers]
+        mine = _merge_findings(name, having, stragglers[0] if stragglers else None)
+        if stragglers:
+            # What the ranks have each found includes their waiting, so only what they share is added to it.
+            shared = sum(f.saving or 0 for f in mine if f.rank is None and f.basis != "bound" and f.kind != "slowdown")
+            saving = min((stragglers[0].saving or 0) + shared, 0.99)
+            loop, added = replace(loop, fixed_step_ms=(loop.step_ms or 0) * (1 - saving)), max(added, saving)
+        loops[name] = judged(loop, mine, on_gpu=first.run.device != "cpu")
+        findings += mine
+    return Results(
+        run=replace(first.run, world_size=world_size),
+        loops=loops,
+        windows=[window for each in ranks for window in each.results.windows],
+        findings=ranked(findings),
+        saving_if_all_fixed=added or first.saving_if_all_fixed,
+        caveats=caveats,
+    )
+
+
+def _mean(values: list[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return fmean(known) if known else None
+
+
+def _merge_loop(name: str, ranks: list[RankResults]) -> Loop:
+    loops = [each.results.loops[name] for each in ranks]
+    figures = [
+        RankFigures(
+            rank=each.rank,
+            steps=loop.steps,
+            step_ms=loop.step_ms,
+            verdict=loop.verdict,
+            hidden_data_wait_ms=loop.hidden_data_wait_ms,
+            breakdown_ms=loop.breakdown_ms,
+            exposed_communication_ms=loop.exposed_communication_ms,
+        )
+        for each, loop in zip(ranks, loops, strict=True)
+    ]
+    return replace(
+        loops[0],
+        step_ms=_mean([loop.step_ms for loop in loops]),
+        hidden_data_wait_ms=_mean([loop.hidden_data_wait_ms for loop in loops]),
+        breakdown_ms={key: _part_mean([loop.breakdown_ms.get(key) for loop in loops]) for key in PART_KEYS},
+        device_busy=_mean([loop.device_busy for loop in loops]),
+        exposed_communication_ms=_mean([loop.exposed_communication_ms for loop in loops]),
+        ranks=figures,
+    )
+
+
+def _part_mean(values: list[float | None]) -> float | None:
+    return None if _mean(values) is None else fmean(value or 0 for value in values)
+
+
+def _merge_findings(name: str, ranks: list[RankResults], straggler: Finding | None) -> list[Finding]:
+    by_identity: dict[object, dict[int, Finding]] = defaultdict(dict)
+    for each in ranks:
+        for finding in each.results.findings:
+            if finding.loop == name:
+                by_identity[finding.identity][each.rank] = finding
+    traced = {each.rank for each in ranks if any(window.loop in (name, None) for window in each.results.windows)}
+    # A rank with no window counts the same syncs, but can neither price them nor tell which go together.
+    priced_places = {
+        site.place for found in by_identity.values() for rank, f in found.items() if rank in traced for site in f.sites
+    }
+    shared, own = [], []
+    for found in by_identity.values():
+        sample = next(iter(found.values()))
+        needs_trace = bool(sample.sites) or sample.kind in _FROM_A_TRACE
+        seeing = traced if needs_trace and traced & found.keys() else {each.rank for each in ranks}
+        if sample.sites and not traced & found.keys() and all(site.place in priced_places for site in sample.sites):
+            continue
+        if seeing <= found.keys():
+            # What every rank has is what the best of them has; the rest of it is a straggler's.
+            shared.append(replace(min((found[rank] for rank in seeing), key=lambda f: f.saving or 0), rank=None))
+            continue
+        rank = max(found, key=lambda each: found[each].saving or 0)
+        if straggler and straggler.rank in found and _PART_OF.get(sample.kind) == straggler.subject:
+            its_own = found[straggler.rank]
+            straggler = replace(straggler, message=f"{straggler.message} {its_own.message}", fix=its_own.fix)
+        elif not straggler or straggler.rank in found or sample.sites:
+            own.append(replace(found[rank], rank=rank))
+    return [*filter(None, [straggler]), *shared, *ranked(own)[:_MAX_OWN_FINDINGS]]

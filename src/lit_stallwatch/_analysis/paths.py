@@ -1,0 +1,127 @@
+"""From the paths that a user gives to results: run folders, reports, traces, and folders of traces."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from lit_stallwatch._analysis.file import LOOP, analyse_trace
+from lit_stallwatch._analysis.merge import merge
+from lit_stallwatch._analysis.run import analyse_record
+from lit_stallwatch._config import MIN_SAVING
+from lit_stallwatch._errors import StallWatchError
+from lit_stallwatch._model.report import RankResults, Results, Window
+from lit_stallwatch._store.folder import RECORDS, RunFolder
+from lit_stallwatch._store.journal import read_journal
+from lit_stallwatch._store.results import read_peers, read_report
+from lit_stallwatch._traces.reader import read_trace
+from lit_stallwatch._traces.source import Progress, starts_like_json
+
+
+def analyse_paths(paths: Sequence[Path], step_ms: float | None = None, progress: Progress | None = None) -> Results:
+    try:
+        stored = [found for path in paths if (found := _stored(path))]
+        if stored and len(paths) > 1:
+            raise StallWatchError(
+                "A run folder or a report is analysed by itself. To set two side by side, use compare."
+            )
+        if stored and step_ms:
+            return replace(
+                stored[0], caveats=[*stored[0].caveats, "The given step time was not used: the run has its own."]
+            )
+        return stored[0] if stored else _analyse_traces(paths, step_ms, progress)
+    except OSError as error:
+        raise StallWatchError(f"{error.filename or paths[0]} can't be read: {error.strerror or error}.") from None
+
+
+def analyse_run(folder: RunFolder) -> Results:
+    """From the journals where there are any, so that a run that was killed gives a report too."""
+    if not folder.journals() and (stored := read_report(folder.report)):
+        return stored
+    ranks = {each.rank: each for each in read_peers(folder.peers)}
+    known, min_saving, problems = known_windows(folder), MIN_SAVING, []
+    for path in folder.journals():
+        sent = ranks.get(folder.rank_of(path))
+        if sent and sent.journal_size >= path.stat().st_size:
+            continue
+        try:
+            record = read_journal(path)
+        except StallWatchError as error:
+            problems.append(str(error))
+            continue
+        min_saving, ranks[record.header.rank] = record.header.min_saving, analyse_record(record, folder, known)
+    if not ranks:
+        raise StallWatchError(problems[0] if problems else f"{folder.path} holds no journal.")
+    results = merge(list(ranks.values()), min_saving)
+    return replace(results, caveats=results.caveats + problems)
+
+
+def known_windows(folder: RunFolder) -> list[Window]:
+    with suppress(OSError, StallWatchError):
+        return (read_report(folder.report) or Results()).windows
+    return []
+
+
+def find_runs(root: Path) -> list[RunFolder]:
+    """The oldest first."""
+    marks = [*(path.parent for path in root.rglob(f"{RECORDS}/rank*.journal")), *root.rglob("report.json")]
+    folders = {
+        mark.parent: mark.stat().st_mtime for mark in marks if mark.exists() and (mark.is_dir() or _is_report(mark))
+    }
+    return [RunFolder(path) for path in sorted(folders, key=lambda path: folders[path])]
+
+
+def _is_report(path: Path) -> bool:
+    try:
+        return read_report(path) is not None
+    except StallWatchError:
+        return True  # whoever opens it is told why it can't be read
+    except OSError:
+        return False
+
+
+def _stored(path: Path) -> Results | None:
+    if not path.is_dir():
+        return read_report(path)
+    if not (runs := find_runs(path)):
+        return None
+    run = RunFolder(path) if RunFolder(path) in runs else runs[-1]
+    results = analyse_run(run)
+    if len(runs) > 1:
+        return replace(
+            results, caveats=[*results.caveats, f"{path} holds {len(runs)} runs. This is the one in {run.path}."]
+        )
+    return results
+
+
+def _analyse_traces(paths: Sequence[Path], step_ms: float | None, progress: Progress | None) -> Results:
+    by_rank: dict[int, Results] = {}
+    windows: list[Window] = []
+    caveats: list[str] = []
+    for path in paths:
+        before, in_folder = len(windows), path.is_dir()
+        for file in _files_in(path) if in_folder else [path]:
+            try:
+                results = analyse_trace(read_trace(file, progress), file, step_ms)
+            except StallWatchError as error:
+                if not in_folder:
+                    raise
+                caveats.append(f"Skipped: {error}")
+                continue
+            windows += results.windows
+            caveats += [caveat for caveat in results.caveats if caveat.startswith(file.name)]
+            rank = results.windows[0].rank or 0
+            if rank not in by_rank or results.loops[LOOP].steps >= by_rank[rank].loops[LOOP].steps:
+                by_rank[rank] = results
+        if len(windows) == before:
+            raise StallWatchError(f"{path} holds no profiler trace and no StallWatch run.")
+    if len(windows) > len(by_rank):
+        used = ", ".join(Path(results.windows[0].path).name for results in list(by_rank.values())[:3])
+        caveats.append(f"Of several traces of one rank, the findings are from the last of the longest ({used}).")
+    merged = merge([RankResults(rank, results) for rank, results in by_rank.items()], MIN_SAVING, traced=True)
+    return replace(merged, windows=windows, caveats=list(dict.fromkeys(merged.caveats + caveats)))
+
+
+def _files_in(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.rglob("[!.]*") if path.is_file() and starts_like_json(path))

@@ -1,0 +1,237 @@
+"""The results for one rank of a live run, from its journal and its windows."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from lit_stallwatch._analysis.series import series_of
+from lit_stallwatch._analysis.window import Studied, sample_steps, study
+from lit_stallwatch._errors import StallWatchError
+from lit_stallwatch._model.report import Finding, Loop, RankResults, Results, Run, Window
+from lit_stallwatch._model.run import Record, WindowEntry
+from lit_stallwatch._model.steps import GAP, PART_KEYS, PAUSE, Array, Part
+from lit_stallwatch._model.trace import Trace
+from lit_stallwatch._replay.layout import Layout, lay_out
+from lit_stallwatch._replay.observed import device_totals, observe
+from lit_stallwatch._rules import drift, recurring
+from lit_stallwatch._rules.counts import Counted, Key, count_syncs, find_untraced
+from lit_stallwatch._rules.data import Fetching, fetching_of, find_data_wait
+from lit_stallwatch._rules.stalls import Lines
+from lit_stallwatch._rules.timings import Timings
+from lit_stallwatch._rules.verdict import judged, priced, ranked
+from lit_stallwatch._store.folder import RunFolder
+from lit_stallwatch._traces.reader import read_trace
+
+_NEARBY_STEPS = 200
+_FEW_STEPS = 5
+
+
+@dataclass(frozen=True, slots=True)
+class _Traced:
+    entry: WindowEntry
+    trace: Trace
+    layout: Layout
+
+
+def analyse_record(record: Record, folder: RunFolder, known: list[Window]) -> RankResults:
+    """`known` has windows from an earlier analysis, which need not be read again."""
+    caveats = list(record.caveats)
+    windows, latest = _read_windows(record, folder, known, caveats)
+    is_step = ~record.table.flagged(GAP)
+    present = set(record.table.values[is_step, 0].astype(int).tolist())
+    timings = [Timings(record.table, number, entry) for number, entry in enumerate(record.loops) if number in present]
+    wall_ms: dict[str, float] = defaultdict(float)
+    for timing in timings:
+        wall_ms[timing.entry.stage] += timing.wall_ms
+
+    loops, findings = {}, []
+    all_fixed: dict[str, float | None] = {}
+    for timing in timings:
+        entry = timing.entry
+        share_per_ms = timing.steps / max(wall_ms[entry.stage], 1e-9)
+        found, saved_ms = _find_all(record, timing, latest.get(entry.name), caveats)
+        mine = [priced(finding, entry.name, share_per_ms, record.header.min_saving) for finding in found.findings]
+        loop = _summarise(record, timing, found, saved_ms, share_per_ms)
+        loops[entry.name] = judged(loop, mine, on_gpu=entry.device != "cpu")
+        findings += mine
+        if saved_ms is not None:
+            all_fixed[entry.stage] = min((all_fixed.get(entry.stage) or 0) + saved_ms * share_per_ms, 0.99)
+
+    header, main = record.header, record.loops[0] if record.loops else None
+    if not loops:
+        caveats.append("No step was measured.")
+    results = Results(
+        run=Run(
+            header.torch, main and main.device, header.world_size, main and main.batch_size, main and main.precision
+        ),
+        loops=loops,
+        windows=windows,
+        findings=ranked(findings),
+        saving_if_all_fixed=all_fixed.get(timings[0].entry.stage) if timings else None,
+        caveats=list(dict.fromkeys(caveats)),
+    )
+    return RankResults(header.rank, results, record.size, main and main.framework)
+
+
+def _read_windows(
+    record: Record, folder: RunFolder, known: list[Window], caveats: list[str]
+) -> tuple[list[Window], dict[str, _Traced]]:
+    """All windows, and the trace of each loop's latest."""
+    rank, earlier = record.header.rank, {window.path: window for window in known}
+    windows: list[Window] = []
+    latest: dict[str, _Traced] = {}
+    for entry in reversed(record.windows):
+        packed, exported = folder.raw(entry.name, rank), folder.exported(entry.name, rank)
+        path = exported if not packed.exists() and exported.exists() else packed
+        name = path.relative_to(folder.path).as_posix()
+        if entry.reason:
+            caveats.append(
+                f"A window opened at step {entry.first_step} of the {entry.loop} loop, because {entry.reason}."
+            )
+        if entry.loop in latest and name in earlier:
+            windows.append(earlier[name])
+            continue
+        try:
+            trace = read_trace(_inside(path, folder))
+        except (OSError, StallWatchError) as error:
+            caveats.append(f"Window {entry.name} could not be read: {error}")
+            continue
+        layout = lay_out(trace)
+        caveats += trace.caveats
+        latest.setdefault(entry.loop, _Traced(entry, trace, layout))
+        windows.append(Window(name, rank, len(entry.sequence_starts), *device_totals(trace, layout), entry.loop))
+    return windows[::-1], latest
+
+
+def _inside(path: Path, folder: RunFolder) -> Path:
+    if not path.resolve().is_relative_to(folder.path.resolve()):
+        raise StallWatchError("its file is outside the run's folder.")
+    return path
+
+
+def _find_all(
+    record: Record, loop: Timings, traced: _Traced | None, caveats: list[str]
+) -> tuple[Studied, float | None]:
+    """The findings, and what a step would gain with all of them fixed."""
+    entry = loop.entry
+    counts = count_syncs([census for census in record.censuses if census.loop == entry.name], record.locations)
+    fetching, shift = fetching_of(loop, record.header.cores), drift.find_shift(loop)
+    found = _study(record, loop, traced, counts, fetching, shift) if traced and entry.device_clock else Studied()
+    caveats += found.caveats
+    if not loop.trusted:
+        caveats.append(
+            f"Every step of the {entry.name} loop was start-up or was being traced, so its times are too long."
+        )
+    elif entry.device_clock and not traced and not record.header.rank:
+        caveats.append(
+            f"The {entry.name} loop had no window, so its syncs are not priced and the GPU's idle time is not known."
+        )
+
+    untraced = [
+        each for (key, deferred), each in counts.items() if not (found.seen_backward if deferred else key in found.seen)
+    ]
+    measured: list[Finding] = [
+        *([] if found.replay else find_data_wait(fetching)),
+        *recurring.find_collections(loop),
+        *recurring.find_recompiles(loop),
+        *([] if any(f.kind == "allocator" and f.saved_ms for f in found.findings) else recurring.find_retries(loop)),
+        *recurring.find_slow_hooks(loop, found.still_exposed),
+        *recurring.find_checkpoints(loop),
+        *recurring.find_epoch_starts(loop),
+        *find_untraced(untraced, loop),
+    ]
+    if not loop.trusted:
+        measured = [finding for finding in measured if finding.sites]
+    saved_ms = found.saved_ms + sum(finding.saved_ms or 0 for finding in measured)
+    step_ms = loop.measured.sum(axis=1)
+    found.findings += measured + drift.find_slowdown(loop, shift)
+    found.findings += (
+        drift.find_warm_up(step_ms, loop.start_up, step_ms[loop.steady]) if entry.name != "validate" else []
+    )
+    unpriced = entry.device_clock and not found.replay and any(not each.rare for each in counts.values())
+    return found, None if (unpriced or not loop.trusted) and not saved_ms else saved_ms
+
+
+def _study(
+    record: Record,
+    loop: Timings,
+    traced: _Traced,
+    counts: dict[tuple[Key, bool], Counted],
+    fetching: Fetching,
+    shift: int | None,
+) -> Studied:
+    entry, trace, layout = traced.entry, traced.trace, traced.layout
+    whole = min(len(entry.sequence_starts), len(layout.start))
+    observed = observe(trace, layout)
+    steps = sample_steps(trace, layout, int(entry.first_step == 0 and whole > 1), whole, whole)
+    # The replay is checked against steps like the window's: near it, and with nothing else going on.
+    rare = [each.steps(loop) for each in counts.values() if each.rare]
+    like: Array = loop.calm(np.any(rare, axis=0) if rare else None)
+    if (
+        shift is not None
+        and (same_side := like & ((np.arange(loop.steps) >= shift) == (entry.first_step >= shift))).any()
+    ):
+        like = same_side
+    near = np.flatnonzero(like)
+    near = near[np.argsort(np.abs(near - entry.first_step), kind="stable")[:_NEARBY_STEPS]]
+    timed = loop.trusted and len(near) >= min(_FEW_STEPS, 2)
+    return study(
+        trace,
+        layout,
+        observed,
+        steps,
+        fetching,
+        step_ms=float(loop.base[near].sum(axis=1).mean()) if timed else None,
+        host_ms=loop.host[near].mean(axis=0, dtype=np.float64) if timed else None,
+        lines=Lines(record.locations, entry, counts, steps),
+    )
+
+
+def _summarise(record: Record, loop: Timings, found: Studied, saved_ms: float | None, share_per_ms: float) -> Loop:
+    entry, parts, step_ms = loop.entry, loop.mean(loop.measured), loop.measured.sum(axis=1)
+    hidden = np.maximum(loop.host[:, Part.DATA_WAIT] - loop.base[:, Part.DATA_WAIT], 0)
+    windows = [
+        (each.first_step, each.first_step + len(each.sequence_starts))
+        for each in record.windows
+        if each.loop == entry.name
+    ]
+    fixed_ms = None if saved_ms is None else loop.step_ms * max(1 - saved_ms * loop.steps / loop.wall_ms, 0.01)
+    return Loop(
+        steps=loop.steps,
+        step_ms=loop.step_ms,
+        verdict="unknown",
+        hidden_data_wait_ms=float(loop.mean(hidden)) if entry.device_clock or entry.device == "cpu" else None,
+        breakdown_ms={
+            key: None if key in entry.unmarked and not parts[part] else float(parts[part])
+            for part, key in enumerate(PART_KEYS)
+        },
+        run_share=min(loop.step_ms * share_per_ms, 1.0),
+        step_error_ms=_standard_error(step_ms[loop.steady]),
+        latency_ms=drift.spread(step_ms[loop.steady], float(step_ms[0])),
+        device_busy=found.busy,
+        fixed_step_ms=fixed_ms,
+        slowest_steps=drift.slowest_steps(loop),
+        calls=found.calls,
+        series=series_of(loop.measured, hidden, windows, _pauses(record, loop)),
+    )
+
+
+def _standard_error(step_ms: Array) -> float | None:
+    """From the means of blocks, as steps in a row are alike."""
+    if len(step_ms) < 2:
+        return None
+    means = [block.mean(dtype=np.float64) for block in np.array_split(step_ms, min(len(step_ms), 10))]
+    return float(np.std(means, ddof=1) / np.sqrt(len(means)))
+
+
+def _pauses(record: Record, loop: Timings) -> list[tuple[int, float, str]]:
+    """What ran between two of the loop's steps, where anything did."""
+    table = record.table
+    spent = np.r_[0, np.cumsum(np.where(table.flagged(PAUSE), 0, table.device_ms.sum(axis=1)), dtype=np.float64)]
+    others = np.r_[0, np.cumsum(~table.flagged(GAP))]
+    before, after = loop.rows[:-1] + 1, loop.rows[1:]
+    ms, other_steps = spent[after] - spent[before], others[after] - others[before]
+    names = ("epoch boundary", "validation" if loop.entry.name == "train" else "training")
+    return [(step + 1, float(ms[step]), names[bool(other_steps[step])]) for step in np.flatnonzero(ms > 0).tolist()]

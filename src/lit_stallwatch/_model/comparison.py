@@ -1,0 +1,28 @@
+"""What `stallwatch compare` finds."""
+
+from msgspec import Struct
+
+from lit_stallwatch._model.report import Finding
+
+
+class Change(Struct, frozen=True):
+    before: float | None
+    after: float | None
+
+
+class LoopChange(Struct, frozen=True):
+    step_ms: Change
+    change: float | None  # as a share of the earlier step; above 0 is slower
+    noise: float | None  # the change that the runs' own spread could explain
+    breakdown_ms: dict[str, Change]
+
+
+class Comparison(Struct, frozen=True, kw_only=True):
+    schema: int = 1
+    loops: dict[str, LoopChange]
+    gone: list[Finding]
+    new: list[Finding]
+    kept: list[Finding]
+    predicted_saving: float | None  # for the findings that have gone
+    measured_saving: float | None
+    differences: list[str]

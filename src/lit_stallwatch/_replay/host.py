@@ -1,0 +1,75 @@
+"""The host's time for each action, as it would be with no profiler."""
+
+import numpy as np
+
+from lit_stallwatch._model.steps import COMPUTE, Array, Part
+from lit_stallwatch._replay.graph import Graph
+
+# What the profiler costs the host for each event that it records, where nothing better is known.
+DEFAULT_EVENT_US = 2.0
+EVENT_US_RANGE = (0.3, 8.0)
+_LEAST_SHARE = 0.15  # of an action's traced time that is its own
+_MAX_DEBT_US = 50.0
+_EVENTS_TO_MEASURE = 100
+_READY_FETCH_US = 150.0  # taking a batch that is waiting
+_LAUNCH_US_PER_EVENT = 30.0  # host time beyond this is Python of the user's, and no cost of launching
+
+
+class HostTimes:
+    """`measured_ms` is each part's time on the host in steps that weren't profiled.
+
+    A part in which the host never waits is scaled to that. In the others the measurement includes the waits,
+    so a cost per event is taken off instead.
+    """
+
+    def __init__(self, graph: Graph, measured_ms: Array | None) -> None:
+        actions = graph.actions
+        self._traced = np.array([action.host_us for action in actions])
+        self._events = np.array([action.events for action in actions])
+        self._part = np.array([action.part for action in actions], int)
+        self._step = np.array([action.step for action in actions], int)
+        self._launches = np.array([action.work is not None for action in actions], bool)
+        self._steps = graph.steps
+        self.events_per_step = float(self._events.sum()) / graph.steps
+        self.event_us = DEFAULT_EVENT_US
+        self._known_us: dict[int, float] = {}
+        if measured_ms is not None:
+            self._measure(measured_ms * 1e3, {action.part for action in actions if action.wait})
+
+    def without_profiler(self, event_us: float) -> Array:
+        times, debt = [], 0.0
+        for traced, events in zip(self._traced.tolist(), self._events.tolist(), strict=True):
+            # An event's cost falls partly on its way out, which is in the next action.
+            wanted = traced - event_us * events - debt
+            times.append(max(wanted, traced * _LEAST_SHARE))
+            debt = min(times[-1] - wanted, _MAX_DEBT_US)
+        host = np.array(times)
+        for part, us in self._known_us.items():
+            mine = self._part == part
+            if self._launches[mine].any() and part != Part.DATA_WAIT:
+                host[mine] *= us * self._steps / max(host[mine].sum(), 1e-9)
+            else:  # step by step, so that a burst or a checkpoint inside the window leaves no mark
+                host[mine] *= us / np.maximum(np.bincount(self._step[mine], host[mine]), 1e-9)[self._step[mine]]
+        return host
+
+    def with_fast_loader(self, host: Array) -> Array:
+        fetch = self._part == Part.DATA_WAIT
+        return np.where(fetch, host * min(_READY_FETCH_US * self._steps / max(host[fetch].sum(), 1e-9), 1), host)
+
+    def with_free_launches(self, host: Array) -> Array:
+        launching = np.isin(self._part, COMPUTE) | (self._launches & (self._part != Part.DATA_WAIT))
+        return np.where(launching, np.maximum(host - _LAUNCH_US_PER_EVENT * np.maximum(self._events, 1), 0), host)
+
+    def _measure(self, measured_us: Array, waiting: set[int]) -> None:
+        traced, events = (
+            np.bincount(self._part, each, len(Part)) / self._steps for each in (self._traced, self._events)
+        )
+        for part in set(self._part.tolist()) - waiting:
+            # Where a part took longer with no profiler, its launches were waiting for room in the queue.
+            quiet = part == Part.DATA_WAIT or not self._launches[self._part == part].any()
+            if measured_us[part] <= traced[part] or (quiet and part not in COMPUTE):
+                self._known_us[part] = float(measured_us[part])
+        compute = [part for part in COMPUTE if part in self._known_us]
+        if events[compute].sum() >= _EVENTS_TO_MEASURE:
+            cost = (traced[compute] - measured_us[compute]).sum() / events[compute].sum()
+            self.event_us = float(np.clip(cost, *EVENT_US_RANGE))

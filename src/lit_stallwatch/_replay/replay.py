@@ -1,0 +1,114 @@
+"""The step time of a graph, as it is and with fixes applied."""
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from lit_stallwatch._model.steps import Array, Part
+from lit_stallwatch._replay.graph import Graph
+from lit_stallwatch._replay.host import EVENT_US_RANGE, HostTimes
+from lit_stallwatch._replay.simulate import Moment, simulate
+
+# How far each is expected to be off: the replay of a step, and the logarithm of the profiler's cost.
+_STEP_SPREAD, _COST_SPREAD = 0.005, 0.5
+_IDLE_SCALE_RANGE = (0.7, 1.3)
+
+
+@dataclass(frozen=True, slots=True)
+class Fixes:
+    stalls: frozenset[int] = frozenset()
+    loader: bool = False
+    launches: bool = False
+
+    def plus(self, stalls: frozenset[int] | set[int]) -> "Fixes":
+        return replace(self, stalls=self.stalls | stalls)
+
+
+AS_IT_IS = Fixes()
+
+
+class Replay:
+    """`weights` has the stalls that are rarer in the run than in the graph: their true rate over its rate.
+
+    `step_ms` was measured with no profiler; if `calm`, on steps with none of those stalls.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        weights: dict[int, float],
+        step_ms: float | None,
+        host_ms: Array | None = None,
+        *,
+        calm: bool = False,
+    ) -> None:
+        self.graph, self.times = graph, HostTimes(graph, host_ms)
+        self._rare: dict[float, set[int]] = defaultdict(set)
+        for stall, weight in weights.items():
+            self._rare[round(weight, 3)].add(stall)
+        self._calm = Fixes(frozenset(weights))
+        self._use(self.times.event_us)
+        self.error: float | None = None  # of the unedited replay against the measured step, as a share of it
+        self._idle_scale = 1.0
+        every_stall = frozenset(action.stall for action in graph.actions)
+        self.device_ms = simulate(graph, [0.0] * len(graph.actions), every_stall).lap_us / graph.steps / 1e3
+        if step_ms:
+            self._calibrate(step_ms, self._calm if calm else AS_IT_IS)
+
+    def step_ms(self, fixes: Fixes = AS_IT_IS) -> float:
+        calm = fixes.plus(self._calm.stalls)
+        ms = base = self._run(calm)
+        for weight, stalls in self._rare.items():
+            ms += weight * (self._run(replace(calm, stalls=calm.stalls - (stalls - fixes.stalls))) - base)
+        return self.device_ms + max(ms - self.device_ms, 0) * self._idle_scale
+
+    def gain_ms(self, fixes: Fixes, after: Fixes = AS_IT_IS) -> float:
+        return max(self.step_ms(after) - self.step_ms(fixes), 0.0)
+
+    def moments(self, fixes: Fixes = AS_IT_IS) -> list[Moment]:
+        """Of every action, lap after lap."""
+        return simulate(self.graph, self._host(fixes), fixes.stalls, record=True).moments
+
+    def parts_ms(self, fixes: Fixes = AS_IT_IS) -> Array:
+        """The breakdown of a step on the device's clock."""
+        clock = np.array([0.0, *(moment.clock for moment in self.moments(fixes))])
+        lap = np.diff(clock[-len(self.graph.actions) - 1 :])
+        return np.bincount([action.part for action in self.graph.actions], lap, len(Part)) / self.graph.steps / 1e3
+
+    def _use(self, event_us: float) -> None:
+        self.event_us, self._as_is = event_us, self.times.without_profiler(event_us)
+        self._known: dict[Fixes, float] = {}
+
+    def _host(self, fixes: Fixes) -> list[float]:
+        host = self.times.with_fast_loader(self._as_is) if fixes.loader else self._as_is
+        return list((self.times.with_free_launches(host) if fixes.launches else host).tolist())
+
+    def _run(self, fixes: Fixes) -> float:
+        if fixes not in self._known:
+            self._known[fixes] = simulate(self.graph, self._host(fixes), fixes.stalls).lap_us / self.graph.steps / 1e3
+        return self._known[fixes]
+
+    def _calibrate(self, step_ms: float, measured: Fixes) -> None:
+        """Moves the profiler's cost as far from what was expected as the measured step gives reason to."""
+        expected = self.event_us
+
+        def misfit(event_us: float) -> float:
+            self._use(event_us)
+            off = (self.step_ms(measured) / step_ms - 1) / _STEP_SPREAD
+            return off**2 + (math.log(event_us / expected) / _COST_SPREAD) ** 2
+
+        best, least = expected, misfit(expected)
+        for factor in (2.0, 1.5, 1.25, 1.12, 1.06, 1.03):
+            for tried in np.clip([best * factor, best / factor], *EVENT_US_RANGE).tolist():
+                if (found := misfit(tried)) < least:
+                    best, least = tried, found
+                    break
+        self._use(best)
+        replayed = self.step_ms(measured)
+        self.error = replayed / step_ms - 1
+        # Kernel times are measured, so what is left over is put down to the idle time.
+        if replayed - self.device_ms > 1e-6:
+            scale = (step_ms - self.device_ms) / (replayed - self.device_ms)
+            self._idle_scale = float(np.clip(scale, *_IDLE_SCALE_RANGE))

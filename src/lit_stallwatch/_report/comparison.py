@@ -1,0 +1,44 @@
+"""A comparison as text and as JSON."""
+
+import msgspec
+
+from lit_stallwatch._model.comparison import Change, Comparison
+from lit_stallwatch._report.text import short_gain
+from lit_stallwatch._words import number, percent, plain
+
+
+def comparison_text(comparison: Comparison) -> str:
+    lines = [f"These runs differ in {difference}" for difference in comparison.differences]
+    for name, loop in comparison.loops.items():
+        verdict = "unknown"
+        if loop.change is not None:
+            verdict = f"{percent(abs(loop.change))} {'more' if loop.change > 0 else 'less'} time"
+            verdict += ", which is within the runs' noise" if abs(loop.change) <= (loop.noise or 0) else ""
+        lines.append(f"{name}: {_ms(loop.step_ms.before)} -> {_ms(loop.step_ms.after)} ms a step ({verdict})")
+        least = 0.005 * (loop.step_ms.before or 0)
+        lines += [
+            _part(part, ms) for part, ms in loop.breakdown_ms.items() if max(ms.before or 0, ms.after or 0) >= least
+        ]
+    for heading, findings in (("Gone", comparison.gone), ("New", comparison.new), ("Still there", comparison.kept)):
+        lines += [f"{heading}:"] * bool(findings) + [f"  {short_gain(each):>12}  {each.title}" for each in findings]
+    if comparison.predicted_saving is not None and comparison.measured_saving is not None:
+        lines.append(
+            f"Saving predicted: {percent(comparison.predicted_saving)}. Measured: {percent(comparison.measured_saving)}."
+        )
+    return "\n".join(map(plain, lines))
+
+
+def comparison_json(comparison: Comparison) -> str:
+    data = msgspec.to_builtins(comparison)
+    for finding in (*data["gone"], *data["new"], *data["kept"]):
+        del finding["timeline"]
+    return msgspec.json.format(msgspec.json.encode(data)).decode()
+
+
+def _ms(value: float | None) -> str:
+    return "unknown" if value is None else number(value)
+
+
+def _part(part: str, ms: Change) -> str:
+    change = "" if ms.before is None or ms.after is None else f"  {ms.after - ms.before:+.1f}"
+    return f"  {part.replace('_', ' '):<11}{_ms(ms.before):>8} -> {_ms(ms.after):>8} ms{change}"

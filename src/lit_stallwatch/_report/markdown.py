@@ -1,0 +1,37 @@
+"""Findings as Markdown, for TensorBoard's Text tab."""
+
+import re
+
+from lit_stallwatch._model.report import Results
+from lit_stallwatch._report.text import gain, site_facts, where
+from lit_stallwatch._words import counted, duration, plain
+
+_MARKUP = re.compile(r"[\\`*\[\]<>&|~#!]|(?<![^\W_])_|_(?![^\W_])")
+
+
+def to_markdown(results: Results) -> str:
+    blocks = [
+        f"**{_text(name)}**: {counted(loop.steps, 'step')} of {duration(loop.step_ms or 0)}. {_text(loop.summary)}"
+        for name, loop in results.loops.items()
+    ]
+    for finding in results.findings:
+        blocks.append(f"### {finding.severity.title()}: {_text(finding.title + where(finding, results))}")
+        blocks.append(_text(f"{gain(finding, results)} {finding.message}".strip()))
+        for site in finding.sites:
+            blocks += [f"{_code(site.place)} {_text(site_facts(site))}", *_block(site.text)]
+        blocks.append(f"**Fix:** {_text(finding.fix)}")
+        blocks += _block(next((site.replacement for site in finding.sites if site.replacement), None))
+    return "\n\n".join(blocks + [f"*Caveat:* {_text(caveat)}" for caveat in results.caveats])
+
+
+def _text(text: str) -> str:
+    return _MARKUP.sub(lambda match: f"&#{ord(match[0])};", plain(text))
+
+
+def _code(text: str) -> str:
+    fence = "`" * (max(map(len, re.findall("`+", text)), default=0) + 1)
+    return f"{fence} {plain(text)} {fence}"
+
+
+def _block(code: str | None) -> list[str]:
+    return [f"    {plain(code)}"] if code else []

@@ -1,0 +1,191 @@
+"""Results as plain text, for a log or a terminal."""
+
+import os
+import shlex
+import textwrap
+from contextlib import suppress
+from pathlib import Path
+
+from lit_stallwatch._model.report import Finding, Loop, Results, Site
+from lit_stallwatch._words import counted, duration, number, percent, plain, rate
+
+_WIDTH, _BAR = 110, 30
+_MAX_SITES, _MAX_NOTES = 4, 8
+
+
+def gain(finding: Finding, results: Results) -> str:
+    """What fixing it is worth, as a sentence."""
+    if finding.saving is None:
+        return ""
+    loop, share = results.loops[finding.loop], percent(finding.saving)
+    hedge = {"rough": "roughly ", "bound": "up to "}.get(finding.basis or "", "")
+    step_ms, saved_ms = loop.step_ms or 0, finding.saved_ms or 0
+    if abs(saved_ms - finding.saving * step_ms) > 0.02 * step_ms or finding.kind == "slowdown":
+        return f"Fixing it would cut the run's time by {hedge}{share}."
+    figures = "" if finding.basis == "bound" else f" ({number(step_ms)} -> {number(step_ms * (1 - finding.saving))} ms)"
+    return f"Fixing it would cut step time by {hedge}{share}{figures}."
+
+
+def short_gain(finding: Finding) -> str:
+    if finding.saving is None:
+        return "cost unknown" if finding.sites else ""
+    return {"rough": "about ", "bound": "up to "}.get(finding.basis or "", "") + percent(finding.saving)
+
+
+def where(finding: Finding, results: Results) -> str:
+    """The loop and rank, where there is more than one that it could be."""
+    many_ranks = (results.run.world_size or 1) > 1 and finding.rank is not None and finding.kind != "straggler"
+    names = [finding.loop] * (finding.loop not in ("train", "trace")) + [f"rank {finding.rank}"] * many_ranks
+    return f" [{', '.join(names)}]" if names else ""
+
+
+def site_facts(site: Site) -> str:
+    facts = [site.op, site.per_step and rate(site.per_step)]
+    facts += [f"waits {duration(site.blocked_ms)}" if site.blocked_ms else None]
+    facts += [f"through {site.library_frame}" if site.library_frame else None]
+    return ", ".join(str(fact) for fact in facts if fact)
+
+
+def site_lines(site: Site) -> list[str]:
+    lines = [f"{_nearby(site.place)}: {site.op or 'sync'}", *_indented(site.text, 4), *_wrapped(f"Fix: {site.fix}", 2)]
+    return list(map(plain, lines + _indented(site.replacement, 4)))
+
+
+def warning(finding: Finding, results: Results) -> str:
+    return "StallWatch: " + "\n".join(_finding_lines(finding, results))
+
+
+def closing_summary(results: Results, loops: list[str], folder: str, logdir: str) -> str:
+    lines = ["StallWatch summary", *_body(results, loops, in_full=False)]
+    lines += [
+        f"Report: {_nearby(folder)}/report.html",
+        f"Open with: tensorboard --logdir {shlex.quote(_nearby(logdir))}",
+    ]
+    return "\n".join(map(plain, lines))
+
+
+def to_text(results: Results) -> str:
+    return "\n".join(map(plain, _body(results, list(results.loops), in_full=True)))
+
+
+def unanalysed(problem: str, folder: str) -> str:
+    command = f"stallwatch analyze {shlex.quote(_nearby(folder))}"
+    return plain(f"StallWatch could not finish its report ({problem}). What was measured is kept: run `{command}`.")
+
+
+def common_folder(folder: str, logdir: str | None) -> str:
+    """The one to give TensorBoard, so that it shows both the scalars and the traces."""
+    if not logdir or "://" in folder or "://" in logdir:
+        return logdir or folder
+    return os.path.commonpath([folder, Path(logdir).absolute()])
+
+
+def _body(results: Results, loops: list[str], *, in_full: bool) -> list[str]:
+    lines = []
+    for name in loops:
+        lines += _loop_lines(name, results.loops[name], brief=not in_full and name == "validate" and len(loops) > 1)
+    findings = [finding for finding in results.findings if finding.loop in loops]
+    warnings = [finding for finding in findings if finding.severity == "warning"]
+    for finding in warnings:
+        brief = [f"  {short_gain(finding):>10}  {finding.title}{where(finding, results)}"]
+        lines += (
+            ["", *_finding_lines(finding, results)] if in_full else ["Worth fixing:"] * (finding is warnings[0]) + brief
+        )
+    if warnings and results.saving_if_all_fixed and sum(f.basis != "bound" for f in warnings) > 1:
+        lines.append(f"With all of them fixed: {percent(results.saving_if_all_fixed)} less time.")
+    notes = [finding for finding in findings if finding.severity == "note" and (in_full or finding.kind != "observer")]
+    lines += [""] * in_full + ["Notes:"] if notes else []
+    for finding in notes[:_MAX_NOTES]:
+        lines += _note_lines(finding, results, in_full)
+    lines += [f"  and {len(notes) - _MAX_NOTES} more, in the report"] * (len(notes) > _MAX_NOTES)
+    for name in loops if in_full else ():
+        lines += _call_lines(results.loops[name])
+    lines += [""] * in_full + ["Caveats:"] if results.caveats else []
+    return lines + [line for caveat in results.caveats for line in _wrapped(f"- {caveat}", 2, 4)]
+
+
+def _loop_lines(name: str, loop: Loop, *, brief: bool) -> list[str]:
+    took = duration(loop.step_ms) if loop.step_ms is not None else "an unknown time"
+    lines = _wrapped(f"{name}: {counted(loop.steps, 'step')} of {took}. {loop.summary}", 0, 2)
+    for part, ms in loop.breakdown_ms.items() if loop.step_ms and not brief else ():
+        if ms is not None and loop.step_ms and (ms >= 0.005 * loop.step_ms or part == "data_wait"):
+            hidden = loop.hidden_data_wait_ms if part == "data_wait" else None
+            aside = f"  (and {duration(hidden)} hidden)" if hidden and hidden >= 0.01 * loop.step_ms else ""
+            bar = "#" * round(_BAR * min(ms / loop.step_ms, 1))
+            lines.append(
+                f"  {part.replace('_', ' '):<11}{bar:<{_BAR}} {number(ms):>7} ms {ms / loop.step_ms:>4.0%}{aside}"
+            )
+    if loop.exposed_communication_ms:
+        lines.append(f"  Communication that nothing overlaps: {duration(loop.exposed_communication_ms)} a step.")
+    if name != "train" and not brief and loop.latency_ms and loop.steps > 2:
+        lines.append("  Latency: " + ", ".join(f"{key} {duration(ms)}" for key, ms in loop.latency_ms.items()))
+    if loop.slowest_steps and not brief and loop.slowest_steps[0].step_ms > 2 * (loop.step_ms or 0):
+        slowest = (f"{each.step} ({duration(each.step_ms)}, {each.cause})" for each in loop.slowest_steps[:3])
+        lines += _wrapped(f"Slowest steps: {', '.join(slowest)}", 2, 4)
+    return lines
+
+
+def _finding_lines(finding: Finding, results: Results) -> list[str]:
+    lines = [f"{finding.title}{where(finding, results)}. {gain(finding, results)}".rstrip()]
+    sites = list({site.place: site for site in reversed(finding.sites)}.values())[::-1]
+    sites = [site for site in sites if site.file] or sites
+    for site in sites[:_MAX_SITES]:
+        if len(sites) > 1 or not site.text:
+            lines += _indented(f"{_nearby(site.place) if site.file else site.place}: {site_facts(site)}", 2)
+        lines += _indented(site.text, 4)
+        lines += _indented(
+            site.library_frame and site.text and len(sites) == 1 and f"(through {site.library_frame})", 4
+        )
+    lines += [f"  and {len(sites) - _MAX_SITES} more, in the report"] * (len(sites) > _MAX_SITES)
+    lines += _wrapped(finding.message, 2)
+    fixes: dict[str, list[str]] = {site.fix: [] for site in sites[:_MAX_SITES]} or {finding.fix: []}
+    for site in sites[:_MAX_SITES]:
+        fixes[site.fix] += _indented(site.replacement, 4)
+    for fix, code in fixes.items():
+        lines += [*_wrapped(f"Fix: {fix}", 2), *dict.fromkeys(code)]
+    return list(map(plain, lines))
+
+
+def _note_lines(finding: Finding, results: Results, in_full: bool) -> list[str]:
+    site = finding.sites[0] if finding.sites else None
+    facts = [
+        site and site.per_step and rate(site.per_step),
+        finding.saving is not None and f"a fix saves {short_gain(finding)}",
+    ]
+    line = f"  {finding.title}{where(finding, results)}"
+    line += f" ({', '.join(map(str, filter(None, facts)))})" if any(facts) else ""
+    line += f": {site.text}" if site and site.text else ""
+    return [line, *(_wrapped(finding.message, 4) if in_full else [])]
+
+
+def _call_lines(loop: Loop) -> list[str]:
+    lines = ["", "Runtime calls that take the most host time in the trace:"] if loop.calls else []
+    for call in loop.calls:
+        behind = f", from {', '.join(call.ops)}" if call.ops else ""
+        lines += [
+            f"  {call.name}: {duration(call.host_ms)} a step, {rate(call.per_step)}{behind}",
+            *_wrapped(call.meaning, 4),
+        ]
+    return lines
+
+
+def _indented(text: str | bool | None, by: int) -> list[str]:
+    return [" " * by + str(text)] if text else []
+
+
+def _wrapped(text: str, indent: int, later: int | None = None) -> list[str]:
+    first, rest = " " * indent, " " * (indent if later is None else later)
+    return textwrap.wrap(
+        plain(text),
+        _WIDTH,
+        initial_indent=first,
+        subsequent_indent=rest,
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
+
+
+def _nearby(path: str) -> str:
+    with suppress(ValueError, OSError):
+        return str(Path(path).relative_to(Path.cwd()))
+    return path

@@ -1,0 +1,122 @@
+"""What the runtime calls at the top of a profile mean, and what the profiler itself adds."""
+
+from collections import Counter, defaultdict
+
+import numpy as np
+
+from lit_stallwatch._model.report import Call, Finding
+from lit_stallwatch._model.steps import Array
+from lit_stallwatch._model.trace import CALL_ROLES, SYNC_ROLES, Role, Trace
+from lit_stallwatch._replay.graph import Graph
+from lit_stallwatch._replay.layout import Layout
+from lit_stallwatch._words import duration, listed, percent
+
+_LISTED_SHARE, _MOST_CALLS = 0.01, 6
+_QUEUE_FULL_US, _BACKLOG_US, _FIRST_USE_US = 40.0, 200.0, 5000.0
+_INFLATION = 0.05
+_FIRST_USE = {
+    Role.LAUNCH: "loading kernels in the first launches",
+    Role.MALLOC: "allocating GPU memory",
+    Role.FREE: "setting up libraries (cudaFree)",
+    Role.HOST_ALLOC: "allocating pinned memory",
+}
+
+
+def explain_calls(trace: Trace, layout: Layout, graph: Graph | None, start_up: int, busy: float | None) -> list[Call]:
+    calls = trace.rows(*CALL_ROLES)
+    step = layout.step_at(trace.start[calls])
+    calls, step = calls[step >= 0], step[step >= 0]
+    took = np.bincount(trace.label[calls], trace.end[calls] - trace.start[calls])
+    ops: dict[str, Counter[str]] = defaultdict(Counter)
+    for action in graph.actions if graph else ():
+        if action.call and action.context and (op := action.context.op or action.context.node):
+            ops[action.call][op] += 1
+    steps, found = len(layout.start), []
+    for label in np.argsort(-took)[:_MOST_CALLS].tolist():
+        if took[label] >= _LISTED_SHARE * (layout.end - layout.start).sum():
+            mine, name = trace.label[calls] == label, trace.labels[label].name
+            meaning = _meaning(trace, layout, calls[mine], step[mine], start_up, busy)
+            behind = [op for op, _ in ops[name].most_common(3)]
+            found.append(Call(name, int(mine.sum()) / steps, float(took[label]) / steps / 1e3, behind, meaning))
+    return found
+
+
+def _meaning(trace: Trace, layout: Layout, rows: Array, step: Array, start_up: int, busy: float | None) -> str:
+    role, took = Role(trace.role[rows[0]]), trace.end[rows] - trace.start[rows]
+    early = took[step < start_up].sum() > took.sum() / 2
+    if role in (Role.LAUNCH, Role.GRAPH_LAUNCH):
+        return _launch_meaning(trace, layout, rows, took, early)
+    if role in (*SYNC_ROLES, Role.COPY, Role.BLOCKING_COPY):
+        what = (
+            "Waits for the GPU"
+            if role in SYNC_ROLES
+            else "Copies; to or from memory that isn't pinned it first waits for the GPU"
+        )
+        if busy is None:
+            return f"{what}. The time belongs to the work that was queued before it."
+        return (
+            f"{what}. The time belongs to the work queued before it: the GPU is {percent(busy)} busy, which leaves at "
+            f"most {percent(1 - busy)} to gain by waiting less."
+        )
+    if role >= Role.MALLOC:
+        what = {
+            Role.MALLOC: "Gets GPU memory from the driver, when PyTorch's cache has no block that fits",
+            Role.FREE: "Hands GPU memory back and waits for the GPU, after empty_cache() or when memory runs short",
+            Role.HOST_ALLOC: "Gets pinned host memory, for pin_memory() or a non_blocking copy to the host",
+        }.get(role, "Hands pinned host memory back, and waits for the GPU")
+        recurring = len(set(step[step >= start_up].tolist())) > max(1, (len(layout.start) - start_up) / 2)
+        if recurring:
+            return f"{what}. It goes on in steady state, so it is a real cost."
+        return f"{what}. It doesn't recur from step to step here: it is a cost of start-up, and needs no fix."
+    if np.median(took) < _QUEUE_FULL_US / 8:
+        return (
+            "Bookkeeping that takes next to no time by itself. What shows here is the profiler's cost for recording it."
+        )
+    return "A call into the driver that queues no work."
+
+
+def _launch_meaning(trace: Trace, layout: Layout, rows: Array, took: Array, early: bool) -> str:
+    started = np.full(len(trace.start), np.nan)
+    started[layout.launch[layout.launch >= 0]] = trace.start[layout.work[layout.launch >= 0]]
+    behind = started[rows] - trace.end[rows] > _BACKLOG_US
+    if took[behind & (took > _QUEUE_FULL_US)].sum() > took.sum() / 2 and not early:
+        return "Queues a kernel. It is slow here because the queue is full: the host is far ahead of the GPU, which is healthy."
+    if early or took[took > _FIRST_USE_US].sum() > took.sum() / 2:
+        return (
+            "Queues a kernel. Most of this time is the first use of each kernel, when it is loaded: a cost of start-up."
+        )
+    if behind.mean() > 0.5:
+        return "Queues a kernel. The GPU has work waiting meanwhile, so this time is hidden and costs nothing."
+    return (
+        "Queues a kernel. The GPU is mostly waiting for these, so fewer and larger kernels would make the step faster."
+    )
+
+
+def first_use_costs(trace: Trace, until: float) -> dict[str, float]:
+    """Milliseconds in slow runtime calls before that time, by what they were for."""
+    took = trace.end - trace.start
+    slow = (trace.start < until) & (took > _BACKLOG_US)
+    costs = {what: float(took[slow & (trace.role == role)].sum()) / 1e3 for role, what in _FIRST_USE.items()}
+    return {what: ms for what, ms in sorted(costs.items(), key=lambda cost: -cost[1]) if ms >= 1}
+
+
+def find_observer(traced_ms: float, true_ms: float, calls: list[Call], *, measured: bool) -> list[Finding]:
+    trivial = [call for call in calls if call.meaning.startswith("Bookkeeping")]
+    inflation = traced_ms / true_ms - 1
+    if inflation < _INFLATION and not trivial:
+        return []
+    message = (
+        f"A step takes {duration(traced_ms)} under the profiler, and {'' if measured else 'about '}{duration(true_ms)} "
+        "without it. Savings here are worked out with that cost taken off."
+    )
+    if trivial:
+        message += (
+            f" {listed([call.name for call in trivial])} ({sum(call.per_step for call in trivial):,.0f} calls a step) "
+            "costs time only while it is being recorded."
+        )
+    title = f"The profiler itself makes a step {'' if measured else 'about '}{percent(max(inflation, 0))} longer"
+    return [
+        Finding(
+            kind="observer", title=title, message=message, fix="Nothing: that cost is gone when the profiler is off."
+        )
+    ]

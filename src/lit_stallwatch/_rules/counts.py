@@ -1,0 +1,113 @@
+"""Syncs as the census counted them, over more steps than a window traces."""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+from itertools import pairwise
+
+import numpy as np
+
+from lit_stallwatch._model.report import Finding
+from lit_stallwatch._model.run import Census, Location
+from lit_stallwatch._model.steps import Array, Part
+from lit_stallwatch._rules.advice import Cause
+from lit_stallwatch._rules.libraries import recognise
+from lit_stallwatch._rules.syncs import describe
+from lit_stallwatch._rules.timings import Timings
+
+Key = tuple[object, ...]
+_RARE = 0.67  # of steps
+_START_UP_STEPS = 3
+_OWN_WORK = [Part.CALLBACKS, Part.LOGGING, Part.CHECKPOINT]
+
+
+def key_of(location: Location) -> Key:
+    """The same for syncs that one change to one line would remove."""
+    return location.file, location.line, location.allowed, recognise(location.library)
+
+
+@dataclass(slots=True)
+class Counted:
+    location: Location
+    part: int
+    simulated: bool
+    span: int  # the steps that were counted over
+    times: Counter[int] = field(default_factory=Counter)  # by step
+
+    @property
+    def share(self) -> float:
+        """Of steps that sync here. A regular period gives it exactly, however the count was cut off."""
+        gaps = {later - earlier for earlier, later in pairwise(sorted(self.times))}
+        if len(gaps) == 1 and (period := gaps.pop()) * (len(self.times) + 1 + _START_UP_STEPS) >= self.span:
+            return 1 / period
+        return min(len(self.times) / self.span, 1.0)
+
+    @property
+    def per_step(self) -> float:
+        later = [times for step, times in self.times.items() if step] or list(self.times.values())
+        return self.share * sum(later) / len(later)
+
+    @property
+    def rare(self) -> bool:
+        return self.share < _RARE
+
+    def steps(self, loop: Timings) -> Array:
+        hit = np.zeros(loop.steps, bool)
+        hit[[step for step in self.times if step < loop.steps]] = True
+        if self.rare and len(self.times) > 2 and abs(self.share * (period := round(1 / self.share)) - 1) < 1e-9:
+            hit[max(self.times) :: period] = True
+        return hit
+
+
+def count_syncs(censuses: list[Census], locations: list[Location]) -> dict[tuple[Key, bool], Counted]:
+    """By site, and by whether the sync is in a backward pass. A later census is the truth about what it saw."""
+    found: dict[tuple[Key, bool], Counted] = {}
+    for census in censuses:
+        latest: dict[tuple[Key, bool], Counted] = {}
+        for count in census.counts:
+            location = locations[count.location]
+            counted = Counted(location, count.part, census.simulated, census.steps)
+            counted = latest.setdefault((key_of(location), location.deferred), counted)
+            counted.times.update(dict(zip(count.steps, count.times, strict=True)))
+        for key, counted in latest.items():
+            start_up_only = max(counted.times) < _START_UP_STEPS < census.steps - _START_UP_STEPS
+            if not start_up_only and (key not in found or census.steps >= 2 / found[key].share):
+                found[key] = counted
+    return found
+
+
+def find_untraced(counts: list[Counted], loop: Timings) -> list[Finding]:
+    """Syncs that no window saw. Those that come now and then are priced by how much longer their steps took."""
+    together: dict[object, list[Counted]] = defaultdict(list)
+    for counted in counts:
+        shares = counted.rare and not counted.simulated and Cause(counted.location).fixable
+        together[frozenset(counted.times) if shares else id(counted)].append(counted)
+    any_rare = np.any(
+        [counted.steps(loop) for counted in counts if counted.rare] or [np.zeros(loop.steps, bool)], axis=0
+    )
+    findings = []
+    for group in together.values():
+        first = group[0]
+        causes = [Cause(each.location, each.location.op, part=each.part, per_step=each.per_step) for each in group]
+        if first.simulated:
+            note = "There is no GPU here, so it costs nothing yet."
+            findings.append(describe(causes, None, None, [note], simulated=True))
+            continue
+        saved = _excess_ms(first, loop, any_rare) if first.rare and causes[0].fixable else None
+        notes = {
+            False: "No window traced it, so what it costs is not known.",
+            True: "No window traced it: the saving is how much longer those steps took, whatever else ran in them.",
+        }
+        findings.append(describe(causes, saved, None if saved is None else "rough", [notes[saved is not None]]))
+    return findings
+
+
+def _excess_ms(counted: Counted, loop: Timings, any_rare: Array) -> float | None:
+    step_ms = loop.base.sum(axis=1) - loop.base[:, _OWN_WORK].sum(axis=1)
+    calm = step_ms[loop.calm(any_rare)]
+    # The idle time that a late sync leaves falls in the next step.
+    steps = np.flatnonzero((counted.steps(loop) & loop.steady)[:-1] & loop.steady[1:])
+    if not len(steps):
+        return None
+    excess = float(np.median(step_ms[steps] + step_ms[steps + 1]) - 2 * calm.mean())
+    beyond_noise = excess > 3 * calm.std() / np.sqrt(len(steps))
+    return min(excess, float(calm.mean())) * counted.share if beyond_noise else 0.0

@@ -1,0 +1,159 @@
+"""Findings whose saving comes from a replay."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from lit_stallwatch._model.report import Basis, Finding
+from lit_stallwatch._model.steps import Array, Part
+from lit_stallwatch._replay.replay import AS_IT_IS, Fixes, Replay
+from lit_stallwatch._replay.timeline import draw
+from lit_stallwatch._rules.data import Fetching, find_data_wait
+from lit_stallwatch._rules.stalls import Lines, Stall, launching_modules
+from lit_stallwatch._rules.syncs import describe, place_of
+from lit_stallwatch._words import duration, listed, percent
+
+_NEGLIGIBLE = 0.005  # of a step
+_STANDS_ALONE = 0.7  # of what it gains once the others are fixed
+_MAX_SEPARATE = 16  # the stalls beyond these are only tried together
+_BUSY_ENOUGH = 0.85
+_WORTH_DRAWING = 0.02
+
+
+@dataclass(frozen=True, slots=True)
+class Replayed:
+    findings: list[Finding]
+    saved_ms: float  # with all of them fixed
+    still_exposed: Array  # the share of each part that is left once the syncs are fixed
+
+
+def find_replayed(
+    replay: Replay, stalls: list[Stall], fetching: Fetching, lines: Lines | None, basis: Basis
+) -> Replayed:
+    # With workers that can't keep up, a sync's cost shows only once they can.
+    now = Fixes(loader=True) if fetching.starved else AS_IT_IS
+    stalls = sorted((stall for stall in stalls if not stall.first_use), key=lambda stall: -stall.blocked_ms)
+    fixable = [stall for stall in stalls if stall.ranked[0].fixable]
+    groups = _groups(replay, fixable, now)
+    needed = now.plus({stall.number for group in groups for stall in group})
+    everything = replace(needed, loader=True)
+
+    step_ms = replay.step_ms()
+    loader_ms, loader_later_ms = (
+        replay.gain_ms(Fixes(loader=True)),
+        replay.gain_ms(everything, replace(needed, loader=False)),
+    )
+    uncovered = not fetching.starved and loader_ms > 2 * _NEGLIGIBLE * step_ms and loader_later_ms < loader_ms / 4
+    findings = [_describe_group(replay, group, now, basis, fetching, uncovered) for group in groups]
+    for stall in stalls:
+        if stall.number not in needed.stalls and stall.drains:
+            findings.append(_describe_minor(replay, stall, basis))
+
+    fetch = next((i for i, action in enumerate(replay.graph.actions) if action.part == Part.DATA_WAIT), 0)
+    drawn = draw(replay, Fixes(loader=True), fetch) if loader_ms > _WORTH_DRAWING * step_ms else None
+    if not uncovered:
+        findings += find_data_wait(fetching, loader_ms, basis, drawn)
+    elif fetching.burst_ms:
+        findings += find_data_wait(replace(fetching, exposed_ms=fetching.burst_ms), 0.0)
+    has_data = any(finding.kind == "data_wait" for finding in findings)
+    findings += _find_launch_bound(replay, everything, lines)
+
+    before, after = replay.parts_ms(), replay.parts_ms(replace(needed, loader=False))
+    saved = replay.gain_ms(replace(needed, loader=has_data)) + fetching.burst_ms * has_data
+    return Replayed(findings, saved, np.clip(after / np.maximum(before, 1e-6), 0, 1) if groups else np.ones(len(Part)))
+
+
+def _groups(replay: Replay, stalls: list[Stall], now: Fixes) -> list[list[Stall]]:
+    """The stalls that are worth fixing. Those that pay only together are one group."""
+
+    def step_ms(fixed: list[Stall]) -> float:
+        return replay.step_ms(now.plus({stall.number for stall in fixed}))
+
+    def without(stalls: list[Stall], left_out: list[Stall]) -> list[Stall]:
+        return [stall for stall in stalls if not any(stall is other for other in left_out)]
+
+    slack = _NEGLIGIBLE * step_ms([])
+    best, needed = step_ms(stalls), stalls
+    for left_out in [stalls[_MAX_SEPARATE:], *([stall] for stall in stalls[_MAX_SEPARATE - 1 :: -1])]:
+        if step_ms(rest := without(needed, left_out)) < best + slack:
+            needed = rest
+
+    def stands_alone(group: list[Stall]) -> bool:
+        return step_ms([]) - step_ms(group) >= _STANDS_ALONE * (step_ms(without(needed, group)) - step_ms(needed))
+
+    alone = [
+        stall for stall in needed[:_MAX_SEPARATE] if stands_alone([stall]) and step_ms([]) - step_ms([stall]) > slack
+    ]
+    joint = without(needed, alone)
+    if joint and not stands_alone(joint):
+        return [needed]
+    return [[stall] for stall in alone] + [joint] * bool(joint)
+
+
+def _describe_group(
+    replay: Replay, group: list[Stall], now: Fixes, basis: Basis, fetching: Fetching, uncovered: bool
+) -> Finding:
+    fixes, step_ms = now.plus({stall.number for stall in group}), replay.step_ms(now)
+    gain = replay.gain_ms(fixes, now)
+    idle = replay.parts_ms(now) - replay.parts_ms(fixes)
+    parts = [Part(part).key.replace("_", " ") for part in np.argsort(-idle)[:2].tolist() if idle[part] > gain / 5]
+    notes = []
+    if any(stall.drains for stall in group):
+        during = f", in {listed(parts)}" if parts else ""
+        notes.append(f"Nothing is queued when it returns, so the GPU loses {duration(gain)} a step{during}.")
+    if len(group) > 1:
+        best = max(group[:_MAX_SEPARATE], key=lambda stall: replay.gain_ms(now.plus({stall.number}), now))
+        alone = percent(replay.gain_ms(now.plus({best.number}), now) / step_ms)
+        notes.append(
+            f"These {len(group)} pay only together, as removing one moves the wait to the next: "
+            f"{place_of(best.ranked[0])} alone would save {alone}."
+        )
+    if uncovered and idle[Part.DATA_WAIT] > fetching.exposed_ms / 4:
+        notes.append(
+            f"This sync is why your loader's time shows: without it, the {duration(fetching.host_ms)} of each fetch "
+            "would be hidden behind the GPU's work."
+        )
+    causes = [cause for stall in group for cause in stall.ranked]
+    if fetching.starved:
+        notes.append(
+            f"The loader sets the pace for now. Once it keeps up, this fix would save {percent(gain / step_ms)}."
+        )
+        return describe(causes, 0.0, basis, notes)
+    longest = max(group[0].actions.values(), key=len)
+    drawn = draw(replay, fixes, longest[0]) if gain > _WORTH_DRAWING * step_ms else None
+    return describe(causes, gain, basis, notes, drawn)
+
+
+def _describe_minor(replay: Replay, stall: Stall, basis: Basis) -> Finding:
+    gain, step_ms = replay.gain_ms(Fixes(frozenset({stall.number}))), replay.step_ms()
+    if not stall.ranked[0].fixable:
+        return describe(stall.ranked, None, None, [f"It costs {percent(gain / step_ms)} of a step."])
+    if stall.blocked_ms > 0.05 * step_ms:
+        why = "That time belongs to the work queued before it: the GPU is busy all through the wait, so little is lost."
+    else:
+        why = "Removing it would gain next to nothing."
+    return describe(stall.ranked, gain, basis, [why])
+
+
+def _find_launch_bound(replay: Replay, others_fixed: Fixes, lines: Lines | None) -> list[Finding]:
+    graph, free = replay.graph, replace(others_fixed, launches=True)
+    step_ms, gain = replay.step_ms(others_fixed), replay.gain_ms(free, others_fixed)
+    launches = [action.work for action in graph.actions if action.work]
+    if not launches or gain < (1 - _BUSY_ENOUGH) * step_ms:
+        return []
+    who, unit = launching_modules(graph, lines)
+    most = listed([f"{name} ({count:,})" for name, count in who.most_common(3)])
+    return [
+        Finding(
+            kind="launch_bound",
+            saved_ms=gain,
+            basis="bound",
+            title="The host can't launch kernels as fast as the GPU runs them",
+            message=f"A step has {len(launches) / graph.steps:,.0f} launches, whose kernels take "
+            f"{sum(work.us for work in launches) / len(launches):,.0f} µs each on average, so the GPU works for only "
+            f"{duration(replay.device_ms)} of it." + (f" The most {unit} a step come from {most}." if most else ""),
+            fix='Launch fewer, larger kernels: a larger batch, torch.compile(model, mode="reduce-overhead") or CUDA '
+            "graphs, a fused optimizer, and batched operations in place of Python loops.",
+            timeline=draw(replay, free, 0, others_fixed),
+        )
+    ]

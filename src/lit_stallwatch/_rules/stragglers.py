@@ -1,0 +1,72 @@
+"""The rank that the others wait for."""
+
+from statistics import median
+
+from lit_stallwatch._model.report import Finding, RankFigures
+from lit_stallwatch._words import duration
+
+_LEAST_MS, _LEAST_SHARE = 1.0, 0.05
+# Ranks keep in step, so one rank's slow part shows on the others as a slow part too: the one that holds the next
+# collective. Parts are tried from those that never wait for a rank to those that often do. Backward always does.
+_NEVER_WAITS = ("data_wait", "transfer", "checkpoint", "logging", "callbacks", "optimizer")
+_ORDER = {"lightning": (*_NEVER_WAITS, "forward"), None: (*_NEVER_WAITS, "other", "forward")}
+_FIXES = {
+    "data_wait": "Look at that rank's loader: its share of the data, its disk, and the cores that it has.",
+    "forward": "Give the ranks equal work, by batching samples of like size. If they have it, check that GPU for throttling.",
+    "checkpoint": "Save less often, or in the background.",
+}
+_OTHER_FIX = "Look for work that only that rank does, and make it cheaper or rarer."
+
+
+def find_straggler(ranks: list[RankFigures], framework: str | None, *, traced: bool) -> list[Finding]:
+    timed = [rank for rank in ranks if rank.step_ms]
+    if len(timed) < 2:
+        return []
+    least = max(_LEAST_MS, _LEAST_SHARE * median(rank.step_ms or 0 for rank in timed))
+    if traced and all(rank.exposed_communication_ms is not None for rank in timed):
+        return _by_communication(timed, least)
+    own = _ORDER.get(framework, _ORDER[None])
+    for part in own:
+        values = {rank.rank: rank.breakdown_ms.get(part) or 0.0 for rank in timed}
+        slowest = max(values, key=lambda rank: values[rank])
+        usual = median(ms for rank, ms in values.items() if rank != slowest)
+        if (excess := values[slowest] - usual) > least and values[slowest] > 1.15 * usual:
+            alike = sum(ms > usual + 0.75 * excess for ms in values.values()) - 1
+            also = f" {alike} more ranks are nearly as slow." if alike else ""
+            said = f"Rank {slowest} spends {duration(values[slowest])} a step in {part}, and the others {duration(usual)}.{also}"
+            return [_finding(slowest, part, excess, said)]
+    return []
+
+
+def _by_communication(ranks: list[RankFigures], least: float) -> list[Finding]:
+    """In a trace the waiting can be seen: the straggler is the rank that does the least of it."""
+    slowest = min(ranks, key=lambda rank: rank.exposed_communication_ms or 0)
+    others = [rank for rank in ranks if rank is not slowest]
+    waits = [rank.exposed_communication_ms or 0 for rank in others]
+    excess = min(waits) - (slowest.exposed_communication_ms or 0)
+    if excess < least:
+        return []
+    more = {
+        part: ms - median(rank.breakdown_ms.get(part) or 0 for rank in others)
+        for part, ms in slowest.breakdown_ms.items()
+        if ms is not None
+    }
+    part = max(more, key=lambda key: more[key])
+    said = (
+        f"Rank {slowest.rank} waits {duration(slowest.exposed_communication_ms or 0)} a step in collectives, and the "
+        f"others {duration(median(waits))}. It differs most from them in {part}."
+    )
+    return [_finding(slowest.rank, part, excess, said)]
+
+
+def _finding(rank: int, part: str, excess_ms: float, said: str) -> Finding:
+    return Finding(
+        kind="straggler",
+        rank=rank,
+        saved_ms=excess_ms,
+        basis="measured",
+        subject=part,
+        title=f"Rank {rank} holds the other ranks up, in {part}",
+        message=f"{said} They wait for it at each collective, which costs the job at least {duration(excess_ms)} a step.",
+        fix=_FIXES.get(part, _OTHER_FIX),
+    )
