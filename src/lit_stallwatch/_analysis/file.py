@@ -37,7 +37,7 @@ def analyse_trace(trace: Trace, path: Path, step_ms: float | None) -> Results:
     fetching = Fetching(
         step_ms or traced_ms, float(host_ms[wait]), float(device_ms[wait]), has_workers=has_workers, on_gpu=on_gpu
     )
-    steps = sample_steps(trace, layout, observed.start_up, len(layout.start))
+    steps = sample_steps(trace, layout, observed.start_up)
     found = study(trace, layout, observed, steps, fetching, step_ms=step_ms)
 
     findings = found.findings + _find_first_use(trace, layout, observed)

@@ -1,6 +1,5 @@
 """One report from those of several ranks."""
 
-from collections import defaultdict
 from statistics import fmean
 
 from msgspec.structs import replace
@@ -13,6 +12,7 @@ from lit_stallwatch._words import listed
 
 _MAX_OWN_FINDINGS = 20
 _MAX_CAVEATS = 20
+_MAX_RANKS = 1 << 20
 _FROM_A_TRACE = ("launch_bound", "observer", "warm_up")
 _PART_OF = {"data_wait": "data_wait", "callback": "callbacks", "logging": "logging", "checkpoint": "checkpoint"}
 
@@ -22,11 +22,8 @@ def merge(ranks: list[RankResults], min_saving: float, *, traced: bool = False) 
     first = ranks[0].results
     world_size = max(first.run.world_size or 1, len(ranks))
     caveats = list(dict.fromkeys(caveat for each in ranks for caveat in each.results.caveats))[:_MAX_CAVEATS]
-    if (
-        missing := sorted(set(range(min(world_size, 1 << 20))) - {each.rank for each in ranks})
-        if world_size > 1
-        else []
-    ):
+    missing = sorted(set(range(min(world_size, _MAX_RANKS))) - {each.rank for each in ranks})
+    if missing and (len(ranks) > 1 or not traced):
         caveats.append(
             f"Nothing is known of {len(missing)} of the {world_size} ranks ({listed(list(map(str, missing)))})."
         )
@@ -96,26 +93,18 @@ def _part_mean(values: list[float | None]) -> float | None:
 
 
 def _merge_findings(name: str, ranks: list[RankResults], straggler: Finding | None) -> list[Finding]:
-    by_identity: dict[object, dict[int, Finding]] = defaultdict(dict)
-    for each in ranks:
-        for finding in each.results.findings:
-            if finding.loop == name:
-                by_identity[finding.identity][each.rank] = finding
+    everyone = {each.rank for each in ranks}
     traced = {each.rank for each in ranks if any(window.loop in (name, None) for window in each.results.windows)}
-    # A rank with no window counts the same syncs, but can neither price them nor tell which go together.
-    priced_places = {
-        site.place for found in by_identity.values() for rank, f in found.items() if rank in traced for site in f.sites
-    }
     shared, own = [], []
-    for found in by_identity.values():
+    for found in _alike(name, ranks, traced):
         sample = next(iter(found.values()))
+        # A rank with no window counts the same syncs, but can't price them.
         needs_trace = bool(sample.sites) or sample.kind in _FROM_A_TRACE
-        seeing = traced if needs_trace and traced & found.keys() else {each.rank for each in ranks}
-        if sample.sites and not traced & found.keys() and all(site.place in priced_places for site in sample.sites):
-            continue
-        if seeing <= found.keys():
+        seeing = traced if needs_trace and traced & found.keys() else everyone
+        if seeing <= found.keys() and (not sample.sites or sample.sites[0].file is None or everyone <= found.keys()):
             # What every rank has is what the best of them has; the rest of it is a straggler's.
-            shared.append(replace(min((found[rank] for rank in seeing), key=lambda f: f.saving or 0), rank=None))
+            by_saving = sorted((found[rank] for rank in seeing), key=lambda finding: finding.saving or 0)
+            shared.append(replace(by_saving[len(by_saving) // 2 if needs_trace else 0], rank=None))
             continue
         rank = max(found, key=lambda each: found[each].saving or 0)
         if straggler and straggler.rank in found and _PART_OF.get(sample.kind) == straggler.subject:
@@ -124,3 +113,18 @@ def _merge_findings(name: str, ranks: list[RankResults], straggler: Finding | No
         elif not straggler or straggler.rank in found or sample.sites:
             own.append(replace(found[rank], rank=rank))
     return [*filter(None, [straggler]), *shared, *ranked(own)[:_MAX_OWN_FINDINGS]]
+
+
+def _alike(name: str, ranks: list[RankResults], traced: set[int]) -> list[dict[int, Finding]]:
+    """Each finding, by the ranks that have it. Ranks may group syncs differently, so one common site is enough."""
+    groups: list[dict[int, Finding]] = []
+    by_key: dict[object, dict[int, Finding]] = {}
+    for each in sorted(ranks, key=lambda each: each.rank not in traced):
+        for finding in (finding for finding in each.results.findings if finding.loop == name):
+            keys: list[object] = [*(site.place for site in finding.sites)] or [finding.identity]
+            group = next((by_key[key] for key in keys if key in by_key), None)
+            if group is None or (each.rank in group and len(group) == 1):
+                groups.append(group := {})
+            group.setdefault(each.rank, finding)
+            by_key.update({key: group for key in keys if key not in by_key})
+    return groups

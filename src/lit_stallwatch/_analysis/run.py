@@ -7,10 +7,10 @@ from pathlib import Path
 import numpy as np
 
 from lit_stallwatch._analysis.series import series_of
-from lit_stallwatch._analysis.window import Studied, sample_steps, study
+from lit_stallwatch._analysis.window import Studied, study
 from lit_stallwatch._errors import StallWatchError
 from lit_stallwatch._model.report import Finding, Loop, RankResults, Results, Run, Window
-from lit_stallwatch._model.run import Record, WindowEntry
+from lit_stallwatch._model.run import LoopEntry, Record, WindowEntry
 from lit_stallwatch._model.steps import GAP, PART_KEYS, PAUSE, Array, Part
 from lit_stallwatch._model.trace import Trace
 from lit_stallwatch._replay.layout import Layout, lay_out
@@ -25,7 +25,6 @@ from lit_stallwatch._store.folder import RunFolder
 from lit_stallwatch._traces.reader import read_trace
 
 _NEARBY_STEPS = 200
-_FEW_STEPS = 5
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,12 +58,12 @@ def analyse_record(record: Record, folder: RunFolder, known: list[Window]) -> Ra
         if saved_ms is not None:
             all_fixed[entry.stage] = min((all_fixed.get(entry.stage) or 0) + saved_ms * share_per_ms, 0.99)
 
-    header, main = record.header, record.loops[0] if record.loops else None
+    header, main = record.header, record.loops[0] if record.loops else LoopEntry("", "", "", False)
     if not loops:
         caveats.append("No step was measured.")
     results = Results(
         run=Run(
-            header.torch, main and main.device, header.world_size, main and main.batch_size, main and main.precision
+            header.torch, main.device or None, header.world_size, main.batch_size, main.precision
         ),
         loops=loops,
         windows=windows,
@@ -72,7 +71,7 @@ def analyse_record(record: Record, folder: RunFolder, known: list[Window]) -> Ra
         saving_if_all_fixed=all_fixed.get(timings[0].entry.stage) if timings else None,
         caveats=list(dict.fromkeys(caveats)),
     )
-    return RankResults(header.rank, results, record.size, main and main.framework)
+    return RankResults(header.rank, results, record.size, main.framework)
 
 
 def _read_windows(
@@ -165,7 +164,7 @@ def _study(
     entry, trace, layout = traced.entry, traced.trace, traced.layout
     whole = min(len(entry.sequence_starts), len(layout.start))
     observed = observe(trace, layout)
-    steps = sample_steps(trace, layout, int(entry.first_step == 0 and whole > 1), whole, whole)
+    steps = list(range(int(entry.first_step == 0 and whole > 1), whole))  # the first step of a loop is start-up
     # The replay is checked against steps like the window's: near it, and with nothing else going on.
     rare = [each.steps(loop) for each in counts.values() if each.rare]
     like: Array = loop.calm(np.any(rare, axis=0) if rare else None)
@@ -176,7 +175,7 @@ def _study(
         like = same_side
     near = np.flatnonzero(like)
     near = near[np.argsort(np.abs(near - entry.first_step), kind="stable")[:_NEARBY_STEPS]]
-    timed = loop.trusted and len(near) >= min(_FEW_STEPS, 2)
+    timed = loop.trusted and len(near) >= 2
     return study(
         trace,
         layout,

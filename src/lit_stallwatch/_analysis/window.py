@@ -37,15 +37,13 @@ class Studied:
     busy: float | None = None
 
 
-def sample_steps(trace: Trace, layout: Layout, first: int, end: int, cycle: int = _MAX_STEPS) -> list[int]:
-    """Some steps in a row from `first` up to `end`, around the one that waits most often."""
-    events = np.searchsorted(trace.start, layout.end[end - 1]) - np.searchsorted(trace.start, layout.start[first])
-    count = int(np.clip(_MAX_EVENTS * (end - first) // max(events, 1), 1, _MAX_STEPS))
-    count = min(max(count, cycle if cycle > _MAX_STEPS else 1), end - first)
-    step = layout.step_at(trace.start[np.isin(trace.role, (*SYNC_ROLES, Role.BLOCKING_COPY, Role.FREE))])
-    waits = np.bincount(step[step >= 0], minlength=end)[first:end]
-    centre = int(waits.argmax()) if waits.max() > np.median(waits) else (end - first) // 2
-    start = first + int(np.clip(centre - count // 2, 0, end - first - count))
+def sample_steps(trace: Trace, layout: Layout, first: int) -> list[int]:
+    """Some steps in a row from `first` on, around the one that waits most often."""
+    waits = _waits_by_step(trace, layout)[first:]
+    events = int(np.ptp(np.searchsorted(trace.start, [layout.start[first], layout.end[-1]])))
+    count = min(int(np.clip(_MAX_EVENTS * len(waits) // max(events, 1), 1, _MAX_STEPS)), len(waits))
+    centre = int(waits.argmax()) if waits.max() > np.median(waits) else len(waits) // 2
+    start = first + int(np.clip(centre - count // 2, 0, len(waits) - count))
     return list(range(start, start + count))
 
 
@@ -64,74 +62,69 @@ def study(
     found = Studied()
     if observed.fault:
         found.caveats.append(f"The trace is unsound ({observed.fault}), so its gaps were not read as idle time.")
-    if observed.fault or not len(layout.work) or not (layout.launch >= 0).any():
+    if observed.busy_ms is None or not (layout.launch >= 0).any():
         return found
     spans = [(float(layout.start[step]), float(layout.end[step])) for step in steps]
-    if (last := np.searchsorted(trace.start, spans[0][0]) + _MAX_STEP_EVENTS) < np.searchsorted(
-        trace.start, spans[0][1]
-    ):
-        found.caveats.append(
-            f"Only the first {_MAX_STEP_EVENTS:,} events of a step were replayed: savings are too low."
-        )
-        spans, step_ms, host_ms = [(spans[0][0], float(trace.start[last]))], None, None
+    first, end = np.searchsorted(trace.start, spans[0])
+    if cut := end - first > _MAX_STEP_EVENTS:
+        found.caveats.append(f"Only the first {_MAX_STEP_EVENTS:,} events of a step were read for syncs.")
+        spans = [(spans[0][0], float(trace.start[first + _MAX_STEP_EVENTS]))]
     known = lines.locations if lines else []
     warned = frozenset(number for number, each in enumerate(known) if not each.op and not each.deferred)
     graph = build_graph(trace, layout, spans, warned)
     if not graph.works:
         return found
-    stalls = find_stalls(graph, lines)
-    weights = {stall.number: stall.weight for stall in stalls if stall.weight is not None}
-    if not lines:
-        weights |= _rates_in_file(trace, layout, observed, steps, stalls)
-    replay = Replay(graph, weights, step_ms, host_ms, calm=lines is not None)
-    measure_waits(stalls, graph, replay.moments())
-    for cause in (cause for stall in stalls for cause in stall.causes.values()):
-        found.seen |= {key_of(cause.location)} if cause.location else set()
-        found.seen_backward |= bool(cause.node)
 
-    error = abs(replay.error or 0)
+    stalls = find_stalls(graph, lines)
+    if not lines:
+        _weigh_by_file(trace, layout, observed, steps, stalls)
+    weights = {stall.number: stall.weight for stall in stalls if stall.weight is not None}
+    replay = Replay(graph, weights, None if cut else step_ms, host_ms, calm=lines is not None)
+    measure_waits(stalls, graph, replay.moments())
+    causes = [cause for stall in stalls for cause in stall.causes.values()]
+    found.seen = {key_of(cause.location) for cause in causes if cause.location}
+    found.seen_backward = any(cause.node for cause in causes)
+
+    # While the host gains on the device, or falls behind it, the two clocks give different steps.
+    traced = (float(observed.step_ms[steps].mean()), float(observed.host_ms[steps].sum(axis=1).mean()))
+    off = min(abs(replay.as_traced_ms() / max(ms, 1e-9) - 1) for ms in traced)
+    error = off if replay.error is None else abs(replay.error)
     if error > _ROUGH:
-        verdict = "no saving is given" if error > _USELESS else "savings are rough"
-        found.caveats.append(
-            f"The replay is {percent(error)} off the measured step of {duration(step_ms or 0)}, so {verdict}."
-        )
-    if error > _USELESS:
-        found.findings = [
-            describe(stall.ranked, None, None, []) for stall in stalls if stall.drains and not stall.first_use
-        ]
-    else:
-        basis: Basis = "rough" if error > _ROUGH or not graph.looped else "replay"
-        replayed = find_replayed(replay, stalls, fetching, lines, basis)
-        found.findings, found.saved_ms, found.still_exposed = (
-            replayed.findings,
-            replayed.saved_ms,
-            replayed.still_exposed,
-        )
-        found.replay = replay
-    true_ms = step_ms or replay.step_ms()
-    found.busy = min(replay.device_ms / (fetching.step_ms if lines else true_ms), 1.0) if true_ms else None
+        verdict = "no saving is given" if error > _USELESS or cut else "savings are rough"
+        against = f"measured step of {duration(step_ms)}" if step_ms else "traced step"
+        found.caveats.append(f"The replay is {percent(error)} off the {against}, so {verdict}.")
+    if error > _USELESS or cut:
+        real = [stall for stall in stalls if stall.drains and not stall.first_use]
+        found.findings = [describe(stall.ranked, None, None, []) for stall in real]
+        found.calls = explain_calls(trace, layout, graph, observed.start_up, None)
+        return found
+
+    basis: Basis = "rough" if error > _ROUGH or not graph.looped else "replay"
+    replayed = find_replayed(replay, stalls, fetching, lines, basis)
+    true_ms = max(step_ms or replay.step_ms(), 1e-9)
+    busy = min(replay.device_ms / (fetching.step_ms if lines else true_ms), 1.0)
+    found.busy, found.replay = busy if graph.looped else None, replay
     found.calls = explain_calls(trace, layout, graph, observed.start_up, found.busy)
-    if true_ms:
-        traced_ms = sum(end - start for start, end in spans) / len(spans) / 1e3
-        found.findings += find_observer(
-            min(traced_ms, float(observed.step_ms[steps].mean())), true_ms, found.calls, measured=bool(step_ms)
-        )
+    found.saved_ms, found.still_exposed = replayed.saved_ms, replayed.still_exposed
+    found.findings = replayed.findings
+    if graph.looped:
+        found.findings += find_observer(min(traced), true_ms, found.calls, measured=bool(step_ms))
     return found
 
 
-def _rates_in_file(
-    trace: Trace, layout: Layout, observed: Observed, steps: list[int], stalls: list[Stall]
-) -> dict[int, float]:
-    """The sample was taken around a step with extra syncs. Such steps may be rarer in the whole file."""
+def _waits_by_step(trace: Trace, layout: Layout) -> Array:
     step = layout.step_at(trace.start[np.isin(trace.role, (*SYNC_ROLES, Role.BLOCKING_COPY, Role.FREE))])
-    waits = np.bincount(step[step >= 0], minlength=len(layout.start))
+    return np.bincount(step[step >= 0], minlength=len(layout.start))
+
+
+def _weigh_by_file(trace: Trace, layout: Layout, observed: Observed, steps: list[int], stalls: list[Stall]) -> None:
+    """The sample was taken around a step with extra syncs. Such steps may be rarer in the whole file."""
+    waits = _waits_by_step(trace, layout)
     extra = waits > np.median(waits[observed.start_up :])
     if not extra[steps].any() or len(steps) == len(waits) - observed.start_up:
-        return {}
-    weight = float(extra[observed.start_up :].mean() / extra[steps].mean())
-    rare = [stall for stall in stalls if stall.weight is None and all(extra[steps[at]] for at in stall.steps)]
-    for stall in rare:
-        stall.weight = weight
-        for cause in stall.causes.values():
-            cause.per_step = (cause.per_step or 0) * weight
-    return {stall.number: weight for stall in rare}
+        return
+    for stall in stalls:
+        if stall.weight is None and all(extra[steps[at]] for at in stall.steps):
+            stall.weight = float(extra[observed.start_up :].mean() / extra[steps].mean())
+            for cause in stall.causes.values():
+                cause.per_step = (cause.per_step or 0) * stall.weight

@@ -50,6 +50,6 @@ def _indexing_blocks(given: dict[str, Any], on_device: OnDevice) -> bool:
     masks = [index for index in indices if index.dtype in (torch.bool, torch.uint8)]
     values = given.get("values")
     host_value = values is not None and not on_device(values)
-    if host_value and values.numel() == 1 and len(masks) == len(indices) == 1 and not given.get("accumulate"):
+    if host_value and given["values"].numel() == 1 and len(masks) == len(indices) == 1 and not given.get("accumulate"):
         return not on_device(masks[0])  # it becomes a masked_fill
     return bool(masks) or host_value or not all(map(on_device, indices))

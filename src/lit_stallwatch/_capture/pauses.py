@@ -35,9 +35,10 @@ class Pauses:
     def _on_collection(self, phase: str, _: Any) -> None:
         if phase == "start":
             self._collecting = time.perf_counter()
-        elif self._collecting and (ms := (time.perf_counter() - self._collecting) * 1e3) > _GC_FLOOR_MS:
-            if not self._compiling:
-                self._report(GC, ms)
+            return
+        ms = (time.perf_counter() - self._collecting) * 1e3
+        if self._collecting and ms > _GC_FLOOR_MS and not self._compiling:
+            self._report(GC, ms)
 
     def _on_compile_start(self, *_: Any) -> None:
         self._compiling = time.perf_counter()

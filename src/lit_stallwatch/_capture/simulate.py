@@ -41,7 +41,7 @@ class Simulator:
             self._stack.enter_context(_Operators(self))
         elif sys.getprofile() is None:
             sys.setprofile(self._step_aside)
-            self._stack.callback(lambda: sys.getprofile() == self._step_aside and sys.setprofile(None))
+            self._stack.callback(self._stop_stepping_aside)
         else:
             return
         self._functions.__enter__()
@@ -68,6 +68,10 @@ class Simulator:
         if not self._reported or not self.call or self.call[0] in ("backward", "grad"):
             self._reported = True
             self._report(sys._getframe(), op)
+
+    def _stop_stepping_aside(self) -> None:
+        if sys.getprofile() == self._step_aside:
+            sys.setprofile(None)
 
     def _step_aside(self, frame: FrameType, event: str, result: Any) -> None:
         if self._aside_for is frame and event == "return":

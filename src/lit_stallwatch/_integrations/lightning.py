@@ -78,7 +78,7 @@ class StallWatch(*_callback_bases()):  # type: ignore[misc]
         return {name: value for name, value in vars(self).items() if name not in ("_session", "_regions", "_trainer")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        self.__dict__.update(state)
         self._reset()
 
     def _reset(self) -> None:

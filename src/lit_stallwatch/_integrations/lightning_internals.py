@@ -21,7 +21,7 @@ from lit_stallwatch._model.run import Location
 from lit_stallwatch._model.steps import Part
 
 _NAME = re.compile(r"(?:\[(\w+)\](.*)\.)?(\w+)", re.DOTALL)
-_PARTS = {
+_PARTS: dict[tuple[str | None, str], Part] = {
     **{("Strategy", f"{loop}_step"): Part.FORWARD for loop in ("training", "validation", "test", "predict")},
     ("Strategy", "backward"): Part.BACKWARD,
     ("LightningModule", "optimizer_step"): Part.OPTIMIZER,

@@ -35,20 +35,18 @@ class Tab(TBPlugin):
         return FrontendMetadata(es_module_path="/index.js", tab_name="StallWatch", disable_reload=True)
 
     def get_plugin_apps(self) -> dict[str, Any]:
-        return {"/index.js": self._serve_script, "/runs": self._serve_runs, "/report": self._serve_report}
+        routes = {"/index.js": self._serve_script, "/runs": self._serve_runs, "/report": self._serve_report}
+        return {route: Request.application(serve) for route, serve in routes.items()}
 
-    @Request.application
     def _serve_script(self, request: Request) -> Any:
         return Respond(request, f"{script()}\n{asset('tab.js')}", "text/javascript")
 
-    @Request.application
     def _serve_runs(self, request: Request) -> Any:
         runs = [{"name": name, "version": _version(run)} for name, run in self._runs().items()]
         return Respond(
             request, {"runs": runs, "remote": any("://" in root for _, root in self._roots)}, "application/json"
         )
 
-    @Request.application
     def _serve_report(self, request: Request) -> Any:
         # A name is looked up among the runs that were found, and never used as a path.
         run = self._runs().get(request.args.get("run", ""))

@@ -36,7 +36,8 @@ from lit_stallwatch._model.steps import DEVICE, FLAGS, HOST, LOOP, PROFILED, Par
 from lit_stallwatch._report.report import Report
 from lit_stallwatch._words import plain
 
-_P, _R = ParamSpec("_P"), TypeVar("_R")
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
 _PEER_WAIT_S, _HURRIED_PEER_WAIT_S = 20.0, 2.0
 _REQUEST_POLL_S = 0.25
 _sessions: "weakref.WeakSet[Session]" = weakref.WeakSet()

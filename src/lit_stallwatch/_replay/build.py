@@ -1,5 +1,6 @@
 """Builds the graph of some steps of a trace."""
 
+from bisect import bisect
 from collections import defaultdict
 
 import numpy as np
@@ -17,7 +18,7 @@ _PLAIN_CALL_US = 5.0
 _BACKLOG_US = 200.0
 _STAGING_BYTES_PER_US = 2e3  # at the very least
 _MAX_GAP_US = 10.0
-_MAX_WAKE_US = 25.0
+_MAX_WAKE_US = _LATE_US = 25.0
 _CLOCK_SLACK_US = 3.0
 _PAGEABLE = (Role.PAGEABLE_UPLOAD, Role.PAGEABLE_DOWNLOAD)
 _UPLOADS = (Role.UPLOAD, Role.PAGEABLE_UPLOAD)
@@ -73,6 +74,7 @@ class _Builder:
         self.gaps, self.usual_gap = self._measure_gaps(wanted)
 
         self.ends: list[float] = []  # of each Work, as traced
+        self.on_stream: dict[int, list[int]] = defaultdict(list)
         self.last: dict[int, int] = {}  # the latest Work of each stream
         self.recorded: dict[int, dict[int, int]] = {}  # `last` as each event was recorded
         self.last_record: dict[int, int] = {}
@@ -185,10 +187,24 @@ class _Builder:
         # Kernels on one stream can overlap a little, which shows as a negative gap.
         gap = max(self.gaps.get(first, self.usual_gap), -us / 2)
         us = max(us - _KERNEL_COST_US * len(rows), us / 2)
-        work = Work(len(self.ends), stream, us, gap, us, self.part, self._producers(stream, start))
+        after = self._producers(stream, start)
+        ready = max([launched, *(self.ends[work] for work in (*after, *self.on_stream[stream][-1:]))])
+        if start - ready > _LATE_US and (held_by := self._ended_before(start, ready)) is not None:
+            after = (*after, held_by)
+        work = Work(len(self.ends), stream, us, gap, us, self.part, after)
+        self.on_stream[stream].append(work.index)
         self.ends.append(end)
         self.last[stream], self.last_stream, self.graph.works = work.index, stream, len(self.ends)
         return work
+
+    def _ended_before(self, start: float, ready: float) -> int | None:
+        """Work that starts late, just as work on another stream ends, was waiting for that."""
+        ats = [
+            (works, bisect(works, start + _CLOCK_SLACK_US, key=self.ends.__getitem__))
+            for works in self.on_stream.values()
+        ]
+        latest = max((works[at - 1] for works, at in ats if at), key=self.ends.__getitem__, default=None)
+        return latest if latest is not None and self.ends[latest] > max(ready, start - _BACKLOG_US) else None
 
     def _note_stream_wait(self, link: int) -> None:
         record = self.records.get(link)

@@ -64,6 +64,10 @@ class Replay:
             ms += weight * (self._run(replace(calm, stalls=calm.stalls - (stalls - fixes.stalls))) - base)
         return self.device_ms + max(ms - self.device_ms, 0) * self._idle_scale
 
+    def as_traced_ms(self) -> float:
+        """With the profiler's cost left in."""
+        return simulate(self.graph, [action.host_us for action in self.graph.actions]).lap_us / self.graph.steps / 1e3
+
     def gain_ms(self, fixes: Fixes, after: Fixes = AS_IT_IS) -> float:
         return max(self.step_ms(after) - self.step_ms(fixes), 0.0)
 

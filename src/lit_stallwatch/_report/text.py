@@ -19,8 +19,8 @@ def gain(finding: Finding, results: Results) -> str:
         return ""
     loop, share = results.loops[finding.loop], percent(finding.saving)
     hedge = {"rough": "roughly ", "bound": "up to "}.get(finding.basis or "", "")
-    step_ms, saved_ms = loop.step_ms or 0, finding.saved_ms or 0
-    if abs(saved_ms - finding.saving * step_ms) > 0.02 * step_ms or finding.kind == "slowdown":
+    step_ms = loop.step_ms or 0
+    if (loop.run_share or 0) < 0.98 or finding.kind in ("slowdown", "recompile"):
         return f"Fixing it would cut the run's time by {hedge}{share}."
     figures = "" if finding.basis == "bound" else f" ({number(step_ms)} -> {number(step_ms * (1 - finding.saving))} ms)"
     return f"Fixing it would cut step time by {hedge}{share}{figures}."
@@ -34,13 +34,13 @@ def short_gain(finding: Finding) -> str:
 
 def where(finding: Finding, results: Results) -> str:
     """The loop and rank, where there is more than one that it could be."""
-    many_ranks = (results.run.world_size or 1) > 1 and finding.rank is not None and finding.kind != "straggler"
+    many_ranks = bool(results.loops[finding.loop].ranks) and finding.rank is not None and finding.kind != "straggler"
     names = [finding.loop] * (finding.loop not in ("train", "trace")) + [f"rank {finding.rank}"] * many_ranks
     return f" [{', '.join(names)}]" if names else ""
 
 
 def site_facts(site: Site) -> str:
-    facts = [site.op, site.per_step and rate(site.per_step)]
+    facts = [site.file and site.op, site.per_step and rate(site.per_step)]
     facts += [f"waits {duration(site.blocked_ms)}" if site.blocked_ms else None]
     facts += [f"through {site.library_frame}" if site.library_frame else None]
     return ", ".join(str(fact) for fact in facts if fact)
@@ -117,7 +117,7 @@ def _loop_lines(name: str, loop: Loop, *, brief: bool) -> list[str]:
             )
     if loop.exposed_communication_ms:
         lines.append(f"  Communication that nothing overlaps: {duration(loop.exposed_communication_ms)} a step.")
-    if name != "train" and not brief and loop.latency_ms and loop.steps > 2:
+    if not loop.breakdown_ms.get("backward") and not brief and loop.latency_ms and loop.steps > 2:
         lines.append("  Latency: " + ", ".join(f"{key} {duration(ms)}" for key, ms in loop.latency_ms.items()))
     if loop.slowest_steps and not brief and loop.slowest_steps[0].step_ms > 2 * (loop.step_ms or 0):
         slowest = (f"{each.step} ({duration(each.step_ms)}, {each.cause})" for each in loop.slowest_steps[:3])
@@ -131,7 +131,7 @@ def _finding_lines(finding: Finding, results: Results) -> list[str]:
     sites = [site for site in sites if site.file] or sites
     for site in sites[:_MAX_SITES]:
         if len(sites) > 1 or not site.text:
-            lines += _indented(f"{_nearby(site.place) if site.file else site.place}: {site_facts(site)}", 2)
+            lines += _indented(f"{_nearby(site.place)}: {site_facts(site)}", 2)
         lines += _indented(site.text, 4)
         lines += _indented(
             site.library_frame and site.text and len(sites) == 1 and f"(through {site.library_frame})", 4

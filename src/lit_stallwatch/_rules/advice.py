@@ -21,6 +21,7 @@ class Cause:
     node: str | None = None  # the backward node that syncs
     near: str | None = None  # the nearest thing to a line that a trace has
     pageable: bool = False
+    tiny: bool = False  # a copy of one number
     per_step: float | None = None
     blocked_ms: float | None = None
     waited_for: str | None = None
@@ -259,7 +260,8 @@ def advise(cause: Cause) -> Known:
             (re.compile("op=aten::index"), _HOST_INDEX),
             *(p for p in _PATTERNS if p[1] in (_ASSIGN, _FROM_PYTHON)),
         ]
-        return next((rule for pattern, rule in candidates if pattern.search(f"op={op}\n{expression}\n{text}")), _UPLOAD)
+        matching = (rule for pattern, rule in candidates if pattern.search(f"op={op}\n{expression}\n{text}"))
+        return next(matching, _FROM_PYTHON if cause.tiny and not text else _UPLOAD)
     # The very expression decides, and the whole line only where that says nothing.
     leading = text if re.match(r"(if|elif|while|assert)\b", text) or expression[-1:] == "]" else ""
     for subject in (f"op={op}\n{expression}\n{leading}", f"op={op}\n{text}\n{text}"):

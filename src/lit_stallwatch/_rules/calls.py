@@ -6,7 +6,7 @@ import numpy as np
 
 from lit_stallwatch._model.report import Call, Finding
 from lit_stallwatch._model.steps import Array
-from lit_stallwatch._model.trace import CALL_ROLES, SYNC_ROLES, Role, Trace
+from lit_stallwatch._model.trace import CALL_ROLES, SYNC_ROLES, Role, Trace, merge_spans
 from lit_stallwatch._replay.graph import Graph
 from lit_stallwatch._replay.layout import Layout
 from lit_stallwatch._words import duration, listed, percent
@@ -15,11 +15,14 @@ _LISTED_SHARE, _MOST_CALLS = 0.01, 6
 _QUEUE_FULL_US, _BACKLOG_US, _FIRST_USE_US = 40.0, 200.0, 5000.0
 _INFLATION = 0.05
 _FIRST_USE = {
-    Role.LAUNCH: "loading kernels in the first launches",
-    Role.MALLOC: "allocating GPU memory",
-    Role.FREE: "setting up libraries (cudaFree)",
-    Role.HOST_ALLOC: "allocating pinned memory",
+    "loading kernels at their first launch": (Role.LAUNCH, Role.CALL, Role.KERNEL_LOADING),
+    "allocating GPU memory": (Role.MALLOC,),
+    "setting up libraries (cudaFree)": (Role.FREE,),
+    "allocating pinned memory": (Role.HOST_ALLOC,),
 }
+_BOOKKEEPING = (
+    "Bookkeeping that takes next to no time by itself. What shows here is the profiler's cost for recording it."
+)
 
 
 def explain_calls(trace: Trace, layout: Layout, graph: Graph | None, start_up: int, busy: float | None) -> list[Call]:
@@ -68,10 +71,10 @@ def _meaning(trace: Trace, layout: Layout, rows: Array, step: Array, start_up: i
         if recurring:
             return f"{what}. It goes on in steady state, so it is a real cost."
         return f"{what}. It doesn't recur from step to step here: it is a cost of start-up, and needs no fix."
-    if np.median(took) < _QUEUE_FULL_US / 8:
-        return (
-            "Bookkeeping that takes next to no time by itself. What shows here is the profiler's cost for recording it."
-        )
+    if took.mean() < _QUEUE_FULL_US / 8:
+        return _BOOKKEEPING
+    if early:
+        return "Loads kernels or sets the driver up on first use: a cost of start-up."
     return "A call into the driver that queues no work."
 
 
@@ -96,12 +99,16 @@ def first_use_costs(trace: Trace, until: float) -> dict[str, float]:
     """Milliseconds in slow runtime calls before that time, by what they were for."""
     took = trace.end - trace.start
     slow = (trace.start < until) & (took > _BACKLOG_US)
-    costs = {what: float(took[slow & (trace.role == role)].sum()) / 1e3 for role, what in _FIRST_USE.items()}
+    costs = {}
+    for what, roles in _FIRST_USE.items():
+        rows = slow & np.isin(trace.role, roles)
+        start, end = merge_spans(trace.start[rows], trace.end[rows])
+        costs[what] = float((end - start).sum()) / 1e3
     return {what: ms for what, ms in sorted(costs.items(), key=lambda cost: -cost[1]) if ms >= 1}
 
 
 def find_observer(traced_ms: float, true_ms: float, calls: list[Call], *, measured: bool) -> list[Finding]:
-    trivial = [call for call in calls if call.meaning.startswith("Bookkeeping")]
+    trivial = [call for call in calls if call.meaning == _BOOKKEEPING and call.host_ms > _INFLATION / 2 * traced_ms]
     inflation = traced_ms / true_ms - 1
     if inflation < _INFLATION and not trivial:
         return []

@@ -53,7 +53,7 @@ def fetching_of(loop: Timings, cores: int) -> Fetching:
         burst_ms,
         float(loop.mean(bursts)),
         entry.loader,
-        entry.loader and entry.loader.workers > 0,
+        entry.loader.workers > 0 if entry.loader else None,
         cores,
         entry.batch_tensors,
         entry.device != "cpu",

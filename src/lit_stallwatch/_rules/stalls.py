@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from lit_stallwatch._model.run import Location, WindowEntry
-from lit_stallwatch._model.steps import PART_KEYS
+from lit_stallwatch._model.steps import PART_KEYS, Part
 from lit_stallwatch._model.trace import covered_until
 from lit_stallwatch._replay.context import Context
 from lit_stallwatch._replay.graph import ALLOCATIONS, Action, Graph
@@ -16,6 +16,8 @@ from lit_stallwatch._rules.counts import Counted, Key, key_of
 
 _RARE = 0.67
 _MIN_WAIT_US = 50.0
+_NUMBER_BYTES = 16
+_SET_UP_FREES = 10  # libraries free memory as they start
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,7 +80,7 @@ def find_stalls(graph: Graph, lines: Lines | None) -> list[Stall]:
             key: Key = (action.wait,)
             site: object = key_of(cause.location) if cause.location else action.call
         else:
-            key = key_of(cause.location) if cause.location else (cause.op, cause.near, cause.part, action.wait)
+            key = key_of(cause.location) if cause.location else (cause.op, cause.near, action.wait, cause.tiny)
             site = bool(context.node)
         stall = stalls.setdefault(key, Stall(len(stalls), key))
         action.stall = stall.number
@@ -114,7 +116,7 @@ def measure_waits(stalls: list[Stall], graph: Graph, moments: list[Moment]) -> N
             if by_part.max() > _MIN_WAIT_US * graph.steps and stall.drains:
                 cause.waited_for = PART_KEYS[int(by_part.argmax())]
             elif cause.wait not in ALLOCATIONS:
-                cause.waited_for = "its own result, on an idle GPU" if stall.drains else "the driver's copy"
+                cause.waited_for = "its own result"
 
 
 def launching_modules(graph: Graph, lines: Lines | None) -> tuple[Counter[str], str]:
@@ -152,9 +154,11 @@ def _cause(action: Action, context: Context, forward: Context | None, lines: Lin
         inner = context.library
         library = (f"{inner.file}:{inner.line} in {inner.function}",) if inner else ()
         location = Location(frame.file, frame.line, function=frame.function, library=library)
-    near = context.node or context.module or _readable(context.annotation) or PART_KEYS[action.part]
+    tiny = action.pageable and action.bytes <= _NUMBER_BYTES
+    part = Part.FORWARD if tiny and action.part == Part.TRANSFER else action.part  # a number is no batch
+    near = context.node or context.module or _readable(context.annotation) or PART_KEYS[part]
     op = (location and location.op) or context.op or action.call
-    return Cause(location, op, action.wait, action.part, context.node, near, action.pageable)
+    return Cause(location, op, action.wait, part, context.node, near, action.pageable, tiny)
 
 
 def _surveyed(action: Action, context: Context, lines: Lines) -> int | None:
@@ -175,8 +179,8 @@ def _readable(annotation: str | None) -> str | None:
 def _set_rate(stall: Stall, graph: Graph, lines: Lines | None) -> None:
     seen = len(stall.steps) / graph.steps
     if stall.key[0] in ALLOCATIONS:
-        frees = any("Free" in (graph.actions[index].call or "") for each in stall.actions.values() for index in each)
-        if not frees and (seen < _RARE or not graph.looped or graph.steps == 1):
+        frees = sum("Free" in (graph.actions[index].call or "") for each in stall.actions.values() for index in each)
+        if frees < (1 if graph.looped else _SET_UP_FREES) and (seen < _RARE or graph.steps == 1):
             stall.weight = 0.0
             return
     for cause in stall.causes.values() if lines else ():

@@ -61,5 +61,5 @@ def _what_happens(cause: Cause, simulated: bool) -> str:
         return f"{text}: on a GPU that would sync, so that the host waits for all queued work."
     if cause.blocked_ms is None:
         return f"{text}."
-    for_what = f", mostly for {cause.waited_for}" if cause.waited_for else ""
+    for_what = f", mostly for {cause.waited_for}" if cause.waited_for not in (None, "other") else ""
     return f"{text}. The host waits there for {duration(cause.blocked_ms)} a step{for_what}."

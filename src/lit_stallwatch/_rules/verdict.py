@@ -14,7 +14,7 @@ _BY_KIND: dict[str, Verdict] = {
     "straggler": "communication_bound",
 }
 _SENTENCES: dict[Verdict, str] = {
-    "compute_bound": "Compute sets the pace, and nothing is worth fixing",
+    "compute_bound": "Compute sets the pace, and no stall is worth fixing",
     "data_bound": "Data loading sets the pace",
     "sync_bound": "The GPU stands idle because the host waits for it",
     "launch_bound": "The GPU waits for the host to launch its kernels",

@@ -1,7 +1,8 @@
 """Rewrites a trace so that torch-tb-profiler, which predates today's categories, reads it correctly."""
 
+from io import BufferedIOBase
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import msgspec
 
@@ -9,7 +10,7 @@ from lit_stallwatch._model.trace import OWN_MARK, STEP_MARK
 from lit_stallwatch._traces.scanner import Scanner
 
 
-def write_for_tab(source: Path, target: IO[bytes]) -> None:
+def write_for_tab(source: Path, target: BufferedIOBase) -> None:
     scanner: Scanner[Any] = Scanner(source, dict[str, Any])
     # The metadata is known only after a whole pass, and the tab needs the events to be the file's last list.
     for _ in (first_pass := Scanner(source, _Nothing)):

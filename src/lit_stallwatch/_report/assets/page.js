@@ -104,7 +104,7 @@ class Page {
     this.about.textContent = [...about, run.batch_size && `batch ${run.batch_size}`, run.precision].filter(Boolean).join(" · ");
 
     const findings = data.findings.filter((finding) => finding.loop === name);
-    const cards = (severity) => findings.filter((each) => each.severity === severity).map((each) => findingCard(each, run.world_size > 1));
+    const cards = (severity) => findings.filter((each) => each.severity === severity).map((each) => findingCard(each, loop.ranks));
     const calls = loop.calls.map((call) => [call.name, duration(call.host_ms), call.ops.join(", "), call.meaning]);
     const sections = [
       verdict(loop, findings),

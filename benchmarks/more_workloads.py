@@ -1,0 +1,200 @@
+"""More jobs with a known stall, in the form of workloads.py: other models, mixed precision, streams, CUDA graphs."""
+
+import lightning.pytorch as pl
+import torch
+import torch.nn.functional as F
+from torch import nn
+from workloads import WORKLOADS, Base, Images, Text, busy
+
+
+class Wide(Base):
+    """A wide perceptron: a few dozen long kernels."""
+
+    shape = (8192, 4096, 6)  # batch, width, layers
+
+    def make(self):
+        batch, width, layers = (4, 8, 2) if self.small else self.shape
+        blocks = [part for _ in range(layers) for part in (nn.Linear(width, width), nn.GELU())]
+        net = nn.Sequential(nn.Embedding(1000, width), *blocks, nn.Linear(width, 10))
+        return net, [torch.randint(1000, (batch,)), torch.randint(10, (batch,))]
+
+
+class MixedPrecisionItem(Text):
+    """bfloat16 autocast, with the loss read back between forward and backward."""
+
+    kind = "sync"
+    shape = (64, 512, 768, 4)
+    options = {"precision": "bf16-mixed"}
+    fetch_ms = 4.0
+
+    def training_step(self, batch, batch_idx):
+        loss = self.loss(batch)
+        self.last = loss.detach() if self.fixed else loss.item()  # stall: mixed_precision_item
+        busy(4)
+        return loss
+
+
+class NanCheckLstm(Base):
+    """cuDNN's recurrent kernels, which run on streams of their own."""
+
+    kind = "sync"
+    fetch_ms = 4.0
+
+    def make(self):
+        batch, length, width = (2, 4, 8) if self.small else (1024, 48, 1024)
+        net = nn.ModuleList([nn.Embedding(1000, width), nn.LSTM(width, width, 2, batch_first=True)])
+        return net, [torch.randint(1000, (batch, length)), torch.randint(8, (batch,))]
+
+    def loss(self, batch):
+        return F.cross_entropy(self.net[1](self.net[0](batch[0]))[0][:, -1], batch[1])
+
+    def on_train_batch_end(self, outputs, batch, batch_idx):
+        broken = outputs["loss"].isnan()
+        if not self.fixed and broken:  # stall: nan_check_lstm
+            raise FloatingPointError
+
+
+class TwoStreams(Wide):
+    """A frozen teacher runs on a second stream, beside the student."""
+
+    kind = "sync"
+    shape = (4096, 4096, 6)
+    fetch_ms = 6.0
+
+    def on_train_start(self):
+        self.side = torch.cuda.Stream() if self.device.type == "cuda" else None
+
+    def loss(self, batch):
+        if self.side:
+            self.side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self.side), torch.no_grad():
+            target = self.net(batch[0].flip(0))
+        output = self.net(batch[0])
+        if self.side:
+            torch.cuda.current_stream().wait_stream(self.side)
+            target.record_stream(torch.cuda.current_stream())
+        return F.mse_loss(output, target)
+
+    def on_train_batch_end(self, outputs, batch, batch_idx):
+        self.last = outputs["loss"] if self.fixed else outputs["loss"].tolist()  # stall: two_streams
+
+
+class GraphedItem(Text):
+    """Forward and backward are CUDA graphs: one launch, many kernels."""
+
+    kind = "sync"
+    shape = (16, 128, 768, 6)
+    fetch_ms = 3.0
+
+    def on_fit_start(self):
+        if self.device.type == "cuda":
+            self.net = torch.cuda.make_graphed_callables(self.net, (self.batch[0].to(self.device),))
+
+    def on_train_batch_end(self, outputs, batch, batch_idx):
+        self.last = outputs["loss"] if self.fixed else outputs["loss"].item()  # stall: graphed_item
+
+
+class TensorInForward(Wide):
+    """A constant made from a Python number in the middle of forward."""
+
+    kind = "blocking_copy"
+    fetch_ms = 2.0
+
+    def loss(self, batch):
+        logits = self.net(batch[0])
+        make = (lambda n, device: torch.full((), n, device=device)) if self.fixed else torch.tensor
+        scale = make(2.0, device=self.device)  # stall: tensor_in_forward
+        busy(5)
+        return F.cross_entropy(logits / scale, batch[1])
+
+
+class BranchingBlocks(Wide):
+    """24 small blocks, each branching on a device boolean."""
+
+    kind = "sync"
+    shape = (4096, 2048, 24)
+
+    def loss(self, batch):
+        x = batch[0]
+        for layer in self.net:
+            x = layer(x)
+            if isinstance(layer, nn.GELU):
+                large = x[0, 0].abs() > 1e9
+                if not self.fixed and large:  # stall: branching_blocks
+                    x = x.clamp(-1, 1)
+        return F.cross_entropy(x, batch[1])
+
+
+class StepTimer(pl.Callback):
+    def on_train_batch_end(self, trainer, module, *_):
+        if module.device.type == "cuda":
+            torch.cuda.synchronize()  # stall: timer_callback
+
+
+class TimerCallback(Images):
+    """A callback that synchronises in order to time each step."""
+
+    kind = "sync"
+    shape = (64, 224, 64)
+    fetch_ms = 5.0
+
+    def configure_callbacks(self):
+        return [] if self.fixed else [StepTimer()]
+
+
+class AccumulatedItem(Wide):
+    """Gradient accumulation, with a read-back at every fourth batch only."""
+
+    kind = "sync"
+    shape = (4096, 4096, 6)
+    options = {"accumulate_grad_batches": 4}
+    fetch_ms = 8.0
+
+    def on_train_batch_end(self, outputs, batch, batch_idx):
+        if not self.fixed and batch_idx % 4 == 3:
+            self.last = outputs["loss"].item()  # stall: accumulated_item
+
+
+class UnpinnedAndProgressBar(Images):
+    """Removing either wait only moves it to the other."""
+
+    kind = "sync"
+    shape = (64, 224, 64)
+    fetch_ms = 4.0
+
+    def __init__(self, fixed, small):
+        super().__init__(fixed, small)
+        self.pinned = fixed
+
+    def training_step(self, batch, batch_idx):
+        loss = self.loss(batch)
+        self.log("loss", loss, prog_bar=not self.fixed, logger=False)  # stall: unpinned_and_progress_bar
+        return loss
+
+
+class ItemsOnAnEmptyQueue(Wide):
+    """Many read-backs that gain nothing, as the host is the slow one anyway."""
+
+    shape = (64, 64, 2)
+
+    def on_train_batch_end(self, outputs, batch, batch_idx):
+        self.last = outputs["loss"] if self.fixed else float(outputs["loss"])  # stall: items_on_an_empty_queue
+
+    def training_step(self, batch, batch_idx):
+        busy(20)
+        return self.loss(batch)
+
+
+MORE_WORKLOADS = {
+    "mixed_precision_item": MixedPrecisionItem,
+    "nan_check_lstm": NanCheckLstm,
+    "two_streams": TwoStreams,
+    "graphed_item": GraphedItem,
+    "tensor_in_forward": TensorInForward,
+    "branching_blocks": BranchingBlocks,
+    "timer_callback": TimerCallback,
+    "accumulated_item": AccumulatedItem,
+    "unpinned_and_progress_bar": UnpinnedAndProgressBar,
+    "items_on_an_empty_queue": ItemsOnAnEmptyQueue,
+}
+ALL_WORKLOADS = WORKLOADS | MORE_WORKLOADS

@@ -1,0 +1,35 @@
+import logging
+
+import pytest
+import torch
+
+pytest_plugins = ["pytester"]
+torch.set_num_threads(1)
+
+
+def pytest_collection_modifyitems(items):
+    gpu = torch.cuda.is_available()
+    for item in items:
+        if item.get_closest_marker("gpu") and not gpu:
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+        if item.get_closest_marker("no_gpu") and gpu:
+            item.add_marker(pytest.mark.skip(reason="tests the simulation: run it with CUDA_VISIBLE_DEVICES="))
+
+
+@pytest.fixture(autouse=True)
+def in_own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def no_hidden_failure(request, caplog):
+    """StallWatch swallows its own failures, so every test looks for them."""
+    caplog.set_level(logging.DEBUG, "lit_stallwatch")
+    yield
+    records = [record for record in caplog.get_records("call") if record.name == "lit_stallwatch"]
+    failures = [record.exc_info[1] for record in records if record.exc_info]
+    unfinished = [record.getMessage() for record in records if "could not finish" in record.getMessage()]
+    if not request.node.get_closest_marker("fails_inside"):
+        if failures:
+            raise failures[0]
+        assert not unfinished

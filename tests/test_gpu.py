@@ -1,0 +1,191 @@
+"""What only a real GPU can show. benchmarks/accuracy.py checks the savings."""
+
+import json
+import warnings
+from pathlib import Path
+
+import pytest
+import sync_cases
+import torch
+import torchmetrics
+import workloads
+from jobs import ROOT, Net, finding, fit, global_state, loader, script, sites, warned
+from lightning.pytorch.loggers import TensorBoardLogger
+from torch.profiler import profile
+
+from lit_stallwatch import StallWatch, Watcher, allow_syncs, find_syncs
+
+pytestmark = pytest.mark.gpu
+BLOCKS = json.loads((ROOT / "benchmarks" / "sync_truth.json").read_text())["blocks"]
+ASSIGNING = ["mask_assign_tensor", "mask_assign_number", "assign_number_to_element"]
+
+
+def line_of(name):
+    function = sync_cases._assign if name in ASSIGNING else sync_cases.CASES[name]
+    return function.__code__.co_firstlineno + (name in ASSIGNING)
+
+
+def on_gpu(extra, steps=30, watch=None, **options):
+    data = loader(steps, pin_memory=True)
+    return fit(Net(extra=extra), data, watch=watch or StallWatch(), accelerator="gpu", **options)
+
+
+def busy_gpu():
+    torch.cuda._sleep(2_000_000)
+
+
+@pytest.mark.parametrize("names", [[name for name in BLOCKS if name not in ASSIGNING], *([name] for name in ASSIGNING)])
+def test_every_blocking_case_is_found_at_its_line_and_no_other(names):
+    tensors = sync_cases.Tensors("cuda")
+
+    def cases(*_):
+        for name in names:
+            busy_gpu()
+            sync_cases.CASES[name](tensors)
+
+    report = on_gpu(cases, steps=10, watch=StallWatch(wait=4, warmup=1, active=3))
+
+    found = {site["line"] for site in sites(report) if site["file"] == sync_cases.__file__}
+    assert {name for name in names if line_of(name) in found} == {name for name in names if BLOCKS[name]}
+
+
+def test_find_syncs_agrees_on_every_case():
+    tensors, found = sync_cases.Tensors("cuda"), {}
+    for name, case in sync_cases.CASES.items():
+        with find_syncs() as syncs:
+            case(tensors)
+        found[name] = [site.line for site in syncs.sites]
+
+    assert found == {name: [line_of(name)] * blocks for name, blocks in BLOCKS.items()}
+
+
+def test_rare_syncs_get_their_true_rate_and_lightnings_lead_to_the_users_line():
+    mean = torchmetrics.MeanMetric().cuda()
+
+    def step(module, loss, index):
+        module.log("loss", loss, prog_bar=True)
+        module.log("rate", 0.1, logger=False)
+        mean.update(loss.detach())
+        if index % 20 == 3:
+            loss.item()
+        if index % 50 == 9:
+            loss.tolist()
+        with allow_syncs():
+            float(loss.detach())
+
+    report = on_gpu(step, steps=130, precision="16-mixed", logger=TensorBoardLogger("logs"))
+
+    def site(text, fix=""):
+        return next(site for site in sites(report) if text in site["text"] and fix in site["fix"])
+
+    assert site("loss.item()")["per_step"] == pytest.approx(1 / 20)
+    assert site("loss.tolist()")["per_step"] == pytest.approx(1 / 50)
+    assert site("prog_bar=True", "prog_bar")["per_step"] == 1
+    assert site("prog_bar=True", "log_every_n_steps")["per_step"] == pytest.approx(1 / 50)
+    assert "torch.full((), 0.1" in site('"rate"')["replacement"]
+    assert "nan_strategy" in site("mean.update")["fix"]
+    assert "intended" in site("float(loss")["fix"]
+    assert site("", "bf16-mixed")["per_step"] == 1
+
+
+def test_a_sync_in_backward_leads_to_its_forward_line():
+    class Product(Net):
+        def loss(self, batch):
+            return torch.prod(self.net(batch[0]))
+
+    report = fit(Product(), loader(30, pin_memory=True), watch=StallWatch(), accelerator="gpu")
+
+    assert [site["text"] for site in sites(report)] == ["return torch.prod(self.net(batch[0]))"]
+
+
+def test_with_no_window_it_adds_no_sync():
+    job = workloads.build("clean", small=True, callbacks=[StallWatch(active=0)], max_steps=200)
+    with profile() as outside:
+        job.run()
+
+    steps = [event.time_range for event in outside.events() if event.name.startswith("Optimizer.step")]
+    first, last = steps[3].start, max(step.end for step in steps)
+    syncs = [event for event in outside.events() if "Synchronize" in event.name]
+    assert [event.name for event in syncs if first < event.time_range.start < last] == []
+
+
+def test_weights_are_bit_identical_and_all_is_put_back(monkeypatch):
+    monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+
+    def weights(*callbacks):
+        job = workloads.build("item_exposes_data_wait", small=True, callbacks=list(callbacks), deterministic=True, max_steps=30)
+        job.run()
+        return list(job.module.parameters())
+
+    try:
+        bare, before = weights(), global_state()
+        assert all(map(torch.equal, bare, weights(StallWatch())))
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert global_state() == before
+
+
+def test_the_users_warning_filters_never_see_a_sync():
+    def step(module, loss, index):
+        with warnings.catch_warnings(record=True) as seen:
+            warnings.simplefilter("error")
+            loss.item()
+        assert not seen
+
+    assert [site["per_step"] for site in sites(on_gpu(step))] == [1]
+
+
+def test_windows_back_to_back_all_hold_kernels():
+    report = on_gpu(None, steps=14, watch=StallWatch(wait=0, warmup=1, active=2, repeat=4))
+
+    assert [window["device_busy_ms"] > 0 for window in report["windows"]] == [True] * 4
+
+
+def test_a_graph_can_be_captured_inside_a_window():
+    graph, x = torch.cuda.CUDAGraph(), torch.zeros(8, device="cuda")
+    with Watcher(wait=2) as watch:
+        for step in watch.steps(range(20)):
+            if step == 5:
+                with torch.cuda.graph(graph), watch.part("forward"):
+                    x += 1
+            if step >= 5:
+                graph.replay()
+
+    assert x[0].item() == 15
+    assert watch.report().to_dict()["windows"][0]["steps"] == 5
+
+
+def test_allocator_retries_are_found():
+    def step(module, loss, index):
+        torch.empty((300 + 30 * (index % 20)) << 20, dtype=torch.uint8, device="cuda")
+
+    torch.cuda.empty_cache()
+    limit = (torch.cuda.memory_reserved() + (1400 << 20)) / torch.cuda.mem_get_info()[1]
+    torch.cuda.set_per_process_memory_fraction(limit)
+    try:
+        report = on_gpu(step, steps=40, watch=StallWatch(active=0))
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+
+    assert "retried" in finding(report, "allocator")["message"]
+
+
+def test_a_healthy_twin_of_a_sync_has_no_site():
+    report = on_gpu(lambda module, loss, index: module.log("loss", loss, logger=False))
+
+    assert sites(report) == []
+    assert set(warned(report)) <= {"launch_bound"}
+
+
+def test_nccl_ddp_and_fsdp_and_a_clean_exit_right_after_a_window():
+    done = script("""
+from jobs import *
+for strategy in ("ddp", "fsdp"):
+    model = Net(extra=lambda module, loss, step: loss.item())
+    fit(model, loader(22), watch=StallWatch(dirpath=strategy), accelerator="gpu", strategy=strategy)
+""")
+
+    assert done.returncode == 0, done.stderr
+    assert "stopped measuring" not in done.stderr
+    for strategy in ("ddp", "fsdp"):
+        assert any("loss.item()" in (site["text"] or "") for site in sites(json.loads(Path(strategy, "report.json").read_text())))
