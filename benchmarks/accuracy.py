@@ -22,7 +22,15 @@ from lit_stallwatch import StallWatch, Watcher
 
 
 def fit(name, fixed, callback):
-    job = build(name, fixed, workloads=ALL_WORKLOADS, callbacks=[callback], max_steps=-1, max_epochs=1, limit_train_batches=STEPS)
+    job = build(
+        name,
+        fixed,
+        workloads=ALL_WORKLOADS,
+        callbacks=[callback],
+        max_steps=-1,
+        max_epochs=1,
+        limit_train_batches=STEPS,
+    )
     job.run()
 
 
@@ -103,9 +111,15 @@ def main():
         rows.append("| " + " | ".join(row + [""] * (6 - len(row))) + " |")
         print(rows[-1], f"({time.monotonic() - began:.0f} s)", flush=True)
     print(f"\n{torch.cuda.get_device_name()}, torch {torch.__version__}\n")
-    print("| Job | Warning | Right kind and lines | Predicted | Measured | Step, ms |\n" + "|---" * 6 + "|", *rows, sep="\n")
+    print(
+        "| Job | Warning | Right kind and lines | Predicted | Measured | Step, ms |\n" + "|---" * 6 + "|",
+        *rows,
+        sep="\n",
+    )
     if errors:
-        print(f"\nError over {len(errors)} jobs: median {statistics.median(errors):.1f} points, worst {max(errors):.1f}")
+        print(
+            f"\nError over {len(errors)} jobs: median {statistics.median(errors):.1f} points, worst {max(errors):.1f}"
+        )
 
 
 if __name__ == "__main__":

@@ -54,7 +54,9 @@ def sweep(device, places):
 
 def check(real, simulated):
     def operators(on_gpu, here):
-        return {key.partition("(")[0] for key, (syncs, _) in simulated.items() if (real[key][0], syncs) == (on_gpu, here)}
+        return {
+            key.partition("(")[0] for key, (syncs, _) in simulated.items() if (real[key][0], syncs) == (on_gpu, here)
+        }
 
     caught, missed, false = operators(True, True), operators(True, False), operators(False, True)
     blocking, total = caught | missed, len({key.partition("(")[0] for key in simulated})

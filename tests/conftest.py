@@ -22,6 +22,12 @@ def in_own_folder(tmp_path, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
+def distributions_check_their_arguments():
+    """They do by default, until something is compiled."""
+    torch.distributions.Distribution.set_default_validate_args(True)
+
+
+@pytest.fixture(autouse=True)
 def no_hidden_failure(request, caplog):
     """StallWatch swallows its own failures, so every test looks for them."""
     caplog.set_level(logging.DEBUG, "lit_stallwatch")

@@ -70,7 +70,7 @@ for step in range(45):
 
     assert done.returncode == status
     report = analyze("stallwatch").to_dict()
-    assert report["loops"]["train"]["steps"] >= 20
+    assert report["loops"]["train"]["steps"] >= 40
     assert report["findings"][0]["kind"] == "data_wait"
 
 

@@ -113,7 +113,9 @@ def test_weights_are_bit_identical_and_all_is_put_back(monkeypatch):
     monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
 
     def weights(*callbacks):
-        job = workloads.build("item_exposes_data_wait", small=True, callbacks=list(callbacks), deterministic=True, max_steps=30)
+        job = workloads.build(
+            "item_exposes_data_wait", small=True, callbacks=list(callbacks), deterministic=True, max_steps=30
+        )
         job.run()
         return list(job.module.parameters())
 
@@ -188,4 +190,7 @@ for strategy in ("ddp", "fsdp"):
     assert done.returncode == 0, done.stderr
     assert "stopped measuring" not in done.stderr
     for strategy in ("ddp", "fsdp"):
-        assert any("loss.item()" in (site["text"] or "") for site in sites(json.loads(Path(strategy, "report.json").read_text())))
+        assert any(
+            "loss.item()" in (site["text"] or "")
+            for site in sites(json.loads(Path(strategy, "report.json").read_text()))
+        )

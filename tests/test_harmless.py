@@ -161,7 +161,7 @@ def test_it_adds_no_graph_and_no_recompile(whole_module):
             made.append(len(graph.graph.nodes))
             return graph.forward
 
-        model = Net(extra=logs)
+        model = Net(extra=None if whole_module else logs)
         if whole_module:
             model = torch.compile(model, backend=backend)
         else:

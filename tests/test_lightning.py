@@ -85,7 +85,10 @@ def test_scalars_follow_the_logging_interval(every, steps):
     tags = {f"stallwatch/train/{name}_ms" for name in ("step", "compute", "hidden_data_wait", "checkpoint")}
     assert tags <= set(logged.Tags()["scalars"])
     assert "custom_scalars__config__" in logged.Tags()["tensors"]
-    assert b"waits for the data loader" in logged.Tensors("stallwatch/findings/text_summary")[-1].tensor_proto.string_val[0]
+    assert (
+        b"waits for the data loader"
+        in logged.Tensors("stallwatch/findings/text_summary")[-1].tensor_proto.string_val[0]
+    )
     assert (Path(logger.log_dir) / "stallwatch" / "report.html").exists()
 
 

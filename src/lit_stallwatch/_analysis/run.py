@@ -62,9 +62,7 @@ def analyse_record(record: Record, folder: RunFolder, known: list[Window]) -> Ra
     if not loops:
         caveats.append("No step was measured.")
     results = Results(
-        run=Run(
-            header.torch, main.device or None, header.world_size, main.batch_size, main.precision
-        ),
+        run=Run(header.torch, main.device or None, header.world_size, main.batch_size, main.precision),
         loops=loops,
         windows=windows,
         findings=ranked(findings),

@@ -83,7 +83,7 @@ def compile_callbacks() -> tuple[list[Any], list[Any]] | None:
 
 
 def enters_compiled_code(code: CodeType) -> bool:
-    return code.co_name in ("compile_wrapper", "_fn") and code.co_filename.endswith("eval_frame.py")
+    return code.co_filename.endswith("eval_frame.py") and "error_on_nested_fx_trace" in code.co_names
 
 
 def hide_from_compiler(seen: set[str]) -> None:

@@ -42,7 +42,7 @@ def batches_that_stepped(trainer: Any) -> Callable[[], int]:
 
 def loaders_of(trainer: Any, name: str) -> list[Any]:
     loop = trainer.fit_loop if name == "train" else trainer._active_loop
-    return list(loop._combined_loader.flattened) if loop._combined_loader else []
+    return list(loop._combined_loader.flattened) if loop._combined_loader is not None else []
 
 
 class _Span:
@@ -148,6 +148,8 @@ class Regions:
             return self._session.region(_PARTS[kind, hook])
         if hook == "batch_to_device":
             return _Span(self._ensure_step, self._session.region(Part.TRANSFER))
+        if hook == "on_save_checkpoint":
+            return _NOTHING  # it is part of the checkpoint
         region = self._hook_region(kind, owner, hook)
         if _ENDS_STEPS.fullmatch(hook):
             return _Span(lambda: self._end_steps(hook == "on_train_epoch_end"), region)

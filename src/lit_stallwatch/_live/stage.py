@@ -41,7 +41,7 @@ class Stage:
         self.loop: LoopState | None = None  # of the step under way
         self._traced, self._deliver = traced, deliver
         self._retries = self._events.retries() if self._events else 0
-        self._drain_rows = 8  # early on too, in case the job is killed
+        self._drain_rows = 4  # early on too, in case the job is killed
         self._drain_at = self._poll_at = 0.0
         self._pauses = Pauses(self.timer.add_pause)
 
@@ -117,6 +117,8 @@ class Stage:
         wake_at = self.tracer.before_step(loop, traced=self._traced)
         if span := self.tracer.span:
             self.census.cover(loop, span.end)
+            if loop.steps == span.warm_from:
+                self.drain()  # nothing is written during a window
         self.census.begin_step(loop, in_window=bool(span))
         self.tracer.begin_step(loop)
         slowed = bool(span) or loop.steps < loop.settled_from

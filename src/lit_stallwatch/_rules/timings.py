@@ -107,6 +107,9 @@ class Timings:
                 # The part's kernels ran during the pause, so only what it took beyond its usual time was lost.
                 usual = float(np.median(column[ms == 0]) if (ms == 0).sum() >= 3 else np.median(column - ms))
             lost = np.clip(column - max(usual, 0), 0, ms)
+            if name == COMPILE and (ms == 0).sum() >= 3:
+                # Checking guards and the first run of new code fall outside the time that the compiler reports.
+                lost = np.where(ms > 0, np.maximum(column - np.median(column[ms == 0]), 0), 0)
             device[:, cost.part] -= lost
             self.host[:, cost.part] = np.maximum(self.host[:, cost.part] - ms, 0)
             total += ms
@@ -125,7 +128,7 @@ class Timings:
         if timed.sum() < 4:
             return min(self.steps - 1, 1)
         limit = _START_UP_RATIO * np.quantile(work[timed][: 10 * _MAX_START_UP_STEPS], 0.75)
-        slow = ((work > limit) | ~timed)[: min(_MAX_START_UP_STEPS, self.steps // 4)]
+        slow = ((work > limit) | (~timed & (np.arange(len(work)) == 0)))[: min(_MAX_START_UP_STEPS, self.steps // 4)]
         count = 1 + int(np.argmin(np.r_[slow, False]))
         # The compiler's second look at a model, once it has seen a second size, is start-up too.
         recompiles = np.flatnonzero(self.pauses[COMPILE].ms[1:] > 0) + 1

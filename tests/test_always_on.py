@@ -1,0 +1,132 @@
+"""Stalls that the always-on record finds by itself, each beside a healthy twin."""
+
+import gc
+from pathlib import Path
+
+import pytest
+import torch
+from jobs import Net, finding, fit, loader, sleep, warned
+from lightning.pytorch import Callback
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.loggers import CSVLogger
+
+from lit_stallwatch import StallWatch
+
+twins = pytest.mark.parametrize("stalled", [True, False], ids=["stalled", "healthy"])
+
+
+@twins
+def test_a_slow_callback_is_named(stalled):
+    class Histograms(Callback):
+        def on_train_batch_end(self, *_):
+            sleep(10 * stalled)
+
+    report = fit(Net(10), loader(25), callbacks=[Histograms()])
+
+    assert warned(report) == ["callback"] * stalled
+    assert not stalled or "Histograms" in finding(report, "callback")["message"]
+
+
+@twins
+def test_a_slow_logger_is_logging_and_not_data_wait(stalled):
+    class Remote(CSVLogger):
+        def log_metrics(self, *_, **__):
+            sleep(20 * stalled)
+
+    model = Net(10, extra=lambda module, loss, _: module.log("loss", loss))
+    report = fit(model, loader(25), logger=Remote("logs"), log_every_n_steps=2)
+
+    assert warned(report) == ["logging"] * stalled
+    assert not stalled or finding(report, "logging")["subject"] == "Remote"
+
+
+@twins
+def test_frequent_checkpoints(stalled):
+    class Large(Net):
+        def on_save_checkpoint(self, checkpoint):
+            sleep(60)
+
+    saver = ModelCheckpoint("saved", every_n_train_steps=10 if stalled else 1000)
+    report = fit(Large(10), loader(45), callbacks=[saver], enable_checkpointing=True)
+
+    assert warned(report) == ["checkpoint"] * stalled
+    if stalled:
+        assert "AsyncCheckpointIO" in finding(report, "checkpoint")["fix"]
+        assert report["loops"]["train"]["slowest_steps"][0]["cause"] == "checkpoint"
+
+
+@twins
+def test_a_collection_inside_a_fetch_is_blamed_on_the_collector_alone(stalled):
+    def fetch(index):
+        if stalled and index % 8 == 7:
+            gc.collect()
+
+    report = fit(Net(10), loader(40, fetch_ms=fetch))
+
+    assert warned(report) == ["gc"] * stalled
+    assert not stalled or report["loops"]["train"]["slowest_steps"][0]["cause"] == "garbage collection"
+
+
+def test_one_collection_is_no_warning():
+    assert warned(fit(Net(5, extra=lambda module, loss, step: step == 20 and gc.collect()))) == []
+
+
+@twins
+def test_recompiles_are_counted_and_timed(stalled):
+    torch.compiler.reset()
+    compiled = torch.compile(lambda x: x.sin() * 2, backend="aot_eager", dynamic=False)
+
+    report = fit(Net(3, extra=lambda module, loss, step: compiled(torch.ones(2 + stalled * min(step, 5)))), loader(20))
+
+    assert warned(report) == ["recompile"] * stalled
+    assert not stalled or "5 recompiles" in finding(report, "recompile")["message"]
+
+
+def slow_start(_):
+    sleep(150)
+
+
+@twins
+def test_workers_that_start_again_at_each_epoch(stalled):
+    data = loader(6, num_workers=1, worker_init_fn=slow_start, persistent_workers=not stalled)
+
+    report = fit(Net(25), data, max_epochs=4)
+
+    assert ("epoch_start" in warned(report)) == stalled
+    assert report["loops"]["train"]["breakdown_ms"]["data_wait"] < 150 / 6
+    assert not stalled or "persistent_workers=True" in finding(report, "epoch_start")["fix"]
+
+
+def test_a_loader_that_stalls_in_bursts():
+    report = fit(Net(5), loader(60, fetch_ms=lambda index: 80 * (index % 15 == 14)))
+
+    assert warned(report) == ["data_wait"]
+    assert "bursts" in finding(report, "data_wait")["message"]
+    assert {step["step"] for step in report["loops"]["train"]["slowest_steps"]} >= {14, 29, 44, 59}
+
+
+@twins
+def test_a_lasting_slowdown_is_dated_and_opens_a_window(stalled):
+    model = Net(4, extra=lambda module, loss, step: sleep(14 * (stalled and step >= 90)))
+
+    report = fit(model, loader(280), watch=StallWatch())
+
+    assert warned(report) == ["slowdown"] * stalled
+    assert len(report["windows"]) == 1 + stalled
+    if stalled:
+        assert finding(report, "slowdown")["subject"] == "forward"
+        assert int(finding(report, "slowdown")["title"].split()[-1]) == pytest.approx(90, abs=3)
+
+
+def test_a_running_job_can_be_asked_for_a_window():
+    model = Net(20, extra=lambda module, loss, step: step == 12 and Path("stallwatch/request-window").touch())
+
+    report = fit(model, loader(85), watch=StallWatch(wait=1, warmup=1, active=2))
+
+    assert [window["steps"] for window in report["windows"]] == [2, 2]
+
+
+def test_a_tiny_job_with_lightnings_defaults_raises_no_warning():
+    options = {"enable_progress_bar": True, "enable_checkpointing": True, "logger": True, "max_epochs": 3}
+
+    assert set(warned(fit(data=loader(100), validation=loader(10), watch=StallWatch(), **options))) <= {"callback"}

@@ -1,0 +1,108 @@
+"""Real processes over gloo."""
+
+import json
+from pathlib import Path
+
+import pytest
+from jobs import finding, script, warned
+
+from lit_stallwatch import analyze
+
+TORCHRUN = (
+    "-m",
+    "torch.distributed.run",
+    "--nproc-per-node=2",
+    "--rdzv-backend=c10d",
+    "--rdzv-endpoint=127.0.0.1:0",
+    "--local-addr=127.0.0.1",
+)
+LIGHTNING = """
+from jobs import *
+
+class Ranked(Net):
+    def train_dataloader(self):
+        return loader(60, fetch_ms={fetch}[self.global_rank])
+    def on_train_start(self):
+        self.forward_ms = {forward}[self.global_rank]
+
+if __name__ == "__main__":
+    watch = StallWatch({options})
+    runner = trainer(watch, devices=2, strategy={strategy!r})
+    runner.fit(Ranked())
+    if runner.is_global_zero:
+        print("ranks:", len(watch.report().to_dict()["loops"]["train"]["ranks"]))
+"""
+PLAIN = """
+import os
+from jobs import *
+from lit_stallwatch import Watcher
+
+torch.distributed.init_process_group("gloo")
+rank = torch.distributed.get_rank()
+model = torch.nn.parallel.DistributedDataParallel(Net().net)
+with Watcher(active=0, device="cpu") as watch:
+    for batch in watch.steps(loader(25)):
+        model(batch[0]).sum().backward()
+        sleep(10 + 30 * rank)
+    {ending}
+"""
+
+
+def run(code, *launcher):
+    done = script(code, *launcher, env={"OMP_NUM_THREADS": "1"})
+    assert done.returncode == 0, done.stderr
+    assert "stopped measuring" not in done.stderr
+    return done, json.loads(Path("stallwatch/report.json").read_text())
+
+
+def test_a_rank_with_a_slow_loader_is_the_straggler_and_the_other_is_not_blamed():
+    done, report = run(LIGHTNING.format(fetch=(0, 30), forward=(15, 15), options="", strategy="ddp"))
+
+    assert warned(report) == ["straggler"]
+    straggler = finding(report, "straggler")
+    assert (straggler["rank"], straggler["subject"]) == (1, "data_wait")
+    assert straggler["saving"] == pytest.approx(30 / report["loops"]["train"]["step_ms"], abs=0.1)
+    assert [window["rank"] for window in report["windows"]] == [0]
+    assert done.stderr.count("StallWatch: ") == 1
+    assert analyze("stallwatch").to_dict() == report
+
+
+def test_spawned_ranks_with_longer_inputs_on_one():
+    done, report = run(
+        LIGHTNING.format(fetch=(0, 0), forward=(40, 10), options='trace_ranks="all"', strategy="ddp_spawn")
+    )
+
+    assert "ranks: 2" in done.stdout
+    assert [(each["rank"], each["subject"]) for each in report["findings"] if each["severity"] == "warning"] == [
+        (0, "forward")
+    ]
+    assert [window["rank"] for window in report["windows"]] == [0, 1]
+    from_traces = analyze("stallwatch/raw").to_dict()
+    assert finding(from_traces, "straggler")["rank"] == 0
+    assert from_traces["loops"]["trace"]["ranks"][1]["exposed_communication_ms"] > 20
+
+
+def test_a_finding_that_all_ranks_share_is_one_warning():
+    done, report = run(
+        LIGHTNING.format(fetch=(30, 30), forward=(20, 20), options="active=0", strategy="ddp"), *TORCHRUN
+    )
+
+    assert [(each["kind"], each["rank"]) for each in report["findings"] if each["severity"] == "warning"] == [
+        ("data_wait", None)
+    ]
+    assert done.stderr.count("StallWatch: ") == 1
+
+
+def test_a_plain_loop_under_torchrun_with_uneven_ranks():
+    _, report = run(PLAIN.format(ending="list(watch.steps(range(3 * rank), loop='test'))"), *TORCHRUN)
+
+    assert finding(report, "straggler")["rank"] == 1
+    assert report["loops"]["test"]["steps"] == 3
+
+
+def test_a_dead_rank_is_not_waited_for_without_end():
+    ending = "import lit_stallwatch._live.session as s; s._PEER_WAIT_S = 1; rank and os._exit(0)"
+    _, report = run(PLAIN.format(ending=ending), *TORCHRUN)
+
+    assert report["loops"]["train"]["steps"] == 25
+    assert any("1 of the 2 ranks" in caveat for caveat in report["caveats"])

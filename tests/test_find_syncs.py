@@ -1,0 +1,157 @@
+import json
+
+import pytest
+import sync_cases
+import torch
+from jobs import ROOT, python
+from torch import nn
+
+from lit_stallwatch import allow_syncs, find_syncs
+
+BLOCKS = json.loads((ROOT / "benchmarks" / "sync_truth.json").read_text())["blocks"]
+# These call CUDA itself, or depend on whether memory is pinned.
+UNDECIDABLE = {
+    "device_synchronize",
+    "stream_synchronize",
+    "event_synchronize",
+    "empty_cache",
+    "to_device_big_pageable_non_blocking",
+    "copy_to_pageable_non_blocking",
+}
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def found_in(name):
+    tensors = sync_cases.Tensors("cpu")
+    with find_syncs([value for key, value in vars(tensors).items() if not key.startswith(("host", "pinned"))]) as found:
+        sync_cases.CASES[name](tensors)
+    return found.sites
+
+
+@pytest.mark.no_gpu
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_the_simulation_agrees_with_a_real_gpu(mode):
+    with mode():
+        found = {name: [site.file for site in found_in(name)] for name in BLOCKS.keys() - UNDECIDABLE}
+
+    assert found == {name: [sync_cases.__file__] * BLOCKS[name] for name in found}
+
+
+@pytest.mark.no_gpu
+@pytest.mark.parametrize(
+    ("name", "advice"),
+    {
+        "item": "t.scalar.detach()",
+        "float": "t.scalar.detach()",
+        "if_tensor": "torch.where",
+        "f_string": "Print less often",
+        "str": "Print less often",
+        "tolist": "convert them together",
+        "cpu": "non_blocking",
+        "python_max": "torch.maximum(t.v[0], t.v[1])",
+        "slice_by_tensor": "mask instead of slicing",
+        "allclose": "isclose",
+        "nonzero": "nonzero_static",
+        "mask_index": "multiply by the mask",
+        "unique": "table of fixed size",
+        "bincount": "scatter_add_",
+        "histc_auto_range": "min and max",
+        "repeat_interleave": "output_size",
+        "one_hot_auto_classes": "num_classes=",
+        "linalg_inv": "inv_ex(t.spd)[0]",
+        "normal_distribution": "validate_args=False",
+        "to_device_pageable": "t.host.to(t.on, non_blocking=True)",
+        "tensor_from_number": "torch.full((), 1.0, device=t.on)",
+        "index_by_list": "index a GPU tensor",
+        "assign_number_to_element": "target[key].fill_(value)",
+    }.items(),
+)
+def test_the_fix_suits_the_operation(name, advice):
+    (site,) = found_in(name)
+
+    assert advice in f"{site.fix} {site.replacement}"
+
+
+def test_a_whole_training_step_is_silent_until_it_reads_the_loss():
+    model, batch = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)).to(DEVICE), torch.ones(3, 4, device=DEVICE)
+    optimizer = torch.optim.AdamW(model.parameters())
+
+    with find_syncs(on_device=[model, batch]) as found:
+        for _ in range(2):
+            loss = model(batch).square().mean()
+            loss.backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+            optimizer.zero_grad()
+        assert not found.sites, found
+        with allow_syncs():
+            loss.item()
+        loss.tolist()
+
+    assert [(site.file, site.text) for site in found.sites] == [(__file__, "loss.tolist()")]
+
+
+def test_compiled_code_is_still_compiled_afterwards():
+    calls = []
+    compiled = torch.compile(
+        lambda x: x + 1, backend=lambda graph, _: lambda x: calls.append(1) or graph(x), fullgraph=True
+    )
+    x = torch.ones(2, device=DEVICE)
+
+    with find_syncs([x]):
+        compiled(x)
+    compiled(x)
+
+    assert calls == [1]
+
+
+def test_allow_syncs_breaks_no_graph():
+    def step(x):
+        with allow_syncs():
+            return x + 1
+
+    assert torch.compile(step, backend="eager", fullgraph=True)(torch.ones(1)) == 2
+
+
+def test_the_marker_and_the_fixture(pytester):
+    pytester.makeini("[pytest]\nstallwatch_allow =\n    test_guard.py::listed")
+    pytester.makepyfile(
+        test_guard=f"""
+        import pytest, torch
+        model = torch.nn.Linear(2, 2).to({DEVICE!r})
+        x = torch.ones(2, device={DEVICE!r})
+
+        def listed():
+            return model(x).tolist()
+
+        @pytest.mark.no_syncs
+        def test_marked():
+            total = model(x).sum().item()
+
+        @pytest.mark.no_syncs
+        def test_clean():
+            model(x).sum().backward()
+            listed()
+
+        def test_fixture(no_syncs):
+            with no_syncs(on_device=[x]):
+                x[x > 0]
+        """
+    )
+
+    result = pytester.runpytest_inprocess("-p", "no:xdist")
+
+    result.assert_outcomes(passed=1, failed=2)
+    result.stdout.fnmatch_lines(
+        ["test_guard.py:10: aten::item", "*Fix: Keep the tensor*", "*total = model(x).sum().detach()"]
+    )
+
+
+def test_the_plugin_imports_nothing_heavy(pytester):
+    pytester.makepyfile(
+        "import sys\ndef test_it(no_syncs): assert not {'torch', 'numpy', 'msgspec'} & set(sys.modules)"
+    )
+
+    done = python("-m", "pytest", "-q", "-p", "no:hypothesispytest", cwd=pytester.path)
+
+    assert done.returncode == 0, done.stdout

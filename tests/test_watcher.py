@@ -1,0 +1,166 @@
+"""Plain loops, and Fabric."""
+
+import html
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from jobs import Net, events, finding, global_state, loader, sites, sleep, warned
+from lightning.fabric import Fabric
+from tqdm import tqdm
+
+from lit_stallwatch import Watcher
+
+
+def train_step(model, optimizer, batch):
+    loss = model.loss(batch)
+    optimizer.zero_grad()
+    loss.backward()
+    optimizer.step()
+    return loss
+
+
+@pytest.fixture
+def job():
+    model = Net(forward_ms=5)
+    return model, model.configure_optimizers()
+
+
+def test_two_lines_give_breakdown_window_lines_and_files(job):
+    before, (model, optimizer) = global_state(), job
+    model.net[0].weight.register_hook(lambda _: sleep(8))
+    optimizer.register_step_pre_hook(lambda *_: sleep(3))
+
+    with Watcher(dirpath="runs/a") as watch:
+        for _ in range(2):
+            for batch in tqdm(watch.steps(loader(25, fetch_ms=12))):
+                train_step(model, optimizer, batch).item()
+            with torch.no_grad():
+                for batch in watch.steps(loader(5), loop="validate"):
+                    model.loss(batch)
+
+    report = watch.report().to_dict()
+    parts = report["loops"]["train"]["breakdown_ms"]
+    assert all(parts[part] >= ms for part, ms in {"data_wait": 12, "forward": 5, "backward": 8, "optimizer": 3}.items())
+    assert parts["logging"] is None
+    assert [loop["steps"] for loop in report["loops"].values()] == [50, 10]
+    assert [window["loop"] for window in report["windows"]] == ["train", "validate"]
+    assert warned(report) == ["data_wait"]
+    assert [site["text"] for site in sites(report)] == ["train_step(model, optimizer, batch).item()"]
+    assert events("runs/a").Scalars("stallwatch/train/compute_ms")[0].value >= 16
+    assert json.loads(Path("runs/a/report.json").read_text()) == report
+    assert global_state() == before
+
+
+def test_the_loader_keeps_its_length_and_attributes_and_can_be_used_again():
+    with Watcher(active=0) as watch:
+        steps = watch.steps(data := loader(3))
+        assert (len(steps), steps.dataset, len(list(steps)), len(list(steps))) == (3, data.dataset, 3, 3)
+        assert not hasattr(watch.steps(iter(range(3))), "__len__")
+        assert list(watch.steps(number for number in range(4))) == [0, 1, 2, 3]
+
+    assert watch.report().to_dict()["loops"]["train"]["steps"] == 10
+
+
+@pytest.mark.parametrize("last", [1, 18])
+def test_break_and_exceptions(job, last):
+    before = global_state()
+    with pytest.raises(ZeroDivisionError), Watcher() as watch:
+        for index, batch in enumerate(watch.steps(loader())):
+            train_step(*job, batch)
+            if index == last:
+                break
+        assert not torch.autograd._profiler_enabled()
+        for _ in watch.steps(loader(), loop="test"):
+            raise ZeroDivisionError
+
+    assert watch.report().to_dict()["loops"]["train"]["steps"] == last + 1
+    assert global_state() == before
+
+
+def test_validation_inside_a_training_step_is_not_training_time(job):
+    with Watcher(active=0) as watch:
+        for index, batch in enumerate(watch.steps(loader(12))):
+            train_step(*job, batch)
+            for _ in watch.steps(range(2 * (index % 4 == 3)), loop="validate"):
+                sleep(100)
+
+    loops = watch.report().to_dict()["loops"]
+    assert (loops["train"]["steps"], loops["validate"]["steps"]) == (12, 6)
+    assert loops["train"]["step_ms"] < 50
+
+
+def test_parts_can_be_marked_by_name(job):
+    with Watcher(active=0) as watch:
+        for batch in watch.steps(loader(15)):
+            train_step(*job, batch)
+            with watch.part("logging"):
+                sleep(4)
+            with watch.part("moving average"):
+                sleep(12)
+
+    report = watch.report().to_dict()
+    assert warned(report) == ["callback", "logging"]
+    assert finding(report, "callback")["subject"] == "moving average"
+
+
+def test_a_compiled_step_with_its_optimizer_gets_no_new_graph():
+    def graphs(steps):
+        torch.compiler.reset()
+        made, model = [], Net()
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        step = torch.compile(train_step, backend=lambda graph, _: made.append(1) or graph.forward)
+        for batch in steps(loader(12)):
+            step(model, optimizer, batch)
+        return len(made)
+
+    with Watcher(wait=3) as watch:
+        watched = graphs(watch.steps)
+
+    assert watched == graphs(iter) > 0
+
+
+def test_fabric(job):
+    fabric = Fabric(accelerator="cpu")
+    model, optimizer = fabric.setup(job[0].net, job[1])
+
+    with Watcher() as watch:
+        for batch in watch.steps(fabric.setup_dataloaders(loader(25, fetch_ms=10))):
+            fabric.backward(model(batch[0]).sum())
+            optimizer.step()
+
+    report = watch.report().to_dict()
+    assert "worker" in finding(report, "data_wait")["fix"]
+    assert report["loops"]["train"]["breakdown_ms"]["backward"] > 0
+    assert sites(report) == []
+
+
+def test_in_a_notebook_a_site_is_its_cell_and_the_report_is_html():
+    shell = pytest.importorskip("IPython").InteractiveShell.instance()
+    cell = """import torch, lit_stallwatch
+layer = torch.nn.Linear(2, 2)
+with lit_stallwatch.Watcher(active=0, device="cpu") as watch:
+    for batch in watch.steps(torch.ones(5, 2)):
+        layer(batch).tolist()
+"""
+    try:
+        shell.run_cell(cell, store_history=True).raise_error()
+        report = shell.user_ns["watch"].report()
+        page = shell.display_formatter.formatters["text/html"]
+        page.enabled = True
+        assert "layer(batch).tolist()" in html.unescape(page(report))
+    finally:
+        type(shell).clear_instance()
+
+    (site,) = sites(report.to_dict())
+    assert (site["file"].startswith("Cell In["), site["line"]) == (True, 5)
+
+
+def test_bad_arguments():
+    with pytest.raises(ValueError, match=r"^device must"):
+        Watcher(device="gpu")
+    with pytest.raises(ValueError, match=r"^loop must"):
+        Watcher().steps([], loop="")
+    with pytest.raises(ValueError, match=r"^loader must"):
+        Watcher().steps(5)
