@@ -94,8 +94,7 @@ def main():
     parser.add_argument("--keep", type=Path, help="where to leave the runs' folders")
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
-    for logger in ("lit_stallwatch", "lightning.pytorch", "lightning.pytorch.utilities.rank_zero"):
-        logging.getLogger(logger).setLevel(logging.ERROR)
+    logging.disable(logging.WARNING)
     root, errors, rows = arguments.keep or Path(tempfile.mkdtemp()), [], []
     for name in arguments.names:
         began = time.monotonic()

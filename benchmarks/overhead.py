@@ -71,12 +71,14 @@ def compare_tools(rounds, steps, outside_rounds):
         for tool in list(times)[:: 1 if turn % 2 else -1]:
             times[tool].append(step_us(tool, steps))
     for tool in ["PyTorchProfiler", *["TraceML"] * bool(importlib.util.find_spec("traceml_ai"))] * bool(outside_rounds):
-        times[tool] = [in_new_process(tool, steps) for _ in range(outside_rounds)]
+        times[tool] = [in_new_process(tool, 6 * steps) for _ in range(outside_rounds)]
     bare = statistics.median(times["bare"])
     print("| Tool | Step, µs | Added, µs | Added | Range of the rounds, µs |\n" + "|---" * 5 + "|")
     for tool, found in times.items():
         us = statistics.median(found)
-        print(f"| {tool} | {us:.0f} | {us - bare:.0f} | {us / bare - 1:.1%} | {min(found):.0f} to {max(found):.0f} |")
+        # A machine's speed drifts, so a round is set against the bare round beside it.
+        added = statistics.median(np.subtract(found, times["bare"])) if len(found) == rounds else us - bare
+        print(f"| {tool} | {us:.0f} | {added:.0f} | {added / bare:.1%} | {min(found):.0f} to {max(found):.0f} |")
 
 
 class Starts(pl.Callback):
@@ -102,15 +104,14 @@ def time_windows(rounds):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--rounds", type=int, default=30)
     parser.add_argument("--outside-rounds", type=int, default=1, help="for the tools that need a new process")
-    parser.add_argument("--steps", type=int, default=1500)
+    parser.add_argument("--steps", type=int, default=500)
     parser.add_argument("--window", action="store_true")
     parser.add_argument("--one", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
-    for logger in ("lit_stallwatch", "lightning.pytorch", "lightning.pytorch.utilities.rank_zero"):
-        logging.getLogger(logger).setLevel(logging.ERROR)
+    logging.disable(logging.WARNING)
     torch.set_num_threads(1)
     if arguments.one:
         print(f"step_us={step_us(arguments.one, arguments.steps)}")

@@ -123,7 +123,7 @@ def test_an_unwritable_folder_is_replaced_by_a_temporary_one(caplog):
     assert "can't be written to" in caplog.text
 
 
-BUGS = [(Timer, "drain"), (Timer, "enter"), (Window, "record"), (Window, "mark"), (Board, "add"), (Journal, "add")]
+BUGS = [(Timer, "drain"), (Timer, "switch"), (Window, "record"), (Window, "mark"), (Board, "add"), (Journal, "add")]
 
 
 @pytest.mark.fails_inside

@@ -70,14 +70,12 @@ class Timer:
         self._stamped = -1.0
         self.switch(slot)
 
-    def enter(self, slot: int) -> None:
-        self._stack.append(self._slot)
-        self.switch(slot)
-
-    def leave(self) -> None:
-        self.switch(self._stack.pop() if self._stack else _OTHER)
-
-    def switch(self, slot: int) -> None:
+    def switch(self, slot: int | None = None, nested: bool = False) -> None:
+        """Moves to `slot`. If it is `nested`, a later call with no slot moves back."""
+        if nested:
+            self._stack.append(self._slot)
+        if slot is None:
+            slot = self._stack.pop() if self._stack else _OTHER
         now, event = self._clock(), None
         if self._events and (now - self._stamped > _EVENT_AFTER_S or self._always_ended[self._slot] or not slot):
             event, self._stamped = self._events.record(), now

@@ -20,6 +20,9 @@ from lit_stallwatch._report.report import Report
 from lit_stallwatch._store.results import read_report
 
 
+_LIVE = ("_session", "_regions", "_trainer", "on_")
+
+
 def _callback_bases() -> tuple[type, ...]:
     """Older Trainers accept a callback only from their own namespace."""
     bases = []
@@ -75,7 +78,7 @@ class StallWatch(*_callback_bases()):  # type: ignore[misc]
         return self._session.report()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in ("_session", "_regions", "_trainer")}
+        return {name: value for name, value in vars(self).items() if not name.startswith(_LIVE)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)

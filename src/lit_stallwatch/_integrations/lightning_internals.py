@@ -30,8 +30,16 @@ _PARTS: dict[tuple[str | None, str], Part] = {
     (None, "save_checkpoint"): Part.CHECKPOINT,
 }
 _ENDS_STEPS = re.compile(r"on_\w+_epoch_end|on_(train|validation|test|predict)_end|on_validation_(start|model_\w+)")
-_NOTHING = nullcontext()
 _OTHER, _DATA_WAIT = int(Part.OTHER), int(Part.DATA_WAIT)
+
+
+class _Nothing:
+    """Entered twenty times a step, so its methods are a builtin that takes anything and gives a false value."""
+
+    __enter__ = __exit__ = "".format
+
+
+_NOTHING: Any = _Nothing()
 
 
 def batches_that_stepped(trainer: Any) -> Callable[[], int]:
@@ -71,6 +79,13 @@ class _ByName(dict[str, AbstractContextManager[Any]]):
         return defaultdict, (nullcontext,)
 
 
+class _Detached:
+    """What a pickled profiler gets in place of `Regions`: its own methods."""
+
+    def __init__(self, start: Any, stop: Any) -> None:
+        self._on_start, self._on_stop = start, stop
+
+
 class Regions:
     def __init__(self, trainer: Any, session: Session, ours: Any) -> None:
         self.in_batch = False  # a step has begun, and its batch has not ended
@@ -85,15 +100,23 @@ class Regions:
 
         profiler, patches = trainer.profiler, session.patches
         self._start, self._stop = profiler.start, profiler.stop
-        patches.shadow(profiler, "start", self._on_start)
-        patches.shadow(profiler, "stop", self._on_stop)
+        patches.set(profiler, "start", self._on_start)
+        patches.set(profiler, "stop", self._on_stop)
         if type(profiler).__name__ == "PassThroughProfiler":
             # Its own `profile` is a generator that does nothing. Skipping that pays for much of our cost.
             patches.set(profiler, "profile", self._regions.__getitem__)
+        # Lightning skips a hook that can't be called, which saves a few microseconds for each.
+        in_backward = ("on_before_backward", "on_after_backward") * trainer.lightning_module.automatic_optimization
+        for hook in ("on_before_zero_grad", "on_before_optimizer_step", *in_backward):
+            if getattr(type(ours), hook).__module__.startswith(("lit_stallwatch.", "lightning.", "pytorch_lightning.")):
+                patches.set(ours, hook, None)
         for logger in trainer.loggers:
             region = session.region(Part.LOGGING, type(logger).__name__)
             for method in ("log_metrics", "save"):
                 patches.shadow(logger, method, self._timed(getattr(logger, method), region))
+
+    def __reduce__(self) -> Any:
+        return _Detached, (self._start, self._stop)
 
     def begin_epoch(self, loop: LoopState | None, axis: Callable[[], int] | None) -> None:
         self._loop, self._axis = loop, axis

@@ -258,13 +258,13 @@ class Region:
 
     def __enter__(self) -> None:
         try:
-            self._timer.enter(self._slot)
+            self._timer.switch(self._slot, True)
         except Exception as error:
             self._fail(error)
 
     def __exit__(self, kind: object = None, error: object = None, traceback: object = None) -> None:
         try:
-            self._timer.leave()
+            self._timer.switch()
         except Exception as failure:
             self._fail(failure)
 

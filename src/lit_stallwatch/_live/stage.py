@@ -15,7 +15,7 @@ from lit_stallwatch._live.state import LoopState
 from lit_stallwatch._live.tracer import Tracer
 from lit_stallwatch._model.steps import FIRST, GAP, OWN, PAUSE, PROFILED, Part
 
-_DRAIN_ROWS = 128
+_DRAIN_ROWS = 512
 _DRAIN_S = 1.0
 _RETRY_POLL_S = 0.05  # a poll costs 20 µs
 _LAST_EVENTS_S = 5.0

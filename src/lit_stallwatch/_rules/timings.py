@@ -128,7 +128,7 @@ class Timings:
         if timed.sum() < 4:
             return min(self.steps - 1, 1)
         limit = _START_UP_RATIO * np.quantile(work[timed][: 10 * _MAX_START_UP_STEPS], 0.75)
-        slow = ((work > limit) | (~timed & (np.arange(len(work)) == 0)))[: min(_MAX_START_UP_STEPS, self.steps // 4)]
+        slow = ((work > limit) & (self.pauses[COMPILE].ms[1:] == 0))[: min(_MAX_START_UP_STEPS, self.steps // 4)]
         count = 1 + int(np.argmin(np.r_[slow, False]))
         # The compiler's second look at a model, once it has seen a second size, is start-up too.
         recompiles = np.flatnonzero(self.pauses[COMPILE].ms[1:] > 0) + 1
