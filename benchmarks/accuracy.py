@@ -79,11 +79,14 @@ def planted_lines(name):
 
 
 def judge(name, report):
-    """The first warning, and whether the report has the right kind and every planted line."""
+    """The warnings, whether they have the job's kind and every planted line, and the saving given for its fix."""
     warned = [finding for finding in report["findings"] if finding["severity"] == "warning"]
     named = {(site["file"], site["line"]) for finding in report["findings"] for site in finding["sites"]}
-    right = [finding["kind"] for finding in warned] == list(filter(None, [ALL_WORKLOADS[name].kind]))
-    return warned[0] if warned else None, right and planted_lines(name) <= named
+    kind = ALL_WORKLOADS[name].kind
+    kinds = {"sync", "blocking_copy"} if name == "unpinned_and_progress_bar" else {kind}  # its fix removes both
+    fixed = [finding["saving"] for finding in warned if finding["kind"] in kinds]
+    right = (bool(fixed) if kind else not warned) and planted_lines(name) <= named
+    return ", ".join(finding["kind"] for finding in warned) or "none", right, sum(fixed)
 
 
 def main():
@@ -99,13 +102,12 @@ def main():
     for name in arguments.names:
         began = time.monotonic()
         report = (watch_plain if arguments.plain else watch_lightning)(name, root / name)
-        warning, right = judge(name, report)
-        row = [name, warning["kind"] if warning else "none", "yes" if right else "NO"]
-        row.append(f"{warning['saving']:.1%}" if warning else "")
+        warned, right, saving = judge(name, report)
+        row = [name, warned, "yes" if right else "NO", f"{saving:.1%}" if saving else ""]
         if arguments.repeats and ALL_WORKLOADS[name].kind not in (None, "launch_bound"):
             runs = [(measure(name, False), measure(name, True)) for _ in range(arguments.repeats)]
             slow, fixed = (statistics.median(times) for times in zip(*runs, strict=True))
-            errors.append(100 * abs((warning["saving"] if warning else 0) - (1 - fixed / slow)))
+            errors.append(100 * abs(saving - (1 - fixed / slow)))
             row += [f"{1 - fixed / slow:.1%}", f"{slow:.2f} → {fixed:.2f}"]
         rows.append("| " + " | ".join(row + [""] * (6 - len(row))) + " |")
         print(rows[-1], f"({time.monotonic() - began:.0f} s)", flush=True)

@@ -17,7 +17,15 @@ READS = {
     "__bool__": "aten::is_nonzero",
 }
 # Their CUDA kernels read a status or a size back, which neither a tag nor the CPU kernel shows.
-_READ_INSIDE = frozenset(("_linalg_check_errors",))
+_READ_INSIDE = frozenset(
+    ("_linalg_check_errors", "_linalg_eigh", "_linalg_eigvals", "_linalg_svd", "cholesky", "cholesky_inverse", "linalg_eig",
+     "linalg_eigvals", "linalg_matrix_exp", "linalg_pinv", "unique_consecutive", "unique_dim")
+)  # fmt: skip
+# Their kernels take this argument as a number, or check its range, so a tensor given for it is read back.
+_READ_ARGUMENT = {
+    **dict.fromkeys(("masked_fill", "masked_fill_", "index_fill", "index_fill_"), "value"),
+    "normal": "std",
+}
 # Their CPU form checks its input by reading it, and their CUDA form doesn't.
 CHECKED_ON_CPU_ONLY = frozenset(("one_hot",))
 _INDEXING = frozenset(("index", "index_put", "index_put_", "_index_put_impl_"))
@@ -37,6 +45,13 @@ def would_block(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], on_devic
     if name == "copy_":
         given = named_arguments(op, args, kwargs)
         return on_device(given["self"]) != on_device(given["src"]) and not given["non_blocking"]
+    if name in _READ_ARGUMENT:
+        return on_device(named_arguments(op, args, kwargs).get(_READ_ARGUMENT[name]))
+    if name == "equal":
+        return bool(args[0].shape == args[1].shape)
+    if name == "isin" and all(isinstance(each, torch.Tensor) for each in args[:2]):
+        # From this size on it sorts, and finds the distinct values first.
+        return bool(args[1].numel() >= int(10 * args[0].numel() ** 0.145) and not kwargs.get("assume_unique"))
     if name == "histc":
         given = named_arguments(op, args, kwargs)
         return bool(given["min"] == given["max"])

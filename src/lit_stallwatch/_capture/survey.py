@@ -66,7 +66,8 @@ class Surveyor:
             if tensor.layout != torch.strided or tensor.is_nested:
                 return
             if called.__name__ == "copy_" if tensor.is_cuda else tensor.is_cpu and not tensor.is_pinned():
-                self._copies[Copy(self._locate(frame), int(self._part()), tensor.nbytes)] = None
+                upload = called.__name__ != "copy_" or tensor.is_cuda
+                self._copies[Copy(self._locate(frame), int(self._part()), tensor.nbytes, upload)] = None
 
 
 def _is_torch(called: Any) -> bool:

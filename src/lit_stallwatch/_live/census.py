@@ -20,6 +20,8 @@ from lit_stallwatch._model.steps import OWN, PROFILED
 from lit_stallwatch._model.trace import LOOKUP_MARK, SITE_MARK
 
 _STEPS = 300
+_CROWD = 12  # syncs in a step
+_GOLDEN = 0.6180339887
 _SIMULATED_STEPS = 110
 _BUDGET_S = 1.0  # a job that syncs hundreds of times a step is counted over fewer steps
 
@@ -35,6 +37,7 @@ class CensusTaker:
         self._loop: LoopState | None = None
         self._simulator: Simulator | None = None
         self._spent_s = 0.0
+        self._in_step = 0  # syncs so far
         if self._real and syncs.in_use_by_user():
             self._real = False
             output.caveat("torch's sync debug mode was already on, so syncs could not be traced to their lines.")
@@ -55,21 +58,32 @@ class CensusTaker:
             loop.tally = loop.tally or Tally(loop.steps, end, simulated=False)
             loop.tally.end = max(loop.tally.end, end)
 
-    def begin_step(self, loop: LoopState, *, in_window: bool) -> None:
+    def begin_step(self, loop: LoopState, *, in_window: bool) -> bool:
+        """Says whether counting will slow the step."""
         self.end_step()
         tally = loop.tally
+        if tally and self._loop is loop and self._real:
+            tally.crowded = self._in_step >= _CROWD
         if tally and (loop.steps >= tally.end or (self._spent_s > _BUDGET_S and not in_window)):
             self.save(loop)
             tally = loop.tally = None
         if not tally or loop.steps < tally.first_step:
             self.pause()
-            return
+            return False
+        if tally.crowded and not in_window:
+            # Hearing of that many syncs slows a step by more than can be measured and taken off. So half the
+            # steps, in no regular pattern, are timed, and the others are counted.
+            if loop.steps * _GOLDEN % 1 < 0.5:
+                self.pause()
+                return False
         tally.steps += 1
+        self._in_step = 0
         if self._loop is None and self.on_count:
             self.on_count(True)
         self._loop = loop
         if self._real:
             syncs.listen(self._on_sync)
+        return tally.crowded
 
     def batch_ready(self, owners: Callable[[], Iterable[Any]], devices: list[Any], *, thorough: bool) -> None:
         """Fetching is over: from here on, with no GPU, tensors are followed."""
@@ -107,9 +121,10 @@ class CensusTaker:
             self._output.add(loop.tally.census(loop.entry.name))
 
     def _on_sync(self, frame: FrameType, op: str | None) -> AbstractContextManager[Any] | None:
-        # Another thread's wait doesn't hold up the loop, unless it is autograd's.
-        if not self._loop or (threading.get_ident() != self._thread and not internals.in_backward()):
-            return None
+        if not self._loop or self._timer.in_gap:
+            return None  # closing a window synchronises
+        if threading.get_ident() != self._thread and not internals.in_backward():
+            return None  # another thread's wait doesn't hold up the loop, unless it is autograd's
         try:
             began = time.perf_counter()
             with internals.fast_mark(LOOKUP_MARK):
@@ -126,6 +141,7 @@ class CensusTaker:
 
     def _count(self, frame: FrameType, op: str | None) -> int:
         part, region = self._timer.running
+        self._in_step += 1
         location = self._sites.find(frame, op, region)
         if self._loop and self._loop.tally:
             self._loop.tally.counts[location, int(part)][self._loop.steps - 1] += 1

@@ -119,9 +119,9 @@ class Stage:
             self.census.cover(loop, span.end)
             if loop.steps == span.warm_from:
                 self.drain()  # nothing is written during a window
-        self.census.begin_step(loop, in_window=bool(span))
+        crowded = self.census.begin_step(loop, in_window=bool(span))
         self.tracer.begin_step(loop)
-        slowed = bool(span) or loop.steps < loop.settled_from
+        slowed = crowded or bool(span) or loop.steps < loop.settled_from
         loop.wake_at = loop.steps + 1 if slowed or loop.tally else wake_at
         return PROFILED if slowed else 0
 

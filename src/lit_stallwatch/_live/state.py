@@ -15,6 +15,7 @@ class Tally:
     end: int
     simulated: bool
     steps: int = 0
+    crowded: bool = False
     counts: dict[tuple[int, int], Counter[int]] = field(default_factory=lambda: defaultdict(Counter))
 
     def census(self, loop: str) -> Census:

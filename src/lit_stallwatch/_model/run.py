@@ -92,6 +92,7 @@ class Copy(Struct, frozen=True):
     location: int
     part: int
     bytes: int
+    upload: bool = True
 
 
 class Survey(Struct, frozen=True):

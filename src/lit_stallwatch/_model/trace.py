@@ -16,7 +16,7 @@ SITE_MARK = OWN_MARK + "site#"
 LOOKUP_MARK = OWN_MARK + "lookup"  # time spent finding a line, which the job doesn't otherwise spend
 
 # An upload from pageable memory is staged: one that fits the driver's buffer returns without waiting.
-STAGED_BYTES = 1 << 20
+STAGED_BYTES = 2 << 20
 
 
 class Role(IntEnum):

@@ -1,15 +1,15 @@
 """Builds the graph of some steps of a trace."""
 
-from bisect import bisect
 from collections import defaultdict
 
 import numpy as np
 
 from lit_stallwatch._model.steps import Array
-from lit_stallwatch._model.trace import CALL_ROLES, HOST_ROLES, STAGED_BYTES, SYNC_ROLES, Role, Trace, merge_spans
+from lit_stallwatch._model.trace import CALL_ROLES, HOST_ROLES, STAGED_BYTES, SYNC_ROLES, Role, Trace, covered_until, merge_spans
 from lit_stallwatch._replay.context import Context, contexts
 from lit_stallwatch._replay.graph import Action, Graph, Wait, Work
 from lit_stallwatch._replay.layout import Layout
+from lit_stallwatch._replay.order import CLOCK_SLACK_US, Order
 
 _KERNEL_COST_US = 0.5  # what timing a kernel adds to it
 _PYTHON_EVENT = 0.3  # the profiler's cost for a Python call, as a share of its cost for an operation
@@ -18,8 +18,7 @@ _PLAIN_CALL_US = 5.0
 _BACKLOG_US = 200.0
 _STAGING_BYTES_PER_US = 2e3  # at the very least
 _MAX_GAP_US = 10.0
-_MAX_WAKE_US = _LATE_US = 25.0
-_CLOCK_SLACK_US = 3.0
+_MAX_WAKE_US = 25.0
 _PAGEABLE = (Role.PAGEABLE_UPLOAD, Role.PAGEABLE_DOWNLOAD)
 _UPLOADS = (Role.UPLOAD, Role.PAGEABLE_UPLOAD)
 _COPIES = (*_UPLOADS, Role.DOWNLOAD, Role.PAGEABLE_DOWNLOAD)
@@ -40,7 +39,7 @@ def build_graph(
 
 def pinned_bytes_per_us(trace: Trace) -> float:
     """As the trace's own large pinned copies ran, or else as its generation of PCIe allows."""
-    rows = np.flatnonzero(np.isin(trace.role, (Role.UPLOAD, Role.DOWNLOAD)) & (trace.detail > 8 * STAGED_BYTES))
+    rows = np.flatnonzero(np.isin(trace.role, (Role.UPLOAD, Role.DOWNLOAD)) & (trace.detail > 4 * STAGED_BYTES))
     if (took := (trace.end[rows] - trace.start[rows]).sum()) > 0:
         return float(trace.detail[rows].sum() / took)
     major = trace.compute_major or 8
@@ -71,17 +70,13 @@ class _Builder:
         lanes = np.unique(trace.lane[layout.work]).tolist()
         self.streams = {lane: index for index, lane in enumerate(lanes)}
         self.graph = Graph(streams=max(len(lanes), 1), main_stream=self.streams.get(layout.main_stream, 0))
+        first, last = merge_spans(trace.start[layout.work], trace.end[layout.work])
+        edges = np.column_stack([first, last]).ravel()
+        self.busy = edges, covered_until(first, last, edges)  # the device's busy time up to any moment
         self.gaps, self.usual_gap = self._measure_gaps(wanted)
 
-        self.ends: list[float] = []  # of each Work, as traced
-        self.on_stream: dict[int, list[int]] = defaultdict(list)
-        self.last: dict[int, int] = {}  # the latest Work of each stream
-        self.recorded: dict[int, dict[int, int]] = {}  # `last` as each event was recorded
-        self.last_record: dict[int, int] = {}
-        self.exact_waits: dict[int, list[int]] = defaultdict(list)
-        self.open_waits: list[dict[int, int]] = []
-        self.served: set[int] = set()
-        self.last_stream: int | None = None
+        self.order = Order(self.graph.streams, self.graph.main_stream)
+        self.staged = 0  # bytes of pageable uploads since the last kernel
         self.backlog_us = 0.0
         self.now = self.counted = self.skipped_us = 0.0
         self.copy: Action | None = None  # the latest, and why a sync after it waits
@@ -139,7 +134,7 @@ class _Builder:
         role, end, link = Role(trace.role[row]), float(trace.end[row]), int(trace.link[row])
         rows = self.launched.get(row)
         if role == Role.EVENT_RECORD:
-            self.recorded[link] = self.last_record = dict(self.last)
+            self.order.note_record(link)
         elif role == Role.STREAM_WAIT:
             self._note_stream_wait(link)
         if trace.lane[row] not in self.layout.lanes:
@@ -187,54 +182,33 @@ class _Builder:
         # Kernels on one stream can overlap a little, which shows as a negative gap.
         gap = max(self.gaps.get(first, self.usual_gap), -us / 2)
         us = max(us - _KERNEL_COST_US * len(rows), us / 2)
-        after = self._producers(stream, start)
-        ready = max([launched, *(self.ends[work] for work in (*after, *self.on_stream[stream][-1:]))])
-        if start - ready > _LATE_US and (held_by := self._ended_before(start, ready)) is not None:
-            after = (*after, held_by)
-        work = Work(len(self.ends), stream, us, gap, us, self.part, after)
-        self.on_stream[stream].append(work.index)
-        self.ends.append(end)
-        self.last[stream], self.last_stream, self.graph.works = work.index, stream, len(self.ends)
-        return work
-
-    def _ended_before(self, start: float, ready: float) -> int | None:
-        """Work that starts late, just as work on another stream ends, was waiting for that."""
-        ats = [
-            (works, bisect(works, start + _CLOCK_SLACK_US, key=self.ends.__getitem__))
-            for works in self.on_stream.values()
-        ]
-        latest = max((works[at - 1] for works, at in ats if at), key=self.ends.__getitem__, default=None)
-        return latest if latest is not None and self.ends[latest] > max(ready, start - _BACKLOG_US) else None
+        own = [self.order.last[stream]] if stream in self.order.last else []
+        collective = trace.role[first] == Role.COLLECTIVE
+        index, after = self.order.add(stream, launched, start, end, collective=collective)
+        if own and self.graph.streams > 1:
+            # Streams share the processors: work that was ready, and waited while other work ran, will do so again.
+            ready = max(launched + self.graph.latency_us, *(self.order.ends[work] + gap for work in (*after, *own)))
+            us += float(np.ptp(np.interp([ready, start], *self.busy))) if start > ready else 0.0
+        self.graph.works = index + 1
+        self.staged *= trace.role[first] != Role.KERNEL
+        return Work(index, stream, us, gap, us, self.part, after)
 
     def _note_stream_wait(self, link: int) -> None:
         record = self.records.get(link)
-        if record is not None and int(self.trace.detail[record]) in self.recorded:
-            waiter = self.streams.get(int(self.trace.lane[record]), -1)
-            self.exact_waits[waiter] += self.recorded[int(self.trace.detail[record])].values()
-        else:
-            self.open_waits.append(self.last_record or dict(self.last))
-            self.served.clear()
-
-    def _producers(self, stream: int, start: float) -> tuple[int, ...]:
-        """A trace seldom names the streams of a wait: keep the order that it shows across the wait."""
-        candidates = self.exact_waits.pop(stream, [])
-        if self.open_waits and stream not in self.served:
-            candidates += [work for wait in self.open_waits for work in wait.values()]
-            self.served.add(stream)
-            self.open_waits.pop(0)
-        elif self.open_waits and len(self.served) > 1:
-            self.open_waits.clear()
-        return tuple({work for work in candidates if self.ends[work] <= start + _CLOCK_SLACK_US})
+        if record is None:
+            self.order.note_wait(None, None)
+        elif (waiter := self.streams.get(int(self.trace.lane[record]))) is not None:
+            self.order.note_wait(waiter, int(self.trace.detail[record]))
 
     def _add_copy(self, row: int, rows: list[int], start: float, end: float, waits: bool) -> None:
         trace, copy = self.trace, rows[0]
         role, size = trace.role[copy], max(int(trace.detail[copy]), 0)
         staged = role == Role.PAGEABLE_UPLOAD and end - start > _SLOW_CALL_US
-        # Many small uploads fill the driver's buffer too: then the call lasts until the stream has caught up.
+        # Once the driver's buffer is full, the call lasts until the stream has caught up.
         full = staged and end - start > _BACKLOG_US and abs(trace.start[copy] - end) < _BACKLOG_US
-        waits = (
-            waits or full or role == Role.PAGEABLE_DOWNLOAD or (role == Role.PAGEABLE_UPLOAD and size > STAGED_BYTES)
-        )
+        self.staged += size if role == Role.PAGEABLE_UPLOAD else 0
+        waits = waits or full or role == Role.PAGEABLE_DOWNLOAD or self.staged > STAGED_BYTES
+        self.staged *= not waits
         action = self._call_action(row, min(end, start + (_PLAIN_CALL_US if waits else _SLOW_CALL_US)))
         work = action.work = self._add_work(rows, end)
         action.bytes, action.pageable = size, role in _PAGEABLE
@@ -243,7 +217,7 @@ class _Builder:
         self.copy, self.copy_wait = action, Wait.UPLOAD if role in _UPLOADS else Wait.READ
         if waits:
             action.wait, action.streams = self.copy_wait, (work.stream,)
-            action.tail_us = max(end - max(self.ends[-1], self.now), 0)
+            action.tail_us = max(end - max(self.order.ends[-1], self.now), 0)
         elif staged and end - start < _BACKLOG_US + size / _STAGING_BYTES_PER_US:
             action.wait, action.tail_us = Wait.UPLOAD, end - self.now  # it waits for no stream, but takes time
         self.now = max(self.now, end)
@@ -251,7 +225,7 @@ class _Builder:
     def _add_wait(self, row: int, role: Role, start: float, end: float) -> None:
         previous = next((a for a in self.graph.actions[:-4:-1] if a.call), None)
         action = self._call_action(row, start)
-        done = {stream: work for stream, work in self.last.items() if self.ends[work] <= end + _CLOCK_SLACK_US}
+        done = {stream: work for stream, work in self.order.last.items() if self.order.ends[work] <= end + CLOCK_SLACK_US}
         action.wait = Wait.EXPLICIT
         if role in (Role.DEVICE_SYNC, Role.FREE, Role.HOST_FREE):
             action.streams = tuple(range(self.graph.streams))
@@ -268,7 +242,7 @@ class _Builder:
                 action.host_us, previous.tail_us = 0.0, previous.tail_us + action.host_us
                 action.call = None
         waited = [*action.awaited, *(done[stream] for stream in action.streams if stream in done)]
-        action.tail_us = max(end - max([start, *(self.ends[work] for work in waited)]), 0)
+        action.tail_us = max(end - max([start, *(self.order.ends[work] for work in waited)]), 0)
         if role >= Role.MALLOC:
             action.wait = Wait.DEVICE_MEMORY if role in (Role.MALLOC, Role.FREE) else Wait.PINNED_MEMORY
         else:  # any more was spent on work from before the trace
@@ -287,16 +261,10 @@ class _Builder:
         if record is not None:
             stream = self.streams.get(int(self.trace.lane[record]))
             return () if stream is None else (stream,)
-        if self.last_stream in done:
-            return (self.last_stream,)
-        return tuple(done) if self.last else (self.graph.main_stream,)
+        if self.order.last_stream in done:
+            return (self.order.last_stream,)
+        return tuple(done) if self.order.last else (self.graph.main_stream,)
 
     def _awaited_event(self, row: int, end: float) -> tuple[int, ...]:
-        """The latest recorded event that was complete when the call returned."""
         record = self.records.get(int(self.trace.link[row]))
-        exact = self.recorded.get(int(self.trace.detail[record])) if record is not None else None
-        for queued in [exact] if exact is not None else reversed(self.recorded.values()):
-            if done := tuple(work for work in queued.values() if self.ends[work] <= end + _CLOCK_SLACK_US):
-                if exact is not None or queued.get(self.graph.main_stream, done[0]) in done:
-                    return done
-        return () if self.recorded else tuple(w for w in self.last.values() if self.ends[w] <= end + _CLOCK_SLACK_US)
+        return self.order.awaited(None if record is None else int(self.trace.detail[record]), end)

@@ -45,11 +45,15 @@ def lay_out(trace: Trace) -> Layout:
         part_start, part = np.r_[0.0, trace.start[marks]], np.r_[Part.OTHER, numbers[trace.label[marks]]]
     else:
         part_start, part = _infer_parts(trace, main, start, work, launch)
-    compute = work[trace.role[work] == Role.KERNEL]
-    compute = compute if len(compute) else work
-    busiest = np.bincount(trace.lane[compute], (trace.end - trace.start)[compute]) if len(compute) else None
-    main_stream = None if busiest is None else int(busiest.argmax())
-    return Layout(start, end, source, lanes, part_start, part, work, launch, main_stream)
+    return Layout(start, end, source, lanes, part_start, part, work, launch, _main_stream(trace, work))
+
+
+def _main_stream(trace: Trace, work: Array) -> int | None:
+    """The one with the most kinds of kernel. A library's own streams can be busier, but with a few kinds only."""
+    kernels = work[trace.role[work] == Role.KERNEL]
+    rows = kernels if len(kernels) else work
+    kinds = np.unique(trace.lane[rows].astype(np.int64) * len(trace.labels) + trace.label[rows])
+    return int(np.bincount(kinds // len(trace.labels)).argmax()) if len(rows) else None
 
 
 def _main_lane(trace: Trace, calls: Array) -> int:

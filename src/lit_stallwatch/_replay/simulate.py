@@ -51,9 +51,10 @@ def simulate(
             if work := action.work:
                 if len(queue) == QUEUE_DEPTH and queue[0] > host:
                     host = queue[0]
-                start = max(host + graph.latency_us, free[work.stream] + work.gap_us)
+                start = free[work.stream]
                 for other in work.after:
                     start = max(start, ends[other])
+                start = max(host + graph.latency_us, start + work.gap_us)
                 end = start + (work.pinned_us if gone else work.us)
                 ends[work.index] = free[work.stream] = max(end, free[work.stream])
                 queue.append(end)

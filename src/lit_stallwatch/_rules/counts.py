@@ -1,5 +1,6 @@
 """Syncs as the census counted them, over more steps than a window traces."""
 
+import math
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from itertools import pairwise
@@ -17,6 +18,7 @@ from lit_stallwatch._rules.timings import Timings
 Key = tuple[object, ...]
 _RARE = 0.67  # of steps
 _START_UP_STEPS = 3
+_MISSED = 0.7  # where only some steps are counted, a period shows in fewer than it should
 _OWN_WORK = [Part.CALLBACKS, Part.LOGGING, Part.CHECKPOINT]
 
 
@@ -36,8 +38,8 @@ class Counted:
     @property
     def share(self) -> float:
         """Of steps that sync here. A regular period gives it exactly, however the count was cut off."""
-        gaps = {later - earlier for earlier, later in pairwise(sorted(self.times))}
-        if len(gaps) == 1 and (period := gaps.pop()) * (len(self.times) + 1 + _START_UP_STEPS) >= self.span:
+        period = math.gcd(*(later - earlier for earlier, later in pairwise(sorted(self.times))))
+        if period and (len(self.times) + 1) * period + _START_UP_STEPS >= self.span * (1 if period == 1 else _MISSED):
             return 1 / period
         return min(len(self.times) / self.span, 1.0)
 

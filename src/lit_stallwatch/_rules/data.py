@@ -100,7 +100,8 @@ def _fix(fetching: Fetching, fixed_ms: float) -> str:
         return f"{start}, or do less for each sample: decode and resize ahead of time, or cache."
     # Workers that set the pace take their number of steps for each batch.
     batch_ms = loader.workers * fetching.step_ms if loader.workers else fetching.host_ms
-    needed, room = max(math.ceil(_SPARE * batch_ms / fixed_ms), loader.workers + 1), max(cores - 1, 1)
+    room = max(cores - 1, 1)
+    needed = max(math.ceil(_SPARE * batch_ms / fixed_ms), loader.workers + 1, min(2, room))
     if _in_bursts(fetching) and loader.workers:
         depth = math.ceil(fetching.burst_ms / fetching.burst_share / fixed_ms / loader.workers) + 2
         fix = f"Keep more batches ready, with {prefix}prefetch_factor={depth}, or find what makes some batches slow."

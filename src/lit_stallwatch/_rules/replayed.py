@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+import msgspec
 import numpy as np
 
 from lit_stallwatch._model.report import Basis, Finding
@@ -16,6 +17,7 @@ from lit_stallwatch._words import duration, listed, percent
 _NEGLIGIBLE = 0.005  # of a step
 _STANDS_ALONE = 0.7  # of what it gains once the others are fixed
 _MAX_SEPARATE = 16  # the stalls beyond these are only tried together
+_OVERLAP = 0.2
 _BUSY_ENOUGH = 0.85
 _WORTH_DRAWING = 0.02
 
@@ -38,29 +40,36 @@ def find_replayed(
     needed = now.plus({stall.number for group in groups for stall in group})
     everything = replace(needed, loader=True)
 
-    step_ms = replay.step_ms()
-    loader_ms, loader_later_ms = (
-        replay.gain_ms(Fixes(loader=True)),
-        replay.gain_ms(everything, replace(needed, loader=False)),
-    )
-    uncovered = not fetching.starved and loader_ms > 2 * _NEGLIGIBLE * step_ms and loader_later_ms < loader_ms / 4
+    # Where syncs are the main reason that a fetch shows, that time is theirs, and the loader has only the rest.
+    synced = replace(needed, loader=False)
+    loader_ms, syncs_ms = replay.gain_ms(Fixes(loader=True)), replay.gain_ms(synced)
+    overlap_ms = loader_ms - replay.gain_ms(everything, synced)
+    uncovered = not fetching.starved and overlap_ms > _OVERLAP * loader_ms > 0 and syncs_ms > loader_ms / 2
     findings = [_describe_group(replay, group, now, basis, fetching, uncovered) for group in groups]
     for stall in stalls:
         if stall.number not in needed.stalls and stall.drains:
             findings.append(_describe_minor(replay, stall, basis))
-
-    fetch = next((i for i, action in enumerate(replay.graph.actions) if action.part == Part.DATA_WAIT), 0)
-    drawn = draw(replay, Fixes(loader=True), fetch) if loader_ms > _WORTH_DRAWING * step_ms else None
-    if not uncovered:
-        findings += find_data_wait(fetching, loader_ms, basis, drawn)
-    elif fetching.burst_ms:
-        findings += find_data_wait(replace(fetching, exposed_ms=fetching.burst_ms), 0.0)
+    findings += _find_loader(replay, fetching, synced if uncovered else AS_IT_IS, basis)
     has_data = any(finding.kind == "data_wait" for finding in findings)
     findings += _find_launch_bound(replay, everything, lines)
 
-    before, after = replay.parts_ms(), replay.parts_ms(replace(needed, loader=False))
+    before, after = replay.parts_ms(), replay.parts_ms(synced)
     saved = replay.gain_ms(replace(needed, loader=has_data)) + fetching.burst_ms * has_data
     return Replayed(findings, saved, np.clip(after / np.maximum(before, 1e-6), 0, 1) if groups else np.ones(len(Part)))
+
+
+def _find_loader(replay: Replay, fetching: Fetching, after: Fixes, basis: Basis) -> list[Finding]:
+    fixes, step_ms = replace(after, loader=True), replay.step_ms()
+    gain = replay.gain_ms(fixes, after)
+    if gain + fetching.burst_ms < _NEGLIGIBLE * step_ms:
+        return []
+    fetch = next((index for index, action in enumerate(replay.graph.actions) if action.part == Part.DATA_WAIT), 0)
+    found = find_data_wait(fetching, gain, basis, draw(replay, fixes, fetch, after) if gain > _WORTH_DRAWING * step_ms else None)
+    if after == AS_IT_IS:
+        return found
+    alone = percent(replay.gain_ms(Fixes(loader=True)) / step_ms)
+    note = f"Part of that wait is a sync's doing, so this saving is what is left once that is fixed. Alone it would be {alone}."
+    return [msgspec.structs.replace(finding, message=f"{finding.message} {note}") for finding in found]
 
 
 def _groups(replay: Replay, stalls: list[Stall], now: Fixes) -> list[list[Stall]]:
@@ -108,10 +117,10 @@ def _describe_group(
             f"These {len(group)} pay only together, as removing one moves the wait to the next: "
             f"{place_of(best.ranked[0])} alone would save {alone}."
         )
-    if uncovered and idle[Part.DATA_WAIT] > fetching.exposed_ms / 4:
+    if uncovered and idle[Part.DATA_WAIT] > _OVERLAP * fetching.exposed_ms:
         notes.append(
-            f"This sync is why your loader's time shows: without it, the {duration(fetching.host_ms)} of each fetch "
-            "would be hidden behind the GPU's work."
+            f"This sync is why your loader's time shows: without it, the GPU would have queued work to get on with "
+            f"during each {duration(fetching.host_ms)} fetch."
         )
     causes = [cause for stall in group for cause in stall.ranked]
     if fetching.starved:

@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from lit_stallwatch._model.run import Location, WindowEntry
+from lit_stallwatch._model.run import Copy, Location, WindowEntry
 from lit_stallwatch._model.steps import PART_KEYS, Part
 from lit_stallwatch._model.trace import covered_until
 from lit_stallwatch._replay.context import Context
-from lit_stallwatch._replay.graph import ALLOCATIONS, Action, Graph
+from lit_stallwatch._replay.graph import ALLOCATIONS, Action, Graph, Wait
 from lit_stallwatch._replay.simulate import Moment
 from lit_stallwatch._rules.advice import Cause
 from lit_stallwatch._rules.counts import Counted, Key, key_of
@@ -166,10 +166,15 @@ def _surveyed(action: Action, context: Context, lines: Lines) -> int | None:
         return (lines.node(context, action.step) or (None,))[0]
     if not action.pageable:
         return None
-    copies = [copy for copy in lines.window.survey.copies if copy.part == action.part] or lines.window.survey.copies
-    # Sizes may vary from step to step.
-    nearest = min(copies, key=lambda copy: abs(np.log((copy.bytes + 1) / (action.bytes + 1))), default=None)
-    return nearest.location if nearest else None
+
+    def unlikeness(copy: Copy) -> tuple[object, ...]:
+        location = lines.locations[copy.location]
+        warned = (key_of(location), False) in lines.counts  # then its syncs have their line already
+        # Sizes may vary from step to step.
+        return copy.part != action.part, warned, abs(np.log((copy.bytes + 1) / (action.bytes + 1))), "non_blocking" not in (location.text or "")
+
+    copies = [copy for copy in lines.window.survey.copies if copy.upload == (action.wait == Wait.UPLOAD)]
+    return min(copies, key=unlikeness).location if copies else None
 
 
 def _readable(annotation: str | None) -> str | None:
