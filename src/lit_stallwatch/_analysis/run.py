@@ -189,11 +189,7 @@ def _study(
 def _summarise(record: Record, loop: Timings, found: Studied, saved_ms: float | None, share_per_ms: float) -> Loop:
     entry, parts, step_ms = loop.entry, loop.mean(loop.measured), loop.measured.sum(axis=1)
     hidden = np.maximum(loop.host[:, Part.DATA_WAIT] - loop.base[:, Part.DATA_WAIT], 0)
-    windows = [
-        (each.first_step, each.first_step + len(each.sequence_starts))
-        for each in record.windows
-        if each.loop == entry.name
-    ]
+    windows = [_with_warm_up(each, loop) for each in record.windows if each.loop == entry.name]
     fixed_ms = None if saved_ms is None else loop.step_ms * max(1 - saved_ms * loop.steps / loop.wall_ms, 0.01)
     return Loop(
         steps=loop.steps,
@@ -213,6 +209,11 @@ def _summarise(record: Record, loop: Timings, found: Studied, saved_ms: float | 
         calls=found.calls,
         series=series_of(loop.measured, hidden, windows, _pauses(record, loop)),
     )
+
+
+def _with_warm_up(window: WindowEntry, loop: Timings) -> tuple[int, int]:
+    unslowed = np.flatnonzero(~loop.profiled[: window.first_step])
+    return int(unslowed[-1]) + 1 if len(unslowed) else 0, window.first_step + len(window.sequence_starts)
 
 
 def _standard_error(step_ms: Array) -> float | None:

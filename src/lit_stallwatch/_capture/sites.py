@@ -105,7 +105,7 @@ class Sites:
     ) -> Location:
         line = asked or line_of(user)
         frames = tuple(
-            f"{str(frame.f_globals.get('__name__')).replace('.', '/')}.py:{frame.f_lineno} in {frame.f_code.co_name}"
+            f"{_module_path(frame)}:{frame.f_lineno} in {frame.f_code.co_name}"
             for frame in library[:_MAX_LIBRARY_FRAMES]
         )
         in_step = bool(asked) or (user.f_code.co_filename, user.f_lineno) not in self._starters
@@ -128,6 +128,11 @@ def line_of(frame: FrameType) -> Location:
 
 def _package(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__")).partition(".")[0]
+
+
+def _module_path(frame: FrameType) -> str:
+    module = str(frame.f_globals.get("__name__")).replace(".", "/")
+    return f"{module}/__init__.py" if frame.f_code.co_filename.endswith("__init__.py") else f"{module}.py"
 
 
 def _printable(text: str) -> str:

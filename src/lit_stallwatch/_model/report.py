@@ -48,6 +48,7 @@ class Lanes(Struct, frozen=True):
 class Timeline(Struct, frozen=True):
     now: Lanes
     fixed: Lanes
+    after_others: bool = False  # `now` already has other findings fixed
 
 
 class Finding(Struct, frozen=True, kw_only=True):

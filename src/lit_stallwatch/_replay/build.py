@@ -5,7 +5,16 @@ from collections import defaultdict
 import numpy as np
 
 from lit_stallwatch._model.steps import Array
-from lit_stallwatch._model.trace import CALL_ROLES, HOST_ROLES, STAGED_BYTES, SYNC_ROLES, Role, Trace, covered_until, merge_spans
+from lit_stallwatch._model.trace import (
+    CALL_ROLES,
+    HOST_ROLES,
+    STAGED_BYTES,
+    SYNC_ROLES,
+    Role,
+    Trace,
+    covered_until,
+    merge_spans,
+)
 from lit_stallwatch._replay.context import Context, contexts
 from lit_stallwatch._replay.graph import Action, Graph, Wait, Work
 from lit_stallwatch._replay.layout import Layout
@@ -225,7 +234,9 @@ class _Builder:
     def _add_wait(self, row: int, role: Role, start: float, end: float) -> None:
         previous = next((a for a in self.graph.actions[:-4:-1] if a.call), None)
         action = self._call_action(row, start)
-        done = {stream: work for stream, work in self.order.last.items() if self.order.ends[work] <= end + CLOCK_SLACK_US}
+        done = {
+            stream: work for stream, work in self.order.last.items() if self.order.ends[work] <= end + CLOCK_SLACK_US
+        }
         action.wait = Wait.EXPLICIT
         if role in (Role.DEVICE_SYNC, Role.FREE, Role.HOST_FREE):
             action.streams = tuple(range(self.graph.streams))

@@ -32,7 +32,9 @@ class Order:
             before, sure = self._waiting.get(stream, (0, False))
             self._waiting[stream] = max(before, launched), sure or waiter is not None
 
-    def add(self, stream: int, launched: float, start: float, end: float, *, collective: bool) -> tuple[int, tuple[int, ...]]:
+    def add(
+        self, stream: int, launched: float, start: float, end: float, *, collective: bool
+    ) -> tuple[int, tuple[int, ...]]:
         """The number of the new work, and the work on other streams that it comes after."""
         awaited, sure = self._waiting.pop(stream, (0, False))
         # Collectives are there to be overlapped, so a wait for one is not assumed.

@@ -9,6 +9,7 @@ from lit_stallwatch._replay.simulate import Moment
 
 _LEAD = 0.6  # how much of the picture comes before the end of the stall
 _RESOLUTION = 600
+_UNCHANGED = 0.97
 
 
 def draw(replay: Replay, fixes: Fixes, action: int, after: Fixes = AS_IT_IS) -> Timeline:
@@ -20,6 +21,7 @@ def draw(replay: Replay, fixes: Fixes, action: int, after: Fixes = AS_IT_IS) -> 
     return Timeline(
         _lanes(replay, now, max(start, now[first].began), now_ms, after),
         _lanes(replay, fixed, fixed[first].began, fixed_ms, fixes),
+        now_ms < _UNCHANGED * replay.step_ms(),
     )
 
 

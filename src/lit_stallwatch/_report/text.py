@@ -133,9 +133,8 @@ def _finding_lines(finding: Finding, results: Results) -> list[str]:
         if len(sites) > 1 or not site.text:
             lines += _indented(f"{_nearby(site.place)}: {site_facts(site)}", 2)
         lines += _indented(site.text, 4)
-        lines += _indented(
-            site.library_frame and site.text and len(sites) == 1 and f"(through {site.library_frame})", 4
-        )
+        if site.text and len(sites) == 1 and not (site.library_frame or "torch/").startswith("torch/"):
+            lines += _indented(f"(through {site.library_frame})", 4)
     lines += [f"  and {len(sites) - _MAX_SITES} more, in the report"] * (len(sites) > _MAX_SITES)
     lines += _wrapped(finding.message, 2)
     fixes: dict[str, list[str]] = {site.fix: [] for site in sites[:_MAX_SITES]} or {finding.fix: []}
@@ -169,7 +168,7 @@ def _call_lines(loop: Loop) -> list[str]:
     return lines
 
 
-def _indented(text: str | bool | None, by: int) -> list[str]:
+def _indented(text: str | None, by: int) -> list[str]:
     return [" " * by + str(text)] if text else []
 
 

@@ -9,6 +9,9 @@ from lit_stallwatch._model.steps import Part
 from lit_stallwatch._replay.graph import ALLOCATIONS, Wait
 from lit_stallwatch._rules.libraries import BATCH_TRANSFER, Known, recognise
 
+_LOOP_TIMES = 8
+_IN_A_LOOP = " In a loop, work on all the items at once (torch.stack them), and read one result at the end."
+
 
 @dataclass(slots=True)
 class Cause:
@@ -24,7 +27,13 @@ class Cause:
     tiny: bool = False  # a copy of one number
     per_step: float | None = None
     blocked_ms: float | None = None
+    longest_ms: float | None = None  # of a step's waits here
     waited_for: str | None = None
+
+    @property
+    def in_a_loop(self) -> bool:
+        own = not (self.location and self.location.library)
+        return own and (self.per_step or 0) >= _LOOP_TIMES and self.wait not in ALLOCATIONS
 
     @property
     def fixable(self) -> bool:
@@ -294,7 +303,9 @@ def site_of(cause: Cause) -> Site:
         per_step=cause.per_step,
         blocked_ms=cause.blocked_ms,
         waited_for=cause.waited_for,
-        fix="It is inside allow_syncs(), so it is taken as intended." if location.allowed else advice.fix,
+        fix="It is inside allow_syncs(), so it is taken as intended."
+        if location.allowed
+        else advice.fix + _IN_A_LOOP * cause.in_a_loop,
         replacement=None if location.allowed else replacement,
     )
 

@@ -10,6 +10,7 @@ from lit_stallwatch._model.steps import Array, Part
 from lit_stallwatch._replay.replay import AS_IT_IS, Fixes, Replay
 from lit_stallwatch._replay.timeline import draw
 from lit_stallwatch._rules.data import Fetching, find_data_wait
+from lit_stallwatch._rules.recurring import large_enough
 from lit_stallwatch._rules.stalls import Lines, Stall, launching_modules
 from lit_stallwatch._rules.syncs import describe, place_of
 from lit_stallwatch._words import duration, listed, percent
@@ -64,7 +65,9 @@ def _find_loader(replay: Replay, fetching: Fetching, after: Fixes, basis: Basis)
     if gain + fetching.burst_ms < _NEGLIGIBLE * step_ms:
         return []
     fetch = next((index for index, action in enumerate(replay.graph.actions) if action.part == Part.DATA_WAIT), 0)
-    found = find_data_wait(fetching, gain, basis, draw(replay, fixes, fetch, after) if gain > _WORTH_DRAWING * step_ms else None)
+    found = find_data_wait(
+        fetching, gain, basis, draw(replay, fixes, fetch, after) if gain > _WORTH_DRAWING * step_ms else None
+    )
     if after == AS_IT_IS:
         return found
     alone = percent(replay.gain_ms(Fixes(loader=True)) / step_ms)
@@ -117,7 +120,11 @@ def _describe_group(
             f"These {len(group)} pay only together, as removing one moves the wait to the next: "
             f"{place_of(best.ranked[0])} alone would save {alone}."
         )
-    if uncovered and idle[Part.DATA_WAIT] > _OVERLAP * fetching.exposed_ms:
+    if (
+        uncovered
+        and large_enough(fetching.exposed_ms, step_ms)
+        and idle[Part.DATA_WAIT] > _OVERLAP * fetching.exposed_ms
+    ):
         notes.append(
             f"This sync is why your loader's time shows: without it, the GPU would have queued work to get on with "
             f"during each {duration(fetching.host_ms)} fetch."

@@ -113,8 +113,13 @@ def measure_waits(stalls: list[Stall], graph: Graph, moments: list[Moment]) -> N
             scale = (stall.weight or 1.0) / graph.steps / 1e3
             cause.blocked_ms = float((released - issued)[actions].sum()) * scale
             by_part = during[actions].sum(axis=0)
+            longest = np.zeros(graph.steps)
+            np.maximum.at(longest, [graph.actions[index].step for index in actions], (released - issued)[actions])
+            cause.longest_ms = float(longest.sum()) * scale
             if by_part.max() > _MIN_WAIT_US * graph.steps and stall.drains:
-                cause.waited_for = PART_KEYS[int(by_part.argmax())]
+                # Of the parts that it waits long for, the one queued last is the one whose result it needs.
+                long = np.flatnonzero(by_part >= min(by_part.sum() / 4, by_part.max())).tolist()
+                cause.waited_for = PART_KEYS[min(long, key=lambda part: ((cause.part or 0) - part) % len(Part))]
             elif cause.wait not in ALLOCATIONS:
                 cause.waited_for = "its own result"
 
@@ -143,10 +148,12 @@ def launching_modules(graph: Graph, lines: Lines | None) -> tuple[Counter[str], 
 
 
 def _cause(action: Action, context: Context, forward: Context | None, lines: Lines | None) -> Cause:
+    forward = None if action.wait in ALLOCATIONS else forward
     number = context.location if context.location is not None else forward.location if forward else None
     location = None
     if lines:
-        number = _surveyed(action, context, lines) if number is None else number
+        if number is None and action.wait not in ALLOCATIONS:
+            number = _surveyed(action, context, lines)
         location = lines.locations[number] if number is not None and 0 <= number < len(lines.locations) else None
         if location is None and context.node and action.wait not in ALLOCATIONS:
             location = next((each.location for (_, deferred), each in lines.counts.items() if deferred), None)
@@ -171,7 +178,12 @@ def _surveyed(action: Action, context: Context, lines: Lines) -> int | None:
         location = lines.locations[copy.location]
         warned = (key_of(location), False) in lines.counts  # then its syncs have their line already
         # Sizes may vary from step to step.
-        return copy.part != action.part, warned, abs(np.log((copy.bytes + 1) / (action.bytes + 1))), "non_blocking" not in (location.text or "")
+        return (
+            copy.part != action.part,
+            warned,
+            abs(np.log((copy.bytes + 1) / (action.bytes + 1))),
+            "non_blocking" not in (location.text or ""),
+        )
 
     copies = [copy for copy in lines.window.survey.copies if copy.upload == (action.wait == Wait.UPLOAD)]
     return min(copies, key=unlikeness).location if copies else None

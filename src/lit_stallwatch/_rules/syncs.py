@@ -5,6 +5,8 @@ from lit_stallwatch._replay.graph import ALLOCATIONS, Wait
 from lit_stallwatch._rules.advice import Cause, advise, site_of
 from lit_stallwatch._words import duration, file_name, listed, rate, sentence
 
+_QUEUED = ("transfer", "forward", "backward", "optimizer")
+
 
 def kind_of(cause: Cause) -> Kind:
     if cause.wait in ALLOCATIONS or "empty_cache" in (cause.op or ""):
@@ -61,5 +63,11 @@ def _what_happens(cause: Cause, simulated: bool) -> str:
         return f"{text}: on a GPU that would sync, so that the host waits for all queued work."
     if cause.blocked_ms is None:
         return f"{text}."
-    for_what = f", mostly for {cause.waited_for}" if cause.waited_for not in (None, "other") else ""
-    return f"{text}. The host waits there for {duration(cause.blocked_ms)} a step{for_what}."
+    for_what = f" for {cause.waited_for} to finish" if cause.waited_for in _QUEUED else ""
+    text += f". The host waits there{for_what}, {duration(cause.blocked_ms)} a step."
+    if cause.in_a_loop and cause.longest_ms and cause.longest_ms > cause.blocked_ms / 2:
+        text += (
+            f" The first pass takes {duration(cause.longest_ms)} of that, which belongs to the work queued before it and "
+            "would be spent anyway."
+        )
+    return text

@@ -16,7 +16,7 @@ _BY_KIND: dict[str, Verdict] = {
 _SENTENCES: dict[Verdict, str] = {
     "compute_bound": "Compute sets the pace, and no stall is worth fixing",
     "data_bound": "Data loading sets the pace",
-    "sync_bound": "The GPU stands idle because the host waits for it",
+    "sync_bound": "Syncs leave the GPU idle",
     "launch_bound": "The GPU waits for the host to launch its kernels",
     "host_bound": "Work on the host sets the pace",
     "communication_bound": "The ranks spend their time waiting for each other",

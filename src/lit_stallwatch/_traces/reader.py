@@ -83,8 +83,11 @@ def read_trace(path: Path, progress: Progress | None = None) -> Trace:
     if not usable.any():
         raise StallWatchError(f"{path} holds no PyTorch profiler events. Record it with torch.profiler.profile().")
     order = np.flatnonzero(usable)
-    order = order[np.lexsort((-end[order], start[order]))]
-    origin = start[order[0]]
+    # To the nanosecond, so that a span which starts as another ends is not taken to be inside it.
+    origin = start[order].min()
+    start, end = (np.round(times[order] - origin, 3) for times in (start, end))
+    by_time = np.lexsort((role[order], -end, start))
+    order, start, end = order[by_time], start[by_time], end[by_time]
 
     caveats = []
     if scanner.skipped:
@@ -102,8 +105,8 @@ def read_trace(path: Path, progress: Progress | None = None) -> Trace:
         label=label[order],
         role=role[order],
         lane=columns.take("lane")[order],
-        start=start[order] - origin,
-        end=end[order] - origin,
+        start=start,
+        end=end,
         link=_whole(columns.take("link")[order]),
         detail=_whole(columns.take("detail")[order]),
         device=_get(device, "name", str) or None,

@@ -124,7 +124,8 @@ class StepChart {
       const left = x(bar.from);
       const room = x(bar.to) - left;
       const wide = room > 5 ? room - 1 : room + 0.5;
-      const spike = bar.worst.total > 1.5 * usual;
+      const profiled = this.series.windows.some(([first, end]) => first <= bar.worst.step && bar.worst.step < end);
+      const spike = bar.worst.total > 1.5 * usual && !profiled;
       if (spike) ink("bad", 0.55).fillRect(left, y(bar.worst.total), wide, y(bar.total) - y(bar.worst.total));
       let stacked = 0;
       PARTS.forEach((part, at) => {

@@ -14,7 +14,7 @@ function verdict(loop, findings) {
   const top = findings.find((finding) => finding.severity === "warning");
   const rows = [h("div.row", null, "Now", h("div", null, partsBar(loop.breakdown_ms, loop.step_ms)), duration(loop.step_ms))];
   if (loop.fixed_step_ms !== null && findings.some((each) => each.severity === "warning" && each.basis !== "bound")) {
-    const style = { width: share(loop.fixed_step_ms, loop.step_ms), background: "var(--good)" };
+    const style = { width: share(loop.fixed_step_ms, loop.step_ms), background: "var(--good)", color: "var(--card)" };
     const less = `${Math.round(100 * (1 - loop.fixed_step_ms / loop.step_ms))}% less time`;
     rows.push(h("div.row", null, "All fixed", h("div.bar", null, h("span", { style }, less)), duration(loop.fixed_step_ms)));
   }
@@ -25,8 +25,8 @@ function verdict(loop, findings) {
   return h("section", { id: "verdict" }, h("h1", null, loop.summary), first, rows, h("div.legend", null, legend));
 }
 
-function findingCard(finding, manyRanks) {
-  const rank = manyRanks && finding.rank !== null && finding.kind !== "straggler" && h("span.dim", null, ` on rank ${finding.rank}`);
+function findingCard(finding, loop) {
+  const rank = loop.ranks && finding.rank !== null && finding.kind !== "straggler" && h("span.dim", null, ` on rank ${finding.rank}`);
   const sites = finding.sites.map((site, at) => {
     const repeated = finding.sites.slice(0, at).some((other) => other.place === site.place);
     return [h("div.dim", null, `${site.place} · ${site.facts}`), site.text && !repeated && h("pre.source", null, site.text)];
@@ -40,7 +40,7 @@ function findingCard(finding, manyRanks) {
     h("p", null, finding.message),
     h("p", null, h("b", null, "Fix: "), finding.fix),
     [...code].map((line) => line && h("pre.fix", null, line)),
-    finding.timeline && timeline(finding),
+    finding.timeline && timeline(finding, finding.timeline.after_others),
   );
 }
 
@@ -104,7 +104,7 @@ class Page {
     this.about.textContent = [...about, run.batch_size && `batch ${run.batch_size}`, run.precision].filter(Boolean).join(" · ");
 
     const findings = data.findings.filter((finding) => finding.loop === name);
-    const cards = (severity) => findings.filter((each) => each.severity === severity).map((each) => findingCard(each, loop.ranks));
+    const cards = (severity) => findings.filter((each) => each.severity === severity).map((each) => findingCard(each, loop));
     const calls = loop.calls.map((call) => [call.name, duration(call.host_ms), call.ops.join(", "), call.meaning]);
     const sections = [
       verdict(loop, findings),

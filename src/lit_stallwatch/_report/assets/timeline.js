@@ -28,18 +28,19 @@ function lanes(step, whole, place) {
   const saved = () => step.step_ms < whole * 0.99 && block(step.step_ms, whole, whole, "saved", [`${duration(whole - step.step_ms)} saved`, "saved"]);
   const lane = (name, ...blocks) => h("div.lane", null, name, h("div.track", null, blocks));
   const work = step.device.map(([start, end, what]) => block(start, end, whole, PARTS.includes(what) ? what : "other", [`runs ${what}`, what]));
-  const idle = gaps(step.device, step.step_ms).map(([start, end]) => block(start, end, whole, "idle", [`idle ${duration(end - start)}`, "idle"]));
-  return [lane("Host", step.host.map((span) => hostBlock(span, whole, place))), lane("GPU", idle, work, saved())];
+  const visible = step.device.filter(([start, end]) => end - start > whole / 400);
+  const idle = gaps(visible, step.step_ms).map(([start, end]) => block(start, end, whole, "idle", [`idle ${duration(end - start)}`, "idle"]));
+  return [lane("Host", step.host.map((span) => hostBlock(span, whole, place))), lane("GPU", work, idle, saved())];
 }
 
 const LESSONS = {
-  data_wait: "The host only queues work, and the GPU runs it later. While the host loads a batch, the GPU has what was queued to get on with. When that runs out, it stands idle.",
-  launch_bound: "The host queues one kernel at a time. These kernels are so short that the GPU finishes each before the next arrives.",
-  sync: "The host only queues work, and the GPU runs it later. Where the host waits for the GPU, the queue runs empty, and the GPU stands idle until the host has queued more. Without the wait, the host stays ahead.",
+  data_wait: "The host (your Python code, on the CPU) only queues work, and the GPU runs it later. While the host loads a batch, the GPU has what was queued to get on with. When that runs out, it stands idle.",
+  launch_bound: "The host (your Python code, on the CPU) queues one kernel at a time. These kernels are so short that the GPU finishes each before the next arrives.",
+  sync: "The host (your Python code, on the CPU) only queues work, and the GPU runs it later. Where the host waits for the GPU, the queue runs empty, and the GPU stands idle until the host has queued more. Without the wait, the host stays ahead.",
 };
 
 /** One step as it runs now, and the same step as the replay says that it will run. */
-function timeline(finding) {
+function timeline(finding, othersFirst) {
   const { now, fixed } = finding.timeline;
   const whole = Math.max(now.step_ms, fixed.step_ms);
   const place = finding.sites.length === 1 && finding.sites[0].file ? ` at ${finding.sites[0].place.split(/[\\/]/).pop()}` : "";
@@ -47,7 +48,7 @@ function timeline(finding) {
   return h(
     "div.picture",
     null,
-    h("b", null, `Now: ${duration(now.step_ms)} a step, with the GPU idle for ${duration(idle)}`),
+    h("b", null, `${othersFirst ? "With the other findings fixed" : "Now"}: ${duration(now.step_ms)} a step, with the GPU idle for ${duration(idle)}`),
     lanes(now, whole, place),
     h("b", null, `${finding.basis === "bound" ? "At the very best" : "Once fixed"}: ${duration(fixed.step_ms)}`),
     lanes(fixed, whole, ""),

@@ -1,0 +1,46 @@
+"""Makes a run's folder into a fixture: `python tests/data/keep_run.py RUN...`.
+
+Paths become relative, and what the analysis doesn't read is dropped from the traces.
+"""
+
+import gzip
+import json
+import sys
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from lit_stallwatch._model.run import Locations
+from lit_stallwatch._store import journal
+
+KEPT_ARGS = ("correlation", "Sequence number", "bytes", "wait_on_cuda_event_record_corr_id")
+
+
+def keep_journal(source, target):
+    data = source.read_bytes()
+    header, *entries = journal._entries(data, data.index(b"\n") + 1)
+    target.unlink(missing_ok=True)
+    kept = journal.Journal(target, header)
+    for entry in entries:
+        if isinstance(entry, Locations):
+            entry = Locations([replace(each, file=Path(each.file).name) for each in entry.added])
+        kept.add(entry)
+
+
+def keep_trace(source, target):
+    trace = json.loads(gzip.decompress(source.read_bytes()))
+    spans = [event for event in trace["traceEvents"] if event["ph"] == "X" and event["cat"] != "gpu_user_annotation"]
+    origin = min(span["ts"] for span in spans) - 1
+    for span in spans:
+        span["args"] = {key: value for key, value in span.get("args", {}).items() if key in KEPT_ARGS}
+        span["name"], span["ts"] = span["name"][:100], round(span["ts"] - origin, 2)
+    target.parent.mkdir(parents=True, exist_ok=True)
+    text = json.dumps({"deviceProperties": trace["deviceProperties"][:1], "traceEvents": spans})
+    target.write_bytes(gzip.compress(text.encode(), mtime=0))
+
+
+for run in map(Path, sys.argv[1:]):
+    fixture = Path(__file__).parent / "runs" / run.name
+    keep_journal(run / "records" / "rank0.journal", fixture / "records" / "rank0.journal")
+    for path in run.glob("raw/*/*.json.gz"):
+        keep_trace(path, fixture / path.relative_to(run))

@@ -1,0 +1,162 @@
+"""The page in a real browser: as report.html, and as a tab of a real TensorBoard."""
+
+import json
+import os
+import shutil
+import urllib.error
+from pathlib import Path
+
+import numpy as np
+import pytest
+from boards import get, tensorboard
+from jobs import DATA, loader
+from markdown import markdown
+from traces import Recorder, synced_step
+
+from lit_stallwatch import Watcher
+from lit_stallwatch._analysis.paths import analyse_paths
+from lit_stallwatch._cli import main
+from lit_stallwatch._model.run import Header, LoopEntry
+from lit_stallwatch._model.steps import DEVICE, WIDTH, Part
+from lit_stallwatch._report.markdown import to_markdown
+from lit_stallwatch._store.journal import Journal
+
+HOSTILE = "</script><img src=x onerror=alert(1)>`**[a](http://x)"
+
+
+@pytest.fixture(scope="module")
+def browser():
+    names = [os.environ.get("STALLWATCH_BROWSER", ""), "chromium", "chromium-browser", "google-chrome"]
+    if not (path := next(filter(None, map(shutil.which, names)), None)):
+        assert not os.environ.get("STALLWATCH_BROWSER"), "STALLWATCH_BROWSER names no program"
+        pytest.skip("needs Chromium on PATH, or its path in STALLWATCH_BROWSER")
+    with pytest.importorskip("playwright.sync_api").sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=path, args=["--disable-quic"])
+
+
+@pytest.fixture
+def page(browser):
+    """Fails the test on any console error, dialog or request to the outside."""
+    page, problems = browser.new_page(), []
+
+    def keep_local(route):
+        if route.request.url.startswith(("file:", "http://127.0.0.1:")):
+            return route.continue_()
+        problems.append(route.request.url)
+        return route.abort()
+
+    page.route("**/*", keep_local)
+    page.on(
+        "console", lambda message: message.type == "error" and problems.append(message.location["url"] or message.text)
+    )
+    page.on("pageerror", problems.append)
+    page.on("dialog", problems.append)
+    yield page
+    page.close()
+    # TensorBoard asks for its own fonts without the path prefix.
+    assert [problem for problem in problems if "/font-roboto/" not in str(problem)] == []
+
+
+def show(page, source):
+    assert main(["analyze", str(source), "--html", "page.html"]) == 0
+    page.goto(Path("page.html").absolute().as_uri())
+
+
+def test_a_sync_is_shown_with_its_line_its_fix_and_both_timelines(page):
+    show(page, DATA / "runs" / "timer_callback")
+
+    assert page.inner_text("h1") == "Syncs leave the GPU idle."
+    assert "All fixed" in page.inner_text("#verdict")
+    assert "torch.cuda.synchronize()" in page.inner_text(".warning pre.source")
+    assert "Event(" in page.inner_text(".warning pre.fix")
+    assert page.locator(".warning .track").count() == 4
+    assert "waits for the GPU" in page.inner_text(".track .wait >> nth=0")
+    assert page.locator(".track .idle", has_text="idle").count() == 1
+
+
+@pytest.mark.parametrize(("scheme", "background"), [("light", "rgb(245, 246, 248)"), ("dark", "rgb(21, 24, 29)")])
+def test_a_healthy_job_has_its_harmless_sync_folded_away(page, scheme, background):
+    page.emulate_media(color_scheme=scheme)
+    show(page, DATA / "runs" / "print_while_compute_bound")
+
+    assert page.evaluate("getComputedStyle(document.body).backgroundColor") == background
+    assert (page.locator(".warning").count(), page.is_visible("pre.source")) == (0, False)
+    page.click("#notes summary")
+    assert "print(" in page.inner_text("pre.source")
+
+
+def test_a_million_steps_keep_their_one_spike_and_zoom(page):
+    journal = Journal(Path("run/records/rank0.journal"), Header(0, 1, "2", 0.05, 1))
+    journal.add(LoopEntry("train", "0", "cpu", False))
+    values = np.zeros((1_000_000, WIDTH), np.float32)
+    values[:, DEVICE + Part.FORWARD], values[500_123, DEVICE + Part.CHECKPOINT] = 10, 900
+    journal.add_rows(values, [])
+    show(page, "run")
+
+    (canvas := page.locator("canvas")).scroll_into_view_if_needed()
+    box = canvas.bounding_box()
+    middle, height = box["x"] + 56 + (box["width"] - 56) / 2, box["y"] + 80
+    page.mouse.move(middle - 20, height)
+    page.mouse.down()
+    page.mouse.move(middle + 20, height)
+    page.mouse.up()
+    first, last = (int(word.strip(".")) for word in page.inner_text(".readout").split()[1:4:2])
+    assert 450_000 < first < 500_123 < last < 550_000
+    page.mouse.move(box["x"] + 56 + (box["width"] - 56) * (500_150 - first) / (last + 1 - first), height)
+    assert page.inner_text(".readout").startswith("Step 500123")
+    assert Path("page.html").stat().st_size < 2e6
+
+
+def test_ranks_stand_side_by_side(page):
+    for rank in range(2):
+        Recorder(rank).steps(synced_step).save(f"traces/{rank}.json")
+    show(page, "traces")
+
+    assert page.locator("#ranks .row").count() == 2
+
+
+def test_names_stay_text_in_the_page_and_in_markdown(page):
+    trace = Recorder().steps(synced_step).save()
+    trace.write_text(trace.read_text().replace("aten::item", f"aten::{HOSTILE}"))
+    show(page, trace)
+
+    assert HOSTILE in page.inner_text(".warning h2")
+    page.set_content(markdown(to_markdown(analyse_paths([trace]))))
+    assert HOSTILE in page.inner_text("h3 >> nth=0")
+    assert page.locator("img, a").count() == 0
+
+
+def test_the_tab_says_what_to_do_then_follows_a_job_under_a_path_prefix(page):
+    Path("logs").mkdir()
+    with tensorboard("logs", "--path_prefix=/some/where") as url:
+        page.goto(f"{url}#stallwatch")
+        tab = page.frame_locator("iframe[src*=stallwatch]")
+        assert "StallWatch()" in tab.locator("#empty").inner_text()
+
+        with Watcher(dirpath="logs/live", active=0, device="cpu") as watch:
+            list(watch.steps(loader(20, fetch_ms=10)))
+            tab.locator("h1", has_text="Data loading sets the pace").wait_for()
+            list(watch.steps(loader(7), loop="validate"))
+        tab.locator("#loop").select_option("validate")
+        assert "7 steps" in tab.locator("nav").inner_text()
+
+        shutil.copytree(DATA / "runs" / "pageable_batch", "logs/recorded")
+        tab.locator("#run").select_option("recorded")
+        tab.locator(".warning", has_text="pin_memory=True").wait_for()
+        page.goto("about:blank")
+
+
+def test_the_tab_serves_only_what_is_under_its_log_folder():
+    shutil.copytree(DATA / "runs" / "timer_callback", "outside")
+    shutil.copytree("outside", "logs/inside")
+    Path("logs/link").symlink_to(Path("outside").absolute())
+    Path("logs/linked/records").mkdir(parents=True)
+    Path("logs/linked/records/rank0.journal").symlink_to(Path("outside/records/rank0.journal").absolute())
+    Path("logs/report.json").write_text(json.dumps({"someone": "else's"}))
+
+    with tensorboard("logs") as url:
+        route = f"{url}data/plugin/stallwatch"
+        assert [run["name"] for run in get(f"{route}/runs")["runs"]] == ["inside"]
+        for name in ("../outside", "link", "linked", Path("outside").absolute()):
+            with pytest.raises(urllib.error.HTTPError, match="404"):
+                get(f"{route}/report?run={name}")

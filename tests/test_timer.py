@@ -1,0 +1,113 @@
+"""The timer, with made-up clocks, and the window schedule."""
+
+import numpy as np
+import pytest
+
+from lit_stallwatch._capture.schedule import Plan, Schedule, SlowdownAlarm
+from lit_stallwatch._capture.timer import Timer
+from lit_stallwatch._model.steps import DEVICE, HOST, Part
+
+
+class Machine:
+    """A host's clock, and a device that works through what it is given. Times are in milliseconds."""
+
+    def __init__(self):
+        self.now = self.free = 0.0
+        self.pool, self.made = [], 0
+
+    def record(self):
+        self.made += not self.pool
+        event = self.pool.pop() if self.pool else Event(self)
+        event.time = self.free = max(self.now, self.free)
+        return event
+
+    def release(self, events):
+        self.pool += events
+
+    def run(self, host_ms, device_ms=0):
+        self.free = max(self.now, self.free) + device_ms
+        self.now += host_ms
+
+
+class Event:
+    def __init__(self, machine):
+        self.machine = machine
+
+    def query(self):
+        return self.time <= self.machine.now
+
+    def elapsed_time(self, later):
+        assert later.query(), "asking would wait for the device"
+        return later.time - self.time
+
+
+def run_steps(fetch_ms, steps):
+    machine, rows = Machine(), []
+    timer = Timer(machine, lambda: machine.now / 1e3)
+    for _ in range(steps):
+        timer.begin(0, 0, slot=Part.DATA_WAIT)
+        machine.run(fetch_ms)
+        timer.switch(Part.FORWARD)
+        machine.run(2, device_ms=20)
+        machine.now = max(machine.now, machine.free - 100)  # the launch queue is full
+        if drained := timer.drain():
+            rows.append(drained.values)
+    return np.concatenate(rows), machine
+
+
+@pytest.mark.parametrize(("fetch_ms", "exposed_ms"), [(10, 0), (18, 0), (30, 12)])
+def test_a_fetch_costs_only_what_the_device_waited(fetch_ms, exposed_ms):
+    step = run_steps(fetch_ms, 20)[0][-1]
+
+    assert step[HOST + Part.DATA_WAIT] == pytest.approx(fetch_ms)
+    assert step[DEVICE + Part.DATA_WAIT] == pytest.approx(exposed_ms)
+    assert step[DEVICE:HOST].sum() == pytest.approx(20 + exposed_ms)
+
+
+def test_events_are_used_again():
+    rows, machine = run_steps(10, 2000)
+
+    assert (len(rows) > 1990, machine.made < 20) == (True, True)
+
+
+def test_nested_regions_count_their_own_time_only():
+    machine = Machine()
+    timer = Timer(clock=lambda: machine.now / 1e3)
+    timer.begin(0, 0)
+    for slot, ms in ((Part.OPTIMIZER, 1), (timer.slot(Part.CALLBACKS, "Mine"), 4), (None, 2), (None, 8)):
+        timer.switch(slot, nested=slot is not None)
+        machine.run(ms)
+    timer.begin(0, 0)
+
+    rows = timer.drain()
+
+    assert rows.values[0, [DEVICE + Part.OPTIMIZER, DEVICE + Part.CALLBACKS, DEVICE + Part.OTHER]] == pytest.approx(
+        [3, 4, 8]
+    )
+    assert rows.costs == [(0, "Mine", Part.CALLBACKS, pytest.approx(4))]
+
+
+@pytest.mark.parametrize(
+    ("plan", "span"),
+    [
+        (Plan(), (15, 17, 22)),
+        (Plan(end=22), (15, 17, 22)),
+        (Plan(cycle=4), (15, 17, 25)),
+        (Plan(end=12), (7, 8, 12)),
+        (Plan(end=1), (0, 0, 1)),
+        (Plan(end=100, interruption=18), (18, 20, 25)),
+    ],
+)
+def test_the_window_fits_what_is_known_of_the_loop(plan, span):
+    schedule, step = Schedule(15, 2, 5, 1), 0
+    while (found := schedule.next_span(step, plan)).warm_from > step:
+        step += 1
+
+    assert (found.warm_from, found.first, found.end) == span
+
+
+def test_the_alarm_ignores_spikes_and_has_a_cap():
+    alarm = SlowdownAlarm()
+
+    assert not alarm.add(np.tile([10.0] * 9 + [500.0], 100))
+    assert [alarm.add(np.full(200, 10.0 * 2**rise)) for rise in range(1, 6)] == [True] * 3 + [False] * 2
