@@ -70,15 +70,18 @@ def compare_tools(rounds, steps, outside_rounds):
     for turn in range(rounds):
         for tool in list(times)[:: 1 if turn % 2 else -1]:
             times[tool].append(step_us(tool, steps))
-    for tool in ["PyTorchProfiler", *["TraceML"] * bool(importlib.util.find_spec("traceml_ai"))] * bool(outside_rounds):
-        times[tool] = [in_new_process(tool, 6 * steps) for _ in range(outside_rounds)]
+    outside = ["TraceML"] * bool(importlib.util.find_spec("traceml_ai")) + ["PyTorchProfiler"]
     bare = statistics.median(times["bare"])
     print("| Tool | Step, µs | Added, µs | Added | Range of the rounds, µs |\n" + "|---" * 5 + "|")
-    for tool, found in times.items():
+    for tool in [*times, *outside * bool(outside_rounds)]:
+        found = times.get(tool) or [in_new_process(tool, 6 * steps) for _ in range(outside_rounds)]
         us = statistics.median(found)
         # A machine's speed drifts, so a round is set against the bare round beside it.
-        added = statistics.median(np.subtract(found, times["bare"])) if len(found) == rounds else us - bare
-        print(f"| {tool} | {us:.0f} | {added:.0f} | {added / bare:.1%} | {min(found):.0f} to {max(found):.0f} |")
+        added = statistics.median(np.subtract(found, times["bare"])) if tool in times else us - bare
+        print(
+            f"| {tool} | {us:.0f} | {added:.0f} | {added / bare:.1%} | {min(found):.0f} to {max(found):.0f} |",
+            flush=True,
+        )
 
 
 class Starts(pl.Callback):

@@ -55,7 +55,7 @@ def test_syncs_that_pay_only_together_are_one_finding():
     (sync,) = [each for each in report_of(step)["findings"] if each["sites"]]
 
     assert (len(sync["sites"]), sync["saving"]) == (2, about(10 / 40))
-    assert "pay only together" in sync["message"]
+    assert "only together" in sync["message"]
 
 
 def test_many_syncs_on_an_empty_queue_gain_nothing():

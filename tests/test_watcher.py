@@ -11,6 +11,10 @@ from lightning.fabric import Fabric
 from tqdm import tqdm
 
 from lit_stallwatch import Watcher
+from lit_stallwatch._model.steps import Part
+from lit_stallwatch._replay.layout import lay_out
+from lit_stallwatch._replay.observed import observe
+from lit_stallwatch._traces.reader import read_trace
 
 
 def train_step(model, optimizer, batch):
@@ -119,6 +123,19 @@ def test_a_compiled_step_with_its_optimizer_gets_no_new_graph():
         watched = graphs(watch.steps)
 
     assert watched == graphs(iter) > 0
+
+
+def test_a_trace_has_the_same_parts_as_the_timer_where_a_step_has_two_backward_passes(job):
+    with Watcher(wait=1, warmup=0, active=2) as watch:
+        for batch in watch.steps(loader(4)):
+            for _ in range(2):
+                job[0].loss(batch).backward()
+                sleep(20)
+                job[1].step()
+
+    trace = read_trace(Path("stallwatch", watch.report().to_dict()["windows"][0]["path"]))
+    traced = observe(trace, lay_out(trace)).host_ms.mean(axis=0)
+    assert traced[Part.OTHER] >= 40 > traced[Part.FORWARD] >= 10
 
 
 def test_fabric(job):

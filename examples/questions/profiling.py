@@ -17,7 +17,7 @@ DEVICE = "cuda" if GPU else "cpu"
 
 def convolutions():
     """A network of a few long kernels, and a batch for it."""
-    batch, side, width = (64, 224, 64) if GPU else (2, 16, 4)
+    batch, side, width = (128, 224, 64) if GPU else (2, 16, 4)
     blocks = [nn.Sequential(nn.Conv2d(width, width, 3, padding=1), nn.BatchNorm2d(width), nn.ReLU()) for _ in range(4)]
     model = nn.Sequential(nn.Conv2d(3, width, 3, stride=2), *blocks, nn.AdaptiveAvgPool2d(1), nn.Flatten())
     return model.to(DEVICE), torch.randn(batch, 3, side, side)

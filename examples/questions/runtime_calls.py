@@ -14,6 +14,7 @@ def step():
     else:
         y = sum((x @ expert).relu() for expert in experts)  # 600 launches of tiny kernels
         history.append(y.to("cpu", non_blocking=True))  # a new pinned buffer, which is never given back
+        torch.empty(2**26 if GPU else 1, device=DEVICE)  # scratch space, which the next line hands back
         torch.cuda.empty_cache()
 
 

@@ -105,7 +105,9 @@ def _find_first_use(trace: Trace, layout: Layout, observed: Observed) -> list[Fi
     costs = first_use_costs(trace, np.inf if whole else layout.start[observed.start_up])
     causes = listed([f"{duration(ms)} {what}" for what, ms in costs.items()])
     if not whole:
-        return find_warm_up(totals, observed.start_up, totals[observed.start_up :], causes and f", with {causes}")
+        return find_warm_up(
+            totals, observed.start_up, totals[observed.start_up :], causes and f", which includes {causes}"
+        )
     if sum(costs.values()) < 0.05 * totals[0]:
         return []
     return [

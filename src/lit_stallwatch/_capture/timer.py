@@ -16,6 +16,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from lit_stallwatch._model.steps import DEVICE, FLAGS, GAP, HOST, LOOP, RETRIES, WIDTH, Array, Part
+from lit_stallwatch._model.trace import AMENDS
 
 # A part shorter than this gets no event of its own, unless it launches the step's work or borders the fetch.
 _EVENT_AFTER_S = 50e-6
@@ -40,7 +41,7 @@ class Timer:
     """A slot is a part, or a named region within one. The unnamed slot of a part has the part's number."""
 
     def __init__(self, events: Events | None = None, clock: Callable[[], float] = time.perf_counter) -> None:
-        self.on_switch: Callable[[Part], None] | None = None
+        self.on_switch: Callable[[int], None] | None = None
         self.rows: list[list[int]] = []  # first mark, loop, flags, axis, allocator retries
         self._events, self._clock = events, clock
         self._keys: list[tuple[Part, str | None]] = [(part, None) for part in Part]
@@ -95,6 +96,8 @@ class Timer:
         """If the host has been in `part` since the last mark, it turns out to have been in `as_part`."""
         if self._slot == part:
             self._slot = self._slots[-1] = int(as_part)
+            if self.on_switch:
+                self.on_switch(as_part + AMENDS)
 
     @property
     def in_gap(self) -> bool:

@@ -66,7 +66,7 @@ class Window:
         self.sequence_starts.append(internals.sequence_number())
         self._step.enter_context(record_function(f"{STEP_MARK}{number}"))
 
-    def mark(self, part: Part) -> None:
+    def mark(self, part: int) -> None:
         self._fetch.close()
         with internals.fast_mark(f"{PART_MARK}{int(part)}"):
             pass

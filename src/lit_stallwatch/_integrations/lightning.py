@@ -19,7 +19,6 @@ from lit_stallwatch._model.report import Results
 from lit_stallwatch._report.report import Report
 from lit_stallwatch._store.results import read_report
 
-
 _LIVE = ("_session", "_regions", "_trainer", "on_")
 
 

@@ -249,5 +249,7 @@ class LoggedLines:
             file = inspect.getfile(hook)  # type: ignore[arg-type]
         except (OSError, TypeError):
             return None
-        at = next((index for index, line in enumerate(lines) if "DataLoader(" in line), 0)
+        at = next(
+            (index for index, line in enumerate(lines) if re.search(r"DataLoader\((?!.*pin_memory=True)", line)), 0
+        )
         return Location(file, first + at, lines[at].strip(), function=source.name)

@@ -6,7 +6,7 @@ from typing import Literal
 import numpy as np
 
 from lit_stallwatch._model.steps import Array, Part
-from lit_stallwatch._model.trace import CALL_ROLES, DEVICE_ROLES, HOST_ROLES, Role, Trace, merge_spans
+from lit_stallwatch._model.trace import AMENDS, CALL_ROLES, DEVICE_ROLES, HOST_ROLES, Role, Trace, merge_spans
 
 _STUB_SHARE = 0.1
 _MIN_REPEATS = 3
@@ -41,8 +41,9 @@ def lay_out(trace: Trace) -> Layout:
     launch = _launches(trace, work, calls)
     marks = trace.rows(Role.PART_MARK)
     if len(marks):
-        numbers = np.array([min(label.number or 0, Part.OTHER) for label in trace.labels])
-        part_start, part = np.r_[0.0, trace.start[marks]], np.r_[Part.OTHER, numbers[trace.label[marks]]]
+        numbers = np.r_[Part.OTHER, np.array([label.number or 0 for label in trace.labels])[trace.label[marks]]]
+        amended = np.where(np.r_[numbers[1:], 0] >= AMENDS, np.r_[numbers[1:], 0], numbers)
+        part_start, part = np.r_[0.0, trace.start[marks]], np.minimum(amended % AMENDS, Part.OTHER)
     else:
         part_start, part = _infer_parts(trace, main, start, work, launch)
     return Layout(start, end, source, lanes, part_start, part, work, launch, _main_stream(trace, work))

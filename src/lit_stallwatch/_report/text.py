@@ -133,7 +133,7 @@ def _finding_lines(finding: Finding, results: Results) -> list[str]:
         if len(sites) > 1 or not site.text:
             lines += _indented(f"{_nearby(site.place)}: {site_facts(site)}", 2)
         lines += _indented(site.text, 4)
-        if site.text and len(sites) == 1 and not (site.library_frame or "torch/").startswith("torch/"):
+        if site.text and len(sites) == 1 and _other_library(site):
             lines += _indented(f"(through {site.library_frame})", 4)
     lines += [f"  and {len(sites) - _MAX_SITES} more, in the report"] * (len(sites) > _MAX_SITES)
     lines += _wrapped(finding.message, 2)
@@ -154,6 +154,7 @@ def _note_lines(finding: Finding, results: Results, in_full: bool) -> list[str]:
     line = f"  {finding.title}{where(finding, results)}"
     line += f" ({', '.join(map(str, filter(None, facts)))})" if any(facts) else ""
     line += f": {site.text}" if site and site.text else ""
+    line += f" (through {frame.partition(':')[0]})" if (frame := site and _other_library(site)) else ""
     return [line, *(_wrapped(finding.message, 4) if in_full else [])]
 
 
@@ -166,6 +167,11 @@ def _call_lines(loop: Loop) -> list[str]:
             *_wrapped(call.meaning, 4),
         ]
     return lines
+
+
+def _other_library(site: Site) -> str | None:
+    """torch's own wrappers say nothing that the line doesn't."""
+    return None if (site.library_frame or "").startswith("torch/") else site.library_frame
 
 
 def _indented(text: str | None, by: int) -> list[str]:

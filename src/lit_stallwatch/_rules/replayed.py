@@ -10,7 +10,6 @@ from lit_stallwatch._model.steps import Array, Part
 from lit_stallwatch._replay.replay import AS_IT_IS, Fixes, Replay
 from lit_stallwatch._replay.timeline import draw
 from lit_stallwatch._rules.data import Fetching, find_data_wait
-from lit_stallwatch._rules.recurring import large_enough
 from lit_stallwatch._rules.stalls import Lines, Stall, launching_modules
 from lit_stallwatch._rules.syncs import describe, place_of
 from lit_stallwatch._words import duration, listed, percent
@@ -117,14 +116,10 @@ def _describe_group(
         best = max(group[:_MAX_SEPARATE], key=lambda stall: replay.gain_ms(now.plus({stall.number}), now))
         alone = percent(replay.gain_ms(now.plus({best.number}), now) / step_ms)
         notes.append(
-            f"These {len(group)} pay only together, as removing one moves the wait to the next: "
+            f"These {len(group)} pay in full only together, as removing one moves the wait to the next: "
             f"{place_of(best.ranked[0])} alone would save {alone}."
         )
-    if (
-        uncovered
-        and large_enough(fetching.exposed_ms, step_ms)
-        and idle[Part.DATA_WAIT] > _OVERLAP * fetching.exposed_ms
-    ):
+    if uncovered and idle[Part.DATA_WAIT] > _OVERLAP * gain:
         notes.append(
             f"This sync is why your loader's time shows: without it, the GPU would have queued work to get on with "
             f"during each {duration(fetching.host_ms)} fetch."

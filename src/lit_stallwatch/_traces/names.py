@@ -24,7 +24,7 @@ _CALLS = [
         ("EventRecord(WithFlags)?", Role.EVENT_RECORD),
         ("StreamWaitEvent", Role.STREAM_WAIT),
         ("GraphLaunch", Role.GRAPH_LAUNCH),
-        (r"\w*Launch(Cooperative)?Kernel\w*", Role.LAUNCH),
+        (r"\w*Launch(Cooperative)?Kernel\w*|Memset\w*Async", Role.LAUNCH),
         (r"Memcpy\w*Async", Role.COPY),
         (r"Memcpy\w*", Role.BLOCKING_COPY),
         ("HostAlloc|MallocHost|HostMalloc|MemHostAlloc|HostRegister", Role.HOST_ALLOC),
