@@ -143,7 +143,8 @@ class Job(Net):
         return loader(8)
 
 LightningCLI(Job, args=["fit", "--trainer.max_epochs=1", "--trainer.accelerator=cpu",
-    "--trainer.callbacks+=lit_stallwatch.StallWatch", "--trainer.callbacks.dirpath=out", "--trainer.callbacks.active=0"])
+    "--trainer.callbacks+=lit_stallwatch.StallWatch", "--trainer.callbacks.dirpath=out",
+    "--trainer.callbacks.active=0"])
 """
     done = script(code)
 

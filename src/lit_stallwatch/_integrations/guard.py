@@ -42,7 +42,7 @@ class find_syncs:
 
     @property
     def sites(self) -> list[Site]:
-        """One for each line, in the order met, with `file`, `line`, `op`, `text` and `fix`. Allowed ones are left out."""
+        """One for each line that isn't allowed, in the order met, with `file`, `line`, `op`, `text` and `fix`."""
         lines: dict[tuple[str, int], Cause] = {}
         for number, times in self._counts.items():
             location = self._sites.locations[number]

@@ -12,7 +12,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from types import FrameType
-from typing import Any
+from typing import Any, cast
 
 from lit_stallwatch._capture.patches import Patches
 from lit_stallwatch._live.session import Session
@@ -39,7 +39,7 @@ class _Nothing:
     __enter__ = __exit__ = "".format
 
 
-_NOTHING: Any = _Nothing()
+_NOTHING = cast(AbstractContextManager[Any], _Nothing())
 
 
 def batches_that_stepped(trainer: Any) -> Callable[[], int]:

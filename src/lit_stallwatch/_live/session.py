@@ -111,7 +111,7 @@ class Session:
         return self.stage
 
     @_running
-    def loop(self, stage: Stage, name: str, plan: Callable[[int], Plan], **facts: Any) -> LoopState:
+    def loop(self, stage: Stage, /, name: str, plan: Callable[[int], Plan], **facts: Any) -> LoopState:
         """Starts an epoch of a loop. `plan` is given the number of steps that the loop has made."""
         assert self.output
         known, options = self.loops.get(name), self.options

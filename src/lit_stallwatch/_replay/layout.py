@@ -42,7 +42,8 @@ def lay_out(trace: Trace) -> Layout:
     marks = trace.rows(Role.PART_MARK)
     if len(marks):
         numbers = np.r_[Part.OTHER, np.array([label.number or 0 for label in trace.labels])[trace.label[marks]]]
-        amended = np.where(np.r_[numbers[1:], 0] >= AMENDS, np.r_[numbers[1:], 0], numbers)
+        following: Array = np.r_[numbers[1:], 0]
+        amended = np.where(following >= AMENDS, following, numbers)
         part_start, part = np.r_[0.0, trace.start[marks]], np.minimum(amended % AMENDS, Part.OTHER)
     else:
         part_start, part = _infer_parts(trace, main, start, work, launch)

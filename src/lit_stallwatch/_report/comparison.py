@@ -23,7 +23,8 @@ def comparison_text(comparison: Comparison) -> str:
         lines += [f"{heading}:"] * bool(findings) + [f"  {short_gain(each):>12}  {each.title}" for each in findings]
     if comparison.predicted_saving is not None and comparison.measured_saving is not None:
         lines.append(
-            f"Saving predicted: {percent(comparison.predicted_saving)}. Measured: {percent(comparison.measured_saving)}."
+            f"Saving predicted: {percent(comparison.predicted_saving)}. Measured: "
+            f"{percent(comparison.measured_saving)}."
         )
     return "\n".join(map(plain, lines))
 

@@ -60,7 +60,8 @@ _NOT_FINITE = _rule(
 _UPLOAD = Known(
     r"\.(to|cuda|type_as|copy_)\(",
     "a copy to the GPU waits for the queue",
-    "Copy from pinned memory (pin_memory=True on the DataLoader) with non_blocking=True, or make the tensor on the GPU.",
+    "Copy from pinned memory (pin_memory=True on the DataLoader) with non_blocking=True, or "
+    "make the tensor on the GPU.",
     (r"(\.to\((?![^()]*non_blocking)[^()]+)\)", r"\1, non_blocking=True)"),
     "tensor.pin_memory().to(device, non_blocking=True)",
     copy=True,

@@ -83,12 +83,21 @@ def _launch_meaning(trace: Trace, layout: Layout, rows: Array, took: Array, earl
     started[layout.launch[layout.launch >= 0]] = trace.start[layout.work[layout.launch >= 0]]
     behind = started[rows] - trace.end[rows] > _BACKLOG_US
     if took[behind & (took > _QUEUE_FULL_US)].sum() > took.sum() / 2 and not early:
-        return "Queues work for the GPU. It is slow here because the queue is full: the host is far ahead of the GPU, which is healthy."
+        return (
+            "Queues work for the GPU. It is slow here because the queue is full: the host is far "
+            "ahead of the GPU, which is healthy."
+        )
     if early or took[took > _FIRST_USE_US].sum() > took.sum() / 2:
-        return "Queues work for the GPU. Most of this time is the first use of each kernel, when it is loaded: a cost of start-up."
+        return (
+            "Queues work for the GPU. Most of this time is the first use of each kernel, when it is "
+            "loaded: a cost of start-up."
+        )
     if behind.mean() > 0.5:
         return "Queues work for the GPU. The GPU has work waiting meanwhile, so this time is hidden and costs nothing."
-    return "Queues work for the GPU. The GPU is mostly waiting for these, so fewer and larger kernels would make the step faster."
+    return (
+        "Queues work for the GPU. The GPU is mostly waiting for these, so fewer and larger kernels "
+        "would make the step faster."
+    )
 
 
 def first_use_costs(trace: Trace, until: float) -> dict[str, float]:

@@ -106,7 +106,10 @@ def _fix(fetching: Fetching, fixed_ms: float) -> str:
         depth = math.ceil(fetching.burst_ms / fetching.burst_share / fixed_ms / loader.workers) + 2
         fix = f"Keep more batches ready, with {prefix}prefetch_factor={depth}, or find what makes some batches slow."
     elif needed <= room:
-        fix = f"Set {prefix}num_workers={needed} (it is {loader.workers}, and there are {counted(cores, 'core')} for this process)."
+        fix = (
+            f"Set {prefix}num_workers={needed} (it is {loader.workers}, and there are "
+            f"{counted(cores, 'core')} for this process)."
+        )
     else:
         more = f"Set {prefix}num_workers={room}, and do" if room > loader.workers else "Do"
         fix = (

@@ -12,7 +12,8 @@ _WARM_UP_FLOOR_MS = 50.0
 _BLOCK, _MIN_BLOCKS = 10, 3
 _SHIFT_RATIO, _SHIFT_MS, _SHIFT_TOTAL_MS = 1.2, 1.0, 250.0
 _FIXES = {
-    Part.DATA_WAIT: "Look at the storage and at other users of the machine's cores, and at what the dataset reaches then.",
+    Part.DATA_WAIT: "Look at the storage and at other users of the machine's cores, and at what the dataset "
+    "reaches then.",
     Part.CALLBACKS: "Look for a callback whose work grows, such as one that goes through all that it has gathered.",
     Part.LOGGING: "Look for a logger whose work grows, or whose server has become slow.",
     Part.OTHER: "Look for a list that grows at each step, and at other users of the machine.",
@@ -39,7 +40,8 @@ def find_warm_up(step_ms: Array, start_up: int, steady: Array, causes: str = "")
         Finding(
             kind="warm_up",
             title=f"Start-up took {duration(excess)}, once",
-            message=f"The first {counted(start_up, 'step').removeprefix('1 ')} took {duration(float(step_ms[:start_up].sum()))}"
+            message=f"The first {counted(start_up, 'step').removeprefix('1 ')} took "
+            f"{duration(float(step_ms[:start_up].sum()))}"
             f"{causes or ': kernels are loaded, tuned or compiled and memory is allocated on first use'}. After that a "
             f"step takes {duration(latency['median'])} (from {duration(latency['min'])} to {duration(latency['max'])}; "
             f"nine in ten are under {duration(latency['p90'])}).",

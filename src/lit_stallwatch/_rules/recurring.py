@@ -75,8 +75,10 @@ def find_retries(loop: Timings) -> list[Finding]:
             subject="retries",
             title="The GPU runs out of memory, and the allocator retries",
             message=f"The allocator retried {counted(int(loop.retries[hit].sum()), 'time')}, in {int(hit.sum())} of "
-            f"{loop.steps} steps. Each time it waits for the GPU, hands its cache back to the driver and allocates again.",
-            fix="Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True, pad sizes to a few values, or use a smaller batch.",
+            f"{loop.steps} steps. Each time it waits for the GPU, hands its cache back to the "
+            "driver and allocates again.",
+            fix="Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True, pad sizes to a few values, "
+            "or use a smaller batch.",
         )
     ]
 
@@ -148,6 +150,7 @@ def find_checkpoints(loop: Timings) -> list[Finding]:
             title="Training stops while checkpoints are written",
             message=f"{counted(len(writes), 'checkpoint')} took {duration(float(writes.mean()))} each.",
             fix="Save at a longer interval, "
+            f"{advice.get(loop.entry.framework or '', 'or in the background with torch.distributed.checkpoint.async_save')}."
             f"{advice.get(loop.entry.framework or '', 'or in the background with torch.distributed.checkpoint.async_save')}.",
         )
     ]
@@ -171,7 +174,8 @@ def find_epoch_starts(loop: Timings) -> list[Finding]:
             saved_ms=float(ms.sum()) / loop.steps,
             basis="measured",
             title="Each epoch starts with a wait for the loader",
-            message=f"{counted(len(ms), 'epoch')} of the {loop.entry.name} loop waited {duration(float(ms.mean()))} each "
+            message=f"{counted(len(ms), 'epoch')} of the {loop.entry.name} loop waited "
+            f"{duration(float(ms.mean()))} each "
             f"for the first batch{', while the workers were started again' if restarts else ''}.",
             fix="Give the DataLoader persistent_workers=True."
             if restarts

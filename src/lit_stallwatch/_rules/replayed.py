@@ -70,7 +70,10 @@ def _find_loader(replay: Replay, fetching: Fetching, after: Fixes, basis: Basis)
     if after == AS_IT_IS:
         return found
     alone = percent(replay.gain_ms(Fixes(loader=True)) / step_ms)
-    note = f"Part of that wait is a sync's doing, so this saving is what is left once that is fixed. Alone it would be {alone}."
+    note = (
+        "Part of that wait is a sync's doing, so this saving is what is left once that is fixed. "
+        f"Alone it would be {alone}."
+    )
     return [msgspec.structs.replace(finding, message=f"{finding.message} {note}") for finding in found]
 
 

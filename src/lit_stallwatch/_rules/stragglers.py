@@ -12,7 +12,8 @@ _NEVER_WAITS = ("data_wait", "transfer", "checkpoint", "logging", "callbacks", "
 _ORDER = {"lightning": (*_NEVER_WAITS, "forward"), None: (*_NEVER_WAITS, "other", "forward")}
 _FIXES = {
     "data_wait": "Look at that rank's loader: its share of the data, its disk, and the cores that it has.",
-    "forward": "Give the ranks equal work, by batching samples of like size. If they have it, check that GPU for throttling.",
+    "forward": "Give the ranks equal work, by batching samples of like size. If they have it, check that "
+    "GPU for throttling.",
     "checkpoint": "Save less often, or in the background.",
 }
 _OTHER_FIX = "Look for work that only that rank does, and make it cheaper or rarer."
@@ -33,7 +34,10 @@ def find_straggler(ranks: list[RankFigures], framework: str | None, *, traced: b
         if (excess := values[slowest] - usual) > least and values[slowest] > 1.15 * usual:
             alike = sum(ms > usual + 0.75 * excess for ms in values.values()) - 1
             also = f" {alike} more ranks are nearly as slow." if alike else ""
-            said = f"Rank {slowest} spends {duration(values[slowest])} a step in {part}, and the others {duration(usual)}.{also}"
+            said = (
+                f"Rank {slowest} spends {duration(values[slowest])} a step in {part}, and the others "
+                f"{duration(usual)}.{also}"
+            )
             return [_finding(slowest, part, excess, said)]
     return []
 
@@ -67,6 +71,7 @@ def _finding(rank: int, part: str, excess_ms: float, said: str) -> Finding:
         basis="measured",
         subject=part,
         title=f"Rank {rank} holds the other ranks up, in {part}",
-        message=f"{said} They wait for it at each collective, which costs the job at least {duration(excess_ms)} a step.",
+        message=f"{said} They wait for it at each collective, which costs the job at least "
+        f"{duration(excess_ms)} a step.",
         fix=_FIXES.get(part, _OTHER_FIX),
     )

@@ -67,7 +67,8 @@ def _what_happens(cause: Cause, simulated: bool) -> str:
     text += f". The host waits there{for_what}, {duration(cause.blocked_ms)} a step."
     if cause.in_a_loop and cause.longest_ms and cause.longest_ms > cause.blocked_ms / 2:
         text += (
-            f" The first pass takes {duration(cause.longest_ms)} of that, which belongs to the work queued before it and "
+            f" The first pass takes {duration(cause.longest_ms)} of that, which belongs to the "
+            "work queued before it and "
             "would be spent anyway."
         )
     return text

@@ -48,7 +48,10 @@ def judged(loop: Loop, findings: list[Finding], *, on_gpu: bool) -> Loop:
     if verdict == "compute_bound" and any(finding.severity == "warning" for finding in findings):
         summary = "Compute sets the pace"
     if verdict == "compute_bound" and loop.device_busy is not None:
-        summary += f": the GPU is {percent(loop.device_busy)} busy, which leaves at most {percent(1 - loop.device_busy)} to gain"
+        summary += (
+            f": the GPU is {percent(loop.device_busy)} busy, which leaves at most "
+            f"{percent(1 - loop.device_busy)} to gain"
+        )
     if (hidden := loop.hidden_data_wait_ms or 0) > 0.02 * (loop.step_ms or 0) and verdict == "compute_bound":
         fetch = hidden + (loop.breakdown_ms.get("data_wait") or 0)
         summary += f". Of the loader's {duration(fetch)} a step, {percent(hidden / fetch)} is hidden behind its work"
