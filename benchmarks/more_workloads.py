@@ -172,6 +172,18 @@ class UnpinnedAndProgressBar(Images):
         return loss
 
 
+class ManyUnpinnedTensors(Wide):
+    """Batches of many small tensors come from workers, and aren't pinned."""
+
+    kind = "blocking_copy"
+    workers = 4
+
+    def __init__(self, fixed, small):
+        super().__init__(fixed, small)
+        self.pinned = fixed
+        self.batch += [torch.zeros(1 if small else 100_000) for _ in range(10)]
+
+
 class ItemsOnAnEmptyQueue(Wide):
     """Many read-backs that gain nothing, as the host is the slow one anyway."""
 
@@ -195,6 +207,7 @@ MORE_WORKLOADS = {
     "timer_callback": TimerCallback,
     "accumulated_item": AccumulatedItem,
     "unpinned_and_progress_bar": UnpinnedAndProgressBar,
+    "many_unpinned_tensors": ManyUnpinnedTensors,
     "items_on_an_empty_queue": ItemsOnAnEmptyQueue,
 }
 ALL_WORKLOADS = WORKLOADS | MORE_WORKLOADS

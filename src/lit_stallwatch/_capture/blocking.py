@@ -18,9 +18,8 @@ READS = {
 }
 # Their CUDA kernels read a status or a size back, which neither a tag nor the CPU kernel shows.
 _READ_INSIDE = frozenset(
-    ("_linalg_check_errors", "_linalg_eigh", "_linalg_eigvals", "_linalg_svd", "cholesky", "cholesky_inverse", "linalg_eig"
-    "linalg_eig",
-     "linalg_eigvals", "linalg_matrix_exp", "linalg_pinv", "unique_consecutive", "unique_dim")
+    ("_linalg_check_errors", "_linalg_eigh", "_linalg_eigvals", "_linalg_svd", "cholesky", "cholesky_inverse",
+     "linalg_eig", "linalg_eigvals", "linalg_matrix_exp", "linalg_pinv", "unique_consecutive", "unique_dim")
 )  # fmt: skip
 # Their kernels take this argument as a number, or check its range, so a tensor given for it is read back.
 _READ_ARGUMENT = {

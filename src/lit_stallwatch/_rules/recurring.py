@@ -141,7 +141,8 @@ def find_checkpoints(loop: Timings) -> list[Finding]:
     writes = times[times >= _EVENT_FLOOR_MS / 4]
     if not len(writes) or np.median(writes) < _EVENT_FLOOR_MS:
         return []
-    advice = {"lightning": "or write in the background with Trainer(plugins=[AsyncCheckpointIO()])"}
+    lightning = loop.entry.framework == "lightning"
+    means = "Trainer(plugins=[AsyncCheckpointIO()])" if lightning else "torch.distributed.checkpoint.async_save"
     return [
         Finding(
             kind="checkpoint",
@@ -149,9 +150,7 @@ def find_checkpoints(loop: Timings) -> list[Finding]:
             basis="measured" if len(writes) > 1 else None,
             title="Training stops while checkpoints are written",
             message=f"{counted(len(writes), 'checkpoint')} took {duration(float(writes.mean()))} each.",
-            fix="Save at a longer interval, "
-            f"{advice.get(loop.entry.framework or '', 'or in the background with torch.distributed.checkpoint.async_save')}."
-            f"{advice.get(loop.entry.framework or '', 'or in the background with torch.distributed.checkpoint.async_save')}.",
+            fix=f"Save at a longer interval, or write in the background with {means}.",
         )
     ]
 
