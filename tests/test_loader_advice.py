@@ -30,4 +30,4 @@ def test_unpinned_batches_from_workers_are_told_to_pin(pinned):
 
 
 def test_bursts_get_a_deeper_prefetch():
-    assert "prefetch_factor=10" in advice(4, 32, burst_ms=150, burst_share=0.05)
+    assert "prefetch_factor=5" in advice(4, 32, burst_ms=100, burst_share=0.1)
