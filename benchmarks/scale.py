@@ -80,7 +80,7 @@ def ranks(arguments, folder):
     one = analyse_paths([RECORDED / "timer_callback"])
     loop, messages = replace(one.loops["train"], series=None, calls=[]), []
     for rank in range(arguments.ranks):
-        parts = {**loop.breakdown_ms, "data_wait": loop.breakdown_ms["data_wait"] + 10 * (rank == arguments.ranks // 2)}
+        parts = {**loop.breakdown_ms, "forward": loop.breakdown_ms["forward"] + 10 * (rank == arguments.ranks // 2)}
         findings = [replace(finding, timeline=None) for finding in one.findings]
         results = replace(
             one, loops={"train": replace(loop, breakdown_ms=parts)}, findings=findings, windows=one.windows * (not rank)

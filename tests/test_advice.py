@@ -8,7 +8,7 @@ from lit_stallwatch._rules.advice import Cause, advise, site_of
 
 METRICS = ("lightning/pytorch/trainer/connectors/logger_connector/result.py:1 in metrics",)
 NUMBER = ("lightning/pytorch/core/module.py:1 in __to_tensor",)
-TRANSFER = ("lightning/fabric/utilities/apply_func.py:1 in batch_to",)
+TRANSFER = ("lightning/pytorch/core/hooks.py:1 in transfer_batch_to_device",)
 
 
 def cause(line, op=None, library=(), expression=None):

@@ -130,3 +130,15 @@ def test_a_tiny_job_with_lightnings_defaults_raises_no_warning():
     options = {"enable_progress_bar": True, "enable_checkpointing": True, "logger": True, "max_epochs": 3}
 
     assert set(warned(fit(data=loader(100), validation=loader(10), watch=StallWatch(), **options))) <= {"callback"}
+
+
+def test_taking_batches_over_from_workers_is_not_a_slow_loader():
+    assert warned(fit(Net(15), loader(40, num_workers=1))) == []
+
+
+def test_one_hiccup_in_a_callback_or_a_loader_is_no_warning():
+    class Once(Callback):
+        def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
+            sleep(300 if batch_idx == 20 else 0.3)
+
+    assert warned(fit(Net(20), loader(40, fetch_ms=lambda index: 300 * (index == 30)), callbacks=[Once()])) == []

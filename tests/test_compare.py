@@ -80,3 +80,12 @@ def test_a_finding_is_matched_when_its_line_has_moved_and_differences_are_named(
 def test_bad_arguments_get_one_line_and_status_2(traces, capsys, arguments):
     assert main(arguments.split()) == 2
     assert capsys.readouterr().err.count("\n") == 1
+
+
+def test_a_run_that_slows_down_half_way_is_not_taken_for_noise(capsys):
+    for name, later_ms in (("even.json", 30), ("slowing.json", 45)):
+        Recorder().steps(lambda job, step, ms=later_ms: (job.launch(30 if step < 20 else ms), job.item()), 40).save(
+            name
+        )
+
+    assert compared(capsys, "even.json", "slowing.json", "--fail-if-slower", "10")[0] == 1

@@ -147,3 +147,18 @@ def test_nothing_is_lost_when_the_analysis_process_dies(monkeypatch):
 
     assert len(fit(watch=StallWatch())["windows"]) == 1
     assert Path("stallwatch/traces/train_1/rank0.pt.trace.json.gz").exists()
+
+
+def test_a_signal_during_a_garbage_collection_is_not_swallowed():
+    done = script("""
+import gc, signal, sys
+from lit_stallwatch import Watcher
+signal.signal(signal.SIGALRM, lambda *_: sys.exit(7))
+objects = [[] for _ in range(2_000_000)]
+with Watcher(active=0) as watch:
+    for _ in watch.steps(range(2)):
+        signal.setitimer(signal.ITIMER_REAL, 0.01)
+        gc.collect()
+""")
+
+    assert done.returncode == 7

@@ -203,3 +203,34 @@ def test_another_accelerator_falls_back_to_host_clocks_and_says_so():
     report = watch.report().to_dict()
     assert report["loops"]["train"]["hidden_data_wait_ms"] is None
     assert any("no device clock for mps" in caveat for caveat in report["caveats"])
+
+
+def test_a_deep_copy_of_the_trainer_made_mid_run_works_and_is_not_measured():
+    copies = []
+    report = fit(
+        Net(extra=lambda module, loss, step: step == 5 and copies.append(copy.deepcopy(module.trainer.profiler)))
+    )
+
+    with copies[0].profile("[Strategy]Any.backward") as name:
+        assert name == "[Strategy]Any.backward"
+    assert report["loops"]["train"]["steps"] == 40
+
+
+def test_the_followed_step_leaves_autograd_alone():
+    def step(module, loss, _):
+        x = torch.ones(2, 8, requires_grad=True)
+        (moved := (x * module.net[0].weight[0]).detach().requires_grad_().cpu()).sum().backward()
+        with torch.no_grad():
+            total = module.net(x).cpu()
+        total += module.net(x)
+        assert moved.grad is not None
+
+    assert fit(Net(extra=step), loader(3))["loops"]["train"]["steps"] == 3
+
+
+def test_a_fit_after_a_validation_is_a_run_of_its_own():
+    runner = trainer(watch := StallWatch(active=0))
+    runner.validate(Net(), loader(5), verbose=False)
+    runner.fit(Net(), loader(5), loader(3))
+
+    assert watch.report().to_dict()["loops"]["validate"]["steps"] == 3

@@ -257,3 +257,21 @@ def test_a_fix_never_slows_a_step_and_no_step_beats_its_busiest_stream(program, 
 
     assert max(busy.values()) - 1e-6 <= fixed <= replay.step_ms() * (1 + 1e-3)
     assert all(0 <= (each["saving"] or 0) < 1 for each in analyze(Path("trace.json")).to_dict()["findings"])
+
+
+@pytest.mark.parametrize("count", [30, 40])
+def test_bursts_count_wherever_in_a_long_trace_they_fall(count):
+    def step(job, number):
+        job.fetch(200 if number % 10 == 9 else 0.1)
+        job.launch(30)
+        job.item()
+
+    assert finding(report_of(step, count), "data_wait")["saving"] == pytest.approx(20 / 50, abs=0.01)
+
+
+def test_the_workers_start_in_a_traces_first_step_is_not_data_wait():
+    def step(job, number):
+        job.fetch(0.1 if number else 300)
+        job.launch(30)
+
+    assert warned(report_of(step)) == []

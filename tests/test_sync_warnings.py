@@ -1,5 +1,6 @@
 """The filter that hears of syncs, with torch's warning raised by hand."""
 
+import pickle
 import warnings
 
 import pytest
@@ -37,3 +38,11 @@ def test_every_repeat_is_heard_and_none_is_shown_whatever_the_filters(heard, cha
     assert warnings.filters is before
     with pytest.raises(UserWarning):
         warnings.warn("the user's own", stacklevel=1)
+
+
+def test_the_filters_can_be_copied_as_scikit_learn_copies_them(heard):
+    syncs.listen(heard.append)
+    try:
+        assert pickle.loads(pickle.dumps(warnings.filters))[0][1].pattern == warnings.filters[0][1].pattern
+    finally:
+        syncs.unlisten(heard.append)

@@ -181,3 +181,31 @@ def test_bad_arguments():
         Watcher().steps([], loop="")
     with pytest.raises(ValueError, match=r"^loader must"):
         Watcher().steps(5)
+
+
+def test_work_between_epochs_and_a_report_are_not_the_loaders(job):
+    with Watcher(active=0) as watch:
+        for _ in range(3):
+            for batch in watch.steps(loader(10)):
+                train_step(*job, batch)
+            sleep(100)
+            watch.report()
+
+    assert warned(watch.report().to_dict()) == []
+
+
+def test_two_loaders_zipped_are_one_step():
+    with Watcher(active=0) as watch:
+        assert len(list(zip(watch.steps(loader(9, 3)), watch.steps(loader(9, 4)), strict=False))) == 9
+
+    loop = watch.report().to_dict()["loops"]["train"]
+    assert (loop["steps"], loop["breakdown_ms"]["data_wait"] >= 7) == (9, True)
+
+
+def test_unmarked_work_is_not_called_compute(job):
+    with Watcher(active=0) as watch:
+        for batch in watch.steps(loader(10)):
+            train_step(*job, batch)
+            sleep(6)
+
+    assert "watch.part() can name it" in watch.report().to_dict()["loops"]["train"]["summary"]

@@ -103,7 +103,7 @@ def _compare(arguments: argparse.Namespace) -> int:
     comparison = compare(*(analyse_paths([path], None, _Progress()) for path in (arguments.before, arguments.after)))
     _show(comparison_json(comparison) if arguments.json else comparison_text(comparison), as_utf8=arguments.json)
     if limit is not None and (slower := slower_loops(comparison, limit)):
-        _tell(f"{' and '.join(slower)}: steps are over {limit:g}% slower, beyond the runs' own noise.")
+        _tell(f"{' and '.join(slower)}: over {limit:g}% slower, beyond the runs' own noise.")
         return 1
     return 0
 

@@ -28,7 +28,7 @@ def counted(count: int, thing: str) -> str:
 
 
 def rate(per_step: float) -> str:
-    if per_step < 0.67:
+    if 0 < per_step < 0.67:
         return f"once in {1 / per_step:.0f} steps"
     return {1: "once a step", 2: "twice a step"}.get(round(per_step), f"{per_step:,.0f} times a step")
 

@@ -26,7 +26,7 @@ def compare(before: Results, after: Results) -> Comparison:
                 f"The runs share no loop: one has {list(before.loops)}, the other {list(after.loops)}."
             )
         pairs = {next(iter(before.loops)): next(iter(after.loops))}
-        differences.append("one is a trace, whose times include the profiler's own cost")
+        differences.append("kind: one is a trace, whose times include the profiler's own cost")
     old = [finding for finding in before.findings if finding.loop in pairs and finding.kind not in _NO_FIX]
     new = [finding for finding in after.findings if finding.loop in pairs.values() and finding.kind not in _NO_FIX]
     gone = [
@@ -42,8 +42,10 @@ def compare(before: Results, after: Results) -> Comparison:
         loops={name: _loop_change(before.loops[name], after.loops[other]) for name, other in pairs.items()},
         gone=gone,
         new=came,
-        kept=[finding for finding in new if finding not in came],
-        predicted_saving=_predicted(before, gone),
+        kept=[finding for finding in new if finding not in came and (finding.sites or finding.severity == "warning")],
+        predicted_saving=_predicted(
+            before, [finding for finding in old if finding in gone or _all_but_gone(finding, new)]
+        ),
         measured_saving=1 - wall[1] / wall[0] if all(wall) else None,
         differences=differences,
     )
@@ -51,7 +53,11 @@ def compare(before: Results, after: Results) -> Comparison:
 
 def slower_loops(comparison: Comparison, percent: float) -> list[str]:
     """Those that are slower by more than that, and by more than the runs' own noise on top."""
-    return [name for name, loop in comparison.loops.items() if (loop.change or 0) - (loop.noise or 0) > percent / 100]
+    slower = [name for name, loop in comparison.loops.items() if (loop.change or 0) - (loop.noise or 0) > percent / 100]
+    # What runs between steps has no spread to go by, so it counts where a warning has come with it.
+    warned = any(finding.severity == "warning" and finding.basis != "bound" for finding in comparison.new)
+    noise = next(iter(comparison.loops.values())).noise or 0
+    return slower or ["the run"] * (warned and -(comparison.measured_saving or 0) - noise > percent / 100)
 
 
 def _loop_change(before: Loop, after: Loop) -> LoopChange:
@@ -71,6 +77,11 @@ def _lives_on(finding: Finding, others: list[Finding]) -> bool:
         return any(_same_site(site, its) for site in finding.sites for other in others for its in other.sites)
     alike = [other for other in others if (other.kind, other.subject) == (finding.kind, finding.subject)]
     return any(finding.severity in ("note", other.severity) for other in alike)
+
+
+def _all_but_gone(finding: Finding, others: list[Finding]) -> bool:
+    left = [other.saved_ms for other in others if other.identity == finding.identity and other.saved_ms is not None]
+    return bool(left) and left[0] < (finding.saved_ms or 0) / 4
 
 
 def _same_site(one: Site, other: Site) -> bool:

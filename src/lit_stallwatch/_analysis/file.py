@@ -14,8 +14,9 @@ from lit_stallwatch._replay.host import DEFAULT_EVENT_US
 from lit_stallwatch._replay.layout import Layout, lay_out
 from lit_stallwatch._replay.observed import Observed, device_totals, observe
 from lit_stallwatch._rules.calls import first_use_costs
-from lit_stallwatch._rules.data import Fetching, find_data_wait
-from lit_stallwatch._rules.drift import find_warm_up, spread
+from lit_stallwatch._rules.data import Fetching, find_data_wait, measure_fetching
+from lit_stallwatch._rules.drift import find_warm_up, spread, standard_error
+from lit_stallwatch._rules.timings import find_bursts
 from lit_stallwatch._rules.verdict import judged, priced, ranked
 from lit_stallwatch._words import duration, listed
 
@@ -29,75 +30,83 @@ _NO_LINES = (
 def analyse_trace(trace: Trace, path: Path, step_ms: float | None) -> Results:
     layout = lay_out(trace)
     observed = observe(trace, layout)
-    steady = slice(observed.start_up, None)
-    device_ms, host_ms = observed.device_ms[steady].mean(axis=0), observed.host_ms[steady].mean(axis=0)
-    traced_ms, on_gpu = float(device_ms.sum()), bool(len(layout.work))
-    has_workers = bool(len(trace.rows(Role.WORKER_FETCH))) or None
-    wait = Part.DATA_WAIT
-    fetching = Fetching(
-        step_ms or traced_ms, float(host_ms[wait]), float(device_ms[wait]), has_workers=has_workers, on_gpu=on_gpu
-    )
-    steps = sample_steps(trace, layout, observed.start_up)
-    found = study(trace, layout, observed, steps, fetching, step_ms=step_ms)
-
+    traced_ms = float(observed.step_ms[observed.start_up :].mean())
+    on_gpu, whole = bool(len(layout.work)), layout.source == "whole"
+    found, fetching = _study(trace, layout, observed, step_ms)
     findings = found.findings + _find_first_use(trace, layout, observed)
     if not found.replay and not observed.fault:
         findings += (waits := find_data_wait(fetching))
         found.saved_ms = sum(finding.saved_ms or 0 for finding in waits)
-    whole = layout.source == "whole"
-    # Savings are shares of the step as it runs with no profiler.
-    true_ms = step_ms or (found.replay.step_ms() if found.replay else traced_ms)
-    if whole and found.replay and not step_ms:
-        true_ms = max(true_ms, traced_ms - found.replay.event_us * found.replay.times.events_per_step / 1e3)
+
+    # A replayed saving is a share of the step as it runs with no profiler.
+    true_ms = traced_ms if whole or not found.replay else step_ms or found.replay.step_ms() + fetching.burst_ms
     share_per_ms = 1 / true_ms if true_ms > 0 else 0.0
     findings = ranked([priced(finding, LOOP, share_per_ms, MIN_SAVING) for finding in findings])
-
-    seen = set(layout.part[layout.step_at(layout.part_start) >= 0].tolist()) | set(
-        layout.part_at(layout.start).tolist()
-    )
-    parts = found.replay.parts_ms() if step_ms and found.replay else device_ms
-    parts = parts * (step_ms / parts.sum()) if step_ms and parts.sum() else parts
-    hidden = np.maximum(observed.host_ms - observed.device_ms, 0)[:, wait]
-    totals = observed.step_ms
     known = found.replay is not None or not (on_gpu or observed.fault)
-    loop = Loop(
-        steps=len(layout.start),
-        step_ms=step_ms or traced_ms,
-        verdict="unknown",
-        hidden_data_wait_ms=max(float(host_ms[wait] - parts[wait]), 0.0)
-        if wait in seen and not observed.fault
-        else None,
-        breakdown_ms={
-            key: float(parts[part]) if part in seen or parts[part] else None for part, key in enumerate(PART_KEYS)
-        },
-        run_share=1.0,
-        step_error_ms=float(totals[steady].std(ddof=1) / np.sqrt(len(totals[steady])))
-        if len(totals[steady]) > 1
-        else None,
-        latency_ms=None if whole else spread(totals[steady], float(totals[0])),
-        device_busy=_busy(found, observed, traced_ms),
-        exposed_communication_ms=None
-        if observed.communication_ms is None
-        else float(observed.communication_ms[steady].mean()),
-        fixed_step_ms=(step_ms or traced_ms) * (1 - found.saved_ms * share_per_ms) if known else None,
-        calls=found.calls,
-        series=series_of(observed.device_ms, hidden, [], []),
-    )
+    saving = min(found.saved_ms * share_per_ms, 1.0) if known else None
+    loop = _summarise(layout, observed, found, fetching, step_ms, saving)
     blind = bool(observed.fault) or not len(trace.rows(Role.OP))
     return Results(
         run=Run(device=trace.device if on_gpu else None, world_size=trace.world_size),
         loops={LOOP: judged(loop, findings, on_gpu=on_gpu or blind or trace.device is not None)},
         windows=[Window(str(path), trace.rank, None if whole else len(layout.start), *device_totals(trace, layout))],
         findings=findings,
-        saving_if_all_fixed=min(found.saved_ms * share_per_ms, 1.0) if known else None,
+        saving_if_all_fixed=saving,
         caveats=[*trace.caveats, *found.caveats, *_caveats(layout, found, findings, step_ms)],
     )
 
 
-def _busy(found: Studied, observed: Observed, traced_ms: float) -> float | None:
-    if found.busy is not None or observed.busy_ms is None or not traced_ms:
-        return found.busy
-    return min(float(observed.busy_ms[observed.start_up :].mean()) / traced_ms, 1.0)
+def _study(trace: Trace, layout: Layout, observed: Observed, step_ms: float | None) -> tuple[Studied, Fetching]:
+    steady = slice(observed.start_up, None)
+    fetch_ms = observed.host_ms[steady, Part.DATA_WAIT]
+    bursts = find_bursts(fetch_ms, slice(None))
+    fetching = measure_fetching(
+        float(observed.step_ms[steady].mean()),
+        observed.device_ms[steady, Part.DATA_WAIT],
+        fetch_ms,
+        bursts,
+        has_workers=bool(len(trace.rows(Role.WORKER_FETCH))),
+        on_gpu=bool(len(layout.work)),
+    )
+    # Bursts are counted over the whole file, so the replay has none, whichever steps it takes.
+    calm_ms = (
+        np.where(np.arange(len(Part)) == Part.DATA_WAIT, fetch_ms[~bursts].mean(), np.nan) if bursts.any() else None
+    )
+    calm_step_ms = step_ms and max(step_ms - fetching.burst_ms, step_ms / 100)
+    steps = sample_steps(trace, layout, observed.start_up)
+    return study(trace, layout, observed, steps, fetching, step_ms=calm_step_ms, host_ms=calm_ms), fetching
+
+
+def _summarise(
+    layout: Layout, observed: Observed, found: Studied, fetching: Fetching, step_ms: float | None, saving: float | None
+) -> Loop:
+    steady, wait = slice(observed.start_up, None), Part.DATA_WAIT
+    totals, parts = observed.step_ms[steady], observed.device_ms[steady].mean(axis=0)
+    if step_ms and found.replay:
+        parts = found.replay.parts_ms() + fetching.burst_ms * (np.arange(len(Part)) == wait)
+    hidden_ms = max(fetching.host_ms - float(parts[wait]), 0.0)
+    parts = parts * (step_ms / parts.sum()) if step_ms and parts.sum() else parts
+    shown_ms, traced_ms = step_ms or float(totals.mean()), float(totals.mean())
+    seen = observed.host_ms.any(axis=0) | (parts > 0)
+    busy = found.busy
+    if busy is None and observed.busy_ms is not None and traced_ms:
+        busy = min(float(observed.busy_ms[steady].mean()) / traced_ms, 1.0)
+    communication = observed.communication_ms
+    return Loop(
+        steps=len(layout.start),
+        step_ms=shown_ms,
+        verdict="unknown",
+        hidden_data_wait_ms=hidden_ms if seen[wait] and not observed.fault else None,
+        breakdown_ms={key: float(parts[part]) if seen[part] else None for part, key in enumerate(PART_KEYS)},
+        run_share=1.0,
+        step_error_ms=standard_error(totals),
+        latency_ms=None if layout.source == "whole" else spread(totals, float(observed.step_ms[0])),
+        device_busy=busy,
+        exposed_communication_ms=None if communication is None else float(communication[steady].mean()),
+        fixed_step_ms=None if saving is None else shown_ms * (1 - saving),
+        calls=found.calls,
+        series=series_of(observed.device_ms, np.maximum(observed.host_ms - observed.device_ms, 0)[:, wait], [], []),
+    )
 
 
 def _find_first_use(trace: Trace, layout: Layout, observed: Observed) -> list[Finding]:
@@ -134,6 +143,8 @@ def _caveats(layout: Layout, found: Studied, findings: list[Finding], step_ms: f
         f"Times are as traced. Savings allow {DEFAULT_EVENT_US:g} µs of profiler cost for each event, which differs "
         "between machines: where the host sets the pace they can be several points off. Give --step-ms, the step time "
         "with no profiler, to calibrate them.": found.replay and not step_ms,
+        "With no replay to calibrate, the given step time only scales the parts. Findings are as traced.": step_ms
+        and not found.replay,
         _NO_LINES: any(finding.sites for finding in findings),
     }
     return [note for note, applies in notes.items() if applies]

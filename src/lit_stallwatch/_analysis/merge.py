@@ -14,7 +14,7 @@ _MAX_OWN_FINDINGS = 20
 _MAX_CAVEATS = 20
 _MAX_RANKS = 1 << 20
 _FROM_A_TRACE = ("launch_bound", "observer", "warm_up")
-_PART_OF = {"data_wait": "data_wait", "callback": "callbacks", "logging": "logging", "checkpoint": "checkpoint"}
+_PART_OF = {"data_wait": "data_wait", "callback": "callbacks", "logging": "logging"}
 
 
 def merge(ranks: list[RankResults], min_saving: float, *, traced: bool = False) -> Results:
@@ -41,6 +41,8 @@ def merge(ranks: list[RankResults], min_saving: float, *, traced: bool = False) 
         )
         stragglers = [priced(finding, name, share_per_ms, min_saving) for finding in stragglers]
         mine = _merge_findings(name, having, stragglers[0] if stragglers else None)
+        if stragglers and not traced and not _recurs(stragglers[0], having):
+            mine, stragglers = [finding for finding in mine if finding.kind != "straggler"], []
         if stragglers:
             # What the ranks have each found includes their waiting, so only what they share is added to it.
             shared = sum(f.saving or 0 for f in mine if f.rank is None and f.basis != "bound" and f.kind != "slowdown")
@@ -56,6 +58,14 @@ def merge(ranks: list[RankResults], min_saving: float, *, traced: bool = False) 
         saving_if_all_fixed=added or first.saving_if_all_fixed,
         caveats=caveats,
     )
+
+
+def _recurs(straggler: Finding, ranks: list[RankResults]) -> bool:
+    """Where the rank's own rules look at its slow part, they decide. A checkpoint is rank 0's by design."""
+    own = next(each.results.findings for each in ranks if each.rank == straggler.rank)
+    if straggler.subject in _PART_OF.values():
+        return any(_PART_OF.get(finding.kind) == straggler.subject and finding.saved_ms for finding in own)
+    return straggler.subject != "checkpoint"
 
 
 def _mean(values: list[float | None]) -> float | None:

@@ -37,10 +37,12 @@ def analyse_paths(paths: Sequence[Path], step_ms: float | None = None, progress:
 
 def analyse_run(folder: RunFolder) -> Results:
     """From the journals where there are any, so that a run that was killed gives a report too."""
-    if not folder.journals() and (stored := read_report(folder.report)):
+    known = known_windows(folder)
+    untraced = any(not window.rank and not (folder.path / window.path).exists() for window in known)
+    if (not folder.journals() or (untraced and not folder.has_traces())) and (stored := read_report(folder.report)):
         return stored
     ranks = {each.rank: each for each in read_peers(folder.peers)}
-    known, min_saving, problems = known_windows(folder), MIN_SAVING, []
+    min_saving, problems = MIN_SAVING, []
     for path in folder.journals():
         sent = ranks.get(folder.rank_of(path))
         if sent and sent.journal_size >= path.stat().st_size:

@@ -190,7 +190,9 @@ def _summarise(record: Record, loop: Timings, found: Studied, saved_ms: float | 
     entry, parts, step_ms = loop.entry, loop.mean(loop.measured), loop.measured.sum(axis=1)
     hidden = np.maximum(loop.host[:, Part.DATA_WAIT] - loop.base[:, Part.DATA_WAIT], 0)
     windows = [_with_warm_up(each, loop) for each in record.windows if each.loop == entry.name]
-    fixed_ms = None if saved_ms is None else loop.step_ms * max(1 - saved_ms * loop.steps / loop.wall_ms, 0.01)
+    fixed_ms = (
+        None if saved_ms is None else loop.step_ms * max(1 - saved_ms * loop.steps / max(loop.wall_ms, 1e-9), 0.01)
+    )
     return Loop(
         steps=loop.steps,
         step_ms=loop.step_ms,
@@ -201,7 +203,7 @@ def _summarise(record: Record, loop: Timings, found: Studied, saved_ms: float | 
             for part, key in enumerate(PART_KEYS)
         },
         run_share=min(loop.step_ms * share_per_ms, 1.0),
-        step_error_ms=_standard_error(step_ms[loop.steady]),
+        step_error_ms=drift.standard_error(step_ms[loop.steady]),
         latency_ms=drift.spread(step_ms[loop.steady], float(step_ms[0])),
         device_busy=found.busy,
         fixed_step_ms=fixed_ms,
@@ -214,14 +216,6 @@ def _summarise(record: Record, loop: Timings, found: Studied, saved_ms: float | 
 def _with_warm_up(window: WindowEntry, loop: Timings) -> tuple[int, int]:
     unslowed = np.flatnonzero(~loop.profiled[: window.first_step])
     return int(unslowed[-1]) + 1 if len(unslowed) else 0, window.first_step + len(window.sequence_starts)
-
-
-def _standard_error(step_ms: Array) -> float | None:
-    """From the means of blocks, as steps in a row are alike."""
-    if len(step_ms) < 2:
-        return None
-    means = [block.mean(dtype=np.float64) for block in np.array_split(step_ms, min(len(step_ms), 10))]
-    return float(np.std(means, ddof=1) / np.sqrt(len(means)))
 
 
 def _pauses(record: Record, loop: Timings) -> list[tuple[int, float, str]]:

@@ -87,7 +87,8 @@ def study(
 
     # While the host gains on the device, or falls behind it, the two clocks give different steps.
     traced = (float(observed.step_ms[steps].mean()), float(observed.host_ms[steps].sum(axis=1).mean()))
-    off = min(abs(replay.as_traced_ms() / max(ms, 1e-9) - 1) for ms in traced)
+    as_traced_ms = replay.as_traced_ms()
+    off = min(abs(as_traced_ms / max(ms, 1e-9) - 1) for ms in traced)
     error = off if replay.error is None else abs(replay.error)
     if error > _ROUGH:
         verdict = "no saving is given" if error > _USELESS or cut else "savings are rough"
@@ -102,12 +103,12 @@ def study(
     basis: Basis = "rough" if error > _ROUGH or not graph.looped else "replay"
     replayed = find_replayed(replay, stalls, fetching, lines, basis)
     true_ms = max(step_ms or replay.step_ms(), 1e-9)
-    busy = min(replay.device_ms / (fetching.step_ms if lines else true_ms), 1.0)
+    busy = min(replay.device_ms / (fetching.step_ms if lines else true_ms + fetching.burst_ms), 1.0)
     found.busy, found.replay = busy if graph.looped else None, replay
     found.calls = explain_calls(trace, layout, graph, observed.start_up, found.busy)
     found.saved_ms, found.still_exposed = replayed.saved_ms, replayed.still_exposed
     found.findings = replayed.findings
-    if graph.looped:
+    if graph.looped and abs(replay.times.fetch_change_ms) < _ROUGH * true_ms:  # else the window's steps were other ones
         found.findings += find_observer(min(traced), true_ms, found.calls, measured=bool(step_ms))
     return found
 

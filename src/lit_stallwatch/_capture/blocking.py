@@ -37,11 +37,17 @@ def operation_of(function: str) -> str:
     return READS.get(function) or "aten::" + others.get(function, function)
 
 
-def would_block(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], on_device: OnDevice) -> bool:
-    """For an operator that has at least one argument on the device."""
+def blocking_operation(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], on_device: OnDevice) -> str | None:
+    """What would wait, if anything, in an operator that has at least one argument on the device."""
     name = op.overloadpacket.__name__
     if name in _INDEXING:
-        return _indexing_blocks(named_arguments(op, args, kwargs), on_device)
+        return _blocking_in_indexing(name, named_arguments(op, args, kwargs), on_device)
+    return (
+        f"aten::{name.replace('_local_scalar_dense', 'item')}" if _blocks(name, op, args, kwargs, on_device) else None
+    )
+
+
+def _blocks(name: str, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], on_device: OnDevice) -> bool:
     if name == "copy_":
         given = named_arguments(op, args, kwargs)
         return on_device(given["self"]) != on_device(given["src"]) and not given["non_blocking"]
@@ -60,11 +66,13 @@ def would_block(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], on_devic
     return torch.Tag.data_dependent_output in op.tags or name in _READ_INSIDE
 
 
-def _indexing_blocks(given: dict[str, Any], on_device: OnDevice) -> bool:
+def _blocking_in_indexing(name: str, given: dict[str, Any], on_device: OnDevice) -> str | None:
     indices = [index for index in tree_leaves(given["indices"]) if isinstance(index, torch.Tensor)]
     masks = [index for index in indices if index.dtype in (torch.bool, torch.uint8)]
     values = given.get("values")
     host_value = values is not None and not on_device(values)
     if host_value and given["values"].numel() == 1 and len(masks) == len(indices) == 1 and not given.get("accumulate"):
-        return not on_device(masks[0])  # it becomes a masked_fill
-    return bool(masks) or host_value or not all(map(on_device, indices))
+        masks, host_value = [], False  # it becomes a masked_fill
+    if host_value or not all(map(on_device, indices)):
+        return "aten::_to_copy"
+    return f"aten::{name}" if masks else None

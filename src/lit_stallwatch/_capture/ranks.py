@@ -30,6 +30,18 @@ class Ranks:
         ranks._add("joined", 1)
         return ranks
 
+    def reconnect(self) -> None:
+        if self.world_size > 1 and torch.distributed.is_initialized():
+            self._store = internals.default_store()
+
+    def disconnect(self) -> None:
+        """A store that is held on to outlives its process group, and breaks the next one on that port."""
+        self._store = None
+
+    @property
+    def connected(self) -> bool:
+        return self._store is not None
+
     def agree(self, choose: Callable[[], str]) -> str:
         """Rank 0's choice. A rank that doesn't hear of it in time makes its own."""
         key = self._prefix + "folder"

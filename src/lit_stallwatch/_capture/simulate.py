@@ -10,7 +10,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from lit_stallwatch._capture import internals
-from lit_stallwatch._capture.blocking import CHECKED_ON_CPU_ONLY, READS, would_block
+from lit_stallwatch._capture.blocking import CHECKED_ON_CPU_ONLY, READS, blocking_operation
 from lit_stallwatch._capture.placement import Placement
 
 Report = Callable[[FrameType, str], object]
@@ -131,6 +131,7 @@ class _Functions(TorchFunctionMode):
                 simulator.report(READS.get(name, "aten::to"))
         elif name in _MOVES and source != result:
             waits = not (kwargs.get("non_blocking") or any(argument is True for argument in args[2:]))
+            waits &= caller.f_code.co_name != "batch_to"  # Lightning's, which passes non_blocking only on a GPU
             if waits and (source or simulator.thorough) and args[0].numel():
                 simulator.report("aten::to")
         elif name == "one_hot" and simulator.thorough:
@@ -153,8 +154,10 @@ class _Functions(TorchFunctionMode):
             if self._simulator.thorough:
                 self._simulator.begin_call("", on_device=False)
                 result, self._simulator.call = result.clone(), None
+            elif source and type(result) is torch.Tensor and not result.requires_grad:
+                result = result.detach()
             elif source:
-                result = result.view_as(result)
+                return (result,)  # autograd would notice a stand-in
         if on_device:
             placement.put(_tensors(result))
         else:
@@ -189,6 +192,6 @@ class _Operators(internals.TorchDispatchMode):
             return call_on_device  # a temporary, made beside the function's other tensors
         if not any(map(holds, tensors)):
             return False
-        if name not in CHECKED_ON_CPU_ONLY and would_block(func, args, kwargs, holds):
-            simulator.report("aten::" + func.overloadpacket.__name__.replace("_local_scalar_dense", "item"))
+        if name not in CHECKED_ON_CPU_ONLY and (op := blocking_operation(func, args, kwargs, holds)):
+            simulator.report(op)
         return holds(args[0]) if func is torch.ops.aten.copy_.default else call_on_device or simulator.call is None

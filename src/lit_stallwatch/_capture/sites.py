@@ -16,6 +16,7 @@ _LIBRARIES = frozenset(
     ("torch", "lightning", "lightning_fabric", "lightning_utilities", "pytorch_lightning", "torchmetrics",
      "torchvision", "transformers", "accelerate", "lit_stallwatch")
 )  # fmt: skip
+_PLUMBING = ("torch._compile", "torch._dynamo.eval_frame", "torch._ops", "torch.overrides")
 _INSTALLED = re.compile(r"[/\\](site|dist)-packages[/\\]|torchinductor_|^<(frozen|eval_with_key)")
 _STANDARD = sysconfig.get_paths()["stdlib"]
 _MAX_LIBRARY_FRAMES = 12
@@ -96,6 +97,8 @@ class Sites:
         package, file = _package(frame), frame.f_code.co_filename
         if package == "lit_stallwatch":
             return _USER if file.endswith("_demo.py") else _OURS
+        if frame.f_globals.get("__name__") in _PLUMBING:
+            return _OURS
         if package in self._packages and not file.startswith(("<eval_with_key", "<frozen")):
             return _USER
         return _LIBRARY if package in _LIBRARIES or _INSTALLED.search(file) or file.startswith(_STANDARD) else _USER

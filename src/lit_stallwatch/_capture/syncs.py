@@ -5,6 +5,7 @@ that it is never shown, never remembered as a repeat, and never turned into an e
 """
 
 import functools
+import re
 import sys
 import warnings
 from collections.abc import Callable
@@ -59,6 +60,11 @@ def forget_in_child() -> None:
 
 
 class _Pattern:
+    pattern = SYNC_WARNING  # scikit-learn and others copy the filters, as if each held a regular expression
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return re.compile, (self.pattern,)
+
     def match(self, message: str) -> bool:
         if not _listeners:
             return False
@@ -87,6 +93,9 @@ class _Filters(list[Any]):
         super().__setitem__(index, entries)
         if _FILTER not in self:
             super().insert(0, _FILTER)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return list, (list(self),)
 
     def clear(self) -> None:
         self[:] = []

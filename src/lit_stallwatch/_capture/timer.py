@@ -8,6 +8,7 @@ A fetch that ends while the device still has work takes no time between its two 
 """
 
 import time
+from bisect import bisect
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import pairwise
@@ -106,8 +107,10 @@ class Timer:
     def add_retries(self, count: int) -> None:
         self.rows[-1][4] += count
 
-    def add_pause(self, name: str, ms: float, part: Part | None = None) -> None:
-        self._pauses.append((len(self.rows) - 1, name, int(self._keys[self._slot][0] if part is None else part), ms))
+    def add_pause(self, name: str, start: float, end: float) -> None:
+        mark = max(bisect(self._times, start) - 1, 0)
+        row = bisect(self.rows, mark, key=lambda head: head[0]) - 1
+        self._pauses.append((row, name, int(self._keys[self._slots[mark]][0]), (end - start) * 1e3))
 
     def drain(self) -> Rows | None:
         """The rows that the device has got past."""

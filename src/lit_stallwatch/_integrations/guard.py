@@ -14,6 +14,7 @@ from lit_stallwatch._capture.blocking import operation_of
 from lit_stallwatch._capture.placement import Placement
 from lit_stallwatch._capture.simulate import Simulator
 from lit_stallwatch._capture.sites import Sites
+from lit_stallwatch._config import require
 from lit_stallwatch._model.report import Site
 from lit_stallwatch._model.trace import STAGED_BYTES
 from lit_stallwatch._report.text import site_lines
@@ -32,6 +33,8 @@ class find_syncs:
     """
 
     def __init__(self, on_device: Iterable[Any] | torch.nn.Module | torch.Tensor | None = None) -> None:
+        usable = on_device is None or isinstance(on_device, Iterable | torch.nn.Module)
+        require("on_device", on_device, usable and not isinstance(on_device, str), "a list of tensors and modules")
         one = isinstance(on_device, torch.nn.Module | torch.Tensor | dict)
         self._owners = None if on_device is None else [on_device] if one else list(on_device)  # type: ignore[arg-type]
         self._sites = Sites()

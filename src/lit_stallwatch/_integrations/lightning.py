@@ -5,6 +5,7 @@ import os
 import tempfile
 import uuid
 import weakref
+from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -67,6 +68,7 @@ class StallWatch(*_callback_bases()):  # type: ignore[misc]
         self._all_loggers = all_loggers
         # A spawned rank works on a copy of this object. It leaves word here of where its report is.
         self._home, self._forwarding = os.getpid(), Path(tempfile.gettempdir()) / f"stallwatch-{uuid.uuid4().hex}"
+        weakref.finalize(self, _remove_in, self._home, self._forwarding)
         self._reset()
 
     def report(self) -> Report:
@@ -124,11 +126,11 @@ class StallWatch(*_callback_bases()):  # type: ignore[misc]
 
     # `manual_backward` has no profiler region.
     def on_before_backward(self, trainer: Any, pl_module: Any, loss: Any) -> None:
-        if self._regions and not pl_module.automatic_optimization:
+        if self._regions and self._session.stage and not pl_module.automatic_optimization:
             self._regions.backward.__enter__()
 
     def on_after_backward(self, trainer: Any, pl_module: Any) -> None:
-        if self._regions and not pl_module.automatic_optimization:
+        if self._regions and self._session.stage and not pl_module.automatic_optimization:
             self._regions.backward.__exit__()
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
@@ -143,8 +145,8 @@ class StallWatch(*_callback_bases()):  # type: ignore[misc]
 
     def _start(self, trainer: Any, loop: str) -> None:
         if not self._regions and not switched_off():
-            same_run = self._trainer is not None and self._trainer() is trainer and loop not in self._session.loops
-            if not same_run:
+            coming = {"train", "validate"} if loop == "train" else {loop}
+            if self._trainer is None or self._trainer() is not trainer or coming & self._session.loops.keys():
                 self._reset()
             self._trainer = weakref.ref(trainer)
             self._session.safely(self._attach, trainer)
@@ -171,7 +173,8 @@ class StallWatch(*_callback_bases()):  # type: ignore[misc]
         )
         assert session.output
         if os.getpid() != self._home and trainer.is_global_zero:
-            self._forwarding.write_bytes(os.fsencode(session.output.folder.report))
+            with suppress(OSError):  # on another machine, where nobody will look
+                self._forwarding.write_bytes(os.fsencode(session.output.folder.report))
         session.sites.adopt([trainer.lightning_module, trainer.datamodule])
         session.sites.mark_start()
         lines = LoggedLines(trainer, session)
@@ -195,6 +198,11 @@ class StallWatch(*_callback_bases()):  # type: ignore[misc]
         if loop:
             loop.fresh = not resumed
         regions.begin_epoch(loop, batches_that_stepped(trainer) if name == "train" else None)
+
+
+def _remove_in(process: int, path: Path) -> None:
+    if os.getpid() == process:
+        path.unlink(missing_ok=True)
 
 
 def _is_a(value: Any, class_name: str) -> bool:

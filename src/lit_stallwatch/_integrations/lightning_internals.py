@@ -8,9 +8,8 @@ import inspect
 import re
 import sys
 import threading
-from collections import defaultdict
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from types import FrameType
 from typing import Any, cast
 
@@ -30,6 +29,7 @@ _PARTS: dict[tuple[str | None, str], Part] = {
     (None, "save_checkpoint"): Part.CHECKPOINT,
 }
 _ENDS_STEPS = re.compile(r"on_\w+_epoch_end|on_(train|validation|test|predict)_end|on_validation_(start|model_\w+)")
+_NOT_THE_USERS = ("lit_stallwatch.", "lightning.", "pytorch_lightning.")
 _OTHER, _DATA_WAIT = int(Part.OTHER), int(Part.DATA_WAIT)
 
 
@@ -68,22 +68,19 @@ class _Span:
 
 
 class _ByName(dict[str, AbstractContextManager[Any]]):
-    def __init__(self, make: Callable[[str], AbstractContextManager[Any]]) -> None:
-        self._make = make
+    """Stands in for a profiler's `profile`, at the speed of a dictionary. A copy of the profiler gets its own back."""
+
+    __call__ = dict.__getitem__
+
+    def __init__(self, profiler: Any, make: Callable[[str], AbstractContextManager[Any]]) -> None:
+        self._profiler, self._make = profiler, make
 
     def __missing__(self, name: str) -> AbstractContextManager[Any]:
         region = self[name] = self._make(name)
         return region
 
     def __reduce__(self) -> Any:
-        return defaultdict, (nullcontext,)
-
-
-class _Detached:
-    """What a pickled profiler gets in place of `Regions`: its own methods."""
-
-    def __init__(self, start: Any, stop: Any) -> None:
-        self._on_start, self._on_stop = start, stop
+        return getattr, (self._profiler, "profile")
 
 
 class Regions:
@@ -96,27 +93,24 @@ class Regions:
         self._axis: Callable[[], int] | None = None
         self._has_batch = self._fetch_began_step = False
         self._thread = threading.get_ident()
-        self._regions = _ByName(lambda name: session.safely(self._read, name) or _NOTHING)
+        self._regions = _ByName(trainer.profiler, lambda name: session.safely(self._read, name) or _NOTHING)
 
         profiler, patches = trainer.profiler, session.patches
         self._start, self._stop = profiler.start, profiler.stop
-        patches.set(profiler, "start", self._on_start)
-        patches.set(profiler, "stop", self._on_stop)
+        patches.shadow(profiler, "start", self._on_start)
+        patches.shadow(profiler, "stop", self._on_stop)
         if type(profiler).__name__ == "PassThroughProfiler":
             # Its own `profile` is a generator that does nothing. Skipping that pays for much of our cost.
-            patches.set(profiler, "profile", self._regions.__getitem__)
+            patches.set(profiler, "profile", self._regions)
         # Lightning skips a hook that can't be called, which saves a few microseconds for each.
         in_backward = ("on_before_backward", "on_after_backward") * trainer.lightning_module.automatic_optimization
         for hook in ("on_before_zero_grad", "on_before_optimizer_step", *in_backward):
-            if getattr(type(ours), hook).__module__.startswith(("lit_stallwatch.", "lightning.", "pytorch_lightning.")):
+            if getattr(type(ours), hook).__module__.startswith(_NOT_THE_USERS):
                 patches.set(ours, hook, None)
         for logger in trainer.loggers:
             region = session.region(Part.LOGGING, type(logger).__name__)
             for method in ("log_metrics", "save"):
                 patches.shadow(logger, method, self._timed(getattr(logger, method), region))
-
-    def __reduce__(self) -> Any:
-        return _Detached, (self._start, self._stop)
 
     def begin_epoch(self, loop: LoopState | None, axis: Callable[[], int] | None) -> None:
         self._loop, self._axis = loop, axis
@@ -175,8 +169,15 @@ class Regions:
             return _NOTHING  # it is part of the checkpoint
         region = self._hook_region(kind, owner, hook)
         if _ENDS_STEPS.fullmatch(hook):
-            return _Span(lambda: self._end_steps(hook == "on_train_epoch_end"), region)
+            # A window goes on into the next epoch, unless it would trace code of the user's, which may run for long.
+            keep_window = hook == "on_train_epoch_end" and not self._has_epoch_hooks()
+            return _Span(lambda: self._end_steps(keep_window), region)
         return region
+
+    def _has_epoch_hooks(self) -> bool:
+        owners = (self._trainer.lightning_module, *self._trainer.callbacks)
+        hooks = [getattr(owner, f"on_train_epoch_{end}") for owner in owners for end in ("start", "end")]
+        return not all(str(getattr(hook, "__module__", "")).startswith(_NOT_THE_USERS) for hook in hooks)
 
     def _hook_region(self, kind: str | None, owner: str, hook: str) -> AbstractContextManager[Any]:
         """A hook that does nothing is not worth timing."""

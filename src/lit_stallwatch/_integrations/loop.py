@@ -5,7 +5,7 @@ import os
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
-from itertools import count
+from itertools import count, islice
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -58,13 +58,14 @@ class Watcher:
         self._session = Session(self._options)
         self._ended = False
         self._thread = 0
-        self._running: list[LoopState | None] = []  # a loop inside another's step comes after it
+        self._first = 0  # what the latest loop's count of steps was during its first batch
+        self._running: list[LoopState] = []  # a loop inside another's step comes after it
 
     def __enter__(self) -> "Watcher":
         return self
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        self._session.stop(hurried=error is not None)
+        self._session.stop(whole=not self._running, hurried=error is not None)  # a step that is still open has no end
         self._ended = True
         self._running.clear()
 
@@ -94,11 +95,21 @@ class Watcher:
         if self._ended:
             self._session, self._ended = Session(self._options), False
         session, length = self._session, length_of(loader)
+        if (
+            session.stage
+            and self._running
+            and (self._running[-1].entry.name, self._running[-1].steps) == (name, self._first)
+        ):
+            yield from _timed(
+                iter(loader), session.region(Part.DATA_WAIT)
+            )  # zipped with the loader that cuts the steps
+            return
         loop = None if switched_off() else session.safely(self._begin, loader, name, length)
         if not loop or not session.stage:
             yield from loader
             return
         self._running.append(loop)
+        self._first = loop.steps + 1
         starting, whole = session.region(Part.DATA_WAIT), True
         has_workers = loop.entry.loader is not None and loop.entry.loader.workers > 0
         try:
@@ -116,6 +127,8 @@ class Watcher:
                 try:
                     batch = next(batches)
                 except StopIteration:
+                    if between:
+                        starting.__exit__()
                     return
                 whole = True
                 if between:
@@ -127,9 +140,10 @@ class Watcher:
                 yield batch
                 del batch  # the loop's own variable decides how long it lives
         finally:
-            if self._running and self._running[-1] is loop:
-                self._running.pop()
-                session.gap(whole=whole)
+            if loop in self._running:
+                self._running.remove(loop)
+                if session.stage and session.stage.loop in (loop, None):
+                    session.gap(whole=whole)
 
     def _begin(self, loader: Any, name: str, length: int | None) -> LoopState | None:
         session = self._session
@@ -178,6 +192,15 @@ class Watcher:
     def _after_optimizer(self, *_: Any) -> None:
         if self._in_step():
             self._session.switch(Part.OTHER)
+
+
+def _timed(batches: Iterator[Batch], fetching: AbstractContextManager[Any]) -> Iterator[Batch]:
+    while True:
+        with fetching:
+            batch = list(islice(batches, 1))
+        if not batch:
+            return
+        yield batch.pop()
 
 
 class _Steps(Generic[Batch]):

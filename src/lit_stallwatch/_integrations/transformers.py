@@ -86,7 +86,7 @@ class HFStallWatch(TrainerCallback):
             self._session.step(self._loop)
 
     def on_epoch_end(self, *_: Any, **__: Any) -> None:
-        self._session.gap(keep_window=True)
+        self._session.gap()
 
     def on_train_end(self, *_: Any, **__: Any) -> None:
         self._session.stop()
@@ -116,6 +116,7 @@ class HFStallWatch(TrainerCallback):
 
     def _wrap(self, owner: Any, name: str, region: AbstractContextManager[Any]) -> None:
         method, session = getattr(owner, name), self._session
+        outermost = "_run_epoch" if hasattr(self._trainer, "_run_epoch") else name
 
         def timed(*args: Any, **kwargs: Any) -> Any:
             try:
@@ -124,7 +125,8 @@ class HFStallWatch(TrainerCallback):
                 with region:
                     return method(*args, **kwargs)
             except BaseException:  # the Trainer has no hook for this
-                session.stop(whole=False, hurried=True)
+                if name == outermost:
+                    session.stop(whole=False, hurried=True)
                 raise
 
         session.patches.shadow(owner, name, timed)
@@ -142,7 +144,7 @@ class HFStallWatch(TrainerCallback):
             session.step(loop, self._trainer.state.global_step, Part.OTHER)
         self._session.switch(Part.OTHER)
         if not fetched[0]:
-            session.gap(whole=False, keep_window=True)
+            session.gap(whole=False)
         elif session.wants_batch:
             session.batch_ready(fetched[0], lambda: [self._trainer.model], [self._trainer.args.device])
         return fetched

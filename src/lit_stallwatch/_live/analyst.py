@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import tempfile
 import threading
 from contextlib import suppress
 from dataclasses import dataclass
@@ -71,7 +72,7 @@ class Analyst:
 
     def _do(self, job: Job) -> None:
         ranks, output = self._ranks, self._output
-        if ranks.world_size > 1 and not ranks.rank:
+        if ranks.connected and not ranks.rank:
             with suppress(RuntimeError):  # the store has gone: report the ranks that were heard from
                 messages = ranks.collect(job.occasion, job.peer_wait_s, lambda: self._next is not None)
                 with whole_file(output.folder.peers) as file:
@@ -80,7 +81,7 @@ class Analyst:
         self.results = unpack(message).results
         if output.mirror:
             output.mirror.upload()
-        if ranks.rank:
+        if ranks.connected and ranks.rank:
             with suppress(RuntimeError):
                 ranks.send(job.occasion, message)
 
@@ -88,19 +89,30 @@ class Analyst:
         folder, rank = self._output.folder, self._ranks.rank
         if job.awaited and not folder.has_traces() and folder.journal(rank).stat().st_size < _SMALL_JOURNAL_BYTES:
             return pack(_worker.work(folder, rank))  # quicker than starting Python
-        environment = {"PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "OPENBLAS_NUM_THREADS": "1"}
+        paths = os.pathsep.join(path for path in sys.path if path and isinstance(path, str))
         try:
-            done = subprocess.run(
-                [sys.executable, "-m", _worker.__name__, str(folder.path), str(rank), "now" if job.awaited else "idle"],
-                env={**os.environ, **environment},
-                stdin=subprocess.DEVNULL,
-                capture_output=True,
-                timeout=_ANALYSIS_LIMIT_S,
-                start_new_session=True,  # Ctrl-C is for the job
-                check=True,
-            )
+            # Not a pipe: a loader's worker, forked just now, would hold it open.
+            with tempfile.TemporaryFile() as answer:
+                subprocess.run(
+                    [
+                        sys.executable,
+                        "-m",
+                        _worker.__name__,
+                        str(folder.path),
+                        str(rank),
+                        "now" if job.awaited else "idle",
+                    ],
+                    env={**os.environ, "PYTHONPATH": paths, "OPENBLAS_NUM_THREADS": "1"},
+                    stdin=subprocess.DEVNULL,
+                    stdout=answer,
+                    stderr=subprocess.DEVNULL,
+                    timeout=_ANALYSIS_LIMIT_S,
+                    start_new_session=True,  # Ctrl-C is for the job
+                    check=True,
+                )
+                answer.seek(0)
+                return answer.read().partition(_worker.MARKER)[2]
         except (OSError, subprocess.CalledProcessError):
             if not job.awaited:
                 raise
             return pack(_worker.work(folder, rank))
-        return done.stdout.partition(_worker.MARKER)[2]

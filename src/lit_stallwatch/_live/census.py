@@ -129,8 +129,8 @@ class CensusTaker:
             began = time.perf_counter()
             with internals.fast_mark(LOOKUP_MARK):
                 mark = internals.fast_mark(f"{SITE_MARK}{self._count(frame, op)}")
-            self._spent_s += (took := time.perf_counter() - began)
-            self._timer.add_pause(OWN, took * 1e3)
+            self._spent_s += (ended := time.perf_counter()) - began
+            self._timer.add_pause(OWN, began, ended)
         except Exception as error:
             self._fail(error)
             return None

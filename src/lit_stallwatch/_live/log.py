@@ -12,7 +12,8 @@ if logger.level == logging.NOTSET:
 def say(level: int, text: str) -> None:
     """Shows even where the script has set up no logging, and doesn't tear a progress bar."""
     tqdm = getattr(sys.modules.get("tqdm"), "tqdm", None)
-    with tqdm.external_write_mode(file=sys.stderr) if tqdm else nullcontext():
+    # With no bar showing, tqdm would make a lock, which fixes multiprocessing's start method.
+    with tqdm.external_write_mode(file=sys.stderr) if tqdm and getattr(tqdm, "_instances", None) else nullcontext():
         if logger.hasHandlers():
             logger.log(level, "%s", text)
         elif logger.isEnabledFor(level):

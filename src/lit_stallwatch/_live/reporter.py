@@ -5,6 +5,8 @@ import time
 from itertools import count
 from typing import Any
 
+from msgspec.structs import replace
+
 from lit_stallwatch._capture.ranks import Ranks
 from lit_stallwatch._capture.timer import Rows
 from lit_stallwatch._live.analyst import Analyst, Job
@@ -24,7 +26,7 @@ _STEPS_TO_WARN = 12  # while the run goes on; fewer say too little
 
 class Reporter:
     def __init__(self, output: Output, ranks: Ranks) -> None:
-        self._output, self._analyst = output, Analyst(output, ranks)
+        self.ranks, self._output, self._analyst = ranks, output, Analyst(output, ranks)
         self._board: Board | None = None
         self._own_writer: Any = None
         self._logdir = output.location
@@ -61,7 +63,11 @@ class Reporter:
         self._analyst.submit(Job("asked", 0.0, awaited=True))
 
     def results(self) -> Results | None:
-        return self._analyst.results
+        results, problem = self._analyst.results, self._analyst.problem
+        if not problem:
+            return results
+        results = results or Results()
+        return replace(results, caveats=[*results.caveats, text.unanalysed(problem, self._output.location)])
 
     def close(self, job: Job, loops: list[LoopState]) -> None:
         try:
@@ -72,6 +78,7 @@ class Reporter:
                 self._board.finish([loop.entry for loop in loops])
                 self._show(final=True)
         finally:
+            self.ranks.disconnect()
             writer, self._board, self._own_writer = self._own_writer, None, None
             if writer:
                 writer.close()

@@ -5,6 +5,7 @@ import functools
 import logging
 import os
 import sys
+import threading
 import time
 import weakref
 from collections.abc import Callable, Iterable
@@ -32,7 +33,7 @@ from lit_stallwatch._live.stage import Stage
 from lit_stallwatch._live.state import LoopState
 from lit_stallwatch._model.report import Results
 from lit_stallwatch._model.run import Header, LoopEntry
-from lit_stallwatch._model.steps import DEVICE, FLAGS, HOST, LOOP, PROFILED, Part
+from lit_stallwatch._model.steps import DEVICE, FLAGS, HOST, LOOP, Part
 from lit_stallwatch._report.report import Report
 from lit_stallwatch._words import plain
 
@@ -94,6 +95,7 @@ class Session:
             header = Header(ranks.rank, ranks.world_size, str(torch.__version__), saving, cores_per_rank(here))
             self.output = Output(base, ranks, header)
             self._reporter = Reporter(self.output, ranks)
+        self._reporter.ranks.reconnect()
         if not self.output.rank:
             own = None if writer else SummaryWriter(str(self.output.folder.path))
             self._reporter.open(Board(writer or own, every, forward), own, getattr(writer, "log_dir", None))
@@ -162,9 +164,9 @@ class Session:
     def region(self, part: Part, name: str | None = None) -> "Region":
         return Region(self, part, name)
 
-    def request_window(self, reason: str = "it was asked for") -> None:
+    def _request_window(self) -> None:
         for loop in self.loops.values():
-            loop.schedule.request(reason)
+            loop.schedule.request("it was asked for")
             loop.wake_at = 0
 
     def report(self) -> Report:
@@ -214,11 +216,13 @@ class Session:
     @_running
     def _analyse_so_far(self, stage: Stage) -> None:
         assert self._reporter
-        stage.drain()
-        self._save_counts(stage)
-        self._reporter.analyse_now()
-        if stage.loop:
-            stage.timer.relabel(flags=PROFILED)
+        if threading.get_ident() != stage.thread:
+            self._reporter.analyse_now()  # of what has been written: the timer is the loop's thread's alone
+            return
+        with stage.untimed():
+            stage.drain()
+            self._save_counts(stage)
+            self._reporter.analyse_now()
 
     def _save_counts(self, stage: Stage) -> None:
         for loop in self.loops.values():
@@ -239,7 +243,7 @@ class Session:
         if (now := time.monotonic()) > self._poll_at:
             self._poll_at = now + _REQUEST_POLL_S
             if self.output.window_requested():
-                self.request_window()
+                self._request_window()
         window, stage.tracer.closed = stage.tracer.closed, None
         if occasion := window or self._reporter.occasion():
             self._save_counts(stage)

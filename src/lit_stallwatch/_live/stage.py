@@ -1,7 +1,9 @@
 """The capture of one stage, such as a fit: from its first step to its last."""
 
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import torch
 
@@ -32,7 +34,7 @@ class Stage:
         deliver: Callable[[Rows], None],
         fail: Callable[[Exception], None],
     ) -> None:
-        self.device = device
+        self.device, self.thread = device, threading.get_ident()
         self._events = CudaEvents(device) if device.type == "cuda" else None
         self.timer = Timer(self._events)
         self.timer.begin(0, GAP | PAUSE)
@@ -51,7 +53,7 @@ class Stage:
         if self._events and now > self._poll_at:
             self._poll_retries(now)
         if now > self._drain_at or len(timer.rows) > self._drain_rows:
-            self._tidy_up(now)
+            self._tidy_up()
         if self.loop is not loop:
             loop.wake_at = 0
             if timer.in_gap:
@@ -69,6 +71,7 @@ class Stage:
             self.tracer.end_step(whole=whole)
             if not whole:
                 self.timer.relabel(flags=GAP)
+                self.timer.recast(Part.DATA_WAIT, Part.OTHER)
                 self.census.drop_step(loop)
                 loop.steps -= 1
         self.census.pause()
@@ -78,7 +81,19 @@ class Stage:
             return
         self.timer.begin(0, GAP)
 
+    @contextmanager
+    def untimed(self) -> Iterator[None]:
+        """For our own work, when the user has asked for it in the middle of the run."""
+        if self.loop:
+            self.timer.relabel(flags=PROFILED)
+            yield
+        else:
+            self.timer.begin(0, GAP | PAUSE)
+            yield
+            self.timer.begin(0, GAP)
+
     def drain(self) -> None:
+        self._pauses.report_collections()
         if not (self._events and self._events.capturing()) and (rows := self.timer.drain()):
             self._deliver(rows)
 
@@ -132,7 +147,7 @@ class Stage:
         # Where there are retries, it matters in which step.
         self._poll_at = now + _RETRY_POLL_S * (not self._retries)
 
-    def _tidy_up(self, now: float) -> None:
+    def _tidy_up(self) -> None:
         if self.tracer.span and len(self.timer.rows) < 2 * _DRAIN_ROWS:
             return  # it would be traced as part of a step
         self.census.end_step()
@@ -140,7 +155,8 @@ class Stage:
         if self._events and not self._events.capturing():
             self._events.follow_stream()
         self.timer.switch(Part.OTHER)
+        began = time.perf_counter()
         self.drain()
         self._drain_rows = len(self.timer.rows) + min(2 * self._drain_rows, _DRAIN_ROWS)
         self._drain_at = time.perf_counter() + _DRAIN_S
-        self.timer.add_pause(OWN, (time.perf_counter() - now) * 1e3)
+        self.timer.add_pause(OWN, began, time.perf_counter())

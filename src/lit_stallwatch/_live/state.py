@@ -23,7 +23,7 @@ class Tally:
         return Census(loop, self.first_step, self.steps, counts, self.simulated)
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class LoopState:
     number: int
     entry: LoopEntry

@@ -43,6 +43,10 @@ def build_graph(
     for start, end in spans:
         builder.add_step(start, end)
     builder.graph.looped = layout.source != "whole"
+    if (last := builder.order.last.get(builder.graph.main_stream)) is not None:
+        for work in (action.work for action in builder.graph.actions):
+            if work and work.index in builder.order.early:
+                work.after += (last,)  # in the lap before
     return builder.graph
 
 
@@ -200,7 +204,7 @@ class _Builder:
             us += float(np.ptp(np.interp([ready, start], *self.busy))) if start > ready else 0.0
         self.graph.works = index + 1
         self.staged *= trace.role[first] != Role.KERNEL
-        return Work(index, stream, us, gap, us, self.part, after)
+        return Work(index, stream, us, gap, us, after)
 
     def _note_stream_wait(self, link: int) -> None:
         record = self.records.get(link)

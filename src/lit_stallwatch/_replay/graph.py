@@ -31,7 +31,6 @@ class Work:
     us: float
     gap_us: float  # between the last work that it waits for and it, when it is already queued
     pinned_us: float  # with pinned memory and a fix; otherwise the same as `us`
-    part: int
     after: tuple[int, ...] = ()  # work on other streams
 
 

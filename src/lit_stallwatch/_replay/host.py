@@ -16,7 +16,7 @@ _LAUNCH_US_PER_EVENT = 30.0  # host time beyond this is Python of the user's, an
 
 
 class HostTimes:
-    """`measured_ms` is each part's time on the host in steps that weren't profiled.
+    """`measured_ms` is each part's time on the host in steps that weren't profiled, or NaN where that is not known.
 
     A part in which the host never waits is scaled to that. In the others the measurement includes the waits,
     so a cost per event is taken off instead.
@@ -30,11 +30,16 @@ class HostTimes:
         self._step = np.array([action.step for action in actions], int)
         self._launches = np.array([action.work is not None for action in actions], bool)
         self._steps = graph.steps
-        self.events_per_step = float(self._events.sum()) / graph.steps
         self.event_us = DEFAULT_EVENT_US
         self._known_us: dict[int, float] = {}
         if measured_ms is not None:
             self._measure(measured_ms * 1e3, {action.part for action in actions if action.wait})
+
+    @property
+    def fetch_change_ms(self) -> float:
+        """How much longer a fetch was in the trace than it was measured to be."""
+        traced_us = float(self._traced[self._part == Part.DATA_WAIT].sum()) / self._steps
+        return (traced_us - self._known_us.get(Part.DATA_WAIT, traced_us)) / 1e3
 
     def without_profiler(self, event_us: float) -> Array:
         times, debt = [], 0.0
@@ -67,7 +72,7 @@ class HostTimes:
         for part in set(self._part.tolist()) - waiting:
             # Where a part took longer with no profiler, its launches were waiting for room in the queue.
             quiet = part == Part.DATA_WAIT or not self._launches[self._part == part].any()
-            if measured_us[part] <= traced[part] or (quiet and part not in COMPUTE):
+            if measured_us[part] <= traced[part] or (quiet and part not in COMPUTE and measured_us[part] >= 0):
                 self._known_us[part] = float(measured_us[part])
         compute = [part for part in COMPUTE if part in self._known_us]
         if events[compute].sum() >= _EVENTS_TO_MEASURE:

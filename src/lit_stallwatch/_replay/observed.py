@@ -96,4 +96,6 @@ def _start_up(device_ms: Array) -> int:
     work = device_ms.sum(axis=1) - device_ms[:, Part.DATA_WAIT]
     later = work[len(work) // 2 :]
     limit = _START_UP_RATIO * np.quantile(later, 0.9)
-    return int(np.argmin(work[: len(work) // 2 + 1] > limit))
+    wait = device_ms[:, Part.DATA_WAIT]
+    workers_start = len(wait) > 2 and wait[0] > 3 * wait[1:].max() + np.median(work)
+    return max(int(np.argmin(work[: len(work) // 2 + 1] > limit)), int(workers_start))

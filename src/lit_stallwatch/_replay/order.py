@@ -16,6 +16,7 @@ class Order:
     def __init__(self, streams: int, main_stream: int) -> None:
         self.ends: list[float] = []
         self.last: dict[int, int] = {}  # the latest work of each stream
+        self.early: list[int] = []  # work that waits for the main stream before that has any: for the step before
         self.last_stream: int | None = None
         self._main_stream = main_stream
         self._on_stream: list[list[int]] = [[] for _ in range(streams)]
@@ -36,6 +37,8 @@ class Order:
         self, stream: int, launched: float, start: float, end: float, *, collective: bool
     ) -> tuple[int, tuple[int, ...]]:
         """The number of the new work, and the work on other streams that it comes after."""
+        if stream in self._waiting and stream != self._main_stream and self._main_stream not in self.last:
+            self.early.append(len(self.ends))
         awaited, sure = self._waiting.pop(stream, (0, False))
         # Collectives are there to be overlapped, so a wait for one is not assumed.
         after = [work for work in self._done(awaited, start) if sure or work not in self._collectives]

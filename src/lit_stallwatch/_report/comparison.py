@@ -3,7 +3,7 @@
 import msgspec
 
 from lit_stallwatch._model.comparison import Change, Comparison
-from lit_stallwatch._report.text import short_gain
+from lit_stallwatch._report.text import short_gain, where
 from lit_stallwatch._words import number, percent, plain
 
 
@@ -20,11 +20,17 @@ def comparison_text(comparison: Comparison) -> str:
             _part(part, ms) for part, ms in loop.breakdown_ms.items() if max(ms.before or 0, ms.after or 0) >= least
         ]
     for heading, findings in (("Gone", comparison.gone), ("New", comparison.new), ("Still there", comparison.kept)):
-        lines += [f"{heading}:"] * bool(findings) + [f"  {short_gain(each):>12}  {each.title}" for each in findings]
+        lines += [f"{heading}:"] * bool(findings) + [
+            f"  {short_gain(each):>12}  {each.title}{where(each)}" for each in findings
+        ]
     if comparison.predicted_saving is not None and comparison.measured_saving is not None:
         lines.append(
             f"Saving predicted: {percent(comparison.predicted_saving)}. Measured: "
             f"{percent(comparison.measured_saving)}."
+        )
+    if abs((saving := comparison.measured_saving or 0) + (next(iter(comparison.loops.values())).change or 0)) > 0.02:
+        lines.append(
+            f"With validation and epoch boundaries: {percent(abs(saving))} {'less' if saving > 0 else 'more'} time."
         )
     return "\n".join(map(plain, lines))
 

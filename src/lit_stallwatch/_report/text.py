@@ -32,10 +32,11 @@ def short_gain(finding: Finding) -> str:
     return {"rough": "about ", "bound": "up to "}.get(finding.basis or "", "") + percent(finding.saving)
 
 
-def where(finding: Finding, results: Results) -> str:
+def where(finding: Finding, results: Results | None = None) -> str:
     """The loop and rank, where there is more than one that it could be."""
-    many_ranks = bool(results.loops[finding.loop].ranks) and finding.rank is not None and finding.kind != "straggler"
-    names = [finding.loop] * (finding.loop not in ("train", "trace")) + [f"rank {finding.rank}"] * many_ranks
+    many_ranks = bool(results and results.loops[finding.loop].ranks) and finding.kind != "straggler"
+    names = [finding.loop] * (finding.loop not in ("train", "trace"))
+    names += [f"rank {finding.rank}"] * (many_ranks and finding.rank is not None)
     return f" [{', '.join(names)}]" if names else ""
 
 
@@ -155,7 +156,8 @@ def _note_lines(finding: Finding, results: Results, in_full: bool) -> list[str]:
     line += f" ({', '.join(map(str, filter(None, facts)))})" if any(facts) else ""
     line += f": {site.text}" if site and site.text else ""
     line += f" (through {frame.partition(':')[0]})" if (frame := site and _other_library(site)) else ""
-    return [line, *(_wrapped(finding.message, 4) if in_full else [])]
+    unpriced = bool(site) and finding.saving is None  # it may well matter, so it gets its fix
+    return [line, *_wrapped(finding.message, 4) * in_full, *_wrapped(f"Fix: {finding.fix}", 4) * (unpriced and in_full)]
 
 
 def _call_lines(loop: Loop) -> list[str]:

@@ -19,6 +19,7 @@ _COPIES = ("to", "_to_copy", "copy_")
 _MOVES = ("to", "cuda", "type_as", "copy_")
 _FROM_DATA = ("tensor", "as_tensor", "new_tensor")
 _READS = ("item", "float", "int", "bool", "tolist", "cpu", "numpy")
+_PLAIN = (*_READS, "", "index", "range", "max", "min", "print", "str")
 
 
 @dataclass(slots=True)
@@ -68,7 +69,14 @@ def advise(cause: Cause) -> Advice:
         return by_name
     if cause.wait == Wait.EXPLICIT:
         return operations.EXPLICIT
-    return operations.BACKWARD if cause.node else _read(op, call, line)
+    if cause.node:
+        return operations.BACKWARD
+    inside = bool(location.library and not location.library[-1].startswith("torch/_tensor")) or (
+        call not in _PLAIN and op == "item"
+    )
+    return (
+        operations.INSIDE if inside and op in ("item", "is_nonzero") and location.expression else _read(op, call, line)
+    )
 
 
 def site_of(cause: Cause) -> Site:
@@ -107,6 +115,8 @@ def _upload(cause: Cause, op: str, call: str, line: str) -> Advice | None:
     if cause.wait not in (Wait.UPLOAD, None):
         return None
     sure = cause.wait == Wait.UPLOAD  # with no trace, only the line gives the direction
+    if op == "_to_copy" and (call == "index" or "[" in line) and call not in _MOVES:
+        return operations.HOST_INDEX
     if "index" in (op or call) and (sure or re.search(r"\[\[|\[.*,\s*\[", line)):
         return operations.HOST_INDEX
     if call in _FROM_DATA:
@@ -138,5 +148,5 @@ def _read(op: str, call: str, line: str) -> Advice:
 
 
 def _telling_frame(frames: tuple[str, ...]) -> str | None:
-    helpers = ("lightning_utilities/", "torch/_tensor", "torch/overrides", "torch/_dynamo", "torch/_compile")
+    helpers = ("lightning_utilities/", "torch/_tensor")
     return next((frame for frame in frames if not frame.startswith(helpers)), frames[0] if frames else None)

@@ -25,13 +25,13 @@ _BOOKKEEPING = (
 )
 
 
-def explain_calls(trace: Trace, layout: Layout, graph: Graph | None, start_up: int, busy: float | None) -> list[Call]:
+def explain_calls(trace: Trace, layout: Layout, graph: Graph, start_up: int, busy: float | None) -> list[Call]:
     calls = trace.rows(*CALL_ROLES)
     step = layout.step_at(trace.start[calls])
     calls, step = calls[step >= 0], step[step >= 0]
     took = np.bincount(trace.label[calls], trace.end[calls] - trace.start[calls])
     ops: dict[str, Counter[str]] = defaultdict(Counter)
-    for action in graph.actions if graph else ():
+    for action in graph.actions:
         if action.call and action.context and (op := action.context.op or action.context.node):
             ops[action.call][op] += 1
     steps, found = len(layout.start), []

@@ -2,18 +2,22 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
 
 from lit_stallwatch._model.report import Basis, Finding, Timeline
 from lit_stallwatch._model.run import Loader
-from lit_stallwatch._model.steps import Part
+from lit_stallwatch._model.steps import Array, Part
 from lit_stallwatch._rules.recurring import first_fetch_excess, large_enough
 from lit_stallwatch._rules.timings import Timings
 from lit_stallwatch._words import counted, duration
 
 _READY_FETCH_MS = 0.1
+_HAND_OVER_MS = 1.0  # for each tensor, at most
 _SPARE = 1.2  # workers that only just keep up still stall now and then
 _STARVED_SHARE, _STARVED_MS = 0.05, 2.0
-_LONE_BURST_MS = 1000.0
+_STEPS_TO_TELL = 20
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,6 +35,7 @@ class Fetching:
     batch_tensors: int | None = None
     on_gpu: bool = True
     framework: str | None = None
+    ready_ms: float = _READY_FETCH_MS  # what the fetch of a batch that is waiting takes
 
     @property
     def starved(self) -> bool:
@@ -38,26 +43,34 @@ class Fetching:
         return bool(self.has_workers) and self.exposed_ms > max(_STARVED_SHARE * self.step_ms, _STARVED_MS)
 
 
-def fetching_of(loop: Timings, cores: int) -> Fetching:
-    wait = loop.base[:, Part.DATA_WAIT] - first_fetch_excess(loop)
-    bursts, calm = loop.bursts & loop.steady & ~loop.first, loop.steady & ~loop.bursts
-    excess = float((wait[bursts] - wait[calm].mean()).clip(0).sum())
-    exposed, burst_ms = float(loop.mean(wait)), excess / int(loop.steady.sum())
-    if bursts.sum() == 1 and excess < _LONE_BURST_MS:  # any machine hiccups once
+def measure_fetching(step_ms: float, wait_ms: Array, host_ms: Array, bursts: Array, **facts: Any) -> Fetching:
+    """From each steady step's exposed wait, its fetch on the host, and whether that was a burst."""
+    exposed = float(wait_ms.mean(dtype=np.float64))
+    burst_ms = max(exposed - float(wait_ms[~bursts].mean()), 0.0) if bursts.any() and not bursts.all() else 0.0
+    if bursts.sum() == 1 and len(bursts) >= _STEPS_TO_TELL:  # any machine hiccups once
         exposed, burst_ms = exposed - burst_ms, 0.0
-    entry = loop.entry
-    return Fetching(
+    return Fetching(step_ms, float(host_ms.mean(dtype=np.float64)), exposed, burst_ms, float(bursts.mean()), **facts)
+
+
+def fetching_of(loop: Timings, cores: int) -> Fetching:
+    entry, steady = loop.entry, loop.steady
+    ready_ms = _READY_FETCH_MS
+    if entry.loader and entry.loader.workers and entry.device == "cpu":
+        # With no thread to pin them, the loop itself takes each tensor over from a worker, however many there are.
+        quickest = float(np.median(loop.host[steady, Part.DATA_WAIT]))
+        ready_ms = min(quickest, _HAND_OVER_MS * (1 + (entry.batch_tensors or 1)))
+    return measure_fetching(
         loop.step_ms,
-        float(loop.mean(loop.host)[Part.DATA_WAIT]),
-        exposed,
-        burst_ms,
-        float(loop.mean(bursts)),
-        entry.loader,
-        entry.loader.workers > 0 if entry.loader else None,
-        cores,
-        entry.batch_tensors,
-        entry.device != "cpu",
-        entry.framework,
+        (loop.base[:, Part.DATA_WAIT] - first_fetch_excess(loop))[steady],
+        loop.host[steady, Part.DATA_WAIT],
+        (loop.bursts & ~loop.first)[steady],
+        loader=entry.loader,
+        has_workers=entry.loader.workers > 0 if entry.loader else None,
+        cores=cores,
+        batch_tensors=entry.batch_tensors,
+        on_gpu=entry.device != "cpu",
+        framework=entry.framework,
+        ready_ms=ready_ms,
     )
 
 
@@ -65,9 +78,9 @@ def find_data_wait(
     fetching: Fetching, replayed_ms: float | None = None, basis: Basis = "measured", timeline: Timeline | None = None
 ) -> list[Finding]:
     """`replayed_ms` is what a fast loader gains in a step with no burst."""
-    if not large_enough(fetching.exposed_ms, fetching.step_ms):
+    if not large_enough(fetching.exposed_ms - fetching.ready_ms, fetching.step_ms):
         return []
-    saved = fetching.exposed_ms - _READY_FETCH_MS if replayed_ms is None else replayed_ms + fetching.burst_ms
+    saved = fetching.exposed_ms - fetching.ready_ms if replayed_ms is None else replayed_ms + fetching.burst_ms
     who = "The GPU" if fetching.on_gpu else "The loop"
     message = f"{who} waits {duration(fetching.exposed_ms)} a step for data."
     if (hidden := fetching.host_ms - fetching.exposed_ms) > 0.05 * fetching.host_ms and fetching.on_gpu:
@@ -111,11 +124,15 @@ def _fix(fetching: Fetching, fixed_ms: float) -> str:
             f"{counted(cores, 'core')} for this process)."
         )
     else:
-        more = f"Set {prefix}num_workers={room}, and do" if room > loader.workers else "Do"
         fix = (
-            f"It would take about {needed} workers to keep up, and this process has {counted(cores, 'core')}. {more} "
-            "less for each sample: decode and resize ahead of time, or cache."
+            f"It would take {prefix}num_workers={needed} to keep up (it is {loader.workers}), "
+            "and this process has only "
+            f"{counted(cores, 'core')}. That works if the time goes on waiting for a disk or a network. If it goes on "
+            "computing, do less for each sample too: decode and resize ahead of time, or cache."
         )
-    if fetching.on_gpu and not loader.pin_memory and (loader.workers or (fetching.batch_tensors or 0) > 4):
-        fix += f" Set {prefix}pin_memory=True too: batches are then unpacked and pinned on another thread."
-    return fix
+    if not fetching.on_gpu or loader.pin_memory:
+        return fix
+    pin = f"Set {prefix}pin_memory=True: batches are then unpacked and pinned on another thread."
+    # Several workers that are too slow make some steps wait. A short wait in every step is the unpacking.
+    unpacking = loader.workers > 1 and not fetching.burst_ms and fetching.host_ms < fetching.step_ms / 4
+    return f"{pin} If a wait is left: {fix}" if unpacking else f"{fix} {pin}"

@@ -29,6 +29,15 @@ def spread(step_ms: Array, first_ms: float) -> dict[str, float]:
     return {"first": first_ms, "min": low, "median": median, "p90": p90, "p99": p99, "max": high}
 
 
+def standard_error(step_ms: Array) -> float | None:
+    """Of the mean. Steps in a row are alike, so it comes from blocks; and from how far each is from the next, so that
+    a lasting change is not taken for noise."""
+    if len(step_ms) < 2:
+        return None
+    means = [block.mean(dtype=np.float64) for block in np.array_split(step_ms, min(len(step_ms), 10))]
+    return float(np.median(np.abs(np.diff(means))) / np.sqrt(len(means)))
+
+
 def find_warm_up(step_ms: Array, start_up: int, steady: Array, causes: str = "") -> list[Finding]:
     if not start_up or not len(steady):
         return []

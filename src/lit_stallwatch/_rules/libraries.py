@@ -62,6 +62,10 @@ _KNOWN = {
         "Pass validate_args=False.",
         code="torch.distributions.Distribution.set_default_validate_args(False)",
     ),
+    r"in _detect_is_causal_mask": Advice(
+        "the mask is read back, to see whether it is causal",
+        "Say so yourself: pass is_causal (tgt_is_causal in a decoder).",
+    ),
     r"throughput_monitor\.py": Advice(
         "ThroughputMonitor synchronises to time each step",
         "Remove ThroughputMonitor once you have its figures.",
@@ -92,7 +96,7 @@ _KNOWN = {
         "compile the model, which skips the check.",
     ),
     r"torch/_tensor(_str)?\.py:\d+ in (__format__|__repr__|_str)": PRINT,
-    r"in move_data_to_device|in batch_to|transformers/trainer\.py:\d+ in _prepare_input": Advice(
+    r"in \w*batch_to_device|transformers/trainer\.py:\d+ in _prepare_input": Advice(
         "the batch is copied to the GPU from memory that isn't pinned, so the copy waits for the queue",
         "Give the DataLoader pin_memory=True. A batch class of your own needs a pin_memory() method, and a to() "
         "that passes non_blocking=True.",

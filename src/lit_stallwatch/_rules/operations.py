@@ -22,6 +22,11 @@ _EXPANDABLE = "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True"
 READ = Advice(
     "a value is read back", "Keep the tensor, and read it only when you log.", "value = tensor.detach()", keep_tensor
 )
+INSIDE = Advice(
+    "this call reads a value back for its own use",
+    "Look for an argument that spares it that: a Python number in place of a tensor, or a check that can be switched "
+    "off. Or make the call less often.",
+)
 PRINT = Advice(
     "a value is read back to be printed or logged",
     "Print less often, or keep the tensors and print them together later.",
@@ -59,7 +64,8 @@ DOWNLOAD = Advice(
 )
 UPLOAD = Advice(
     "a copy to the GPU waits for the queue",
-    "Copy with non_blocking=True, from pinned memory (pin_memory=True on the DataLoader). Or make the tensor on the GPU.",
+    "Copy with non_blocking=True, from pinned memory (pin_memory=True on the DataLoader). Or "
+    "make the tensor on the GPU.",
     "tensor.pin_memory().to(device, non_blocking=True)",
     substitution(r"(\.to\([\w.\"':]+)\)", r"\1, non_blocking=True)"),
     copy=True,
@@ -73,7 +79,8 @@ FROM_PYTHON = Advice(
 )
 HOST_INDEX = Advice(
     "an index or a value that lives on the host is copied to the GPU, and the copy waits for the queue",
-    "Make the index a GPU tensor once, with register_buffer, or use a slice. To set elements to a number, use index_fill_.",
+    "Make the index a GPU tensor once, with register_buffer, or use a slice. To set elements to "
+    "a number, use index_fill_.",
     "x[self.index]  # self.register_buffer('index', torch.tensor([...]))",
     copy=True,
 )

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from lit_stallwatch._model.report import Finding, Kind
+from lit_stallwatch._model.report import Finding
 from lit_stallwatch._model.steps import COMPILE, GC, Array, Part
 from lit_stallwatch._rules.timings import Timings
 from lit_stallwatch._words import counted, duration
@@ -11,7 +11,15 @@ from lit_stallwatch._words import counted, duration
 # share alone would warn of it. So a cost must also be large in itself: in each step, or each time it comes.
 _STEP_FLOOR_MS = 1.0
 _EVENT_FLOOR_MS = 20.0
+_CALL_FLOOR_MS = 0.25
+_OUTLIER = 2.0
 _GC_FLOOR_MS = 100.0
+_LOG_INTERVAL: dict[str | None, str] = {"lightning": " (log_every_n_steps)", "transformers": " (logging_steps)"}
+_CHECKPOINT_FIXES = {
+    "lightning": "Save at a longer interval, or in the background with Trainer(plugins=[AsyncCheckpointIO()]).",
+    "transformers": "Save at a longer interval (save_steps), or leave the optimizer out (save_only_model=True).",
+    None: "Save at a longer interval, or in the background with torch.distributed.checkpoint.async_save.",
+}
 
 
 def large_enough(per_step_ms: float, step_ms: float) -> bool:
@@ -85,64 +93,54 @@ def find_retries(loop: Timings) -> list[Finding]:
 
 def find_slow_hooks(loop: Timings, still_exposed: Array) -> list[Finding]:
     """`still_exposed` is the share of each part that would be left, were the syncs fixed: the rest is theirs."""
-    findings = []
-    for cost, in_steps, in_gaps in loop.named:
-        if cost.part not in (Part.CALLBACKS, Part.LOGGING):
-            continue
-        per_step = float(loop.mean(in_steps) * still_exposed[cost.part])
-        times = np.r_[in_steps[loop.steady & (in_steps > 0)] * still_exposed[cost.part], in_gaps]
-        long = times[times >= _EVENT_FLOOR_MS]
-        if len(times) < 2 or not (
-            large_enough(float(np.median(times)), loop.step_ms) and large_enough(per_step, loop.step_ms)
-        ):
-            if len(long) < 2:
-                continue
-        logs = cost.part == Part.LOGGING
-        kind: Kind = "logging" if logs else "callback"
-        findings.append(
-            Finding(
-                kind=kind,
-                saved_ms=per_step + float(in_gaps.sum()) / loop.steps,
-                basis="measured",
-                subject=cost.name,
-                title=f"{cost.name} is slow",
-                message=f"{cost.name} holds the loop up for {duration(float(times.mean()))} each time, and ran "
-                f"{counted(len(times), 'time')} in the steps that were timed.",
-                fix="Write less often (log_every_n_steps), or hand the writing to a background thread."
-                if logs
-                else "Run it every few hundred steps, or move its work to a background thread or process."
-                if "ProgressBar" not in cost.name
-                else "Refresh the bar less often (refresh_rate=50).",
-            )
-        )
-    return findings + _find_marked_logging(loop)
-
-
-def _find_marked_logging(loop: Timings) -> list[Finding]:
-    """Logging that the user has marked as such, which has no name."""
-    named = sum(float(loop.mean(in_steps)) for cost, in_steps, _ in loop.named if cost.part == Part.LOGGING)
-    per_step = float(loop.mean(loop.base)[Part.LOGGING])
-    if named or not large_enough(per_step, loop.step_ms):
-        return []
-    return [
-        Finding(
-            kind="logging",
-            saved_ms=per_step,
-            basis="measured",
-            title="Logging is slow",
-            message=f"Logging holds the loop up for {duration(per_step)} a step.",
-            fix="Log less often, or hand the writing to a background thread.",
-        )
+    hooks = [
+        (cost.name, cost.part, in_steps, in_gaps)
+        for cost, in_steps, in_gaps in loop.named
+        if cost.part in (Part.CALLBACKS, Part.LOGGING) or cost.name.endswith("on_before_batch_transfer")
     ]
+    named = sum((in_steps for _, part, in_steps, _ in hooks if part == Part.LOGGING), np.zeros(loop.steps))
+    hooks.append(("Logging", Part.LOGGING, np.maximum(loop.base[:, Part.LOGGING] - named, 0), np.zeros(0)))
+    findings = []
+    for name, part, in_steps, in_gaps in hooks:
+        # What each call adds to the mean step.
+        calls = in_steps[loop.steady & (in_steps > _CALL_FLOOR_MS)] * still_exposed[part]
+        times = np.r_[calls, in_gaps]
+        weights = np.r_[np.full(len(calls), 1 / loop.steady.sum()), np.full(len(in_gaps), 1 / loop.steps)]
+        if len(times) < 2:
+            continue
+        times = np.minimum(times, _OUTLIER * np.sort(times)[-2])  # any machine hiccups once
+        saved_ms = float(times @ weights)
+        often = large_enough(float(np.median(times)), loop.step_ms) and large_enough(saved_ms, loop.step_ms)
+        if often or (times >= _EVENT_FLOOR_MS).sum() > 1:
+            findings.append(_slow_hook(name, part, times, saved_ms, loop.entry.framework))
+    return findings
+
+
+def _slow_hook(name: str, part: Part, times: Array, saved_ms: float, framework: str | None) -> Finding:
+    fix = "Run it less often, or move its work to a background thread or process."
+    if part == Part.LOGGING:
+        fix = f"Write less often{_LOG_INTERVAL.get(framework, '')}, or hand the writing to a background thread."
+    elif part == Part.TRANSFER:
+        fix = "Move that work into the DataLoader's workers, or onto the GPU in on_after_batch_transfer."
+    elif "ProgressBar" in name:
+        fix = "Refresh the bar less often (refresh_rate=50)."
+    return Finding(
+        kind="logging" if part == Part.LOGGING else "callback",
+        saved_ms=saved_ms,
+        basis="measured",
+        subject=name,
+        title=f"{name} is slow",
+        message=f"{name} holds the loop up for {duration(float(times.mean()))} each time, and ran "
+        f"{counted(len(times), 'time')} in the steps that were timed.",
+        fix=fix,
+    )
 
 
 def find_checkpoints(loop: Timings) -> list[Finding]:
     times = np.r_[loop.base[loop.past_start, Part.CHECKPOINT], loop.gaps[:, Part.CHECKPOINT]]
-    writes = times[times >= _EVENT_FLOOR_MS / 4]
-    if not len(writes) or np.median(writes) < _EVENT_FLOOR_MS:
+    writes = times[times >= _EVENT_FLOOR_MS]
+    if not len(writes):
         return []
-    lightning = loop.entry.framework == "lightning"
-    means = "Trainer(plugins=[AsyncCheckpointIO()])" if lightning else "torch.distributed.checkpoint.async_save"
     return [
         Finding(
             kind="checkpoint",
@@ -150,7 +148,7 @@ def find_checkpoints(loop: Timings) -> list[Finding]:
             basis="measured" if len(writes) > 1 else None,
             title="Training stops while checkpoints are written",
             message=f"{counted(len(writes), 'checkpoint')} took {duration(float(writes.mean()))} each.",
-            fix=f"Save at a longer interval, or write in the background with {means}.",
+            fix=_CHECKPOINT_FIXES.get(loop.entry.framework, _CHECKPOINT_FIXES[None]),
         )
     ]
 
@@ -164,21 +162,21 @@ def find_epoch_starts(loop: Timings) -> list[Finding]:
     before = np.bincount(loop.gap_steps, loop.gaps[:, parts].sum(axis=1), loop.steps + 1)[starts]
     ms = before + first_fetch_excess(loop)[starts]
     loader = loop.entry.loader
-    if np.median(ms) < _EVENT_FLOOR_MS:
-        return []
     restarts = loader is not None and loader.workers > 0 and not loader.persistent_workers
+    if np.median(ms) < _EVENT_FLOOR_MS or not (restarts or len(ms) > 1):
+        return []
     return [
         Finding(
             kind="epoch_start",
             saved_ms=float(ms.sum()) / loop.steps,
             basis="measured",
-            title="Each epoch starts with a wait for the loader",
-            message=f"{counted(len(ms), 'epoch')} of the {loop.entry.name} loop waited "
-            f"{duration(float(ms.mean()))} each "
-            f"for the first batch{', while the workers were started again' if restarts else ''}.",
+            title=f"Each epoch starts with a wait{' for the workers' * restarts}",
+            message=f"At the start of {counted(len(ms), 'epoch')} the {loop.entry.name} loop waited "
+            f"{duration(float(ms.mean()))} for its first "
+            f"batch{', while the workers were started again' if restarts else ''}.",
             fix="Give the DataLoader persistent_workers=True."
             if restarts
-            else "Do less when an epoch starts (shuffle buffers, opening files), or make epochs longer.",
+            else "Do less when an epoch starts (new loaders, shuffle buffers, opening files), or make epochs longer.",
         )
     ]
 

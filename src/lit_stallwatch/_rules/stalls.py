@@ -17,7 +17,6 @@ from lit_stallwatch._rules.counts import Counted, Key, key_of
 _RARE = 0.67
 _MIN_WAIT_US = 50.0
 _NUMBER_BYTES = 16
-_SET_UP_FREES = 10  # libraries free memory as they start
 
 
 @dataclass(frozen=True, slots=True)
@@ -196,8 +195,8 @@ def _readable(annotation: str | None) -> str | None:
 def _set_rate(stall: Stall, graph: Graph, lines: Lines | None) -> None:
     seen = len(stall.steps) / graph.steps
     if stall.key[0] in ALLOCATIONS:
-        frees = sum("Free" in (graph.actions[index].call or "") for each in stall.actions.values() for index in each)
-        if frees < (1 if graph.looped else _SET_UP_FREES) and (seen < _RARE or graph.steps == 1):
+        frees = any("Free" in (graph.actions[index].call or "") for each in stall.actions.values() for index in each)
+        if not graph.looped or (not frees and (seen < _RARE or graph.steps == 1)):
             stall.weight = 0.0
             return
     for cause in stall.causes.values() if lines else ():

@@ -5,7 +5,7 @@ from statistics import median
 from lit_stallwatch._model.report import Finding, RankFigures
 from lit_stallwatch._words import duration
 
-_LEAST_MS, _LEAST_SHARE = 1.0, 0.05
+_LEAST_MS, _LEAST_SHARE, _LEAST_STEPS = 1.0, 0.05, 10
 # Ranks keep in step, so one rank's slow part shows on the others as a slow part too: the one that holds the next
 # collective. Parts are tried from those that never wait for a rank to those that often do. Backward always does.
 _NEVER_WAITS = ("data_wait", "transfer", "checkpoint", "logging", "callbacks", "optimizer")
@@ -14,13 +14,12 @@ _FIXES = {
     "data_wait": "Look at that rank's loader: its share of the data, its disk, and the cores that it has.",
     "forward": "Give the ranks equal work, by batching samples of like size. If they have it, check that "
     "GPU for throttling.",
-    "checkpoint": "Save less often, or in the background.",
 }
 _OTHER_FIX = "Look for work that only that rank does, and make it cheaper or rarer."
 
 
 def find_straggler(ranks: list[RankFigures], framework: str | None, *, traced: bool) -> list[Finding]:
-    timed = [rank for rank in ranks if rank.step_ms]
+    timed = [rank for rank in ranks if rank.step_ms and (traced or rank.steps >= _LEAST_STEPS)]
     if len(timed) < 2:
         return []
     least = max(_LEAST_MS, _LEAST_SHARE * median(rank.step_ms or 0 for rank in timed))

@@ -36,6 +36,10 @@ class Pause:
     exposed_ms: Array  # the share of it that queued work didn't cover
 
 
+def find_bursts(fetch_ms: Array, steady: Array | slice) -> Array:
+    return np.asarray(fetch_ms > _BURST_RATIO * np.median(fetch_ms[steady]) + _BURST_MS)
+
+
 class Timings:
     """Arrays have one row per step. Times are in milliseconds, on the device's clock unless they say host."""
 
@@ -58,8 +62,7 @@ class Timings:
         unslowed = self.past_start & ~self.profiled
         self.steady = next(rows for rows in (unslowed, self.past_start, np.ones(self.steps, bool)) if rows.any())
         self.trusted = bool(unslowed.any())
-        fetch = self.host[:, Part.DATA_WAIT]
-        self.bursts = fetch > _BURST_RATIO * np.median(fetch[self.steady]) + _BURST_MS
+        self.bursts = find_bursts(self.host[:, Part.DATA_WAIT], self.steady)
 
         # Gaps before the loop's first step are start-up if nothing else has run yet, and then they are PAUSE.
         self.gap_rows = np.flatnonzero(mine & table.flagged(GAP) & ~table.flagged(PAUSE))

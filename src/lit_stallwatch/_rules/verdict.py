@@ -23,6 +23,7 @@ _SENTENCES: dict[Verdict, str] = {
     "unknown": "No stall was found, but what sets the pace is not known",
 }
 _BUSY, _COMMUNICATION = 0.7, 0.2
+_OTHER_SHARE = 0.25
 _MOST_SAVED = 0.99
 
 
@@ -47,6 +48,9 @@ def judged(loop: Loop, findings: list[Finding], *, on_gpu: bool) -> Loop:
     summary = _SENTENCES[verdict]
     if verdict == "compute_bound" and any(finding.severity == "warning" for finding in findings):
         summary = "Compute sets the pace"
+    if verdict == "host_bound" and _mostly_other(loop) and not any(each.severity == "warning" for each in findings):
+        other = percent((loop.breakdown_ms["other"] or 0) / (loop.step_ms or 1))
+        summary += f": {other} of a step is in no known part. In a loop of your own, watch.part() can name it"
     if verdict == "compute_bound" and loop.device_busy is not None:
         summary += (
             f": the GPU is {percent(loop.device_busy)} busy, which leaves at most "
@@ -56,6 +60,10 @@ def judged(loop: Loop, findings: list[Finding], *, on_gpu: bool) -> Loop:
         fetch = hidden + (loop.breakdown_ms.get("data_wait") or 0)
         summary += f". Of the loader's {duration(fetch)} a step, {percent(hidden / fetch)} is hidden behind its work"
     return replace(loop, verdict=verdict, summary=f"{summary}.")
+
+
+def _mostly_other(loop: Loop) -> bool:
+    return (loop.breakdown_ms.get("other") or 0) > max(_OTHER_SHARE * (loop.step_ms or 0), 1.0)
 
 
 def _verdict(loop: Loop, warnings: list[Finding], on_gpu: bool) -> Verdict:
@@ -73,7 +81,7 @@ def _verdict(loop: Loop, warnings: list[Finding], on_gpu: bool) -> Verdict:
     compute = [loop.breakdown_ms.get(part.key) for part in COMPUTE]
     if compute == [None] * len(compute):
         return "unknown"
-    if sum(ms or 0 for ms in compute) < loop.step_ms / 2:
+    if sum(ms or 0 for ms in compute) < loop.step_ms / 2 or _mostly_other(loop):
         return "host_bound"
     # With no trace, only a fetch that was hidden shows that the device had a backlog.
     ahead = (loop.hidden_data_wait_ms or 0) > 2 * (loop.breakdown_ms.get("data_wait") or 0)

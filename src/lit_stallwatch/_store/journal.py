@@ -12,7 +12,19 @@ import msgspec
 import numpy as np
 
 from lit_stallwatch._errors import StallWatchError
-from lit_stallwatch._model.run import Block, Caveat, Census, Entry, Header, Locations, LoopEntry, Record, WindowEntry
+from lit_stallwatch._model.run import (
+    Block,
+    Caveat,
+    Census,
+    Count,
+    Entry,
+    Header,
+    Location,
+    Locations,
+    LoopEntry,
+    Record,
+    WindowEntry,
+)
 from lit_stallwatch._model.steps import WIDTH, Array, Cost, Part, StepTable
 
 VERSION = 1
@@ -51,7 +63,8 @@ def read_journal(path: Path) -> Record:
     loops: dict[str, LoopEntry] = {}
     censuses: dict[tuple[str, int], Census] = {}
     costs: dict[tuple[str, int], list[tuple[int, float]]] = defaultdict(list)
-    blocks, locations, windows, caveats = [np.empty((0, WIDTH), np.float32)], [], [], []
+    locations: list[Location] = []
+    blocks, windows, caveats = [np.empty((0, WIDTH), np.float32)], [], []
     try:
         for entry in _entries(data, len(first_line) + 1):
             match entry:
@@ -60,15 +73,18 @@ def read_journal(path: Path) -> Record:
                 case LoopEntry():
                     loops[entry.name] = entry
                 case Block():
-                    blocks.append(np.frombuffer(zlib.decompress(entry.values), "<f4").reshape(entry.width, -1).T)
+                    blocks.append(_checked(entry))
                     for row, name, part, ms in entry.costs:
                         costs[name, part].append((rows + row, ms))
                     rows += len(blocks[-1])
                 case Census():
+                    _check(entry.steps > 0 and all(_fits(count, len(locations)) for count in entry.counts))
                     censuses[entry.loop, entry.first_step] = entry
                 case Locations():
                     locations += entry.added
                 case WindowEntry():
+                    _check(bool(entry.sequence_starts))
+                    _check(all(0 <= copy.location < len(locations) for copy in entry.survey.copies))
                     windows.append(entry)
                 case Caveat():
                     caveats.append(entry.text)
@@ -87,6 +103,22 @@ def _entries(data: bytes, at: int) -> Iterator[Entry]:
         start = at + _LENGTH_BYTES
         at = start + int.from_bytes(view[at:start], "little")
         yield _decoder.decode(view[start:at])
+
+
+def _check(sound: bool) -> None:
+    if not sound:
+        raise ValueError
+
+
+def _checked(block: Block) -> Array:
+    values = np.frombuffer(zlib.decompress(block.values), "<f4").reshape(block.width, -1).T
+    _check(block.width >= WIDTH and bool(np.isfinite(values).all()))
+    _check(all(0 <= row < len(values) and 0 <= part < len(Part) and 0 <= ms < 1e12 for row, _, part, ms in block.costs))
+    return values
+
+
+def _fits(count: Count, locations: int) -> bool:
+    return 0 <= count.location < locations and len(count.steps) == len(count.times) > 0 and min(count.steps) >= 0
 
 
 def _cost(name: str, part: int, found: list[tuple[int, float]]) -> Cost:

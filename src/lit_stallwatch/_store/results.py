@@ -43,9 +43,12 @@ def read_report(path: Path) -> Results | None:
     if version > SCHEMA:
         raise StallWatchError(f"{path} was written by a newer lit-stallwatch. Upgrade to read it.")
     try:
-        return msgspec.json.decode(text, type=Results)
+        results = msgspec.json.decode(text, type=Results)
     except msgspec.DecodeError as error:
         raise StallWatchError(f"{path} is a damaged report: {error}.") from None
+    if any(finding.loop not in results.loops for finding in results.findings):
+        raise StallWatchError(f"{path} is a damaged report: a finding names a loop that it doesn't have.")
+    return results
 
 
 def pack(value: RankResults) -> bytes:

@@ -105,13 +105,14 @@ class Page {
 
     const findings = data.findings.filter((finding) => finding.loop === name);
     const cards = (severity) => findings.filter((each) => each.severity === severity).map((each) => findingCard(each, loop));
+    const notes = findings.filter((each) => each.severity === "note");
     const calls = loop.calls.map((call) => [call.name, duration(call.host_ms), call.ops.join(", "), call.meaning]);
     const sections = [
       verdict(loop, findings),
       cards("warning"),
       loop.ranks && ranksCard(loop, findings),
       loop.series && this.stepsCard(name, loop),
-      this.folded("notes", "Harmless syncs and other notes", cards("note")),
+      this.folded("notes", notes.some((each) => each.sites.length && each.saving === null) ? "Syncs of unknown cost, and other notes" : "Harmless syncs and other notes", cards("note")),
       calls.length && this.folded("calls", "What the top calls of the profile mean", [table(["Call", "A step", "From", ""], calls)], calls.length),
       this.folded("caveats", "Caveats", data.caveats.map((caveat) => h("p", null, caveat))),
     ];

@@ -1,0 +1,57 @@
+"""What users stored with a release opens whole in every later one. Never change a sample: add one."""
+
+import json
+
+import pytest
+from jobs import DATA
+
+from lit_stallwatch import analyze
+from lit_stallwatch._model.report import SCHEMA
+from lit_stallwatch._store.journal import VERSION, read_journal
+
+FORMATS = DATA / "formats"
+
+
+def holds(new, old):
+    if isinstance(old, dict):
+        return all(key in new and holds(new[key], value) for key, value in old.items())
+    return len(new) == len(old) and all(map(holds, new, old)) if isinstance(old, list) else new == old
+
+
+@pytest.mark.parametrize("schema", range(1, SCHEMA + 1))
+def test_a_report_opens_whole(schema):
+    path = FORMATS / f"report-{schema}.json"
+
+    assert holds(analyze(path).to_dict(), {**json.loads(path.read_text()), "schema": SCHEMA})
+
+
+@pytest.mark.parametrize("version", range(1, VERSION + 1))
+def test_a_run_opens_whole_with_the_rank_that_shared_no_disk(version):
+    report = analyze(FORMATS / f"journal-{version}").to_dict()
+
+    assert [(rank["rank"], rank["steps"]) for rank in report["loops"]["train"]["ranks"]] == [(0, 30), (1, 30)]
+    assert (report["findings"][0]["kind"], report["findings"][0]["rank"]) == ("straggler", 1)
+    assert [site["text"] for finding in report["findings"] for site in finding["sites"]] == ["loss.item()"]
+    assert (len(report["windows"]), report["caveats"]) == (1, [])
+
+
+def test_a_journal_cut_or_damaged_anywhere_is_read_as_far_as_it_goes(tmp_path):
+    data = (FORMATS / "journal-1" / "records" / "rank0.journal").read_bytes()
+    (path := tmp_path / "run" / "records" / "rank0.journal").parent.mkdir(parents=True)
+    rows = []
+    for at in range(200, len(data), 23):
+        path.write_bytes(data[:at])
+        rows.append(len(read_journal(path).table.values))
+        path.write_bytes(data[:at] + b"\xff" + data[at + 1 :])
+        assert str(analyze(tmp_path / "run"))
+
+    assert rows == sorted(rows)
+    assert rows[-1] > 15
+
+
+def test_a_newer_journal_is_refused_with_the_way_out(tmp_path):
+    (path := tmp_path / "records" / "rank0.journal").parent.mkdir()
+    path.write_bytes(b"stallwatch journal 99\n")
+
+    with pytest.raises(ValueError, match="Upgrade"):
+        analyze(tmp_path)
