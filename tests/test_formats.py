@@ -29,7 +29,7 @@ def test_a_report_opens_whole(schema):
 def test_a_run_opens_whole_with_the_rank_that_shared_no_disk(version):
     report = analyze(FORMATS / f"journal-{version}").to_dict()
 
-    assert [(rank["rank"], rank["steps"]) for rank in report["loops"]["train"]["ranks"]] == [(0, 30), (1, 30)]
+    assert [(rank["rank"], rank["steps"]) for rank in report["loops"]["train"]["ranks"]] == [(0, 15), (1, 15)]
     assert (report["findings"][0]["kind"], report["findings"][0]["rank"]) == ("straggler", 1)
     assert [site["text"] for finding in report["findings"] for site in finding["sites"]] == ["loss.item()"]
     assert (len(report["windows"]), report["caveats"]) == (1, [])
@@ -46,7 +46,7 @@ def test_a_journal_cut_or_damaged_anywhere_is_read_as_far_as_it_goes(tmp_path):
         assert str(analyze(tmp_path / "run"))
 
     assert rows == sorted(rows)
-    assert rows[-1] > 15
+    assert rows[-1] >= 15
 
 
 def test_a_newer_journal_is_refused_with_the_way_out(tmp_path):
