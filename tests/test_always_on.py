@@ -3,6 +3,7 @@
 import gc
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from jobs import Net, finding, fit, loader, sleep, warned
@@ -10,7 +11,10 @@ from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
 
-from lit_stallwatch import StallWatch
+from lit_stallwatch import StallWatch, analyze
+from lit_stallwatch._model.run import Header, Loader, LoopEntry
+from lit_stallwatch._model.steps import DEVICE, HOST, WIDTH, Part
+from lit_stallwatch._store.journal import Journal
 
 twins = pytest.mark.parametrize("stalled", [True, False], ids=["stalled", "healthy"])
 
@@ -107,9 +111,9 @@ def test_a_loader_that_stalls_in_bursts():
 
 @twins
 def test_a_lasting_slowdown_is_dated_and_opens_a_window(stalled):
-    model = Net(4, extra=lambda module, loss, step: sleep(14 * (stalled and step >= 90)))
+    model = Net(12, extra=lambda module, loss, step: sleep(20 * (stalled and step >= 90)))
 
-    report = fit(model, loader(280), watch=StallWatch())
+    report = fit(model, loader(230), watch=StallWatch())
 
     assert warned(report) == ["slowdown"] * stalled
     assert len(report["windows"]) == 1 + stalled
@@ -132,8 +136,15 @@ def test_a_tiny_job_with_lightnings_defaults_raises_no_warning():
     assert set(warned(fit(data=loader(100), validation=loader(10), watch=StallWatch(), **options))) <= {"callback"}
 
 
-def test_taking_batches_over_from_workers_is_not_a_slow_loader():
-    assert warned(fit(Net(15), loader(40, num_workers=1))) == []
+@pytest.mark.parametrize(("wait_ms", "kinds"), [(1.8, []), (9, ["data_wait"])])
+def test_taking_batches_over_from_workers_is_not_a_slow_loader(wait_ms, kinds):
+    journal = Journal(Path("run/records/rank0.journal"), Header(0, 1, "2", 0.05, 8))
+    journal.add(LoopEntry("train", "0", "cpu", False, loader=Loader(2, False, True, 4), batch_tensors=2))
+    values = np.zeros((50, WIDTH), np.float32)
+    values[:, [DEVICE, HOST]], values[:, [DEVICE + Part.FORWARD, HOST + Part.FORWARD]] = wait_ms, 15
+    journal.add_rows(values, [])
+
+    assert warned(analyze("run").to_dict()) == kinds
 
 
 def test_one_hiccup_in_a_callback_or_a_loader_is_no_warning():

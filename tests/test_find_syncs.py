@@ -91,6 +91,7 @@ def test_a_whole_training_step_is_silent_until_it_reads_the_loss():
     assert [(site.file, site.text) for site in found.sites] == [(__file__, "loss.tolist()")]
 
 
+@pytest.mark.skipif(not hasattr(torch.compiler, "set_stance"), reason="needs torch 2.6")
 def test_compiled_code_is_still_compiled_afterwards():
     calls = []
     compiled = torch.compile(

@@ -31,7 +31,7 @@ def test_a_run_opens_whole_with_the_rank_that_shared_no_disk(version):
 
     assert [(rank["rank"], rank["steps"]) for rank in report["loops"]["train"]["ranks"]] == [(0, 15), (1, 15)]
     assert (report["findings"][0]["kind"], report["findings"][0]["rank"]) == ("straggler", 1)
-    assert [site["text"] for finding in report["findings"] for site in finding["sites"]] == ["loss.item()"]
+    assert [site["line"] for finding in report["findings"] for site in finding["sites"]] == [7, 9]
     assert (len(report["windows"]), report["caveats"]) == (1, [])
 
 

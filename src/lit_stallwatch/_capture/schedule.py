@@ -85,7 +85,7 @@ class SlowdownAlarm:
     _BLOCK = 20
     _BLOCKS = 3
     _RATIO = 1.25
-    _MIN_RISE_MS = 1.0
+    _MIN_RISE_MS = 2.0
     _MIN_DURATION_MS = 500.0
 
     def __init__(self) -> None:

@@ -57,10 +57,9 @@ class Window:
         self._patches = kept
 
     def record(self) -> None:
-        if not self._recording:
-            self._recording = True
-            with self._quietly():
-                self._profiler.start_trace()
+        self._recording = True
+        with self._quietly():
+            self._profiler.start_trace()
 
     def begin_step(self, number: int) -> None:
         self.sequence_starts.append(internals.sequence_number())
@@ -84,7 +83,8 @@ class Window:
         self._closed = True
         with self._patches, self._quietly():
             self.end_step()
-            self.record()  # a prepared profiler is released only by starting and stopping it
+            if not self._recording:  # a prepared profiler is released only by starting and stopping it
+                self._profiler.start_trace()
             if not internals.recording_here():
                 return False  # someone else has stopped it
             self._profiler.stop_trace()

@@ -28,6 +28,7 @@ _BACKLOG_US = 200.0
 _STAGING_BYTES_PER_US = 2e3  # at the very least
 _MAX_GAP_US = 10.0
 _MAX_WAKE_US = 25.0
+_PURE_READS = ("aten::item", "aten::is_nonzero")
 _PAGEABLE = (Role.PAGEABLE_UPLOAD, Role.PAGEABLE_DOWNLOAD)
 _UPLOADS = (Role.UPLOAD, Role.PAGEABLE_UPLOAD)
 _COPIES = (*_UPLOADS, Role.DOWNLOAD, Role.PAGEABLE_DOWNLOAD)
@@ -59,6 +60,16 @@ def pinned_bytes_per_us(trace: Trace) -> float:
     return 50e3 if major >= 9 else 24e3 if major == 8 else 12e3
 
 
+def _lookups(trace: Trace, rows: Array) -> tuple[Array, Array]:
+    """The time that hearing of each sync took: from the end of its operation, through torch's warning, to our mark."""
+    at = np.flatnonzero(trace.role[rows[:-1]] == Role.LOOKUP)
+    start, end = trace.start[rows[at]], trace.end[rows[at]]
+    ends = np.r_[0.0, np.sort(trace.end[rows])]
+    before = ends[np.searchsorted(ends, start, side="right") - 1]
+    marked = trace.role[rows[at + 1]] == Role.SITE_MARK
+    return np.maximum(before, start - _BACKLOG_US), np.where(marked, trace.start[rows[at + 1]], end)
+
+
 class _Builder:
     def __init__(self, trace: Trace, layout: Layout, held: Array, context: dict[int, Context]) -> None:
         self.trace, self.layout, self.context = trace, layout, context
@@ -67,9 +78,8 @@ class _Builder:
         self.event_times = trace.start[mine]
         python = np.isin(trace.role[mine], (Role.PYTHON, Role.MODULE))
         self.event_totals = np.r_[0.0, np.cumsum(np.where(python, _PYTHON_EVENT, 1.0))]
-        lookups = mine[trace.role[mine] == Role.LOOKUP]
-        self.lookup_ends = trace.end[lookups]
-        self.lookup_totals = np.r_[0.0, np.cumsum(trace.end[lookups] - trace.start[lookups])]
+        began, self.lookup_ends = _lookups(trace, mine)
+        self.lookup_totals = np.r_[0.0, np.cumsum(self.lookup_ends - began)]
         self.pinned_speed = pinned_bytes_per_us(trace)
 
         wanted = np.isin(layout.launch, self.calls)
@@ -263,6 +273,13 @@ class _Builder:
         else:  # any more was spent on work from before the trace
             action.tail_us = min(action.tail_us, _MAX_WAKE_US)
         self.now = max(self.now, end)
+        if previous and action.wait == Wait.READ and (context := self.context[row]).op in _PURE_READS:
+            # Such an operation does nothing but read, so all its time goes with it.
+            before = min(max(start - float(self.trace.start[context.op_row]) - previous.tail_us, 0), previous.host_us)
+            after = min(max(float(self.trace.end[context.op_row]) - end, 0), _SLOW_CALL_US)
+            previous.host_us, self.skipped_us = previous.host_us - before, self.skipped_us + after
+            action.tail_us += min(before, _SLOW_CALL_US) + after
+            previous.host_us += max(before - _SLOW_CALL_US, 0)
 
     def _finishes_copy(self, sync: Action, previous: Action) -> bool:
         if previous is not self.copy or not (sync.context and previous.context):

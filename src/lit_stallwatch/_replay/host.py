@@ -19,7 +19,7 @@ class HostTimes:
     """`measured_ms` is each part's time on the host in steps that weren't profiled, or NaN where that is not known.
 
     A part in which the host never waits is scaled to that. In the others the measurement includes the waits,
-    so a cost per event is taken off instead.
+    so it is only a ceiling, and a cost per event is taken off.
     """
 
     def __init__(self, graph: Graph, measured_ms: Array | None) -> None:
@@ -30,8 +30,9 @@ class HostTimes:
         self._step = np.array([action.step for action in actions], int)
         self._launches = np.array([action.work is not None for action in actions], bool)
         self._steps = graph.steps
-        self.event_us = DEFAULT_EVENT_US
+        self.event_us, self.cost_measured = DEFAULT_EVENT_US, False
         self._known_us: dict[int, float] = {}
+        self._at_most_us: dict[int, float] = {}
         if measured_ms is not None:
             self._measure(measured_ms * 1e3, {action.part for action in actions if action.wait})
 
@@ -55,6 +56,9 @@ class HostTimes:
                 host[mine] *= us * self._steps / max(host[mine].sum(), 1e-9)
             else:  # step by step, so that a burst or a checkpoint inside the window leaves no mark
                 host[mine] *= us / np.maximum(np.bincount(self._step[mine], host[mine]), 1e-9)[self._step[mine]]
+        for part, us in self._at_most_us.items():
+            mine = self._part == part
+            host[mine] *= min(us * self._steps / max(host[mine].sum(), 1e-9), 1)
         return host
 
     def with_fast_loader(self, host: Array) -> Array:
@@ -69,6 +73,7 @@ class HostTimes:
         traced, events = (
             np.bincount(self._part, each, len(Part)) / self._steps for each in (self._traced, self._events)
         )
+        self._at_most_us = {part: float(measured_us[part]) for part in waiting if measured_us[part] > 0}
         for part in set(self._part.tolist()) - waiting:
             # Where a part took longer with no profiler, its launches were waiting for room in the queue.
             quiet = part == Part.DATA_WAIT or not self._launches[self._part == part].any()
@@ -77,4 +82,4 @@ class HostTimes:
         compute = [part for part in COMPUTE if part in self._known_us]
         if events[compute].sum() >= _EVENTS_TO_MEASURE:
             cost = (traced[compute] - measured_us[compute]).sum() / events[compute].sum()
-            self.event_us = float(np.clip(cost, *EVENT_US_RANGE))
+            self.event_us, self.cost_measured = float(np.clip(cost, *EVENT_US_RANGE)), True

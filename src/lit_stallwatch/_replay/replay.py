@@ -13,7 +13,8 @@ from lit_stallwatch._replay.simulate import Moment, simulate
 
 # How far each is expected to be off: the replay of a step, and the logarithm of the profiler's cost.
 _STEP_SPREAD, _COST_SPREAD = 0.005, 0.5
-_IDLE_SCALE_RANGE = (0.7, 1.3)
+_MEASURED_COST_SPREAD = 0.1  # where other parts of the same step have shown the cost
+_STALL_SCALE_RANGE = (0.3, 1.3)
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,9 +52,9 @@ class Replay:
         self._calm = Fixes(frozenset(weights))
         self._use(self.times.event_us)
         self.error: float | None = None  # of the unedited replay against the measured step, as a share of it
-        self._idle_scale = 1.0
-        every_stall = frozenset(action.stall for action in graph.actions)
-        self.device_ms = simulate(graph, [0.0] * len(graph.actions), every_stall).lap_us / graph.steps / 1e3
+        self._stall_scale = 1.0
+        self._every_stall = frozenset(action.stall for action in graph.actions)
+        self.device_ms = simulate(graph, [0.0] * len(graph.actions), self._every_stall).lap_us / graph.steps / 1e3
         if step_ms:
             self._calibrate(step_ms, self._calm if calm else AS_IT_IS)
 
@@ -62,7 +63,10 @@ class Replay:
         ms = base = self._run(calm)
         for weight, stalls in self._rare.items():
             ms += weight * (self._run(replace(calm, stalls=calm.stalls - (stalls - fixes.stalls))) - base)
-        return self.device_ms + max(ms - self.device_ms, 0) * self._idle_scale
+        if self._stall_scale == 1:
+            return ms
+        unstalled = self._run(fixes.plus(self._every_stall))
+        return unstalled + max(ms - unstalled, 0) * self._stall_scale
 
     def as_traced_ms(self) -> float:
         """With the profiler's cost left in."""
@@ -96,12 +100,12 @@ class Replay:
 
     def _calibrate(self, step_ms: float, measured: Fixes) -> None:
         """Moves the profiler's cost as far from what was expected as the measured step gives reason to."""
-        expected = self.event_us
+        expected, spread = self.event_us, _MEASURED_COST_SPREAD if self.times.cost_measured else _COST_SPREAD
 
         def misfit(event_us: float) -> float:
             self._use(event_us)
             off = (self.step_ms(measured) / step_ms - 1) / _STEP_SPREAD
-            return off**2 + (math.log(event_us / expected) / _COST_SPREAD) ** 2
+            return off**2 + (math.log(event_us / expected) / spread) ** 2
 
         best, least = expected, misfit(expected)
         for factor in (2.0, 1.5, 1.25, 1.12, 1.06, 1.03):
@@ -112,7 +116,6 @@ class Replay:
         self._use(best)
         replayed = self.step_ms(measured)
         self.error = replayed / step_ms - 1
-        # Kernel times are measured, so what is left over is put down to the idle time.
-        if replayed - self.device_ms > 1e-6:
-            scale = (step_ms - self.device_ms) / (replayed - self.device_ms)
-            self._idle_scale = float(np.clip(scale, *_IDLE_SCALE_RANGE))
+        # With no stall, a step is a sum of measured times. So what is left over is put down to the stalls.
+        if replayed - (unstalled := self._run(Fixes(self._every_stall))) > 1e-6:
+            self._stall_scale = float(np.clip((step_ms - unstalled) / (replayed - unstalled), *_STALL_SCALE_RANGE))

@@ -10,7 +10,7 @@ from lit_stallwatch._words import counted, duration, percent
 _SLOW_RATIO, _SLOWEST = 1.5, 5
 _WARM_UP_FLOOR_MS = 50.0
 _BLOCK, _MIN_BLOCKS = 10, 3
-_SHIFT_RATIO, _SHIFT_MS, _SHIFT_TOTAL_MS = 1.2, 1.0, 250.0
+_SHIFT_RATIO, _SHIFT_MS, _SHIFT_TOTAL_MS = 1.2, 2.0, 400.0
 _FIXES = {
     Part.DATA_WAIT: "Look at the storage and at other users of the machine's cores, and at what the dataset "
     "reaches then.",

@@ -153,7 +153,8 @@ def _find_launch_bound(replay: Replay, others_fixed: Fixes, lines: Lines | None)
     graph, free = replay.graph, replace(others_fixed, launches=True)
     step_ms, gain = replay.step_ms(others_fixed), replay.gain_ms(free, others_fixed)
     launches = [action.work for action in graph.actions if action.work]
-    if not launches or gain < (1 - _BUSY_ENOUGH) * step_ms:
+    # Where most of the idle time would stay, it is other work on the host that sets the pace.
+    if not launches or gain < max((1 - _BUSY_ENOUGH) * step_ms, (step_ms - replay.device_ms) / 2):
         return []
     who, unit = launching_modules(graph, lines)
     most = listed([f"{name} ({count:,})" for name, count in who.most_common(3)])
