@@ -49,7 +49,7 @@ def timed(code, path):
 def trace(arguments, folder):
     write_long_trace(arguments.source, path := folder / "long.json", arguments.mb)
     for name, code in {"stallwatch": ANALYSE, **({"json.load": LOAD} if arguments.mb <= 500 else {})}.items():
-        seconds, megabytes = min(timed(code, path) for _ in range(3))
+        seconds, megabytes = min(timed(code, path) for _ in range(3 if arguments.mb <= 500 else 1))
         print(f"{name}: {seconds:.1f} s and {megabytes:.0f} MB for {path.stat().st_size / 1e6:.0f} MB")
 
 

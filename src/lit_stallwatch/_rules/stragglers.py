@@ -69,7 +69,7 @@ def _finding(rank: int, part: str, excess_ms: float, said: str) -> Finding:
         saved_ms=excess_ms,
         basis="measured",
         subject=part,
-        title=f"Rank {rank} holds the other ranks up, in {part}",
+        title=f"Rank {rank} holds the other ranks up, in {part.replace('_', ' ')}",
         message=f"{said} They wait for it at each collective, which costs the job at least "
         f"{duration(excess_ms)} a step.",
         fix=_FIXES.get(part, _OTHER_FIX),

@@ -22,7 +22,9 @@ function verdict(loop, findings) {
   const legend = shown.map((part) => key(colour(part), `${label(part)} ${duration(loop.breakdown_ms[part])}`));
   if (loop.hidden_data_wait_ms > loop.step_ms / 100) legend.push(h("span", null, `hidden data wait ${duration(loop.hidden_data_wait_ms)}`));
   const first = top && h("p", null, h("b", null, "Fix first: "), `${top.title}. ${top.gain}`);
-  return h("section", { id: "verdict" }, h("h1", null, loop.summary), first, rows, h("div.legend", null, legend));
+  const [, headline, detail] = loop.summary.match(/^([^:.]*)[:.]? ?(.*)$/s);
+  const reason = detail && h("p", null, detail[0].toUpperCase() + detail.slice(1));
+  return h("section", { id: "verdict" }, h("h1", null, `${headline}.`), reason, first, rows, h("div.legend", null, legend));
 }
 
 function findingCard(finding, loop) {

@@ -1,0 +1,99 @@
+"""The GPU logic, on runs that were recorded on an H100. The jobs are those of benchmarks/ and test_gpu.py."""
+
+import pytest
+from jobs import DATA, finding, sites, warned
+from test_gpu import ASSIGNING, BLOCKS
+
+from lit_stallwatch import analyze
+
+
+def recorded(name):
+    return analyze(DATA / "runs" / name).to_dict()
+
+
+@pytest.mark.parametrize(
+    ("name", "slow_ms", "fixed_ms"),
+    [("timer_callback", 25.22, 19.49), ("two_streams", 22.20, 18.35), ("accumulated_item", 17.83, 16.46)],
+)
+def test_a_syncs_saving_is_near_what_its_fix_was_measured_to_bring(name, slow_ms, fixed_ms):
+    sync = finding(recorded(name), "sync")
+
+    assert (sync["severity"], sync["basis"]) == ("warning", "replay")
+    assert sync["saving"] == pytest.approx(1 - fixed_ms / slow_ms, abs=0.03)
+    assert sync["sites"][0]["text"].endswith(f"# stall: {name}")
+    assert sync["sites"][0]["per_step"] == (0.25 if name == "accumulated_item" else 1)
+
+
+def test_a_callback_that_synchronises_is_named_and_not_blamed_twice():
+    report = recorded("timer_callback")
+
+    assert (warned(report), report["loops"]["train"]["verdict"]) == (["sync"], "sync_bound")
+    assert "StepTimer" in report["findings"][0]["message"]
+    assert sites(report)[0]["waited_for"] == "backward"
+
+
+@pytest.mark.parametrize("name", ["hidden_data_wait", "print_while_compute_bound", "items_on_an_empty_queue"])
+def test_a_job_with_nothing_to_gain_gets_no_warning(name):
+    assert warned(recorded(name)) == []
+
+
+def test_a_fetch_behind_queued_work_is_hidden():
+    loop = recorded("hidden_data_wait")["loops"]["train"]
+
+    assert (loop["breakdown_ms"]["data_wait"], loop["hidden_data_wait_ms"]) == pytest.approx((0, 15.3), abs=0.4)
+
+
+@pytest.mark.parametrize("name", ["pageable_batch", "many_unpinned_tensors"])
+def test_unpinned_batches_lead_to_the_loaders_line(name):
+    report = recorded(name)
+
+    assert warned(report) == ["blocking_copy"]
+    assert "DataLoader(" in sites(report)[0]["text"]
+    assert "pin_memory=True" in report["findings"][0]["fix"]
+
+
+def test_unpinned_batches_and_a_progress_bar_each_promise_less_than_both():
+    report = recorded("unpinned_and_progress_bar")
+
+    assert report["saving_if_all_fixed"] == pytest.approx(1 - 19.59 / 33.54, abs=0.03)
+    assert all(each["saving"] < 0.26 for each in report["findings"] if each["sites"])
+
+
+def test_a_launch_bound_step_names_its_modules():
+    report = recorded("launch_bound")
+
+    assert (warned(report), report["saving_if_all_fixed"]) == (["launch_bound"], 0)
+    assert "MultiheadAttention" in report["findings"][0]["message"]
+
+
+def test_every_blocking_case_is_found_at_its_line_and_no_other():
+    lines = {site["text"] for site in sites(recorded("sync_cases")) if site["file"] == "sync_cases.py"}
+
+    assert {line.split('"')[1] for line in lines} == {name for name in BLOCKS if BLOCKS[name]} - set(ASSIGNING)
+
+
+@pytest.mark.parametrize(
+    ("text", "fix", "per_step"),
+    [
+        ("loss.item()", "Keep the tensor", 1 / 20),
+        ("loss.tolist()", "convert them", 1 / 50),
+        ("prog_bar=True", "Drop prog_bar", 1),
+        ("prog_bar=True", "log_every_n_steps", 1 / 50),
+        ('"rate"', "Log a tensor", 1),
+        ("mean.update", 'nan_strategy="disable"', None),
+        ("float(loss", "intended", 1),
+        (".fit(", "bf16-mixed", 1),
+    ],
+)
+def test_rare_syncs_and_lightnings_own_have_their_line_rate_and_fix(text, fix, per_step):
+    site = next(each for each in sites(recorded("lightning_syncs")) if text in each["text"] and fix in each["fix"])
+
+    assert site["per_step"] == pytest.approx(per_step) if per_step else site["per_step"] >= 1
+
+
+def test_a_sync_in_backward_leads_to_its_forward_line():
+    assert [site["text"] for site in sites(recorded("sync_in_backward"))] == ["return torch.prod(self.net(batch[0]))"]
+
+
+def test_allocator_retries():
+    assert "retried" in finding(recorded("allocator_retries"), "allocator")["message"]
