@@ -37,6 +37,9 @@ def test_a_slow_logger_is_logging_and_not_data_wait(stalled):
         def log_metrics(self, *_, **__):
             sleep(20 * stalled)
 
+        def save(self):
+            """Old Lightning saves at each write, which on a busy disk is slow too."""
+
     model = Net(10, extra=lambda module, loss, _: module.log("loss", loss))
     report = fit(model, loader(25), logger=Remote("logs"), log_every_n_steps=2)
 
@@ -152,4 +155,4 @@ def test_one_hiccup_in_a_callback_or_a_loader_is_no_warning():
         def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
             sleep(300 if batch_idx == 20 else 0.3)
 
-    assert warned(fit(Net(20), loader(40, fetch_ms=lambda index: 300 * (index == 30)), callbacks=[Once()])) == []
+    assert warned(fit(Net(50), loader(40, fetch_ms=lambda index: 300 * (index == 30)), callbacks=[Once()])) == []
