@@ -13,7 +13,13 @@ from typing import Any
 from lit_stallwatch._capture.device import describe_loader
 from lit_stallwatch._capture.schedule import Plan
 from lit_stallwatch._config import MIN_SAVING, Folder, Options, Ranks, require, switched_off
-from lit_stallwatch._integrations.lightning_internals import LoggedLines, Regions, batches_that_stepped, loaders_of
+from lit_stallwatch._integrations.lightning_internals import (
+    LoggedLines,
+    Regions,
+    batches_that_stepped,
+    is_a,
+    loaders_of,
+)
 from lit_stallwatch._live.session import Session
 from lit_stallwatch._live.tracer import ANOTHER_PROFILER
 from lit_stallwatch._model.report import Results
@@ -157,7 +163,7 @@ class StallWatch(*_callback_bases()):  # type: ignore[misc]
         session = self._session
         if any(other is not self and getattr(other, "_regions", None) for other in trainer.callbacks):
             raise RuntimeError("this Trainer already has a StallWatch")
-        boards = [logger for logger in trainer.loggers if _is_a(logger, "TensorBoardLogger")]
+        boards = [logger for logger in trainer.loggers if is_a(logger, "TensorBoardLogger")]
         others = [logger for logger in trainer.loggers if logger not in boards]
 
         def forward(scalars: dict[str, float], step: int) -> None:
@@ -192,7 +198,7 @@ class StallWatch(*_callback_bases()):  # type: ignore[misc]
             loader=describe_loader(loaders_of(trainer, name)),
             framework="lightning",
         )
-        if loop and self._options.active and _is_a(trainer.profiler, "PyTorchProfiler"):
+        if loop and self._options.active and is_a(trainer.profiler, "PyTorchProfiler"):
             loop.schedule.cancel()
             session.output.caveat(ANOTHER_PROFILER, warn=True)
         if loop:
@@ -205,14 +211,10 @@ def _remove_in(process: int, path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
-def _is_a(value: Any, class_name: str) -> bool:
-    return any(kind.__name__ == class_name for kind in type(value).__mro__)
-
-
 def _default_folder(trainer: Any) -> str:
     # As `trainer.log_dir`, which is a collective.
     first = trainer.loggers[0] if trainer.loggers else None
-    versioned = _is_a(first, "TensorBoardLogger") or _is_a(first, "CSVLogger")
+    versioned = is_a(first, "TensorBoardLogger") or is_a(first, "CSVLogger")
     folder = getattr(first, "log_dir" if versioned else "save_dir", None) or trainer.default_root_dir
     return f"{os.fspath(folder).rstrip('/')}/stallwatch"
 

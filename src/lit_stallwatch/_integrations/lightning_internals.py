@@ -42,6 +42,11 @@ class _Nothing:
 _NOTHING = cast(AbstractContextManager[Any], _Nothing())
 
 
+def is_a(value: Any, class_name: str) -> bool:
+    """By name, as each of Lightning's two namespaces has its own classes."""
+    return any(kind.__name__ == class_name for kind in type(value).__mro__)
+
+
 def batches_that_stepped(trainer: Any) -> Callable[[], int]:
     """The step axis of Lightning's loggers."""
     loop = trainer.fit_loop.epoch_loop
@@ -91,7 +96,7 @@ class Regions:
         self._fetch = session.region(Part.DATA_WAIT)
         self._loop: LoopState | None = None
         self._axis: Callable[[], int] | None = None
-        self._has_batch = self._fetch_began_step = False
+        self._has_batch = False
         self._thread = threading.get_ident()
         self._regions = _ByName(trainer.profiler, lambda name: session.safely(self._read, name) or _NOTHING)
 
@@ -138,7 +143,7 @@ class Regions:
             return
         loop = self._loop
         # The wait for an epoch's first batch from workers is their start-up, and no part of a step.
-        starting = loop is None or (loop.fresh and loop.entry.loader is not None and loop.entry.loader.workers > 0)
+        starting = loop is None or (loop.fresh and loop.entry.workers > 0)
         if self.in_batch or starting:
             self._fetch.__enter__()
         else:
@@ -185,8 +190,8 @@ class Regions:
             callback = next((each for each in self._trainer.callbacks if each.state_key == owner), None)
             if callback is None or callback is self._ours or _is_default(callback, hook):
                 return _NOTHING
-            saves = any(base.__name__ == "Checkpoint" for base in type(callback).__mro__)
-            return self._session.region(Part.CHECKPOINT if saves else Part.CALLBACKS, type(callback).__name__)
+            part = Part.CHECKPOINT if is_a(callback, "Checkpoint") else Part.CALLBACKS
+            return self._session.region(part, type(callback).__name__)
         if kind in ("LightningModule", "LightningDataModule") and hook.startswith("on_"):
             holder = self._trainer.lightning_module if kind == "LightningModule" else self._trainer.datamodule
             if not _is_default(holder, hook):

@@ -111,7 +111,7 @@ class Watcher:
         self._running.append(loop)
         self._first = loop.steps + 1
         starting, whole = session.region(Part.DATA_WAIT), True
-        has_workers = loop.entry.loader is not None and loop.entry.loader.workers > 0
+        has_workers = loop.entry.workers > 0
         try:
             with starting:
                 batches = iter(loader)

@@ -134,7 +134,7 @@ class HFStallWatch(TrainerCallback):
     def _fetch(self, fetch: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         session, loop = self._session, self._loop
         # The wait for an epoch's first batch from workers is their start-up, and no part of a step.
-        starting = bool(loop and loop.fresh and loop.entry.loader and loop.entry.loader.workers)
+        starting = bool(loop and loop.fresh and loop.entry.workers)
         if starting:
             self._session.switch(Part.DATA_WAIT)
         else:

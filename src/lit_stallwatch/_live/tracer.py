@@ -88,9 +88,8 @@ class Tracer:
                 self._pause()
         finally:
             written = window and window.close(self._output.exported(name) if self._whole_steps else None)
-        workers = loop.entry.loader.workers if loop.entry.loader else 0
         # Workers have filled their queues in the meantime, two batches each.
-        loop.settled_from, loop.wake_at = loop.steps + min(2 + 2 * workers, _MAX_SETTLING_STEPS), 0
+        loop.settled_from, loop.wake_at = loop.steps + min(2 + 2 * loop.entry.workers, _MAX_SETTLING_STEPS), 0
         if not self._whole_steps:
             loop.schedule.missed()
             return

@@ -56,6 +56,11 @@ class LoopEntry(Struct, frozen=True, tag=True):
     unmarked: tuple[str, ...] = ()  # parts that this loop can't tell apart by itself
     framework: str | None = None  # "lightning" or "transformers"
 
+    @property
+    def workers(self) -> int:
+        """Of its loader; 0 where that is not known."""
+        return self.loader.workers if self.loader else 0
+
 
 class Block(Struct, frozen=True, tag=True):
     width: int

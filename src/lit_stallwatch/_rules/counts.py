@@ -16,7 +16,7 @@ from lit_stallwatch._rules.syncs import describe
 from lit_stallwatch._rules.timings import Timings
 
 Key = tuple[object, ...]
-_RARE = 0.67  # of steps
+RARE = 0.67  # of steps
 _START_UP_STEPS = 3
 _MISSED = 0.7  # where only some steps are counted, a period shows in fewer than it should
 _OWN_WORK = [Part.CALLBACKS, Part.LOGGING, Part.CHECKPOINT]
@@ -50,7 +50,7 @@ class Counted:
 
     @property
     def rare(self) -> bool:
-        return self.share < _RARE
+        return self.share < RARE
 
     def steps(self, loop: Timings) -> Array:
         hit = np.zeros(loop.steps, bool)

@@ -55,7 +55,7 @@ def measure_fetching(step_ms: float, wait_ms: Array, host_ms: Array, bursts: Arr
 def fetching_of(loop: Timings, cores: int) -> Fetching:
     entry, steady = loop.entry, loop.steady
     ready_ms = _READY_FETCH_MS
-    if entry.loader and entry.loader.workers and entry.device == "cpu":
+    if entry.workers and entry.device == "cpu":
         # With no thread to pin them, the loop itself takes each tensor over from a worker, however many there are.
         quickest = float(np.median(loop.host[steady, Part.DATA_WAIT]))
         ready_ms = min(quickest, _HAND_OVER_MS * (1 + (entry.batch_tensors or 1)))

@@ -12,9 +12,8 @@ from lit_stallwatch._replay.context import Context
 from lit_stallwatch._replay.graph import ALLOCATIONS, Action, Graph, Wait
 from lit_stallwatch._replay.simulate import Moment
 from lit_stallwatch._rules.advice import Cause
-from lit_stallwatch._rules.counts import Counted, Key, key_of
+from lit_stallwatch._rules.counts import RARE, Counted, Key, key_of
 
-_RARE = 0.67
 _MIN_WAIT_US = 50.0
 _NUMBER_BYTES = 16
 
@@ -196,7 +195,7 @@ def _set_rate(stall: Stall, graph: Graph, lines: Lines | None) -> None:
     seen = len(stall.steps) / graph.steps
     if stall.key[0] in ALLOCATIONS:
         frees = any("Free" in (graph.actions[index].call or "") for each in stall.actions.values() for index in each)
-        if not graph.looped or (not frees and (seen < _RARE or graph.steps == 1)):
+        if not graph.looped or (not frees and (seen < RARE or graph.steps == 1)):
             stall.weight = 0.0
             return
     for cause in stall.causes.values() if lines else ():
