@@ -1,21 +1,25 @@
 """What watching costs a tiny job, beside other tools, on a GPU if there is one.
 
-    python benchmarks/overhead.py [--rounds N] [--steps N] [--window]
+    python benchmarks/overhead.py [--steps N] [--window [--rounds N]]
 
-The tools take turns, and the median of the rounds is given. PyTorchProfiler and TraceML (`pip install traceml-ai`)
-change their process for good, so each round of theirs gets a new one. `--window` times a window instead.
+A machine's speed drifts by more than is to be measured. So the fits all run at once, and take turns of 100 steps.
+PyTorchProfiler and TraceML (`pip install traceml-ai`) change their process for good, so each gets a new one, in
+which it runs alone. `--window` times a window instead.
 """
 
 import argparse
 import importlib.util
 import logging
+import os
 import re
-import statistics
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 import warnings
+from collections import deque
+from concurrent.futures import ThreadPoolExecutor
 
 import lightning.pytorch as pl
 import numpy as np
@@ -24,35 +28,74 @@ from lightning.pytorch.loggers import TensorBoardLogger
 from torch import nn
 from workloads import build
 
-SETTLE_STEPS = 100
+TURN_STEPS = 100
+
+
+class Turns:
+    """Lets one thread run at a time, each on the same core."""
+
+    def __init__(self, players):
+        self.queue, self.changed = deque(players), threading.Condition()
+
+    def wait(self, player):
+        with self.changed:
+            self.changed.wait_for(lambda: self.queue[0] == player)
+        if hasattr(os, "sched_setaffinity"):
+            cores = os.sched_getaffinity(0)
+            os.sched_setaffinity(0, {max(cores)})
+            os.sched_setaffinity(0, cores)
+
+    def hand_over(self, again=True):
+        with self.changed:
+            player = self.queue.popleft()
+            self.queue.extend([player] * again)
+            self.changed.notify_all()
 
 
 class Perceptron(pl.LightningModule):
-    def __init__(self):
+    def __init__(self, between_turns):
         super().__init__()
         self.net = nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 10))
-        self.starts = []
+        self.between_turns, self.turn_us, self.began = between_turns, [], time.perf_counter()
 
-    def training_step(self, batch):
-        self.starts.append(time.perf_counter())
+    def training_step(self, batch, batch_idx):
+        if batch_idx % TURN_STEPS == 0:
+            self.turn_us.append((time.perf_counter() - self.began) / TURN_STEPS * 1e6)
+            self.between_turns()
+            self.began = time.perf_counter()
         return nn.functional.cross_entropy(self.net(batch[0]), batch[1])
 
     def configure_optimizers(self):
         return torch.optim.AdamW(self.parameters())
 
 
-def step_us(tool, steps):
+def step_us(tool, steps, between_turns=lambda: None):
+    """The mean step of each turn, but for start-up and the first turn."""
     with tempfile.TemporaryDirectory() as folder:
         options = {"SimpleProfiler": {"profiler": "simple"}, "PyTorchProfiler": {"profiler": "pytorch"}}.get(tool, {})
-        if tool == "StallWatch":
+        if tool.startswith("StallWatch"):
             from lit_stallwatch import StallWatch
 
             options = {"callbacks": [StallWatch(active=0)]}
         quiet = {"enable_progress_bar": False, "enable_checkpointing": False, "enable_model_summary": False}
-        batches = [(torch.randn(32, 64), torch.randint(10, (32,)))] * (SETTLE_STEPS + steps + 1)
+        batches = [(torch.randn(32, 64), torch.randint(10, (32,)))] * (TURN_STEPS + steps + 1)
         trainer = pl.Trainer(max_epochs=1, devices=1, logger=TensorBoardLogger(folder), **quiet, **options)
-        trainer.fit(model := Perceptron(), torch.utils.data.DataLoader(batches, batch_size=None))
-    return (model.starts[-1] - model.starts[SETTLE_STEPS]) / steps * 1e6
+        trainer.fit(model := Perceptron(between_turns), torch.utils.data.DataLoader(batches, batch_size=None))
+    return np.array(model.turn_us[2:])
+
+
+def in_turns(tools, steps):
+    turns = Turns(tools)
+
+    def play(tool):
+        turns.wait(tool)
+        try:
+            return step_us(tool, steps, lambda: (turns.hand_over(), turns.wait(tool)))
+        finally:
+            turns.hand_over(again=False)
+
+    with ThreadPoolExecutor(len(tools)) as pool:
+        return dict(zip(tools, pool.map(play, tools), strict=True))
 
 
 def in_new_process(tool, steps):
@@ -65,23 +108,18 @@ def in_new_process(tool, steps):
     return float(found[1])
 
 
-def compare_tools(rounds, steps, outside_rounds):
-    times = {tool: [] for tool in ("bare", "StallWatch", "SimpleProfiler")}
-    for turn in range(rounds):
-        for tool in list(times)[:: 1 if turn % 2 else -1]:
-            times[tool].append(step_us(tool, steps))
-    outside = ["TraceML"] * bool(importlib.util.find_spec("traceml_ai")) + ["PyTorchProfiler"]
-    bare = statistics.median(times["bare"])
-    print("| Tool | Step, µs | Added, µs | Added | Range of the rounds, µs |\n" + "|---" * 5 + "|")
-    for tool in [*times, *outside * bool(outside_rounds)]:
-        found = times.get(tool) or [in_new_process(tool, 6 * steps) for _ in range(outside_rounds)]
-        us = statistics.median(found)
-        # A machine's speed drifts, so a round is set against the bare round beside it.
-        added = statistics.median(np.subtract(found, times["bare"])) if tool in times else us - bare
-        print(
-            f"| {tool} | {us:.0f} | {added:.0f} | {added / bare:.1%} | {min(found):.0f} to {max(found):.0f} |",
-            flush=True,
-        )
+def compare_tools(steps):
+    times = in_turns(["bare", "StallWatch", "bare again", "SimpleProfiler"], steps)
+    bare = (times["bare"] + times["bare again"]) / 2
+
+    def show(tool, added, error=""):
+        print(f"| {tool} | {bare.mean() + added:.0f} | {added:.0f}{error} | {added / bare.mean():.1%} |", flush=True)
+
+    print("| Tool | Step, µs | Added, µs ± standard error | Added |\n" + "|---" * 4 + "|")
+    for tool, us in times.items():
+        show(tool, (us - bare).mean(), f" ± {(us - bare).std() / len(us) ** 0.5:.0f}")
+    for tool in ["TraceML"] * bool(importlib.util.find_spec("traceml_ai")) + ["PyTorchProfiler"]:
+        show(tool, in_new_process(tool, min(steps, 3000)) - bare.mean())
 
 
 class Starts(pl.Callback):
@@ -107,18 +145,17 @@ def time_windows(rounds):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--rounds", type=int, default=30)
-    parser.add_argument("--outside-rounds", type=int, default=1, help="for the tools that need a new process")
-    parser.add_argument("--steps", type=int, default=500)
+    parser.add_argument("--steps", type=int, default=6000)
     parser.add_argument("--window", action="store_true")
+    parser.add_argument("--rounds", type=int, default=3, help="of --window")
     parser.add_argument("--one", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
     torch.set_num_threads(1)
     if arguments.one:
-        print(f"step_us={step_us(arguments.one, arguments.steps)}")
+        print(f"step_us={step_us(arguments.one, arguments.steps).mean()}")
     elif arguments.window:
         time_windows(arguments.rounds)
     else:
-        compare_tools(arguments.rounds, arguments.steps, arguments.outside_rounds)
+        compare_tools(arguments.steps)
