@@ -2,18 +2,19 @@
 
     python benchmarks/accuracy.py [NAME...] [--plain] [--repeats N] [--keep FOLDER]
 
-Each job runs once under StallWatch for the prediction. Then its slow and its fixed form run with no callback.
+A repeat runs a job under StallWatch for the prediction, and then its slow and its fixed form with no callback.
+The measured saving is from the median steps of the repeats, and a job's error is that of its median prediction.
 """
 
 import argparse
 import inspect
+import json
 import logging
-import statistics
 import tempfile
-import time
 import warnings
 from pathlib import Path
 
+import numpy as np
 import torch
 from more_workloads import ALL_WORKLOADS
 from workloads import SETTLE_STEPS, STEPS, Base, Stopwatch, build
@@ -84,42 +85,60 @@ def judge(name, report):
     named = {(site["file"], site["line"]) for finding in report["findings"] for site in finding["sites"]}
     kind = ALL_WORKLOADS[name].kind
     kinds = {"sync", "blocking_copy"} if name == "unpinned_and_progress_bar" else {kind}  # its fix removes both
-    fixed = [finding["saving"] for finding in warned if finding["kind"] in kinds]
-    right = (bool(fixed) if kind else not warned) and planted_lines(name) <= named
+    fixed = [finding["saving"] or 0 for finding in report["findings"] if finding["kind"] in kinds]
+    right = (any(finding["kind"] in kinds for finding in warned) if kind else not warned) and planted_lines(
+        name
+    ) <= named
     return ", ".join(finding["kind"] for finding in warned) or "none", right, sum(fixed)
+
+
+def run_job(name, repeats, root, *, plain, measured):
+    """Each repeat's judgement as a Lightning job and as a plain loop, and its slow and its fixed step."""
+    watched, as_plain, steps = [], [], []
+    for repeat in range(repeats):
+        watched.append(judge(name, watch_lightning(name, root / f"{name}_{repeat}")))
+        if plain:
+            as_plain.append(judge(name, watch_plain(name, root / f"{name}_plain_{repeat}")))
+        if measured:
+            steps.append((measure(name, False), measure(name, True)))
+    (root / f"{name}.json").write_text(json.dumps({"lightning": watched, "plain": as_plain, "steps": steps}))
+    return watched, as_plain, steps
+
+
+def cells(judged):
+    warned, right, savings = zip(*judged, strict=True)
+    predicted = ", ".join(f"{saving:.1%}" for saving in savings) if any(savings) else ""
+    return [" / ".join(dict.fromkeys(warned)), f"{sum(right)} of {len(right)}", predicted]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("names", nargs="*", default=list(ALL_WORKLOADS))
-    parser.add_argument("--plain", action="store_true", help="watch each job as a plain loop")
-    parser.add_argument("--repeats", type=int, default=3, help="timed runs of each form; 0 only predicts")
+    parser.add_argument("--plain", action="store_true", help="watch each job as a plain loop too")
+    parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--keep", type=Path, help="where to leave the runs' folders")
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
-    root, errors, rows = arguments.keep or Path(tempfile.mkdtemp()), [], []
-    for name in arguments.names:
-        began = time.monotonic()
-        report = (watch_plain if arguments.plain else watch_lightning)(name, root / name)
-        warned, right, saving = judge(name, report)
-        row = [name, warned, "yes" if right else "NO", f"{saving:.1%}" if saving else ""]
-        if arguments.repeats and ALL_WORKLOADS[name].kind not in (None, "launch_bound"):
-            runs = [(measure(name, False), measure(name, True)) for _ in range(arguments.repeats)]
-            slow, fixed = (statistics.median(times) for times in zip(*runs, strict=True))
-            errors.append(100 * abs(saving - (1 - fixed / slow)))
-            row += [f"{1 - fixed / slow:.1%}", f"{slow:.2f} → {fixed:.2f}"]
-        rows.append("| " + " | ".join(row + [""] * (6 - len(row))) + " |")
-        print(rows[-1], f"({time.monotonic() - began:.0f} s)", flush=True)
-    print(f"\n{torch.cuda.get_device_name()}, torch {torch.__version__}\n")
+    root, errors = arguments.keep or Path(tempfile.mkdtemp()), []
+    heads = ["Job", "Warnings", "Right kind and lines", "Predicted", "Measured", "Step, ms"]
+    heads += ["Plain: warnings", "Right kind and lines", "Predicted"] * arguments.plain
     print(
-        "| Job | Warning | Right kind and lines | Predicted | Measured | Step, ms |\n" + "|---" * 6 + "|",
-        *rows,
-        sep="\n",
+        f"{torch.cuda.get_device_name()}, torch {torch.__version__}\n\n| {' | '.join(heads)} |\n{'|---' * len(heads)}|"
     )
-    if errors:
+    for name in arguments.names:
+        has_fix = ALL_WORKLOADS[name].kind not in (None, "launch_bound")
+        repeats = arguments.repeats if has_fix else 1
+        watched, as_plain, steps = run_job(name, repeats, root, plain=arguments.plain, measured=has_fix)
+        measured = ["", ""]
+        if steps:
+            slow, fixed = np.median(steps, axis=0)
+            errors.append([100 * (saving - (1 - fixed / slow)) for _, _, saving in watched])
+            measured = [f"{1 - fixed / slow:.1%}", f"{slow:.1f} → {fixed:.1f}"]
+        print("|", " | ".join([name, *cells(watched), *measured, *(as_plain and cells(as_plain))]), "|", flush=True)
+    for what, found in (("jobs", np.median(errors, axis=1)), ("single runs", np.ravel(errors))) if errors else ():
         print(
-            f"\nError over {len(errors)} jobs: median {statistics.median(errors):.1f} points, worst {max(errors):.1f}"
+            f"\nError over {len(found)} {what}: median {np.median(abs(found)):.1f} points, worst {max(abs(found)):.1f}"
         )
 
 

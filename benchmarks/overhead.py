@@ -1,25 +1,24 @@
 """What watching costs a tiny job, beside other tools, on a GPU if there is one.
 
-    python benchmarks/overhead.py [--steps N] [--window [--rounds N]]
+    python benchmarks/overhead.py [--steps N] [--copies N] [--window [--rounds N]]
 
-A machine's speed drifts by more than is to be measured. So the fits all run at once, and take turns of 100 steps.
-PyTorchProfiler and TraceML (`pip install traceml-ai`) change their process for good, so each gets a new one, in
-which it runs alone. `--window` times a window instead.
+A machine's speed drifts by more than is to be measured. So each tool's fit has a process of its own, and they all
+take turns of 100 steps. TraceML is among them if it is installed (`pip install traceml-ai`). `--window` times a
+window instead.
 """
 
 import argparse
 import importlib.util
 import logging
-import os
-import re
+import random
+import socket
 import subprocess
 import sys
 import tempfile
-import threading
 import time
 import warnings
-from collections import deque
-from concurrent.futures import ThreadPoolExecutor
+from collections import defaultdict
+from contextlib import ExitStack
 
 import lightning.pytorch as pl
 import numpy as np
@@ -29,39 +28,23 @@ from torch import nn
 from workloads import build
 
 TURN_STEPS = 100
-
-
-class Turns:
-    """Lets one thread run at a time, each on the same core."""
-
-    def __init__(self, players):
-        self.queue, self.changed = deque(players), threading.Condition()
-
-    def wait(self, player):
-        with self.changed:
-            self.changed.wait_for(lambda: self.queue[0] == player)
-        if hasattr(os, "sched_setaffinity"):
-            cores = os.sched_getaffinity(0)
-            os.sched_setaffinity(0, {max(cores)})
-            os.sched_setaffinity(0, cores)
-
-    def hand_over(self, again=True):
-        with self.changed:
-            player = self.queue.popleft()
-            self.queue.extend([player] * again)
-            self.changed.notify_all()
+PATIENCE_S = 300
+OURS = {"StallWatch": {"active": 0}, "StallWatch, after its window": {}}
+PROFILERS = {"SimpleProfiler": "simple", "PyTorchProfiler": "pytorch"}
 
 
 class Perceptron(pl.LightningModule):
-    def __init__(self, between_turns):
+    """After each turn it sends its mean step down `line`, and waits there for the next."""
+
+    def __init__(self, line):
         super().__init__()
         self.net = nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 10))
-        self.between_turns, self.turn_us, self.began = between_turns, [], time.perf_counter()
+        self.line, self.began = line, time.perf_counter()
 
     def training_step(self, batch, batch_idx):
-        if batch_idx % TURN_STEPS == 0:
-            self.turn_us.append((time.perf_counter() - self.began) / TURN_STEPS * 1e6)
-            self.between_turns()
+        if batch_idx and batch_idx % TURN_STEPS == 0:
+            print((time.perf_counter() - self.began) / TURN_STEPS * 1e6, file=self.line, flush=True)
+            self.line.readline()
             self.began = time.perf_counter()
         return nn.functional.cross_entropy(self.net(batch[0]), batch[1])
 
@@ -69,57 +52,59 @@ class Perceptron(pl.LightningModule):
         return torch.optim.AdamW(self.parameters())
 
 
-def step_us(tool, steps, between_turns=lambda: None):
-    """The mean step of each turn, but for start-up and the first turn."""
-    with tempfile.TemporaryDirectory() as folder:
-        options = {"SimpleProfiler": {"profiler": "simple"}, "PyTorchProfiler": {"profiler": "pytorch"}}.get(tool, {})
-        if tool.startswith("StallWatch"):
-            from lit_stallwatch import StallWatch
+def play(tool, steps, address):
+    options = {"profiler": PROFILERS.get(tool)}
+    if tool in OURS:
+        from lit_stallwatch import StallWatch
 
-            options = {"callbacks": [StallWatch(active=0)]}
-        quiet = {"enable_progress_bar": False, "enable_checkpointing": False, "enable_model_summary": False}
-        batches = [(torch.randn(32, 64), torch.randint(10, (32,)))] * (TURN_STEPS + steps + 1)
-        trainer = pl.Trainer(max_epochs=1, devices=1, logger=TensorBoardLogger(folder), **quiet, **options)
-        trainer.fit(model := Perceptron(between_turns), torch.utils.data.DataLoader(batches, batch_size=None))
-    return np.array(model.turn_us[2:])
+        options["callbacks"] = [StallWatch(**OURS[tool])]
+    quiet = {"enable_progress_bar": False, "enable_checkpointing": False, "enable_model_summary": False}
+    batches = [(torch.randn(32, 64), torch.randint(10, (32,)))] * (TURN_STEPS + steps + 1)
+    trainer = pl.Trainer(max_epochs=1, devices=1, logger=TensorBoardLogger("logs"), **quiet, **options)
+    with socket.socket(socket.AF_UNIX) as connection:
+        connection.connect(address)
+        print(tool, file=(line := connection.makefile("rw")), flush=True)
+        trainer.fit(Perceptron(line), torch.utils.data.DataLoader(batches, batch_size=None))
 
 
 def in_turns(tools, steps):
-    turns = Turns(tools)
+    """For each tool, the mean step of each of its processes in each turn. The first 100 steps are left out."""
+    with ExitStack() as stack:
+        folder = stack.enter_context(tempfile.TemporaryDirectory())
+        server = stack.enter_context(socket.socket(socket.AF_UNIX))
+        server.bind(address := f"{folder}/turns")
+        server.listen(len(tools))
+        socket.setdefaulttimeout(PATIENCE_S)
+        server.settimeout(PATIENCE_S)
+        for tool in tools:
+            traceml = ["-c", "from traceml_ai.launcher.cli import main; main()", "run", __file__, "--args"]
+            options = ["--play", tool, "--steps", str(steps), "--address", address]
+            command = [sys.executable, *(traceml if tool == "TraceML" else [__file__]), *options]
+            stack.enter_context(subprocess.Popen(command, cwd=tempfile.mkdtemp(dir=folder), stdout=subprocess.DEVNULL))
+        players = []
+        for _ in tools:
+            line = stack.enter_context(stack.enter_context(server.accept()[0]).makefile("rw"))
+            players.append((line.readline().strip(), line, []))
+            line.readline()
+        for _ in range(steps // TURN_STEPS):
+            for _, line, turns in random.sample(players, len(players)):
+                print(file=line, flush=True)
+                turns.append(float(line.readline()))
+    times = defaultdict(list)
+    for tool, _, turns in players:
+        times[tool].append(turns)
+    return {tool: np.array(times[tool]) for tool in tools}
 
-    def play(tool):
-        turns.wait(tool)
-        try:
-            return step_us(tool, steps, lambda: (turns.hand_over(), turns.wait(tool)))
-        finally:
-            turns.hand_over(again=False)
 
-    with ThreadPoolExecutor(len(tools)) as pool:
-        return dict(zip(tools, pool.map(play, tools), strict=True))
-
-
-def in_new_process(tool, steps):
-    launcher = ["-c", "from traceml_ai.launcher.cli import main; main()", "run", __file__, "--args"]
-    command = [sys.executable, *(launcher if tool == "TraceML" else [__file__]), "--one", tool, "--steps", str(steps)]
-    with tempfile.TemporaryDirectory() as folder:
-        done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
-    if not (found := re.search(r"step_us=([\d.]+)", done.stdout + done.stderr)):
-        raise SystemExit(f"{tool} failed:\n{done.stdout[-1500:]}{done.stderr[-1500:]}")
-    return float(found[1])
-
-
-def compare_tools(steps):
-    times = in_turns(["bare", "StallWatch", "bare again", "SimpleProfiler"], steps)
-    bare = (times["bare"] + times["bare again"]) / 2
-
-    def show(tool, added, error=""):
-        print(f"| {tool} | {bare.mean() + added:.0f} | {added:.0f}{error} | {added / bare.mean():.1%} |", flush=True)
-
-    print("| Tool | Step, µs | Added, µs ± standard error | Added |\n" + "|---" * 4 + "|")
+def compare_tools(steps, copies):
+    tools = ["bare", *OURS] * copies + [*PROFILERS] + ["TraceML"] * bool(importlib.util.find_spec("traceml_ai"))
+    times = in_turns(tools, steps)
+    bare = times["bare"].mean(axis=0)
+    print("| Tool | Step, µs | Added, µs ± standard error | Added | Each process's step, µs |\n" + "|---" * 5 + "|")
     for tool, us in times.items():
-        show(tool, (us - bare).mean(), f" ± {(us - bare).std() / len(us) ** 0.5:.0f}")
-    for tool in ["TraceML"] * bool(importlib.util.find_spec("traceml_ai")) + ["PyTorchProfiler"]:
-        show(tool, in_new_process(tool, min(steps, 3000)) - bare.mean())
+        added, each = us.mean(axis=0) - bare, ", ".join(f"{mean:.0f}" for mean in us.mean(axis=1))
+        cost = f"{added.mean():.0f} ± {added.std() / len(added) ** 0.5:.0f} | {added.mean() / bare.mean():.1%}"
+        print(f"| {tool} | {us.mean():.0f} | {cost} | {each} |")
 
 
 class Starts(pl.Callback):
@@ -145,17 +130,19 @@ def time_windows(rounds):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--steps", type=int, default=6000)
+    parser.add_argument("--steps", type=int, default=3000)
+    parser.add_argument("--copies", type=int, default=3, help="processes for bare Lightning and for StallWatch")
     parser.add_argument("--window", action="store_true")
     parser.add_argument("--rounds", type=int, default=3, help="of --window")
-    parser.add_argument("--one", help=argparse.SUPPRESS)
+    parser.add_argument("--play", help=argparse.SUPPRESS)
+    parser.add_argument("--address", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
     torch.set_num_threads(1)
-    if arguments.one:
-        print(f"step_us={step_us(arguments.one, arguments.steps).mean()}")
+    if arguments.play:
+        play(arguments.play, arguments.steps, arguments.address)
     elif arguments.window:
         time_windows(arguments.rounds)
     else:
-        compare_tools(arguments.steps)
+        compare_tools(arguments.steps, arguments.copies)
