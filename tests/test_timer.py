@@ -13,10 +13,11 @@ class Machine:
 
     def __init__(self):
         self.now = self.free = 0.0
-        self.pool, self.made = [], 0
+        self.pool, self.made, self.recorded = [], 0, 0
 
     def record(self):
         self.made += not self.pool
+        self.recorded += 1
         event = self.pool.pop() if self.pool else Event(self)
         event.time = self.free = max(self.now, self.free)
         return event
@@ -68,6 +69,46 @@ def test_events_are_used_again():
     rows, machine = run_steps(10, 2000)
 
     assert (len(rows) > 1990, machine.made < 20) == (True, True)
+
+
+def run_tiny_steps(steps, forward_ms, last=Part.OTHER):
+    """Steps of 1 ms on the host, the last of it a sync. Gives the rows, and how many events each step recorded."""
+    machine, rows, events = Machine(), [], np.zeros(steps)
+    timer = Timer(machine, lambda: machine.now / 1e3)
+    for step in range(steps):
+        before = machine.recorded
+        timer.begin(0, 0, slot=Part.DATA_WAIT)
+        machine.run(0.2)
+        timer.switch(Part.FORWARD)
+        machine.run(0.6, device_ms=forward_ms(step))
+        timer.switch(last)
+        machine.run(0.2)
+        machine.now = max(machine.now, machine.free)
+        events[step] = machine.recorded - before
+        if step % 100 == 99:
+            rows.append(timer.drain().values)
+    return np.concatenate(rows), events
+
+
+def test_a_device_that_keeps_up_needs_one_event_a_step():
+    rows, events = run_tiny_steps(1000, lambda _: 0.1)
+
+    assert (events[:100].mean(), events[100:].mean() < 1.2) == (3, True)
+    assert rows[:, DEVICE:HOST] == pytest.approx(rows[:, HOST : HOST + len(Part)], abs=1e-4)
+
+
+def test_the_events_come_back_once_the_device_falls_behind_even_if_a_sync_hides_that():
+    rows, events = run_tiny_steps(1000, lambda step: 3 if step > 450 else 0.1)
+
+    assert rows[600:, DEVICE + Part.FORWARD] == pytest.approx(3)
+    assert events[600:].min() == 3
+
+
+def test_rare_work_on_the_device_is_never_charged_to_the_callback_that_waits_for_it():
+    rows, _ = run_tiny_steps(3000, lambda step: 50 if step % 300 == 250 else 0.1, last=Part.CALLBACKS)
+
+    assert rows[250::300, DEVICE + Part.FORWARD] == pytest.approx(50)
+    assert rows[:, DEVICE + Part.CALLBACKS].max() == pytest.approx(0.2)
 
 
 def test_nested_regions_count_their_own_time_only():

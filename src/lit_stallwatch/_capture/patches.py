@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 _ABSENT = object()
@@ -18,23 +19,21 @@ class Patches(ExitStack):
 
     def shadow(self, owner: Any, name: str, function: Callable[..., Any]) -> None:
         """Replaces a method on one instance, which can still be pickled."""
-        self.set(owner, name, _Shadow(owner, name, function))
+        shadow = _Shadow(function)
+        shadow.method = owner, name
+        self.set(owner, name, shadow)
 
     def set_variable(self, name: str, value: str | None) -> None:
         self.callback(_set_variable, name, os.environ.get(name))
         _set_variable(name, value)
 
 
-class _Shadow:
-    def __init__(self, owner: Any, name: str, function: Callable[..., Any]) -> None:
-        self._method, self._function = (owner, name), function
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._function(*args, **kwargs)
+class _Shadow(partial[Any]):
+    method: tuple[Any, str]
 
     def __reduce__(self) -> tuple[Any, ...]:
         # The copy of the owner has no state yet when this is rebuilt, so it gets its class's own method.
-        return getattr, self._method
+        return getattr, self.method
 
 
 def _restore(owner: Any, name: str, ours: Any, before: Any) -> None:

@@ -5,8 +5,12 @@
     device   ..last step's kernels|forward kernels...|backward kernels....|
 
 A fetch that ends while the device still has work takes no time between its two events: it is hidden.
+
+Where the device keeps up with the host, both clocks say the same, and steps are short enough for the events' cost to
+matter. Most events are then left out, but for a few steps after each drain, which check that it still holds.
 """
 
+import math
 import time
 from bisect import bisect
 from collections.abc import Callable
@@ -22,6 +26,12 @@ from lit_stallwatch._model.trace import AMENDS
 # A part shorter than this gets no event of its own, unless it launches the step's work or borders the fetch.
 _EVENT_AFTER_S = 50e-6
 _ALWAYS_ENDED = (Part.DATA_WAIT, Part.FORWARD, Part.BACKWARD)
+# While the device keeps up. These parts could otherwise be blamed for rare work that they only wait for.
+_SPARE_EVENT_AFTER_S = 0.005
+_ALWAYS_BEGUN = (Part.CALLBACKS, Part.LOGGING, Part.CHECKPOINT)
+_CHECK_ROWS = 6
+_KEPT_UP_ROWS = 50
+_CLOCK_NOISE_MS, _CLOCKS_AGREE = 0.05, 0.02
 _NAMED_FLOOR_MS = 0.25
 _OTHER = int(Part.OTHER)
 
@@ -36,6 +46,7 @@ class Rows:
     values: Array
     axis: Array  # each row's place on the logger's step axis
     costs: list[tuple[int, str, int, float]]  # (row, name, part, milliseconds)
+    edges: Array  # when the host began each row, and ended the last
 
 
 class Timer:
@@ -47,18 +58,23 @@ class Timer:
         self._events, self._clock = events, clock
         self._keys: list[tuple[Part, str | None]] = [(part, None) for part in Part]
         self._always_ended = [part in _ALWAYS_ENDED for part in Part]
+        self._always_begun = [part in _ALWAYS_BEGUN for part in Part]
         self._slot = _OTHER
         self._stack: list[int] = []
         self._times: list[float] = []
         self._slots: list[int] = []
-        self._stamps: list[Any] = []  # an event, or None, for each mark
-        self._stamped = 0.0
+        self._stamps: dict[int, Any] = {}  # the event of each mark that has one
+        self._stamp_from = math.inf
+        self._thorough = False
+        self._thorough_rows = math.inf  # that are still to come
+        self._kept_up_rows, self._needed_rows = 0, _KEPT_UP_ROWS
         self._pauses: list[tuple[int, str, int, float]] = []
 
     def slot(self, part: Part, name: str | None = None) -> int:
         if (part, name) not in self._keys:
             self._keys.append((part, name))
             self._always_ended.append(part in _ALWAYS_ENDED)
+            self._always_begun.append(part in _ALWAYS_BEGUN)
         return self._keys.index((part, name))
 
     @property
@@ -69,7 +85,9 @@ class Timer:
         """Ends the row under way, and starts the next in `slot`."""
         self.rows.append([len(self._times), loop, flags, axis, 0])
         self._stack.clear()
-        self._stamped = -1.0
+        if self._events:
+            self._thorough_rows = math.inf if flags else self._thorough_rows - 1
+            self._thorough, self._stamp_from = self._thorough_rows >= 0, -math.inf
         self.switch(slot)
 
     def switch(self, slot: int | None = None, nested: bool = False) -> None:
@@ -78,12 +96,12 @@ class Timer:
             self._stack.append(self._slot)
         if slot is None:
             slot = self._stack.pop() if self._stack else _OTHER
-        now, event = self._clock(), None
-        if self._events and (now - self._stamped > _EVENT_AFTER_S or self._always_ended[self._slot] or not slot):
-            event, self._stamped = self._events.record(), now
+        now = self._clock()
+        needed = (self._always_ended[self._slot] or not slot) if self._thorough else self._always_begun[slot]
+        if needed or now > self._stamp_from:
+            self._stamp(now)
         self._times.append(now)
         self._slots.append(slot)
-        self._stamps.append(event)
         self._slot = slot
         if self.on_switch:
             self.on_switch(self._keys[slot][0])
@@ -119,7 +137,8 @@ class Timer:
             return None
         heads = np.array(self.rows[: done + 1])
         marks = int(heads[-1, 0])
-        host_ms = np.diff(self._times[: marks + 1]) * 1e3
+        times = np.array(self._times[: marks + 1])
+        host_ms = np.diff(times) * 1e3
         device_ms = self._device_ms(host_ms) if self._events else host_ms
         slots = np.array(self._slots[:marks])
         row = np.repeat(np.arange(done), np.diff(heads[:, 0]))
@@ -132,11 +151,14 @@ class Timer:
         pauses, self._pauses = self._pauses, []
         costs = self._named_costs(row, slots, device_ms) + [pause for pause in pauses if pause[0] < done]
 
-        del self._times[:marks], self._slots[:marks], self._stamps[:marks], self.rows[:done]
+        if self._events:
+            self._compare_clocks(host_ms, device_ms, heads[:, 0])
+        del self._times[:marks], self._slots[:marks], self.rows[:done]
+        self._stamps = {mark - marks: event for mark, event in self._stamps.items() if mark >= marks}
         for head in self.rows:
             head[0] -= marks
         self._pauses += [(at - done, name, part, ms) for at, name, part, ms in pauses if at >= done]
-        return Rows(values, heads[:-1, 3], costs)
+        return Rows(values, heads[:-1, 3], costs, times[heads[:, 0]])
 
     def detach(self) -> None:
         """Regions that are still open may yet be left. They no longer reach the device."""
@@ -144,17 +166,32 @@ class Timer:
 
     def forget(self) -> None:
         """Frees the events now. Left to the collector, they could be freed in a forked worker, which would crash."""
-        self._stamps = [None] * len(self._stamps)
+        self._stamps = {}
+
+    def _stamp(self, now: float) -> None:
+        if self._events and (event := self._events.record()) is not None:
+            self._stamps[len(self._times)] = event
+        self._stamp_from = now + (_EVENT_AFTER_S if self._thorough else _SPARE_EVENT_AFTER_S)
+
+    def _compare_clocks(self, host_ms: Array, device_ms: Array, first_marks: Array) -> None:
+        excess = np.maximum(np.abs(device_ms - host_ms) - _CLOCK_NOISE_MS, 0) - _CLOCKS_AGREE * host_ms
+        if excess.sum() > 0:
+            # Work that the device gets only now and then must find the events in place the next time.
+            self._needed_rows *= 8 if self._kept_up_rows >= self._needed_rows else 1
+            self._kept_up_rows = 0
+        else:
+            self._kept_up_rows += len(first_marks) - 1
+        checked = excess[: first_marks[: _CHECK_ROWS + 2][-1]].sum() <= 0
+        self._thorough_rows = _CHECK_ROWS if checked and self._kept_up_rows >= self._needed_rows else math.inf
 
     def _reached(self, mark: int) -> bool:
-        event = self._stamps[mark]
+        event = self._stamps.get(mark)
         return self._events is None or (event is not None and bool(event.query()))
 
     def _device_ms(self, host_ms: Array) -> Array:
         assert self._events
-        stamps = self._stamps[: len(host_ms) + 1]
-        at = np.array([mark for mark, event in enumerate(stamps) if event is not None])
-        events = [event for event in stamps if event is not None]
+        stamps = {mark: event for mark, event in self._stamps.items() if mark <= len(host_ms)}
+        at, events = np.array(list(stamps)), list(stamps.values())
         between = np.maximum([first.elapsed_time(second) for first, second in pairwise(events)], 0)
         self._events.release(events[:-1])
         # The short parts between two events keep their host time, as far as it fits. The last part gets the rest.
