@@ -79,7 +79,13 @@ class HostTimes:
             quiet = part == Part.DATA_WAIT or not self._launches[self._part == part].any()
             if measured_us[part] <= traced[part] or (quiet and part not in COMPUTE and measured_us[part] >= 0):
                 self._known_us[part] = float(measured_us[part])
+
+        def cost(parts: list[Part]) -> float:
+            return float((traced[parts] - measured_us[parts]).sum() / max(events[parts].sum(), 1))
+
         compute = [part for part in COMPUTE if part in self._known_us]
+        # A part that waits shows too low a cost. So where it shows a higher one than the others, it hardly waited.
+        least = cost(compute) if compute else DEFAULT_EVENT_US
+        compute += [part for part in COMPUTE if part in self._at_most_us and cost([part]) > least]
         if events[compute].sum() >= _EVENTS_TO_MEASURE:
-            cost = (traced[compute] - measured_us[compute]).sum() / events[compute].sum()
-            self.event_us, self.cost_measured = float(np.clip(cost, *EVENT_US_RANGE)), True
+            self.event_us, self.cost_measured = float(np.clip(cost(compute), *EVENT_US_RANGE)), True
