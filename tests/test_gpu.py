@@ -4,16 +4,19 @@ import json
 import warnings
 from pathlib import Path
 
+import numpy as np
 import pytest
 import sync_cases
 import torch
 import torchmetrics
 import workloads
-from jobs import ROOT, Net, finding, fit, global_state, loader, script, sites, warned
+from jobs import ROOT, Net, finding, fit, global_state, loader, script, sites, sleep, warned
 from lightning.pytorch.loggers import TensorBoardLogger
 from torch.profiler import profile
 
 from lit_stallwatch import StallWatch, Watcher, allow_syncs, find_syncs
+from lit_stallwatch._model.steps import POWER
+from lit_stallwatch._store.journal import read_journal
 
 pytestmark = pytest.mark.gpu
 BLOCKS = json.loads((ROOT / "benchmarks" / "sync_truth.json").read_text())["blocks"]
@@ -170,6 +173,15 @@ def test_allocator_retries_are_found():
         torch.cuda.set_per_process_memory_fraction(1.0)
 
     assert "retried" in finding(report, "allocator")["message"]
+
+
+@pytest.mark.parametrize(("active", "read"), [(5, True), (0, False)])
+def test_the_power_is_read_for_a_window_only(active, read):
+    on_gpu(lambda *_: sleep(30), steps=60, watch=StallWatch(active=active, dirpath="run"))
+
+    power = read_journal(Path("run/records/rank0.journal")).table.values[:, POWER]
+    assert (np.count_nonzero(power) > 30, power.any()) == (read, read)
+    assert power.max() < 1.5
 
 
 def test_a_healthy_twin_of_a_sync_has_no_site():

@@ -39,7 +39,7 @@ class Options:
         require("simulate_gpu", self.simulate_gpu, isinstance(self.simulate_gpu, bool), "True or False")
 
     def traces(self, rank: int) -> bool:
-        return isinstance(self.trace_ranks, str) or rank in self.trace_ranks
+        return self.active > 0 and (isinstance(self.trace_ranks, str) or rank in self.trace_ranks)
 
 
 def require(name: str, value: object, ok: bool, expected: str) -> None:

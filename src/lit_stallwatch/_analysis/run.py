@@ -25,6 +25,7 @@ from lit_stallwatch._store.folder import RunFolder
 from lit_stallwatch._traces.reader import read_trace
 
 _NEARBY_STEPS = 200
+_METERED_MS = 200.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -174,6 +175,9 @@ def _study(
     near = np.flatnonzero(like)
     near = near[np.argsort(np.abs(near - entry.first_step), kind="stable")[:_NEARBY_STEPS]]
     timed = loop.trusted and len(near) >= 2
+    metered = near[loop.power[near] > 0]
+    metered_ms = loop.base[metered].sum(axis=1)
+    power = float(np.average(loop.power[metered], weights=metered_ms)) if metered_ms.sum() > _METERED_MS else None
     return study(
         trace,
         layout,
@@ -182,6 +186,7 @@ def _study(
         fetching,
         step_ms=float(loop.base[near].sum(axis=1).mean()) if timed else None,
         host_ms=loop.host[near].mean(axis=0, dtype=np.float64) if timed else None,
+        power=power if timed else None,
         lines=Lines(record.locations, entry, counts, steps),
     )
 

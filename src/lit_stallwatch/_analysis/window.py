@@ -56,9 +56,10 @@ def study(
     *,
     step_ms: float | None,
     host_ms: Array | None = None,
+    power: float | None = None,
     lines: Lines | None = None,
 ) -> Studied:
-    """`step_ms` and `host_ms` are of steps with no profiler."""
+    """`step_ms`, `host_ms` and `power` are of steps with no profiler."""
     found = Studied()
     if observed.fault:
         found.caveats.append(f"The trace is unsound ({observed.fault}), so its gaps were not read as idle time.")
@@ -79,7 +80,7 @@ def study(
     if not lines:
         _weigh_by_file(trace, layout, observed, steps, stalls)
     weights = {stall.number: stall.weight for stall in stalls if stall.weight is not None}
-    replay = Replay(graph, weights, None if cut else step_ms, host_ms, calm=lines is not None)
+    replay = Replay(graph, weights, None if cut else step_ms, host_ms, calm=lines is not None, power=power)
     measure_waits(stalls, graph, replay.moments())
     causes = [cause for stall in stalls for cause in stall.causes.values()]
     found.seen = {key_of(cause.location) for cause in causes if cause.location}

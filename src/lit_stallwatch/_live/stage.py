@@ -9,17 +9,18 @@ import torch
 
 from lit_stallwatch._capture.device import CudaEvents
 from lit_stallwatch._capture.pauses import Pauses
+from lit_stallwatch._capture.power import PowerMeter
 from lit_stallwatch._capture.sites import Sites
 from lit_stallwatch._capture.timer import Rows, Timer
 from lit_stallwatch._live.census import CensusTaker
 from lit_stallwatch._live.output import Output
 from lit_stallwatch._live.state import LoopState
 from lit_stallwatch._live.tracer import Tracer
-from lit_stallwatch._model.steps import FIRST, GAP, OWN, PAUSE, PROFILED, Part
+from lit_stallwatch._model.steps import FIRST, GAP, OWN, PAUSE, POWER, PROFILED, Part
 
 _DRAIN_ROWS = 512
 _DRAIN_S = 1.0
-_RETRY_POLL_S = 0.05  # a poll costs 20 µs
+_RETRY_POLL_S = 0.1  # a poll costs 80 µs
 _LAST_EVENTS_S = 5.0
 
 
@@ -42,6 +43,8 @@ class Stage:
         self.tracer = Tracer(device, self.timer, sites, output, fail)
         self.loop: LoopState | None = None  # of the step under way
         self._traced, self._deliver = traced, deliver
+        self._meter = PowerMeter(device) if self._events and traced else None
+        self._near_window = False
         self._retries = self._events.retries() if self._events else 0
         self._drain_rows = 4  # early on too, in case the job is killed
         self._drain_at = self._poll_at = 0.0
@@ -95,6 +98,8 @@ class Stage:
     def drain(self) -> None:
         self._pauses.report_collections()
         if not (self._events and self._events.capturing()) and (rows := self.timer.drain()):
+            if self._meter and self._near_window:
+                rows.values[:, POWER] = self._meter.shares(rows.edges)
             self._deliver(rows)
 
     def release(self) -> None:
@@ -132,10 +137,12 @@ class Stage:
         wake_at = self.tracer.before_step(loop, traced=self._traced)
         if span := self.tracer.span:
             self.census.cover(loop, span.end)
+            self._near_window = True
             if loop.steps == span.warm_from:
                 self.drain()  # nothing is written during a window
         crowded = self.census.begin_step(loop, in_window=bool(span))
         self.tracer.begin_step(loop)
+        self._near_window = bool(loop.tally)
         slowed = crowded or bool(span) or loop.steps < loop.settled_from
         loop.wake_at = loop.steps + 1 if slowed or loop.tally else wake_at
         return PROFILED if slowed else 0

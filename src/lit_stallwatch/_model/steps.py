@@ -35,7 +35,8 @@ FLAGS = 1
 DEVICE = 2  # one column per part, on the device's clock; a copy of the host's where there is none
 HOST = DEVICE + len(Part)  # one column per part, on the host's clock
 RETRIES = HOST + len(Part)  # allocator retries
-WIDTH = RETRIES + 1
+POWER = RETRIES + 1  # as a share of the GPU's limit; 0 where it was not read
+WIDTH = POWER + 1
 
 # Bits of FLAGS.
 GAP = 1  # no step: the time between two epochs or loops. Its loop is the one that follows.

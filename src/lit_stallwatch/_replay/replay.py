@@ -15,6 +15,7 @@ from lit_stallwatch._replay.simulate import Moment, simulate
 _STEP_SPREAD, _COST_SPREAD = 0.005, 0.5
 _MEASURED_COST_SPREAD = 0.1  # where other parts of the same step have shown the cost
 _STALL_SCALE_RANGE = (0.3, 1.3)
+_IDLE_POWER = 1 / 6  # of the limit, drawn by a GPU that waits for work at its full clock
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,7 +34,8 @@ AS_IT_IS = Fixes()
 class Replay:
     """`weights` has the stalls that are rarer in the run than in the graph: their true rate over its rate.
 
-    `step_ms` was measured with no profiler; if `calm`, on steps with none of those stalls.
+    `step_ms` was measured with no profiler; if `calm`, on steps with none of those stalls. `power` is the share
+    of its limit that the GPU drew in them.
     """
 
     def __init__(
@@ -44,6 +46,7 @@ class Replay:
         host_ms: Array | None = None,
         *,
         calm: bool = False,
+        power: float | None = None,
     ) -> None:
         self.graph, self.times = graph, HostTimes(graph, host_ms)
         self._rare: dict[float, set[int]] = defaultdict(set)
@@ -53,20 +56,25 @@ class Replay:
         self._use(self.times.event_us)
         self.error: float | None = None  # of the unedited replay against the measured step, as a share of it
         self._stall_scale = 1.0
+        self._shortest_at_full_clock_ms = 0.0
         self._every_stall = frozenset(action.stall for action in graph.actions)
         self.device_ms = simulate(graph, [0.0] * len(graph.actions), self._every_stall).lap_us / graph.steps / 1e3
         if step_ms:
             self._calibrate(step_ms, self._calm if calm else AS_IT_IS)
+        if power:
+            working = (min(power, 1) - _IDLE_POWER) / (1 - _IDLE_POWER)
+            self._shortest_at_full_clock_ms = working * self.step_ms(self._calm if calm else AS_IT_IS)
 
     def step_ms(self, fixes: Fixes = AS_IT_IS) -> float:
-        calm = fixes.plus(self._calm.stalls)
-        ms = base = self._run(calm)
-        for weight, stalls in self._rare.items():
-            ms += weight * (self._run(replace(calm, stalls=calm.stalls - (stalls - fixes.stalls))) - base)
-        if self._stall_scale == 1:
-            return ms
-        unstalled = self._run(fixes.plus(self._every_stall))
-        return unstalled + max(ms - unstalled, 0) * self._stall_scale
+        return self._at_full_clock_ms(fixes) + self.throttled_ms(fixes)
+
+    def throttled_ms(self, fixes: Fixes) -> float:
+        """What the power limit takes back. The same work in less time draws more, and power goes as the clock cubed."""
+        demand = self._shortest_at_full_clock_ms / max(self._at_full_clock_ms(fixes), 1e-9)
+        if demand <= 1:
+            return 0.0
+        fixes = fixes.plus(self._calm.stalls)
+        return self._run(fixes, demand ** (1 / 3)) - self._run(fixes)
 
     def as_traced_ms(self) -> float:
         """With the profiler's cost left in."""
@@ -85,18 +93,29 @@ class Replay:
         lap = np.diff(clock[-len(self.graph.actions) - 1 :])
         return np.bincount([action.part for action in self.graph.actions], lap, len(Part)) / self.graph.steps / 1e3
 
+    def _at_full_clock_ms(self, fixes: Fixes) -> float:
+        calm = fixes.plus(self._calm.stalls)
+        ms = base = self._run(calm)
+        for weight, stalls in self._rare.items():
+            ms += weight * (self._run(replace(calm, stalls=calm.stalls - (stalls - fixes.stalls))) - base)
+        if self._stall_scale == 1:
+            return ms
+        unstalled = self._run(fixes.plus(self._every_stall))
+        return unstalled + max(ms - unstalled, 0) * self._stall_scale
+
     def _use(self, event_us: float) -> None:
         self.event_us, self._as_is = event_us, self.times.without_profiler(event_us)
-        self._known: dict[Fixes, float] = {}
+        self._known: dict[tuple[Fixes, float], float] = {}
 
     def _host(self, fixes: Fixes) -> list[float]:
         host = self.times.with_fast_loader(self._as_is) if fixes.loader else self._as_is
         return list((self.times.with_free_launches(host) if fixes.launches else host).tolist())
 
-    def _run(self, fixes: Fixes) -> float:
-        if fixes not in self._known:
-            self._known[fixes] = simulate(self.graph, self._host(fixes), fixes.stalls).lap_us / self.graph.steps / 1e3
-        return self._known[fixes]
+    def _run(self, fixes: Fixes, slowdown: float = 1.0) -> float:
+        if (fixes, slowdown) not in self._known:
+            outcome = simulate(self.graph, self._host(fixes), fixes.stalls, slowdown=slowdown)
+            self._known[fixes, slowdown] = outcome.lap_us / self.graph.steps / 1e3
+        return self._known[fixes, slowdown]
 
     def _calibrate(self, step_ms: float, measured: Fixes) -> None:
         """Moves the profiler's cost as far from what was expected as the measured step gives reason to."""

@@ -34,9 +34,10 @@ def simulate(
     host_us: Sequence[float],
     fixed: frozenset[int] = frozenset(),
     *,
+    slowdown: float = 1.0,
     record: bool = False,
 ) -> Outcome:
-    """`fixed` stalls wait for nothing, and their copies run at pinned speed."""
+    """`fixed` stalls wait for nothing, and their copies run at pinned speed. `slowdown` stretches other work."""
     free = [0.0] * graph.streams
     ends = [0.0] * graph.works
     queue: deque[float] = deque(maxlen=QUEUE_DEPTH)
@@ -55,7 +56,7 @@ def simulate(
                 for other in work.after:
                     start = max(start, ends[other])
                 start = max(host + graph.latency_us, start + work.gap_us)
-                end = start + (work.pinned_us if gone else work.us)
+                end = start + (work.pinned_us if gone else work.us * slowdown)
                 ends[work.index] = free[work.stream] = max(end, free[work.stream])
                 queue.append(end)
             if action.wait and not gone:

@@ -115,6 +115,10 @@ def _describe_group(
     if any(stall.drains for stall in group):
         during = f", in {listed(parts)}" if parts else ""
         notes.append(f"Nothing is queued when it returns, so the GPU loses {duration(gain)} a step{during}.")
+    if (throttled := replay.throttled_ms(fixes) - replay.throttled_ms(now)) > 2 * _NEGLIGIBLE * step_ms:
+        notes.append(
+            f"The saving is {duration(throttled)} less than it might be, as the GPU will reach its power limit."
+        )
     if len(group) > 1:
         best = max(group[:_MAX_SEPARATE], key=lambda stall: replay.gain_ms(now.plus({stall.number}), now))
         alone = percent(replay.gain_ms(now.plus({best.number}), now) / step_ms)

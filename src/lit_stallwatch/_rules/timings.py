@@ -15,6 +15,7 @@ from lit_stallwatch._model.steps import (
     OWN,
     PAUSE,
     PAUSES,
+    POWER,
     PROFILED,
     RETRIES,
     Array,
@@ -23,7 +24,7 @@ from lit_stallwatch._model.steps import (
     StepTable,
 )
 
-_START_UP_RATIO = 1.5
+_START_UP_RATIO, _UNMATCHED_RATIO = 1.5, 1.1
 _MAX_START_UP_STEPS = 10
 _BURST_RATIO, _BURST_MS = 3.0, 2.0
 
@@ -51,6 +52,7 @@ class Timings:
         self.measured = table.device_ms[self.rows]  # as it happened, less our own work
         self.host = table.host_ms[self.rows]
         self.retries = table.values[self.rows, RETRIES]
+        self.power = table.values[self.rows, POWER]
         self.first = table.flagged(FIRST)[self.rows]
         self.profiled = table.flagged(PROFILED)[self.rows]
         self._take_out(table, OWN, self.measured)
@@ -133,6 +135,11 @@ class Timings:
         limit = _START_UP_RATIO * np.quantile(work[timed][: 10 * _MAX_START_UP_STEPS], 0.75)
         slow = ((work > limit) & (self.pauses[COMPILE].ms[1:] == 0))[: min(_MAX_START_UP_STEPS, self.steps // 4)]
         count = 1 + int(np.argmin(np.r_[slow, False]))
+        # Workers may still be starting, with a quick step in between. No later step is then as slow.
+        early, whole = min(len(slow), _MAX_START_UP_STEPS // 2), work + self.base[1:, Part.DATA_WAIT]
+        if len(later := whole[early:][timed[early:]][: 10 * _MAX_START_UP_STEPS]) >= 2 * _MAX_START_UP_STEPS:
+            unmatched = (whole > _UNMATCHED_RATIO * later.max()) & timed & (self.pauses[COMPILE].ms[1:] == 0)
+            count = max([count, *(np.flatnonzero(unmatched[:early]) + 2).tolist()])
         # The compiler's second look at a model, once it has seen a second size, is start-up too.
         recompiles = np.flatnonzero(self.pauses[COMPILE].ms[1:] > 0) + 1
         if len(recompiles) == 1 and recompiles[0] < min(_MAX_START_UP_STEPS, self.steps - 1):

@@ -25,7 +25,7 @@ from lit_stallwatch._model.run import (
     Record,
     WindowEntry,
 )
-from lit_stallwatch._model.steps import WIDTH, Array, Cost, Part, StepTable
+from lit_stallwatch._model.steps import POWER, WIDTH, Array, Cost, Part, StepTable
 
 VERSION = 1
 _MAGIC = b"stallwatch journal "
@@ -112,9 +112,9 @@ def _check(sound: bool) -> None:
 
 def _checked(block: Block) -> Array:
     values = np.frombuffer(zlib.decompress(block.values), "<f4").reshape(block.width, -1).T
-    _check(block.width >= WIDTH and bool(np.isfinite(values).all()))
+    _check(block.width >= POWER and bool(np.isfinite(values).all()))
     _check(all(0 <= row < len(values) and 0 <= part < len(Part) and 0 <= ms < 1e12 for row, _, part, ms in block.costs))
-    return values
+    return np.pad(values, ((0, 0), (0, max(WIDTH - block.width, 0))))
 
 
 def _fits(count: Count, locations: int) -> bool:
