@@ -122,10 +122,9 @@ def _find_all(
         caveats.append(
             f"Every step of the {entry.name} loop was start-up or was being traced, so its times are too long."
         )
-    elif entry.device_clock and not traced and not record.header.rank:
-        caveats.append(
-            f"The {entry.name} loop had no window, so its syncs are not priced and the GPU's idle time is not known."
-        )
+    elif entry.device_clock and not (len(traced.layout.work) if traced else record.header.rank):
+        what = "loop's window holds no GPU work" if traced else "loop had no window"
+        caveats.append(f"The {entry.name} {what}, so its syncs are not priced and the GPU's idle time is not known.")
 
     untraced = [
         each for (key, deferred), each in counts.items() if not (found.seen_backward if deferred else key in found.seen)

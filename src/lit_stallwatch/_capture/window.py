@@ -20,6 +20,7 @@ from lit_stallwatch._model.steps import Part
 from lit_stallwatch._model.trace import FETCH_MARK, PART_MARK, STEP_MARK
 
 _TEARDOWN = "TEARDOWN_CUPTI"
+_TEARDOWN_TRIES = 6
 _OUTSIDE_TOOLS = ("NSYS_PROFILING_SESSION_ID", "CUDA_INJECTION64_PATH")
 
 
@@ -87,27 +88,35 @@ class Window:
                 self._profiler.start_trace()
             if not internals.recording_here():
                 return False  # someone else has stopped it
+            before = _threads()
             self._profiler.stop_trace()
+            started = _threads() - before
             try:
                 if target and self.sequence_starts:
                     self._profiler.export_chrome_trace(str(target))
             finally:
-                self._finish_teardown()
+                self._finish_teardown(started)
         return bool(target and target.exists())
 
-    def _finish_teardown(self) -> None:
-        # The teardown ends on another thread, at the next CUDA call. Without one the process hangs at exit,
-        # and the next window records no kernels.
-        if self._tears_down:
+    def _finish_teardown(self, threads: set[Path]) -> None:
+        # The teardown has a thread of its own which, once it is ready, waits for a CUDA call. Without one the
+        # process hangs at exit, and the next window records no kernels. On a busy machine it is ready late.
+        for _ in range(_TEARDOWN_TRIES * self._tears_down):
             time.sleep(0.02)
             torch.cuda.synchronize(self._device)
             time.sleep(0.05)
+            if not any(thread.exists() for thread in threads):
+                return
 
     @contextmanager
     def _quietly(self) -> Iterator[None]:
         with warnings.catch_warnings(), torch.cuda.device(self._device) if self._cuda else nullcontext():
             warnings.simplefilter("ignore")
             yield
+
+
+def _threads() -> set[Path]:
+    return set(Path("/proc/self/task").glob("*"))
 
 
 def _after(first: Callable[[], None], then: Callable[..., Any]) -> Callable[..., Any]:
