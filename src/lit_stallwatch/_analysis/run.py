@@ -164,7 +164,7 @@ def _study(
     observed = observe(trace, layout)
     steps = list(range(int(entry.first_step == 0 and whole > 1), whole))  # the first step of a loop is start-up
     # The replay is checked against steps like the window's: near it, and with nothing else going on.
-    rare = [each.steps(loop) for each in counts.values() if each.rare]
+    rare = [each.steps(loop) for each in counts.values() if each.rare_for(len(steps))]
     like: Array = loop.calm(np.any(rare, axis=0) if rare else None)
     if (
         shift is not None

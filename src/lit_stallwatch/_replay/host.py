@@ -4,6 +4,7 @@ import numpy as np
 
 from lit_stallwatch._model.steps import COMPUTE, Array, Part
 from lit_stallwatch._replay.graph import Graph
+from lit_stallwatch._replay.simulate import QUEUE_DEPTH
 
 # What the profiler costs the host for each event that it records, where nothing better is known.
 DEFAULT_EVENT_US = 2.0
@@ -34,7 +35,9 @@ class HostTimes:
         self._known_us: dict[int, float] = {}
         self._at_most_us: dict[int, float] = {}
         if measured_ms is not None:
-            self._measure(measured_ms * 1e3, {action.part for action in actions if action.wait})
+            drained = len({action.step for action in actions if action.wait and action.streams}) == graph.steps
+            waiting = {action.part for action in actions if action.wait}
+            self._measure(measured_ms * 1e3, waiting, drained and self._launches.sum() < QUEUE_DEPTH * graph.steps)
 
     @property
     def fetch_change_ms(self) -> float:
@@ -69,15 +72,16 @@ class HostTimes:
         launching = np.isin(self._part, COMPUTE) | (self._launches & (self._part != Part.DATA_WAIT))
         return np.where(launching, np.maximum(host - _LAUNCH_US_PER_EVENT * np.maximum(self._events, 1), 0), host)
 
-    def _measure(self, measured_us: Array, waiting: set[int]) -> None:
+    def _measure(self, measured_us: Array, waiting: set[int], queue_has_room: bool) -> None:
         traced, events = (
             np.bincount(self._part, each, len(Part)) / self._steps for each in (self._traced, self._events)
         )
         self._at_most_us = {part: float(measured_us[part]) for part in waiting if measured_us[part] > 0}
         for part in set(self._part.tolist()) - waiting:
-            # Where a part took longer with no profiler, its launches were waiting for room in the queue.
+            # Where a part took longer with no profiler, its launches may have waited for room in the queue.
             quiet = part == Part.DATA_WAIT or not self._launches[self._part == part].any()
-            if measured_us[part] <= traced[part] or (quiet and part not in COMPUTE and measured_us[part] >= 0):
+            unqueued = queue_has_room or (quiet and part not in COMPUTE)
+            if 0 <= measured_us[part] <= (np.inf if unqueued else traced[part]):
                 self._known_us[part] = float(measured_us[part])
 
         def cost(parts: list[Part]) -> float:

@@ -52,11 +52,20 @@ class Counted:
     def rare(self) -> bool:
         return self.share < RARE
 
+    @property
+    def period(self) -> int | None:
+        period = round(1 / self.share)
+        return period if len(self.times) > 2 and abs(self.share * period - 1) < 1e-9 else None
+
+    def rare_for(self, steps: int) -> bool:
+        """Whether that many steps in a row may show it at a rate that is not its own."""
+        return self.rare and not (self.period and steps % self.period == 0)
+
     def steps(self, loop: Timings) -> Array:
         hit = np.zeros(loop.steps, bool)
         hit[[step for step in self.times if step < loop.steps]] = True
-        if self.rare and len(self.times) > 2 and abs(self.share * (period := round(1 / self.share)) - 1) < 1e-9:
-            hit[max(self.times) :: period] = True
+        if self.rare and self.period:
+            hit[max(self.times) :: self.period] = True
         return hit
 
 

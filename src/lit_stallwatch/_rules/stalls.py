@@ -200,7 +200,7 @@ def _set_rate(stall: Stall, graph: Graph, lines: Lines | None) -> None:
             return
     for cause in stall.causes.values() if lines else ():
         counted = cause.location and lines and lines.counts.get((key_of(cause.location), cause.location.deferred))
-        if counted and counted.rare:
+        if counted and counted.rare_for(graph.steps):
             stall.weight, cause.per_step = counted.share / seen, counted.per_step
         elif counted and cause.wait in ALLOCATIONS:
             cause.per_step = counted.per_step
