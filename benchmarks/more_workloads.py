@@ -197,6 +197,87 @@ class ItemsOnAnEmptyQueue(Wide):
         return self.loss(batch)
 
 
+class MetricOnTheCpu(Base):
+    """A segmentation network in bfloat16, whose score is copied to the CPU at each step."""
+
+    kind = "sync"
+    options = {"precision": "bf16-mixed"}
+    fetch_ms = 6.0
+
+    def make(self):
+        batch, side, width = (2, 8, 8) if self.small else (32, 192, 96)
+        down = [nn.Conv2d(3, width, 3, padding=1), nn.GroupNorm(8, width), nn.SiLU(), nn.Conv2d(width, width, 2, 2)]
+        up = [nn.GroupNorm(8, width), nn.SiLU(), nn.ConvTranspose2d(width, width, 2, 2), nn.Conv2d(width, 4, 1)]
+        images, labels = torch.randn(batch, 3, side, side), torch.randint(4, (batch, side, side))
+        return nn.Sequential(*down, *up), [images, labels]
+
+    def training_step(self, batch, batch_idx):
+        logits = self.net(batch[0])
+        self.right = (logits.argmax(1) == batch[1]).float().mean((1, 2))
+        return F.cross_entropy(logits, batch[1])
+
+    def on_train_batch_end(self, outputs, batch, batch_idx):
+        self.last = self.right if self.fixed else self.right.cpu().numpy()  # stall: metric_on_the_cpu
+
+
+class Decoder(Base):
+    """A causal language model in bfloat16."""
+
+    options = {"precision": "bf16-mixed"}
+
+    def make(self):
+        batch, tokens, width, self.words = (2, 4, 16, 10) if self.small else (16, 1024, 1024, 8192)
+        layers = [nn.TransformerEncoderLayer(width, 8, 4 * width, 0.0, batch_first=True) for _ in range(4)]
+        net = nn.ModuleList([nn.Embedding(self.words, width), *layers, nn.Linear(width, self.words)])
+        self.register_buffer("mask", nn.Transformer.generate_square_subsequent_mask(tokens))
+        return net, [torch.randint(self.words, (batch, tokens)) for _ in range(2)]
+
+    def logits(self, tokens):
+        x = self.net[0](tokens)
+        for layer in self.net[1:-1]:
+            x = layer(x, self.mask, is_causal=True)
+        return self.net[-1](x).flatten(0, 1)
+
+    def loss(self, batch):
+        return F.cross_entropy(self.logits(batch[0]), batch[1].flatten())
+
+
+class AssertOnTokens(Decoder):
+    """A check of the batch, once it is on the GPU."""
+
+    kind = "sync"
+
+    def training_step(self, batch, batch_idx):
+        known = (batch[0] < self.words).all()
+        assert self.fixed or known  # stall: assert_on_tokens
+        busy(4)
+        return self.loss(batch)
+
+
+class WeightsFromTheCpu(Decoder):
+    """The loss's class weights are kept on the CPU, and copied at each step."""
+
+    kind = "blocking_copy"
+
+    def on_train_start(self):
+        self.weights = torch.ones(self.words, device=self.device if self.fixed else "cpu")
+
+    def loss(self, batch):
+        logits = self.logits(batch[0])
+        weights = self.weights.to(self.device)  # stall: weights_from_the_cpu
+        busy(3)
+        return F.cross_entropy(logits, batch[1].flatten(), weights)
+
+
+class TooFewWorkers(Decoder):
+    kind = "data_wait"
+    fetch_ms = 80.0
+
+    def __init__(self, fixed, small):
+        super().__init__(fixed, small)
+        self.workers = 8 if fixed else 2
+
+
 MORE_WORKLOADS = {
     "mixed_precision_item": MixedPrecisionItem,
     "nan_check_lstm": NanCheckLstm,
@@ -209,5 +290,9 @@ MORE_WORKLOADS = {
     "unpinned_and_progress_bar": UnpinnedAndProgressBar,
     "many_unpinned_tensors": ManyUnpinnedTensors,
     "items_on_an_empty_queue": ItemsOnAnEmptyQueue,
+    "metric_on_the_cpu": MetricOnTheCpu,
+    "assert_on_tokens": AssertOnTokens,
+    "weights_from_the_cpu": WeightsFromTheCpu,
+    "too_few_workers": TooFewWorkers,
 }
 ALL_WORKLOADS = WORKLOADS | MORE_WORKLOADS
