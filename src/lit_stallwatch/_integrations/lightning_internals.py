@@ -141,10 +141,7 @@ class Regions:
         if not name.endswith("_next"):
             self._regions[name].__enter__()
             return
-        loop = self._loop
-        # The wait for an epoch's first batch from workers is their start-up, and no part of a step.
-        starting = loop is None or (loop.fresh and loop.entry.workers > 0)
-        if self.in_batch or starting:
+        if self.in_batch or self._loop is None or self._loop.starts_workers:
             self._fetch.__enter__()
         else:
             self._ensure_step(_DATA_WAIT)

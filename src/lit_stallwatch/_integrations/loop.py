@@ -111,13 +111,11 @@ class Watcher:
         self._running.append(loop)
         self._first = loop.steps + 1
         starting, whole = session.region(Part.DATA_WAIT), True
-        has_workers = loop.entry.workers > 0
         try:
             with starting:
                 batches = iter(loader)
             for index in count():
-                # Starting workers, and stopping them after the last batch, is no part of a step.
-                between = index == length or (index == 0 and has_workers)
+                between = loop.starts_workers or index == length  # stopping workers is no part of a step either
                 if between:
                     session.gap(keep_window=index == 0)
                     starting.__enter__()

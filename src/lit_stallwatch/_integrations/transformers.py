@@ -133,8 +133,7 @@ class HFStallWatch(TrainerCallback):
 
     def _fetch(self, fetch: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         session, loop = self._session, self._loop
-        # The wait for an epoch's first batch from workers is their start-up, and no part of a step.
-        starting = bool(loop and loop.fresh and loop.entry.workers)
+        starting = bool(loop and loop.starts_workers)
         if starting:
             self._session.switch(Part.DATA_WAIT)
         else:

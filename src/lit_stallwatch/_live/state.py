@@ -36,3 +36,8 @@ class LoopState:
     settled_from: int = 0  # the steps just after a window are not typical either
     wake_at: int = 0  # until this step, only the timer has work to do
     fresh: bool = True  # the next step is the first of an epoch
+
+    @property
+    def starts_workers(self) -> bool:
+        """The wait for an epoch's first batch from workers is their start-up, and no part of a step."""
+        return self.fresh and self.entry.workers > 0
