@@ -200,7 +200,7 @@ class ItemsOnAnEmptyQueue(Wide):
 class MetricOnTheCpu(Base):
     """A segmentation network in bfloat16, whose score is copied to the CPU at each step."""
 
-    kind = "sync"
+    kind = "blocking_copy"
     options = {"precision": "bf16-mixed"}
     fetch_ms = 6.0
 

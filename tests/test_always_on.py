@@ -139,15 +139,27 @@ def test_a_tiny_job_with_lightnings_defaults_raises_no_warning():
     assert set(warned(fit(data=loader(100), validation=loader(10), watch=StallWatch(), **options))) <= {"callback"}
 
 
-@pytest.mark.parametrize(("wait_ms", "kinds"), [(1.8, []), (9, ["data_wait"])])
-def test_taking_batches_over_from_workers_is_not_a_slow_loader(wait_ms, kinds):
+def report_of_waits(wait_ms):
+    """Of 50 steps that compute for 15 ms, with a loader that has workers."""
     journal = Journal(Path("run/records/rank0.journal"), Header(0, 1, "2", 0.05, 8))
     journal.add(LoopEntry("train", "0", "cpu", False, loader=Loader(2, False, True, 4), batch_tensors=2))
     values = np.zeros((50, WIDTH), np.float32)
-    values[:, [DEVICE, HOST]], values[:, [DEVICE + Part.FORWARD, HOST + Part.FORWARD]] = wait_ms, 15
+    values[:, DEVICE] = values[:, HOST] = wait_ms
+    values[:, [DEVICE + Part.FORWARD, HOST + Part.FORWARD]] = 15
     journal.add_rows(values, [])
+    return analyze("run").to_dict()
 
-    assert warned(analyze("run").to_dict()) == kinds
+
+@pytest.mark.parametrize(("wait_ms", "kinds"), [(1.8, []), (9, ["data_wait"])])
+def test_taking_batches_over_from_workers_is_not_a_slow_loader(wait_ms, kinds):
+    assert warned(report_of_waits(wait_ms)) == kinds
+
+
+@pytest.mark.parametrize(("slow_steps", "step_ms"), [([1, 3], 15), ([3, 13, 23, 33, 43], 15 + 50 / 49)])
+def test_early_slow_fetches_are_start_up_unless_they_come_again(slow_steps, step_ms):
+    report = report_of_waits(10 * np.isin(np.arange(50), slow_steps))
+
+    assert report["loops"]["train"]["step_ms"] == pytest.approx(step_ms)
 
 
 def test_one_hiccup_in_a_callback_or_a_loader_is_no_warning():

@@ -1,5 +1,10 @@
 """The GPU logic, on runs that were recorded on an H100. The jobs are those of benchmarks/ and test_gpu.py."""
 
+import gzip
+import json
+import shutil
+from pathlib import Path
+
 import pytest
 from jobs import DATA, finding, sites, warned
 from test_gpu import ASSIGNING, BLOCKS
@@ -21,7 +26,34 @@ def test_a_syncs_saving_is_near_what_its_fix_was_measured_to_bring(name, slow_ms
     assert (sync["severity"], sync["basis"]) == ("warning", "replay")
     assert sync["saving"] == pytest.approx(1 - fixed_ms / slow_ms, abs=0.03)
     assert sync["sites"][0]["text"].endswith(f"# stall: {name}")
+    assert "power limit" not in sync["message"]
     assert sync["sites"][0]["per_step"] == (0.25 if name == "accumulated_item" else 1)
+
+
+@pytest.mark.parametrize(
+    ("name", "slow_ms", "fixed_ms"), [("tensor_in_forward", 28.2, 22.6), ("nan_check_lstm", 30.9, 26.3)]
+)
+def test_a_saving_allows_for_the_power_limit(name, slow_ms, fixed_ms):
+    found = recorded(name)["findings"][0]
+
+    assert found["saving"] == pytest.approx(1 - fixed_ms / slow_ms, abs=0.02)
+    assert "power limit" in found["message"]
+
+
+def test_a_sync_in_both_forward_and_backward_of_a_host_bound_job():
+    assert finding(recorded("masked_loss"), "sync")["saving"] == pytest.approx(1 - 35.3 / 36.9, abs=0.02)
+
+
+def test_a_window_that_lost_its_kernels_prices_nothing_and_says_so():
+    shutil.copytree(DATA / "runs" / "timer_callback", "run")
+    (path,) = Path("run").glob("raw/*/*.gz")
+    events = json.loads(gzip.decompress(path.read_bytes()))["traceEvents"]
+    path.write_text(json.dumps([event for event in events if not event["cat"].startswith(("kernel", "gpu_"))]))
+
+    report = analyze("run").to_dict()
+
+    assert finding(report, "sync")["saving"] is None
+    assert any("holds no GPU work" in caveat for caveat in report["caveats"])
 
 
 def test_a_callback_that_synchronises_is_named_and_not_blamed_twice():

@@ -13,6 +13,7 @@ from lit_stallwatch._model.trace import Role, Trace
 from lit_stallwatch._replay.host import DEFAULT_EVENT_US
 from lit_stallwatch._replay.layout import Layout, lay_out
 from lit_stallwatch._replay.observed import Observed, device_totals, observe
+from lit_stallwatch._replay.replay import Timed
 from lit_stallwatch._rules.calls import first_use_costs
 from lit_stallwatch._rules.data import Fetching, find_data_wait, measure_fetching
 from lit_stallwatch._rules.drift import find_warm_up, spread, standard_error
@@ -69,12 +70,11 @@ def _study(trace: Trace, layout: Layout, observed: Observed, step_ms: float | No
         on_gpu=bool(len(layout.work)),
     )
     # Bursts are counted over the whole file, so the replay has none, whichever steps it takes.
-    calm_ms = (
-        np.where(np.arange(len(Part)) == Part.DATA_WAIT, fetch_ms[~bursts].mean(), np.nan) if bursts.any() else None
-    )
+    is_fetch = np.arange(len(Part)) == Part.DATA_WAIT
+    timed = Timed(np.where(is_fetch, fetch_ms[~bursts].mean(), np.nan)) if bursts.any() else None
     calm_step_ms = step_ms and max(step_ms - fetching.burst_ms, step_ms / 100)
     steps = sample_steps(trace, layout, observed.start_up)
-    return study(trace, layout, observed, steps, fetching, step_ms=calm_step_ms, host_ms=calm_ms), fetching
+    return study(trace, layout, observed, steps, fetching, step_ms=calm_step_ms, timed=timed), fetching
 
 
 def _summarise(

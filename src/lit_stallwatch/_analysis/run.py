@@ -15,6 +15,7 @@ from lit_stallwatch._model.steps import GAP, PART_KEYS, PAUSE, Array, Part
 from lit_stallwatch._model.trace import Trace
 from lit_stallwatch._replay.layout import Layout, lay_out
 from lit_stallwatch._replay.observed import device_totals, observe
+from lit_stallwatch._replay.replay import Timed
 from lit_stallwatch._rules import drift, recurring
 from lit_stallwatch._rules.counts import Counted, Key, count_syncs, find_untraced
 from lit_stallwatch._rules.data import Fetching, fetching_of, find_data_wait
@@ -173,21 +174,18 @@ def _study(
         like = same_side
     near = np.flatnonzero(like)
     near = near[np.argsort(np.abs(near - entry.first_step), kind="stable")[:_NEARBY_STEPS]]
-    timed = loop.trusted and len(near) >= 2
-    metered = near[loop.power[near] > 0]
+    timed = _timed(loop, near) if loop.trusted and len(near) >= 2 else None
+    step_ms = float(loop.base[near].sum(axis=1).mean()) if timed else None
+    lines = Lines(record.locations, entry, counts, steps)
+    return study(trace, layout, observed, steps, fetching, step_ms=step_ms, timed=timed, lines=lines)
+
+
+def _timed(loop: Timings, steps: Array) -> Timed:
+    metered = steps[loop.power[steps] > 0]
     metered_ms = loop.base[metered].sum(axis=1)
     power = float(np.average(loop.power[metered], weights=metered_ms)) if metered_ms.sum() > _METERED_MS else None
-    return study(
-        trace,
-        layout,
-        observed,
-        steps,
-        fetching,
-        step_ms=float(loop.base[near].sum(axis=1).mean()) if timed else None,
-        host_ms=loop.host[near].mean(axis=0, dtype=np.float64) if timed else None,
-        power=power if timed else None,
-        lines=Lines(record.locations, entry, counts, steps),
-    )
+    host_ms, device_ms = (ms[steps].mean(axis=0, dtype=np.float64) for ms in (loop.host, loop.base))
+    return Timed(host_ms, device_ms, power, calm=True)
 
 
 def _summarise(record: Record, loop: Timings, found: Studied, saved_ms: float | None, share_per_ms: float) -> Loop:

@@ -10,7 +10,7 @@ from lit_stallwatch._model.trace import SYNC_ROLES, Role, Trace
 from lit_stallwatch._replay.build import build_graph
 from lit_stallwatch._replay.layout import Layout
 from lit_stallwatch._replay.observed import Observed
-from lit_stallwatch._replay.replay import Replay
+from lit_stallwatch._replay.replay import Replay, Timed
 from lit_stallwatch._rules.calls import explain_calls, find_observer
 from lit_stallwatch._rules.counts import Key, key_of
 from lit_stallwatch._rules.data import Fetching
@@ -55,11 +55,10 @@ def study(
     fetching: Fetching,
     *,
     step_ms: float | None,
-    host_ms: Array | None = None,
-    power: float | None = None,
+    timed: Timed | None = None,
     lines: Lines | None = None,
 ) -> Studied:
-    """`step_ms`, `host_ms` and `power` are of steps with no profiler."""
+    """`step_ms` is of steps with no profiler."""
     found = Studied()
     if observed.fault:
         found.caveats.append(f"The trace is unsound ({observed.fault}), so its gaps were not read as idle time.")
@@ -80,7 +79,7 @@ def study(
     if not lines:
         _weigh_by_file(trace, layout, observed, steps, stalls)
     weights = {stall.number: stall.weight for stall in stalls if stall.weight is not None}
-    replay = Replay(graph, weights, None if cut else step_ms, host_ms, calm=lines is not None, power=power)
+    replay = Replay(graph, weights, None if cut else step_ms, timed)
     measure_waits(stalls, graph, replay.moments())
     causes = [cause for stall in stalls for cause in stall.causes.values()]
     found.seen = {key_of(cause.location) for cause in causes if cause.location}

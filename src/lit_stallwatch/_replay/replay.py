@@ -6,15 +6,17 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from lit_stallwatch._model.steps import Array, Part
+from lit_stallwatch._model.steps import COMPUTE, Array, Part
 from lit_stallwatch._replay.graph import Graph
 from lit_stallwatch._replay.host import EVENT_US_RANGE, HostTimes
-from lit_stallwatch._replay.simulate import Moment, simulate
+from lit_stallwatch._replay.simulate import Moment, Outcome, simulate
 
 # How far each is expected to be off: the replay of a step, and the logarithm of the profiler's cost.
 _STEP_SPREAD, _COST_SPREAD = 0.005, 0.5
 _MEASURED_COST_SPREAD = 0.1  # where other parts of the same step have shown the cost
 _STALL_SCALE_RANGE = (0.3, 1.3)
+_KERNEL_SCALE_RANGE = (0.9, 1.1)
+_TELLING_SHARE = 0.4  # of the kernels' time
 _IDLE_POWER = 1 / 6  # of the limit, drawn by a GPU that waits for work at its full clock
 
 
@@ -31,39 +33,43 @@ class Fixes:
 AS_IT_IS = Fixes()
 
 
+@dataclass(frozen=True, slots=True)
+class Timed:
+    """What is known of steps with no profiler. Times are means, by part."""
+
+    host_ms: Array  # NaN where it is not known
+    device_ms: Array | None = None
+    power: float | None = None  # as a share of the GPU's limit
+    calm: bool = False  # the steps had no rare stall
+
+
 class Replay:
     """`weights` has the stalls that are rarer in the run than in the graph: their true rate over its rate.
 
-    `step_ms` was measured with no profiler; if `calm`, on steps with none of those stalls. `power` is the share
-    of its limit that the GPU drew in them.
+    `step_ms` was measured with no profiler, on the same steps as `timed` if that is given.
     """
 
     def __init__(
-        self,
-        graph: Graph,
-        weights: dict[int, float],
-        step_ms: float | None,
-        host_ms: Array | None = None,
-        *,
-        calm: bool = False,
-        power: float | None = None,
+        self, graph: Graph, weights: dict[int, float], step_ms: float | None, timed: Timed | None = None
     ) -> None:
-        self.graph, self.times = graph, HostTimes(graph, host_ms)
+        self.graph, self.times = graph, HostTimes(graph, timed.host_ms if timed else None)
         self._rare: dict[float, set[int]] = defaultdict(set)
         for stall, weight in weights.items():
             self._rare[round(weight, 3)].add(stall)
         self._calm = Fixes(frozenset(weights))
         self._use(self.times.event_us)
         self.error: float | None = None  # of the unedited replay against the measured step, as a share of it
-        self._stall_scale = 1.0
+        self._stall_scale = self._kernel_scale = 1.0
         self._shortest_at_full_clock_ms = 0.0
         self._every_stall = frozenset(action.stall for action in graph.actions)
-        self.device_ms = simulate(graph, [0.0] * len(graph.actions), self._every_stall).lap_us / graph.steps / 1e3
+        if timed and timed.device_ms is not None:
+            self._kernel_scale = self._measure_kernels(timed.device_ms)
+        self.device_ms = self._simulate([0.0] * len(graph.actions), self._every_stall).lap_us / graph.steps / 1e3
         if step_ms:
-            self._calibrate(step_ms, self._calm if calm else AS_IT_IS)
-        if power:
-            working = (min(power, 1) - _IDLE_POWER) / (1 - _IDLE_POWER)
-            self._shortest_at_full_clock_ms = working * self.step_ms(self._calm if calm else AS_IT_IS)
+            self._calibrate(step_ms, self._calm if timed and timed.calm else AS_IT_IS)
+        if timed and timed.power:
+            working = (min(timed.power, 1) - _IDLE_POWER) / (1 - _IDLE_POWER)
+            self._shortest_at_full_clock_ms = working * self.step_ms(self._calm)
 
     def step_ms(self, fixes: Fixes = AS_IT_IS) -> float:
         return self._at_full_clock_ms(fixes) + self.throttled_ms(fixes)
@@ -85,11 +91,14 @@ class Replay:
 
     def moments(self, fixes: Fixes = AS_IT_IS) -> list[Moment]:
         """Of every action, lap after lap."""
-        return simulate(self.graph, self._host(fixes), fixes.stalls, record=True).moments
+        return self._simulate(self._host(fixes), fixes.stalls, record=True).moments
 
     def parts_ms(self, fixes: Fixes = AS_IT_IS) -> Array:
         """The breakdown of a step on the device's clock."""
-        clock = np.array([0.0, *(moment.clock for moment in self.moments(fixes))])
+        return self._parts_ms(self.moments(fixes))
+
+    def _parts_ms(self, moments: list[Moment]) -> Array:
+        clock = np.array([0.0, *(moment.clock for moment in moments)])
         lap = np.diff(clock[-len(self.graph.actions) - 1 :])
         return np.bincount([action.part for action in self.graph.actions], lap, len(Part)) / self.graph.steps / 1e3
 
@@ -113,9 +122,23 @@ class Replay:
 
     def _run(self, fixes: Fixes, slowdown: float = 1.0) -> float:
         if (fixes, slowdown) not in self._known:
-            outcome = simulate(self.graph, self._host(fixes), fixes.stalls, slowdown=slowdown)
+            outcome = self._simulate(self._host(fixes), fixes.stalls, slowdown)
             self._known[fixes, slowdown] = outcome.lap_us / self.graph.steps / 1e3
         return self._known[fixes, slowdown]
+
+    def _simulate(
+        self, host: list[float], fixed: frozenset[int], slowdown: float = 1.0, *, record: bool = False
+    ) -> Outcome:
+        return simulate(self.graph, host, fixed, slowdown=slowdown * self._kernel_scale, record=record)
+
+    def _measure_kernels(self, measured_ms: Array) -> float:
+        """A GPU's clock may be another in a window. A part in which it never idles shows by how much."""
+        replayed = self.parts_ms(self._calm)
+        queued = self._parts_ms(self._simulate([0.0] * len(self._as_is), self._every_stall, record=True).moments)
+        busy = [part for part in COMPUTE if abs(replayed[part] - queued[part]) < _STEP_SPREAD * queued[part]]
+        if queued[busy].sum() <= _TELLING_SHARE * queued.sum():
+            return 1.0
+        return float(np.clip(measured_ms[busy].sum() / replayed[busy].sum(), *_KERNEL_SCALE_RANGE))
 
     def _calibrate(self, step_ms: float, measured: Fixes) -> None:
         """Moves the profiler's cost as far from what was expected as the measured step gives reason to."""

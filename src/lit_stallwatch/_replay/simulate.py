@@ -37,7 +37,7 @@ def simulate(
     slowdown: float = 1.0,
     record: bool = False,
 ) -> Outcome:
-    """`fixed` stalls wait for nothing, and their copies run at pinned speed. `slowdown` stretches other work."""
+    """`fixed` stalls wait for nothing, and their copies run at pinned speed. `slowdown` stretches kernels."""
     free = [0.0] * graph.streams
     ends = [0.0] * graph.works
     queue: deque[float] = deque(maxlen=QUEUE_DEPTH)
@@ -56,7 +56,7 @@ def simulate(
                 for other in work.after:
                     start = max(start, ends[other])
                 start = max(host + graph.latency_us, start + work.gap_us)
-                end = start + (work.pinned_us if gone else work.us * slowdown)
+                end = start + (work.pinned_us if gone else work.us) * (1 if action.bytes else slowdown)
                 ends[work.index] = free[work.stream] = max(end, free[work.stream])
                 queue.append(end)
             if action.wait and not gone:
