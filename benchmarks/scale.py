@@ -1,6 +1,6 @@
 """How time, memory and disk grow. Needs no GPU.
 
-python benchmarks/scale.py trace [--mb 200]     # a full analysis, against json.load
+python benchmarks/scale.py trace [--mb 200]     # a full analysis, against json.load and ten times the size
 python benchmarks/scale.py steps [--steps 1000000]
 python benchmarks/scale.py ranks [--ranks 1024]
 """
@@ -10,10 +10,12 @@ import gzip
 import json
 import logging
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from collections import defaultdict
 from pathlib import Path
 
 RECORDED = Path(__file__).parent.parent / "tests" / "data" / "runs"
@@ -48,9 +50,15 @@ def timed(code, path):
 
 def trace(arguments, folder):
     write_long_trace(arguments.source, path := folder / "long.json", arguments.mb)
-    for name, code in {"stallwatch": ANALYSE, **({"json.load": LOAD} if arguments.mb <= 500 else {})}.items():
-        seconds, megabytes = min(timed(code, path) for _ in range(3 if arguments.mb <= 500 else 1))
-        print(f"{name}: {seconds:.1f} s and {megabytes:.0f} MB for {path.stat().st_size / 1e6:.0f} MB")
+    write_long_trace(arguments.source, longer := folder / "longer.json", 10 * arguments.mb)
+    # A machine's speed drifts, so the two sizes take turns, and get about the same time in all.
+    turn = [("stallwatch", path)] * 5 + [("json.load", path), ("stallwatch", longer)] + [("stallwatch", path)] * 5
+    found = defaultdict(list)
+    for name, file in turn * 3:
+        found[name, file].append(timed(ANALYSE if name == "stallwatch" else LOAD, file))
+    for (name, file), runs in found.items():
+        seconds, megabytes = map(statistics.mean, zip(*runs, strict=True))
+        print(f"{name}: {seconds:.1f} s and {megabytes:.0f} MB for {file.stat().st_size / 1e6:.0f} MB")
 
 
 def steps(arguments, folder):

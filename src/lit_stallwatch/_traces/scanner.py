@@ -56,8 +56,8 @@ class Scanner(Generic[Event]):
 
     def _batches(self) -> Iterator[list[Event]]:
         buffer = self._open()
-        for chunk in self._chunks:
-            buffer += chunk
+        while more := self._more(len(buffer)):
+            buffer += more
             if not self.complete:
                 events, buffer = self._take(buffer)
                 yield events
@@ -69,8 +69,8 @@ class Scanner(Generic[Event]):
 
     def _open(self) -> bytes:
         buffer = b""
-        for chunk in self._chunks:
-            buffer += chunk
+        while more := self._more(len(buffer)):
+            buffer += more
             if match := _ARRAY.search(buffer):
                 self._head = buffer[: match.end()]
                 return buffer[match.end() :]
@@ -78,6 +78,15 @@ class Scanner(Generic[Event]):
                 break
         problem = "is not a profiler trace: it has no list of events" if buffer.strip() else "is empty"
         raise StallWatchError(f"{self._path} {problem}. Write one with torch.profiler's export_chrome_trace().")
+
+    def _more(self, held: int) -> bytes:
+        """About as much again as is held, so that a long stretch with no event is not read over and over."""
+        chunks, wanted = [], min(held, MAX_EVENT_BYTES - held)
+        for chunk in filter(None, self._chunks):
+            chunks.append(chunk)
+            if (wanted := wanted - len(chunk)) <= 0:
+                break
+        return b"".join(chunks)
 
     def _check(self, buffer: bytes) -> None:
         if len(buffer) > MAX_EVENT_BYTES:

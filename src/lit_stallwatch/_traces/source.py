@@ -8,7 +8,7 @@ from typing import BinaryIO
 
 from lit_stallwatch._errors import StallWatchError
 
-CHUNK_BYTES = 1 << 20
+CHUNK_BYTES = 128 << 10  # so that a chunk's events stay in the processor's cache
 MAX_UNPACKED_BYTES = 64 << 30
 # Real traces pack 10 to 30 times. Small files may pack as well as they like.
 MAX_PACKING = 300
