@@ -13,7 +13,7 @@ from traces import Recorder, synced_step
 
 from lit_stallwatch import analyze
 from lit_stallwatch._cli import main
-from lit_stallwatch._traces import source
+from lit_stallwatch._traces import scanner, source
 
 seeded = settings(max_examples=150, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 
@@ -50,6 +50,18 @@ def test_every_form_gives_the_same_report(text, form, chunk, monkeypatch):
     monkeypatch.setattr(source, "CHUNK_BYTES", chunk)
 
     assert report_of(FORMS[form](text)) == expected
+
+
+@pytest.mark.parametrize(("name_kib", "fits"), [(600, True), (2000, False)])
+def test_an_event_may_span_many_chunks_up_to_a_limit(text, name_kib, fits, monkeypatch):
+    monkeypatch.setattr(scanner, "MAX_EVENT_BYTES", 1 << 20)
+    data = text.replace('"gemm"', f'"{"a" * (name_kib << 10)}"', 1).encode()
+
+    if fits:
+        assert warned(report_of(data)) == ["sync"]
+    else:
+        with pytest.raises(ValueError, match="1 MiB without an event"):
+            report_of(data)
 
 
 def test_rocm_names(text):

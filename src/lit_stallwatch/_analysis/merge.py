@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from lit_stallwatch._model.report import Finding, Loop, RankFigures, RankResults, Results
 from lit_stallwatch._model.steps import PART_KEYS
 from lit_stallwatch._rules.stragglers import find_straggler
-from lit_stallwatch._rules.verdict import judged, priced, ranked
+from lit_stallwatch._rules.verdict import MOST_SAVED, judged, priced, ranked
 from lit_stallwatch._words import listed
 
 _MAX_OWN_FINDINGS = 20
@@ -46,7 +46,7 @@ def merge(ranks: list[RankResults], min_saving: float, *, traced: bool = False) 
         if stragglers:
             # What the ranks have each found includes their waiting, so only what they share is added to it.
             shared = sum(f.saving or 0 for f in mine if f.rank is None and f.basis != "bound" and f.kind != "slowdown")
-            saving = min((stragglers[0].saving or 0) + shared, 0.99)
+            saving = min((stragglers[0].saving or 0) + shared, MOST_SAVED)
             loop, added = replace(loop, fixed_step_ms=(loop.step_ms or 0) * (1 - saving)), max(added, saving)
         loops[name] = judged(loop, mine, on_gpu=first.run.device != "cpu")
         findings += mine

@@ -21,7 +21,7 @@ from lit_stallwatch._rules.counts import Counted, Key, count_syncs, find_untrace
 from lit_stallwatch._rules.data import Fetching, fetching_of, find_data_wait
 from lit_stallwatch._rules.stalls import Lines
 from lit_stallwatch._rules.timings import Timings
-from lit_stallwatch._rules.verdict import judged, priced, ranked
+from lit_stallwatch._rules.verdict import MOST_SAVED, judged, priced, ranked
 from lit_stallwatch._store.folder import RunFolder
 from lit_stallwatch._traces.reader import read_trace
 
@@ -58,7 +58,7 @@ def analyse_record(record: Record, folder: RunFolder, known: list[Window]) -> Ra
         loops[entry.name] = judged(loop, mine, on_gpu=entry.device != "cpu")
         findings += mine
         if saved_ms is not None:
-            all_fixed[entry.stage] = min((all_fixed.get(entry.stage) or 0) + saved_ms * share_per_ms, 0.99)
+            all_fixed[entry.stage] = min((all_fixed.get(entry.stage) or 0) + saved_ms * share_per_ms, MOST_SAVED)
 
     header, main = record.header, record.loops[0] if record.loops else LoopEntry("", "", "", False)
     if not loops:
@@ -193,7 +193,9 @@ def _summarise(record: Record, loop: Timings, found: Studied, saved_ms: float | 
     hidden = np.maximum(loop.host[:, Part.DATA_WAIT] - loop.base[:, Part.DATA_WAIT], 0)
     windows = [_with_warm_up(each, loop) for each in record.windows if each.loop == entry.name]
     fixed_ms = (
-        None if saved_ms is None else loop.step_ms * max(1 - saved_ms * loop.steps / max(loop.wall_ms, 1e-9), 0.01)
+        None
+        if saved_ms is None
+        else loop.step_ms * max(1 - saved_ms * loop.steps / max(loop.wall_ms, 1e-9), 1 - MOST_SAVED)
     )
     return Loop(
         steps=loop.steps,

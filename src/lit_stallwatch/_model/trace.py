@@ -18,6 +18,8 @@ LOOKUP_MARK = OWN_MARK + "lookup"  # time spent finding a line, which the job do
 
 # An upload from pageable memory is staged: one that fits the driver's buffer returns without waiting.
 STAGED_BYTES = 2 << 20
+# A launch that takes this long, while the device is this far behind, was waiting for room in the queue.
+SLOW_CALL_US, BACKLOG_US = 40.0, 200.0
 
 
 class Role(IntEnum):
@@ -62,7 +64,6 @@ class Role(IntEnum):
     # Neither.
     SYNC_RECORD = auto()
     KERNEL_LOADING = auto()
-    PROFILER_OVERHEAD = auto()
 
 
 HOST_ROLES = (Role.STEP, Role.HOST_FREE)

@@ -6,8 +6,11 @@ import numpy as np
 
 from lit_stallwatch._model.steps import Array
 from lit_stallwatch._model.trace import (
+    ALLOCATOR_ROLES,
+    BACKLOG_US,
     CALL_ROLES,
     HOST_ROLES,
+    SLOW_CALL_US,
     STAGED_BYTES,
     SYNC_ROLES,
     Role,
@@ -22,9 +25,7 @@ from lit_stallwatch._replay.order import CLOCK_SLACK_US, Order
 
 _KERNEL_COST_US = 0.5  # what timing a kernel adds to it
 _PYTHON_EVENT = 0.3  # the profiler's cost for a Python call, as a share of its cost for an operation
-_SLOW_CALL_US = 40.0
 _PLAIN_CALL_US = 5.0
-_BACKLOG_US = 200.0
 _STAGING_BYTES_PER_US = 2e3  # at the very least
 _MAX_GAP_US = 10.0
 _MAX_WAKE_US = 25.0
@@ -67,7 +68,7 @@ def _lookups(trace: Trace, rows: Array) -> tuple[Array, Array]:
     ends = np.r_[0.0, np.sort(trace.end[rows])]
     before = ends[np.searchsorted(ends, start, side="right") - 1]
     marked = trace.role[rows[at + 1]] == Role.SITE_MARK
-    return np.maximum(before, start - _BACKLOG_US), np.where(marked, trace.start[rows[at + 1]], end)
+    return np.maximum(before, start - BACKLOG_US), np.where(marked, trace.start[rows[at + 1]], end)
 
 
 class _Builder:
@@ -164,7 +165,7 @@ class _Builder:
             if rows:  # another thread's launch: it takes none of the loop's time
                 self._advance(start).work = self._add_work(rows, end)
             return
-        waits = role in SYNC_ROLES or role == Role.BLOCKING_COPY or role >= Role.MALLOC
+        waits = role in SYNC_ROLES or role == Role.BLOCKING_COPY or role in ALLOCATOR_ROLES
         if role == Role.DEVICE_SYNC and self._is_profilers(row):
             self.skipped_us += end - start
         elif rows and trace.role[rows[0]] in _COPIES:
@@ -175,7 +176,7 @@ class _Builder:
             if rows:
                 self.backlog_us = trace.start[rows[0]] - end
             # Behind a backlog, a slow call was waiting for room in the queue. The replay has its own queue.
-            if end - start > _SLOW_CALL_US and self.backlog_us > _BACKLOG_US and role != Role.GRAPH_LAUNCH:
+            if end - start > SLOW_CALL_US and self.backlog_us > BACKLOG_US and role != Role.GRAPH_LAUNCH:
                 self.skipped_us += end - start - _PLAIN_CALL_US
             if rows:
                 action = self._call_action(row, end)
@@ -226,13 +227,13 @@ class _Builder:
     def _add_copy(self, row: int, rows: list[int], start: float, end: float, waits: bool) -> None:
         trace, copy = self.trace, rows[0]
         role, size = trace.role[copy], max(int(trace.detail[copy]), 0)
-        staged = role == Role.PAGEABLE_UPLOAD and end - start > _SLOW_CALL_US
+        staged = role == Role.PAGEABLE_UPLOAD and end - start > SLOW_CALL_US
         # Once the driver's buffer is full, the call lasts until the stream has caught up.
-        full = staged and end - start > _BACKLOG_US and abs(trace.start[copy] - end) < _BACKLOG_US
+        full = staged and end - start > BACKLOG_US and abs(trace.start[copy] - end) < BACKLOG_US
         self.staged += size if role == Role.PAGEABLE_UPLOAD else 0
         waits = waits or full or role == Role.PAGEABLE_DOWNLOAD or self.staged > STAGED_BYTES
         self.staged *= not waits
-        action = self._call_action(row, min(end, start + (_PLAIN_CALL_US if waits else _SLOW_CALL_US)))
+        action = self._call_action(row, min(end, start + (_PLAIN_CALL_US if waits else SLOW_CALL_US)))
         work = action.work = self._add_work(rows, end)
         action.bytes, action.pageable = size, role in _PAGEABLE
         if action.pageable:
@@ -241,7 +242,7 @@ class _Builder:
         if waits:
             action.wait, action.streams = self.copy_wait, (work.stream,)
             action.tail_us = max(end - max(self.order.ends[-1], self.now), 0)
-        elif staged and end - start < _BACKLOG_US + size / _STAGING_BYTES_PER_US:
+        elif staged and end - start < BACKLOG_US + size / _STAGING_BYTES_PER_US:
             action.wait, action.tail_us = Wait.UPLOAD, end - self.now  # it waits for no stream, but takes time
         self.now = max(self.now, end)
 
@@ -268,7 +269,7 @@ class _Builder:
                 action.call = None
         waited = [*action.awaited, *(done[stream] for stream in action.streams if stream in done)]
         action.tail_us = max(end - max([start, *(self.order.ends[work] for work in waited)]), 0)
-        if role >= Role.MALLOC:
+        if role in ALLOCATOR_ROLES:
             action.wait = Wait.DEVICE_MEMORY if role in (Role.MALLOC, Role.FREE) else Wait.PINNED_MEMORY
         else:  # any more was spent on work from before the trace
             action.tail_us = min(action.tail_us, _MAX_WAKE_US)
@@ -276,17 +277,17 @@ class _Builder:
         if previous and action.wait == Wait.READ and (context := self.context[row]).op in _PURE_READS:
             # Such an operation does nothing but read, so all its time goes with it.
             before = min(max(start - float(self.trace.start[context.op_row]) - previous.tail_us, 0), previous.host_us)
-            after = min(max(float(self.trace.end[context.op_row]) - end, 0), _SLOW_CALL_US)
+            after = min(max(float(self.trace.end[context.op_row]) - end, 0), SLOW_CALL_US)
             previous.host_us, self.skipped_us = previous.host_us - before, self.skipped_us + after
-            action.tail_us += min(before, _SLOW_CALL_US) + after
-            previous.host_us += max(before - _SLOW_CALL_US, 0)
+            action.tail_us += min(before, SLOW_CALL_US) + after
+            previous.host_us += max(before - SLOW_CALL_US, 0)
 
     def _finishes_copy(self, sync: Action, previous: Action) -> bool:
         if previous is not self.copy or not (sync.context and previous.context):
             return False
         if sync.context.op_row >= 0 or previous.context.op_row >= 0:
             return sync.context.op_row == previous.context.op_row
-        return sync.host_us < _SLOW_CALL_US
+        return sync.host_us < SLOW_CALL_US
 
     def _synced_streams(self, row: int, done: dict[int, int]) -> tuple[int, ...]:
         record = self.records.get(int(self.trace.link[row]))

@@ -6,13 +6,22 @@ import numpy as np
 
 from lit_stallwatch._model.report import Call, Finding
 from lit_stallwatch._model.steps import Array
-from lit_stallwatch._model.trace import CALL_ROLES, SYNC_ROLES, Role, Trace, merge_spans
+from lit_stallwatch._model.trace import (
+    ALLOCATOR_ROLES,
+    BACKLOG_US,
+    CALL_ROLES,
+    SLOW_CALL_US,
+    SYNC_ROLES,
+    Role,
+    Trace,
+    merge_spans,
+)
 from lit_stallwatch._replay.graph import Graph
 from lit_stallwatch._replay.layout import Layout
 from lit_stallwatch._words import duration, listed, percent
 
 _LISTED_SHARE, _MOST_CALLS = 0.01, 6
-_QUEUE_FULL_US, _BACKLOG_US, _FIRST_USE_US = 40.0, 200.0, 5000.0
+_FIRST_USE_US = 5000.0
 _INFLATION = 0.05
 _FIRST_USE = {
     "loading kernels at their first launch": (Role.LAUNCH, Role.CALL, Role.KERNEL_LOADING),
@@ -61,7 +70,7 @@ def _meaning(trace: Trace, layout: Layout, rows: Array, step: Array, start_up: i
             f"{what}. The time belongs to the work queued before it: the GPU is {percent(busy)} busy, which leaves at "
             f"most {percent(1 - busy)} to gain by waiting less."
         )
-    if role >= Role.MALLOC:
+    if role in ALLOCATOR_ROLES:
         what = {
             Role.MALLOC: "Gets GPU memory from the driver, when PyTorch's cache has no block that fits",
             Role.FREE: "Hands GPU memory back and waits for the GPU, after empty_cache() or when memory runs short",
@@ -71,7 +80,7 @@ def _meaning(trace: Trace, layout: Layout, rows: Array, step: Array, start_up: i
         if recurring:
             return f"{what}. It goes on in steady state, so it is a real cost."
         return f"{what}. It doesn't recur from step to step here: it is a cost of start-up, and needs no fix."
-    if took.mean() < _QUEUE_FULL_US / 8:
+    if took.mean() < SLOW_CALL_US / 8:
         return _BOOKKEEPING
     if early:
         return "Loads kernels or sets the driver up on first use: a cost of start-up."
@@ -81,8 +90,8 @@ def _meaning(trace: Trace, layout: Layout, rows: Array, step: Array, start_up: i
 def _launch_meaning(trace: Trace, layout: Layout, rows: Array, took: Array, early: bool) -> str:
     started = np.full(len(trace.start), np.nan)
     started[layout.launch[layout.launch >= 0]] = trace.start[layout.work[layout.launch >= 0]]
-    behind = started[rows] - trace.end[rows] > _BACKLOG_US
-    if took[behind & (took > _QUEUE_FULL_US)].sum() > took.sum() / 2 and not early:
+    behind = started[rows] - trace.end[rows] > BACKLOG_US
+    if took[behind & (took > SLOW_CALL_US)].sum() > took.sum() / 2 and not early:
         return (
             "Queues work for the GPU. It is slow here because the queue is full: the host is far "
             "ahead of the GPU, which is healthy."
@@ -103,7 +112,7 @@ def _launch_meaning(trace: Trace, layout: Layout, rows: Array, took: Array, earl
 def first_use_costs(trace: Trace, until: float) -> dict[str, float]:
     """Milliseconds in slow runtime calls before that time, by what they were for."""
     took = trace.end - trace.start
-    slow = (trace.start < until) & (took > _BACKLOG_US)
+    slow = (trace.start < until) & (took > BACKLOG_US)
     costs = {}
     for what, roles in _FIRST_USE.items():
         rows = slow & np.isin(trace.role, roles)

@@ -24,12 +24,12 @@ _SENTENCES: dict[Verdict, str] = {
 }
 _BUSY, _COMMUNICATION = 0.7, 0.2
 _OTHER_SHARE = 0.25
-_MOST_SAVED = 0.99
+MOST_SAVED = 0.99
 
 
 def priced(finding: Finding, loop: str, share_per_ms: float, min_saving: float) -> Finding:
     """`share_per_ms` is the share of the run that a millisecond in each of the loop's steps comes to."""
-    saving = None if finding.saved_ms is None else min(max(finding.saved_ms * share_per_ms, 0.0), _MOST_SAVED)
+    saving = None if finding.saved_ms is None else min(max(finding.saved_ms * share_per_ms, 0.0), MOST_SAVED)
     warns = bool(saving) and saving is not None and saving >= min_saving
     title = finding.title
     if not warns:

@@ -86,6 +86,4 @@ def _other_role(category: str, name: str) -> Role:
         return Role.SYNC_RECORD
     if category == "overhead" and "Loading" in name:
         return Role.KERNEL_LOADING
-    if category == "overhead" and "Buffer Full" not in name:
-        return Role.PROFILER_OVERHEAD
     return Role.IGNORED
