@@ -12,10 +12,11 @@ import torch
 from jobs import Net, fit, global_state, loader, script, trainer
 from torch.profiler import profile, schedule
 
-from lit_stallwatch import StallWatch, analyze
+from lit_stallwatch import StallWatch, Watcher, analyze
 from lit_stallwatch._capture.timer import Timer
 from lit_stallwatch._capture.window import Window
 from lit_stallwatch._live.board import Board
+from lit_stallwatch._live.stage import Stage
 from lit_stallwatch._store.journal import Journal
 
 
@@ -72,6 +73,25 @@ for step in range(45):
     report = analyze("stallwatch").to_dict()
     assert report["loops"]["train"]["steps"] >= 40
     assert report["findings"][0]["kind"] == "data_wait"
+
+
+def test_a_job_with_no_file_descriptor_to_spare_as_a_window_ends():
+    done = script("""
+import contextlib, os, resource, torch
+from lit_stallwatch import Watcher
+resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
+held = []
+with Watcher() as watch:
+    for step in watch.steps(range(40)):
+        with contextlib.suppress(OSError):
+            while step == 21:
+                held.append(os.open(os.devnull, os.O_RDONLY))
+        while step == 22 and held:
+            os.close(held.pop())
+print(step, torch.autograd._profiler_enabled())
+""")
+
+    assert (done.returncode, done.stdout) == (0, "39 False\n")
 
 
 def names(profiler):
@@ -140,6 +160,18 @@ def test_a_bug_of_ours_or_a_full_disk_is_reported_once_and_training_goes_on(owne
     assert caplog.text.count("Training goes on") == 1
     assert report["loops"]["train"]["steps"] >= 7
     assert any("No space left" in caveat for caveat in report["caveats"])
+
+
+@pytest.mark.fails_inside
+def test_nothing_more_is_recorded_after_a_failure_before_the_first_step(monkeypatch):
+    monkeypatch.setattr(Stage, "begin_step", raising(OSError()))
+    marks, switch = [], Timer.switch
+    monkeypatch.setattr(Timer, "switch", lambda *args: (marks.append(1), switch(*args)))
+
+    with Watcher() as watch:
+        counts = [len(marks) for _ in watch.steps(loader(20, num_workers=1))]
+
+    assert counts == [counts[0]] * 20
 
 
 def test_nothing_is_lost_when_the_analysis_process_dies(monkeypatch):

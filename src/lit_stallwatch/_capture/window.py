@@ -116,7 +116,10 @@ class Window:
 
 
 def _threads() -> set[Path]:
-    return set(Path("/proc/self/task").glob("*"))
+    try:
+        return set(Path("/proc/self/task").iterdir())
+    except OSError:  # not Linux, or no file descriptor to spare. The profiler must be stopped all the same
+        return set()
 
 
 def _after(first: Callable[[], None], then: Callable[..., Any]) -> Callable[..., Any]:

@@ -115,7 +115,8 @@ class Watcher:
             with starting:
                 batches = iter(loader)
             for index in count():
-                between = loop.starts_workers or index == length  # stopping workers is no part of a step either
+                # Neither starting workers nor stopping them is part of a step.
+                between = (index == 0 and loop.starts_workers) or index == length
                 if between:
                     session.gap(keep_window=index == 0)
                     starting.__enter__()
