@@ -71,7 +71,7 @@ def test_events_are_used_again():
     assert (len(rows) > 1990, machine.made < 20) == (True, True)
 
 
-def run_tiny_steps(steps, forward_ms, last=Part.OTHER):
+def run_tiny_steps(steps, forward_ms, last=Part.OTHER, first=Part.FORWARD):
     """Steps of 1 ms on the host, the last of it a sync. Gives the rows, and how many events each step recorded."""
     machine, rows, events = Machine(), [], np.zeros(steps)
     timer = Timer(machine, lambda: machine.now / 1e3)
@@ -79,7 +79,7 @@ def run_tiny_steps(steps, forward_ms, last=Part.OTHER):
         before = machine.recorded
         timer.begin(0, 0, slot=Part.DATA_WAIT)
         machine.run(0.2)
-        timer.switch(Part.FORWARD)
+        timer.switch(first)
         machine.run(0.6, device_ms=forward_ms(step))
         timer.switch(last)
         machine.run(0.2)
@@ -109,6 +109,13 @@ def test_rare_work_on_the_device_is_never_charged_to_the_callback_that_waits_for
 
     assert rows[250::300, DEVICE + Part.FORWARD] == pytest.approx(50)
     assert rows[:, DEVICE + Part.CALLBACKS].max() == pytest.approx(0.2)
+
+
+@pytest.mark.parametrize("part", [Part.CALLBACKS, Part.LOGGING, Part.CHECKPOINT])
+def test_rare_work_that_a_callback_queues_is_its_own_and_not_the_next_syncs(part):
+    rows, _ = run_tiny_steps(3000, lambda step: 50 if step % 300 == 250 else 0.1, first=part)
+
+    assert rows[250::300, DEVICE + part] == pytest.approx(50)
 
 
 def test_nested_regions_count_their_own_time_only():

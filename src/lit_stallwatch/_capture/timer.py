@@ -26,9 +26,10 @@ from lit_stallwatch._model.trace import AMENDS
 # A part shorter than this gets no event of its own, unless it launches the step's work or borders the fetch.
 _EVENT_AFTER_S = 50e-6
 _ALWAYS_ENDED = (Part.DATA_WAIT, Part.FORWARD, Part.BACKWARD)
-# While the device keeps up. These parts could otherwise be blamed for rare work that they only wait for.
+# While the device keeps up. These parts could otherwise be blamed for rare work that they only wait for, or get
+# away with rare work that they queue.
 _SPARE_EVENT_AFTER_S = 0.005
-_ALWAYS_BEGUN = (Part.CALLBACKS, Part.LOGGING, Part.CHECKPOINT)
+_FENCED = (Part.CALLBACKS, Part.LOGGING, Part.CHECKPOINT)
 _CHECK_ROWS = 6
 _KEPT_UP_ROWS = 50
 _CLOCK_NOISE_MS, _CLOCKS_AGREE = 0.05, 0.02
@@ -58,7 +59,7 @@ class Timer:
         self._events, self._clock = events, clock
         self._keys: list[tuple[Part, str | None]] = [(part, None) for part in Part]
         self._always_ended = [part in _ALWAYS_ENDED for part in Part]
-        self._always_begun = [part in _ALWAYS_BEGUN for part in Part]
+        self._fenced = [part in _FENCED for part in Part]
         self._slot = _OTHER
         self._stack: list[int] = []
         self._times: list[float] = []
@@ -74,7 +75,7 @@ class Timer:
         if (part, name) not in self._keys:
             self._keys.append((part, name))
             self._always_ended.append(part in _ALWAYS_ENDED)
-            self._always_begun.append(part in _ALWAYS_BEGUN)
+            self._fenced.append(part in _FENCED)
         return self._keys.index((part, name))
 
     @property
@@ -97,7 +98,10 @@ class Timer:
         if slot is None:
             slot = self._stack.pop() if self._stack else _OTHER
         now = self._clock()
-        needed = (self._always_ended[self._slot] or not slot) if self._thorough else self._always_begun[slot]
+        if self._thorough:
+            needed = self._always_ended[self._slot] or not slot
+        else:
+            needed = self._fenced[slot] or self._fenced[self._slot]
         if needed or now > self._stamp_from:
             self._stamp(now)
         self._times.append(now)
