@@ -3,7 +3,9 @@
 import codecs
 import gzip
 import json
+from itertools import count
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import HealthCheck, given, settings
@@ -11,7 +13,7 @@ from hypothesis import strategies as st
 from jobs import finding, python, warned
 from traces import Recorder, synced_step
 
-from lit_stallwatch import analyze
+from lit_stallwatch import _cli, analyze
 from lit_stallwatch._cli import main
 from lit_stallwatch._traces import scanner, source
 
@@ -88,6 +90,18 @@ def test_a_file_cut_short_is_read_as_far_as_it_goes(text, pack, capsys):
     assert "cut short" in capsys.readouterr().err
 
 
+@pytest.fixture
+def slow_machine(monkeypatch):
+    monkeypatch.setattr(_cli, "time", SimpleNamespace(monotonic=count(step=10).__next__))
+
+
+def test_a_long_read_shows_its_progress(text, capsys, slow_machine):
+    Path("trace.json").write_text(text + " " * (1 << 20))
+
+    assert main(["analyze", "trace.json"]) == 0
+    assert capsys.readouterr().err.endswith("stallwatch: reading trace.json: 100%\n")
+
+
 NO_TRACES = {
     "empty": b"",
     "text": b"hello",
@@ -103,7 +117,7 @@ NO_TRACES = {
 
 
 @pytest.mark.parametrize("content", [*NO_TRACES, "missing", "folder"])
-def test_what_is_no_trace_gets_one_line_and_status_2(content, capsys):
+def test_what_is_no_trace_gets_one_line_and_status_2(content, capsys, slow_machine):
     if content in NO_TRACES:
         Path("input").write_bytes(NO_TRACES[content])
     elif content == "folder":

@@ -29,14 +29,17 @@ class Scanner(Generic[Event]):
         self.skipped = 0
         self.complete = False
         self._path, self._type = path, event_type
-        self._chunks = read_chunks(path, progress)
+        self._progress, self._found = progress, False
+        self._chunks = read_chunks(path, self._tell)
         self._fast = msgspec.json.Decoder(list[event_type], strict=False)  # type: ignore[valid-type]
         self._lenient = json.JSONDecoder(strict=False)
         self._head = self._tail = b""
 
     def __iter__(self) -> Iterator[list[Event]]:
         try:
-            yield from self._batches()
+            for events in self._batches():
+                self._found |= bool(events)
+                yield events
         except RecursionError:
             raise StallWatchError(f"{self._path} nests JSON a thousand levels deep, which no trace does.") from None
 
@@ -53,6 +56,10 @@ class Scanner(Generic[Event]):
                 found.pop("traceEvents", None)
                 return found
         return {}
+
+    def _tell(self, path: Path, done: float) -> None:
+        if self._progress and self._found:  # what is no trace gets only its error
+            self._progress(path, done)
 
     def _batches(self) -> Iterator[list[Event]]:
         buffer = self._open()
