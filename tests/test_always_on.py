@@ -139,14 +139,19 @@ def test_a_tiny_job_with_lightnings_defaults_raises_no_warning():
     assert set(warned(fit(data=loader(100), validation=loader(10), watch=StallWatch(), **options))) <= {"callback"}
 
 
-def report_of_waits(wait_ms):
+def write_journal(extra_ms, part=Part.DATA_WAIT, rank=0, ranks=1):
     """Of 50 steps that compute for 15 ms, with a loader that has workers."""
-    journal = Journal(Path("run/records/rank0.journal"), Header(0, 1, "2", 0.05, 8))
+    journal = Journal(Path(f"run/records/rank{rank}.journal"), Header(rank, ranks, "2", 0.05, 8))
     journal.add(LoopEntry("train", "0", "cpu", False, loader=Loader(2, False, True, 4), batch_tensors=2))
     values = np.zeros((50, WIDTH), np.float32)
-    values[:, DEVICE] = values[:, HOST] = wait_ms
-    values[:, [DEVICE + Part.FORWARD, HOST + Part.FORWARD]] = 15
+    for clock in (DEVICE, HOST):
+        values[:, clock + Part.FORWARD] = 15
+        values[:, clock + part] += extra_ms
     journal.add_rows(values, [])
+
+
+def report_of_waits(wait_ms):
+    write_journal(wait_ms)
     return analyze("run").to_dict()
 
 
@@ -162,9 +167,35 @@ def test_early_slow_fetches_are_start_up_unless_they_come_again(slow_steps, step
     assert report["loops"]["train"]["step_ms"] == pytest.approx(step_ms)
 
 
+def test_an_early_burst_is_not_start_up_if_a_smaller_one_follows():
+    steps = np.arange(50)
+
+    assert warned(report_of_waits(600 * (steps == 3) + 400 * (steps == 43))) == ["data_wait"]
+
+
+def test_a_start_up_that_went_on_fetches_says_so():
+    message = finding(report_of_waits(900 * (np.arange(50) == 3)), "warm_up")["message"]
+
+    assert "900 ms waiting for data" in message
+    assert "kernels" not in message
+
+
 def test_one_hiccup_in_a_callback_or_a_loader_is_no_warning():
     class Once(Callback):
         def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
             sleep(300 if batch_idx == 20 else 0.3)
 
     assert warned(fit(Net(50), loader(40, fetch_ms=lambda index: 300 * (index == 30)), callbacks=[Once()])) == []
+
+
+@pytest.mark.parametrize("part", [Part.TRANSFER, Part.FORWARD, Part.OPTIMIZER, Part.OTHER], ids=lambda part: part.key)
+@pytest.mark.parametrize(("slow_steps", "kinds"), [([20], []), ([20, 30, 40], ["straggler"])], ids=["once", "again"])
+def test_one_hiccup_on_a_rank_makes_no_straggler(part, slow_steps, kinds):
+    extra_ms = 500 * np.isin(np.arange(50), slow_steps)
+    write_journal(extra_ms, Part.BACKWARD, rank=0, ranks=2)
+    write_journal(extra_ms, part, rank=1, ranks=2)
+
+    report = analyze("run").to_dict()
+
+    assert warned(report) == kinds
+    assert not kinds or finding(report, "straggler")["saved_ms"] == pytest.approx(1500 / 49)

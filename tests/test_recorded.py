@@ -40,6 +40,13 @@ def test_a_saving_allows_for_the_power_limit(name, slow_ms, fixed_ms):
     assert "power limit" in found["message"]
 
 
+@pytest.mark.parametrize(
+    ("name", "said"), [("masked_loss", False), ("tensor_in_forward", False), ("pageable_batch", True)]
+)
+def test_a_large_saving_with_no_power_reading_says_so(name, said):
+    assert any("power" in caveat for caveat in recorded(name)["caveats"]) == said
+
+
 def test_a_sync_in_both_forward_and_backward_of_a_host_bound_job():
     assert finding(recorded("masked_loss"), "sync")["saving"] == pytest.approx(1 - 35.3 / 36.9, abs=0.02)
 

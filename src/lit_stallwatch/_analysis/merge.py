@@ -36,9 +36,9 @@ def merge(ranks: list[RankResults], min_saving: float, *, traced: bool = False) 
         having = [each for each in ranks if name in each.results.loops]
         loop = _merge_loop(name, having)
         share_per_ms = (loop.run_share or 1) / (loop.step_ms or 1)
-        stragglers = (
-            find_straggler(loop.ranks or [], ranks[0].framework, traced=traced) if name in ("train", "trace") else []
-        )
+        hiccups = {each.rank: each.hiccup_ms.get(name, {}) for each in having}
+        compared = (loop.ranks or []) if name in ("train", "trace") else []
+        stragglers = find_straggler(compared, hiccups, ranks[0].framework, traced=traced)
         stragglers = [priced(finding, name, share_per_ms, min_saving) for finding in stragglers]
         mine = _merge_findings(name, having, stragglers[0] if stragglers else None)
         if stragglers and not traced and not _recurs(stragglers[0], having):

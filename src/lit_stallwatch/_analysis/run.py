@@ -27,6 +27,7 @@ from lit_stallwatch._traces.reader import read_trace
 
 _NEARBY_STEPS = 200
 _METERED_MS = 200.0
+_MUCH_BUSIER = 0.1  # a saving, as a share of the step
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,7 +72,8 @@ def analyse_record(record: Record, folder: RunFolder, known: list[Window]) -> Ra
         saving_if_all_fixed=all_fixed.get(timings[0].entry.stage) if timings else None,
         caveats=list(dict.fromkeys(caveats)),
     )
-    return RankResults(header.rank, results, record.size, main.framework)
+    hiccups = {each.entry.name: dict(zip(PART_KEYS, each.hiccup_ms.tolist(), strict=True)) for each in timings}
+    return RankResults(header.rank, results, record.size, main.framework, hiccups)
 
 
 def _read_windows(
@@ -143,11 +145,8 @@ def _find_all(
     if not loop.trusted:
         measured = [finding for finding in measured if finding.sites]
     saved_ms = found.saved_ms + sum(finding.saved_ms or 0 for finding in measured)
-    step_ms = loop.measured.sum(axis=1)
     found.findings += measured + drift.find_slowdown(loop, shift)
-    found.findings += (
-        drift.find_warm_up(step_ms, loop.start_up, step_ms[loop.steady]) if entry.name != "validate" else []
-    )
+    found.findings += drift.find_live_warm_up(loop) if entry.name != "validate" else []
     unpriced = entry.device_clock and not found.replay and any(not each.rare for each in counts.values())
     return found, None if (unpriced or not loop.trusted) and not saved_ms else saved_ms
 
@@ -177,7 +176,12 @@ def _study(
     timed = _timed(loop, near) if loop.trusted and len(near) >= 2 else None
     step_ms = float(loop.base[near].sum(axis=1).mean()) if timed else None
     lines = Lines(record.locations, entry, counts, steps)
-    return study(trace, layout, observed, steps, fetching, step_ms=step_ms, timed=timed, lines=lines)
+    found = study(trace, layout, observed, steps, fetching, step_ms=step_ms, timed=timed, lines=lines)
+    if timed and timed.power is None and found.saved_ms > _MUCH_BUSIER * loop.step_ms:
+        found.caveats.append(
+            "The GPU's power draw is not known. If a fix takes it to its power limit, the saving will be smaller."
+        )
+    return found
 
 
 def _timed(loop: Timings, steps: Array) -> Timed:

@@ -161,3 +161,4 @@ class RankResults(Struct, frozen=True):
     results: Results
     journal_size: int = 0  # how much of its journal that covers
     framework: str | None = None
+    hiccup_ms: dict[str, dict[str, float]] = {}  # by loop and part: what one slow step adds to the breakdown

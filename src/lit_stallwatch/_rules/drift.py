@@ -59,6 +59,14 @@ def find_warm_up(step_ms: Array, start_up: int, steady: Array, causes: str = "")
     ]
 
 
+def find_live_warm_up(loop: Timings) -> list[Finding]:
+    excess = loop.measured[: loop.start_up].sum(axis=0) - loop.start_up * loop.mean(loop.measured)
+    fetching = float(excess[Part.DATA_WAIT])
+    causes = f", which includes {duration(fetching)} waiting for data" if fetching > excess.sum() / 2 > 0 else ""
+    step_ms = loop.measured.sum(axis=1)
+    return find_warm_up(step_ms, loop.start_up, step_ms[loop.steady], causes)
+
+
 def slowest_steps(loop: Timings) -> list[SlowStep]:
     step_ms = np.where(loop.steady, loop.measured.sum(axis=1), 0)
     usual = np.median(loop.base[loop.steady], axis=0)

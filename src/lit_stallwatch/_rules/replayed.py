@@ -117,7 +117,7 @@ def _describe_group(
         notes.append(f"Nothing is queued when it returns, so the GPU loses {duration(gain)} a step{during}.")
     if (throttled := replay.throttled_ms(fixes) - replay.throttled_ms(now)) > 2 * _NEGLIGIBLE * step_ms:
         notes.append(
-            f"The saving is {duration(throttled)} less than it might be, as the GPU will reach its power limit."
+            f"The saving is {duration(throttled)} less than it might be, as the GPU is likely to reach its power limit."
         )
     if len(group) > 1:
         best = max(group[:_MAX_SEPARATE], key=lambda stall: replay.gain_ms(now.plus({stall.number}), now))

@@ -18,7 +18,10 @@ _FIXES = {
 _OTHER_FIX = "Look for work that only that rank does, and make it cheaper or rarer."
 
 
-def find_straggler(ranks: list[RankFigures], framework: str | None, *, traced: bool) -> list[Finding]:
+def find_straggler(
+    ranks: list[RankFigures], hiccup_ms: dict[int, dict[str, float]], framework: str | None, *, traced: bool
+) -> list[Finding]:
+    """`hiccup_ms` is by rank and part. Any machine hiccups once, so that much is left out."""
     timed = [rank for rank in ranks if rank.step_ms and (traced or rank.steps >= _LEAST_STEPS)]
     if len(timed) < 2:
         return []
@@ -27,7 +30,7 @@ def find_straggler(ranks: list[RankFigures], framework: str | None, *, traced: b
         return _by_communication(timed, least)
     own = _ORDER.get(framework, _ORDER[None])
     for part in own:
-        values = {rank.rank: rank.breakdown_ms.get(part) or 0.0 for rank in timed}
+        values = {rank.rank: (rank.breakdown_ms.get(part) or 0) - hiccup_ms[rank.rank].get(part, 0) for rank in timed}
         slowest = max(values, key=lambda rank: values[rank])
         usual = median(ms for rank, ms in values.items() if rank != slowest)
         if (excess := values[slowest] - usual) > least and values[slowest] > 1.15 * usual:

@@ -87,6 +87,12 @@ class Timings:
         usual = self.mean(self.base)
         return float((usual.sum() - usual[Part.CHECKPOINT]) * self.steps + rare + self.gaps.sum())
 
+    @property
+    def hiccup_ms(self) -> Array:
+        """What each part's slowest step adds to its mean, beyond what the next slowest would."""
+        steady = self.measured[self.steady]
+        return np.asarray(np.ptp(np.sort(steady, axis=0)[-2:], axis=0) / len(steady))
+
     def calm(self, leave_out: Array | None = None) -> Array:
         """The steady steps in which nothing out of the ordinary happened."""
         eventful = self.bursts | (self.retries > 0) | (self.base[:, Part.CHECKPOINT] > _BURST_MS)
@@ -135,10 +141,11 @@ class Timings:
         limit = _START_UP_RATIO * np.quantile(work[timed][: 10 * _MAX_START_UP_STEPS], 0.75)
         slow = ((work > limit) & (self.pauses[COMPILE].ms[1:] == 0))[: min(_MAX_START_UP_STEPS, self.steps // 4)]
         count = 1 + int(np.argmin(np.r_[slow, False]))
-        # Workers may still be starting, with a quick step in between. No later step is then as slow.
+        # Workers may still be starting, with a quick step in between. No later step is then nearly as slow.
         early, whole = min(len(slow), _MAX_START_UP_STEPS // 2), work + self.base[1:, Part.DATA_WAIT]
         if len(later := whole[early:][timed[early:]][: 10 * _MAX_START_UP_STEPS]) >= 2 * _MAX_START_UP_STEPS:
-            unmatched = (whole > _UNMATCHED_RATIO * later.max()) & timed & (self.pauses[COMPILE].ms[1:] == 0)
+            beyond = max(_UNMATCHED_RATIO * later.max(), 2 * later.max() - np.median(later))
+            unmatched = (whole > beyond) & timed & (self.pauses[COMPILE].ms[1:] == 0)
             count = max([count, *(np.flatnonzero(unmatched[:early]) + 2).tolist()])
         # The compiler's second look at a model, once it has seen a second size, is start-up too.
         recompiles = np.flatnonzero(self.pauses[COMPILE].ms[1:] > 0) + 1
