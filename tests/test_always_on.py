@@ -139,11 +139,11 @@ def test_a_tiny_job_with_lightnings_defaults_raises_no_warning():
     assert set(warned(fit(data=loader(100), validation=loader(10), watch=StallWatch(), **options))) <= {"callback"}
 
 
-def write_journal(extra_ms, part=Part.DATA_WAIT, rank=0, ranks=1):
-    """Of 50 steps that compute for 15 ms, with a loader that has workers."""
+def write_journal(extra_ms, part=Part.DATA_WAIT, rank=0, ranks=1, steps=50):
+    """Of steps that compute for 15 ms, with a loader that has workers."""
     journal = Journal(Path(f"run/records/rank{rank}.journal"), Header(rank, ranks, "2", 0.05, 8))
     journal.add(LoopEntry("train", "0", "cpu", False, loader=Loader(2, False, True, 4), batch_tensors=2))
-    values = np.zeros((50, WIDTH), np.float32)
+    values = np.zeros((steps, WIDTH), np.float32)
     for clock in (DEVICE, HOST):
         values[:, clock + Part.FORWARD] = 15
         values[:, clock + part] += extra_ms
@@ -199,3 +199,13 @@ def test_one_hiccup_on_a_rank_makes_no_straggler(part, slow_steps, kinds):
 
     assert warned(report) == kinds
     assert not kinds or finding(report, "straggler")["saved_ms"] == pytest.approx(1500 / 49)
+
+
+@pytest.mark.parametrize(
+    ("steps", "slower_share", "kinds"), [(200, 0.8, []), (200, 1, ["slowdown"]), (700, 0.8, ["slowdown"])]
+)
+def test_a_slowdown_that_spares_some_steps_counts_only_once_it_has_lasted(steps, slower_share, kinds):
+    step = np.arange(steps)
+    write_journal(12 * ((step >= 100) & (step % 5 < 5 * slower_share)), Part.FORWARD, steps=steps)
+
+    assert warned(analyze("run").to_dict()) == kinds

@@ -11,6 +11,7 @@ _SLOW_RATIO, _SLOWEST = 1.5, 5
 _WARM_UP_FLOOR_MS = 50.0
 _BLOCK, _MIN_BLOCKS = 10, 3
 _SHIFT_RATIO, _SHIFT_MS, _SHIFT_TOTAL_MS = 1.2, 2.0, 400.0
+_PATCHY_SHIFT_MS = 10_000.0
 _FIXES = {
     Part.DATA_WAIT: "Look at the storage and at other users of the machine's cores, and at what the dataset "
     "reaches then.",
@@ -111,6 +112,10 @@ def find_shift(loop: Timings) -> int | None:
         or rise < max(_SHIFT_MS, (_SHIFT_RATIO - 1) * np.median(before))
         or rise * len(after) * size < _SHIFT_TOTAL_MS
     ):
+        return None
+    # A busy neighbour lets some steps through at full speed. Such a change must last longer to count.
+    since = step_ms[at * size :]
+    if since.sum() < _PATCHY_SHIFT_MS and np.quantile(since[size:], 0.1) < np.median(before) + rise / 4:
         return None
     near = slice((at - 1) * size, (at + 1) * size)
     slower = step_ms[near] > np.median(before) + rise / 2
