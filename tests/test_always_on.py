@@ -174,6 +174,13 @@ def test_an_early_burst_is_not_start_up_if_a_smaller_one_follows():
     assert warned(report_of_waits(600 * (steps == 3) + 400 * (steps == 43))) == ["data_wait"]
 
 
+@pytest.mark.parametrize(("other_ms", "kinds"), [(4, []), (200, ["data_wait"])])
+def test_one_long_fetch_counts_only_beside_another_of_its_size(other_ms, kinds):
+    steps = np.arange(50)
+
+    assert warned(report_of_waits(300 * (steps == 30) + other_ms * (steps == 19))) == kinds
+
+
 def test_a_start_up_that_went_on_fetches_says_so():
     message = finding(report_of_waits(900 * (np.arange(50) == 3)), "warm_up")["message"]
 

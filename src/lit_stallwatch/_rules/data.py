@@ -9,7 +9,7 @@ import numpy as np
 from lit_stallwatch._model.report import Basis, Finding, Timeline
 from lit_stallwatch._model.run import Loader
 from lit_stallwatch._model.steps import Array, Part
-from lit_stallwatch._rules.recurring import first_fetch_excess, large_enough
+from lit_stallwatch._rules.recurring import first_fetch_excess, large_enough, without_hiccup
 from lit_stallwatch._rules.timings import Timings
 from lit_stallwatch._words import counted, duration
 
@@ -45,6 +45,8 @@ class Fetching:
 
 def measure_fetching(step_ms: float, wait_ms: Array, host_ms: Array, bursts: Array, **facts: Any) -> Fetching:
     """From each steady step's exposed wait, its fetch on the host, and whether that was a burst."""
+    if bursts.sum() > 1 and len(bursts) >= _STEPS_TO_TELL:
+        wait_ms, host_ms = without_hiccup(wait_ms), without_hiccup(host_ms)
     exposed = float(wait_ms.mean(dtype=np.float64))
     burst_ms = max(exposed - float(wait_ms[~bursts].mean()), 0.0) if bursts.any() and not bursts.all() else 0.0
     if bursts.sum() == 1 and len(bursts) >= _STEPS_TO_TELL:  # any machine hiccups once

@@ -26,6 +26,11 @@ def large_enough(per_step_ms: float, step_ms: float) -> bool:
     return per_step_ms >= _STEP_FLOOR_MS or (per_step_ms >= _STEP_FLOOR_MS / 2 and per_step_ms >= 0.4 * step_ms)
 
 
+def without_hiccup(times: Array) -> Array:
+    """Any machine hiccups once, so the longest of two or more times may not dwarf the next."""
+    return np.asarray(np.minimum(times, _OUTLIER * np.sort(times)[-2]))
+
+
 def find_collections(loop: Timings) -> list[Finding]:
     pause = loop.pauses[GC]
     ms, exposed = pause.ms[loop.past_start], pause.exposed_ms[loop.past_start]
@@ -108,7 +113,7 @@ def find_slow_hooks(loop: Timings, still_exposed: Array) -> list[Finding]:
         weights = np.r_[np.full(len(calls), 1 / loop.steady.sum()), np.full(len(in_gaps), 1 / loop.steps)]
         if len(times) < 2:
             continue
-        times = np.minimum(times, _OUTLIER * np.sort(times)[-2])  # any machine hiccups once
+        times = without_hiccup(times)
         saved_ms = float(times @ weights)
         often = large_enough(float(np.median(times)), loop.step_ms) and large_enough(saved_ms, loop.step_ms)
         if often or (times >= _EVENT_FLOOR_MS).sum() > 1:
