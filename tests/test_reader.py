@@ -129,6 +129,17 @@ def test_what_is_no_trace_gets_one_line_and_status_2(content, capsys, slow_machi
     assert (out, err.count("\n"), err.startswith("stallwatch: input")) == ("", 1, True)
 
 
+def test_a_refused_file_is_closed_at_once(monkeypatch):
+    Path("input").write_bytes(b"hello")
+    opened, open_path = [], Path.open
+    monkeypatch.setattr(Path, "open", lambda *args, **kwargs: opened.append(open_path(*args, **kwargs)) or opened[-1])
+
+    with pytest.raises(ValueError, match="not a profiler trace"):
+        analyze("input")
+
+    assert {file.closed for file in opened} == {True}
+
+
 @seeded
 @given(st.data())
 def test_damage_anywhere_gives_a_report_or_a_clear_error(text, data):

@@ -42,6 +42,8 @@ class Scanner(Generic[Event]):
                 yield events
         except RecursionError:
             raise StallWatchError(f"{self._path} nests JSON a thousand levels deep, which no trace does.") from None
+        finally:
+            self._chunks.close()  # it holds the file, and this scanner through `_tell`
 
     def metadata(self) -> dict[str, Any]:
         """The file's other top-level keys, from before the events and after."""

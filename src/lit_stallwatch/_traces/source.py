@@ -2,7 +2,7 @@
 
 import codecs
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
@@ -18,7 +18,7 @@ _GZIP = b"\x1f\x8b"
 Progress = Callable[[Path, float], None]
 
 
-def read_chunks(path: Path, progress: Progress | None = None) -> Iterator[bytes]:
+def read_chunks(path: Path, progress: Progress | None = None) -> Generator[bytes, None, None]:
     """Ends early, without an error, where gzip data is cut short or damaged: the JSON then shows the cut."""
     size = path.stat().st_size
     with path.open("rb") as file:
