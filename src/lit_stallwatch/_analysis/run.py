@@ -72,7 +72,8 @@ def analyse_record(record: Record, folder: RunFolder, known: list[Window]) -> Ra
         saving_if_all_fixed=all_fixed.get(timings[0].entry.stage) if timings else None,
         caveats=list(dict.fromkeys(caveats)),
     )
-    hiccups = {each.entry.name: dict(zip(PART_KEYS, each.hiccup_ms.tolist(), strict=True)) for each in timings}
+    compared = timings if header.world_size > 1 else []
+    hiccups = {each.entry.name: dict(zip(PART_KEYS, each.hiccup_ms.tolist(), strict=True)) for each in compared}
     return RankResults(header.rank, results, record.size, main.framework, hiccups)
 
 

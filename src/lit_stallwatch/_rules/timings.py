@@ -135,20 +135,20 @@ class Timings:
     def _start_up(self) -> int:
         """The first step, and those after it that are still slow for a reason that isn't the loader or a recompile."""
         work = (self.base.sum(axis=1) - self.base[:, [Part.DATA_WAIT, Part.CHECKPOINT]].sum(axis=1))[1:]
-        timed = ~self.profiled[1:]
+        timed, compiled = ~self.profiled[1:], self.pauses[COMPILE].ms[1:] > 0
         if timed.sum() < 4:
             return min(self.steps - 1, 1)
         limit = _START_UP_RATIO * np.quantile(work[timed][: 10 * _MAX_START_UP_STEPS], 0.75)
-        slow = ((work > limit) & (self.pauses[COMPILE].ms[1:] == 0))[: min(_MAX_START_UP_STEPS, self.steps // 4)]
+        slow = ((work > limit) & ~compiled)[: min(_MAX_START_UP_STEPS, self.steps // 4)]
         count = 1 + int(np.argmin(np.r_[slow, False]))
         # Workers may still be starting, with a quick step in between. No later step is then nearly as slow.
         early, whole = min(len(slow), _MAX_START_UP_STEPS // 2), work + self.base[1:, Part.DATA_WAIT]
         if len(later := whole[early:][timed[early:]][: 10 * _MAX_START_UP_STEPS]) >= 2 * _MAX_START_UP_STEPS:
             beyond = max(_UNMATCHED_RATIO * later.max(), 2 * later.max() - np.median(later))
-            unmatched = (whole > beyond) & timed & (self.pauses[COMPILE].ms[1:] == 0)
+            unmatched = (whole > beyond) & timed & ~compiled
             count = max([count, *(np.flatnonzero(unmatched[:early]) + 2).tolist()])
         # The compiler's second look at a model, once it has seen a second size, is start-up too.
-        recompiles = np.flatnonzero(self.pauses[COMPILE].ms[1:] > 0) + 1
+        recompiles = np.flatnonzero(compiled) + 1
         if len(recompiles) == 1 and recompiles[0] < min(_MAX_START_UP_STEPS, self.steps - 1):
             count = max(count, int(recompiles[0]) + 1)
         return count
