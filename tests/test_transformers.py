@@ -51,8 +51,7 @@ def test_its_healthy_twin_is_silent_and_a_step_is_an_optimizer_step():
     train(watch := HFStallWatch(), logging_nan_inf_filter=False, gradient_accumulation_steps=2)
 
     report = watch.report().to_dict()
-    assert (report["loops"]["train"]["steps"], warned(report)) == (14, [])
-    assert not any("logging_nan_inf_filter" in site["fix"] for site in sites(report))
+    assert (report["loops"]["train"]["steps"], warned(report), sites(report)) == (14, [], [])
 
 
 def test_an_exception_in_a_window_puts_everything_back():
