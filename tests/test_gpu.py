@@ -15,7 +15,7 @@ from lightning.pytorch.loggers import TensorBoardLogger
 from torch.profiler import profile
 
 from lit_stallwatch import StallWatch, Watcher, allow_syncs, find_syncs
-from lit_stallwatch._model.steps import POWER
+from lit_stallwatch._model.steps import GAP, POWER, TIMING
 from lit_stallwatch._store.journal import read_journal
 
 pytestmark = pytest.mark.gpu
@@ -182,6 +182,15 @@ def test_the_power_is_read_for_a_window_only(active, read):
     power = read_journal(Path("run/records/rank0.journal")).table.values[:, POWER]
     assert (np.count_nonzero(power) > 30, power.any()) == (read, read)
     assert power.max() < 1.5
+
+
+def test_what_timing_a_step_costs_is_recorded():
+    on_gpu(lambda *_: sleep(30), steps=20, watch=StallWatch(active=0, dirpath="run"))
+
+    table = read_journal(Path("run/records/rank0.journal")).table
+    steps = ~table.flagged(GAP)
+    assert (table.values[steps, TIMING] > 0).all()
+    assert (table.values[steps, TIMING] < table.host_ms[steps].sum(axis=1)).all()
 
 
 def test_a_healthy_twin_of_a_sync_has_no_site():

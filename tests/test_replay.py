@@ -3,6 +3,7 @@
 from collections import Counter
 from pathlib import Path
 
+import numpy as np
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
@@ -10,15 +11,24 @@ from jobs import finding, warned
 from traces import Recorder, report_of, synced_step
 
 from lit_stallwatch import analyze
+from lit_stallwatch._model.steps import Part
 from lit_stallwatch._replay.build import build_graph
 from lit_stallwatch._replay.layout import lay_out
-from lit_stallwatch._replay.replay import Fixes, Replay
+from lit_stallwatch._replay.replay import Fixes, Replay, Timed
 from lit_stallwatch._rules.stalls import find_stalls
 from lit_stallwatch._traces.reader import read_trace
 
 
 def about(share):
     return pytest.approx(share, abs=0.005)
+
+
+def graph_of(step):
+    trace = read_trace(Recorder().steps(step).save())
+    layout = lay_out(trace)
+    graph = build_graph(trace, layout, list(zip(layout.start, layout.end, strict=True)))
+    find_stalls(graph, None)
+    return graph
 
 
 def test_a_sync_costs_the_idle_time_after_it_and_not_the_time_in_it():
@@ -45,6 +55,21 @@ def test_a_sync_on_a_busy_gpu_is_harmless_and_the_fetch_is_hidden():
     assert "97% busy, which leaves at most 3.2% to gain" in report["loops"]["trace"]["summary"]
     assert report["loops"]["trace"]["hidden_data_wait_ms"] > 8
     assert "at most 3.2%" in report["loops"]["trace"]["calls"][0]["meaning"]
+
+
+@pytest.mark.parametrize(("fetch_ms", "slow_ms", "fixed_ms"), [(10, 39, 30), (35, 64, 34)])
+def test_the_timers_own_cost_is_no_part_of_the_job_before_or_after_a_fix(fetch_ms, slow_ms, fixed_ms):
+    def step(job, _):
+        job.fetch(fetch_ms)
+        job.launch(30)
+        job.item()
+
+    watched = Timed(np.full(len(Part), np.nan), timing_ms=1.0)
+    replay = Replay(graph_of(step), {}, fetch_ms + 30.0, watched)
+
+    assert replay.error == about(0)
+    assert replay.step_ms() == pytest.approx(slow_ms, abs=0.15)
+    assert replay.step_ms(Fixes(frozenset({0}))) == pytest.approx(fixed_ms, abs=0.15)
 
 
 def test_syncs_that_pay_only_together_are_one_finding():
@@ -245,10 +270,7 @@ def test_a_fix_never_slows_a_step_and_no_step_beats_its_busiest_stream(program, 
             else:
                 getattr(job, name)(*(argument if isinstance(argument, tuple) else [argument]))
 
-    trace = read_trace(Recorder().steps(step).save())
-    layout = lay_out(trace)
-    graph = build_graph(trace, layout, list(zip(layout.start, layout.end, strict=True)))
-    find_stalls(graph, None)
+    graph = graph_of(step)
     replay, busy = Replay(graph, {}, None), Counter()
     for work in (action.work for action in graph.actions if action.work):
         busy[work.stream] += (min(work.us, work.pinned_us) + min(work.gap_us, 0)) / graph.steps / 1e3

@@ -5,19 +5,21 @@ import pytest
 
 from lit_stallwatch._capture.schedule import Plan, Schedule, SlowdownAlarm
 from lit_stallwatch._capture.timer import Timer
-from lit_stallwatch._model.steps import DEVICE, HOST, Part
+from lit_stallwatch._model.steps import DEVICE, HOST, TIMING, Part
 
 
 class Machine:
     """A host's clock, and a device that works through what it is given. Times are in milliseconds."""
 
-    def __init__(self):
+    def __init__(self, record_ms=0):
         self.now = self.free = 0.0
+        self.record_ms = record_ms
         self.pool, self.made, self.recorded = [], 0, 0
 
     def record(self):
         self.made += not self.pool
         self.recorded += 1
+        self.now += self.record_ms
         event = self.pool.pop() if self.pool else Event(self)
         event.time = self.free = max(self.now, self.free)
         return event
@@ -42,8 +44,8 @@ class Event:
         return later.time - self.time
 
 
-def run_steps(fetch_ms, steps):
-    machine, rows = Machine(), []
+def run_steps(fetch_ms, steps, record_ms=0):
+    machine, rows = Machine(record_ms), []
     timer = Timer(machine, lambda: machine.now / 1e3)
     for _ in range(steps):
         timer.begin(0, 0, slot=Part.DATA_WAIT)
@@ -63,6 +65,12 @@ def test_a_fetch_costs_only_what_the_device_waited(fetch_ms, exposed_ms):
     assert step[HOST + Part.DATA_WAIT] == pytest.approx(fetch_ms)
     assert step[DEVICE + Part.DATA_WAIT] == pytest.approx(exposed_ms)
     assert step[DEVICE:HOST].sum() == pytest.approx(20 + exposed_ms)
+
+
+def test_each_step_has_what_its_own_events_cost():
+    rows, _ = run_steps(10, 20, record_ms=0.03)
+
+    assert rows[:, TIMING] == pytest.approx(2 * 0.03, abs=1e-5)
 
 
 def test_events_are_used_again():

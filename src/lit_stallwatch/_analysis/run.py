@@ -190,7 +190,7 @@ def _timed(loop: Timings, steps: Array) -> Timed:
     metered_ms = loop.base[metered].sum(axis=1)
     power = float(np.average(loop.power[metered], weights=metered_ms)) if metered_ms.sum() > _METERED_MS else None
     host_ms, device_ms = (ms[steps].mean(axis=0, dtype=np.float64) for ms in (loop.host, loop.base))
-    return Timed(host_ms, device_ms, power, calm=True)
+    return Timed(host_ms, device_ms, power, calm=True, timing_ms=float(loop.timing_ms[steps].mean()))
 
 
 def _summarise(record: Record, loop: Timings, found: Studied, saved_ms: float | None, share_per_ms: float) -> Loop:

@@ -20,7 +20,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from lit_stallwatch._model.steps import DEVICE, FLAGS, GAP, HOST, LOOP, RETRIES, WIDTH, Array, Part
+from lit_stallwatch._model.steps import DEVICE, FLAGS, GAP, HOST, LOOP, RETRIES, TIMING, WIDTH, Array, Part
 from lit_stallwatch._model.trace import AMENDS
 
 # A part shorter than this gets no event of its own, unless it launches the step's work or borders the fetch.
@@ -55,7 +55,8 @@ class Timer:
 
     def __init__(self, events: Events | None = None, clock: Callable[[], float] = time.perf_counter) -> None:
         self.on_switch: Callable[[int], None] | None = None
-        self.rows: list[list[int]] = []  # first mark, loop, flags, axis, allocator retries
+        self.rows: list[list[int]] = []  # first mark, loop, flags, axis, allocator retries, own nanoseconds
+        self.own_s = 0.0  # that timing has taken of the row under way
         self._events, self._clock = events, clock
         self._keys: list[tuple[Part, str | None]] = [(part, None) for part in Part]
         self._always_ended = [part in _ALWAYS_ENDED for part in Part]
@@ -84,7 +85,9 @@ class Timer:
 
     def begin(self, loop: int, flags: int, axis: int = 0, slot: int = _OTHER) -> None:
         """Ends the row under way, and starts the next in `slot`."""
-        self.rows.append([len(self._times), loop, flags, axis, 0])
+        if self._events and self.rows:
+            self.rows[-1][5], self.own_s = int(self.own_s * 1e9), 0.0
+        self.rows.append([len(self._times), loop, flags, axis, 0, 0])
         self._stack.clear()
         if self._events:
             self._thorough_rows = math.inf if flags else self._thorough_rows - 1
@@ -150,6 +153,7 @@ class Timer:
 
         values = np.zeros((done, WIDTH), np.float32)
         values[:, [LOOP, FLAGS, RETRIES]] = heads[:-1, [1, 2, 4]]
+        values[:, TIMING] = heads[:-1, 5] / 1e6
         for column, ms in ((DEVICE, device_ms), (HOST, host_ms)):
             values[:, column : column + len(Part)] = np.bincount(cell, ms, done * len(Part)).reshape(done, -1)
         pauses, self._pauses = self._pauses, []
@@ -175,6 +179,7 @@ class Timer:
     def _stamp(self, now: float) -> None:
         if self._events and (event := self._events.record()) is not None:
             self._stamps[len(self._times)] = event
+            self.own_s += self._clock() - now
         self._stamp_from = now + (_EVENT_AFTER_S if self._thorough else _SPARE_EVENT_AFTER_S)
 
     def _compare_clocks(self, host_ms: Array, device_ms: Array, first_marks: Array) -> None:

@@ -53,16 +53,18 @@ class Stage:
     def begin_step(self, loop: LoopState, axis: int, slot: int) -> None:
         timer, flags = self.timer, FIRST if loop.fresh else 0
         now = time.perf_counter()
-        if self._events and now > self._poll_at:
-            self._poll_retries(now)
         if now > self._drain_at or len(timer.rows) > self._drain_rows:
             self._tidy_up()
+            now = time.perf_counter()  # that was a pause of its own
+        if self._events and now > self._poll_at:
+            self._poll_retries(now)
         if self.loop is not loop:
             loop.wake_at = 0
             if timer.in_gap:
                 timer.relabel(loop.number)
         if loop.steps >= loop.wake_at:
             flags |= self._wake(loop)
+        timer.own_s += time.perf_counter() - now
         timer.begin(loop.number, flags, axis, slot)
         self.loop, loop.fresh = loop, False
         loop.steps += 1

@@ -36,7 +36,8 @@ DEVICE = 2  # one column per part, on the device's clock; a copy of the host's w
 HOST = DEVICE + len(Part)  # one column per part, on the host's clock
 RETRIES = HOST + len(Part)  # allocator retries
 POWER = RETRIES + 1  # as a share of the GPU's limit; 0 where it was not read
-WIDTH = POWER + 1
+TIMING = POWER + 1  # what timing the step took of the host's time, spread over its parts; 0 with no device clock
+WIDTH = TIMING + 1
 
 # Bits of FLAGS.
 GAP = 1  # no step: the time between two epochs or loops. Its loop is the one that follows.

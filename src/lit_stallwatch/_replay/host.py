@@ -64,6 +64,13 @@ class HostTimes:
             host[mine] *= min(us * self._steps / max(host[mine].sum(), 1e-9), 1)
         return host
 
+    def without_timer(self, host: Array, ms: float) -> Array:
+        """The timer takes `ms` of each step, where one part gives way to the next."""
+        ends = self._part != np.roll(self._part, -1)
+        taken = np.cumsum(ends) * (ms * 1e3 * self._steps / max(ends.sum(), 1))
+        # What an action is too short to give comes from those after it.
+        return np.diff(np.maximum.accumulate(np.r_[0, np.cumsum(host) - taken]))
+
     def with_fast_loader(self, host: Array) -> Array:
         fetch = self._part == Part.DATA_WAIT
         return np.where(fetch, host * min(_READY_FETCH_US * self._steps / max(host[fetch].sum(), 1e-9), 1), host)

@@ -41,6 +41,7 @@ class Timed:
     device_ms: Array | None = None
     power: float | None = None  # as a share of the GPU's limit
     calm: bool = False  # the steps had no rare stall
+    timing_ms: float = 0.0  # of the host's time, which the job would not spend unwatched
 
 
 class Replay:
@@ -70,6 +71,8 @@ class Replay:
         if timed and timed.power:
             working = (min(timed.power, 1) - _IDLE_POWER) / (1 - _IDLE_POWER)
             self._shortest_at_full_clock_ms = working * self.step_ms(self._calm)
+        if timed and timed.timing_ms:
+            self._use(self.event_us, timed.timing_ms)
 
     def step_ms(self, fixes: Fixes = AS_IT_IS) -> float:
         return self._at_full_clock_ms(fixes) + self.throttled_ms(fixes)
@@ -112,8 +115,9 @@ class Replay:
         unstalled = self._run(fixes.plus(self._every_stall))
         return unstalled + max(ms - unstalled, 0) * self._stall_scale
 
-    def _use(self, event_us: float) -> None:
-        self.event_us, self._as_is = event_us, self.times.without_profiler(event_us)
+    def _use(self, event_us: float, timing_ms: float = 0.0) -> None:
+        host = self.times.without_profiler(event_us)
+        self.event_us, self._as_is = event_us, self.times.without_timer(host, timing_ms) if timing_ms else host
         self._known: dict[tuple[Fixes, float], float] = {}
 
     def _host(self, fixes: Fixes) -> list[float]:

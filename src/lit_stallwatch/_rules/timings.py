@@ -18,6 +18,7 @@ from lit_stallwatch._model.steps import (
     POWER,
     PROFILED,
     RETRIES,
+    TIMING,
     Array,
     Cost,
     Part,
@@ -53,6 +54,7 @@ class Timings:
         self.host = table.host_ms[self.rows]
         self.retries = table.values[self.rows, RETRIES]
         self.power = table.values[self.rows, POWER]
+        self.timing_ms = table.values[self.rows, TIMING]
         self.first = table.flagged(FIRST)[self.rows]
         self.profiled = table.flagged(PROFILED)[self.rows]
         self._take_out(table, OWN, self.measured)
