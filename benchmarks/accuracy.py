@@ -1,16 +1,22 @@
 """Predicted savings against measured ones. Needs a GPU.
 
-    python benchmarks/accuracy.py [NAME...] [--plain] [--repeats N] [--keep FOLDER]
+    python benchmarks/accuracy.py [NAME...] [--plain] [--repeats N] [--minutes M] [--keep FOLDER]
 
-A repeat runs a job under StallWatch for the prediction, and then its slow and its fixed form with no callback.
-The measured saving is from the median steps of the repeats, and a job's error is that of its median prediction.
+A repeat runs a job under StallWatch for the prediction, and then its fixed and its slow form with no callback.
+A shared host's speed changes from one second to the next. So the jobs take turns, and each is repeated three times,
+and then for as long as its savings scatter widely. How far apart prediction and measurement are plays no part in that.
+A job's figures are means of its repeats, less the highest and the lowest.
 """
 
 import argparse
+import gc
 import inspect
 import json
 import logging
+import math
+import sys
 import tempfile
+import time
 import warnings
 from pathlib import Path
 
@@ -21,17 +27,23 @@ from workloads import SETTLE_STEPS, STEPS, Base, Stopwatch, build
 
 from lit_stallwatch import StallWatch, Watcher
 
+LEAST_REPEATS = 3
+PRECISE_ENOUGH = 0.005  # the standard error, in shares of a step
+
 
 def fit(name, fixed, callback):
-    job = build(
-        name,
-        fixed,
-        workloads=ALL_WORKLOADS,
-        callbacks=[callback],
-        max_steps=-1,
-        max_epochs=1,
-        limit_train_batches=STEPS,
-    )
+    class OnTheGpu(ALL_WORKLOADS[name]):
+        """Making the weights on the CPU, and taking them back there, can take longer than the run."""
+
+        def make(self):
+            with torch.device("cuda"):
+                net, batch = super().make()
+            return net, [tensor.cpu() for tensor in batch]
+
+    gc.collect()  # the last job's memory
+    options = {"callbacks": [callback], "max_steps": -1, "max_epochs": 1, "limit_train_batches": STEPS}
+    job = build(name, fixed, workloads={name: OnTheGpu}, **options)
+    job.trainer.strategy.teardown = lambda: None
     job.run()
 
 
@@ -92,54 +104,90 @@ def judge(name, report):
     return ", ".join(finding["kind"] for finding in warned) or "none", right, sum(fixed)
 
 
-def run_job(name, repeats, root, *, plain, measured):
-    """Each repeat's judgement as a Lightning job and as a plain loop, and its slow and its fixed step."""
-    watched, as_plain, steps = [], [], []
-    for repeat in range(repeats):
-        watched.append(judge(name, watch_lightning(name, root / f"{name}_{repeat}")))
-        if plain:
-            as_plain.append(judge(name, watch_plain(name, root / f"{name}_plain_{repeat}")))
-        if measured:
-            steps.append((measure(name, False), measure(name, True)))
-    (root / f"{name}.json").write_text(json.dumps({"lightning": watched, "plain": as_plain, "steps": steps}))
-    return watched, as_plain, steps
+def has_fix(name):
+    return ALL_WORKLOADS[name].kind not in (None, "launch_bound")
 
 
-def cells(judged):
-    warned, right, savings = zip(*judged, strict=True)
-    predicted = ", ".join(f"{saving:.1%}" for saving in savings) if any(savings) else ""
-    return [" / ".join(dict.fromkeys(warned)), f"{sum(right)} of {len(right)}", predicted]
+def repeats_of(name, root):
+    return json.loads(path.read_text()) if (path := root / f"{name}.json").exists() else []
+
+
+def repeat(name, root, *, plain):
+    done = repeats_of(name, root)
+    run = {"lightning": judge(name, watch_lightning(name, root / f"{name}_{len(done)}"))}
+    if plain:
+        run["plain"] = judge(name, watch_plain(name, root / f"{name}_plain_{len(done)}"))
+    if has_fix(name):
+        run |= {"fixed": measure(name, True), "slow": measure(name, False)}
+    (root / f"{name}.json").write_text(json.dumps([*done, run]))
+    print(name, run, file=sys.stderr, flush=True)
+
+
+def savings(runs):
+    """Predicted and measured, in each repeat."""
+    return np.array([(run["lightning"][2], 1 - run["fixed"] / run["slow"]) for run in runs])
+
+
+def settled(name, runs):
+    if not has_fix(name):
+        return bool(runs)
+    return len(runs) >= LEAST_REPEATS and savings(runs).var(axis=0, ddof=1).sum() / len(runs) < PRECISE_ENOUGH**2
+
+
+def middle(values):
+    return np.mean(sorted(values)[1:-1] or values)
+
+
+def spread(shares):
+    return f"{100 * middle(shares):.1f} ({100 * min(shares):.1f} to {100 * max(shares):.1f})"
+
+
+def cells(name, judged):
+    warned, right, predicted = zip(*judged, strict=True)
+    kinds = dict.fromkeys(kind for kinds in warned for kind in kinds.split(", "))
+    return [", ".join(kinds), f"{sum(right)} of {len(right)}", spread(predicted) if has_fix(name) else ""]
+
+
+def print_table(names, root, *, plain):
+    heads = ["Job", "Warnings", "Right kind and lines", "Predicted, %", "Measured, %", "Step, ms"]
+    heads += ["Plain: warnings", "Right kind and lines", "Predicted, %"] * plain
+    print(f"| {' | '.join(heads)} |\n{'|---' * len(heads)}|")
+    of_jobs, of_runs = [], []
+    for name in (name for name in names if repeats_of(name, root)):
+        runs, measured = repeats_of(name, root), ["", ""]
+        if has_fix(name):
+            predicted, saved = savings(runs).T
+            of_jobs.append(middle(predicted) - middle(saved))
+            of_runs += list(predicted - middle(saved))
+            slow, fixed = (middle([run[form] for run in runs]) for form in ("slow", "fixed"))
+            measured = [spread(saved), f"{slow:.1f} → {fixed:.1f}"]
+        row = [f"`{name}`", *cells(name, [run["lightning"] for run in runs]), *measured]
+        print("|", " | ".join(row + (cells(name, [run["plain"] for run in runs]) if plain else [])), "|")
+    for what, errors in (("jobs", of_jobs), ("single runs", of_runs)) if of_jobs else ():
+        points = 100 * np.abs(errors)
+        print(f"\nError over {len(points)} {what}: median {np.median(points):.2f} points, worst {points.max():.2f}")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("names", nargs="*", default=list(ALL_WORKLOADS))
     parser.add_argument("--plain", action="store_true", help="watch each job as a plain loop too")
-    parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--keep", type=Path, help="where to leave the runs' folders")
+    parser.add_argument("--repeats", type=int, default=12, help="of a job, at most")
+    parser.add_argument("--minutes", type=float, default=math.inf, help="start no repeat after this long")
+    parser.add_argument("--keep", type=Path, help="a folder for the runs; those that it already has are counted")
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
-    root, errors = arguments.keep or Path(tempfile.mkdtemp()), []
-    heads = ["Job", "Warnings", "Right kind and lines", "Predicted", "Measured", "Step, ms"]
-    heads += ["Plain: warnings", "Right kind and lines", "Predicted"] * arguments.plain
-    print(
-        f"{torch.cuda.get_device_name()}, torch {torch.__version__}\n\n| {' | '.join(heads)} |\n{'|---' * len(heads)}|"
-    )
-    for name in arguments.names:
-        has_fix = ALL_WORKLOADS[name].kind not in (None, "launch_bound")
-        repeats = arguments.repeats if has_fix else 1
-        watched, as_plain, steps = run_job(name, repeats, root, plain=arguments.plain, measured=has_fix)
-        measured = ["", ""]
-        if steps:
-            slow, fixed = np.median(steps, axis=0)
-            errors.append([100 * (saving - (1 - fixed / slow)) for _, _, saving in watched])
-            measured = [f"{1 - fixed / slow:.1%}", f"{slow:.1f} → {fixed:.1f}"]
-        print("|", " | ".join([name, *cells(watched), *measured, *(as_plain and cells(as_plain))]), "|", flush=True)
-    for what, found in (("jobs", np.median(errors, axis=1)), ("single runs", np.ravel(errors))) if errors else ():
-        print(
-            f"\nError over {len(found)} {what}: median {np.median(abs(found)):.1f} points, worst {max(abs(found)):.1f}"
-        )
+    root, deadline = arguments.keep or Path(tempfile.mkdtemp()), time.monotonic() + 60 * arguments.minutes
+    for turn in range(arguments.repeats):
+        gc.collect()
+        gc.freeze()  # so that collecting is quick
+        for name in arguments.names:
+            runs = repeats_of(name, root)
+            if len(runs) <= turn and not settled(name, runs) and time.monotonic() < deadline:
+                repeat(name, root, plain=arguments.plain)
+    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}\n")
+    print_table(arguments.names, root, plain=arguments.plain)
 
 
 if __name__ == "__main__":

@@ -4,7 +4,7 @@ import lightning.pytorch as pl
 import torch
 import torch.nn.functional as F
 from torch import nn
-from workloads import WORKLOADS, Base, Images, Text, busy
+from workloads import SINK, WORKLOADS, Base, Images, Text, busy
 
 
 class Wide(Base):
@@ -278,6 +278,90 @@ class TooFewWorkers(Decoder):
         self.workers = 8 if fixed else 2
 
 
+class OneHotClasses(Base):
+    """A vision transformer in float16 with a loss scaler. `one_hot` reads the labels to count the classes."""
+
+    kind = "sync"
+    options = {"precision": "16-mixed"}
+    fetch_ms = 2.0
+
+    def make(self):
+        batch, side, width = (2, 32, 16) if self.small else (128, 224, 1024)
+        layer = nn.TransformerEncoderLayer(width, 8, 4 * width, 0.0, "gelu", batch_first=True, norm_first=True)
+        blocks = nn.TransformerEncoder(layer, 4, enable_nested_tensor=False)
+        net = nn.ModuleList([nn.Conv2d(3, width, 16, 16), blocks, nn.Linear(width, 2)])
+        return net, [torch.randn(batch, 3, side, side), torch.arange(batch) % 2]
+
+    def configure_optimizers(self):
+        return torch.optim.AdamW(self.parameters(), lr=1e-4, fused=True)  # so that the scaler doesn't sync
+
+    def loss(self, batch):
+        patches = self.net[0](batch[0]).flatten(2).transpose(1, 2)
+        logits = self.net[2](self.net[1](patches).mean(1))
+        wanted = F.one_hot(batch[1], 2 if self.fixed else -1)  # stall: one_hot_classes
+        busy(4)
+        return F.cross_entropy(logits, 0.9 * wanted + 0.05)
+
+
+class EdgesFromDegrees(Base):
+    """A graph network. `repeat_interleave` reads the degrees to size its result."""
+
+    kind = "sync"
+
+    def make(self):
+        nodes, width = (8, 4) if self.small else (100_000, 256)
+        net = nn.ModuleList([nn.Embedding(nodes, width), *(nn.Linear(width, width) for _ in range(3))])
+        degrees = torch.randint(1, 20, (nodes,))
+        return net, [degrees, torch.randint(nodes, (int(degrees.sum()),)), torch.randint(4, (nodes,))]
+
+    def loss(self, batch):
+        degrees, sources, labels = batch
+        edges = len(sources) if self.fixed else None
+        targets = torch.repeat_interleave(degrees, output_size=edges)  # stall: edges_from_degrees
+        busy(3)
+        x = self.net[0].weight
+        for layer in self.net[1:]:
+            x = F.relu(layer(x.index_add(0, targets, x.index_select(0, sources), alpha=0.1)))
+        return F.cross_entropy(x, labels)
+
+
+class UploadStream(Images):
+    """Batches go up on a stream of their own, and the host waits for it where the main stream should."""
+
+    kind = "sync"
+    shape = (96, 192, 96)
+    fetch_ms = 4.0
+
+    def on_train_start(self):
+        self.side = torch.cuda.Stream() if self.device.type == "cuda" else None
+
+    def transfer_batch_to_device(self, batch, device, dataloader_idx):
+        if not self.side:
+            return batch
+        with torch.cuda.stream(self.side):
+            batch = [tensor.to(device, non_blocking=True) for tensor in batch]
+        if self.fixed:
+            torch.cuda.current_stream().wait_stream(self.side)
+        else:
+            torch.cuda.synchronize()  # stall: upload_stream
+        for tensor in batch:
+            tensor.record_stream(torch.cuda.current_stream())
+        return batch
+
+
+class GraphedPrint(Images):
+    """A convolutional network as CUDA graphs, whose loss is printed at each step."""
+
+    kind = "sync"
+    shape = (64, 160, 96)
+    fetch_ms = 3.0
+    on_fit_start = GraphedItem.on_fit_start
+
+    def on_train_batch_end(self, outputs, batch, batch_idx):
+        if not self.fixed:
+            print(f"loss {outputs['loss']:.3f}", file=SINK)  # stall: graphed_print
+
+
 MORE_WORKLOADS = {
     "mixed_precision_item": MixedPrecisionItem,
     "nan_check_lstm": NanCheckLstm,
@@ -294,5 +378,9 @@ MORE_WORKLOADS = {
     "assert_on_tokens": AssertOnTokens,
     "weights_from_the_cpu": WeightsFromTheCpu,
     "too_few_workers": TooFewWorkers,
+    "one_hot_classes": OneHotClasses,
+    "edges_from_degrees": EdgesFromDegrees,
+    "upload_stream": UploadStream,
+    "graphed_print": GraphedPrint,
 }
 ALL_WORKLOADS = WORKLOADS | MORE_WORKLOADS
