@@ -18,7 +18,12 @@ def recorded(name):
 
 @pytest.mark.parametrize(
     ("name", "slow_ms", "fixed_ms"),
-    [("timer_callback", 25.22, 19.49), ("two_streams", 22.20, 18.35), ("accumulated_item", 17.83, 16.46)],
+    [
+        ("timer_callback", 25.22, 19.49),
+        ("two_streams", 22.20, 18.35),
+        ("accumulated_item", 17.83, 16.46),
+        ("graphed_print", 17.84, 14.13),
+    ],
 )
 def test_a_syncs_saving_is_near_what_its_fix_was_measured_to_bring(name, slow_ms, fixed_ms):
     sync = finding(recorded(name), "sync")
@@ -49,6 +54,18 @@ def test_a_large_saving_with_no_power_reading_says_so(name, said):
 
 def test_a_sync_in_both_forward_and_backward_of_a_host_bound_job():
     assert finding(recorded("masked_loss"), "sync")["saving"] == pytest.approx(1 - 35.3 / 36.9, abs=0.02)
+
+
+def test_workers_that_set_the_pace_save_all_but_the_gpus_own_time():
+    assert finding(recorded("too_few_workers"), "data_wait")["saving"] == pytest.approx(1 - 23.08 / 41.71, abs=0.01)
+
+
+def test_a_sync_that_gains_little_is_a_note_with_its_line():
+    report = recorded("upload_stream")
+
+    assert warned(report) == []
+    assert finding(report, "sync")["saving"] == pytest.approx(1 - 29.32 / 30.09, abs=0.005)
+    assert sites(report)[0]["text"].endswith("# stall: upload_stream")
 
 
 def test_a_window_that_lost_its_kernels_prices_nothing_and_says_so():

@@ -57,19 +57,22 @@ def test_a_sync_on_a_busy_gpu_is_harmless_and_the_fetch_is_hidden():
     assert "at most 3.2%" in report["loops"]["trace"]["calls"][0]["meaning"]
 
 
-@pytest.mark.parametrize(("fetch_ms", "slow_ms", "fixed_ms"), [(10, 39, 30), (35, 64, 34)])
-def test_the_timers_own_cost_is_no_part_of_the_job_before_or_after_a_fix(fetch_ms, slow_ms, fixed_ms):
+@pytest.mark.parametrize(
+    ("fetch_ms", "timing_ms", "off_slow_ms", "off_fixed_ms"),
+    [(10, 0.1, 0.1, 0), (35, 0.1, 0.1, 0.1), (35, 20, 0.15, 0.15)],
+    ids=["hidden once fixed", "host sets the pace", "events waited for a full queue"],
+)
+def test_the_timers_own_cost_is_no_part_of_the_job(fetch_ms, timing_ms, off_slow_ms, off_fixed_ms):
     def step(job, _):
         job.fetch(fetch_ms)
         job.launch(30)
         job.item()
 
-    watched = Timed(np.full(len(Part), np.nan), timing_ms=1.0)
-    replay = Replay(graph_of(step), {}, fetch_ms + 30.0, watched)
+    def steps_ms(timing_ms):
+        replay = Replay(graph_of(step), {}, fetch_ms + 30.0, Timed(np.full(len(Part), np.nan), timing_ms=timing_ms))
+        return np.array([replay.step_ms(), replay.step_ms(Fixes(frozenset({0})))])
 
-    assert replay.error == about(0)
-    assert replay.step_ms() == pytest.approx(slow_ms, abs=0.15)
-    assert replay.step_ms(Fixes(frozenset({0}))) == pytest.approx(fixed_ms, abs=0.15)
+    assert steps_ms(0) - steps_ms(timing_ms) == pytest.approx([off_slow_ms, off_fixed_ms], abs=0.02)
 
 
 def test_syncs_that_pay_only_together_are_one_finding():

@@ -174,7 +174,7 @@ def _study(
         like = same_side
     near = np.flatnonzero(like)
     near = near[np.argsort(np.abs(near - entry.first_step), kind="stable")[:_NEARBY_STEPS]]
-    timed = _timed(loop, near) if loop.trusted and len(near) >= 2 else None
+    timed = _timed(loop, near, fetching) if loop.trusted and len(near) >= 2 else None
     step_ms = float(loop.base[near].sum(axis=1).mean()) if timed else None
     lines = Lines(record.locations, entry, counts, steps)
     found = study(trace, layout, observed, steps, fetching, step_ms=step_ms, timed=timed, lines=lines)
@@ -185,12 +185,14 @@ def _study(
     return found
 
 
-def _timed(loop: Timings, steps: Array) -> Timed:
+def _timed(loop: Timings, steps: Array, fetching: Fetching) -> Timed:
     metered = steps[loop.power[steps] > 0]
     metered_ms = loop.base[metered].sum(axis=1)
     power = float(np.average(loop.power[metered], weights=metered_ms)) if metered_ms.sum() > _METERED_MS else None
     host_ms, device_ms = (ms[steps].mean(axis=0, dtype=np.float64) for ms in (loop.host, loop.base))
-    return Timed(host_ms, device_ms, power, calm=True, timing_ms=float(loop.timing_ms[steps].mean()))
+    # Where workers set the pace, the timer's time would only be spent waiting for them.
+    timing_ms = 0.0 if fetching.starved else float(loop.timing_ms[steps].mean())
+    return Timed(host_ms, device_ms, power, calm=True, timing_ms=timing_ms)
 
 
 def _summarise(record: Record, loop: Timings, found: Studied, saved_ms: float | None, share_per_ms: float) -> Loop:

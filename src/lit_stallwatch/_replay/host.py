@@ -12,6 +12,7 @@ EVENT_US_RANGE = (0.3, 8.0)
 _LEAST_SHARE = 0.15  # of an action's traced time that is its own
 _MAX_DEBT_US = 50.0
 _EVENTS_TO_MEASURE = 100
+_MAX_TIMER_US = 75.0  # between two parts. An event that takes longer to record is waiting for room in the queue
 _READY_FETCH_US = 150.0  # taking a batch that is waiting
 _LAUNCH_US_PER_EVENT = 30.0  # host time beyond this is Python of the user's, and no cost of launching
 
@@ -67,7 +68,7 @@ class HostTimes:
     def without_timer(self, host: Array, ms: float) -> Array:
         """The timer takes `ms` of each step, where one part gives way to the next."""
         ends = self._part != np.roll(self._part, -1)
-        taken = np.cumsum(ends) * (ms * 1e3 * self._steps / max(ends.sum(), 1))
+        taken = np.cumsum(ends) * min(ms * 1e3 * self._steps / max(ends.sum(), 1), _MAX_TIMER_US)
         # What an action is too short to give comes from those after it.
         return np.diff(np.maximum.accumulate(np.r_[0, np.cumsum(host) - taken]))
 
