@@ -112,8 +112,7 @@ def repeats_of(name, root):
     return json.loads(path.read_text()) if (path := root / f"{name}.json").exists() else []
 
 
-def repeat(name, root, *, plain):
-    done = repeats_of(name, root)
+def repeat(name, root, done, *, plain):
     run = {"lightning": judge(name, watch_lightning(name, root / f"{name}_{len(done)}"))}
     if plain:
         run["plain"] = judge(name, watch_plain(name, root / f"{name}_plain_{len(done)}"))
@@ -144,7 +143,7 @@ def spread(shares):
 
 def cells(name, judged):
     warned, right, predicted = zip(*judged, strict=True)
-    kinds = dict.fromkeys(kind for kinds in warned for kind in kinds.split(", "))
+    kinds = dict.fromkeys(kind for listed in warned for kind in listed.split(", "))
     return [", ".join(kinds), f"{sum(right)} of {len(right)}", spread(predicted) if has_fix(name) else ""]
 
 
@@ -153,8 +152,10 @@ def print_table(names, root, *, plain):
     heads += ["Plain: warnings", "Right kind and lines", "Predicted, %"] * plain
     print(f"| {' | '.join(heads)} |\n{'|---' * len(heads)}|")
     of_jobs, of_runs = [], []
-    for name in (name for name in names if repeats_of(name, root)):
-        runs, measured = repeats_of(name, root), ["", ""]
+    for name in names:
+        if not (runs := repeats_of(name, root)):
+            continue
+        measured = ["", ""]
         if has_fix(name):
             predicted, saved = savings(runs).T
             of_jobs.append(middle(predicted) - middle(saved))
@@ -185,7 +186,7 @@ def main():
         for name in arguments.names:
             runs = repeats_of(name, root)
             if len(runs) <= turn and not settled(name, runs) and time.monotonic() < deadline:
-                repeat(name, root, plain=arguments.plain)
+                repeat(name, root, runs, plain=arguments.plain)
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}\n")
     print_table(arguments.names, root, plain=arguments.plain)
 

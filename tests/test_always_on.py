@@ -1,7 +1,6 @@
 """Stalls that the always-on record finds by itself, each beside a healthy twin."""
 
 import gc
-import time
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +10,7 @@ from jobs import Net, finding, fit, loader, sleep, warned
 from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
+from workloads import busy
 
 from lit_stallwatch import StallWatch, analyze
 from lit_stallwatch._model.run import Header, Loader, LoopEntry
@@ -191,9 +191,8 @@ def test_a_start_up_that_went_on_fetches_says_so():
 def test_one_hiccup_in_a_callback_or_a_loader_is_no_warning():
     class Once(Callback):
         def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
-            end = time.perf_counter() + (0.3 if batch_idx == 20 else 0.0003)
-            while time.perf_counter() < end:  # a sleep would give the core away, and really be slow on a busy machine
-                pass
+            # A sleep would give the core away, and really be slow on a busy machine.
+            busy(300 if batch_idx == 20 else 0.3)
 
     assert warned(fit(Net(50), loader(40, fetch_ms=lambda index: 300 * (index == 30)), callbacks=[Once()])) == []
 
