@@ -115,6 +115,7 @@ def global_state():
         "profile": sys.getprofile(),
         "profiler": (torch.autograd._profiler_enabled(), torch.autograd.profiler.profile._prepare_trace),
         "modes": (torch._C._len_torch_function_stack(), torch._C._len_torch_dispatch_stack()),
+        "operators": torch._ops.OpOverloadPacket.__call__,
         "backward": torch.autograd.backward,
         "optimizer": (len(optimizers._global_optimizer_pre_hooks), len(optimizers._global_optimizer_post_hooks)),
         "compiles": (list(compiles.start_callbacks), list(compiles.end_callbacks)),

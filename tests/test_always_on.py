@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from jobs import Net, finding, fit, loader, sleep, warned
-from lightning.pytorch import Callback
+from lightning.pytorch import Callback, callbacks
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
 from workloads import busy
@@ -59,7 +59,7 @@ def test_frequent_checkpoints(stalled):
 
     assert warned(report) == ["checkpoint"] * stalled
     if stalled:
-        assert "AsyncCheckpointIO" in finding(report, "checkpoint")["fix"]
+        assert "in the background" in finding(report, "checkpoint")["fix"]
         assert report["loops"]["train"]["slowest_steps"][0]["cause"] == "checkpoint"
 
 
@@ -218,3 +218,65 @@ def test_a_slowdown_that_spares_some_steps_counts_only_once_it_has_lasted(steps,
     write_journal(12 * ((step >= 100) & (step % 5 < 5 * slower_share)), Part.FORWARD, steps=steps)
 
     assert warned(analyze("run").to_dict()) == kinds
+
+
+@pytest.mark.parametrize("part", [Part.DATA_WAIT, Part.FORWARD, Part.OTHER], ids=lambda part: part.key)
+def test_one_pause_changes_neither_the_step_time_nor_the_verdict(part):
+    write_journal(2000 * (np.arange(50) == 30), part)
+
+    report = analyze("run").to_dict()
+
+    loop = report["loops"]["train"]
+    assert (loop["step_ms"], loop["verdict"], warned(report)) == (15, "compute_bound", [])
+    assert (loop["latency_ms"]["max"], loop["slowest_steps"][0]["step"]) == (2015, 30)
+    assert "Step 30 of the train loop took 2.0 s" in report["caveats"][0]
+
+
+def test_a_job_that_computes_is_not_told_that_there_is_nothing_to_gain():
+    write_journal(0)
+
+    assert "there may be much to gain" in analyze("run").to_dict()["loops"]["train"]["summary"]
+
+
+@pytest.mark.parametrize(("each_ms", "kinds"), [(1.5, []), (3.5, ["callback"])])
+def test_small_stalls_of_different_kinds_get_one_warning_together(each_ms, kinds):
+    journal = Journal(Path("run/records/rank0.journal"), Header(0, 1, "2", 0.05, 8))
+    journal.add(LoopEntry("train", "0", "cpu", False))
+    values = np.zeros((50, WIDTH), np.float32)
+    for clock in (DEVICE, HOST):
+        values[:, [clock + Part.FORWARD, clock + Part.CALLBACKS, clock + Part.DATA_WAIT]] = (
+            100 - 2 * each_ms,
+            each_ms,
+            each_ms,
+        )
+    journal.add_rows(values, [(step, "Averaging", int(Part.CALLBACKS), each_ms) for step in range(50)])
+
+    report = analyze("run").to_dict()
+
+    assert warned(report) == kinds
+    if kinds:
+        assert report["findings"][0]["saving"] == pytest.approx(0.07, abs=0.002)
+        assert all(words in report["findings"][0]["fix"] for words in ("Make it cheaper", "num_workers"))
+
+
+@pytest.mark.parametrize(
+    ("versions", "offered"), [({"lightning": "2.5.3"}, False), ({}, False), ({"lightning": "2.5.4"}, True)]
+)
+def test_saving_in_the_background_is_offered_only_where_it_is_safe(versions, offered):
+    journal = Journal(Path("run/records/rank0.journal"), Header(0, 1, "2", 0.05, 8, versions))
+    journal.add(LoopEntry("train", "0", "cpu", False, framework="lightning"))
+    values = np.zeros((50, WIDTH), np.float32)
+    values[:, DEVICE + Part.FORWARD], values[9::10, DEVICE + Part.CHECKPOINT] = 10, 60
+    journal.add_rows(values, [])
+
+    assert ("AsyncCheckpointIO" in finding(analyze("run").to_dict(), "checkpoint")["fix"]) == offered
+
+
+def test_a_slow_progress_bar_is_given_one_that_counts_batches():
+    class RichProgressBar(Callback):
+        def on_train_batch_end(self, *_):
+            sleep(10)
+
+    fix = finding(fit(Net(10), loader(25), callbacks=[RichProgressBar()]), "callback")["fix"]
+
+    assert eval(fix.partition(": ")[2].rstrip("."), vars(callbacks)).refresh_rate == 50

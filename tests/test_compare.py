@@ -1,4 +1,7 @@
 import json
+import os
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -89,3 +92,68 @@ def test_a_run_that_slows_down_half_way_is_not_taken_for_noise(capsys):
         )
 
     assert compared(capsys, "even.json", "slowing.json", "--fail-if-slower", "10")[0] == 1
+
+
+def write_report(folder, step_ms, caveats=(), loops=("train",), error_ms=0.01):
+    loop = {"steps": 100, "step_ms": step_ms, "step_error_ms": error_ms, "verdict": "unknown", "breakdown_ms": {}}
+    loops = {name: {**loop, "hidden_data_wait_ms": None} for name in loops}
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    Path(folder, "report.json").write_text(json.dumps({"schema": 1, "loops": loops, "caveats": list(caveats)}))
+
+
+def test_a_folders_latest_run_is_taken_and_named_with_both_sides_caveats(capsys):
+    write_report("base", 20, ["The first has a caveat."])
+    for name, step_ms in (("run_10", 60), ("run_2", 20), ("", 20)):  # as a copy may leave their times
+        write_report(f"new/{name}", step_ms, ["So has the second."])
+
+    assert main(["compare", "base", "new", "--fail-if-slower", "50"]) == 1
+
+    lines = capsys.readouterr().out.splitlines()
+    assert lines[:4] == [
+        "Before: base",
+        "  Caveat: The first has a caveat.",
+        f"After: {Path('new/run_10')}",
+        "  Caveat: So has the second.",
+    ]
+
+
+def test_a_folders_first_run_can_be_set_against_a_later_one(capsys):
+    write_report("runs", 20)
+    write_report("runs/run_2", 60)
+
+    status, found = compared(capsys, "runs", "runs/run_2", "--fail-if-slower", "50")
+
+    assert (status, found["before"]["path"]) == (1, "runs")
+
+
+@pytest.mark.parametrize(
+    ("after", "status"),
+    [({"step_ms": None}, 2), ({"step_ms": 20, "loops": ["validate"]}, 2), ({"step_ms": 60, "error_ms": 30}, 1)],
+    ids=["no step time", "a loop is missing", "three times slower, and noisy"],
+)
+def test_the_gate_does_not_pass_for_want_of_figures(capsys, after, status):
+    write_report("base", 20, loops=["train", "validate"])
+    write_report("new", **{"loops": ["train", "validate"], **after})
+
+    assert main(["compare", "base", "new", "--fail-if-slower", "5"]) == status
+
+
+@pytest.mark.parametrize(("step_ms", "status"), [(20, 0), (60, 1)])
+def test_a_reader_that_has_gone_changes_no_status(step_ms, status):
+    write_report("base", 20)
+    write_report("new", step_ms)
+    read, write = os.pipe()
+    os.close(read)
+    command = [sys.executable, "-m", "lit_stallwatch", "compare", "base", "new", "--fail-if-slower", "5"]
+
+    with os.fdopen(write, "w") as closed:
+        assert subprocess.run(command, stdout=closed, stderr=closed).returncode == status
+
+
+def test_one_pause_in_a_trace_fails_no_gate(capsys):
+    for name, pause_ms in (("even.json", 0), ("paused.json", 2000)):
+        Recorder().steps(lambda job, step, ms=pause_ms: (job.host(ms * (step == 20)), synced_step(job, step)), 40).save(
+            name
+        )
+
+    assert compared(capsys, "even.json", "paused.json", "--fail-if-slower", "5")[0] == 0

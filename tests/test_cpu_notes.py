@@ -1,11 +1,14 @@
 """With no GPU, the callback names what would sync on one."""
 
+import cProfile
+
 import pytest
 import torch
-from jobs import Net, fit, loader, sites, trainer, warned
+from jobs import Net, fit, global_state, loader, sites, trainer, warned
 from torch import nn
+from torch.autograd import forward_ad
 
-from lit_stallwatch import StallWatch, allow_syncs
+from lit_stallwatch import StallWatch, Watcher, allow_syncs
 
 
 def texts(report):
@@ -15,8 +18,10 @@ def texts(report):
 def test_plain_read_backs_are_noted_and_host_tensors_are_not():
     def step(module, loss, _):
         loss.item()
-        float(loss.detach())
-        _ = 1 if loss > 0 else 0
+        _ = 1 if torch.isnan(loss) else 0
+        guesses = module.net(torch.ones(4, 8)).argmax(1)
+        (guesses == 1).sum().item()
+        _ = loss * torch.rand(1).item()
         _ = f"{loss:.2f}"
         module.net[0].weight.tolist()
         copy = loss.detach().cpu()
@@ -29,10 +34,10 @@ def test_plain_read_backs_are_noted_and_host_tensors_are_not():
     report = fit(Net(extra=step))
 
     assert texts(report) == [
-        "_ = 1 if loss > 0 else 0",
+        "(guesses == 1).sum().item()",
+        "_ = 1 if torch.isnan(loss) else 0",
         '_ = f"{loss:.2f}"',
         "copy = loss.detach().cpu()",
-        "float(loss.detach())",
         "loss.item()",
         'module.log("loss", loss, prog_bar=True)',
         "module.net[0].weight.tolist()",
@@ -98,3 +103,52 @@ def test_simulate_gpu_is_silent_on_a_healthy_job():
     watch = StallWatch(simulate_gpu=True)
 
     assert texts(fit(validation=loader(3), watch=watch, gradient_clip_val=1.0)) == []
+
+
+class Quantise(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        return result.bfloat16().float() if func is nn.functional.linear else result
+
+
+def inside_a_mode(layer, encoder, x):
+    with Quantise(), torch.device("cpu"):
+        y = layer.eval()(x)
+    return layer(y)
+
+
+def forward_called_directly(layer, encoder, x):
+    return encoder.forward(x.view(2, 2, 8), src_key_padding_mask=torch.tensor([[False, True], [False, False]]))
+
+
+def under_another_profiler(layer, encoder, x):
+    with cProfile.Profile():
+        return forward_called_directly(layer, encoder, x)
+
+
+def a_tangent_through_cpu(layer, encoder, x):
+    with forward_ad.dual_level():
+        return forward_ad.unpack_dual(layer(forward_ad.make_dual(x, x)).cpu()).tangent + 0
+
+
+def an_attribute_through_cpu(layer, encoder, x):
+    x.scale = 3
+    return x * x.cpu().scale * (x.cpu() is x) * (1 + torch.overrides.has_torch_function((x,)))
+
+
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+@pytest.mark.parametrize(
+    "step",
+    [inside_a_mode, forward_called_directly, under_another_profiler, a_tangent_through_cpu, an_attribute_through_cpu],
+)
+def test_the_followed_step_changes_no_result(step):
+    modules, batches = (nn.Linear(8, 8), FrozenEncoder().encoder.eval()), list(torch.randn(3, 4, 8))
+    before = global_state()
+    with torch.no_grad():
+        plain = [step(*modules, x) for x in batches]
+        with Watcher(active=0, device="cpu") as watch:
+            watched = [step(*modules, x) for x in watch.steps(batches)]
+
+    assert all(map(torch.equal, plain, watched))
+    assert global_state() == before
+    assert not any("followed" in caveat for caveat in watch.report().to_dict()["caveats"])

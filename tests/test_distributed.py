@@ -106,3 +106,68 @@ def test_a_dead_rank_is_not_waited_for_without_end():
 
     assert report["loops"]["train"]["steps"] == 25
     assert any("1 of the 2 ranks" in caveat for caveat in report["caveats"])
+
+
+REGROUP = """
+import socket, sys, time
+import torch.distributed as dist, torch.multiprocessing as mp
+from lit_stallwatch import Watcher
+
+def main(rank, port):
+    def join():
+        dist.init_process_group("gloo", init_method=f"tcp://127.0.0.1:{{port}}", rank=rank, world_size=2)
+    join()
+    with Watcher(active=0, device="cpu") as watch:
+        for _ in watch.steps(range(5)):
+            dist.barrier()
+        dist.destroy_process_group()
+        if {again}:
+            time.sleep(1 + rank)
+            join()
+            for _ in watch.steps(range(5)):
+                dist.barrier()
+
+if __name__ == "__main__":
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    mp.start_processes(main, (port,), nprocs=2, start_method="fork")
+"""
+
+
+@pytest.mark.parametrize("again", [True, False])
+def test_the_process_group_can_end_and_start_again_inside_a_run(again):
+    _, report = run(REGROUP.format(again=again))
+
+    assert [rank["steps"] for rank in report["loops"]["train"]["ranks"]] == [5 + 5 * again] * 2
+
+
+RESTART = """
+import functools, os, time
+import torch.distributed as dist, torch.multiprocessing as mp
+from lit_stallwatch import Watcher
+
+def main(rank, attempt):
+    os.environ["TORCHELASTIC_RESTART_COUNT"] = str(attempt * rank)  # only one node has counted the restart
+    dist.init_process_group("gloo", store=dist.PrefixStore(str(attempt), store()), rank=rank, world_size=2)
+    dist.distributed_c10d._get_default_store = store  # the agent's store outlives a restart
+    time.sleep(attempt * (1 - rank))  # so that rank 1 finds what rank 0 left there before the restart
+    with Watcher(active=0, device="cpu") as watch:
+        for _ in watch.steps(range(5 + attempt)):
+            dist.barrier()
+
+@functools.cache
+def store():
+    return dist.FileStore("store")
+
+if __name__ == "__main__":
+    for attempt in range(2):
+        mp.start_processes(main, (attempt,), nprocs=2, start_method="fork")
+"""
+
+
+def test_ranks_find_each_other_after_a_restart_that_only_one_has_counted():
+    run(RESTART)
+
+    report = json.loads(Path("stallwatch/run_2/report.json").read_text())
+    assert [rank["steps"] for rank in report["loops"]["train"]["ranks"]] == [6, 6]
+    assert not Path("stallwatch/run_3").exists()

@@ -52,7 +52,7 @@ def test_the_simulation_agrees_with_a_real_gpu(mode):
         "slice_by_tensor": "mask instead of slicing",
         "allclose": "isclose",
         "nonzero": "nonzero_static",
-        "mask_index": "multiply by the mask",
+        "mask_index": "zero the inputs",
         "unique": "table of fixed size",
         "bincount": "scatter_add_",
         "histc_auto_range": "min and max",
@@ -69,7 +69,7 @@ def test_the_simulation_agrees_with_a_real_gpu(mode):
 def test_the_fix_suits_the_operation(name, advice):
     (site,) = found_in(name)
 
-    assert advice in f"{site.fix} {site.replacement}"
+    assert advice in f"{site.fix} {site.replacement} {site.example}"
 
 
 def test_a_whole_training_step_is_silent_until_it_reads_the_loss():
@@ -144,7 +144,7 @@ def test_the_marker_and_the_fixture(pytester):
 
     result.assert_outcomes(passed=1, failed=2)
     result.stdout.fnmatch_lines(
-        ["test_guard.py:10: aten::item", "*Fix: Keep the tensor*", "*total = model(x).sum().detach()"]
+        ["test_guard.py:10: aten::item", "*Fix: Keep the tensor*", "*total = model(x).sum().detach().double()"]
     )
 
 

@@ -1,6 +1,10 @@
 """What only a real GPU can show. benchmarks/accuracy.py checks the savings."""
 
 import json
+import os
+import shutil
+import subprocess
+import sys
 import warnings
 from pathlib import Path
 
@@ -16,6 +20,7 @@ from torch.profiler import profile
 
 from lit_stallwatch import StallWatch, Watcher, allow_syncs, find_syncs
 from lit_stallwatch._model.steps import GAP, POWER, TIMING
+from lit_stallwatch._rules import operations
 from lit_stallwatch._store.journal import read_journal
 
 pytestmark = pytest.mark.gpu
@@ -198,6 +203,98 @@ def test_a_healthy_twin_of_a_sync_has_no_site():
 
     assert sites(report) == []
     assert set(warned(report)) <= {"launch_bound"}
+
+
+def test_a_sync_inside_torch_ops_has_its_line_and_prints_nothing(capfd):
+    report = on_gpu(lambda module, loss, index: torch.ops.aten.nonzero(loss.detach()))
+
+    assert [(site["text"].partition(": ")[2], site["per_step"]) for site in sites(report)] == [
+        ("torch.ops.aten.nonzero(loss.detach()))", 1)
+    ]
+    assert "synchronizing" not in capfd.readouterr().err
+
+
+def test_a_librarys_own_sync_is_at_its_own_line(capfd):
+    nms = pytest.importorskip("torchvision.ops").nms
+    boxes = torch.tensor([[0.0, 0, 2, 2], [0, 0, 2, 3]], device="cuda")
+
+    report = on_gpu(lambda module, loss, index: nms(boxes, boxes[:, 3].contiguous(), 0.5))
+
+    (found,) = [each for each in report["findings"] if each["sites"]]
+    assert (found["subject"], found["saving"], report["saving_if_all_fixed"]) == ("torchvision", None, 0)
+    assert "torch.ops.torchvision.nms(" in found["sites"][0]["text"]
+    assert "synchronizing" not in capfd.readouterr().err
+
+
+def test_a_tokenizers_batch_needs_more_than_pinning():
+    encoding = pytest.importorskip("transformers").BatchEncoding
+
+    class Job(Net):
+        def loss(self, batch):
+            return super().loss((batch["x"], batch["y"]))
+
+    def found(kind):
+        data = loader(30, pin_memory=True, collate_fn=lambda batch: kind(encoding({"x": batch[0], "y": batch[1]})))
+        return sites(fit(Job(), data, watch=StallWatch(), accelerator="gpu"))
+
+    assert ["pinning alone leaves this sync" in site["fix"] for site in found(lambda batch: batch)] == [True]
+    assert found(dict) == []
+
+
+def test_the_example_that_times_with_events_does_not_sync():
+    start, _, rest = operations.EXPLICIT.example.partition("# a step or more later:")
+    variables = {"torch": torch}
+    with find_syncs() as found:
+        exec(start, variables)
+        sleep(200)
+        exec(rest, variables)
+
+    assert (found.sites, variables["elapsed_ms"] >= 0) == ([], True)
+
+
+ALLOCATOR = """
+#include <cuda_runtime_api.h>
+#include <sys/types.h>
+extern "C" void* allocate(ssize_t size, int, cudaStream_t) { void* at; cudaMalloc(&at, size); return at; }
+extern "C" void release(void* at, ssize_t, int, cudaStream_t) { cudaFree(at); }
+"""
+SMALL_LOOP = """
+import torch
+from lit_stallwatch import Watcher
+x = torch.ones(8, device="cuda")
+with Watcher(wait=2) as watch:
+    for step in watch.steps(range(12)):
+        (x * 2).sum().item()
+"""
+
+
+def report_after(done):
+    assert done.returncode == 0, done.stderr
+    assert "stopped measuring" not in done.stderr
+    return json.loads(Path("stallwatch/report.json").read_text())
+
+
+@pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
+def test_a_job_with_an_allocator_of_its_own():
+    Path("allocator.cu").write_text(ALLOCATOR)
+    subprocess.run(["nvcc", "-shared", "-Xcompiler", "-fPIC", "allocator.cu", "-o", "allocator.so"], check=True)
+    allocator = "torch.cuda.CUDAPluggableAllocator('./allocator.so', 'allocate', 'release')"
+
+    report = report_after(script(f"import torch\ntorch.cuda.change_current_allocator({allocator}){SMALL_LOOP}"))
+
+    assert (report["loops"]["train"]["steps"], report["windows"][0]["device_busy_ms"] > 0) == (12, True)
+
+
+@pytest.mark.skipif(not shutil.which("ncu"), reason="needs Nsight Compute")
+def test_it_steps_aside_for_nsight_compute():
+    Path("job.py").write_text(SMALL_LOOP)
+    command = ["ncu", "--clock-control=none", "--launch-count=1", "--metrics=gpu__time_duration.sum"]
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
+
+    done = subprocess.run([*command, sys.executable, "job.py"], env=environment, capture_output=True, text=True)
+
+    report = report_after(done)
+    assert (report["windows"], any("Another profiler" in caveat for caveat in report["caveats"])) == ([], True)
 
 
 def test_nccl_ddp_and_fsdp_and_a_clean_exit_right_after_a_window():

@@ -1,12 +1,13 @@
 """Notices when a private call of torch's or Lightning's changes. The rest are used by every test that fits."""
 
 import inspect
-import sys
+import weakref
 
 import torch
 from jobs import Net, loader, trainer
 from lightning.pytorch.profilers import SimpleProfiler
 from lightning.pytorch.trainer.connectors.logger_connector.result import _ResultCollection
+from torch._subclasses import FakeTensorMode
 from torch.profiler import profile
 
 from lit_stallwatch._capture import internals
@@ -36,20 +37,27 @@ def test_autograds_numbers_and_thread():
     assert "_engine_run_backward" in inspect.getsource(torch.autograd.backward)
 
 
-def test_the_way_into_compiled_code_is_told_from_the_way_out():
-    def entered(function):
-        found = []
-        sys.setprofile(lambda frame, event, _: found.append(internals.enters_compiled_code(frame.f_code)))
-        try:
-            function(torch.ones(1))
-        finally:
-            sys.setprofile(None)
-        return any(found)
+def test_the_compiler_has_its_callbacks():
+    torch.compile(lambda x: x + 1, backend="eager")(torch.ones(1))
 
-    (compiled := torch.compile(lambda x: x + 1, backend="eager"))(torch.ones(1))
-
-    assert (entered(compiled), entered(torch.compiler.disable(lambda x: x))) == (True, False)
     assert internals.compile_callbacks() is not None
+
+
+def test_a_profiler_shows_whether_it_has_finished_and_its_trace_can_be_freed():
+    with profile() as profiler:
+        assert not internals.has_finished(profiler.profiler)
+    assert internals.has_finished(profiler.profiler)
+
+    trace = weakref.ref(profiler.profiler)
+    internals.forget_trace(profiler)
+    assert trace() is None
+
+
+def test_a_tensor_with_its_own_dispatch_is_told_from_a_plain_one():
+    with FakeTensorMode():
+        fake = torch.ones(1)
+
+    assert list(map(internals.has_own_dispatch, [torch.ones(1), torch.nn.Parameter(), fake])) == [False, False, True]
 
 
 def test_lightnings_regions_keep_their_names():

@@ -84,7 +84,6 @@ def test_scalars_follow_the_logging_interval(every, steps):
     assert all(point.value >= 4 for point in waits)
     tags = {f"stallwatch/train/{name}_ms" for name in ("step", "compute", "hidden_data_wait", "checkpoint")}
     assert tags <= set(logged.Tags()["scalars"])
-    assert "custom_scalars__config__" in logged.Tags()["tensors"]
     assert (
         b"waits for the data loader"
         in logged.Tensors("stallwatch/findings/text_summary")[-1].tensor_proto.string_val[0]

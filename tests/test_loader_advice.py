@@ -1,4 +1,6 @@
 import pytest
+import torch
+from jobs import Batches, finding, fit, loader, sleep
 
 from lit_stallwatch._model.run import Loader
 from lit_stallwatch._rules.data import Fetching, find_data_wait
@@ -6,8 +8,8 @@ from lit_stallwatch._rules.data import Fetching, find_data_wait
 
 def advice(workers, cores, pin_memory=True, **figures):
     """For a step of 100 ms that waits another 150 for data."""
-    loader = Loader(workers, pin_memory, persistent_workers=True, batch_size=32)
-    fetching = Fetching(250, 150, 150, loader=loader, has_workers=workers > 0, cores=cores, **figures)
+    settings = Loader(workers, pin_memory, persistent_workers=True, batch_size=32, iterable=False)
+    fetching = Fetching(250, 150, 150, loader=settings, has_workers=workers > 0, cores=cores, **figures)
     return find_data_wait(fetching, 150 - fetching.burst_ms)[0].fix
 
 
@@ -36,3 +38,27 @@ def test_a_short_even_wait_is_unpacking_so_pinning_comes_first():
 
 def test_bursts_get_a_deeper_prefetch():
     assert "prefetch_factor=5" in advice(4, 32, burst_ms=100, burst_share=0.1)
+
+
+class Stream(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        for _ in range(20):
+            sleep(15)
+            yield Batches(1)[0]
+
+
+@pytest.mark.parametrize("iterable", [True, False])
+def test_a_stream_must_split_itself_before_it_gets_workers(iterable):
+    data = torch.utils.data.DataLoader(Stream(), batch_size=None) if iterable else loader(20, fetch_ms=15)
+
+    found = finding(fit(data=data), "data_wait")
+
+    assert ("get_worker_info" in found["fix"], found["changes"]) == (iterable, "training" if iterable else "numerics")
+
+
+def test_workers_that_stay_come_with_their_condition():
+    data = loader(3, num_workers=1, worker_init_fn=lambda _: sleep(100), multiprocessing_context="fork")
+
+    fix = finding(fit(data=data, max_epochs=3), "epoch_start")["fix"]
+
+    assert "persistent_workers=True, unless you change the dataset between epochs" in fix

@@ -3,6 +3,8 @@
 import codecs
 import gzip
 import json
+import os
+import sys
 from itertools import count
 from pathlib import Path
 from types import SimpleNamespace
@@ -199,3 +201,32 @@ def test_analysing_imports_no_torch(text):
     done = python("-c", code + "assert not {'torch', 'lightning'} & set(sys.modules)")
 
     assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such a name")
+@pytest.mark.parametrize("options", [[], ["--json"], ["--html", "page.html"]])
+def test_a_file_name_that_is_not_utf8(text, options, capsys):
+    Path(name := os.fsdecode(b"caf\xe9.json")).write_text(text[:-200])
+
+    assert main(["analyze", name, *options]) == 0
+    assert "caf\\udce9.json" in capsys.readouterr().out.replace("\\\\", "\\")
+    assert main(["compare", name, name, "--json"]) == 0
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="has no /dev/stdin")
+def test_a_trace_from_a_pipe(text):
+    done, empty = (python("-m", "lit_stallwatch", "analyze", "/dev/stdin", "--json", input=each) for each in (text, ""))
+
+    assert json.loads(done.stdout)["loops"] == report_of(text.encode())["loops"]
+    assert (empty.returncode, "/dev/stdin is empty" in empty.stderr) == (2, True)
+
+
+def test_a_report_that_is_cut_short_is_called_that(text):
+    with pytest.raises(ValueError, match="damaged report"):
+        report_of(json.dumps(report_of(text.encode()), indent=2)[:300].encode())
+
+
+def test_the_older_autograd_profilers_export():
+    event = {"name": "aten::add", "ph": "X", "ts": 1, "dur": 5, "tid": 1, "pid": "CPU functions", "args": {}}
+
+    assert report_of(json.dumps([event]).encode())["loops"]["trace"]["step_ms"] == pytest.approx(0.005, abs=1e-5)

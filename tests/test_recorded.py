@@ -153,3 +153,10 @@ def test_a_sync_in_backward_leads_to_its_forward_line():
 
 def test_allocator_retries():
     assert "retried" in finding(recorded("allocator_retries"), "allocator")["message"]
+
+
+def test_launches_that_the_gpu_waits_for_are_not_called_hidden():
+    report = analyze(DATA / "runs" / "sync_in_backward" / "raw").to_dict()
+
+    launches = next(call for call in report["loops"]["trace"]["calls"] if call["name"] == "cudaLaunchKernel")
+    assert (report["loops"]["trace"]["verdict"], "mostly waiting" in launches["meaning"]) == ("launch_bound", True)

@@ -52,7 +52,8 @@ def test_a_sync_on_a_busy_gpu_is_harmless_and_the_fetch_is_hidden():
     report = report_of(step, count=8)
 
     assert (warned(report), finding(report, "sync")["saving"]) == ([], about(2 / 62))
-    assert "97% busy, which leaves at most 3.2% to gain" in report["loops"]["trace"]["summary"]
+    assert "the GPU is 97% busy" in report["loops"]["trace"]["summary"]
+    assert "at most" not in report["loops"]["trace"]["summary"]
     assert report["loops"]["trace"]["hidden_data_wait_ms"] > 8
     assert "at most 3.2%" in report["loops"]["trace"]["calls"][0]["meaning"]
 
@@ -251,6 +252,98 @@ def test_the_straggler_in_traces_is_the_rank_that_waits_least():
 
     assert [rank["exposed_communication_ms"] for rank in report["loops"]["trace"]["ranks"]] == pytest.approx([31, 1])
     assert (finding(report, "straggler")["rank"], finding(report, "straggler")["saving"]) == (1, about(30 / 41))
+    assert report["loops"]["trace"]["calls"][0]["meaning"].startswith("On rank 0: ")
+
+
+def test_a_straggler_is_not_blamed_on_a_part_that_hardly_differs():
+    for rank, (fetch, compute, waiting) in enumerate([(1.0, 10, 31), (1.08, 40, 1)]):
+
+        def step(job, _, fetch=fetch, compute=compute, waiting=waiting):
+            job.fetch(fetch)
+            job.launch(compute)
+            job.launch(waiting, name="ncclDevKernel_AllReduce")
+            job.item()
+
+        Recorder(rank).steps(step).save(f"traces/{rank}.json")
+
+    straggler = finding(analyze("traces").to_dict(), "straggler")
+
+    assert (straggler["rank"], straggler["subject"], "workers" in straggler["fix"]) == (1, None, False)
+
+
+@pytest.mark.parametrize(("idle_ms", "kinds"), [(2, []), (3, ["sync"])])
+def test_small_syncs_get_one_warning_together(idle_ms, kinds):
+    def step(job, _):
+        for op in ("aten::item", "aten::is_nonzero"):
+            job.launch(50 - idle_ms)
+            job.item(op)
+            job.host(idle_ms)
+
+    report = report_of(step)
+
+    assert warned(report) == kinds
+    assert not kinds or (len(report["findings"][0]["sites"]), report["findings"][0]["saving"]) == (2, about(0.06))
+
+
+def test_taking_a_batch_over_from_workers_is_not_waiting_for_them():
+    def step(job, _):
+        job.fetch(2.5, "_MultiProcessingDataLoaderIter")
+        job.host(7.5)
+        job.launch(20)
+        job.item()
+
+    assert finding(report_of(step), "sync")["saving"] == about(10 / 30)
+
+
+@pytest.mark.parametrize(("workers_ms", "fixed_ms"), [(20, 30), (36, 36), (50, 40)])
+def test_a_fixed_step_is_no_shorter_than_the_workers_allow(workers_ms, fixed_ms):
+    timed = Timed(np.full(len(Part), np.nan), workers_ms=workers_ms)
+    replay = Replay(graph_of(synced_step), {}, None, timed)
+
+    assert replay.step_ms(Fixes(frozenset({0}))) == pytest.approx(fixed_ms, abs=0.1)
+    assert replay.step_ms(Fixes(frozenset({0}), loader=True)) == pytest.approx(30, abs=0.1)
+
+
+@pytest.mark.parametrize("recorded", [True, False], ids=["with the sync's own record", "without"])
+def test_a_device_sync_waits_for_one_gpu_only(recorded):
+    def step(job, _):
+        job.launch(10, process=0)
+        job.launch(18, stream=8, process=1)
+        link = job.call("cudaDeviceSynchronize", until=job.free[7])
+        if recorded:
+            job.span("cuda_sync", "Context Sync", job.now - 1, 1, -1, 0, correlation=link)
+        job.host(10)
+        job.launch(0.01, process=0)
+
+    report = report_of(step)
+
+    assert finding(report, "sync")["sites"][0]["blocked_ms"] == pytest.approx(10, abs=0.1)
+    assert not any("replay is" in caveat for caveat in report["caveats"])
+
+
+def test_a_wait_for_work_that_the_trace_does_not_hold_has_its_real_length():
+    job = Recorder()
+    job.launch(10)
+    job.free[7] += 453
+    job.item()
+
+    (site,) = finding(analyze(job.save()).to_dict(), "sync")["sites"]
+
+    assert site["blocked_ms"] == pytest.approx(463, abs=0.1)
+
+
+def test_the_figures_of_a_saving_start_from_the_step_with_no_profiler():
+    def step(job, _):
+        for _ in range(1000):
+            job.span("cpu_op", "aten::view", job.now, 0.001)
+            job.host(0.012)
+        job.launch(30)
+        job.item()
+
+    text = str(analyze(Recorder().steps(step).save()))
+
+    assert "5 steps of 42.0 ms" in text
+    assert "by 25% (40.0 -> 30.0 ms)" in text
 
 
 times = st.floats(0.001, 5)

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from lit_stallwatch._capture import syncs
+from lit_stallwatch._capture.sites import Sites
 
 
 @pytest.fixture
@@ -46,3 +47,38 @@ def test_the_filters_can_be_copied_as_scikit_learn_copies_them(heard):
         assert pickle.loads(pickle.dumps(warnings.filters))[0][1].pattern == warnings.filters[0][1].pattern
     finally:
         syncs.unlisten(heard.append)
+
+
+def test_a_warning_from_inside_torch_ops_reaches_python(heard, monkeypatch, capfd):
+    monkeypatch.setattr(syncs, "SYNC_WARNING", "std(): degrees of freedom")  # a warning of C++ code that needs no GPU
+
+    def listener(frame, op):
+        heard.append(sites.locations[sites.find(frame)].text)
+
+    sites = Sites()
+    syncs.listen(listener)
+    try:
+        torch.ops.aten.std(torch.ones(1))
+        torch.ops.aten.std.correction(torch.ones(1))
+    finally:
+        syncs.unlisten(listener)
+
+    assert heard == ["torch.ops.aten.std(torch.ones(1))", "torch.ops.aten.std.correction(torch.ones(1))"]
+    assert capfd.readouterr().err == ""
+
+
+@pytest.mark.filterwarnings("error")
+def test_torch_ops_otherwise_behave_as_they_did(heard, capfd):
+    syncs.listen(heard.append)
+    try:
+        assert torch.ops.aten.std(self=torch.ones(1)).isnan()
+        with pytest.raises(RuntimeError, match="must match"):
+            torch.ops.aten.add(torch.ones(2), torch.ones(3))
+        compiled = torch.compile(lambda x: torch.ops.aten.add(x, 1), backend="aot_eager", fullgraph=True)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            assert compiled(torch.ones(1)) == 2
+    finally:
+        syncs.unlisten(heard.append)
+
+    assert "degrees of freedom" in capfd.readouterr().err

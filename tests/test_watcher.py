@@ -1,5 +1,6 @@
 """Plain loops, and Fabric."""
 
+import gzip
 import html
 import json
 from pathlib import Path
@@ -209,3 +210,55 @@ def test_unmarked_work_is_not_called_compute(job):
             sleep(6)
 
     assert "watch.part() can name it" in watch.report().to_dict()["loops"]["train"]["summary"]
+
+
+@pytest.mark.parametrize("keep", [False, True], ids=["dropped at once", "kept for the step"])
+def test_a_new_iterator_at_each_step(keep):
+    with Watcher(active=0) as watch:
+        batches = watch.steps(range(100))
+        for _ in range(12):
+            next(iterator := iter(batches)) if keep else next(iter(batches))
+            sleep(20)
+        iterator = None  # noqa: F841
+
+    report = watch.report().to_dict()
+    assert (report["loops"]["train"]["steps"], report["loops"]["train"]["step_ms"] >= 20) == (12, True)
+
+
+@pytest.mark.parametrize("same_loader", [True, False])
+def test_a_half_used_iterator_does_not_end_the_measuring(same_loader):
+    with Watcher(active=0) as watch:
+        batches = watch.steps(range(10))
+        next(peeked := iter(batches if same_loader else watch.steps(range(3))))
+        for _ in batches:
+            sleep(5)
+        assert next(peeked) == 1
+
+    loop = watch.report().to_dict()["loops"]["train"]
+    assert (loop["steps"] >= 10, loop["step_ms"] >= 5) == (True, True)
+
+
+@pytest.mark.parametrize(("cycle", "steps"), [(1, [5]), (8, [8]), (30, [5, 30])])
+def test_a_window_holds_whole_cycles_of_accumulation(cycle, steps):
+    model = Net()
+    optimizer = model.configure_optimizers()
+    with Watcher() as watch:
+        for index, batch in enumerate(watch.steps(loader(80))):
+            model.loss(batch).backward()
+            if index % cycle == cycle - 1:
+                optimizer.step()
+
+    windows = watch.report().to_dict()["windows"]
+    assert [window["steps"] for window in windows] == steps
+    assert b"Optimizer.step" in gzip.decompress(Path("stallwatch", windows[-1]["path"]).read_bytes())
+
+
+@pytest.mark.parametrize("name", ["torch.compile", "garbage collection", "StallWatch"])
+def test_a_part_may_have_any_name(name):
+    with Watcher(active=0) as watch:
+        for _ in watch.steps(range(15)):
+            with watch.part(name):
+                sleep(15)
+
+    warnings = [each for each in watch.report().to_dict()["findings"] if each["severity"] == "warning"]
+    assert [(each["kind"], each["subject"]) for each in warnings] == [("callback", name)]

@@ -15,13 +15,13 @@ class Recorder:
     def __init__(self, rank=None):
         self.events, self.now, self.free, self.rank = [], 1.0, defaultdict(float), rank
 
-    def span(self, category, name, start, ms, lane=1, **args):
+    def span(self, category, name, start, ms, lane=1, process=0, **args):
         self.events.append(
             {
                 "ph": "X",
                 "cat": category,
                 "name": name,
-                "pid": 0,
+                "pid": process,
                 "tid": lane,
                 "ts": start * 1e3,
                 "dur": ms * 1e3,

@@ -7,10 +7,10 @@ import sys
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NoReturn
+from typing import NoReturn, TextIO
 
-from lit_stallwatch._analysis.compare import compare, slower_loops
-from lit_stallwatch._analysis.paths import analyse_paths
+from lit_stallwatch._analysis.compare import compare, slower_loops, why_undecided
+from lit_stallwatch._analysis.paths import analyse_paths, analyse_side
 from lit_stallwatch._api import check_step_ms
 from lit_stallwatch._config import require
 from lit_stallwatch._errors import StallWatchError
@@ -59,17 +59,12 @@ def _parser() -> argparse.ArgumentParser:
 def main(argv: Sequence[str] | None = None) -> int:
     try:
         arguments = _parser().parse_args(argv)
-        status = int(arguments.run(arguments))
-        sys.stdout.flush()
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 0
+        return int(arguments.run(arguments))
     except (StallWatchError, OSError) as error:
         _tell(str(error))
         return 2
     except KeyboardInterrupt:
         return 130
-    return status
 
 
 def _demo(_: argparse.Namespace) -> int:
@@ -100,22 +95,34 @@ def _analyze(arguments: argparse.Namespace) -> int:
 def _compare(arguments: argparse.Namespace) -> int:
     limit = arguments.fail_if_slower
     require("--fail-if-slower", limit, limit is None or 0 <= limit < math.inf, "a percentage, 0 or more")
-    comparison = compare(*(analyse_paths([path], None, _Progress()) for path in (arguments.before, arguments.after)))
+    before_path, before = analyse_side(arguments.before, arguments.after, _Progress())
+    after_path, after = analyse_side(arguments.after, arguments.before, _Progress())
+    comparison = compare(before_path, before, after_path, after)
     _show(comparison_json(comparison) if arguments.json else comparison_text(comparison), as_utf8=arguments.json)
     if limit is not None and (slower := slower_loops(comparison, limit)):
         _tell(f"{' and '.join(slower)}: over {limit:g}% slower, beyond the runs' own noise.")
         return 1
+    if limit is not None and (reason := why_undecided(before, after)):
+        raise StallWatchError(f"--fail-if-slower can't decide: {reason}.")
     return 0
 
 
 def _show(text: str, *, as_utf8: bool) -> None:
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(encoding="utf-8" if as_utf8 else None, errors="backslashreplace")
-    print(text)
+    _write(text, sys.stdout)
 
 
 def _tell(message: str) -> None:
-    print(f"stallwatch: {plain(message)}", file=sys.stderr)
+    _write(f"stallwatch: {plain(message)}", sys.stderr)
+
+
+def _write(text: str, stream: TextIO) -> None:
+    """A reader that has gone, such as `head`, changes nothing about the exit status."""
+    try:
+        print(text, file=stream, flush=True)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 class _Progress:

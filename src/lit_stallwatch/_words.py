@@ -10,6 +10,11 @@ def plain(text: str) -> str:
     return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
+def encodable(text: str) -> str:
+    """A file's name may hold bytes that are no UTF-8, which JSON can't carry."""
+    return text.encode(errors="backslashreplace").decode()
+
+
 def number(value: float) -> str:
     size = abs(value)
     return f"{value:,.0f}" if size >= 100 else f"{value:.1f}" if size >= 1 or not size else f"{value:.2f}"

@@ -1,4 +1,4 @@
-"""The analysis of a live run, as `python -m lit_stallwatch._worker FOLDER RANK now|idle`. It imports no torch."""
+"""The analysis of a live run, in a process that is given `FOLDER RANK now|idle disk|store`. It imports no torch."""
 
 import os
 import sys
@@ -7,7 +7,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from lit_stallwatch._analysis.merge import merge
-from lit_stallwatch._analysis.paths import known_windows
+from lit_stallwatch._analysis.paths import analyse_journals, known_windows
 from lit_stallwatch._analysis.publish import publish
 from lit_stallwatch._analysis.run import analyse_record
 from lit_stallwatch._model.report import RankResults
@@ -19,8 +19,11 @@ from lit_stallwatch._store.results import pack, read_peers, to_json
 MARKER = b"\nstallwatch results\n"  # whatever a site's start-up scripts print comes before it
 
 
-def work(folder: RunFolder, rank: int) -> RankResults:
-    """Rank 0 writes the report of all ranks. The others give their own, without what only the page draws."""
+def work(folder: RunFolder, rank: int, from_disk: bool) -> RankResults:
+    """Rank 0 writes the report of all ranks. The others give their own, without what only the page draws.
+
+    `from_disk` has rank 0 analyse the other ranks' journals too, where they could not send their results.
+    """
     record = read_journal(folder.journal(rank))
     for window in record.windows:
         publish(folder, window.name, rank)
@@ -28,15 +31,18 @@ def work(folder: RunFolder, rank: int) -> RankResults:
     if rank:
         loops = {name: replace(loop, series=None) for name, loop in own.results.loops.items()}
         return replace(own, results=replace(own.results, loops=loops))
-    results = merge([own, *read_peers(folder.peers)], record.header.min_saving)
+    peers = read_peers(folder.peers)
+    if from_disk:
+        peers = list(analyse_journals(folder, peers, skip=rank)[0].values())
+    results = merge([own, *peers], record.header.min_saving)
     for path, data in ((folder.report, to_json(results)), (folder.page, to_html(results).encode())):
         with whole_file(path) as file:
             file.write(data)
     return replace(own, results=results)
 
 
-if __name__ == "__main__":
-    path, rank, urgency = sys.argv[1:]
+def main() -> None:
+    path, rank, urgency, peers = sys.argv[1:]
     if urgency == "idle" and hasattr(os, "nice"):
         os.nice(10)
-    sys.stdout.buffer.write(MARKER + pack(work(RunFolder(Path(path)), int(rank))))
+    sys.stdout.buffer.write(MARKER + pack(work(RunFolder(Path(path)), int(rank), peers == "disk")))

@@ -1,17 +1,19 @@
 """Two sets of results side by side."""
 
 import math
+from pathlib import Path
 
 from lit_stallwatch._errors import StallWatchError
-from lit_stallwatch._model.comparison import Change, Comparison, LoopChange
+from lit_stallwatch._model.comparison import Change, Comparison, LoopChange, Side
 from lit_stallwatch._model.report import Finding, Loop, Results, Site
-from lit_stallwatch._words import file_name
+from lit_stallwatch._words import encodable, file_name
 
 _NOISE_ERRORS = 2.5  # standard errors of the difference
+_MOST_NOISE = 0.25  # that a gate allows for. Runs with more can't show that nothing has changed
 _NO_FIX = ("observer", "warm_up")
 
 
-def compare(before: Results, after: Results) -> Comparison:
+def compare(before_path: Path, before: Results, after_path: Path, after: Results) -> Comparison:
     if not before.loops or not after.loops:
         raise StallWatchError(f"{'AFTER' if before.loops else 'BEFORE'} has no measured steps to compare.")
     pairs = {name: name for name in before.loops if name in after.loops}
@@ -27,6 +29,9 @@ def compare(before: Results, after: Results) -> Comparison:
             )
         pairs = {next(iter(before.loops)): next(iter(after.loops))}
         differences.append("kind: one is a trace, whose times include the profiler's own cost")
+    elif alone := [name for name in (*before.loops, *after.loops) if name not in pairs]:
+        differences.append(f"loops: only one has {' and '.join(alone)}")
+    same = ["It is the same as BEFORE."] * (before_path.resolve() == after_path.resolve())
     old = [finding for finding in before.findings if finding.loop in pairs and finding.kind not in _NO_FIX]
     new = [finding for finding in after.findings if finding.loop in pairs.values() and finding.kind not in _NO_FIX]
     gone = [
@@ -48,16 +53,32 @@ def compare(before: Results, after: Results) -> Comparison:
         ),
         measured_saving=1 - wall[1] / wall[0] if all(wall) else None,
         differences=differences,
+        before=Side(encodable(str(before_path)), before.caveats),
+        after=Side(encodable(str(after_path)), after.caveats + same),
     )
 
 
 def slower_loops(comparison: Comparison, percent: float) -> list[str]:
     """Those that are slower by more than that, and by more than the runs' own noise on top."""
-    slower = [name for name, loop in comparison.loops.items() if (loop.change or 0) - (loop.noise or 0) > percent / 100]
+    noises = {name: min(loop.noise or 0, _MOST_NOISE) for name, loop in comparison.loops.items()}
+    slower = [name for name, loop in comparison.loops.items() if (loop.change or 0) - noises[name] > percent / 100]
     # What runs between steps has no spread to go by, so it counts where a warning has come with it.
     warned = any(finding.severity == "warning" and finding.basis != "bound" for finding in comparison.new)
-    noise = next(iter(comparison.loops.values())).noise or 0
+    noise = next(iter(noises.values()))
     return slower or ["the run"] * (warned and -(comparison.measured_saving or 0) - noise > percent / 100)
+
+
+def why_undecided(before: Results, after: Results) -> str | None:
+    """Why finding no slower loop would not show that there is none."""
+    if "trace" in before.loops and "trace" not in after.loops:
+        return "BEFORE is a trace, whose times include the profiler's own cost"
+    for name, loop in before.loops.items():
+        other = after.loops.get(name) or after.loops.get("trace")
+        if not other:
+            return f"AFTER has no {name} loop"
+        if not loop.step_ms or not other.step_ms:
+            return f"the step time of the {name} loop is not known"
+    return None
 
 
 def _loop_change(before: Loop, after: Loop) -> LoopChange:
@@ -89,8 +110,12 @@ def _same_site(one: Site, other: Site) -> bool:
     if file_name(one.file or "") != file_name(other.file or ""):
         return False
     if one.text and other.text:
-        return one.text.split("#")[0].split() == other.text.split("#")[0].split()
+        return _first_line(one.text) == _first_line(other.text)
     return (one.function, one.op) == (other.function, other.op)
+
+
+def _first_line(text: str) -> list[str]:
+    return text.split("\n")[0].split("#")[0].split()
 
 
 def _predicted(before: Results, gone: list[Finding]) -> float | None:

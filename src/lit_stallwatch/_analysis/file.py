@@ -8,18 +8,19 @@ from lit_stallwatch._analysis.series import series_of
 from lit_stallwatch._analysis.window import Studied, sample_steps, study
 from lit_stallwatch._config import MIN_SAVING
 from lit_stallwatch._model.report import Finding, Loop, Results, Run, Window
-from lit_stallwatch._model.steps import PART_KEYS, Part
+from lit_stallwatch._model.steps import PART_KEYS, Array, Part
 from lit_stallwatch._model.trace import Role, Trace
 from lit_stallwatch._replay.host import DEFAULT_EVENT_US
 from lit_stallwatch._replay.layout import Layout, lay_out
 from lit_stallwatch._replay.observed import Observed, device_totals, observe
 from lit_stallwatch._replay.replay import Timed
 from lit_stallwatch._rules.calls import first_use_costs
-from lit_stallwatch._rules.data import Fetching, find_data_wait, measure_fetching
+from lit_stallwatch._rules.data import Fetching, find_data_wait, hand_over_of, measure_fetching
 from lit_stallwatch._rules.drift import find_warm_up, spread, standard_error
-from lit_stallwatch._rules.timings import find_bursts
+from lit_stallwatch._rules.timings import find_bursts, find_lone_pause, pause_caveat
+from lit_stallwatch._rules.together import join_small
 from lit_stallwatch._rules.verdict import judged, priced, ranked
-from lit_stallwatch._words import duration, listed
+from lit_stallwatch._words import duration, encodable, listed
 
 LOOP = "trace"
 _NO_LINES = (
@@ -31,9 +32,12 @@ _NO_LINES = (
 def analyse_trace(trace: Trace, path: Path, step_ms: float | None) -> Results:
     layout = lay_out(trace)
     observed = observe(trace, layout)
-    traced_ms = float(observed.step_ms[observed.start_up :].mean())
+    steady = np.arange(len(layout.start)) >= observed.start_up
+    if (pause := find_lone_pause(observed.step_ms, steady)) is not None:
+        steady[pause] = False
+    traced_ms = float(observed.step_ms[steady].mean())
     on_gpu, whole = bool(len(layout.work)), layout.source == "whole"
-    found, fetching = _study(trace, layout, observed, step_ms)
+    found, fetching = _study(trace, layout, observed, steady, step_ms)
     findings = found.findings + _find_first_use(trace, layout, observed)
     if not found.replay and not observed.fault:
         findings += (waits := find_data_wait(fetching))
@@ -42,23 +46,31 @@ def analyse_trace(trace: Trace, path: Path, step_ms: float | None) -> Results:
     # A replayed saving is a share of the step as it runs with no profiler.
     true_ms = traced_ms if whole or not found.replay else step_ms or found.replay.step_ms() + fetching.burst_ms
     share_per_ms = 1 / true_ms if true_ms > 0 else 0.0
-    findings = ranked([priced(finding, LOOP, share_per_ms, MIN_SAVING) for finding in findings])
     known = found.replay is not None or not (on_gpu or observed.fault)
     saving = min(found.saved_ms * share_per_ms, 1.0) if known else None
-    loop = _summarise(layout, observed, found, fetching, step_ms, saving)
+    findings = [priced(finding, LOOP, share_per_ms, MIN_SAVING) for finding in findings]
+    findings = ranked(join_small(findings, saving, MIN_SAVING))
+    if pause is not None:
+        found.caveats.append(pause_caveat(pause, LOOP, float(observed.step_ms[pause])))
+    loop = _summarise(layout, observed, steady, found, fetching, step_ms, saving)
     blind = bool(observed.fault) or not len(trace.rows(Role.OP))
     return Results(
         run=Run(device=trace.device if on_gpu else None, world_size=trace.world_size),
         loops={LOOP: judged(loop, findings, on_gpu=on_gpu or blind or trace.device is not None)},
-        windows=[Window(str(path), trace.rank, None if whole else len(layout.start), *device_totals(trace, layout))],
+        windows=[
+            Window(
+                encodable(str(path)), trace.rank, None if whole else len(layout.start), *device_totals(trace, layout)
+            )
+        ],
         findings=findings,
         saving_if_all_fixed=saving,
-        caveats=[*trace.caveats, *found.caveats, *_caveats(layout, found, findings, step_ms)],
+        caveats=[*trace.caveats, *found.caveats, *_caveats(trace, layout, found, findings, step_ms)],
     )
 
 
-def _study(trace: Trace, layout: Layout, observed: Observed, step_ms: float | None) -> tuple[Studied, Fetching]:
-    steady = slice(observed.start_up, None)
+def _study(
+    trace: Trace, layout: Layout, observed: Observed, steady: Array, step_ms: float | None
+) -> tuple[Studied, Fetching]:
     fetch_ms = observed.host_ms[steady, Part.DATA_WAIT]
     bursts = find_bursts(fetch_ms, slice(None))
     fetching = measure_fetching(
@@ -68,19 +80,27 @@ def _study(trace: Trace, layout: Layout, observed: Observed, step_ms: float | No
         bursts,
         has_workers=bool(len(trace.rows(Role.WORKER_FETCH))),
         on_gpu=bool(len(layout.work)),
+        hand_over_ms=hand_over_of(fetch_ms.min(keepdims=True), None),
     )
     # Bursts are counted over the whole file, so the replay has none, whichever steps it takes.
     is_fetch = np.arange(len(Part)) == Part.DATA_WAIT
     timed = Timed(np.where(is_fetch, fetch_ms[~bursts].mean(), np.nan)) if bursts.any() else None
     calm_step_ms = step_ms and max(step_ms - fetching.burst_ms, step_ms / 100)
-    steps = sample_steps(trace, layout, observed.start_up)
+    steps = [step for step in sample_steps(trace, layout, observed.start_up) if steady[step]]
+    steps = steps or np.flatnonzero(steady)[:1].tolist()
     return study(trace, layout, observed, steps, fetching, step_ms=calm_step_ms, timed=timed), fetching
 
 
 def _summarise(
-    layout: Layout, observed: Observed, found: Studied, fetching: Fetching, step_ms: float | None, saving: float | None
+    layout: Layout,
+    observed: Observed,
+    steady: Array,
+    found: Studied,
+    fetching: Fetching,
+    step_ms: float | None,
+    saving: float | None,
 ) -> Loop:
-    steady, wait = slice(observed.start_up, None), Part.DATA_WAIT
+    wait = Part.DATA_WAIT
     totals, parts = observed.step_ms[steady], observed.device_ms[steady].mean(axis=0)
     if step_ms and found.replay:
         parts = found.replay.parts_ms() + fetching.burst_ms * (np.arange(len(Part)) == wait)
@@ -129,7 +149,8 @@ def _find_first_use(trace: Trace, layout: Layout, observed: Observed) -> list[Fi
     ]
 
 
-def _caveats(layout: Layout, found: Studied, findings: list[Finding], step_ms: float | None) -> list[str]:
+def _caveats(trace: Trace, layout: Layout, found: Studied, findings: list[Finding], step_ms: float | None) -> list[str]:
+    several_gpus = len({trace.lane_process[lane] for lane in np.unique(trace.lane[layout.work]).tolist()}) > 1
     notes = {
         "The trace has no GPU activity, so syncs and idle time can't be seen. For a GPU job, record it with "
         "activities=[ProfilerActivity.CPU, ProfilerActivity.CUDA].": not len(layout.work),
@@ -145,6 +166,7 @@ def _caveats(layout: Layout, found: Studied, findings: list[Finding], step_ms: f
         "with no profiler, to calibrate them.": found.replay and not step_ms,
         "With no replay to calibrate, the given step time only scales the parts. Findings are as traced.": step_ms
         and not found.replay,
+        "The trace has work on several GPUs. The busy time is that in which any of them works.": several_gpus,
         _NO_LINES: any(finding.sites for finding in findings),
     }
     return [note for note, applies in notes.items() if applies]

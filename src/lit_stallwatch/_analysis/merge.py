@@ -94,6 +94,7 @@ def _merge_loop(name: str, ranks: list[RankResults]) -> Loop:
         breakdown_ms={key: _part_mean([loop.breakdown_ms.get(key) for loop in loops]) for key in PART_KEYS},
         device_busy=_mean([loop.device_busy for loop in loops]),
         exposed_communication_ms=_mean([loop.exposed_communication_ms for loop in loops]),
+        calls=[replace(call, meaning=f"On rank {ranks[0].rank}: {call.meaning}") for call in loops[0].calls],
         ranks=figures,
     )
 
@@ -117,9 +118,16 @@ def _merge_findings(name: str, ranks: list[RankResults], straggler: Finding | No
             shared.append(replace(by_saving[len(by_saving) // 2 if needs_trace else 0], rank=None))
             continue
         rank = max(found, key=lambda each: found[each].saving or 0)
-        if straggler and straggler.rank in found and _PART_OF.get(sample.kind) == straggler.subject:
+        if (
+            straggler
+            and straggler.rank in found
+            and straggler.subject
+            and _PART_OF.get(sample.kind) == straggler.subject
+        ):
             its_own = found[straggler.rank]
-            straggler = replace(straggler, message=f"{straggler.message} {its_own.message}", fix=its_own.fix)
+            straggler = replace(
+                straggler, message=f"{straggler.message} {its_own.message}", fix=its_own.fix, changes=its_own.changes
+            )
         elif not straggler or straggler.rank in found or sample.sites:
             own.append(replace(found[rank], rank=rank))
     return [*filter(None, [straggler]), *shared, *ranked(own)[:_MAX_OWN_FINDINGS]]

@@ -1,7 +1,10 @@
 """From the paths that a user gives to results: run folders, reports, traces, and folders of traces."""
 
-from collections.abc import Sequence
-from contextlib import suppress
+import re
+import shutil
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -16,11 +19,15 @@ from lit_stallwatch._store.folder import RECORDS, RunFolder
 from lit_stallwatch._store.journal import read_journal
 from lit_stallwatch._store.results import read_peers, read_report
 from lit_stallwatch._traces.reader import read_trace
-from lit_stallwatch._traces.source import Progress, starts_like_json
+from lit_stallwatch._traces.source import CHUNK_BYTES, Progress, starts_like_json
+from lit_stallwatch._words import plain
+
+_NUMBERED = re.compile(r"(run|version)_(\d+)")
 
 
 def analyse_paths(paths: Sequence[Path], step_ms: float | None = None, progress: Progress | None = None) -> Results:
-    try:
+    with _readable(paths[0]), ExitStack() as copies:
+        paths = [copies.enter_context(_as_file(path)) for path in paths]
         stored = [found for path in paths if (found := _stored(path))]
         if stored and len(paths) > 1:
             raise StallWatchError(
@@ -31,8 +38,43 @@ def analyse_paths(paths: Sequence[Path], step_ms: float | None = None, progress:
                 stored[0], caveats=[*stored[0].caveats, "The given step time was not used: the run has its own."]
             )
         return stored[0] if stored else _analyse_traces(paths, step_ms, progress)
+
+
+def analyse_side(path: Path, other: Path, progress: Progress | None = None) -> tuple[Path, Results]:
+    """One side of a comparison, and what was read for it: a folder's latest run, but for any that `other` names."""
+    with _readable(path):
+        runs = find_runs(path) if path.is_dir() else []
+        if not runs:
+            return path, analyse_paths([path], None, progress)
+        if other.is_dir() and path.resolve() in other.resolve().parents:
+            others = [run for run in runs if not run.path.resolve().is_relative_to(other.resolve())]
+            runs = [RunFolder(path)] if RunFolder(path) in others else others or runs
+        return runs[-1].path, analyse_run(runs[-1])
+
+
+@contextmanager
+def _readable(path: Path) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
-        raise StallWatchError(f"{error.filename or paths[0]} can't be read: {error.strerror or error}.") from None
+        raise StallWatchError(f"{error.filename or path} can't be read: {error.strerror or error}.") from None
+
+
+@contextmanager
+def _as_file(path: Path) -> Iterator[Path]:
+    """A pipe can be read only once, so it is copied."""
+    if not path.is_fifo():
+        yield path
+        return
+    with tempfile.TemporaryDirectory() as folder, path.open("rb") as pipe:
+        (copy := Path(folder, path.name)).write_bytes(pipe.read(CHUNK_BYTES))
+        if starts_like_json(copy):  # anything else may have no end
+            with copy.open("ab") as file:
+                shutil.copyfileobj(pipe, file)
+        try:
+            yield copy
+        except StallWatchError as error:
+            raise StallWatchError(str(error).replace(str(copy), str(path))) from None
 
 
 def analyse_run(folder: RunFolder) -> Results:
@@ -41,11 +83,22 @@ def analyse_run(folder: RunFolder) -> Results:
     untraced = any(not window.rank and not (folder.path / window.path).exists() for window in known)
     if (not folder.journals() or (untraced and not folder.has_traces())) and (stored := read_report(folder.report)):
         return stored
-    ranks = {each.rank: each for each in read_peers(folder.peers)}
+    ranks, min_saving, problems = analyse_journals(folder, read_peers(folder.peers))
+    if not ranks:
+        raise StallWatchError(problems[0] if problems else f"{folder.path} holds no journal.")
+    results = merge(list(ranks.values()), min_saving)
+    return replace(results, caveats=[*results.caveats, *map(plain, problems)])
+
+
+def analyse_journals(
+    folder: RunFolder, peers: list[RankResults], skip: int | None = None
+) -> tuple[dict[int, RankResults], float, list[str]]:
+    """Each rank's results, from its journal where that has more than it sent; the run's `min_saving`; any problems."""
+    known, ranks = known_windows(folder), {each.rank: each for each in peers}
     min_saving, problems = MIN_SAVING, []
     for path in folder.journals():
         sent = ranks.get(folder.rank_of(path))
-        if sent and sent.journal_size >= path.stat().st_size:
+        if folder.rank_of(path) == skip or (sent and sent.journal_size >= path.stat().st_size):
             continue
         try:
             record = read_journal(path)
@@ -53,10 +106,7 @@ def analyse_run(folder: RunFolder) -> Results:
             problems.append(str(error))
             continue
         min_saving, ranks[record.header.rank] = record.header.min_saving, analyse_record(record, folder, known)
-    if not ranks:
-        raise StallWatchError(problems[0] if problems else f"{folder.path} holds no journal.")
-    results = merge(list(ranks.values()), min_saving)
-    return replace(results, caveats=results.caveats + problems)
+    return ranks, min_saving, problems
 
 
 def known_windows(folder: RunFolder) -> list[Window]:
@@ -71,7 +121,19 @@ def find_runs(root: Path) -> list[RunFolder]:
     folders = {
         mark.parent: mark.stat().st_mtime for mark in marks if mark.exists() and (mark.is_dir() or _is_report(mark))
     }
-    return [RunFolder(path) for path in sorted(folders, key=lambda path: folders[path])]
+    # Copying a folder changes its files' times. So runs that differ only in their numbers go by those.
+    latest: dict[Path, float] = {}
+    for path, time in folders.items():
+        latest[_series(path)] = max(time, latest.get(_series(path), time))
+
+    def age(path: Path) -> tuple[float, list[int]]:
+        return latest[_series(path)], [int(match[2]) for part in path.parts if (match := _NUMBERED.fullmatch(part))]
+
+    return [RunFolder(path) for path in sorted(folders, key=age)]
+
+
+def _series(run: Path) -> Path:
+    return Path(*(part for part in run.parts if not _NUMBERED.fullmatch(part)))
 
 
 def _is_report(path: Path) -> bool:
@@ -92,7 +154,7 @@ def _stored(path: Path) -> Results | None:
     results = analyse_run(run)
     if len(runs) > 1:
         return replace(
-            results, caveats=[*results.caveats, f"{path} holds {len(runs)} runs. This is the one in {run.path}."]
+            results, caveats=[*results.caveats, plain(f"{path} holds {len(runs)} runs. This is the one in {run.path}.")]
         )
     return results
 
@@ -122,7 +184,7 @@ def _analyse_traces(paths: Sequence[Path], step_ms: float | None, progress: Prog
         used = ", ".join(Path(results.windows[0].path).name for results in list(by_rank.values())[:3])
         caveats.append(f"Of several traces of one rank, the findings are from the last of the longest ({used}).")
     merged = merge([RankResults(rank, results) for rank, results in by_rank.items()], MIN_SAVING, traced=True)
-    return replace(merged, windows=windows, caveats=list(dict.fromkeys(merged.caveats + caveats)))
+    return replace(merged, windows=windows, caveats=list(dict.fromkeys(map(plain, merged.caveats + caveats))))
 
 
 def _files_in(folder: Path) -> list[Path]:

@@ -17,13 +17,18 @@ from lit_stallwatch._replay.layout import Layout, lay_out
 from lit_stallwatch._replay.observed import device_totals, observe
 from lit_stallwatch._replay.replay import Timed
 from lit_stallwatch._rules import drift, recurring
-from lit_stallwatch._rules.counts import Counted, Key, count_syncs, find_untraced
+from lit_stallwatch._rules.advice import Key, key_of
+from lit_stallwatch._rules.code import Code
+from lit_stallwatch._rules.counts import Counted, count_syncs, find_untraced
 from lit_stallwatch._rules.data import Fetching, fetching_of, find_data_wait
 from lit_stallwatch._rules.stalls import Lines
-from lit_stallwatch._rules.timings import Timings
+from lit_stallwatch._rules.syncs import one_for_each_library
+from lit_stallwatch._rules.timings import Timings, pause_caveat
+from lit_stallwatch._rules.together import join_small
 from lit_stallwatch._rules.verdict import MOST_SAVED, judged, priced, ranked
 from lit_stallwatch._store.folder import RunFolder
 from lit_stallwatch._traces.reader import read_trace
+from lit_stallwatch._words import encodable
 
 _NEARBY_STEPS = 200
 _METERED_MS = 200.0
@@ -53,8 +58,11 @@ def analyse_record(record: Record, folder: RunFolder, known: list[Window]) -> Ra
     for timing in timings:
         entry = timing.entry
         share_per_ms = timing.steps / max(wall_ms[entry.stage], 1e-9)
-        found, saved_ms = _find_all(record, timing, latest.get(entry.name), caveats)
-        mine = [priced(finding, entry.name, share_per_ms, record.header.min_saving) for finding in found.findings]
+        min_saving = record.header.min_saving
+        warn_share = min_saving / max(share_per_ms * timing.step_ms, 1e-9)
+        found, saved_ms = _find_all(record, timing, latest.get(entry.name), warn_share, caveats)
+        mine = [priced(finding, entry.name, share_per_ms, min_saving) for finding in found.findings]
+        mine = join_small(mine, saved_ms and saved_ms * share_per_ms, min_saving)
         loop = _summarise(record, timing, found, saved_ms, share_per_ms)
         loops[entry.name] = judged(loop, mine, on_gpu=entry.device != "cpu")
         findings += mine
@@ -70,7 +78,7 @@ def analyse_record(record: Record, folder: RunFolder, known: list[Window]) -> Ra
         windows=windows,
         findings=ranked(findings),
         saving_if_all_fixed=all_fixed.get(timings[0].entry.stage) if timings else None,
-        caveats=list(dict.fromkeys(caveats)),
+        caveats=list(dict.fromkeys(map(encodable, caveats))),
     )
     compared = timings if header.world_size > 1 else []
     hiccups = {each.entry.name: dict(zip(PART_KEYS, each.hiccup_ms.tolist(), strict=True)) for each in compared}
@@ -114,14 +122,22 @@ def _inside(path: Path, folder: RunFolder) -> Path:
 
 
 def _find_all(
-    record: Record, loop: Timings, traced: _Traced | None, caveats: list[str]
+    record: Record, loop: Timings, traced: _Traced | None, warn_share: float, caveats: list[str]
 ) -> tuple[Studied, float | None]:
     """The findings, and what a step would gain with all of them fixed."""
     entry = loop.entry
-    counts = count_syncs([census for census in record.censuses if census.loop == entry.name], record.locations)
-    fetching, shift = fetching_of(loop, record.header.cores), drift.find_shift(loop)
-    found = _study(record, loop, traced, counts, fetching, shift) if traced and entry.device_clock else Studied()
+    censuses = [census for census in record.censuses if census.loop == entry.name]
+    counts = count_syncs(censuses, record.locations)
+    synced = [record.locations[count.location] for census in censuses for count in census.counts]
+    synced = [each for each in dict.fromkeys(synced) if (key_of(each), each.deferred) in counts]
+    code = Code(record.sources, synced, entry, record.header.versions)
+    fetching = fetching_of(loop, record.header.cores, [each for each in record.windows if each.loop == entry.name])
+    shift, found = drift.find_shift(loop), Studied()
+    if traced and entry.device_clock:
+        found = _study(record, loop, traced, counts, code, fetching, shift, warn_share)
     caveats += found.caveats
+    if loop.lone_pause is not None:
+        caveats.append(pause_caveat(loop.lone_pause, entry.name, float(loop.measured[loop.lone_pause].sum())))
     if not loop.trusted:
         caveats.append(
             f"Every step of the {entry.name} loop was start-up or was being traced, so its times are too long."
@@ -139,14 +155,14 @@ def _find_all(
         *recurring.find_recompiles(loop),
         *([] if any(f.kind == "allocator" and f.saved_ms for f in found.findings) else recurring.find_retries(loop)),
         *recurring.find_slow_hooks(loop, found.still_exposed),
-        *recurring.find_checkpoints(loop),
+        *recurring.find_checkpoints(loop, record.header.versions),
         *recurring.find_epoch_starts(loop),
-        *find_untraced(untraced, loop),
+        *find_untraced(untraced, loop, code),
     ]
     if not loop.trusted:
         measured = [finding for finding in measured if finding.sites]
     saved_ms = found.saved_ms + sum(finding.saved_ms or 0 for finding in measured)
-    found.findings += measured + drift.find_slowdown(loop, shift)
+    found.findings = one_for_each_library(found.findings + measured) + drift.find_slowdown(loop, shift)
     found.findings += drift.find_live_warm_up(loop) if entry.name != "validate" else []
     unpriced = entry.device_clock and not found.replay and any(not each.rare for each in counts.values())
     return found, None if (unpriced or not loop.trusted) and not saved_ms else saved_ms
@@ -157,8 +173,10 @@ def _study(
     loop: Timings,
     traced: _Traced,
     counts: dict[tuple[Key, bool], Counted],
+    code: Code,
     fetching: Fetching,
     shift: int | None,
+    warn_share: float,
 ) -> Studied:
     entry, trace, layout = traced.entry, traced.trace, traced.layout
     whole = min(len(entry.sequence_starts), len(layout.start))
@@ -174,10 +192,12 @@ def _study(
         like = same_side
     near = np.flatnonzero(like)
     near = near[np.argsort(np.abs(near - entry.first_step), kind="stable")[:_NEARBY_STEPS]]
-    timed = _timed(loop, near, fetching) if loop.trusted and len(near) >= 2 else None
+    timed = _timed(loop, near, fetching, entry.workers_ms) if loop.trusted and len(near) >= 2 else None
     step_ms = float(loop.base[near].sum(axis=1).mean()) if timed else None
-    lines = Lines(record.locations, entry, counts, steps)
-    found = study(trace, layout, observed, steps, fetching, step_ms=step_ms, timed=timed, lines=lines)
+    lines = Lines(record.locations, entry, counts, steps, code)
+    found = study(
+        trace, layout, observed, steps, fetching, step_ms=step_ms, timed=timed, lines=lines, warn_share=warn_share
+    )
     if timed and timed.power is None and found.saved_ms > _MUCH_BUSIER * loop.step_ms:
         found.caveats.append(
             "The GPU's power draw is not known. If a fix takes it to its power limit, the saving will be smaller."
@@ -185,14 +205,14 @@ def _study(
     return found
 
 
-def _timed(loop: Timings, steps: Array, fetching: Fetching) -> Timed:
+def _timed(loop: Timings, steps: Array, fetching: Fetching, workers_ms: float | None) -> Timed:
     metered = steps[loop.power[steps] > 0]
     metered_ms = loop.base[metered].sum(axis=1)
     power = float(np.average(loop.power[metered], weights=metered_ms)) if metered_ms.sum() > _METERED_MS else None
     host_ms, device_ms = (ms[steps].mean(axis=0, dtype=np.float64) for ms in (loop.host, loop.base))
     # Where workers set the pace, the timer's time would only be spent waiting for them.
     timing_ms = 0.0 if fetching.starved else float(loop.timing_ms[steps].mean())
-    return Timed(host_ms, device_ms, power, calm=True, timing_ms=timing_ms)
+    return Timed(host_ms, device_ms, power, calm=True, timing_ms=timing_ms, workers_ms=workers_ms)
 
 
 def _summarise(record: Record, loop: Timings, found: Studied, saved_ms: float | None, share_per_ms: float) -> Loop:
@@ -215,7 +235,7 @@ def _summarise(record: Record, loop: Timings, found: Studied, saved_ms: float | 
         },
         run_share=min(loop.step_ms * share_per_ms, 1.0),
         step_error_ms=drift.standard_error(step_ms[loop.steady]),
-        latency_ms=drift.spread(step_ms[loop.steady], float(step_ms[0])),
+        latency_ms=drift.spread(step_ms[loop.timed], float(step_ms[0])),
         device_busy=found.busy,
         fixed_step_ms=fixed_ms,
         slowest_steps=drift.slowest_steps(loop),

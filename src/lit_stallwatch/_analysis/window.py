@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from lit_stallwatch._config import MIN_SAVING
 from lit_stallwatch._model.report import Basis, Call, Finding
 from lit_stallwatch._model.steps import Array, Part
 from lit_stallwatch._model.trace import SYNC_ROLES, Role, Trace
@@ -11,12 +12,12 @@ from lit_stallwatch._replay.build import build_graph
 from lit_stallwatch._replay.layout import Layout
 from lit_stallwatch._replay.observed import Observed
 from lit_stallwatch._replay.replay import Replay, Timed
+from lit_stallwatch._rules.advice import Key, key_of
 from lit_stallwatch._rules.calls import explain_calls, find_observer
-from lit_stallwatch._rules.counts import Key, key_of
 from lit_stallwatch._rules.data import Fetching
 from lit_stallwatch._rules.replayed import find_replayed
-from lit_stallwatch._rules.stalls import Lines, Stall, find_stalls, measure_waits
-from lit_stallwatch._rules.syncs import describe
+from lit_stallwatch._rules.stalls import Lines, Stall, by_library, find_stalls, measure_waits
+from lit_stallwatch._rules.syncs import describe, describe_library
 from lit_stallwatch._words import duration, percent
 
 _MAX_STEPS, _MAX_EVENTS = 8, 60_000
@@ -57,8 +58,9 @@ def study(
     step_ms: float | None,
     timed: Timed | None = None,
     lines: Lines | None = None,
+    warn_share: float = MIN_SAVING,
 ) -> Studied:
-    """`step_ms` is of steps with no profiler."""
+    """`step_ms` is of steps with no profiler. A saving of `warn_share` of a step is a warning."""
     found = Studied()
     if observed.fault:
         found.caveats.append(f"The trace is unsound ({observed.fault}), so its gaps were not read as idle time.")
@@ -80,7 +82,6 @@ def study(
         _weigh_by_file(trace, layout, observed, steps, stalls)
     weights = {stall.number: stall.weight for stall in stalls if stall.weight is not None}
     replay = Replay(graph, weights, None if cut else step_ms, timed)
-    measure_waits(stalls, graph, replay.moments())
     causes = [cause for stall in stalls for cause in stall.causes.values()]
     found.seen = {key_of(cause.location) for cause in causes if cause.location}
     found.seen_backward = any(cause.node for cause in causes)
@@ -90,19 +91,22 @@ def study(
     as_traced_ms = replay.as_traced_ms()
     off = min(abs(as_traced_ms / max(ms, 1e-9) - 1) for ms in traced)
     error = off if replay.error is None else abs(replay.error)
+    measure_waits(stalls, graph, replay.moments(), as_traced=error > _USELESS or not graph.looped)
     if error > _ROUGH:
         verdict = "no saving is given" if error > _USELESS or cut else "savings are rough"
         against = f"measured step of {duration(step_ms)}" if step_ms else "traced step"
         found.caveats.append(f"The replay is {percent(error)} off the {against}, so {verdict}.")
     if error > _USELESS or cut:
         real = [stall for stall in stalls if stall.drains and not stall.first_use]
-        found.findings = [describe(stall.ranked, None, None, []) for stall in real]
+        found.findings = [describe(stall.ranked, None, None, []) for stall in real if not stall.ranked[0].library]
+        for library, its_own in by_library(real).items():
+            found.findings.append(describe_library(library, [each for stall in its_own for each in stall.ranked], None))
         found.calls = explain_calls(trace, layout, graph, observed.start_up, None)
         return found
 
     basis: Basis = "rough" if error > _ROUGH or not graph.looped else "replay"
-    replayed = find_replayed(replay, stalls, fetching, lines, basis)
     true_ms = max(step_ms or replay.step_ms(), 1e-9)
+    replayed = find_replayed(replay, stalls, fetching, lines, basis, warn_share * (true_ms + fetching.burst_ms))
     busy = min(replay.device_ms / (fetching.step_ms if lines else true_ms + fetching.burst_ms), 1.0)
     found.busy, found.replay = busy if graph.looped else None, replay
     found.calls = explain_calls(trace, layout, graph, observed.start_up, found.busy)

@@ -1,12 +1,14 @@
 """What the capture needs to know of the device that a job runs on."""
 
-import os
+import sys
 from typing import Any
 
 import torch
+from torch.torch_version import TorchVersion
 
 from lit_stallwatch._capture.internals import tree_leaves
-from lit_stallwatch._model.run import Loader
+from lit_stallwatch._capture.signals import pass_on_signals
+from lit_stallwatch._model.run import Loader, Operand
 
 
 class CudaEvents:
@@ -36,7 +38,15 @@ class CudaEvents:
         return torch.cuda.is_current_stream_capturing()
 
     def retries(self) -> int:
-        return int(torch.cuda.memory.memory_stats_as_nested_dict(self._device).get("num_alloc_retries", 0))
+        return int((_allocator_stats(self._device) or {}).get("num_alloc_retries", 0))
+
+
+def _allocator_stats(device: torch.device | int) -> dict[str, Any] | None:
+    try:
+        return torch.cuda.memory.memory_stats_as_nested_dict(device)
+    except RuntimeError as error:  # an allocator that the job has plugged in keeps none
+        pass_on_signals(error)
+        return None
 
 
 def device_in_use() -> torch.device:
@@ -44,7 +54,7 @@ def device_in_use() -> torch.device:
     if torch.cuda.is_initialized():
         current = torch.cuda.current_device()
         for index in (current, *range(torch.cuda.device_count())):
-            if torch.cuda.memory_allocated(index):
+            if _allocator_stats(index) is None or torch.cuda.memory_allocated(index):
                 return torch.device("cuda", index)
     if torch.backends.mps.is_available() and torch.mps.current_allocated_memory():
         return torch.device("mps")
@@ -57,9 +67,23 @@ def device_name(device: torch.device) -> str:
     return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
 
 
-def cores_per_rank(ranks_here: int) -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(cores // max(ranks_here, 1), 1)
+def library_versions() -> dict[str, str]:
+    """Of those in use whose advice depends on their version."""
+    modules = {"pytorch_lightning": "lightning", "lightning": "lightning", "torchmetrics": "torchmetrics"}
+    found = [(name, getattr(sys.modules.get(module), "__version__", None)) for module, name in modules.items()]
+    versions: dict[str, str] = {}
+    for name, version in found:
+        if isinstance(version, str):  # of Lightning's two packages the older counts, as either may be the Trainer's
+            versions[name] = min(version, versions.get(name, version), key=TorchVersion)
+    return versions
+
+
+def operand_of(tensor: torch.Tensor, *, on_host: bool | None = None) -> Operand:
+    """`on_host` is for where there is no GPU, and the tensor only stands for one."""
+    dtype, sparse = str(tensor.dtype).removeprefix("torch."), tensor.layout != torch.strided or tensor.is_nested
+    if on_host is not None:
+        return Operand(dtype, not tensor.dim(), on_host, None, sparse)
+    return Operand(dtype, not tensor.dim(), tensor.is_cpu, tensor.is_cpu and not sparse and tensor.is_pinned(), sparse)
 
 
 def describe_loader(candidates: list[Any]) -> Loader | None:
@@ -70,7 +94,9 @@ def describe_loader(candidates: list[Any]) -> Loader | None:
             if isinstance(loader, torch.utils.data.DataLoader):
                 size = loader.batch_size or getattr(loader.batch_sampler, "batch_size", None)
                 size = size if isinstance(size, int) else None
-                found.append(Loader(loader.num_workers, bool(loader.pin_memory), bool(loader.persistent_workers), size))
+                iterable = isinstance(loader.dataset, torch.utils.data.IterableDataset)
+                pinned, persistent = bool(loader.pin_memory), bool(loader.persistent_workers)
+                found.append(Loader(loader.num_workers, pinned, persistent, size, iterable))
                 break
             inner = (getattr(loader, name, None) for name in ("iterable", "_dataloader", "base_dataloader"))
             loader = next((one for one in inner if one is not None), None)
@@ -80,7 +106,8 @@ def describe_loader(candidates: list[Any]) -> Loader | None:
 def length_of(loader: Any) -> int | None:
     try:
         return len(loader)
-    except Exception:  # a loader with no length may refuse in any way
+    except Exception as error:  # a loader with no length may refuse in any way
+        pass_on_signals(error)
         return None
 
 

@@ -31,6 +31,8 @@ SILENT_WAITS = [
     ]
     if hasattr(owner, name)
 ]
+# Calls through `torch.ops`: (owner, attribute).
+OPERATOR_CALLS = [(torch._ops.OpOverload, "__call__"), (torch._ops.OpOverloadPacket, "__call__")]
 # What any profiler in this process calls first.
 PROFILER_STARTS = [
     (autograd_profiler.profile, "_prepare_trace"),
@@ -63,9 +65,25 @@ def recording_here() -> bool:
     return torch.autograd._profiler_enabled()
 
 
-def stop_recording_in_child() -> None:
-    """A worker forked during a window would go on recording, and growing, for ever."""
-    torch.autograd._enable_record_function(False)
+def record_operations(on: bool) -> None:
+    """On this thread. A profiler that is running stays so, but hears of no operation."""
+    torch.autograd._enable_record_function(on)
+
+
+def has_finished(started: Any) -> bool:
+    """Of what one of PROFILER_STARTS was called on."""
+    return getattr(started, "kineto_results", True) is not None
+
+
+def renew_session(profiler: torch.profiler.profile) -> None:
+    """A profiler on another thread has ended this one's session. Stopping it with none would crash the process."""
+    profiler.profiler._prepare_trace()  # type: ignore[union-attr]
+
+
+def forget_trace(profiler: torch.profiler.profile) -> None:
+    """Frees its events now, and clears the flag that a signal during the stop would have left set."""
+    profiler.profiler = None
+    autograd_profiler._set_is_profiler_enabled(False)
 
 
 def in_backward() -> bool:
@@ -80,10 +98,6 @@ def compile_callbacks() -> tuple[list[Any], list[Any]] | None:
     """The lists that are called as a compile starts and ends; None until something has imported the compiler."""
     handler = getattr(sys.modules.get("torch._dynamo.callback"), "callback_handler", None)
     return handler and (handler.start_callbacks, handler.end_callbacks)
-
-
-def enters_compiled_code(code: CodeType) -> bool:
-    return code.co_filename.endswith("eval_frame.py") and "error_on_nested_fx_trace" in code.co_names
 
 
 def hide_from_compiler(seen: set[str]) -> None:
@@ -109,8 +123,9 @@ def remove_function_mode(mode: Any) -> None:
             torch._C._push_on_torch_function_stack(other)
 
 
-def has_function_mode(mode: Any) -> bool:
-    return any(other is mode for other in torch.overrides._get_current_function_mode_stack())
+def has_own_dispatch(tensor: torch.Tensor) -> bool:
+    """As fake and distributed tensors have: asking one whether it is pinned would run its class's code."""
+    return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
 
 def storage_key(tensor: torch.Tensor) -> int | None:

@@ -7,6 +7,8 @@ from functools import partial
 from typing import Any
 
 _ABSENT = object()
+# Patches that were closed while a later one lay over them, by their id, each with what it had replaced.
+_covered: dict[int, tuple[Any, Any]] = {}
 
 
 class Patches(ExitStack):
@@ -38,7 +40,11 @@ class _Shadow(partial[Any]):
 
 def _restore(owner: Any, name: str, ours: Any, before: Any) -> None:
     if vars(owner).get(name) is not ours:
-        return  # someone has patched over ours since, and would lose theirs
+        # Someone has patched over ours since, and would lose theirs. If that is another run of ours, it removes both.
+        _covered[id(ours)] = ours, before
+        return
+    while id(before) in _covered:
+        before = _covered.pop(id(before))[1]
     if before is _ABSENT:
         delattr(owner, name)
     else:

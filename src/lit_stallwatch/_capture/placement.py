@@ -26,6 +26,8 @@ class Placement:
         self._all_parameters = all_parameters
         self._storages: dict[int, StorageWeakRef] = {}
         self._host_views = WeakIdKeyDictionary()  # what `.cpu()` gave: the same storage, but not on the device
+        # A batch that the loop has yet to move. It counts as on the device, as a script for a CPU may never move it.
+        self.unmoved = WeakIdKeyDictionary()
         self._prune_at = 4096
 
     def adopt(self, owners: Iterable[Any]) -> None:
@@ -55,6 +57,9 @@ class Placement:
         for tensor in tensors:
             if internals.storage_key(tensor) in self._storages:
                 self._host_views[tensor] = True
+
+    def moved_to_host(self, tensor: torch.Tensor) -> bool:
+        return tensor in self._host_views
 
     def holds(self, value: Any) -> bool:
         if not isinstance(value, torch.Tensor) or torch.nn.parameter.is_lazy(value):

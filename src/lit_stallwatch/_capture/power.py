@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from lit_stallwatch._capture.signals import pass_on_signals
 from lit_stallwatch._model.steps import Array
 
 _BUDGET = 0.01  # of the time between two readings
@@ -29,7 +30,8 @@ class PowerMeter:
             times, shares = self._read()
             energy = np.r_[0, np.cumsum(np.diff(times) * shares[1:])]
             used = np.diff(np.interp(edges, times, energy, left=np.nan, right=np.nan))
-        except Exception:  # no NVIDIA driver, a MIG slice, or a GPU with no sensor: savings are given without it
+        except Exception as error:  # no NVIDIA driver, a MIG slice, or a GPU with no sensor
+            pass_on_signals(error)
             self._read_from = math.inf
             return unknown
         return np.nan_to_num(used / np.maximum(np.diff(edges), 1e-9))

@@ -39,6 +39,10 @@ class Schedule:
         if self._active:
             self._request = reason
 
+    def began_before(self, step: int) -> bool:
+        """Whether the first window's warm-up was due before that step."""
+        return self._opened or self._due < step
+
     def next_span(self, step: int, plan: Plan) -> Span | None:
         """The next window as things stand. It opens once `step` has reached its `warm_from`."""
         if not self._left and not self._request:

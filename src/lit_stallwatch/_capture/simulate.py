@@ -11,44 +11,34 @@ from torch.overrides import TorchFunctionMode
 
 from lit_stallwatch._capture import internals
 from lit_stallwatch._capture.blocking import CHECKED_ON_CPU_ONLY, READS, blocking_operation
+from lit_stallwatch._capture.device import operand_of
 from lit_stallwatch._capture.placement import Placement
+from lit_stallwatch._capture.read_observer import Report
+from lit_stallwatch._capture.signals import pass_on_signals
 
-Report = Callable[[FrameType, str], object]
 _MOVES = ("to", "type_as")
 _FROM_DATA = ("tensor", "as_tensor", "asarray", "new_tensor")
 
 
 class Simulator:
-    """`thorough` adds uploads and operators, and may change which kernels run.
+    """It may change which kernels run: under its modes compiled code runs eagerly, and fast paths are off."""
 
-    Without it only plain read-backs are reported, and no result changes: a function mode switches off the fast
-    paths of modules in evaluation mode and recompiles compiled code, so it is taken off inside both.
-    """
-
-    def __init__(self, placement: Placement, report: Report, *, thorough: bool) -> None:
-        self.placement, self.thorough = placement, thorough
+    def __init__(self, placement: Placement, report: Report) -> None:
+        self.placement = placement
         self.error: Exception | None = None
         self.call: tuple[str, bool] | None = None  # the torch function under way, and whether it is on the device
         self._report = report
         self._functions = _Functions(self)
         self._stack = ExitStack()
-        self._aside_for: FrameType | None = None
         self._reported = False
 
     def start(self) -> None:
-        if self.thorough:
-            self._stack.enter_context(internals.eager())
-            self._stack.enter_context(_Operators(self))
-        elif sys.getprofile() is None:
-            sys.setprofile(self._step_aside)
-            self._stack.callback(self._stop_stepping_aside)
-        else:
-            return
+        self._stack.enter_context(internals.eager())
+        self._stack.enter_context(_Operators(self))
         self._functions.__enter__()
         self._stack.callback(internals.remove_function_mode, self._functions)
 
     def stop(self) -> None:
-        self._aside_for = None
         self._stack.close()
 
     def guarded(self, action: Callable[..., Any], *args: Any) -> Any:
@@ -57,37 +47,19 @@ class Simulator:
             with internals.no_torch_function():
                 return action(*args)
         except Exception as error:
+            pass_on_signals(error)
             self.error = self.error or error
             return None
 
     def begin_call(self, name: str, on_device: bool) -> None:
         self.call, self._reported = (name, on_device), False
 
-    def report(self, op: str) -> None:
+    def report(self, op: str, tensor: torch.Tensor | None = None, *, on_host: bool = False) -> None:
         """Once for a torch function, however many operators it is made of."""
         if not self._reported or not self.call or self.call[0] in ("backward", "grad"):
             self._reported = True
-            self._report(sys._getframe(), op)
-
-    def _stop_stepping_aside(self) -> None:
-        if sys.getprofile() == self._step_aside:
-            sys.setprofile(None)
-
-    def _step_aside(self, frame: FrameType, event: str, result: Any) -> None:
-        if self._aside_for is frame and event == "return":
-            self._aside_for = None
-            self.guarded(self.placement.adopt, [result])
-            self._functions.__enter__()
-        elif self._aside_for is None and event == "call" and self.guarded(_must_run_plain, frame):
-            if internals.has_function_mode(self._functions):
-                self._aside_for = frame
-                internals.remove_function_mode(self._functions)
-
-
-def _must_run_plain(frame: FrameType) -> bool:
-    if frame.f_code is internals.MODULE_CALL:
-        return not frame.f_locals["self"].training
-    return internals.enters_compiled_code(frame.f_code)
+            operand = None if tensor is None else operand_of(tensor, on_host=on_host)
+            self._report(sys._getframe(), op, operand)
 
 
 def _tensors(value: Any) -> list[torch.Tensor]:
@@ -119,6 +91,7 @@ class _Functions(TorchFunctionMode):
         if name in _MOVES:
             source = placement.holds(args[0])
             target = placement.means_device(args[1], caller) if target is None and len(args) > 1 else target
+            source &= not (target and args[0] in placement.unmoved)
         if name == "cpu" or (name == "tensor" and target is None):
             target = False
         if name in ("copy_", "__setitem__"):
@@ -128,16 +101,16 @@ class _Functions(TorchFunctionMode):
 
         if name in READS or name == "cpu":
             if placement.holds(args[0]) and args[0].numel():
-                simulator.report(READS.get(name, "aten::to"))
+                simulator.report(READS.get(name, "aten::to"), args[0])
         elif name in _MOVES and source != result:
             waits = not (kwargs.get("non_blocking") or any(argument is True for argument in args[2:]))
             waits &= caller.f_code.co_name != "batch_to"  # Lightning's, which passes non_blocking only on a GPU
-            if waits and (source or simulator.thorough) and args[0].numel():
-                simulator.report("aten::to")
-        elif name == "one_hot" and simulator.thorough:
+            if waits and args[0].numel():
+                simulator.report("aten::to", args[0], on_host=not source)
+        elif name == "one_hot":
             if source and kwargs.get("num_classes", args[1] if len(args) > 1 else -1) < 0:
                 simulator.report("aten::one_hot")
-        elif name in _FROM_DATA and simulator.thorough:
+        elif name in _FROM_DATA:
             data = kwargs.get("data", args[-1] if name == "new_tensor" else args[0] if args else None)
             if not isinstance(data, torch.Tensor) and any(map(placement.holds, _tensors(data))):
                 simulator.report("aten::item")
@@ -151,13 +124,8 @@ class _Functions(TorchFunctionMode):
             return (placement.device if on_device else placement.host,)
         if source != on_device and name in (*_MOVES, *_FROM_DATA, "cpu") and result is args[0]:
             # On a GPU the two would be different tensors.
-            if self._simulator.thorough:
-                self._simulator.begin_call("", on_device=False)
-                result, self._simulator.call = result.clone(), None
-            elif source and type(result) is torch.Tensor and not result.requires_grad:
-                result = result.detach()
-            elif source:
-                return (result,)  # autograd would notice a stand-in
+            self._simulator.begin_call("", on_device=False)
+            result, self._simulator.call = result.clone(), None
         if on_device:
             placement.put(_tensors(result))
         else:

@@ -5,22 +5,35 @@ import re
 import sys
 import sysconfig
 from collections.abc import Callable, Iterable
+from functools import lru_cache
 from itertools import islice
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
+from msgspec.structs import replace
+
 from lit_stallwatch._capture.allow import allowed
-from lit_stallwatch._model.run import Location
+from lit_stallwatch._model.run import LibrarySource, Location, Operand
 
 _LIBRARIES = frozenset(
     ("torch", "lightning", "lightning_fabric", "lightning_utilities", "pytorch_lightning", "torchmetrics",
-     "torchvision", "transformers", "accelerate", "lit_stallwatch")
+     "torchvision", "transformers", "accelerate", "lit_stallwatch", "timm", "peft", "trl", "diffusers", "torchaudio",
+     "torch_geometric", "sentence_transformers", "deepspeed")
 )  # fmt: skip
-_PLUMBING = ("torch._compile", "torch._dynamo.eval_frame", "torch._ops", "torch.overrides")
+_PLUMBING = (
+    "torch._compile",
+    "torch._dynamo.eval_frame",
+    "torch._ops",
+    "torch.overrides",
+    "lightning_utilities.core.apply_func",
+)
+_NEVER_SHOWN = ("torch", *sys.stdlib_module_names)
 _INSTALLED = re.compile(r"[/\\](site|dist)-packages[/\\]|torchinductor_|^<(frozen|eval_with_key)")
 _STANDARD = sysconfig.get_paths()["stdlib"]
 _MAX_LIBRARY_FRAMES = 12
 _MAX_TEXT = 300
+_MAX_SOURCE = 200_000  # characters. LibCST takes some seconds for that many
+_MAX_OPERANDS = 16  # kinds of tensor at one call
 _OURS, _LIBRARY, _USER = range(3)
 
 # Given the library frames behind a sync, innermost first: the user's line that asked for it earlier, if any.
@@ -32,11 +45,15 @@ class Sites:
 
     def __init__(self) -> None:
         self.locations: list[Location] = []
+        self.sources: dict[str, str] = {}  # of the user's files that sync
         self.resolver: Resolver | None = None
         self._packages: set[str] = set()
         self._kinds: dict[str, int] = {}
         self._numbers: dict[Location, int] = {}
         self._known: dict[tuple[Any, ...], int] = {}
+        self._operands: dict[tuple[Any, ...], tuple[Operand, ...]] = {}  # by call
+        self._calls: dict[int, tuple[Any, ...]] = {}  # by location
+        self._paths: dict[str, str] = {}  # by the name that a file is shown under
         self._starters: set[tuple[str, int]] = set()
 
     def adopt(self, owners: Iterable[Any]) -> None:
@@ -58,27 +75,58 @@ class Sites:
         if frame:
             self._starters.add((frame.f_code.co_filename, frame.f_lineno))
 
+    def note_operand(self, frame: FrameType, operand: Operand) -> None:
+        """What the call that `frame` is making has been given. Its later locations include that."""
+        library, user = self._walk(frame)
+        call = _call_in(library[0] if library else user or frame)
+        known = self._operands.get(call, ())
+        if operand not in known and len(known) < _MAX_OPERANDS:
+            self._operands[call] = (*known, operand)
+
     def find(self, frame: FrameType, op: str | None = None, region: str | None = None) -> int:
         library, user = self._walk(frame)
         asked = self.resolver(library) if self.resolver and library else None
         chain = [*library[:_MAX_LIBRARY_FRAMES], user] if user else library
-        key = (
-            op,
-            region,
-            allowed(),
-            asked,
-            *[(each.f_code.co_filename, each.f_lasti, each.f_lineno) for each in chain],
-        )
+        call = _call_in(chain[0] if chain else frame)
+        operands = self._operands.get(call, ())
+        frames = [(each.f_code.co_filename, each.f_lasti, each.f_lineno) for each in chain]
+        key = (op, region, allowed(), asked, operands, *frames)
         number = self._known.get(key)
         if number is None:
-            location = self._describe(library, user or frame, asked, op, region)
-            number = self._known[key] = self._numbers.setdefault(location, len(self.locations))
-            if number == len(self.locations):
-                self.locations.append(location)
+            location = self._describe(library, user or frame, asked)
+            number = self._number(replace(location, region=region, op=op, allowed=allowed(), operands=operands))
+            self._known[key], self._calls[number] = number, call
         return number
 
+    def with_all_operands(self, number: int) -> int:
+        return self._number(replace(self.locations[number], operands=self._operands.get(self._calls[number], ())))
+
+    def keep_source(self, number: int) -> None:
+        """Edits are worked out later, and perhaps elsewhere, from the file as it is now."""
+        file = self.locations[number].file
+        if path := self._paths.pop(file, None):
+            text = _printable("".join(linecache.getlines(path)))
+            if 0 < len(text) <= _MAX_SOURCE:
+                self.sources.setdefault(file, text)
+
     def user_line(self, frame: FrameType) -> Location:
-        return line_of(self._walk(frame)[1] or frame)
+        return self._line_of(self._walk(frame)[1] or frame)
+
+    def line_at(self, code: CodeType, number: int, namespace: dict[str, Any] | None = None) -> Location:
+        file = _printable(_cell_name(code.co_filename))
+        if file not in self.sources:
+            self._paths[file] = code.co_filename
+        return Location(file, number, _text_at(code, number, namespace), function=code.co_name)
+
+    def _line_of(self, frame: FrameType) -> Location:
+        line = self.line_at(frame.f_code, frame.f_lineno or 0, frame.f_globals)
+        return replace(line, span=_span_of(frame.f_code, frame.f_lasti))
+
+    def _number(self, location: Location) -> int:
+        number = self._numbers.setdefault(location, len(self.locations))
+        if number == len(self.locations):
+            self.locations.append(location)
+        return number
 
     def _walk(self, frame: FrameType | None) -> tuple[list[FrameType], FrameType | None]:
         library = []
@@ -103,30 +151,45 @@ class Sites:
             return _USER
         return _LIBRARY if package in _LIBRARIES or _INSTALLED.search(file) or file.startswith(_STANDARD) else _USER
 
-    def _describe(
-        self, library: list[FrameType], user: FrameType, asked: Location | None, op: str | None, region: str | None
-    ) -> Location:
-        line = asked or line_of(user)
-        frames = tuple(
-            f"{_module_path(frame)}:{frame.f_lineno} in {frame.f_code.co_name}"
-            for frame in library[:_MAX_LIBRARY_FRAMES]
+    def _describe(self, library: list[FrameType], user: FrameType, asked: Location | None) -> Location:
+        library = library[:_MAX_LIBRARY_FRAMES]
+        # A library's own sync is shown at its innermost frame outside torch, or at one inside it.
+        shown = next(
+            (depth for depth, frame in enumerate(library) if _package(frame) not in _NEVER_SHOWN), len(library)
         )
-        in_step = bool(asked) or (user.f_code.co_filename, user.f_lineno) not in self._starters
-        return Location(
-            line.file, line.line, line.text, line.expression, line.function, frames, in_step, region, op, allowed()
+        return replace(
+            asked or self._line_of(user),
+            library=tuple(f"{_module_path(frame)}:{frame.f_lineno} in {frame.f_code.co_name}" for frame in library),
+            library_sources=tuple(
+                LibrarySource(_printable(frame.f_code.co_filename), _text_at(frame.f_code, frame.f_lineno or 0))
+                for frame in library[: shown + 1]
+            ),
+            in_step=bool(asked) or (user.f_code.co_filename, user.f_lineno) not in self._starters,
         )
 
 
-def line_of(frame: FrameType) -> Location:
-    code, number = frame.f_code, frame.f_lineno or 0
-    line = linecache.getline(code.co_filename, number, frame.f_globals)
-    expression = None
-    if hasattr(code, "co_positions") and frame.f_lasti >= 0:
-        first, last, start, end = next(islice(code.co_positions(), frame.f_lasti // 2, None), (None,) * 4)
-        if first == last == number and start is not None:
-            expression = line.encode(errors="replace")[start:end].decode(errors="replace")[:_MAX_TEXT] or None
-    text = _printable(line.strip()[:_MAX_TEXT]) or None
-    return Location(_printable(_cell_name(code.co_filename)), number, text, expression, code.co_name)
+def _call_in(frame: FrameType) -> tuple[Any, ...]:
+    return frame.f_code.co_filename, _span_of(frame.f_code, frame.f_lasti) or frame.f_lineno
+
+
+def _text_at(code: CodeType, number: int, namespace: dict[str, Any] | None = None) -> str | None:
+    return _printable(linecache.getline(code.co_filename, number, namespace).strip()[:_MAX_TEXT]) or None
+
+
+@lru_cache(maxsize=4096)
+def _span_of(code: CodeType, offset: int) -> tuple[int, int, int, int] | None:
+    """Of one instruction's source, with columns in characters. Python 3.10 doesn't keep it."""
+    if not hasattr(code, "co_positions") or offset < 0:
+        return None
+    first, last, start, end = next(islice(code.co_positions(), offset // 2, None), (None,) * 4)
+    if first is None or last is None or start is None or end is None:
+        return None
+
+    def column(line: int, in_bytes: int) -> int:
+        text = linecache.getline(code.co_filename, line)
+        return len(text.encode(errors="replace")[:in_bytes].decode(errors="replace")) if text else in_bytes
+
+    return first, column(first, start), last, column(last, end)
 
 
 def _package(frame: FrameType) -> str:

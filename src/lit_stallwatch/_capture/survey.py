@@ -1,6 +1,7 @@
 """Follows one untimed step call by call, for the lines that no warning gives.
 
-Those are copies from or to pageable memory, and the forward operations whose backward syncs.
+Those are copies from or to pageable memory, and the forward operations whose backward syncs. It also notes the
+tensors that are read or moved, which an edit depends on.
 """
 
 import sys
@@ -10,8 +11,12 @@ from types import FrameType
 from typing import Any
 
 import torch
+from msgspec.structs import replace
 
 from lit_stallwatch._capture import internals
+from lit_stallwatch._capture.device import operand_of
+from lit_stallwatch._capture.signals import pass_on_signals
+from lit_stallwatch._capture.sites import Sites
 from lit_stallwatch._model.run import Copy, Survey
 from lit_stallwatch._model.steps import Part
 
@@ -19,8 +24,8 @@ _MAX_EVENTS = 2_000_000  # a step that compiles makes far more, and is not worth
 
 
 class Surveyor:
-    def __init__(self, locate: Callable[[FrameType], int], part: Callable[[], Part]) -> None:
-        self._locate, self._part = locate, part
+    def __init__(self, sites: Sites, part: Callable[[], Part]) -> None:
+        self._sites, self._part = sites, part
         self._copies: dict[Copy, None] = {}
         self._nodes: list[tuple[int, int, int, str]] = []
         self._calls: Counter[str] = Counter()
@@ -34,7 +39,10 @@ class Surveyor:
     def finish(self) -> Survey:
         if sys.getprofile() == self._on_event:
             sys.setprofile(None)
-        return Survey(list(self._copies), self._nodes, dict(self._calls))
+        copies = [replace(copy, location=self._sites.with_all_operands(copy.location)) for copy in self._copies]
+        for copy in copies:
+            self._sites.keep_source(copy.location)
+        return Survey(list(dict.fromkeys(copies)), self._nodes, dict(self._calls))
 
     def _on_event(self, frame: FrameType, event: str, called: Any) -> None:
         try:
@@ -43,7 +51,7 @@ class Surveyor:
                 sys.setprofile(None)
             if (sequence := internals.sequence_number()) != self._sequence:
                 # An operator such as `x[i]` makes no event, so only the return of a call gives a sure line.
-                location = self._locate(frame) if event == "c_return" and _is_torch(called) else -1
+                location = self._sites.find(frame) if event == "c_return" and _is_torch(called) else -1
                 self._nodes.append((self._sequence - self._first, sequence - self._first, location, self._modules[-1]))
                 self._sequence = sequence
             if event == "c_call" and _is_torch(called):
@@ -55,19 +63,23 @@ class Surveyor:
                 elif event == "return" and len(self._modules) > 1:
                     self._modules.pop()
         except Exception as error:  # it would be raised in the user's frame
+            pass_on_signals(error)
             self.error = error
             sys.setprofile(None)
 
     def _note_copy(self, frame: FrameType, called: Any) -> None:
         tensor = called.__self__
-        if called.__name__ not in ("to", "cuda", "copy_") or type(tensor) is not torch.Tensor:
+        if called.__name__ not in ("to", "cuda", "copy_", "item", "cpu") or not isinstance(tensor, torch.Tensor):
+            return
+        if torch.compiler.is_compiling() or internals.has_own_dispatch(tensor):
             return
         with internals.no_torch_function():
-            if tensor.layout != torch.strided or tensor.is_nested:
+            self._sites.note_operand(frame, operand := operand_of(tensor))
+            if operand.sparse or called.__name__ in ("item", "cpu"):
                 return
-            if called.__name__ == "copy_" if tensor.is_cuda else tensor.is_cpu and not tensor.is_pinned():
+            if called.__name__ == "copy_" if tensor.is_cuda else tensor.is_cpu and not operand.pinned:
                 upload = called.__name__ != "copy_" or tensor.is_cuda
-                self._copies[Copy(self._locate(frame), int(self._part()), tensor.nbytes, upload)] = None
+                self._copies[Copy(self._sites.find(frame), int(self._part()), tensor.nbytes, upload)] = None
 
 
 def _is_torch(called: Any) -> bool:

@@ -7,6 +7,7 @@ that it is never shown, never remembered as a repeat, and never turned into an e
 import functools
 import re
 import sys
+import threading
 import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
@@ -15,7 +16,8 @@ from typing import Any
 
 import torch
 
-from lit_stallwatch._capture.internals import SILENT_WAITS
+from lit_stallwatch._capture.internals import OPERATOR_CALLS, SILENT_WAITS
+from lit_stallwatch._capture.operators import GATHERER, with_python_warnings
 from lit_stallwatch._capture.patches import Patches
 
 # Told the frame, and the operation where that is known. What it returns is entered around the wait.
@@ -25,6 +27,7 @@ SYNC_WARNING = "called a synchronizing CUDA operation"
 _MODE_WARNING = "Synchronization debug mode is a prototype"
 _listeners: list[Listener] = []
 _patches = Patches()
+_lock = threading.RLock()  # jobs on several threads share all of this
 
 
 def in_use_by_user() -> bool:
@@ -33,30 +36,46 @@ def in_use_by_user() -> bool:
 
 def listen(listener: Listener) -> None:
     """May be called again at any time, to take back the first place among the filters."""
-    if not isinstance(warnings.filters, _Filters):
-        _patches.callback(_unpin, warnings.filters)
-        warnings.filters = _Filters([_FILTER, *warnings.filters])
-    if listener in _listeners:
-        return
-    _listeners.append(listener)
-    if len(_listeners) == 1:
-        _patches.callback(torch.cuda.set_sync_debug_mode, torch.cuda.get_sync_debug_mode())
-        torch.cuda.set_sync_debug_mode("warn")
-        for owner, name, known_as in SILENT_WAITS:
-            _patches.set(owner, name, _announcing(getattr(owner, name), known_as))
+    with _lock:
+        holder, name = _filters_in_force()
+        if not isinstance(filters := getattr(holder, name), _Filters):
+            _patches.callback(_unpin, holder, name, filters)
+            setattr(holder, name, _Filters([_FILTER, *filters]))
+        if listener in _listeners:
+            return
+        _listeners.append(listener)
+        if len(_listeners) == 1:
+            _patches.callback(torch.cuda.set_sync_debug_mode, torch.cuda.get_sync_debug_mode())
+            torch.cuda.set_sync_debug_mode("warn")
+            for owner, name, known_as in SILENT_WAITS:
+                _patches.set(owner, name, _announcing(getattr(owner, name), known_as))
+            for operator, name in OPERATOR_CALLS:
+                _patches.set(operator, name, with_python_warnings(getattr(operator, name)))
 
 
 def unlisten(listener: Listener) -> None:
-    if listener in _listeners:
-        try:
-            if len(_listeners) == 1:
-                _patches.close()
-        finally:
-            _listeners.remove(listener)
+    with _lock:
+        if listener in _listeners:
+            try:
+                if len(_listeners) == 1:
+                    _patches.close()
+            finally:
+                _listeners.remove(listener)
 
 
 def forget_in_child() -> None:
+    global _lock
+    _lock = threading.RLock()
     _listeners.clear()
+
+
+def _filters_in_force() -> tuple[Any, str]:
+    """Their holder and its attribute. From Python 3.14 on, `catch_warnings` may keep its filters in a context."""
+    if getattr(sys.flags, "context_aware_warnings", False):
+        context = warnings._get_context()  # type: ignore[attr-defined]
+        if context._filters is not warnings.filters:
+            return context, "_filters"
+    return warnings, "filters"
 
 
 class _Pattern:
@@ -69,8 +88,12 @@ class _Pattern:
         if not _listeners:
             return False
         if not message.startswith(SYNC_WARNING):
-            return message.startswith(_MODE_WARNING)
-        for listener in _listeners:
+            if sys._getframe(1).f_code is not GATHERER:
+                return message.startswith(_MODE_WARNING)
+            # Without us this one would have gone to stderr, where no filter could have made it an error.
+            print(f"Warning: {message}", file=sys.stderr)
+            return True
+        for listener in list(_listeners):
             with listener(sys._getframe(1), None) or ExitStack():
                 pass
         return True
@@ -94,6 +117,10 @@ class _Filters(list[Any]):
         if _FILTER not in self:
             super().insert(0, _FILTER)
 
+    def __delitem__(self, index: Any) -> None:
+        super().__delitem__(index)
+        self[:] = list(self)
+
     def __reduce__(self) -> tuple[Any, ...]:
         return list, (list(self),)
 
@@ -101,10 +128,10 @@ class _Filters(list[Any]):
         self[:] = []
 
 
-def _unpin(original: Any) -> None:
-    if isinstance(warnings.filters, _Filters):
-        original[:] = [entry for entry in warnings.filters if entry is not _FILTER]
-        warnings.filters = original
+def _unpin(holder: Any, name: str, original: Any) -> None:
+    if isinstance(filters := getattr(holder, name), _Filters):
+        original[:] = [entry for entry in filters if entry is not _FILTER]
+        setattr(holder, name, original)
 
 
 def _announcing(wait: Callable[..., Any], known_as: str) -> Callable[..., Any]:
@@ -113,7 +140,7 @@ def _announcing(wait: Callable[..., Any], known_as: str) -> Callable[..., Any]:
         if torch.compiler.is_compiling():
             return wait(*args, **kwargs)
         with ExitStack() as around:
-            for listener in _listeners:
+            for listener in list(_listeners):
                 around.enter_context(listener(sys._getframe(1), known_as) or ExitStack())
             return wait(*args, **kwargs)
 

@@ -20,7 +20,20 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from lit_stallwatch._model.steps import DEVICE, FLAGS, GAP, HOST, LOOP, RETRIES, TIMING, WIDTH, Array, Part
+from lit_stallwatch._model.steps import (
+    DEVICE,
+    FLAGS,
+    GAP,
+    HOST,
+    LOOP,
+    NOT_A_PAUSE,
+    PAUSES,
+    RETRIES,
+    TIMING,
+    WIDTH,
+    Array,
+    Part,
+)
 from lit_stallwatch._model.trace import AMENDS
 
 # A part shorter than this gets no event of its own, unless it launches the step's work or borders the fetch.
@@ -219,5 +232,6 @@ class Timer:
         costs = []
         for cell in np.flatnonzero(totals >= _NAMED_FLOOR_MS).tolist():
             part, name = self._keys[cell % len(self._keys)]
-            costs.append((cell // len(self._keys), str(name), int(part), float(totals[cell])))
+            stored = NOT_A_PAUSE * (name in PAUSES) + str(name)
+            costs.append((cell // len(self._keys), stored, int(part), float(totals[cell])))
         return costs

@@ -1,9 +1,12 @@
 """One profiler's lifetime: a fresh one per window, stopped exactly once.
 
-Stopping it twice, exiting while it runs, or letting a second profiler start beside it can crash the process.
+Stopping it twice, exiting while it runs, or letting a second profiler start beside it can crash the process. So
+a process has one window at a time, and that window closes when any other profiler starts.
 """
 
+import atexit
 import os
+import threading
 import time
 import warnings
 from collections.abc import Callable, Iterator
@@ -15,17 +18,25 @@ import torch
 from torch.profiler import ProfilerActivity, record_function
 
 from lit_stallwatch._capture import internals
+from lit_stallwatch._capture.ceiling import Ceiling
 from lit_stallwatch._capture.patches import Patches
+from lit_stallwatch._capture.signals import pass_on_signals
 from lit_stallwatch._model.steps import Part
 from lit_stallwatch._model.trace import FETCH_MARK, PART_MARK, STEP_MARK
 
 _TEARDOWN = "TEARDOWN_CUPTI"
 _TEARDOWN_TRIES = 6
-_OUTSIDE_TOOLS = ("NSYS_PROFILING_SESSION_ID", "CUDA_INJECTION64_PATH")
+# Set by Nsight Systems, Nsight Compute, compute-sanitizer and rocprof, which need the GPU's profiling interface.
+_OUTSIDE_TOOLS = (
+    "NSYS_PROFILING_SESSION_ID", "CUDA_INJECTION64_PATH", "NV_COMPUTE_PROFILER_PERFWORKS_DIR",
+    "NV_NSIGHT_INJECTION_PORT_BASE", "NV_SANITIZER_INJECTION_PORT_BASE", "ROCP_TOOL_LIBRARIES",
+)  # fmt: skip
+_GIVE_WAY_S = 2.0  # that a profiler on another thread waits for the loop's thread, which may be waiting for it
+_places: dict[int, threading.Lock] = {}  # by process, as a forked child inherits a lock that is held
 
 
-def other_profiler_in_use() -> bool:
-    return any(name in os.environ for name in _OUTSIDE_TOOLS) or internals.profiler_in_use()
+class AnotherProfiler(Exception):
+    """A profiler that isn't ours is in use."""
 
 
 def why_cupti_stays() -> str | None:
@@ -37,30 +48,49 @@ def why_cupti_stays() -> str | None:
     return None
 
 
-class Window:
-    """Made at the start of its warm-up. `give_way` is called just before another profiler starts."""
+def open_window(device: torch.device, give_way: Callable[[], None]) -> "Window | None":
+    """None while another window of ours is open. `give_way` must close it: a profiler is starting on its thread."""
+    place = _places.setdefault(os.getpid(), threading.Lock())
+    if not place.acquire(blocking=False):
+        return None
+    with ExitStack() as undo:
+        undo.callback(place.release)
+        return Window(device, give_way, undo)
 
-    def __init__(self, device: torch.device, give_way: Callable[[], None]) -> None:
+
+class Window:
+    """Made at the start of its warm-up. It takes over `undo`, which it closes once its profiler has gone."""
+
+    def __init__(self, device: torch.device, give_way: Callable[[], None], undo: ExitStack) -> None:
         self.sequence_starts: list[int] = []
-        self._device, self._cuda = device, device.type == "cuda"
-        self._recording = self._closed = False
-        self._step, self._fetch, self._patches = ExitStack(), ExitStack(), Patches()
+        self.wanted = False  # a profiler on another thread waits for this one to close
+        self._device, self._cuda, self._give_way = device, device.type == "cuda", give_way
+        self._owner = os.getpid(), threading.get_ident()
+        self._recording = self._closing = self._in_own_call = False
+        self._lock, self._gone = threading.RLock(), threading.Event()
+        self._intruders: list[Any] = []  # profilers that could not wait, and have taken this one's session
+        self._step, self._fetch = ExitStack(), ExitStack()
         self._tears_down = self._cuda and bool(torch.version.cuda) and why_cupti_stays() is None
         activities = [ProfilerActivity.CPU, ProfilerActivity.CUDA] if self._cuda else [ProfilerActivity.CPU]
-        with self._patches, self._quietly():
-            self._patches.set_variable("KINETO_LOG_LEVEL", os.environ.get("KINETO_LOG_LEVEL", "6"))
-            self._patches.set_variable(_TEARDOWN, "1" if self._tears_down else os.environ.get(_TEARDOWN))
-            self._profiler = internals.new_profiler(activities, sync_records=self._cuda)
-            self._profiler.prepare_trace()
+        undo.callback(self._gone.set)
+        patches = undo.enter_context(Patches())
+        with self._ours():
             for owner, name in internals.PROFILER_STARTS:
-                self._patches.set(owner, name, _after(give_way, getattr(owner, name)))
-            kept = self._patches.pop_all()
-        self._patches = kept
+                patches.set(owner, name, _after(self._on_profiler_start, getattr(owner, name)))
+            if any(name in os.environ for name in _OUTSIDE_TOOLS) or internals.profiler_in_use():
+                raise AnotherProfiler
+            self._profiler = internals.new_profiler(activities, sync_records=self._cuda)
+            self.ceiling = Ceiling()
+            undo.callback(self.ceiling.stop)
+            self._profiler.prepare_trace()
+        self._undo = undo.pop_all()
 
     def record(self) -> None:
-        self._recording = True
-        with self._quietly():
-            self._profiler.start_trace()
+        with self._ours():
+            if not self._intruders:
+                self._recording = True
+                self._profiler.start_trace()
+                self.ceiling.record()
 
     def begin_step(self, number: int) -> None:
         self.sequence_starts.append(internals.sequence_number())
@@ -79,24 +109,56 @@ class Window:
 
     def close(self, target: Path | None) -> bool:
         """Stops the profiler, and says whether a trace was written to `target`."""
-        if self._closed:
-            return False
-        self._closed = True
-        with self._patches, self._quietly():
+        with self._ours():
+            if self._gone.is_set() or os.getpid() != self._owner[0]:
+                return False
             self.end_step()
-            if not self._recording:  # a prepared profiler is released only by starting and stopping it
-                self._profiler.start_trace()
-            if not internals.recording_here():
-                return False  # someone else has stopped it
-            before = _threads()
+            self.ceiling.stop()
+            if self._recording and not all(map(internals.has_finished, self._intruders)):
+                # Stopping now would stop theirs. Until the next profiler on this thread, or the exit, ours lies idle.
+                internals.record_operations(False)
+                self._closing = True
+                atexit.register(self.close, None)
+                return False
+            with self._undo:
+                if self._recording or not self._intruders:
+                    self._stop(target if self.sequence_starts and not self._intruders else None)
+        return bool(target and target.exists())
+
+    def _stop(self, target: Path | None) -> None:
+        if not self._recording:  # a prepared profiler is released only by starting and stopping it
+            self._profiler.start_trace()
+        if self._closing:
+            internals.record_operations(True)
+        if not internals.recording_here():
+            return  # someone else has stopped it
+        if self._intruders:
+            internals.renew_session(self._profiler)
+        before, started = _threads(), None
+        try:
             self._profiler.stop_trace()
             started = _threads() - before
-            try:
-                if target and self.sequence_starts:
-                    self._profiler.export_chrome_trace(str(target))
-            finally:
-                self._finish_teardown(started)
-        return bool(target and target.exists())
+            if target:
+                self._profiler.export_chrome_trace(str(target))
+        finally:
+            internals.forget_trace(self._profiler)
+            self._finish_teardown(_threads() - before if started is None else started)
+            self.ceiling.give_back()
+
+    def _on_profiler_start(self, profiler: Any) -> None:
+        process, thread = self._owner
+        if os.getpid() != process or (threading.get_ident() == thread and self._in_own_call):
+            return
+        if threading.get_ident() != thread:
+            self.wanted = True
+            if self._intruders or not self._gone.wait(_GIVE_WAY_S):
+                with self._lock:
+                    self._intruders.append(profiler)
+        elif self._closing:
+            self._intruders = [None]  # whether or not they have finished, the profiler that is starting ends them
+            self.close(None)
+        else:
+            self._give_way()
 
     def _finish_teardown(self, threads: set[Path]) -> None:
         # The teardown has a thread of its own which, once it is ready, waits for a CUDA call. Without one the
@@ -109,22 +171,28 @@ class Window:
                 return
 
     @contextmanager
-    def _quietly(self) -> Iterator[None]:
-        with warnings.catch_warnings(), torch.cuda.device(self._device) if self._cuda else nullcontext():
+    def _ours(self) -> Iterator[None]:
+        """Around each call of ours to the profiler, which reads these variables as it starts and as it stops."""
+        on_device = torch.cuda.device(self._device) if self._cuda else nullcontext()
+        with self._lock, Patches() as patches, warnings.catch_warnings(), on_device:
             warnings.simplefilter("ignore")
+            patches.set(self, "_in_own_call", True)
+            patches.set_variable("KINETO_LOG_LEVEL", os.environ.get("KINETO_LOG_LEVEL", "6"))
+            patches.set_variable(_TEARDOWN, "1" if self._tears_down else os.environ.get(_TEARDOWN))
             yield
 
 
 def _threads() -> set[Path]:
     try:
         return set(Path("/proc/self/task").iterdir())
-    except OSError:  # not Linux, or no file descriptor to spare. The profiler must be stopped all the same
+    except OSError as error:  # not Linux, or no file descriptor to spare. The profiler must be stopped all the same
+        pass_on_signals(error)
         return set()
 
 
-def _after(first: Callable[[], None], then: Callable[..., Any]) -> Callable[..., Any]:
-    def both(*args: Any, **kwargs: Any) -> Any:
-        first()
-        return then(*args, **kwargs)
+def _after(first: Callable[[Any], None], then: Callable[..., Any]) -> Callable[..., Any]:
+    def both(profiler: Any, *args: Any, **kwargs: Any) -> Any:
+        first(profiler)
+        return then(profiler, *args, **kwargs)
 
     return both

@@ -11,14 +11,18 @@ from torch.overrides import TorchFunctionMode
 
 from lit_stallwatch._capture import internals, syncs
 from lit_stallwatch._capture.blocking import operation_of
+from lit_stallwatch._capture.device import library_versions, operand_of
 from lit_stallwatch._capture.placement import Placement
 from lit_stallwatch._capture.simulate import Simulator
 from lit_stallwatch._capture.sites import Sites
 from lit_stallwatch._config import require
 from lit_stallwatch._model.report import Site
+from lit_stallwatch._model.run import Operand
 from lit_stallwatch._model.trace import STAGED_BYTES
 from lit_stallwatch._report.text import site_lines
-from lit_stallwatch._rules.advice import Cause, site_of
+from lit_stallwatch._rules.advice import Cause, key_of
+from lit_stallwatch._rules.code import Code
+from lit_stallwatch._rules.sites import site_of
 
 
 class find_syncs:
@@ -39,19 +43,20 @@ class find_syncs:
         self._owners = None if on_device is None else [on_device] if one else list(on_device)  # type: ignore[arg-type]
         self._sites = Sites()
         self._counts: dict[int, int] = {}
-        self._calls: list[str] = []
+        self._calls: list[tuple[str, Operand | None]] = []  # those under way
         self._stack = ExitStack()
         self._simulator: Simulator | None = None
 
     @property
     def sites(self) -> list[Site]:
         """One for each line that isn't allowed, in the order met, with `file`, `line`, `op`, `text` and `fix`."""
-        lines: dict[tuple[str, int], Cause] = {}
-        for number, times in self._counts.items():
-            location = self._sites.locations[number]
+        locations = {number: self._sites.locations[number] for number in self._counts}
+        code = Code(self._sites.sources, list(locations.values()), versions=library_versions())
+        lines: dict[object, Cause] = {}
+        for number, location in locations.items():
             if not location.allowed:
-                cause = lines.setdefault((location.file, location.line), Cause(location, location.op, per_step=0))
-                cause.per_step = (cause.per_step or 0) + times
+                cause = lines.setdefault(key_of(location)[:2], Cause(location, location.op, per_step=0, code=code))
+                cause.per_step = (cause.per_step or 0) + self._counts[number]
         return [site_of(cause) for cause in lines.values()]
 
     def __str__(self) -> str:
@@ -70,7 +75,7 @@ class find_syncs:
             else:
                 placement = Placement(all_parameters=self._owners is None)
                 placement.adopt(self._owners or ())
-                self._simulator = Simulator(placement, self._count, thorough=True)
+                self._simulator = Simulator(placement, self._count)
                 stack.callback(self._simulator.stop)
                 self._simulator.start()
             self._stack = stack.pop_all()
@@ -83,21 +88,30 @@ class find_syncs:
                 "find_syncs lost track of some tensors, and may have missed syncs."
             ) from self._simulator.error
 
-    def _count(self, frame: FrameType, op: str | None) -> None:
-        number = self._sites.find(frame, op or (self._calls[-1] if self._calls else None))
+    def _count(self, frame: FrameType, op: str | None, operand: Operand | None = None) -> None:
+        called, given = self._calls[-1] if self._calls else (None, None)
+        if operand := operand or given:
+            self._sites.note_operand(frame, operand)
+        number = self._sites.find(frame, op or called)
+        self._sites.keep_source(number)
         self._counts[number] = self._counts.get(number, 0) + 1
 
 
 class _Calls(TorchFunctionMode):
     """Names the operation behind a warning, and finds the `non_blocking` copies that block without one."""
 
-    def __init__(self, calls: list[str], count: Any) -> None:
+    def __init__(self, calls: list[tuple[str, Operand | None]], count: Any) -> None:
         super().__init__()
         self._calls, self._count = calls, count
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
-        self._calls.append(operation_of(name))
+        is_followed = (
+            name in ("to", "cuda", "cpu", "item", "__float__") and bool(args) and isinstance(args[0], torch.Tensor)
+        )
+        is_followed = is_followed and not internals.has_own_dispatch(args[0])
+        with internals.no_torch_function():
+            self._calls.append((operation_of(name), operand_of(args[0]) if is_followed else None))
         try:
             result = func(*args, **kwargs)
             if name in ("to", "cuda", "copy_") and (kwargs.get("non_blocking") or any(a is True for a in args[1:])):

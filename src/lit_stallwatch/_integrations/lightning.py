@@ -10,6 +10,8 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+import fsspec
+
 from lit_stallwatch._capture.device import describe_loader
 from lit_stallwatch._capture.schedule import Plan
 from lit_stallwatch._config import MIN_SAVING, Folder, Options, Ranks, require, switched_off
@@ -24,7 +26,7 @@ from lit_stallwatch._live.session import Session
 from lit_stallwatch._live.tracer import ANOTHER_PROFILER
 from lit_stallwatch._model.report import Results
 from lit_stallwatch._report.report import Report
-from lit_stallwatch._store.results import read_report
+from lit_stallwatch._store.results import parse_report
 
 _LIVE = ("_session", "_regions", "_trainer", "on_")
 
@@ -80,8 +82,8 @@ class StallWatch(*_callback_bases()):  # type: ignore[misc]
     def report(self) -> Report:
         """What has been found so far. It waits for the analysis."""
         if not self._session.output and self._forwarding.exists():
-            path = Path(os.fsdecode(self._forwarding.read_bytes()))
-            return Report((read_report(path) if path.exists() else None) or Results())
+            files, path = fsspec.core.url_to_fs(os.fsdecode(self._forwarding.read_bytes()))
+            return Report((parse_report(files.cat_file(path), path) if files.exists(path) else None) or Results())
         return self._session.report()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -180,7 +182,9 @@ class StallWatch(*_callback_bases()):  # type: ignore[misc]
         assert session.output
         if os.getpid() != self._home and trainer.is_global_zero:
             with suppress(OSError):  # on another machine, where nobody will look
-                self._forwarding.write_bytes(os.fsencode(session.output.folder.report))
+                self._forwarding.write_bytes(
+                    os.fsencode(f"{session.output.location}/{session.output.folder.report.name}")
+                )
         session.sites.adopt([trainer.lightning_module, trainer.datamodule])
         session.sites.mark_start()
         lines = LoggedLines(trainer, session)

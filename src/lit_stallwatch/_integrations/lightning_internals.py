@@ -233,8 +233,8 @@ class LoggedLines:
                 return self._lines.get(f"{metric.meta.fx}.{metric.meta.name}")
             if function == "log_metrics" and frame.f_code.co_filename.endswith("logger_connector.py"):
                 return self._written
-            if function == "move_data_to_device" and any(each.f_code.co_name == "advance" for each in library):
-                return self._loader_line() if self._trainer.training else None
+            if function == "batch_to_device" and not self._trainer.sanity_checking:
+                return self._loader_line()
         return None
 
     def _remember(self, results: Any, key: str, frame: FrameType) -> None:
@@ -244,15 +244,10 @@ class LoggedLines:
             self._written = self._written or self._lines[key]
 
     def _loader_line(self) -> Location | None:
-        """Where the training loader is made, if a hook of the user's makes it."""
-        source = self._trainer.fit_loop._data_source
+        """The hook that makes the running loop's loader, if it is one of the user's."""
+        source = (self._trainer.fit_loop if self._trainer.training else self._trainer._active_loop)._data_source
         hook = getattr(source.instance, source.name, None) if source.is_module() else None
-        try:
-            lines, first = inspect.getsourcelines(hook)  # type: ignore[arg-type]
-            file = inspect.getfile(hook)  # type: ignore[arg-type]
-        except (OSError, TypeError):
+        code = getattr(inspect.unwrap(hook), "__code__", None) if hook else None
+        if not code or str(getattr(hook, "__module__", "")).startswith(_NOT_THE_USERS):
             return None
-        at = next(
-            (index for index, line in enumerate(lines) if re.search(r"DataLoader\((?!.*pin_memory=True)", line)), 0
-        )
-        return Location(file, first + at, lines[at].strip(), function=source.name)
+        return self._session.sites.line_at(code, code.co_firstlineno)

@@ -1,6 +1,8 @@
 """The `no_syncs` marker and fixture. Nothing heavy is imported until a test uses one."""
 
-from collections.abc import Callable, Generator, Iterator
+from __future__ import annotations  # pytest 6 lacks some of the types
+
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from fnmatch import fnmatch
 from functools import partial
@@ -26,12 +28,17 @@ def no_syncs(pytestconfig: pytest.Config) -> Callable[..., AbstractContextManage
     return partial(_guard, pytestconfig)
 
 
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_call(item: pytest.Item) -> Generator[None, Any, Any]:
-    if not item.get_closest_marker("no_syncs"):
-        return (yield)
-    with _guard(item.config):
-        return (yield)
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_call(item: pytest.Item) -> None:
+    # No hook wrapper: the style that works before pluggy 1.1 can't fail a test without a warning in later ones.
+    if item.get_closest_marker("no_syncs"):
+        run = item.runtest
+
+        def runtest() -> None:
+            with _guard(item.config):
+                run()
+
+        item.runtest = runtest  # type: ignore[method-assign]
 
 
 @contextmanager

@@ -5,12 +5,14 @@ from typing import Any
 
 import numpy as np
 from tensorboard.compat.proto.summary_pb2 import Summary
+from torch.utils.tensorboard import SummaryWriter
 
 from lit_stallwatch._capture.timer import Rows
 from lit_stallwatch._model.run import LoopEntry
 from lit_stallwatch._model.steps import COMPUTE, DEVICE, FLAGS, GAP, HOST, LOOP, PROFILED, WIDTH, Array, Part
 
 Forward = Callable[[dict[str, float], int], None]
+_LAYOUT_RUN = "stallwatch-layout"
 
 
 class _Interval:
@@ -64,6 +66,12 @@ class Board:
             self._writer.add_text("stallwatch/findings", markdown, step)
         self._writer.flush()
 
+    def _add_chart(self) -> None:
+        """In a run of its own. TensorBoard shows only the last layout of each run, but joins those of all runs."""
+        tags = [rf"stallwatch/.*/{name}_ms$" for name in ("data_wait", "compute")]
+        with SummaryWriter(f"{self._writer.get_logdir()}/{_LAYOUT_RUN}") as writer:
+            writer.add_custom_scalars({"StallWatch": {"Data wait against compute (ms)": ["Multiline", tags]}})
+
     def _write(self, loop: LoopEntry, interval: _Interval) -> None:
         means = interval.means()
         parts = means[DEVICE : DEVICE + len(Part)]
@@ -73,10 +81,8 @@ class Board:
             figures["hidden_data_wait"] = means[WIDTH]
         scalars = {f"stallwatch/{loop.name}/{name}_ms": value for name, value in figures.items()}
         if not self._charted:
-            # Not at the start: TensorBoard shows a run's first layout only, and the user's should win.
             self._charted = True
-            tags = [rf"stallwatch/.*/{name}_ms$" for name in ("data_wait", "compute")]
-            self._writer.add_custom_scalars({"StallWatch": {"Data wait against compute (ms)": ["Multiline", tags]}})
+            self._add_chart()
         # One event for all of them costs a tenth of one each.
         summary = Summary(value=[Summary.Value(tag=tag, simple_value=value) for tag, value in scalars.items()])
         self._writer._get_file_writer().add_summary(summary, interval.axis)

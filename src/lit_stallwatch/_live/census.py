@@ -10,12 +10,15 @@ from typing import Any
 import torch
 
 from lit_stallwatch._capture import internals, syncs
+from lit_stallwatch._capture.device import tensors_in
 from lit_stallwatch._capture.placement import Placement
+from lit_stallwatch._capture.read_observer import ReadObserver
 from lit_stallwatch._capture.simulate import Simulator
 from lit_stallwatch._capture.sites import Sites
 from lit_stallwatch._capture.timer import Timer
 from lit_stallwatch._live.output import Output
 from lit_stallwatch._live.state import LoopState, Tally
+from lit_stallwatch._model.run import Operand
 from lit_stallwatch._model.steps import OWN, PROFILED
 from lit_stallwatch._model.trace import LOOKUP_MARK, SITE_MARK
 
@@ -35,7 +38,7 @@ class CensusTaker:
         self._real, self._on_cpu = device.type == "cuda", device.type == "cpu"
         self._thread = threading.get_ident()
         self._loop: LoopState | None = None
-        self._simulator: Simulator | None = None
+        self._simulator: Simulator | ReadObserver | None = None
         self._spent_s = 0.0
         self._in_step = 0  # syncs so far
         if self._real and syncs.in_use_by_user():
@@ -85,15 +88,23 @@ class CensusTaker:
             syncs.listen(self._on_sync)
         return tally.crowded
 
-    def batch_ready(self, owners: Callable[[], Iterable[Any]], devices: list[Any], *, thorough: bool) -> None:
+    def batch_ready(
+        self, batch: Any, owners: Callable[[], Iterable[Any]], devices: list[Any], *, simulate_gpu: bool
+    ) -> None:
         """Fetching is over: from here on, with no GPU, tensors are followed."""
         if not (self._loop and self._on_cpu):
             return
         if not self._simulator:
-            self._simulator = Simulator(Placement(all_parameters=True), self._on_simulated, thorough=thorough)
+            report = self._on_simulated
+            self._simulator = (
+                Simulator(Placement(all_parameters=True), report) if simulate_gpu else ReadObserver(report)
+            )
         placement = self._simulator.placement
         placement.devices[1:] = devices
-        placement.adopt(owners())
+        placement.adopt([batch, *owners()])
+        if not self._loop.entry.framework:
+            for tensor in tensors_in(batch):
+                placement.unmoved[tensor] = True
         self._timer.relabel(flags=PROFILED)
         self._simulator.stop()
         self._simulator.start()
@@ -117,7 +128,7 @@ class CensusTaker:
 
     def save(self, loop: LoopState) -> None:
         if loop.tally and loop.tally.steps:
-            self._output.add_locations(self._sites.locations)
+            self._output.add_locations(self._sites)
             self._output.add(loop.tally.census(loop.entry.name))
 
     def _on_sync(self, frame: FrameType, op: str | None) -> AbstractContextManager[Any] | None:
@@ -136,13 +147,16 @@ class CensusTaker:
             return None
         return mark
 
-    def _on_simulated(self, frame: FrameType, op: str) -> None:
+    def _on_simulated(self, frame: FrameType, op: str, operand: Operand | None) -> None:
+        if operand:
+            self._sites.note_operand(frame, operand)
         self._count(frame, op)
 
     def _count(self, frame: FrameType, op: str | None) -> int:
         part, region = self._timer.running
         self._in_step += 1
         location = self._sites.find(frame, op, region)
+        self._sites.keep_source(location)
         if self._loop and self._loop.tally:
             self._loop.tally.counts[location, int(part)][self._loop.steps - 1] += 1
         return location

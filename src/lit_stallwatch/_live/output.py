@@ -4,9 +4,14 @@ import logging
 import tempfile
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from lit_stallwatch._capture.ranks import Ranks
+from lit_stallwatch._capture.signals import pass_on_signals
+from lit_stallwatch._capture.sites import Sites
 from lit_stallwatch._live.log import say
-from lit_stallwatch._model.run import Caveat, Entry, Header, Location, Locations
+from lit_stallwatch._live.requests import WindowRequests
+from lit_stallwatch._model.run import Caveat, Entry, Header, Locations
 from lit_stallwatch._store.folder import RunFolder, claim
 from lit_stallwatch._store.journal import Journal
 from lit_stallwatch._store.remote import Mirror, claim_remote, local_path
@@ -18,6 +23,8 @@ class Output:
         self.rank = ranks.rank
         self._caveats: set[str] = set()
         self._locations = 0
+        self._sources: set[str] = set()
+        self.header = header
         refusal = None
 
         def choose() -> str:
@@ -25,6 +32,7 @@ class Output:
             try:
                 return str(claim(path)) if (path := local_path(base)) else claim_remote(base)
             except OSError as error:
+                pass_on_signals(error)
                 refusal = error
                 return str(claim(Path(tempfile.mkdtemp(prefix="stallwatch-"))))
 
@@ -32,17 +40,25 @@ class Output:
         self.mirror = None if local_path(self.location) else Mirror(self.location)
         self.folder = RunFolder(self.mirror.local if self.mirror else Path(self.location))
         self.journal = Journal(self.folder.journal(self.rank), header)
-        self._requested = self._request_time()
+        self.requests = WindowRequests(self.folder.request, self.mirror)
         if refusal:
             self.caveat(f"{base} can't be written to ({refusal}), so files go to {self.location}.", warn=True)
 
     def add(self, entry: Entry) -> None:
         self.journal.add(entry)
 
-    def add_locations(self, locations: list[Location]) -> None:
-        if added := locations[self._locations :]:
-            self.add(Locations(added))
+    def add_locations(self, sites: Sites) -> None:
+        added = sites.locations[self._locations :]
+        sources = {file: text for file, text in sites.sources.items() if file not in self._sources}
+        if added or sources:
+            self.add(Locations(added, sources))
             self._locations += len(added)
+            self._sources.update(sources)
+
+    def set_cores(self, cores: int) -> None:
+        if cores != self.header.cores:
+            self.header = replace(self.header, cores=cores)
+            self.add(self.header)
 
     def caveat(self, text: str, *, warn: bool = False) -> None:
         if text not in self._caveats:
@@ -53,14 +69,3 @@ class Output:
 
     def exported(self, window: str) -> Path:
         return self.folder.exported(window, self.rank)
-
-    def window_requested(self) -> bool:
-        """Once for each touch of the file. It is left there, so that every rank sees it."""
-        before, self._requested = self._requested, self._request_time()
-        return self._requested not in (before, None)
-
-    def _request_time(self) -> int | None:
-        try:
-            return self.folder.request.stat().st_mtime_ns
-        except OSError:
-            return None

@@ -78,12 +78,11 @@ class Reporter:
                 self._board.finish([loop.entry for loop in loops])
                 self._show(final=True)
         finally:
-            self.ranks.disconnect()
             writer, self._board, self._own_writer = self._own_writer, None, None
             if writer:
                 writer.close()
         if self._output.mirror:
-            self._output.mirror.upload()
+            self._output.mirror.remove()
 
     def _show(self, *, final: bool) -> None:
         results = self._analyst.results

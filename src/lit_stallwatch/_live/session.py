@@ -6,10 +6,9 @@ import logging
 import os
 import sys
 import threading
-import time
 import weakref
 from collections.abc import Callable, Iterable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import msgspec
@@ -17,10 +16,12 @@ import torch
 from torch.utils.tensorboard import SummaryWriter
 
 from lit_stallwatch._capture import internals, syncs
-from lit_stallwatch._capture.device import cores_per_rank, device_name, tensors_in
+from lit_stallwatch._capture.cores import cores_per_rank
+from lit_stallwatch._capture.device import device_name, library_versions, tensors_in
 from lit_stallwatch._capture.patches import Patches
 from lit_stallwatch._capture.ranks import Ranks
 from lit_stallwatch._capture.schedule import Plan, Schedule
+from lit_stallwatch._capture.signals import from_signal_handler, pass_on_signals
 from lit_stallwatch._capture.sites import Sites
 from lit_stallwatch._capture.timer import Rows
 from lit_stallwatch._config import Options
@@ -40,7 +41,6 @@ from lit_stallwatch._words import plain
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 _PEER_WAIT_S, _HURRIED_PEER_WAIT_S = 20.0, 2.0
-_REQUEST_POLL_S = 0.25
 _sessions: "weakref.WeakSet[Session]" = weakref.WeakSet()
 
 
@@ -73,7 +73,10 @@ class Session:
         self._reporter: Reporter | None = None
         self._failure: str | None = None
         self._stages = 0
-        self._poll_at = 0.0
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy, such as one that comes with a copied model, has measured nothing."""
+        return Session, (self.options,)
 
     def safely(self, action: Callable[..., _R], *args: Any, **kwargs: Any) -> _R | None:
         """For an adapter's own work."""
@@ -89,13 +92,12 @@ class Session:
     ) -> Stage:
         """Call it through `safely`. With no TensorBoard `writer`, the run gets its own event file."""
         if not self.output or not self._reporter:
-            ranks = Ranks.join()
-            here = int(os.environ.get("LOCAL_WORLD_SIZE") or min(ranks.world_size, torch.cuda.device_count() or 8))
-            saving = float(self.options.min_saving)
-            header = Header(ranks.rank, ranks.world_size, str(torch.__version__), saving, cores_per_rank(here))
+            ranks, saving = Ranks(), float(self.options.min_saving)
+            header = Header(ranks.rank, ranks.world_size, str(torch.__version__), saving, _cores(), library_versions())
             self.output = Output(base, ranks, header)
             self._reporter = Reporter(self.output, ranks)
-        self._reporter.ranks.reconnect()
+        if self.output.mirror:
+            self.output.mirror.restore()
         if not self.output.rank:
             own = None if writer else SummaryWriter(str(self.output.folder.path))
             self._reporter.open(Board(writer or own, every, forward), own, getattr(writer, "log_dir", None))
@@ -149,9 +151,12 @@ class Session:
             tensors = tensors_in(batch)
             size = loop.entry.loader.batch_size if loop.entry.loader else None
             size = size or next((int(tensor.size(0)) for tensor in tensors if tensor.dim()), None)
-            loop.entry = msgspec.structs.replace(loop.entry, batch_tensors=len(tensors), batch_size=size)
+            on_host = all(tensor.is_cpu and tensor.layout == torch.strided for tensor in tensors)
+            loop.entry = msgspec.structs.replace(
+                loop.entry, batch_tensors=len(tensors), batch_size=size, batch_on_host=on_host
+            )
             self.output.add(loop.entry)
-        stage.census.batch_ready(lambda: [batch, *owners()], list(devices), thorough=self.options.simulate_gpu)
+        stage.census.batch_ready(batch, owners, list(devices), simulate_gpu=self.options.simulate_gpu)
 
     @_running
     def gap(self, stage: Stage, *, whole: bool = True, keep_window: bool = False) -> None:
@@ -186,6 +191,7 @@ class Session:
                 job = Job(f"end{self._stages}", wait_s, awaited=True)
                 steps.callback(self._attempt, self._reporter.close, job, list(self.loops.values()))
             if stage:
+                steps.callback(self._attempt, self._count_cores)
                 steps.callback(self._attempt, stage.finish)
                 for loop in self.loops.values():
                     steps.callback(self._attempt, stage.census.save, loop)
@@ -195,21 +201,27 @@ class Session:
                 steps.callback(self._attempt, functools.partial(stage.begin_gap, whole=whole))
 
     def fail(self, error: Exception) -> None:
-        self._note_failure(error)
+        """An exception from one of the job's signal handlers ends the measuring too, but is raised again."""
+        is_the_jobs = from_signal_handler(error)
+        self._note_failure(error, quietly=is_the_jobs)
         self.stop(whole=False, hurried=True)
+        if is_the_jobs:
+            raise error
 
     def _attempt(self, action: Callable[..., Any], *args: Any) -> None:
         try:
             action(*args)
         except Exception as error:
+            pass_on_signals(error)
             self._note_failure(error)
 
-    def _note_failure(self, error: Exception) -> None:
+    def _note_failure(self, error: Exception, *, quietly: bool = False) -> None:
         if not self._failure:
             self._failure = plain(f"StallWatch stopped measuring after {type(error).__name__}: {error}")
             with suppress(Exception):
-                say(logging.WARNING, f"{self._failure}. Training goes on, and what was measured so far is kept.")
-                logger.debug("StallWatch's traceback", exc_info=error)
+                if not quietly:
+                    say(logging.WARNING, f"{self._failure}. Training goes on, and what was measured so far is kept.")
+                    logger.debug("StallWatch's traceback", exc_info=error)
                 if self.output:
                     self.output.caveat(self._failure)
 
@@ -224,7 +236,17 @@ class Session:
             self._save_counts(stage)
             self._reporter.analyse_now()
 
+    def _count_cores(self) -> None:
+        """Again and again, as ranks join at their own pace."""
+        assert self.output and self._reporter
+        try:
+            if neighbours := self._reporter.ranks.neighbours():
+                self.output.set_cores(_cores(*neighbours))
+        except RuntimeError as error:  # the store has gone
+            pass_on_signals(error)
+
     def _save_counts(self, stage: Stage) -> None:
+        self._count_cores()
         for loop in self.loops.values():
             stage.census.save(loop)
 
@@ -240,14 +262,16 @@ class Session:
             if loop.alarm.add(steady[steady[:, LOOP] == loop.number, DEVICE:HOST].sum(axis=1)):
                 loop.schedule.request("the steps had become slower")
                 loop.wake_at = 0
-        if (now := time.monotonic()) > self._poll_at:
-            self._poll_at = now + _REQUEST_POLL_S
-            if self.output.window_requested():
-                self._request_window()
+        if self.output.requests.arrived():
+            self._request_window()
         window, stage.tracer.closed = stage.tracer.closed, None
         if occasion := window or self._reporter.occasion():
             self._save_counts(stage)
             self._reporter.analyse_later(occasion)
+
+
+def _cores(ranks_here: int = 1, ranks_on_these_cores: int = 1) -> int:
+    return cores_per_rank(max(ranks_here, int(os.environ.get("LOCAL_WORLD_SIZE") or 1)), ranks_on_these_cores)
 
 
 class Region:
@@ -259,6 +283,9 @@ class Region:
         assert session.stage
         self._fail, self._timer = session.fail, session.stage.timer
         self._slot = self._timer.slot(part, name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return nullcontext, ()
 
     def __enter__(self) -> None:
         try:
@@ -285,7 +312,7 @@ def _abandon_in_child() -> None:
             syncs.forget_in_child()
             stage.abandon()
             if stage.tracer.span:
-                internals.stop_recording_in_child()
+                internals.record_operations(False)  # or a worker would go on recording, and growing, for ever
                 sys.setprofile(None)
 
 

@@ -1,19 +1,20 @@
 """Opens and closes each loop's windows as its steps go by."""
 
-import threading
 from collections.abc import Callable
 
 import torch
 
+from lit_stallwatch._capture.cores import WorkerClock
 from lit_stallwatch._capture.schedule import NEVER, Span
 from lit_stallwatch._capture.sites import Sites
 from lit_stallwatch._capture.survey import Surveyor
 from lit_stallwatch._capture.timer import Timer
-from lit_stallwatch._capture.window import Window, other_profiler_in_use, why_cupti_stays
+from lit_stallwatch._capture.window import AnotherProfiler, Window, open_window, why_cupti_stays
 from lit_stallwatch._live.output import Output
 from lit_stallwatch._live.state import LoopState
 from lit_stallwatch._model.run import Survey, WindowEntry
 from lit_stallwatch._model.steps import GAP, PAUSE
+from lit_stallwatch._words import counted
 
 ANOTHER_PROFILER = "Another profiler is in use, so StallWatch stepped aside: it times steps, but opens no window."
 _MAX_SETTLING_STEPS = 10
@@ -28,19 +29,24 @@ class Tracer:
         self.span: Span | None = None
         self.closed: str | None = None  # the latest window's name, until the session has taken it
         self._device, self._timer, self._sites, self._output, self._fail = device, timer, sites, output, fail
-        self._thread = threading.get_ident()
         self._loop: LoopState | None = None
         self._window: Window | None = None
         self._surveyor: Surveyor | None = None
         self._survey = Survey()
-        self._whole_steps = 0
+        self._worker_clock: WorkerClock | None = None
+        self._recorded_steps = self._whole_steps = 0
+        self._opened_at = 0
         self._in_step = False
 
     def before_step(self, loop: LoopState, *, traced: bool) -> int:
         """Gives the next step at which there is something to do."""
         self.end_step()
+        if self._window and self._window.wanted:
+            self._give_way()
         if self.span and (loop is not self._loop or loop.steps >= self.span.end):
             self.close()
+        if self._window and self._recorded_steps and not self._window.ceiling.has_room_after(self._recorded_steps):
+            self._close_at_ceiling(loop)
         if not self.span:
             span = loop.schedule.next_span(loop.steps, loop.plan)
             if not span or span.warm_from > loop.steps:
@@ -62,11 +68,12 @@ class Tracer:
             self._window.begin_step(loop.steps)
             self._timer.on_switch = self._window.mark
         elif self._window and self._device.type == "cuda" and loop.steps == self.span.warm_from:
-            self._surveyor = Surveyor(self._sites.find, lambda: self._timer.running[0])
+            self._surveyor = Surveyor(self._sites, lambda: self._timer.running[0])
 
     def end_step(self, *, whole: bool = True) -> None:
         self._timer.on_switch = None
-        self._whole_steps += self._in_step and whole
+        self._recorded_steps += self._in_step
+        self._whole_steps += self._in_step and whole and not (self._window and self._window.ceiling.reached)
         self._in_step = False
         if surveyor := self._surveyor:
             self._surveyor, self._survey = None, surveyor.finish()
@@ -92,34 +99,53 @@ class Tracer:
         loop.settled_from, loop.wake_at = loop.steps + min(2 + 2 * loop.entry.workers, _MAX_SETTLING_STEPS), 0
         if not self._whole_steps:
             loop.schedule.missed()
+            if window and window.ceiling.reached:
+                loop.schedule.cancel()
+                self._output.caveat(f"A step of the {loop.entry.name} loop has too many operations to be traced.")
             return
         loop.schedule.done(span, loop.steps)
         loop.windows, self.closed = loop.windows + 1, name
         if window and written:
-            self._output.add_locations(self._sites.locations)
+            self._output.add_locations(self._sites)
             starts = window.sequence_starts[: self._whole_steps]
-            self._output.add(WindowEntry(loop.entry.name, name, span.first, starts, self._survey, span.reason))
-        elif window:
+            clock, batches = self._worker_clock, loop.steps - self._opened_at
+            workers_ms = clock.batch_interval_ms(loop.entry.workers, batches) if clock else None
+            entry = WindowEntry(loop.entry.name, name, span.first, starts, self._survey, span.reason, workers_ms)
+            self._output.add(entry)
+        elif window and not window.wanted:
             self._output.caveat(f"Window {name} left no trace: the profiler was stopped, or could not write.")
 
     def _open(self, loop: LoopState, span: Span, traced: bool) -> None:
-        self._survey, self._whole_steps = Survey(), 0
+        self._survey, self._recorded_steps, self._whole_steps, self._worker_clock = Survey(), 0, 0, None
         if traced:
             self._pause()
-            if other_profiler_in_use():
+            try:
+                self._window = open_window(self._device, self._give_way)
+            except AnotherProfiler:
                 self._step_aside(loop)
+            if not self._window:
                 return
-            if self._device.type == "cuda" and (reason := why_cupti_stays()):
+        self.span, self._loop, self._opened_at = span, loop, loop.steps
+        if self._window and self._device.type == "cuda":
+            # The loop pauses here and as the window closes, so at both ends the workers have done all they were asked.
+            self._worker_clock = WorkerClock() if loop.entry.workers else None
+            if reason := why_cupti_stays():
                 self._output.caveat(
                     f"The profiler's CUDA hooks stay attached after a window, because {reason}. A launch-bound job "
                     "can stay 20 to 30% slower; active=0 avoids that.",
                     warn=True,
                 )
-            self._window = Window(self._device, self._give_way)
-        self.span, self._loop = span, loop
+
+    def _close_at_ceiling(self, loop: LoopState) -> None:
+        steps = self._whole_steps
+        self.close()
+        if steps:
+            self._output.caveat(
+                f"A window of the {loop.entry.name} loop ended after {counted(steps, 'step')}, to bound its memory."
+            )
 
     def _give_way(self) -> None:
-        if self._loop and threading.get_ident() == self._thread:
+        if self._loop:
             try:
                 loop = self._loop
                 self.close()

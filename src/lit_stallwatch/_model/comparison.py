@@ -17,6 +17,11 @@ class LoopChange(Struct, frozen=True):
     breakdown_ms: dict[str, Change]
 
 
+class Side(Struct, frozen=True):
+    path: str  # of the run, report or trace that was read
+    caveats: list[str]
+
+
 class Comparison(Struct, frozen=True, kw_only=True):
     schema: int = 1
     loops: dict[str, LoopChange]
@@ -26,3 +31,5 @@ class Comparison(Struct, frozen=True, kw_only=True):
     predicted_saving: float | None  # for the findings that have gone
     measured_saving: float | None
     differences: list[str]
+    before: Side
+    after: Side

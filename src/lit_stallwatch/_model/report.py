@@ -1,6 +1,7 @@
 """The report. It is a stored format: add fields only with a default. Unknown is None."""
 
-from typing import Literal
+from collections.abc import Iterable
+from typing import Literal, get_args
 
 from msgspec import Struct
 
@@ -14,6 +15,8 @@ Verdict = Literal[
     "compute_bound", "data_bound", "sync_bound", "launch_bound", "host_bound", "communication_bound", "unknown"
 ]
 Basis = Literal["replay", "measured", "rough", "bound"]
+# What a fix does to the results: none; rounding or random numbers; or what is trained, logged or saved.
+Changes = Literal["nothing", "numerics", "training"]
 Breakdown = dict[str, float | None]
 
 
@@ -28,7 +31,9 @@ class Site(Struct, frozen=True, kw_only=True):
     blocked_ms: float | None = None
     waited_for: str | None = None
     fix: str
-    replacement: str | None = None
+    replacement: str | None = None  # a drop-in for `text`
+    example: str | None = None  # a pattern to adapt, where there is no drop-in
+    changes: Changes | None = None  # None where there is nothing to do
 
     @property
     def place(self) -> str:
@@ -59,17 +64,27 @@ class Finding(Struct, frozen=True, kw_only=True):
     saving: float | None = None
     basis: Basis | None = None
     saved_ms: float | None = None  # per step of its loop
-    subject: str | None = None  # the callback, logger or part that it is about
+    subject: str | None = None  # the callback, logger, part or library that it is about
     title: str
     sites: list[Site] = []
     message: str
     fix: str
+    changes: Changes | None = None  # the most that its fixes change
     timeline: Timeline | None = None  # for the page only
+
+    @property
+    def in_library(self) -> bool:
+        """Its sites are lines of the library that `subject` names."""
+        return bool(self.sites and self.subject)
 
     @property
     def identity(self) -> tuple[object, ...]:
         """The same for the same finding in a later analysis of the run, or on another rank."""
         return self.kind, self.loop, self.subject, frozenset(site.place for site in self.sites)
+
+
+def most_changed(changes: Iterable[Changes | None]) -> Changes | None:
+    return max(filter(None, changes), key=get_args(Changes).index, default=None)
 
 
 class SlowStep(Struct, frozen=True):

@@ -7,19 +7,37 @@ from msgspec import Struct
 from lit_stallwatch._model.steps import StepTable
 
 
+class Operand(Struct, frozen=True):
+    """What was seen of a tensor that a call read or moved."""
+
+    dtype: str  # such as "float32"
+    scalar: bool  # it has no dimensions
+    on_host: bool
+    pinned: bool | None = None  # None with no GPU
+    sparse: bool = False
+
+
+class LibrarySource(Struct, frozen=True):
+    file: str
+    text: str | None
+
+
 class Location(Struct, frozen=True):
     """The user's line behind a sync."""
 
     file: str
     line: int
     text: str | None = None
-    expression: str | None = None  # the very call, where the line holds several
+    expression: str | None = None  # the very call, in journals that have no `span`
     function: str | None = None
     library: tuple[str, ...] = ()  # the frames between the sync and that line, innermost first
     in_step: bool = True  # False where the line only started the loop, or set it up
     region: str | None = None  # the callback or hook that was running
     op: str | None = None  # where it is known without a trace
     allowed: bool = False
+    span: tuple[int, int, int, int] | None = None  # of the very call: its line and column, and those of its end
+    operands: tuple[Operand, ...] = ()  # empty until the call has been followed
+    library_sources: tuple[LibrarySource, ...] = ()  # of the innermost frames of `library`
 
     @property
     def deferred(self) -> bool:
@@ -32,14 +50,18 @@ class Loader(Struct, frozen=True):
     pin_memory: bool
     persistent_workers: bool
     batch_size: int | None
+    iterable: bool | None = None  # its dataset is an IterableDataset
 
 
 class Header(Struct, frozen=True, tag=True):
+    """A later one replaces an earlier one."""
+
     rank: int
     world_size: int
     torch: str
     min_saving: float
     cores: int  # this rank's share of its machine
+    versions: dict[str, str] = {}  # of the libraries whose advice depends on it
 
 
 class LoopEntry(Struct, frozen=True, tag=True):
@@ -55,6 +77,7 @@ class LoopEntry(Struct, frozen=True, tag=True):
     batch_size: int | None = None
     unmarked: tuple[str, ...] = ()  # parts that this loop can't tell apart by itself
     framework: str | None = None  # "lightning" or "transformers"
+    batch_on_host: bool | None = None  # all its tensors were, when the step got them
 
     @property
     def workers(self) -> int:
@@ -91,6 +114,7 @@ class Locations(Struct, frozen=True, tag=True):
     """More locations. They are numbered in the order in which they were written."""
 
     added: list[Location]
+    sources: dict[str, str] = {}  # the user's files that sync, as they were when the job ran
 
 
 class Copy(Struct, frozen=True):
@@ -116,6 +140,7 @@ class WindowEntry(Struct, frozen=True, tag=True):
     sequence_starts: list[int]  # autograd's sequence number as each traced step began
     survey: Survey
     reason: str | None = None  # why it opened, where the schedule didn't ask for it
+    workers_ms: float | None = None  # between two batches, were the loader's workers to compute without a break
 
 
 class Caveat(Struct, frozen=True, tag=True):
@@ -137,3 +162,4 @@ class Record:
     windows: list[WindowEntry]
     caveats: list[str]
     size: int  # of the journal, in bytes
+    sources: dict[str, str]

@@ -51,6 +51,7 @@ GC = "garbage collection"
 COMPILE = "torch.compile"
 OWN = "StallWatch"
 PAUSES = (GC, COMPILE, OWN)
+NOT_A_PAUSE = "\0"  # stored before the name of a region that the user has given one of those names
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,6 +62,7 @@ class Cost:
     part: Part
     rows: Array
     ms: Array
+    is_pause: bool = False
 
 
 @dataclass(frozen=True, slots=True)

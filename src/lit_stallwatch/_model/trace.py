@@ -103,6 +103,7 @@ class Trace:
     end: Array
     link: Array  # a call's or device span's correlation, an operation's sequence number, or -1
     detail: Array  # a copy's bytes, an operation's stack, the recording call of an awaited event, or -1
+    lane_process: list[int | str]  # by lane: its host process, or the GPU that a stream is on
     device: str | None = None
     compute_major: int | None = None
     rank: int | None = None

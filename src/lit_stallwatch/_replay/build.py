@@ -244,7 +244,7 @@ class _Builder:
             action.tail_us = max(end - max(self.order.ends[-1], self.now), 0)
         elif staged and end - start < BACKLOG_US + size / _STAGING_BYTES_PER_US:
             action.wait, action.tail_us = Wait.UPLOAD, end - self.now  # it waits for no stream, but takes time
-        self.now = max(self.now, end)
+        action.traced_wait_us, self.now = max(end - self.now, 0), max(self.now, end)
 
     def _add_wait(self, row: int, role: Role, start: float, end: float) -> None:
         previous = next((a for a in self.graph.actions[:-4:-1] if a.call), None)
@@ -254,7 +254,7 @@ class _Builder:
         }
         action.wait = Wait.EXPLICIT
         if role in (Role.DEVICE_SYNC, Role.FREE, Role.HOST_FREE):
-            action.streams = tuple(range(self.graph.streams))
+            action.streams = self._synced_device(row, done)
         elif role == Role.EVENT_SYNC:
             action.awaited = self._awaited_event(row, end)
         elif role in (Role.STREAM_SYNC, Role.BLOCKING_COPY):
@@ -273,7 +273,7 @@ class _Builder:
             action.wait = Wait.DEVICE_MEMORY if role in (Role.MALLOC, Role.FREE) else Wait.PINNED_MEMORY
         else:  # any more was spent on work from before the trace
             action.tail_us = min(action.tail_us, _MAX_WAKE_US)
-        self.now = max(self.now, end)
+        action.traced_wait_us, self.now = end - start, max(self.now, end)
         if previous and action.wait == Wait.READ and (context := self.context[row]).op in _PURE_READS:
             # Such an operation does nothing but read, so all its time goes with it.
             before = min(max(start - float(self.trace.start[context.op_row]) - previous.tail_us, 0), previous.host_us)
@@ -288,6 +288,23 @@ class _Builder:
         if sync.context.op_row >= 0 or previous.context.op_row >= 0:
             return sync.context.op_row == previous.context.op_row
         return sync.host_us < SLOW_CALL_US
+
+    def _synced_device(self, row: int, done: dict[int, int]) -> tuple[int, ...]:
+        """The streams of the one GPU that a device-wide sync waits for."""
+        trace, by_device = self.trace, defaultdict(list)
+        for lane, stream in self.streams.items():
+            by_device[trace.lane_process[lane]].append(stream)
+        if len(by_device) < 2:
+            return tuple(range(self.graph.streams))
+        if (record := self.records.get(int(trace.link[row]))) is not None:
+            return tuple(by_device.get(trace.lane_process[trace.lane[record]], ()))
+        # With no record: of the GPUs that had finished when the call returned, the one that finished last.
+        finished = {
+            tuple(streams): max(self.order.ends[done[stream]] for stream in used)
+            for streams in by_device.values()
+            if (used := [stream for stream in streams if stream in self.order.last]) and set(used) <= done.keys()
+        }
+        return max(finished, key=finished.__getitem__, default=())
 
     def _synced_streams(self, row: int, done: dict[int, int]) -> tuple[int, ...]:
         record = self.records.get(int(self.trace.link[row]))

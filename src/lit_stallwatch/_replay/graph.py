@@ -49,6 +49,7 @@ class Action:
     streams: tuple[int, ...] = ()  # waited for, whole
     awaited: tuple[int, ...] = ()  # work waited for
     tail_us: float = 0.0  # the call's own time, once the device has let it go
+    traced_wait_us: float = 0.0
     bytes: int = 0
     pageable: bool = False
     stall: int = -1  # the actions of one stall are fixed together

@@ -42,6 +42,7 @@ class Timed:
     power: float | None = None  # as a share of the GPU's limit
     calm: bool = False  # the steps had no rare stall
     timing_ms: float = 0.0  # of the host's time, which the job would not spend unwatched
+    workers_ms: float | None = None  # the loader's workers can't deliver batches more often than this
 
 
 class Replay:
@@ -61,7 +62,7 @@ class Replay:
         self._use(self.times.event_us)
         self.error: float | None = None  # of the unedited replay against the measured step, as a share of it
         self._stall_scale = self._kernel_scale = 1.0
-        self._shortest_at_full_clock_ms = 0.0
+        self._shortest_at_full_clock_ms = self._workers_ms = 0.0
         self._every_stall = frozenset(action.stall for action in graph.actions)
         if timed and timed.device_ms is not None:
             self._kernel_scale = self._measure_kernels(timed.device_ms)
@@ -73,9 +74,15 @@ class Replay:
             self._shortest_at_full_clock_ms = working * self.step_ms(self._calm)
         if timed and timed.timing_ms:
             self._use(self.event_us, timed.timing_ms)
+        if timed and timed.workers_ms:
+            self._workers_ms = min(timed.workers_ms, self.step_ms())
 
     def step_ms(self, fixes: Fixes = AS_IT_IS) -> float:
-        return self._at_full_clock_ms(fixes) + self.throttled_ms(fixes)
+        return self._never_starved_ms(fixes) + self.held_by_workers_ms(fixes)
+
+    def held_by_workers_ms(self, fixes: Fixes) -> float:
+        """What a step would wait for workers that keep up now, but not with a shorter step."""
+        return 0.0 if fixes.loader else max(self._workers_ms - self._never_starved_ms(fixes), 0.0)
 
     def throttled_ms(self, fixes: Fixes) -> float:
         """What the power limit takes back. The same work in less time draws more, and power goes as the clock cubed."""
@@ -104,6 +111,9 @@ class Replay:
         clock = np.array([0.0, *(moment.clock for moment in moments)])
         lap = np.diff(clock[-len(self.graph.actions) - 1 :])
         return np.bincount([action.part for action in self.graph.actions], lap, len(Part)) / self.graph.steps / 1e3
+
+    def _never_starved_ms(self, fixes: Fixes) -> float:
+        return self._at_full_clock_ms(fixes) + self.throttled_ms(fixes)
 
     def _at_full_clock_ms(self, fixes: Fixes) -> float:
         calm = fixes.plus(self._calm.stalls)

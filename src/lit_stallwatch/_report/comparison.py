@@ -8,7 +8,10 @@ from lit_stallwatch._words import number, percent, plain
 
 
 def comparison_text(comparison: Comparison) -> str:
-    lines = [f"These runs differ in {difference}" for difference in comparison.differences]
+    lines = []
+    for name, side in (("Before", comparison.before), ("After", comparison.after)):
+        lines += [f"{name}: {side.path}", *(f"  Caveat: {caveat}" for caveat in side.caveats)]
+    lines += [f"These runs differ in {difference}" for difference in comparison.differences]
     for name, loop in comparison.loops.items():
         verdict = "unknown"
         if loop.change is not None:

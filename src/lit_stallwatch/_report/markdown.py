@@ -3,7 +3,7 @@
 import re
 
 from lit_stallwatch._model.report import Results
-from lit_stallwatch._report.text import gain, site_facts, where
+from lit_stallwatch._report.text import fix_code, gain, site_facts, where
 from lit_stallwatch._words import counted, duration, plain
 
 _MARKUP = re.compile(r"[\\`*\[\]<>&|~#!]|(?<![^\W_])_|_(?![^\W_])")
@@ -18,9 +18,9 @@ def to_markdown(results: Results) -> str:
         blocks.append(f"### {finding.severity.title()}: {_text(finding.title + where(finding, results))}")
         blocks.append(_text(f"{gain(finding, results)} {finding.message}".strip()))
         for site in finding.sites:
-            blocks += [f"{_code(site.place)} {_text(site_facts(site))}", *_block(site.text)]
+            blocks += [f"{_code(site.place)} {_text(site_facts(site))}", *_block((site.text or "").split("\n"))]
         blocks.append(f"**Fix:** {_text(finding.fix)}")
-        blocks += _block(next((site.replacement for site in finding.sites if site.replacement), None))
+        blocks += dict.fromkeys(block for site in finding.sites for block in _block(fix_code(site)))
     return "\n\n".join(blocks + [f"*Caveat:* {_text(caveat)}" for caveat in results.caveats])
 
 
@@ -33,5 +33,5 @@ def _code(text: str) -> str:
     return f"{fence} {plain(text)} {fence}"
 
 
-def _block(code: str | None) -> list[str]:
-    return [f"    {plain(code)}"] if code else []
+def _block(lines: list[str]) -> list[str]:
+    return ["\n".join(f"    {plain(line.expandtabs())}" for line in lines)] if any(lines) else []

@@ -4,6 +4,7 @@ import os
 import shlex
 import textwrap
 from contextlib import suppress
+from difflib import SequenceMatcher
 from pathlib import Path
 
 from lit_stallwatch._model.report import Finding, Loop, Results, Site
@@ -22,13 +23,15 @@ def gain(finding: Finding, results: Results) -> str:
     step_ms = loop.step_ms or 0
     if (loop.run_share or 0) < 0.98 or finding.kind in ("slowdown", "recompile"):
         return f"Fixing it would cut the run's time by {hedge}{share}."
+    if finding.loop == "trace" and finding.saved_ms and finding.saving:
+        step_ms = finding.saved_ms / finding.saving  # the saving is a share of the step with no profiler
     figures = "" if finding.basis == "bound" else f" ({number(step_ms)} -> {number(step_ms * (1 - finding.saving))} ms)"
     return f"Fixing it would cut step time by {hedge}{share}{figures}."
 
 
 def short_gain(finding: Finding) -> str:
     if finding.saving is None:
-        return "cost unknown" if finding.sites else ""
+        return "cost unknown" if finding.sites and not finding.in_library else ""
     return {"rough": "about ", "bound": "up to "}.get(finding.basis or "", "") + percent(finding.saving)
 
 
@@ -48,8 +51,28 @@ def site_facts(site: Site) -> str:
 
 
 def site_lines(site: Site) -> list[str]:
-    lines = [f"{_nearby(site.place)}: {site.op or 'sync'}", *_indented(site.text, 4), *_wrapped(f"Fix: {site.fix}", 2)]
-    return list(map(plain, lines + _indented(site.replacement, 4)))
+    lines = [f"{_nearby(site.place)}: {site.op or 'sync'}", *_indented(first_line(site), 4)]
+    return list(map(plain, [*lines, *_wrapped(f"Fix: {site.fix}", 2), *(f"    {line}" for line in fix_code(site))]))
+
+
+def first_line(site: Site) -> str | None:
+    return site.text and site.text.split("\n")[0]
+
+
+def fix_code(site: Site) -> list[str]:
+    """The edited line, or the lines that a longer edit takes out and puts in, or else an example."""
+    if not site.replacement:
+        return ["# for example:", *site.example.split("\n")] if site.example else []
+    before, after = ([line.strip() for line in code.split("\n")] for code in (site.text or "", site.replacement))
+    if len(before) == len(after) == 1:
+        return after
+    lines = []
+    for change, old_start, old_end, start, end in SequenceMatcher(None, before, after, autojunk=False).get_opcodes():
+        if change != "equal":
+            number = (site.line or 1) + old_start
+            lines += [f"{number + at} - {line}" for at, line in enumerate(before[old_start:old_end])]
+            lines += [f"{number + at} + {line}" for at, line in enumerate(after[start:end])]
+    return lines
 
 
 def warning(finding: Finding, results: Results) -> str:
@@ -129,24 +152,28 @@ def _loop_lines(name: str, loop: Loop, *, brief: bool) -> list[str]:
 def _finding_lines(finding: Finding, results: Results) -> list[str]:
     lines = [f"{finding.title}{where(finding, results)}. {gain(finding, results)}".rstrip()]
     sites = list({site.place: site for site in reversed(finding.sites)}.values())[::-1]
+    placed = [site for site in finding.sites if site.file] or finding.sites
     sites = [site for site in sites if site.file] or sites
     for site in sites[:_MAX_SITES]:
         if len(sites) > 1 or not site.text:
             lines += _indented(f"{_nearby(site.place)}: {site_facts(site)}", 2)
-        lines += _indented(site.text, 4)
+        lines += _indented(first_line(site), 4)
         if site.text and len(sites) == 1 and _other_library(site):
             lines += _indented(f"(through {site.library_frame})", 4)
     lines += [f"  and {len(sites) - _MAX_SITES} more, in the report"] * (len(sites) > _MAX_SITES)
     lines += _wrapped(finding.message, 2)
-    fixes: dict[str, list[str]] = {site.fix: [] for site in sites[:_MAX_SITES]} or {finding.fix: []}
-    for site in sites[:_MAX_SITES]:
-        fixes[site.fix] += _indented(site.replacement, 4)
-    for fix, code in fixes.items():
-        lines += [*_wrapped(f"Fix: {fix}", 2), *dict.fromkeys(code)]
+    # The saving is that of all the fixes, so each is given, also for the lines that aren't listed above.
+    fixes: dict[str, dict[tuple[str, ...], None]] = {site.fix: {} for site in placed} or {finding.fix: {}}
+    for site in placed:
+        fixes[site.fix][tuple(fix_code(site))] = None
+    for fix, blocks in fixes.items():
+        lines += [*_wrapped(f"Fix: {fix}", 2), *(f"    {line}" for block in blocks for line in block)]
     return list(map(plain, lines))
 
 
 def _note_lines(finding: Finding, results: Results, in_full: bool) -> list[str]:
+    if finding.in_library:
+        return _library_lines(finding, results, in_full)
     site = finding.sites[0] if finding.sites else None
     facts = [
         site and site.per_step and rate(site.per_step),
@@ -154,10 +181,17 @@ def _note_lines(finding: Finding, results: Results, in_full: bool) -> list[str]:
     ]
     line = f"  {finding.title}{where(finding, results)}"
     line += f" ({', '.join(map(str, filter(None, facts)))})" if any(facts) else ""
-    line += f": {site.text}" if site and site.text else ""
+    line += f": {first_line(site)}" if site and site.text else ""
     line += f" (through {frame.partition(':')[0]})" if (frame := site and _other_library(site)) else ""
     unpriced = bool(site) and finding.saving is None  # it may well matter, so it gets its fix
     return [line, *_wrapped(finding.message, 4) * in_full, *_wrapped(f"Fix: {finding.fix}", 4) * (unpriced and in_full)]
+
+
+def _library_lines(finding: Finding, results: Results, in_full: bool) -> list[str]:
+    lines = [f"  {finding.title}{where(finding, results)}", *_wrapped(finding.message, 4) * in_full]
+    for site in finding.sites[: _MAX_SITES * in_full]:
+        lines += [f"    {site.place.rpartition('site-packages/')[2]}: {site.text or site.function}"]
+    return lines + _wrapped(finding.fix, 4)
 
 
 def _call_lines(loop: Loop) -> list[str]:

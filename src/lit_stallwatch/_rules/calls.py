@@ -14,6 +14,7 @@ from lit_stallwatch._model.trace import (
     SYNC_ROLES,
     Role,
     Trace,
+    covered_until,
     merge_spans,
 )
 from lit_stallwatch._replay.graph import Graph
@@ -67,8 +68,8 @@ def _meaning(trace: Trace, layout: Layout, rows: Array, step: Array, start_up: i
         if busy is None:
             return f"{what}. The time belongs to the work that was queued before it."
         return (
-            f"{what}. The time belongs to the work queued before it: the GPU is {percent(busy)} busy, which leaves at "
-            f"most {percent(1 - busy)} to gain by waiting less."
+            f"{what}. The time belongs to the work queued before it: the GPU is {percent(busy)} busy, so waiting less "
+            f"can gain at most {percent(1 - busy)}."
         )
     if role in ALLOCATOR_ROLES:
         what = {
@@ -90,7 +91,11 @@ def _meaning(trace: Trace, layout: Layout, rows: Array, step: Array, start_up: i
 def _launch_meaning(trace: Trace, layout: Layout, rows: Array, took: Array, early: bool) -> str:
     started = np.full(len(trace.start), np.nan)
     started[layout.launch[layout.launch >= 0]] = trace.start[layout.work[layout.launch >= 0]]
-    behind = started[rows] - trace.end[rows] > BACKLOG_US
+    # Work was waiting only if the GPU ran something between a launch and its kernel: a gap may be a skewed clock.
+    busy = covered_until(
+        trace.start[layout.work], trace.end[layout.work], np.r_[np.nan_to_num(started[rows]), trace.end[rows]]
+    )
+    behind = busy[: len(rows)] - busy[len(rows) :] > BACKLOG_US
     if took[behind & (took > SLOW_CALL_US)].sum() > took.sum() / 2 and not early:
         return (
             "Queues work for the GPU. It is slow here because the queue is full: the host is far "

@@ -10,21 +10,15 @@ import numpy as np
 from lit_stallwatch._model.report import Finding
 from lit_stallwatch._model.run import Census, Location
 from lit_stallwatch._model.steps import Array, Part
-from lit_stallwatch._rules.advice import Cause
-from lit_stallwatch._rules.libraries import recognise
-from lit_stallwatch._rules.syncs import describe
+from lit_stallwatch._rules.advice import Cause, Key, key_of
+from lit_stallwatch._rules.code import Code
+from lit_stallwatch._rules.syncs import describe, describe_library
 from lit_stallwatch._rules.timings import Timings
 
-Key = tuple[object, ...]
 RARE = 0.67  # of steps
 _START_UP_STEPS = 3
 _MISSED = 0.7  # where only some steps are counted, a period shows in fewer than it should
 _OWN_WORK = [Part.CALLBACKS, Part.LOGGING, Part.CHECKPOINT]
-
-
-def key_of(location: Location) -> Key:
-    """The same for syncs that one change to one line would remove."""
-    return location.file, location.line, location.allowed, recognise(location.library)
 
 
 @dataclass(slots=True)
@@ -79,6 +73,8 @@ def count_syncs(censuses: list[Census], locations: list[Location]) -> dict[tuple
             counted = Counted(location, count.part, census.simulated, census.steps)
             counted = latest.setdefault((key_of(location), location.deferred), counted)
             counted.times.update(dict(zip(count.steps, count.times, strict=True)))
+            if location.operands and not counted.location.operands:
+                counted.location = location
         for key, counted in latest.items():
             start_up_only = max(counted.times) < _START_UP_STEPS < census.steps - _START_UP_STEPS
             if not start_up_only and (key not in found or census.steps >= 2 / found[key].share):
@@ -86,19 +82,26 @@ def count_syncs(censuses: list[Census], locations: list[Location]) -> dict[tuple
     return found
 
 
-def find_untraced(counts: list[Counted], loop: Timings) -> list[Finding]:
+def find_untraced(counts: list[Counted], loop: Timings, code: Code) -> list[Finding]:
     """Syncs that no window saw. Those that come now and then are priced by how much longer their steps took."""
+
+    def cause_of(counted: Counted) -> Cause:
+        return Cause(counted.location, counted.location.op, part=counted.part, per_step=counted.per_step, code=code)
+
     together: dict[object, list[Counted]] = defaultdict(list)
     for counted in counts:
-        shares = counted.rare and not counted.simulated and Cause(counted.location).fixable
-        together[frozenset(counted.times) if shares else id(counted)].append(counted)
+        shares = counted.rare and not counted.simulated and cause_of(counted).fixable
+        together[cause_of(counted).library or (frozenset(counted.times) if shares else id(counted))].append(counted)
     any_rare = np.any(
         [counted.steps(loop) for counted in counts if counted.rare] or [np.zeros(loop.steps, bool)], axis=0
     )
     findings = []
     for group in together.values():
         first = group[0]
-        causes = [Cause(each.location, each.location.op, part=each.part, per_step=each.per_step) for each in group]
+        causes = list(map(cause_of, group))
+        if library := causes[0].library:
+            findings.append(describe_library(library, causes, None, simulated=first.simulated))
+            continue
         if first.simulated:
             note = "There is no GPU here, so it costs nothing yet."
             findings.append(describe(causes, None, None, [note], simulated=True))

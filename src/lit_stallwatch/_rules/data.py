@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from lit_stallwatch._model.report import Basis, Finding, Timeline
-from lit_stallwatch._model.run import Loader
+from lit_stallwatch._model.report import Basis, Changes, Finding, Timeline
+from lit_stallwatch._model.run import Loader, WindowEntry
 from lit_stallwatch._model.steps import Array, Part
 from lit_stallwatch._rules.recurring import first_fetch_excess, large_enough, without_hiccup
 from lit_stallwatch._rules.timings import Timings
@@ -15,6 +15,7 @@ from lit_stallwatch._words import counted, duration
 
 _READY_FETCH_MS = 0.1
 _HAND_OVER_MS = 1.0  # for each tensor, at most
+_MAPPING_MS = 5.0  # more than that, at most, to map a large batch's shared memory
 _SPARE = 1.2  # workers that only just keep up still stall now and then
 _STARVED_SHARE, _STARVED_MS = 0.05, 2.0
 _STEPS_TO_TELL = 20
@@ -36,11 +37,20 @@ class Fetching:
     on_gpu: bool = True
     framework: str | None = None
     ready_ms: float = _READY_FETCH_MS  # what the fetch of a batch that is waiting takes
+    hand_over_ms: float = 0.0  # what taking a finished batch from a worker costs the loop
 
     @property
     def starved(self) -> bool:
         """Workers set the pace. Time that is saved elsewhere in the step then only makes the wait longer."""
-        return bool(self.has_workers) and self.exposed_ms > max(_STARVED_SHARE * self.step_ms, _STARVED_MS)
+        waiting_ms = min(self.exposed_ms, self.host_ms - self.hand_over_ms)
+        return bool(self.has_workers) and waiting_ms > max(_STARVED_SHARE * self.step_ms, _STARVED_MS)
+
+
+def hand_over_of(ready_fetches_ms: Array, batch_tensors: int | None) -> float:
+    """From fetches that are likely to have found their batch waiting. With very slow workers, none has."""
+    most_ms = _MAPPING_MS + _HAND_OVER_MS * (batch_tensors or 0)
+    typical_ms = float(np.median(ready_fetches_ms)) if len(ready_fetches_ms) else 0.0
+    return typical_ms if typical_ms <= most_ms else 0.0
 
 
 def measure_fetching(step_ms: float, wait_ms: Array, host_ms: Array, bursts: Array, **facts: Any) -> Fetching:
@@ -54,8 +64,11 @@ def measure_fetching(step_ms: float, wait_ms: Array, host_ms: Array, bursts: Arr
     return Fetching(step_ms, float(host_ms.mean(dtype=np.float64)), exposed, burst_ms, float(bursts.mean()), **facts)
 
 
-def fetching_of(loop: Timings, cores: int) -> Fetching:
+def fetching_of(loop: Timings, cores: int, windows: list[WindowEntry]) -> Fetching:
     entry, steady = loop.entry, loop.steady
+    # The loop pauses as a window closes, so each worker has a batch waiting afterwards.
+    ends = [window.first_step + len(window.sequence_starts) for window in windows]
+    rested = [step for end in ends for step in range(end, min(end + entry.workers, loop.steps))]
     ready_ms = _READY_FETCH_MS
     if entry.workers and entry.device == "cpu":
         # With no thread to pin them, the loop itself takes each tensor over from a worker, however many there are.
@@ -73,6 +86,7 @@ def fetching_of(loop: Timings, cores: int) -> Fetching:
         on_gpu=entry.device != "cpu",
         framework=entry.framework,
         ready_ms=ready_ms,
+        hand_over_ms=hand_over_of(loop.host[rested, Part.DATA_WAIT], entry.batch_tensors),
     )
 
 
@@ -94,10 +108,19 @@ def find_data_wait(
             f" The wait comes in bursts: one step in {1 / fetching.burst_share:.0f} waits about "
             f"{duration(fetching.burst_ms / fetching.burst_share)}."
         )
-    fix = _fix(fetching, max(fetching.step_ms - saved, _READY_FETCH_MS))
+    fix, changes = _fix(fetching, max(fetching.step_ms - saved, _READY_FETCH_MS))
     title = f"{who} waits for the data loader"
     return [
-        Finding(kind="data_wait", saved_ms=saved, basis=basis, title=title, message=message, fix=fix, timeline=timeline)
+        Finding(
+            kind="data_wait",
+            saved_ms=saved,
+            basis=basis,
+            title=title,
+            message=message,
+            fix=fix,
+            changes=changes,
+            timeline=timeline,
+        )
     ]
 
 
@@ -107,12 +130,28 @@ def _in_bursts(fetching: Fetching) -> bool:
     return fetching.burst_ms > fetching.exposed_ms / 2 and fetching.burst_share < 0.7 / max(workers, 2)
 
 
-def _fix(fetching: Fetching, fixed_ms: float) -> str:
+def _before_more_workers(loader: Loader | None) -> str:
+    """Each worker gets a copy of the dataset."""
+    words = ""
+    if loader is None or loader.iterable is not False:
+        which = "This IterableDataset" if loader and loader.iterable else "An IterableDataset"
+        words += (
+            f" {which} must first split its work among the workers, by torch.utils.data.get_worker_info(): otherwise "
+            "every sample comes once for each worker."
+        )
+    if loader is None or not loader.workers:
+        words += " Workers have their own copies of the dataset: it must open its files in them, and not use the GPU."
+    return words
+
+
+def _fix(fetching: Fetching, fixed_ms: float) -> tuple[str, Changes]:
     loader, cores = fetching.loader, fetching.cores
     prefix = "dataloader_" if fetching.framework == "transformers" else ""
+    # Workers draw other random numbers, and a stream that is split among them comes in another order.
+    changes: Changes = "training" if loader and loader.iterable else "numerics"
     if loader is None or cores is None:
         start = "Raise num_workers" if fetching.has_workers else "Load in worker processes (DataLoader's num_workers)"
-        return f"{start}, or do less for each sample: decode and resize ahead of time, or cache."
+        return f"{start}, or do less for each sample: prepare it ahead of time.{_before_more_workers(loader)}", changes
     # Workers that set the pace take their number of steps for each batch.
     batch_ms = loader.workers * fetching.step_ms if loader.workers else fetching.host_ms
     room = max(cores - 1, 1)
@@ -120,21 +159,24 @@ def _fix(fetching: Fetching, fixed_ms: float) -> str:
     if _in_bursts(fetching) and loader.workers:
         depth = math.ceil(fetching.burst_ms / fetching.burst_share / fixed_ms / loader.workers) + 2
         fix = f"Keep more batches ready, with {prefix}prefetch_factor={depth}, or find what makes some batches slow."
+        changes = "nothing"
     elif needed <= room:
         fix = (
             f"Set {prefix}num_workers={needed} (it is {loader.workers}, and there are "
-            f"{counted(cores, 'core')} for this process)."
+            f"{counted(cores, 'core')} for this process).{_before_more_workers(loader)}"
         )
     else:
         fix = (
             f"It would take {prefix}num_workers={needed} to keep up (it is {loader.workers}), "
             "and this process has only "
             f"{counted(cores, 'core')}. That works if the time goes on waiting for a disk or a network. If it goes on "
-            "computing, do less for each sample too: decode and resize ahead of time, or cache."
+            f"computing, do less for each sample too: prepare it ahead of time.{_before_more_workers(loader)}"
         )
     if not fetching.on_gpu or loader.pin_memory:
-        return fix
-    pin = f"Set {prefix}pin_memory=True: batches are then unpacked and pinned on another thread."
+        return fix, changes
+    pin = (
+        f"Set {prefix}pin_memory=True, if the dataset gives dense CPU tensors: another thread then unpacks the batches."
+    )
     # Several workers that are too slow make some steps wait. A short wait in every step is the unpacking.
     unpacking = loader.workers > 1 and not fetching.burst_ms and fetching.host_ms < fetching.step_ms / 4
-    return f"{pin} If a wait is left: {fix}" if unpacking else f"{fix} {pin}"
+    return f"{pin} If a wait is left: {fix}" if unpacking else f"{fix} {pin}", changes

@@ -69,7 +69,7 @@ def find_live_warm_up(loop: Timings) -> list[Finding]:
 
 
 def slowest_steps(loop: Timings) -> list[SlowStep]:
-    step_ms = np.where(loop.steady, loop.measured.sum(axis=1), 0)
+    step_ms = np.where(loop.timed, loop.measured.sum(axis=1), 0)
     usual = np.median(loop.base[loop.steady], axis=0)
     slow = np.flatnonzero(step_ms > _SLOW_RATIO * np.median(step_ms[loop.steady]))
     found = []
@@ -141,5 +141,6 @@ def find_slowdown(loop: Timings, shift: int | None) -> list[Finding]:
             f"(+{percent(rise / before.sum())}), and stayed there. Most of that is {part.key}, which went from "
             f"{duration(before[part])} to {duration(after[part])}.",
             fix=_FIXES.get(part, _COMPUTE_FIX),
+            changes="nothing",
         )
     ]

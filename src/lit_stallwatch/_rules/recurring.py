@@ -2,8 +2,9 @@
 
 import numpy as np
 
-from lit_stallwatch._model.report import Finding
+from lit_stallwatch._model.report import Changes, Finding
 from lit_stallwatch._model.steps import COMPILE, GC, Array, Part
+from lit_stallwatch._rules.libraries import at_least
 from lit_stallwatch._rules.timings import Timings
 from lit_stallwatch._words import counted, duration
 
@@ -16,9 +17,18 @@ _OUTLIER = 2.0
 _GC_FLOOR_MS = 100.0
 _LOG_INTERVAL: dict[str | None, str] = {"lightning": " (log_every_n_steps)", "transformers": " (logging_steps)"}
 _CHECKPOINT_FIXES = {
-    "lightning": "Save at a longer interval, or in the background with Trainer(plugins=[AsyncCheckpointIO()]).",
-    "transformers": "Save at a longer interval (save_steps), or leave the optimizer out (save_only_model=True).",
-    None: "Save at a longer interval, or in the background with torch.distributed.checkpoint.async_save.",
+    "lightning": "Save at a longer interval.",
+    "transformers": "Save at a longer interval (save_steps). save_only_model=True is quicker too, but training "
+    "can't resume from such a checkpoint.",
+    None: "Save at a longer interval. To write in the background, first copy every tensor of the state: the next "
+    "step changes them in place.",
+}
+# By whether Lightning is at least 2.5.4, which is the first to copy the weights before it writes them.
+_IN_THE_BACKGROUND = {
+    True: " Or save in the background, with Trainer(plugins=[AsyncCheckpointIO()]), if the GPU has room for a copy.",
+    False: " Upgrade Lightning to 2.5.4 or later before you save in the background: this version would mix the "
+    "weights of several steps in one file.",
+    None: "",
 }
 
 
@@ -47,7 +57,8 @@ def find_collections(loop: Timings) -> list[Finding]:
             message=f"Garbage collection paused {counted(int((ms > 0).sum()), 'step')}, for {duration(ms.sum())} in "
             f"all and {duration(ms.max())} at the longest. A full collection visits every live Python object.",
             fix="Call gc.collect() and gc.freeze() once the model and data are loaded, and make fewer reference cycles "
-            "in the step. Or gc.disable(), with a gc.collect() every few thousand steps.",
+            "in the step.",
+            changes="nothing",
         )
     ]
 
@@ -67,7 +78,8 @@ def find_recompiles(loop: Timings) -> list[Finding]:
             message=f"There were {counted(len(steps), 'recompile')} after start-up, which took "
             f"{duration(pause.ms[steps].sum())}. The last was in step {steps[-1]} of {loop.steps}.",
             fix="Run once with TORCH_LOGS=recompiles to see what changes. For sizes that vary, compile with "
-            "dynamic=True, or pad them to a few values.",
+            "dynamic=True, or pad them to a few values if the model masks its padding.",
+            changes="numerics",
         )
     ]
 
@@ -90,8 +102,9 @@ def find_retries(loop: Timings) -> list[Finding]:
             message=f"The allocator retried {counted(int(loop.retries[hit].sum()), 'time')}, in {int(hit.sum())} of "
             f"{loop.steps} steps. Each time it waits for the GPU, hands its cache back to the "
             "driver and allocates again.",
-            fix="Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True, pad sizes to a few values, "
-            "or use a smaller batch.",
+            fix="Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True. If that is not enough, padding sizes to a few "
+            "values or a smaller batch would help, but can change the training.",
+            changes="nothing",
         )
     ]
 
@@ -122,13 +135,18 @@ def find_slow_hooks(loop: Timings, still_exposed: Array) -> list[Finding]:
 
 
 def _slow_hook(name: str, part: Part, times: Array, saved_ms: float, framework: str | None) -> Finding:
-    fix = "Run it less often, or move its work to a background thread or process."
+    changes: Changes = "training"
+    fix = (
+        "Make it cheaper, or run it less often if the training doesn't depend on it. In the background it must work "
+        "on copies of any tensors."
+    )
     if part == Part.LOGGING:
         fix = f"Write less often{_LOG_INTERVAL.get(framework, '')}, or hand the writing to a background thread."
     elif part == Part.TRANSFER:
         fix = "Move that work into the DataLoader's workers, or onto the GPU in on_after_batch_transfer."
-    elif "ProgressBar" in name:
-        fix = "Refresh the bar less often (refresh_rate=50)."
+    elif "ProgressBar" in name and framework == "lightning":
+        # The Rich bar's refresh_rate counts batches in some versions of Lightning, and refreshes a second in others.
+        fix, changes = "Use a bar that is drawn once in 50 batches: TQDMProgressBar(refresh_rate=50).", "nothing"
     return Finding(
         kind="logging" if part == Part.LOGGING else "callback",
         saved_ms=saved_ms,
@@ -138,14 +156,18 @@ def _slow_hook(name: str, part: Part, times: Array, saved_ms: float, framework: 
         message=f"{name} holds the loop up for {duration(float(times.mean()))} each time, and ran "
         f"{counted(len(times), 'time')} in the steps that were timed.",
         fix=fix,
+        changes=changes,
     )
 
 
-def find_checkpoints(loop: Timings) -> list[Finding]:
+def find_checkpoints(loop: Timings, versions: dict[str, str]) -> list[Finding]:
     times = np.r_[loop.base[loop.past_start, Part.CHECKPOINT], loop.gaps[:, Part.CHECKPOINT]]
     writes = times[times >= _EVENT_FLOOR_MS]
     if not len(writes):
         return []
+    fix = _CHECKPOINT_FIXES.get(loop.entry.framework, _CHECKPOINT_FIXES[None])
+    if loop.entry.framework == "lightning":
+        fix += _IN_THE_BACKGROUND[at_least(versions, "lightning", "2.5.4")]
     return [
         Finding(
             kind="checkpoint",
@@ -153,7 +175,8 @@ def find_checkpoints(loop: Timings) -> list[Finding]:
             basis="measured" if len(writes) > 1 else None,
             title="Training stops while checkpoints are written",
             message=f"{counted(len(writes), 'checkpoint')} took {duration(float(writes.mean()))} each.",
-            fix=_CHECKPOINT_FIXES.get(loop.entry.framework, _CHECKPOINT_FIXES[None]),
+            fix=fix,
+            changes="training",
         )
     ]
 
@@ -179,9 +202,11 @@ def find_epoch_starts(loop: Timings) -> list[Finding]:
             message=f"At the start of {counted(len(ms), 'epoch')} the {loop.entry.name} loop waited "
             f"{duration(float(ms.mean()))} for its first "
             f"batch{', while the workers were started again' if restarts else ''}.",
-            fix="Give the DataLoader persistent_workers=True."
+            fix="Give the DataLoader persistent_workers=True, unless you change the dataset between epochs, as with "
+            "set_epoch() or a new transform: workers that stay keep their old copy of it."
             if restarts
             else "Do less when an epoch starts (new loaders, shuffle buffers, opening files), or make epochs longer.",
+            changes="numerics" if restarts else "training",
         )
     ]
 

@@ -10,8 +10,9 @@ from lit_stallwatch._model.steps import Array, Part
 from lit_stallwatch._replay.replay import AS_IT_IS, Fixes, Replay
 from lit_stallwatch._replay.timeline import draw
 from lit_stallwatch._rules.data import Fetching, find_data_wait
-from lit_stallwatch._rules.stalls import Lines, Stall, launching_modules
-from lit_stallwatch._rules.syncs import describe, place_of
+from lit_stallwatch._rules.sites import site_of
+from lit_stallwatch._rules.stalls import Lines, Stall, by_library, launching_modules
+from lit_stallwatch._rules.syncs import describe, describe_library, place_of
 from lit_stallwatch._words import duration, listed, percent
 
 _NEGLIGIBLE = 0.005  # of a step
@@ -30,13 +31,14 @@ class Replayed:
 
 
 def find_replayed(
-    replay: Replay, stalls: list[Stall], fetching: Fetching, lines: Lines | None, basis: Basis
+    replay: Replay, stalls: list[Stall], fetching: Fetching, lines: Lines | None, basis: Basis, warn_ms: float
 ) -> Replayed:
+    """A saving of `warn_ms` a step is a warning."""
     # With workers that can't keep up, a sync's cost shows only once they can.
     now = Fixes(loader=True) if fetching.starved else AS_IT_IS
     stalls = sorted((stall for stall in stalls if not stall.first_use), key=lambda stall: -stall.blocked_ms)
     fixable = [stall for stall in stalls if stall.ranked[0].fixable]
-    groups = _groups(replay, fixable, now)
+    groups = _join_small(replay, _groups(replay, fixable, now), now, warn_ms)
     needed = now.plus({stall.number for group in groups for stall in group})
     everything = replace(needed, loader=True)
 
@@ -47,8 +49,12 @@ def find_replayed(
     uncovered = not fetching.starved and overlap_ms > _OVERLAP * loader_ms > 0 and syncs_ms > loader_ms / 2
     findings = [_describe_group(replay, group, now, basis, fetching, uncovered) for group in groups]
     for stall in stalls:
-        if stall.number not in needed.stalls and stall.drains:
+        if stall.number not in needed.stalls and stall.drains and not stall.ranked[0].library:
             findings.append(_describe_minor(replay, stall, basis))
+    for library, its_own in by_library(stalls).items():
+        # What would be left of them once the user has done all that they can.
+        cost = replay.gain_ms(everything.plus({stall.number for stall in its_own}), everything) / replay.step_ms()
+        findings.append(describe_library(library, [cause for stall in its_own for cause in stall.ranked], cost))
     findings += _find_loader(replay, fetching, synced if uncovered else AS_IT_IS, basis)
     has_data = any(finding.kind == "data_wait" for finding in findings)
     findings += _find_launch_bound(replay, everything, lines)
@@ -104,6 +110,20 @@ def _groups(replay: Replay, stalls: list[Stall], now: Fixes) -> list[list[Stall]
     return [[stall] for stall in alone] + [joint] * bool(joint)
 
 
+def _join_small(replay: Replay, groups: list[list[Stall]], now: Fixes, warn_ms: float) -> list[list[Stall]]:
+    """Groups that are worth a warning only together become one."""
+
+    def gain_ms(stalls: list[Stall]) -> float:
+        return replay.gain_ms(now.plus({stall.number for stall in stalls}), now)
+
+    small = [stall for group in groups if gain_ms(group) < warn_ms for stall in group]
+    return (
+        [*(group for group in groups if gain_ms(group) >= warn_ms), small]
+        if small and gain_ms(small) >= warn_ms
+        else groups
+    )
+
+
 def _describe_group(
     replay: Replay, group: list[Stall], now: Fixes, basis: Basis, fetching: Fetching, uncovered: bool
 ) -> Finding:
@@ -123,9 +143,11 @@ def _describe_group(
         best = max(group[:_MAX_SEPARATE], key=lambda stall: replay.gain_ms(now.plus({stall.number}), now))
         alone = percent(replay.gain_ms(now.plus({best.number}), now) / step_ms)
         notes.append(
-            f"These {len(group)} pay in full only together, as removing one moves the wait to the next: "
-            f"{place_of(best.ranked[0])} alone would save {alone}."
+            f"They pay in full only together, so fix {'both' if len(group) == 2 else f'all {len(group)}'}: "
+            f"{place_of(site_of(best.ranked[0]))} alone would save {alone}."
         )
+    if (held := replay.held_by_workers_ms(fixes)) > 2 * _NEGLIGIBLE * step_ms:
+        notes.append(f"The loader's workers would then set the pace: faster loading would save {duration(held)} more.")
     if uncovered and idle[Part.DATA_WAIT] > _OVERLAP * gain:
         notes.append(
             f"This sync is why your loader's time shows: without it, the GPU would have queued work to get on with "
@@ -146,7 +168,9 @@ def _describe_minor(replay: Replay, stall: Stall, basis: Basis) -> Finding:
     gain, step_ms = replay.gain_ms(Fixes(frozenset({stall.number}))), replay.step_ms()
     if not stall.ranked[0].fixable:
         return describe(stall.ranked, None, None, [f"It costs {percent(gain / step_ms)} of a step."])
-    if stall.blocked_ms > 0.05 * step_ms:
+    if replay.held_by_workers_ms(Fixes(frozenset({stall.number}))) > _NEGLIGIBLE * step_ms:
+        why = "The loader's workers only just keep up, so removing it would gain little until they are faster."
+    elif stall.blocked_ms > 0.05 * step_ms:
         why = "That time belongs to the work queued before it: the GPU is busy all through the wait, so little is lost."
     else:
         why = "Removing it would gain next to nothing."
@@ -171,8 +195,10 @@ def _find_launch_bound(replay: Replay, others_fixed: Fixes, lines: Lines | None)
             message=f"A step has {len(launches) / graph.steps:,.0f} launches, whose kernels take "
             f"{sum(work.us for work in launches) / len(launches):,.0f} µs each on average, so the GPU works for only "
             f"{duration(replay.device_ms)} of it." + (f" The most {unit} a step come from {most}." if most else ""),
-            fix='Launch fewer, larger kernels: a larger batch, torch.compile(model, mode="reduce-overhead") or CUDA '
-            "graphs, a fused optimizer, and batched operations in place of Python loops.",
+            fix="Launch fewer, larger kernels: a fused optimizer, batched operations in place of Python loops, or "
+            'torch.compile(model, mode="reduce-overhead"), whose CUDA graphs need fixed shapes and overwrite their '
+            "outputs at the next call. A larger batch helps too, but changes the training.",
+            changes="numerics",
             timeline=draw(replay, free, 0, others_fixed),
         )
     ]

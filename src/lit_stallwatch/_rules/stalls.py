@@ -11,11 +11,11 @@ from lit_stallwatch._model.trace import covered_until
 from lit_stallwatch._replay.context import Context
 from lit_stallwatch._replay.graph import ALLOCATIONS, Action, Graph, Wait
 from lit_stallwatch._replay.simulate import Moment
-from lit_stallwatch._rules.advice import Cause
-from lit_stallwatch._rules.counts import RARE, Counted, Key, key_of
+from lit_stallwatch._rules.advice import NUMBER_BYTES, Cause, Key, key_of
+from lit_stallwatch._rules.code import Code
+from lit_stallwatch._rules.counts import RARE, Counted
 
 _MIN_WAIT_US = 50.0
-_NUMBER_BYTES = 16
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,6 +26,7 @@ class Lines:
     window: WindowEntry
     counts: dict[tuple[Key, bool], Counted]
     steps: list[int]  # the window's step that each of the graph's steps is
+    code: Code
 
     def node(self, context: Context, step: int) -> tuple[int, str] | None:
         """The location and module of the forward operation with the context's sequence number."""
@@ -92,11 +93,15 @@ def find_stalls(graph: Graph, lines: Lines | None) -> list[Stall]:
     return list(stalls.values())
 
 
-def measure_waits(stalls: list[Stall], graph: Graph, moments: list[Moment]) -> None:
-    """Fills in how long each site holds the host, and which part's work runs meanwhile."""
+def measure_waits(stalls: list[Stall], graph: Graph, moments: list[Moment], *, as_traced: bool) -> None:
+    """Fills in how long each site holds the host, and which part's work runs meanwhile.
+
+    A replay has no wait for work that the trace doesn't hold. `as_traced` gives the waits as they were recorded.
+    """
     size = len(graph.actions)
     table = np.array(moments)
     issued, released = table[-size:, 1], table[-size:, 2]
+    waits = np.array([action.traced_wait_us for action in graph.actions]) if as_traced else released - issued
     parts = np.resize([action.part if action.work else -1 for action in graph.actions], len(table))
     during = np.zeros((size, len(PART_KEYS)))
     for part in set(parts.tolist()) - {-1}:
@@ -109,17 +114,26 @@ def measure_waits(stalls: list[Stall], graph: Graph, moments: list[Moment]) -> N
         for site, cause in stall.causes.items():
             actions = stall.actions[site]
             scale = (stall.weight or 1.0) / graph.steps / 1e3
-            cause.blocked_ms = float((released - issued)[actions].sum()) * scale
+            cause.blocked_ms = float(waits[actions].sum()) * scale
             by_part = during[actions].sum(axis=0)
             longest = np.zeros(graph.steps)
-            np.maximum.at(longest, [graph.actions[index].step for index in actions], (released - issued)[actions])
+            np.maximum.at(longest, [graph.actions[index].step for index in actions], waits[actions])
             cause.longest_ms = float(longest.sum()) * scale
             if by_part.max() > _MIN_WAIT_US * graph.steps and stall.drains:
                 # Of the parts that it waits long for, the one queued last is the one whose result it needs.
                 long = np.flatnonzero(by_part >= min(by_part.sum() / 4, by_part.max())).tolist()
                 cause.waited_for = PART_KEYS[min(long, key=lambda part: ((cause.part or 0) - part) % len(Part))]
-            elif cause.wait not in ALLOCATIONS:
+            elif cause.wait not in ALLOCATIONS and waits[actions].sum() <= 2 * (released - issued)[actions].sum():
                 cause.waited_for = "its own result"
+
+
+def by_library(stalls: list[Stall]) -> dict[str, list[Stall]]:
+    """Those that are some library's own."""
+    found: dict[str, list[Stall]] = defaultdict(list)
+    for stall in stalls:
+        if library := stall.ranked[0].library:
+            found[library].append(stall)
+    return found
 
 
 def launching_modules(graph: Graph, lines: Lines | None) -> tuple[Counter[str], str]:
@@ -159,11 +173,14 @@ def _cause(action: Action, context: Context, forward: Context | None, lines: Lin
         inner = context.library
         library = (f"{inner.file}:{inner.line} in {inner.function}",) if inner else ()
         location = Location(frame.file, frame.line, function=frame.function, library=library)
-    tiny = action.pageable and action.bytes <= _NUMBER_BYTES
+    tiny = action.pageable and action.bytes <= NUMBER_BYTES
     part = Part.FORWARD if tiny and action.part == Part.TRANSFER else action.part  # a number is no batch
     near = context.node or context.module or _readable(context.annotation) or PART_KEYS[part]
     op = (location and location.op) or context.op or action.call
-    return Cause(location, op, action.wait, part, context.node, near, action.pageable, tiny)
+    pageable_bytes = action.bytes if action.pageable else None
+    return Cause(
+        location, op, action.wait, part, context.node, near, pageable_bytes, code=lines.code if lines else Code()
+    )
 
 
 def _surveyed(action: Action, context: Context, lines: Lines) -> int | None:

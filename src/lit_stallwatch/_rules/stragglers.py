@@ -16,6 +16,9 @@ _FIXES = {
     "GPU for throttling.",
 }
 _OTHER_FIX = "Look for work that only that rank does, and make it cheaper or rarer."
+_UNKNOWN_FIX = (
+    "Compare that rank's trace with another's, just before each collective, and check how the work is shared."
+)
 
 
 def find_straggler(
@@ -58,22 +61,27 @@ def _by_communication(ranks: list[RankFigures], least: float) -> list[Finding]:
         if ms is not None
     }
     part = max(more, key=lambda key: more[key])
+    # A part is blamed only if the rank is the slowest in it, by enough to explain most of the others' waiting.
+    is_slowest = all((rank.breakdown_ms.get(part) or 0) < (slowest.breakdown_ms[part] or 0) for rank in others)
+    blamed = part if is_slowest and more[part] > excess / 2 else None
     said = (
         f"Rank {slowest.rank} waits {duration(slowest.exposed_communication_ms or 0)} a step in collectives, and the "
-        f"others {duration(median(waits))}. It differs most from them in {part}."
+        f"others {duration(median(waits))}. "
     )
-    return [_finding(slowest.rank, part, excess, said)]
+    said += f"It differs most from them in {part}." if blamed else "No one part of its step explains that."
+    return [_finding(slowest.rank, blamed, excess, said)]
 
 
-def _finding(rank: int, part: str, excess_ms: float, said: str) -> Finding:
+def _finding(rank: int, part: str | None, excess_ms: float, said: str) -> Finding:
     return Finding(
         kind="straggler",
         rank=rank,
         saved_ms=excess_ms,
         basis="measured",
         subject=part,
-        title=f"Rank {rank} holds the other ranks up, in {part.replace('_', ' ')}",
+        title=f"Rank {rank} holds the other ranks up" + (f", in {part.replace('_', ' ')}" if part else ""),
         message=f"{said} They wait for it at each collective, which costs the job at least "
         f"{duration(excess_ms)} a step.",
-        fix=_FIXES.get(part, _OTHER_FIX),
+        fix=_FIXES.get(part, _OTHER_FIX) if part else _UNKNOWN_FIX,
+        changes="training" if part == "forward" else "nothing",
     )

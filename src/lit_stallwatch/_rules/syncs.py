@@ -1,11 +1,15 @@
 """Puts syncs, blocking copies and allocator calls into words."""
 
-from lit_stallwatch._model.report import Basis, Finding, Kind, Timeline
+from msgspec.structs import replace
+
+from lit_stallwatch._model.report import Basis, Finding, Kind, Site, Timeline, most_changed
 from lit_stallwatch._replay.graph import ALLOCATIONS, Wait
-from lit_stallwatch._rules.advice import Cause, advise, site_of
-from lit_stallwatch._words import duration, file_name, listed, rate, sentence
+from lit_stallwatch._rules.advice import Cause, advise
+from lit_stallwatch._rules.sites import loader_site, site_of
+from lit_stallwatch._words import counted, duration, file_name, listed, percent, rate, sentence
 
 _QUEUED = ("transfer", "forward", "backward", "optimizer")
+_MOST_FIXES = 3
 
 
 def kind_of(cause: Cause) -> Kind:
@@ -14,8 +18,8 @@ def kind_of(cause: Cause) -> Kind:
     return "blocking_copy" if cause.wait == Wait.UPLOAD or advise(cause).copy else "sync"
 
 
-def place_of(cause: Cause) -> str:
-    return file_name(site_of(cause).place) if cause.location else site_of(cause).place
+def place_of(site: Site) -> str:
+    return file_name(site.place) if site.file else site.place
 
 
 def describe(
@@ -28,8 +32,8 @@ def describe(
     simulated: bool = False,
 ) -> Finding:
     """The first cause is the main one."""
-    main = causes[0]
-    places = list(dict.fromkeys(map(place_of, [cause for cause in causes if cause.location] or causes)))
+    main, sites = causes[0], [site_of(cause) for cause in causes]
+    places = list(dict.fromkeys(map(place_of, [site for site in sites if site.file] or sites)))
     kinds = [kind_of(cause) for cause in causes]
     one = len(places) == 1
     if simulated:
@@ -40,18 +44,48 @@ def describe(
             if main.blocked_ms is not None
             else f"{listed(places)} sync{'s' * one}"
         )
-    sites = [site_of(cause) for cause in causes]
-    fixes = list(dict.fromkeys(site.fix for site in sites if not (one and site is not sites[0])))
+    loaders = {site.place: site for cause in causes if (site := loader_site(cause))}
+    fixed = [*(sites[:1] if one else sites), *loaders.values()]
     return Finding(
         kind="sync" if "sync" in kinds and kinds[0] != "allocator" else kinds[0],
         saved_ms=saved_ms,
         basis=basis,
         title=title,
-        sites=sites,
+        sites=[*sites, *loaders.values()],
         message=" ".join([_what_happens(main, simulated), *notes]),
-        fix=" ".join(fixes[:3]),
+        fix=_fixes_of(fixed),
+        changes=most_changed(site.changes for site in fixed),
         timeline=timeline,
     )
+
+
+def describe_library(library: str, causes: list[Cause], cost: float | None, *, simulated: bool = False) -> Finding:
+    """A library's own syncs, which take `cost` of a step. That is no saving, as no advice of ours delivers it."""
+    sites = [site_of(cause) for cause in causes]
+    lines, times = len({site.place for site in sites}), sum(site.per_step or 0 for site in sites)
+    callers = [f"{file_name(at.file)}:{at.line}" for cause in causes if (at := cause.location) and at.in_step]
+    message = f"{sentence(rate(times))}, {library}" if times else library
+    message += f" {'would make' if simulated else 'makes'} the host wait, at {counted(lines, 'line')} of its own"
+    message += f", reached from {listed(list(dict.fromkeys(callers)))}." if callers else "."
+    title = f"{library} {'would sync' if simulated else 'syncs'} in its own code"
+    if cost is not None:
+        title += f", which costs {percent(cost)} of a step and is not yours to fix"
+        message += " That cost is no part of any saving here."
+    return Finding(kind="sync", subject=library, title=title, sites=sites, message=message, fix=_fixes_of(sites))
+
+
+def one_for_each_library(findings: list[Finding]) -> list[Finding]:
+    """The lines of a library that no window traced join those that one did."""
+    joined: dict[object, Finding] = {}
+    for finding in findings:
+        key = finding.subject if finding.in_library else id(finding)
+        first = joined.get(key)
+        joined[key] = replace(first, sites=[*first.sites, *finding.sites]) if first else finding
+    return list(joined.values())
+
+
+def _fixes_of(sites: list[Site]) -> str:
+    return " ".join(list(dict.fromkeys(site.fix for site in sites))[:_MOST_FIXES])
 
 
 def _what_happens(cause: Cause, simulated: bool) -> str:

@@ -14,7 +14,6 @@ from lit_stallwatch._model.steps import (
     LOOP,
     OWN,
     PAUSE,
-    PAUSES,
     POWER,
     PROFILED,
     RETRIES,
@@ -24,10 +23,13 @@ from lit_stallwatch._model.steps import (
     Part,
     StepTable,
 )
+from lit_stallwatch._words import duration
 
 _START_UP_RATIO, _UNMATCHED_RATIO = 1.5, 1.1
 _MAX_START_UP_STEPS = 10
 _BURST_RATIO, _BURST_MS = 3.0, 2.0
+_STEPS_TO_TELL_A_PAUSE = 10
+_PAUSE_MS, _PAUSE_SHARE = 100.0, 0.01  # a shorter one, or one that is lost in the run, is ordinary noise
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,6 +42,24 @@ class Pause:
 
 def find_bursts(fetch_ms: Array, steady: Array | slice) -> Array:
     return np.asarray(fetch_ms > _BURST_RATIO * np.median(fetch_ms[steady]) + _BURST_MS)
+
+
+def find_lone_pause(step_ms: Array, timed: Array) -> int | None:
+    """A step that is longer than any other by far, as after Ctrl-Z or a breakpoint. It says nothing of the others."""
+    steps = np.flatnonzero(timed)
+    if len(steps) < _STEPS_TO_TELL_A_PAUSE:
+        return None
+    second, longest = steps[np.argsort(step_ms[steps])[-2:]]
+    excess = step_ms[longest] - step_ms[second]
+    stands_out = step_ms[longest] > _BURST_RATIO * step_ms[second] and excess > _PAUSE_MS
+    return int(longest) if stands_out and excess > _PAUSE_SHARE * step_ms[steps].sum() else None
+
+
+def pause_caveat(step: int, loop: str, ms: float) -> str:
+    return (
+        f"Step {step} of the {loop} loop took {duration(ms)}, far longer than any other. It is taken for a pause, and "
+        "is left out of the means."
+    )
 
 
 class Timings:
@@ -64,7 +84,11 @@ class Timings:
         self.start_up = self._start_up()
         self.past_start = np.arange(self.steps) >= self.start_up
         unslowed = self.past_start & ~self.profiled
-        self.steady = next(rows for rows in (unslowed, self.past_start, np.ones(self.steps, bool)) if rows.any())
+        self.timed = next(rows for rows in (unslowed, self.past_start, np.ones(self.steps, bool)) if rows.any())
+        # A checkpoint, a collection or a compile is the job's own, however seldom it comes.
+        unexplained = self.base.sum(axis=1) - self.base[:, Part.CHECKPOINT]
+        self.lone_pause = find_lone_pause(unexplained, self.timed)
+        self.steady: Array = self.timed & (np.arange(self.steps) != self.lone_pause)
         self.trusted = bool(unslowed.any())
         self.bursts = find_bursts(self.host[:, Part.DATA_WAIT], self.steady)
 
@@ -72,7 +96,7 @@ class Timings:
         self.gap_rows = np.flatnonzero(mine & table.flagged(GAP) & ~table.flagged(PAUSE))
         self.gaps = table.device_ms[self.gap_rows]
         self.gap_steps = np.searchsorted(self.rows, self.gap_rows)  # the step that follows each
-        self.named = [self._by_step(cost) for cost in table.costs if cost.name not in PAUSES]
+        self.named = [self._by_step(cost) for cost in table.costs if not cost.is_pause]
 
     def mean(self, values: Array) -> Array:
         return np.asarray(values[self.steady].mean(axis=0, dtype=np.float64))
@@ -113,7 +137,7 @@ class Timings:
 
     def _take_out(self, table: StepTable, name: str, device: Array) -> Pause:
         total, exposed = np.zeros(self.steps, np.float32), np.zeros(self.steps, np.float32)
-        for cost in (cost for cost in table.costs if cost.name == name):
+        for cost in (cost for cost in table.costs if cost.is_pause and cost.name == name):
             ms = np.bincount(*self._steps_of(cost), self.steps)
             column, usual = device[:, cost.part], 0.0
             if self.entry.device_clock and cost.part in COMPUTE:

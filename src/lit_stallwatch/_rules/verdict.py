@@ -14,7 +14,7 @@ _BY_KIND: dict[str, Verdict] = {
     "straggler": "communication_bound",
 }
 _SENTENCES: dict[Verdict, str] = {
-    "compute_bound": "Compute sets the pace, and no stall is worth fixing",
+    "compute_bound": "Compute sets the pace",
     "data_bound": "Data loading sets the pace",
     "sync_bound": "Syncs leave the GPU idle",
     "launch_bound": "The GPU waits for the host to launch its kernels",
@@ -46,19 +46,16 @@ def ranked(findings: list[Finding]) -> list[Finding]:
 def judged(loop: Loop, findings: list[Finding], *, on_gpu: bool) -> Loop:
     verdict = _verdict(loop, [finding for finding in findings if finding.severity == "warning"], on_gpu)
     summary = _SENTENCES[verdict]
-    if verdict == "compute_bound" and any(finding.severity == "warning" for finding in findings):
-        summary = "Compute sets the pace"
     if verdict == "host_bound" and _mostly_other(loop) and not any(each.severity == "warning" for each in findings):
         other = percent((loop.breakdown_ms["other"] or 0) / (loop.step_ms or 1))
         summary += f": {other} of a step is in no known part. In a loop of your own, watch.part() can name it"
     if verdict == "compute_bound" and loop.device_busy is not None:
-        summary += (
-            f": the GPU is {percent(loop.device_busy)} busy, which leaves at most "
-            f"{percent(1 - loop.device_busy)} to gain"
-        )
+        summary += f": the GPU is {percent(loop.device_busy)} busy"
     if (hidden := loop.hidden_data_wait_ms or 0) > 0.02 * (loop.step_ms or 0) and verdict == "compute_bound":
         fetch = hidden + (loop.breakdown_ms.get("data_wait") or 0)
         summary += f". Of the loader's {duration(fetch)} a step, {percent(hidden / fetch)} is hidden behind its work"
+    if verdict == "compute_bound":
+        summary += ". StallWatch doesn't look inside compute, where there may be much to gain"
     return replace(loop, verdict=verdict, summary=f"{summary}.")
 
 

@@ -25,7 +25,7 @@ from lit_stallwatch._model.run import (
     Record,
     WindowEntry,
 )
-from lit_stallwatch._model.steps import POWER, WIDTH, Array, Cost, Part, StepTable
+from lit_stallwatch._model.steps import NOT_A_PAUSE, PAUSES, POWER, WIDTH, Array, Cost, Part, StepTable
 
 VERSION = 1
 _MAGIC = b"stallwatch journal "
@@ -64,6 +64,7 @@ def read_journal(path: Path) -> Record:
     censuses: dict[tuple[str, int], Census] = {}
     costs: dict[tuple[str, int], list[tuple[int, float]]] = defaultdict(list)
     locations: list[Location] = []
+    sources: dict[str, str] = {}
     blocks, windows, caveats = [np.empty((0, WIDTH), np.float32)], [], []
     try:
         for entry in _entries(data, len(first_line) + 1):
@@ -82,6 +83,7 @@ def read_journal(path: Path) -> Record:
                     censuses[entry.loop, entry.first_step] = entry
                 case Locations():
                     locations += entry.added
+                    sources |= entry.sources
                 case WindowEntry():
                     _check(bool(entry.sequence_starts))
                     _check(all(0 <= copy.location < len(locations) for copy in entry.survey.copies))
@@ -94,7 +96,9 @@ def read_journal(path: Path) -> Record:
         raise StallWatchError(f"{path} is damaged from its start.")
     named = tuple(_cost(name, part, found) for (name, part), found in costs.items())
     table = StepTable(np.concatenate([block[:, :WIDTH] for block in blocks]), named)
-    return Record(header, list(loops.values()), table, list(censuses.values()), locations, windows, caveats, len(data))
+    return Record(
+        header, list(loops.values()), table, list(censuses.values()), locations, windows, caveats, len(data), sources
+    )
 
 
 def _entries(data: bytes, at: int) -> Iterator[Entry]:
@@ -123,4 +127,4 @@ def _fits(count: Count, locations: int) -> bool:
 
 def _cost(name: str, part: int, found: list[tuple[int, float]]) -> Cost:
     table = np.array(found)
-    return Cost(name, Part(part), table[:, 0].astype(np.int64), table[:, 1])
+    return Cost(name.removeprefix(NOT_A_PAUSE), Part(part), table[:, 0].astype(np.int64), table[:, 1], name in PAUSES)

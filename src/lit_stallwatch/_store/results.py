@@ -1,5 +1,6 @@
 """Reports on disk, and on their way between ranks."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ from lit_stallwatch._errors import StallWatchError
 from lit_stallwatch._model.report import SCHEMA, RankResults, Results
 
 _MAX_REPORT_BYTES = 64 << 20
+_STARTS_AS_A_REPORT = re.compile(r'\s*\{\s*"schema"\s*:\s*\d+\s*,\s*"(run|loops)"')
 
 
 def to_plain(results: Results) -> dict[str, Any]:
@@ -32,13 +34,16 @@ class _Version(msgspec.Struct):
 
 def read_report(path: Path) -> Results | None:
     """None where the file is something else."""
-    if path.stat().st_size > _MAX_REPORT_BYTES:
-        return None
-    data = path.read_bytes()
+    return None if path.stat().st_size > _MAX_REPORT_BYTES else parse_report(path.read_bytes(), path)
+
+
+def parse_report(data: bytes, path: Path | str) -> Results | None:
+    text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", errors="replace")
     try:
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
         version = msgspec.json.decode(text, type=_Version).schema
-    except (msgspec.DecodeError, UnicodeError, RecursionError):
+    except (msgspec.DecodeError, RecursionError) as error:
+        if _STARTS_AS_A_REPORT.match(text):
+            raise StallWatchError(f"{path} is a damaged report: {error}.") from None
         return None
     if version > SCHEMA:
         raise StallWatchError(f"{path} was written by a newer lit-stallwatch. Upgrade to read it.")

@@ -1,7 +1,6 @@
 """A trace file to a `Trace`."""
 
 from collections import defaultdict
-from collections.abc import Hashable
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -17,6 +16,8 @@ from lit_stallwatch._traces.scanner import Scanner
 from lit_stallwatch._traces.source import Progress
 
 _HOUR_US = 3.6e9
+# The older autograd profiler writes no category, and names the process instead.
+_LEGACY: dict[int | str, str] = {"CPU functions": "operator"}
 
 
 class _Args(Struct, frozen=True, gc=False):
@@ -44,7 +45,7 @@ _NO_ARGS = _Args()
 class _Columns:
     def __init__(self) -> None:
         self.labels: dict[tuple[str, str], int] = defaultdict(count().__next__)
-        self.lanes: dict[Hashable, int] = defaultdict(count().__next__)
+        self.lanes: dict[tuple[int | str, int | str], int] = defaultdict(count().__next__)
         self.stacks: dict[str, int] = defaultdict(count().__next__)
         self._batches: dict[str, list[Array]] = defaultdict(list)
 
@@ -53,7 +54,7 @@ class _Columns:
         args = [span.args or _NO_ARGS for span in spans]
         labels, lanes, stacks = self.labels, self.lanes, self.stacks
         for name, values, dtype in (
-            ("label", [labels[span.cat, span.name] for span in spans], np.int32),
+            ("label", [labels[span.cat or _LEGACY.get(span.pid, ""), span.name] for span in spans], np.int32),
             ("lane", [lanes[span.pid, span.tid] for span in spans], np.int32),
             ("start", [span.ts for span in spans], np.float64),
             ("end", [span.ts + span.dur for span in spans], np.float64),
@@ -109,6 +110,7 @@ def read_trace(path: Path, progress: Progress | None = None) -> Trace:
         end=end,
         link=_whole(columns.take("link")[order]),
         detail=_whole(columns.take("detail")[order]),
+        lane_process=[process for process, _ in columns.lanes],
         device=_get(device, "name", str) or None,
         compute_major=_get(device, "computeMajor", int),
         rank=_get(metadata.get("distributedInfo"), "rank", int),

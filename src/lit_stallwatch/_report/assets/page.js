@@ -33,7 +33,7 @@ function findingCard(finding, loop) {
     const repeated = finding.sites.slice(0, at).some((other) => other.place === site.place);
     return [h("div.dim", null, `${site.place} · ${site.facts}`), site.text && !repeated && h("pre.source", null, site.text)];
   });
-  const code = new Set(finding.sites.filter((site) => finding.fix.includes(site.fix)).map((site) => site.replacement));
+  const code = new Set(finding.sites.map((site) => site.code));
   return h(
     finding.severity === "warning" ? "section.finding.warning" : "div.finding.note",
     null,

@@ -1,0 +1,71 @@
+"""The cores that a rank has, and how much of their time its loader's workers take."""
+
+import math
+import os
+from contextlib import suppress
+from pathlib import Path
+
+_CGROUPS = Path("/sys/fs/cgroup")
+_OWN_CGROUPS = Path("/proc/self/cgroup")
+_WORKER_NAME = "pt_data_worker"  # as torch names its workers' processes
+
+
+def allowed_cores() -> frozenset[int]:
+    return frozenset(os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1))
+
+
+def cores_per_rank(ranks_here: int, ranks_on_these_cores: int) -> int:
+    """A scheduler may have given each rank cores of its own, which must not be divided again."""
+    allowed = len(allowed_cores())
+    machine = min(max(os.cpu_count() or 1, allowed), _quota())
+    return max(int(min(allowed / max(ranks_on_these_cores, 1), machine / max(ranks_here, 1))), 1)
+
+
+def _quota() -> float:
+    """In cores: the tightest limit of this process's control groups and those above them, in either version."""
+    limits = [math.inf]
+    with suppress(FileNotFoundError):  # not Linux
+        for line in _OWN_CGROUPS.read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            if not controllers or "cpu" in controllers.split(","):
+                own = Path(path.lstrip("/"))
+                limits += [_limit_in(_CGROUPS / controllers / group) for group in (own, *own.parents)]
+    return min(limits)
+
+
+def _limit_in(group: Path) -> float:
+    for files in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
+        with suppress(FileNotFoundError, PermissionError):
+            quota, period = " ".join((group / name).read_text() for name in files).split()
+            return int(quota) / int(period) if quota.isdecimal() else math.inf
+    return math.inf
+
+
+class WorkerClock:
+    """Measures the processor time that a DataLoader's workers take, from now on."""
+
+    def __init__(self) -> None:
+        self._before = _worker_threads_s()
+
+    def batch_interval_ms(self, workers: int, batches: int) -> float | None:
+        """How often that many workers could deliver a batch. Time that they spend waiting is not seen."""
+        after = _worker_threads_s()
+        if len(after) < workers or after.keys() != self._before.keys() or batches < 1:
+            return None
+        # One thread makes a worker's batches and another sends them, so the busier of the two sets its pace.
+        busy_s = [
+            max(seconds - self._before[worker].get(thread, 0) for thread, seconds in threads.items())
+            for worker, threads in after.items()
+        ]
+        return sum(sorted(busy_s)[-workers:]) * 1e3 / batches / workers
+
+
+def _worker_threads_s() -> dict[int, dict[int, float]]:
+    import psutil
+
+    found = {}
+    for child in psutil.Process().children(recursive=True):
+        with suppress(psutil.Error):  # it has just ended
+            if child.name() == _WORKER_NAME:
+                found[child.pid] = {each.id: each.user_time + each.system_time for each in child.threads()}
+    return found

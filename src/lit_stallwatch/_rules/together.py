@@ -1,0 +1,42 @@
+"""Stalls that are each too small for a warning, but not together."""
+
+from msgspec.structs import replace
+
+from lit_stallwatch._model.report import Finding, most_changed
+from lit_stallwatch._words import listed, percent
+
+_WORTH_AN_EDIT = 0.01  # of the run: about what a saving can be off by
+
+
+def join_small(findings: list[Finding], all_fixed: float | None, min_saving: float) -> list[Finding]:
+    """The findings are one loop's, and have their savings. `all_fixed` is their joint saving."""
+    # A bound promises nothing, and a slowdown's cause may be another finding.
+    promised = [each for each in findings if each.saving and each.basis != "bound" and each.kind != "slowdown"]
+    small = [each for each in promised if each.severity == "note" and (each.saving or 0) >= _WORTH_AN_EDIT]
+    total = sum(each.saving or 0 for each in small)
+    saving = min(total, total if all_fixed is None else all_fixed)
+    if len(small) < 2 or saving < min_saving:
+        return findings
+    small.sort(key=lambda each: -(each.saving or 0))
+    largest = next((each for each in small if each.sites), small[0])  # a finding with sites is of a kind that has them
+    # Beside sites, whose fixes are shown with their lines, the other fixes go with what they are for.
+    parts = [
+        f"{each.title} ({percent(each.saving or 0)}). {each.message}"
+        + f" {each.fix}" * bool(largest.sites and not each.sites)
+        for each in small
+    ]
+    joined = replace(
+        largest,
+        severity="warning",
+        saving=saving,
+        saved_ms=sum(each.saved_ms or 0 for each in small) * saving / total,
+        basis="rough" if any(each.basis == "rough" for each in small) else largest.basis,
+        subject=None if largest.sites else largest.subject,
+        title=f"Small stalls add up ({listed([each.title for each in small])})",
+        sites=[site for each in small for site in each.sites],
+        message=" ".join(parts),
+        fix=" ".join(dict.fromkeys(each.fix for each in small)),
+        changes=most_changed(each.changes for each in small),
+        timeline=None,
+    )
+    return [joined, *(each for each in findings if not any(each is other for other in small))]

@@ -1,0 +1,94 @@
+"""Edits for copies to the GPU."""
+
+import libcst as cst
+
+from lit_stallwatch._model.edit import Edit
+from lit_stallwatch._model.run import Operand
+from lit_stallwatch._source.tree import Tree, argument, called, last_name, number_in, positional, receiver
+
+_LIGHTNING_COUNTS = ("global_step", "current_epoch", "batch_idx")
+_FITS_ANY_DTYPE = (0, 127)  # torch.full refuses a number that overflows, where torch.tensor takes it
+_MAX_HOPS = 3
+
+
+def upload_in_background(
+    tree: Tree, call: cst.BaseExpression, operands: tuple[Operand, ...], loader_pins: bool | None
+) -> list[Edit] | None:
+    """An upload may run in the background unless the host writes to its pinned source, or another stream reads it."""
+    if not isinstance(call, cst.Call) or called(call) not in ("to", "cuda") or not receiver(call):
+        return None
+    if not operands or not all(operand.on_host and not operand.sparse for operand in operands):
+        return None
+    calls = tree.find(cst.Call)
+    if any(called(each) in ("stream", "Stream", "set_stream") for each in calls):
+        return None
+    pinned = {operand.pinned for operand in operands}
+    # What a DataLoader pins is new for each batch. Memory that was pinned in any other way may be a buffer.
+    if (True in pinned and not loader_pins) or (pinned != {False} and any(map(_pins_by_hand, calls))):
+        return None
+    if len(positional(call)) > 1 + (called(call) == "to") or argument(call, "non_blocking"):
+        return None
+    if any(last_name(each) in ("True", "False") for each in positional(call)):
+        return None
+    if not call.args:
+        line, column = tree.end(call)
+        return [Edit((line, column - 1), (line, column - 1), "non_blocking=True")]
+    return [edit] if (edit := tree.set_keyword(call, "non_blocking", "True")) else None
+
+
+def make_on_device(tree: Tree, call: cst.BaseExpression) -> list[Edit] | None:
+    if not isinstance(call, cst.Call) or len(positional(call)) != 1 or not (owner := receiver(call)):
+        return None
+    keywords = {last_name(each.keyword) for each in call.args[1:]}
+    data, device = call.args[0].value, argument(call, "device")
+    name = cst.ensure_type(call.func, cst.Attribute).attr
+    is_method = called(call) == "new_tensor"
+    if not (is_method or (last_name(owner) == "torch" and device)) or keywords - {"device", "dtype", "requires_grad"}:
+        return None
+    literal = number_in(data)
+    fits = literal is not None and _FITS_ANY_DTYPE[0] <= literal <= _FITS_ANY_DTYPE[1]
+    if fits or (not is_method and "dtype" not in keywords and _is_number(tree, data)):
+        at = tree.start(call.args[0])
+        return [tree.replace(name, "new_full" if is_method else "full"), Edit(at, at, "(), ")]
+    if called(call) != "tensor" or not device or "requires_grad" in keywords or tree.find(cst.Call, device):
+        return None
+    # Whatever the data is, this gives the same tensor. A small copy from new host memory doesn't wait.
+    upload = f".to({tree.code(device)}, non_blocking=True)"
+    return [tree.replace(device, '"cpu"'), Edit(tree.end(call), tree.end(call), upload)]
+
+
+def fill_element(tree: Tree, target: cst.BaseExpression) -> list[Edit] | None:
+    """Only a literal index surely gives a view. With a list or a tensor, `fill_` would fill a copy."""
+    statement = tree.enclosing(target, cst.Assign)
+    if (
+        not isinstance(target, cst.Subscript)
+        or not statement
+        or [each.target for each in statement.targets] != [target]
+    ):
+        return None
+    indices = [each.slice.value if isinstance(each.slice, cst.Index) else None for each in target.slice]
+    if number_in(statement.value) is None or not all(isinstance(number_in(each), int) for each in indices):
+        return None
+    return [tree.replace(statement, f"{tree.code(target)}.fill_({tree.code(statement.value)})")]
+
+
+def _is_number(tree: Tree, node: cst.BaseExpression, hops: int = _MAX_HOPS) -> bool:
+    """Whether the source shows it to be a Python number, and no array or NumPy scalar."""
+    if isinstance(node, cst.BinaryOperation):
+        return _is_number(tree, node.left, hops) and _is_number(tree, node.right, hops)
+    if isinstance(node, cst.Call):
+        if receiver(node):
+            return called(node) == "numel" or (called(node) == "size" and bool(node.args))
+        return called(node) in ("len", "float", "int")
+    if isinstance(node, cst.Subscript):
+        return last_name(node.value) == "shape" and isinstance(node.slice[0].slice, cst.Index)
+    if number_in(node) is not None or last_name(node) in _LIGHTNING_COUNTS:
+        return True
+    mentions = tree.mentions(node) if hops and isinstance(node, cst.Name) else []
+    rebound = any(isinstance(tree.parent(each), cst.Param | cst.For | cst.AugAssign) for each in mentions)
+    values = tree.values_of(node) if mentions and not rebound else []
+    return bool(values) and all(_is_number(tree, value, hops - 1) for value in values)
+
+
+def _pins_by_hand(call: cst.Call) -> bool:
+    return called(call) == "pin_memory" or (bool(argument(call, "pin_memory")) and "DataLoader" not in called(call))

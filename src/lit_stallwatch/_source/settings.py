@@ -1,0 +1,107 @@
+"""Edits to the arguments of `self.log` and of a DataLoader."""
+
+import libcst as cst
+
+from lit_stallwatch._model.edit import Edit
+from lit_stallwatch._source.tree import Tree, argument, called, last_name, number_in, positional, receiver
+
+_PROG_BAR_INDEX = {"log": 2, "log_dict": 1}
+_PIN_MEMORY_INDEX = 7
+_MODULE_HOOKS = {"training_step", "validation_step", "test_step", "configure_optimizers"}
+# For each loop, the Trainer's methods that take its loader, with that argument's name and place.
+_GIVEN_AS = {
+    "train": {"fit": ("train_dataloaders", 1)},
+    "validate": {"fit": ("val_dataloaders", 2), "validate": ("dataloaders", 1)},
+    "test": {"test": ("dataloaders", 1)},
+    "predict": {"predict": ("dataloaders", 1)},
+}
+_PASS_A_LOADER_ON = ("steps", "enumerate", "tqdm", "track", "iter", "setup_dataloaders")
+_MAX_HOPS = 8
+
+
+def no_progress_bar(tree: Tree, call: cst.BaseExpression) -> list[Edit] | None:
+    if not isinstance(call, cst.Call) or called(call) not in _PROG_BAR_INDEX:
+        return None
+    shown = argument(call, "prog_bar", _PROG_BAR_INDEX[called(call)])
+    return [tree.replace(shown, "False")] if shown and not tree.find(cst.Call, shown) else None
+
+
+def log_a_tensor(tree: Tree, call: cst.BaseExpression, precision: str | None) -> list[Edit] | None:
+    value = argument(call, "value", 1) if isinstance(call, cst.Call) and called(call) == "log" else None
+    # With true half precision, that is torch.full's default type inside a step. Lightning would log a float32.
+    if not value or (precision or "").endswith("16-true") or not tree.imports_torch():
+        return None
+    if not (module := _module_of(tree, call)):
+        return None
+    if called(value) == "float" or any(called(each) == "item" for each in tree.find(cst.Call, value)):
+        return None  # it may have been a tensor, and then the read is the sync to remove
+    number = tree.code(value) if isinstance(number_in(value), float) else f"float({tree.code(value)})"
+    return [tree.replace(value, f"torch.full((), {number}, device={module}.device)")]
+
+
+def pin_batches(tree: Tree, loader: cst.Call) -> list[Edit] | None:
+    given = argument(loader, "pin_memory")
+    if (
+        len(positional(loader)) > _PIN_MEMORY_INDEX
+        or last_name(given) == "True"
+        or (given and tree.find(cst.Call, given))
+    ):
+        return None
+    return [edit] if (edit := tree.set_keyword(loader, "pin_memory", "True")) else None
+
+
+def loader_behind(tree: Tree, line: int, node: cst.BaseExpression | None, loop: str) -> cst.Call | None:
+    """The one DataLoader that a hook returns, that `fit` is given, or that the `for` around an upload goes through."""
+    starts: list[cst.CSTNode | None]
+    if hooks := [
+        each for each in tree.find(cst.FunctionDef) if tree.start([*each.decorators, each.name][0])[0] == line
+    ]:
+        starts = [each.value for each in tree.find(cst.Return, hooks[0])]
+    elif isinstance(node, cst.Call) and (given_as := _GIVEN_AS.get(loop, {}).get(called(node))):
+        starts = [argument(node, *given_as)]
+    elif node and called(node) in ("to", "cuda"):
+        starts = [getattr(tree.enclosing(node, cst.For), "iter", None)]
+    else:
+        starts = [call for call in tree.find(cst.Call) if called(call) == "DataLoader" and tree.start(call)[0] == line]
+    found = {origin for start in starts for origin in _origins(tree, start, _MAX_HOPS)}
+    return found.pop() if len(found) == 1 else None
+
+
+def _origins(tree: Tree, node: cst.CSTNode | None, hops: int) -> list[cst.Call | None]:
+    """The DataLoaders that an expression may stand for, with None for anything else that it may be."""
+    if isinstance(node, cst.Call) and called(node) == "DataLoader":
+        return [node]
+    sources: list[cst.CSTNode | None] = []
+    if isinstance(node, cst.Call) and called(node) in _PASS_A_LOADER_ON:
+        sources += positional(node)[:1]
+    elif isinstance(node, cst.Call):
+        functions = [each for each in tree.find(cst.FunctionDef) if each.name.value == called(node)]
+        sources += [each.value for function in functions for each in tree.find(cst.Return, function)]
+    elif isinstance(node, cst.Name | cst.Attribute):
+        sources += tree.values_of(node)
+        parameters = [each for each in map(tree.parent, tree.mentions(node)) if isinstance(each, cst.Param)]
+        sources += [given for parameter in parameters for given in _passed_for(tree, parameter)]
+    return [origin for source in sources for origin in _origins(tree, source, hops - 1)] if sources and hops else [None]
+
+
+def _passed_for(tree: Tree, parameter: cst.Param) -> list[cst.BaseExpression | None]:
+    function = tree.enclosing(parameter, cst.FunctionDef)
+    names = [each.name.value for each in function.params.params if each.name.value != "self"] if function else []
+    name = parameter.name.value
+    calls = [call for call in tree.find(cst.Call) if function and called(call) == function.name.value]
+    return [argument(call, name, names.index(name) if name in names else None) for call in calls] or [None]
+
+
+def _module_of(tree: Tree, log: cst.BaseExpression) -> str | None:
+    """The code for the LightningModule that logs. A Callback has `self.log` too, but no `self.device`."""
+    owner, hook, holder = receiver(log), tree.enclosing(log, cst.FunctionDef), tree.enclosing(log, cst.ClassDef)
+    if owner is None or last_name(owner) != "self":
+        return tree.code(owner) if owner else None
+    parameters = [each.name.value for each in hook.params.params] if hook else []
+    if "pl_module" in parameters or (parameters[1:2] == ["trainer"] and parameters[2:]):
+        return "pl_module" if "pl_module" in parameters else parameters[2]
+    if not holder:
+        return None
+    methods = {method.name.value for method in tree.find(cst.FunctionDef, holder)}
+    is_module = methods & _MODULE_HOOKS or any(last_name(base.value) == "LightningModule" for base in holder.bases)
+    return "self" if is_module else None

@@ -1,0 +1,258 @@
+"""Keeps a value on the GPU where it is only summed, kept for later or logged.
+
+A Python float is a float64, so a sum in float64 is the same to the last bit, whatever the loss's own type. The
+conversion also copies, so nothing that is kept can change with a parameter, or hold on to a larger tensor.
+Later code that needs a Python number is edited to read one.
+"""
+
+import re
+
+import libcst as cst
+
+from lit_stallwatch._model.edit import Edit
+from lit_stallwatch._model.run import Operand
+from lit_stallwatch._source.tree import Tree, argument, called, last_name, number_in, positional, receiver, string_in
+from lit_stallwatch._source.usage import downloads_in_background
+
+_ARITHMETIC = (cst.Add, cst.Subtract, cst.Multiply, cst.Divide)
+_RUNS_EACH_STEP = re.compile(r"(^|_)(step|batch|backward|forward|update)(_|$)")
+_CHECKS = (cst.If, cst.IfExp)
+_TAKE_A_TENSOR_AS_A_NUMBER = ("float", "int", "isnan", "isinf", "isfinite")  # the last three of `math`
+
+
+class _Unsafe(Exception):
+    """The code around the read doesn't show that an edit would keep its results."""
+
+
+def keep_on_device(tree: Tree, node: cst.BaseExpression, operands: tuple[Operand, ...]) -> list[Edit] | None:
+    try:
+        return _edits(tree, node, operands)
+    except _Unsafe:
+        return None
+
+
+def _require(condition: object) -> None:
+    if not condition:
+        raise _Unsafe
+
+
+def _edits(tree: Tree, node: cst.BaseExpression, operands: tuple[Operand, ...]) -> list[Edit]:
+    _require(not downloads_in_background(tree))
+    read, tensor = _whole_read(tree, node)
+    dtypes = {operand.dtype for operand in operands}
+    whole_number = called(read) == "item" and any("int" in dtype for dtype in dtypes)
+    _require(
+        called(read) == "float" or (dtypes and all(("int" if whole_number else "float") in each for each in dtypes))
+    )
+    if _is_logged(tree, read):
+        _require(not whole_number)
+        return [_instead_of(tree, read, tensor, "detach()" if dtypes == {"float32"} else "detach().double()")]
+    # `double()` doesn't copy what is a float64 already, and `sum()` of one element makes it a new scalar.
+    is_new_scalar = operands and "float64" not in dtypes and all(operand.scalar for operand in operands)
+    value = _with_arithmetic(tree, read)
+    _require(value is read or not whole_number)
+    variable, is_list = _collector(tree, value)
+    later = _Uses(tree, variable, value, is_list=is_list, whole_number=whole_number).edits()
+    return [_instead_of(tree, read, tensor, "detach().double()" + ".sum()" * (not is_new_scalar)), *later]
+
+
+def _instead_of(tree: Tree, read: cst.Call, tensor: cst.BaseExpression, methods: str) -> Edit:
+    first = tree.parent(tensor)
+    if called(read) == "item" and isinstance(first, cst.Attribute):  # line breaks and comments before it stay
+        return Edit(tree.start(first.attr), tree.end(read), methods)
+    return tree.replace(read, f"{tree.operand(tensor)}.{methods}")
+
+
+def _whole_read(tree: Tree, node: cst.BaseExpression) -> tuple[cst.Call, cst.BaseExpression]:
+    """From any part of `x.detach().cpu().item()` or `float(x)`: all of it, and `x`."""
+    read = (tree.call_on(node) or tree.call_with(node)) if called(node) == "cpu" else node
+    if not isinstance(read, cst.Call):
+        raise _Unsafe
+    is_float = isinstance(read.func, cst.Name) and called(read) == "float" and len(positional(read)) == 1
+    tensor = read.args[0].value if is_float else receiver(read) if called(read) == "item" else None
+    while called(tensor) in ("cpu", "detach") or (isinstance(tensor, cst.Attribute) and last_name(tensor) == "data"):
+        tensor = tensor.value if isinstance(tensor, cst.Attribute) else receiver(tensor)
+    if tensor is None:
+        raise _Unsafe
+    return read, tensor
+
+
+def _is_logged(tree: Tree, node: cst.CSTNode) -> bool:
+    """As the value of a LightningModule's `self.log("name", value)`."""
+    call, module = tree.call_with(node), tree.enclosing(node, cst.ClassDef)
+    if not (call and module and called(call) == "log" and last_name(receiver(call)) == "self"):
+        return False
+    methods = {method.name.value for method in tree.find(cst.FunctionDef, module)}
+    is_lightning = "log" not in methods and methods & {"training_step", "validation_step", "test_step"}
+    return bool(is_lightning) and argument(call, "value", 1) is node
+
+
+def _with_arithmetic(tree: Tree, node: cst.BaseExpression) -> cst.BaseExpression:
+    while isinstance(parent := tree.parent(node), cst.BinaryOperation) and isinstance(parent.operator, _ARITHMETIC):
+        node = parent
+    return node
+
+
+def _collector(tree: Tree, value: cst.BaseExpression) -> tuple[cst.BaseExpression, bool]:
+    """The variable that the value goes into, and whether that is a list."""
+    parent = tree.parent(value)
+    if (call := tree.call_with(value)) and called(call) == "append" and (variable := receiver(call)):
+        return variable, True
+    if isinstance(parent, cst.Element) and isinstance(items := tree.parent(parent), cst.List):
+        if isinstance(statement := tree.parent(items), cst.AugAssign) and isinstance(statement.operator, cst.AddAssign):
+            return statement.target, True
+    if isinstance(parent, cst.AugAssign) and isinstance(parent.operator, cst.AddAssign | cst.SubtractAssign):
+        return parent.target, False
+    if isinstance(parent, cst.Assign) and len(parent.targets) == 1:
+        target = parent.targets[0].target  # total = total + loss.item(), a moving average, or just the latest value
+        own = [each for each in tree.mentions(target) if tree.within(each, value)]
+        if isinstance(target, cst.Name | cst.Attribute) and all(_with_arithmetic(tree, each) is value for each in own):
+            return target, False
+    raise _Unsafe
+
+
+class _Uses:
+    """All else that the file does with a variable which will hold tensors in place of numbers."""
+
+    def __init__(
+        self, tree: Tree, variable: cst.BaseExpression, value: cst.BaseExpression, *, is_list: bool, whole_number: bool
+    ) -> None:
+        self._tree, self._is_list, self._whole_number = tree, is_list, whole_number
+        self._statement = tree.enclosing(value, cst.Assign, cst.AugAssign, cst.Expr)
+        self._function = tree.enclosing(value, cst.FunctionDef)
+        loop = tree.enclosing(value, cst.For, cst.While)
+        in_hook = self._function and _RUNS_EACH_STEP.search(self._function.name.value) and not loop
+        self._step = loop if loop and not in_hook else self._function
+        self._starts: list[cst.BaseExpression] = []
+        self._mentions = self._entries(variable) if isinstance(variable, cst.Subscript) else tree.mentions(variable)
+
+    def edits(self) -> list[Edit]:
+        tree = self._tree
+        others = [each for each in self._mentions if self._statement and not tree.within(each, self._statement)]
+        values = {each: tree.assigned_value(each) for each in others}
+        # `total = total / count` gives a number again, once its own mention of `total` has been edited.
+        self._starts += [
+            value for value in values.values() if value and not any(tree.within(each, value) for each in others)
+        ]
+        overwrites = isinstance(self._statement, cst.Assign) and len(others) == len(self._mentions) - 1
+        _require((self._starts or (overwrites and self._step)) and all(map(self._is_empty, self._starts)))
+        _require(not (overwrites and self._whole_number))  # it may be a key or an index
+        _require(not any(self._runs_each_step(each, even_if_checked=False) for each in others if values[each]))
+        return [edit for each in others if not values[each] for edit in self._edits_of(each)]
+
+    def _entries(self, entry: cst.Subscript) -> list[cst.BaseExpression]:
+        """Of `history["loss"]`, where the dictionary is written out and is only ever used by key."""
+        key, found = _key_of(entry), []
+        _require(key)
+        for table in self._tree.mentions(entry.value):
+            parent = self._tree.parent(table)
+            if isinstance(value := self._tree.assigned_value(table), cst.Dict):
+                items = [each for each in value.elements if isinstance(each, cst.DictElement)]
+                self._starts += [item.value for item in items if string_in(item.key) == key]
+            elif isinstance(parent, cst.Subscript) and _key_of(parent):
+                found += [parent] * (_key_of(parent) == key)
+            else:
+                raise _Unsafe
+        return list(found)
+
+    def _is_empty(self, value: cst.BaseExpression) -> bool:
+        if self._is_list:
+            return (isinstance(value, cst.List) and not value.elements) or self._tree.code(value) == "list()"
+        return number_in(value) is not None
+
+    @property
+    def _number(self) -> str:
+        """The type that the variable's values had."""
+        all_whole = self._whole_number and not any(isinstance(each, cst.Float) for each in self._starts)
+        return "int" if all_whole else "float"
+
+    def _edits_of(self, mention: cst.BaseExpression) -> list[Edit]:
+        parent = self._tree.parent(mention)
+        _require(not isinstance(parent, cst.Param | cst.For | cst.AsName) or getattr(parent, "iter", None) is mention)
+        if isinstance(parent, cst.AugAssign) and parent.target is mention:
+            return self._edits_of_update(parent)
+        if isinstance(parent, cst.Del | cst.AnnAssign):
+            return []
+        return self._edits_of_list(mention) if self._is_list else self._edits_of_number(mention)
+
+    def _edits_of_update(self, update: cst.AugAssign) -> list[Edit]:
+        tree = self._tree
+        if isinstance(update.operator, cst.AddAssign) and (
+            self._is_list or (self._step and tree.within(update, self._step))
+        ):
+            _require(not self._whole_number)  # what else is added may be no whole number
+            return []
+        # In place it would fail on a tensor that was made in inference mode.
+        _require(not self._is_list and not self._runs_each_step(update, even_if_checked=False))
+        name, sign = tree.code(update.target), tree.code(update.operator).strip().removesuffix("=")
+        _require(not self._whole_number or sign == "/")
+        self._whole_number = False  # in the code below, it is a quotient
+        return [tree.replace(update, f"{name} = float({name}) {sign} {tree.operand(update.value)}")]
+
+    def _edits_of_list(self, mention: cst.BaseExpression) -> list[Edit]:
+        tree, parent = self._tree, self._tree.parent(mention)
+        method, function = tree.call_on(mention), tree.call_with(mention)
+        if called(method) in ("append", "clear") or called(function) == "len" or self._reads_each_item(mention):
+            return []
+        if isinstance(parent, cst.If):
+            return []
+        if isinstance(parent, cst.Subscript):
+            _require(not tree.assigned_value(parent) and not isinstance(tree.parent(parent), cst.Del | cst.AugAssign))
+            if isinstance(parent.slice[0].slice, cst.Index):
+                return self._edits_of_number(parent)
+            mention, function = parent, tree.call_with(parent)
+        # Going through a list of tensors is slow, so it may not happen in the steps, even now and then.
+        _require(not method and not self._runs_each_step(mention, even_if_checked=True))
+        if function and called(function) == "sum" and isinstance(function.func, cst.Name):
+            return self._edits_of_number(function)
+        return [tree.replace(mention, f"[{self._number}(value) for value in {tree.code(mention)}]")]
+
+    def _reads_each_item(self, mention: cst.BaseExpression) -> bool:
+        """As in `[float(each) for each in losses]`, outside the steps."""
+        loop = self._tree.parent(mention)
+        item = getattr(self._tree.parent(loop), "elt", None) if isinstance(loop, cst.CompFor) else None
+        reads = isinstance(loop, cst.CompFor) and item and self._tree.code(item) == f"float({last_name(loop.target)})"
+        return bool(reads) and not self._runs_each_step(mention, even_if_checked=True)
+
+    def _edits_of_number(self, number: cst.BaseExpression) -> list[Edit]:
+        _require(not self._runs_each_step(number, even_if_checked=False))  # the sync would only move there
+        if self._takes_a_tensor(number, self._whole_number):
+            return []
+        return [self._tree.replace(number, f"{self._number}({self._tree.code(number)})")]
+
+    def _takes_a_tensor(self, number: cst.BaseExpression, whole_number: bool, *, follow: bool = True) -> bool:
+        """Whether what is done with the number gives the same result for a float64 scalar."""
+        tree = self._tree
+        value = _with_arithmetic(tree, number)
+        parent, call = tree.parent(value), tree.call_with(value)
+        if call and called(call) in _TAKE_A_TENSOR_AS_A_NUMBER and last_name(receiver(call)) in ("", "math"):
+            return True
+        if whole_number and not (isinstance(value, cst.BinaryOperation) and isinstance(value.operator, cst.Divide)):
+            return False
+        if isinstance(parent, cst.FormattedStringExpression):
+            return parent.conversion is None and parent.equal is None
+        if call:
+            return (called(call) == "format" and ":." in (string_in(receiver(call)) or "")) or _is_logged(tree, value)
+        if follow and value is not number and isinstance(parent, cst.Assign) and len(parent.targets) == 1:
+            target = parent.targets[0].target  # mean = total / count
+            uses = [each for each in tree.mentions(target) if not tree.assigned_value(each)]
+            is_other_variable = isinstance(target, cst.Name) and target not in self._mentions
+            return is_other_variable and all(self._takes_a_tensor(each, False, follow=False) for each in uses)
+        return False
+
+    def _runs_each_step(self, node: cst.CSTNode, *, even_if_checked: bool) -> bool:
+        """Code under an `if` is taken to run now and then, unless `even_if_checked`."""
+        tree, function = self._tree, self._tree.enclosing(node, cst.FunctionDef)
+        is_other_hook = function and function is not self._function and _RUNS_EACH_STEP.search(function.name.value)
+        step = function if is_other_hook else self._step
+        if not step or not tree.within(node, step):
+            return False
+        checks = [each for each in tree.ancestors(node) if isinstance(each, _CHECKS) and tree.within(each, step)]
+        # An `if` that holds the sum too says nothing of how much more seldom this runs.
+        checks = [each for each in checks if not (self._statement and tree.within(self._statement, each))]
+        return even_if_checked or all(tree.within(node, each.test) for each in checks)
+
+
+def _key_of(entry: cst.Subscript) -> str | None:
+    index = entry.slice[0].slice
+    return string_in(index.value) if len(entry.slice) == 1 and isinstance(index, cst.Index) else None

@@ -1,0 +1,180 @@
+"""One of the user's files as a syntax tree, with the questions that edits ask of it."""
+
+from collections.abc import Iterator
+from functools import cached_property, lru_cache
+from typing import Any, TypeVar
+
+import libcst as cst
+from libcst.metadata import MetadataWrapper, ParentNodeProvider, PositionProvider, ScopeProvider
+
+from lit_stallwatch._model.edit import Edit, Position
+
+_Node = TypeVar("_Node", bound=cst.CSTNode)
+_NEEDS_NO_PARENTHESES = (cst.Name, cst.Attribute, cst.Call, cst.Subscript, cst.Integer, cst.Float)
+
+
+class Tree:
+    def __init__(self, text: str) -> None:
+        self.lines = text.split("\n")
+        self._wrapper = MetadataWrapper(cst.parse_module(text), unsafe_skip_copy=True)
+        self._ranges = self._wrapper.resolve(PositionProvider)
+        self._by_kind: dict[type, list[Any]] = {}
+        self._parents = self._wrapper.resolve(ParentNodeProvider)
+
+    def start(self, node: cst.CSTNode) -> Position:
+        """Inside any parentheses around the node, as `end` is."""
+        return self._ranges[node].start.line, self._ranges[node].start.column
+
+    def end(self, node: cst.CSTNode) -> Position:
+        return self._ranges[node].end.line, self._ranges[node].end.column
+
+    def code(self, node: cst.CSTNode) -> str:
+        """With any parentheses around it."""
+        return self._wrapper.module.code_for_node(node)
+
+    def operand(self, node: cst.BaseExpression) -> str:
+        """Its code, fit to stand before a dot or beside any operator."""
+        return self.code(node) if node.lpar or isinstance(node, _NEEDS_NO_PARENTHESES) else f"({self.code(node)})"
+
+    def replace(self, node: cst.CSTNode, text: str) -> Edit:
+        return Edit(self.start(node), self.end(node), text)
+
+    def set_keyword(self, call: cst.Call, keyword: str, value: str) -> Edit | None:
+        """None where unpacked arguments may hold it already."""
+        if given := argument(call, keyword):
+            return self.replace(given, value)
+        if not call.args or any(each.star for each in call.args):
+            return None
+        last = call.args[-1]
+        if isinstance(last.value, cst.GeneratorExp) and not last.value.lpar:
+            return None
+        line, column = self.start(last)
+        before, end = self.lines[line - 1][:column], self.end(last.value.rpar[-1] if last.value.rpar else last.value)
+        if isinstance(last.comma, cst.Comma) and before.isspace() and end[0] < self.end(call)[0]:
+            end = end[0], len(self.lines[end[0] - 1])  # one argument to a line: a comment stays with its own
+            if self.start(last.comma)[0] == end[0]:
+                return Edit(end, end, f"\n{before}{keyword}={value},")
+            return None
+        return Edit(end, end, f", {keyword}={value}")
+
+    def parent(self, node: cst.CSTNode | None) -> cst.CSTNode | None:
+        return self._parents.get(node) if node else None
+
+    def ancestors(self, node: cst.CSTNode) -> Iterator[cst.CSTNode]:
+        """The nearest first."""
+        while parent := self.parent(node):
+            yield (node := parent)
+
+    def enclosing(self, node: cst.CSTNode, *kinds: type[_Node]) -> _Node | None:
+        return next((each for each in self.ancestors(node) if isinstance(each, kinds)), None)
+
+    def within(self, node: cst.CSTNode, outer: cst.CSTNode) -> bool:
+        return node is outer or outer in self.ancestors(node)
+
+    def find(self, kind: type[_Node], inside: cst.CSTNode | None = None) -> list[_Node]:
+        """In the order of the source."""
+        if kind not in self._by_kind:
+            self._by_kind[kind] = sorted((node for node in self._ranges if isinstance(node, kind)), key=self.start)
+        return [node for node in self._by_kind[kind] if not inside or self.within(node, inside)]
+
+    def call_on(self, node: cst.CSTNode | None) -> cst.Call | None:
+        """The call of a method of `node`, where that is what is done with it."""
+        attribute = self.parent(node)
+        call = self.parent(attribute) if isinstance(attribute, cst.Attribute) else None
+        return call if isinstance(call, cst.Call) and call.func is attribute else None
+
+    def call_with(self, node: cst.CSTNode | None) -> cst.Call | None:
+        """The call that `node` is an argument of."""
+        given = self.parent(node)
+        return self.enclosing(given, cst.Call) if isinstance(given, cst.Arg) and not given.star else None
+
+    def mentions(self, variable: cst.BaseExpression) -> list[cst.BaseExpression]:
+        """Every place that names the same variable, or an attribute of that name on any object."""
+        if isinstance(variable, cst.Attribute):
+            return [each for each in self.find(cst.Attribute) if each.attr.value == variable.attr.value]
+        if not isinstance(variable, cst.Name) or not (scope := self._scopes.get(variable)):
+            return []
+        name = variable.value
+        return [
+            each
+            for each in self.find(cst.Name)
+            if each.value == name
+            and self._names_a_variable(each)
+            and (its_scope := self._scopes.get(each))
+            and its_scope[name] == scope[name]
+        ]
+
+    def assigned_value(self, target: cst.CSTNode) -> cst.BaseExpression | None:
+        """What an assignment gives this target. For `a, b = pair` that is the whole pair."""
+        parent = self.parent(target)
+        if isinstance(parent, cst.AssignTarget):
+            return cst.ensure_type(self.parent(parent), cst.Assign).value
+        if isinstance(parent, cst.AnnAssign | cst.NamedExpr) and parent.target is target:
+            return parent.value
+        if isinstance(parent, cst.Element) and isinstance(targets := self.parent(parent), cst.Tuple | cst.List):
+            values = self.assigned_value(targets)
+            if isinstance(values, cst.Tuple | cst.List) and len(values.elements) == len(targets.elements):
+                return values.elements[targets.elements.index(parent)].value
+            return values
+        return None
+
+    def values_of(self, variable: cst.BaseExpression) -> list[cst.BaseExpression]:
+        return [value for each in self.mentions(variable) if (value := self.assigned_value(each))]
+
+    def imports_torch(self) -> bool:
+        aliases = [
+            alias for each in self.find(cst.Import) if not self.enclosing(each, cst.FunctionDef) for alias in each.names
+        ]
+        return any(alias.evaluated_name.partition(".")[0] == "torch" and not alias.asname for alias in aliases)
+
+    def _names_a_variable(self, name: cst.Name) -> bool:
+        parent = self.parent(name)
+        is_attribute = isinstance(parent, cst.Attribute) and parent.attr is name
+        is_keyword = isinstance(parent, cst.Arg) and parent.keyword is name
+        return not (is_attribute or is_keyword or isinstance(parent, cst.NameItem))
+
+    @cached_property
+    def _scopes(self) -> "dict[cst.CSTNode, cst.metadata.Scope | None]":
+        return dict(self._wrapper.resolve(ScopeProvider))
+
+
+@lru_cache(maxsize=32)
+def parse(text: str) -> Tree | None:
+    try:
+        return Tree(text)
+    except (cst.ParserSyntaxError, cst.CSTValidationError, RecursionError):
+        return None
+
+
+def called(node: cst.CSTNode | None) -> str:
+    """The last name of the function that a call calls; empty for anything else."""
+    return last_name(node.func) if isinstance(node, cst.Call) else ""
+
+
+def last_name(node: cst.CSTNode | None) -> str:
+    return node.attr.value if isinstance(node, cst.Attribute) else node.value if isinstance(node, cst.Name) else ""
+
+
+def receiver(node: cst.CSTNode | None) -> cst.BaseExpression | None:
+    """The `x` of `x.method()`."""
+    return node.func.value if isinstance(node, cst.Call) and isinstance(node.func, cst.Attribute) else None
+
+
+def positional(call: cst.Call) -> list[cst.BaseExpression]:
+    return [each.value for each in call.args if not each.keyword and not each.star]
+
+
+def argument(call: cst.Call, keyword: str, index: int | None = None) -> cst.BaseExpression | None:
+    by_position = positional(call)[index : index + 1] if index is not None else []
+    return next((each.value for each in call.args if last_name(each.keyword) == keyword), next(iter(by_position), None))
+
+
+def number_in(node: cst.CSTNode | None) -> float | None:
+    """The value of a literal number."""
+    if isinstance(node, cst.UnaryOperation) and isinstance(node.operator, cst.Minus):
+        return None if (value := number_in(node.expression)) is None else -value
+    return node.evaluated_value if isinstance(node, cst.Integer | cst.Float) else None
+
+
+def string_in(node: cst.CSTNode | None) -> str | None:
+    return str(node.evaluated_value) if isinstance(node, cst.SimpleString) else None

@@ -1,0 +1,88 @@
+"""Finds a sync in its file, and tells what the code around it does with the result."""
+
+import libcst as cst
+
+from lit_stallwatch._model.run import Location
+from lit_stallwatch._model.usage import FROM_DATA, MOVES, READS, Usage
+from lit_stallwatch._source.tree import Tree, argument, called, last_name, positional, string_in
+
+_PRINTS = ("print", "info", "debug", "warning", "write", "set_postfix", "set_description", "add_scalar", "format")
+_FINITE_CHECKS = ("isnan", "isinf", "isfinite")
+_CONDITIONS = (cst.If, cst.While, cst.Assert, cst.IfExp, cst.CompIf)
+
+
+def expressions_at(tree: Tree, location: Location) -> list[cst.BaseExpression]:
+    """The call or subscript that syncs. Python 3.10 gives only a line, which may have several."""
+    nodes: list[cst.BaseExpression] = [*tree.find(cst.Call), *tree.find(cst.Subscript)]
+    if location.span:
+        start, end = location.span[:2], location.span[2:]
+        # Python starts a method's call at the method's name, where that is on a later line than its object.
+        return [node for node in nodes if tree.end(node) == end and start in (tree.start(node), _name_at(tree, node))]
+    nodes = [node for node in nodes if _name_at(tree, node)[0] == location.line]
+    if location.expression:
+        return [node for node in nodes if tree.code(node) == location.expression]
+    calls: list[cst.BaseExpression] = [node for node in nodes if isinstance(node, cst.Call)]
+    if any(not frame.startswith("torch/") for frame in location.library):
+        return calls
+    choices = [READS, (*MOVES, *FROM_DATA)]
+    if location.operands and all(operand.on_host for operand in location.operands):
+        choices.reverse()
+    return next((found for names in choices if (found := [call for call in calls if called(call) in names])), nodes[:1])
+
+
+def usage_at(tree: Tree, location: Location) -> Usage:
+    node = next(iter(expressions_at(tree, location)), None)
+    test = _condition_at(tree, location.line, node)
+    around = [each for each in tree.ancestors(node) if isinstance(each, cst.BaseExpression)] if node else []
+    printers: list[cst.BaseExpression] = [*tree.find(cst.Call), *tree.find(cst.FormattedString)]
+    on_line = [each for each in printers if tree.start(each)[0] == location.line]
+    return Usage(
+        call="index" if isinstance(node, cst.Subscript) else called(node),
+        assigned_to=bool(node and tree.assigned_value(node)),
+        list_index=isinstance(node, cst.Subscript) and any(map(_is_list, node.slice)),
+        names_host=isinstance(node, cst.Call) and _names_host(node),
+        in_condition=test is not None,
+        checks_finite=bool(test) and any(called(call) in _FINITE_CHECKS for call in tree.find(cst.Call, test)),
+        read_as_number=called(tree.call_on(node)) == "item" or called(tree.call_with(node)) == "float",
+        as_size=called(node) == "range"
+        or any(called(each) == "range" or _indexes(tree, node, each) for each in around),
+        printed=any(called(each) in _PRINTS or isinstance(each, cst.FormattedString) for each in around or on_line),
+        beside_download=downloads_in_background(tree),
+    )
+
+
+def downloads_in_background(tree: Tree) -> bool:
+    """Whether the file may start a copy to the host that it doesn't wait for. Any sync may be what waits for it."""
+    return any(
+        last_name(argument(call, "non_blocking")) not in ("", "False")
+        and (called(call) == "copy_" or _names_host(call))
+        for call in tree.find(cst.Call)
+    )
+
+
+def _name_at(tree: Tree, node: cst.BaseExpression) -> tuple[int, int]:
+    method = node.func if isinstance(node, cst.Call) else None
+    return tree.start(method.attr if isinstance(method, cst.Attribute) else node)
+
+
+def _condition_at(tree: Tree, line: int, node: cst.BaseExpression | None) -> cst.BaseExpression | None:
+    for test in (each.test for kind in _CONDITIONS for each in tree.find(kind)):  # type: ignore[attr-defined]
+        if tree.within(node, test) if node else tree.start(test)[0] <= line <= tree.end(test)[0]:
+            return test  # type: ignore[no-any-return]
+    return None
+
+
+def _is_list(element: cst.SubscriptElement) -> bool:
+    return isinstance(element.slice, cst.Index) and isinstance(element.slice.value, cst.List | cst.ListComp)
+
+
+def _indexes(tree: Tree, node: cst.CSTNode | None, outer: cst.CSTNode) -> bool:
+    return bool(node and isinstance(outer, cst.Subscript) and not tree.within(node, outer.value))
+
+
+def _names_host(call: cst.Call) -> bool:
+    target = argument(call, "device", 0) if called(call) == "to" else None
+    if isinstance(target, cst.Call):  # torch.device("cpu")
+        target = next(iter(positional(target)), None)
+    name = (string_in(target) or last_name(target)).lower()
+    return "cpu" in name or "host" in name

@@ -1,0 +1,200 @@
+"""The edits that a watched run offers, pasted and run. With no GPU its syncs come from `simulate_gpu`."""
+
+import runpy
+from pathlib import Path
+
+import pytest
+import torch
+from edited import DEVICE, pasted
+from jobs import sites
+
+from lit_stallwatch import analyze
+from lit_stallwatch._model.run import Loader, Location, LoopEntry, Operand
+from lit_stallwatch._replay.graph import Wait
+from lit_stallwatch._rules.advice import Cause
+from lit_stallwatch._rules.code import Code
+from lit_stallwatch._rules.sites import loader_site, site_of
+
+LIGHTNING = """\
+import lightning.pytorch as pl
+import torch
+from jobs import Batches, Net, trainer
+from torch.utils.data import DataLoader
+
+from lit_stallwatch import StallWatch
+
+
+class Job(Net):
+    def __init__(self):
+        super().__init__()
+        self.losses, self.show = [], True
+
+    def training_step(self, batch, batch_idx):
+        loss = self.loss(batch)
+        {step}
+        return loss
+
+
+class Rate(pl.Callback):
+    def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
+        {callback}
+
+
+watch = StallWatch(wait=2, simulate_gpu=not torch.cuda.is_available())
+runner = trainer(watch, Rate(), accelerator="auto", precision={precision!r})
+runner.fit(job := Job(), DataLoader(Batches(12), batch_size=None, pin_memory=torch.cuda.is_available()))
+result = [float(each) for each in (*job.losses, *runner.callback_metrics.values(), job.net[0].weight.sum())]
+"""
+PLAIN = """\
+import torch
+from jobs import Net
+from torch.utils.data import DataLoader
+
+from lit_stallwatch import Watcher
+
+device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def train(model, loader):
+    total, optimizer = 0.0, model.configure_optimizers()
+    for x, y in watch.steps(loader):
+        x, y = x.to(device), y.to(device)
+        loss = model.loss((x[:4], y))
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        total += loss.item()
+    return total / len(loader)
+
+
+batches = DataLoader(
+    [(torch.ones(200_000, 8), torch.tensor([0, 1, 0, 1]))] * 12,
+    batch_size=None,
+)
+with Watcher(wait=2, simulate_gpu=device.type == "cpu") as watch:
+    result = train(Net().to(device), batches)
+"""
+
+
+def run(source, name):
+    Path(name).write_text(source)
+    variables = runpy.run_path(str(Path(name).absolute()))
+    return variables["result"], sites(variables["watch"].report().to_dict())
+
+
+def obeyed(source, found):
+    """From the bottom up, so that the line numbers hold."""
+    for site in sorted({each["line"]: each for each in found}.values(), key=lambda site: -site["line"]):
+        source = pasted(source, site)
+    return source
+
+
+SEVERAL_LINES = 'self.log(\n            "loss",\n            loss,\n            prog_bar=self.show,\n        )'
+
+
+@pytest.mark.parametrize(
+    ("step", "callback", "precision"),
+    [
+        ('self.log("loss", loss, True)', "pass", "32-true"),
+        (SEVERAL_LINES, "pass", "32-true"),
+        ('self.log_dict({"loss": loss}, prog_bar=True)', "pass", "32-true"),
+        ('self.log("loss", loss.item(), on_epoch=True)', "pass", "bf16-mixed"),
+        ('self.log("index", batch_idx, prog_bar=True)', "pass", "32-true"),
+        ("self.losses.append(loss.item())", 'self.log("rate", 0.1 * batch_idx)', "bf16-mixed"),
+    ],
+)
+def test_a_lightning_job_gives_the_same_results_with_no_sync_left(step, callback, precision):
+    source = LIGHTNING.format(step=step, callback=callback, precision=precision)
+    before, found = run(source, "before.py")
+
+    after, left = run(obeyed(source, [site for site in found if site["replacement"]]), "after.py")
+
+    assert found
+    assert (after, left) == (pytest.approx(before, rel=1e-6), [])
+
+
+def test_a_plain_loop_gives_the_same_results_with_no_sync_left():
+    before, found = run(PLAIN, "before.py")
+
+    after, left = run(obeyed(PLAIN, found), "after.py")
+
+    assert len({site["line"] for site in found}) == 2 + (DEVICE.type == "cuda")  # which has the loader's line too
+    assert (after, type(after), left) == (before, float, [])
+
+
+def test_a_run_keeps_its_edits_once_the_file_has_changed():
+    _, found = run(PLAIN, "before.py")
+    Path("before.py").write_text("pass\n" * 40)
+
+    assert sites(analyze("stallwatch").to_dict()) == found
+
+
+TRANSFER = (
+    "lightning/fabric/utilities/apply_func.py:104 in batch_to",
+    "lightning/pytorch/core/hooks.py:620 in transfer_batch_to_device",
+)
+ON_HOST = Operand("float32", scalar=False, on_host=True, pinned=False)
+HOOK = "def train_dataloader(self):  # here\n    "
+LOADERS = {
+    "one line": (HOOK + "return DataLoader(data, 2)", "DataLoader(data, 2, pin_memory=True)"),
+    "a trailing comma": (HOOK + "return DataLoader(data,)", "pin_memory=True,)"),
+    "switched off": (HOOK + "return DataLoader(data, pin_memory=False)", "pin_memory=True)"),
+    "several lines": (
+        HOOK + "loader = DataLoader(\n        data,\n        2,  # size\n    )\n    return loader",
+        "2,  # size\n        pin_memory=True,\n    )",
+    ),
+    "a helper": (
+        "def make(rows):\n    return DataLoader(rows)\ndef train_dataloader(self):  # here\n    return make(data)",
+        "DataLoader(rows, pin_memory=True)",
+    ),
+    "given to fit": (
+        "a = DataLoader(data)\nb = DataLoader(data, 2)\n"
+        "def train_dataloader(self):\n    return fit(self, a, b)  # here",
+        "a = DataLoader(data, pin_memory=True)",
+    ),
+    "unpacked options": (HOOK + "return DataLoader(data, **options)", None),
+    "one of two": (HOOK + "return DataLoader(data) if self else other", None),
+}  # fmt: skip
+
+
+def batch_site(source, operands=(ON_HOST,)):
+    number, text = next((number, line) for number, line in enumerate(source.split("\n"), 1) if "# here" in line)
+    location = Location("job.py", number, text.strip(), library=TRANSFER, operands=operands)
+    loop = LoopEntry("train", "0", "H100", True, framework="lightning")
+    return site_of(Cause(location, "aten::to", Wait.UPLOAD, code=Code({"job.py": source}, loop=loop)))
+
+
+@pytest.mark.filterwarnings("ignore:.*pin_memory")
+@pytest.mark.parametrize("name", LOADERS)
+def test_pin_memory_goes_to_the_loader_that_lightning_was_given(name):
+    source, expected = LOADERS[name]
+
+    site = batch_site(source)
+
+    assert (site.replacement is None, site.example is None) == (expected is None, expected is not None)
+    if expected:
+        variables = {"DataLoader": torch.utils.data.DataLoader, "data": torch.arange(4), "fit": lambda *given: given[1]}
+        exec(pasted(source, site), variables)
+        loader = variables["train_dataloader"](None)
+        assert expected in site.replacement
+        assert (loader.pin_memory, torch.cat(list(loader)).tolist()) == (True, [0, 1, 2, 3])
+
+
+@pytest.mark.parametrize("other", [Operand("float32", False, False), Operand("float32", False, True, sparse=True)])
+def test_a_batch_that_pinning_would_refuse_gets_no_edit(other):
+    site = batch_site(LOADERS["one line"][0], (ON_HOST, other))
+
+    assert (site.replacement, site.text) == (None, "return DataLoader(data, 2)")
+    assert "dense tensors on the CPU" in site.fix
+
+
+@pytest.mark.parametrize(("pinned", "expected"), [(False, "batch_size=None,\n    pin_memory=True,\n)"), (True, None)])
+def test_a_loops_own_upload_leads_to_its_loader_too(pinned, expected):
+    location = Location("job.py", 13, "x, y = x.to(device), y.to(device)", span=(13, 15, 13, 27), operands=(ON_HOST,))
+    loop = LoopEntry("train", "0", "H100", True, loader=Loader(0, pinned, False, None), batch_on_host=True)
+
+    site = loader_site(
+        Cause(location, "aten::to", Wait.UPLOAD, pageable_bytes=1 << 22, code=Code({"job.py": PLAIN}, loop=loop))
+    )
+
+    assert site.replacement.endswith(expected) if expected else site is None

@@ -1,0 +1,254 @@
+"""A job's threads, signals, memory and files are its own."""
+
+import copy
+import pickle
+import signal
+import time
+from functools import partial
+from pathlib import Path
+
+import fsspec
+import pytest
+import torch
+from boards import eventually, get, tensorboard
+from jobs import Net, fit, global_state, loader, python, script, trainer
+from lightning.pytorch.loggers import TensorBoardLogger
+
+from lit_stallwatch import StallWatch, Watcher
+from lit_stallwatch._capture import device
+from lit_stallwatch._capture.timer import Timer
+from lit_stallwatch._capture.window import Window
+from lit_stallwatch._live import requests
+
+
+def printed(code, **options):
+    done = script(code, **options)
+    assert done.returncode == 0, done.stderr
+    assert "stopped measuring" not in done.stderr
+    return done.stdout.split()
+
+
+def test_two_jobs_in_threads_take_turns_with_their_windows():
+    assert printed("""
+import threading
+from jobs import *
+from lit_stallwatch import Watcher
+
+before, together, windows = global_state(), threading.Barrier(2), []
+def trial(name):
+    model = Net().to("cuda" if torch.cuda.is_available() else "cpu")
+    with Watcher(dirpath=name) as watch:
+        for _ in watch.steps(iter(range(40))):
+            together.wait()
+            model.net[0].weight.sum().backward()
+    windows.append(len(watch.report().to_dict()["windows"]))
+threads = [threading.Thread(target=trial, args=name) for name in "ab"]
+[thread.start() for thread in threads], [thread.join() for thread in threads]
+print(*windows, global_state() == before)
+""") == ["1", "1", "True"]
+
+
+OTHER_THREAD = """
+import threading
+from jobs import *
+from torch.profiler import profile
+from lit_stallwatch import Watcher
+
+x = torch.ones(3, device="cuda" if torch.cuda.is_available() else "cpu")
+before, theirs, started, finish = global_state(), profile(), threading.Event(), threading.Event()
+def profiled():
+    with theirs:
+        started.set()
+        finish.wait()
+        x.cumsum(0)
+thread = threading.Thread(target=profiled)
+with Watcher(active=400) as watch:
+    for step in watch.steps(iter(range(10**6))):
+        x.sum(), sleep(10)
+        if step == {start}:
+            thread.start()
+            {meanwhile}
+        if started.is_set() and step > {start} + 2:
+            break
+finish.set(), thread.join()
+with profile() as later:
+    x.cumprod(0)
+names = {{event.name for profiler in (theirs, later) for event in profiler.events()}}
+print("aten::cumsum" in names, "aten::cumprod" in names, "Another profiler" in str(watch.report()))
+print(global_state() == before)
+"""
+
+
+@pytest.mark.parametrize(
+    ("start", "meanwhile"),
+    [(19, "pass"), (15, "started.wait()"), (19, "started.wait()"), (19, "finish.set(), thread.join()")],
+    ids=["the loop goes on", "in the warm-up", "the loop waits for its start", "the loop waits for its end"],
+)
+def test_it_gives_way_to_a_profiler_on_another_thread(start, meanwhile):
+    assert printed(OTHER_THREAD.format(start=start, meanwhile=meanwhile)) == ["True"] * 4
+
+
+@pytest.mark.parametrize("variable", ["NV_COMPUTE_PROFILER_PERFWORKS_DIR", "NSYS_PROFILING_SESSION_ID"])
+def test_it_opens_no_window_under_a_tool_that_profiles_from_outside(variable, monkeypatch):
+    monkeypatch.setenv(variable, "1")
+
+    report = fit(watch=StallWatch())
+
+    assert (report["windows"], any("Another profiler" in caveat for caveat in report["caveats"])) == ([], True)
+
+
+def test_an_allocator_that_keeps_no_statistics(monkeypatch):
+    def refuse(_):
+        raise RuntimeError("CUDAPluggableAllocator does not yet support getDeviceStats.")
+
+    monkeypatch.setattr(torch.cuda.memory, "memory_stats_as_nested_dict", refuse)
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 1)
+
+    assert device.device_in_use() == torch.device("cuda", 1)
+
+
+@pytest.mark.skipif(not Path("/proc/self/statm").exists(), reason="reads Linux's figures")
+@pytest.mark.parametrize(
+    ("operations", "steps", "said"), [(20_000, range(1, 5), "ended after"), (400_000, [0], "too many")]
+)
+def test_a_window_has_a_ceiling_and_gives_its_memory_back(operations, steps, said):
+    peak_mb, kept_mb, traced, recording, *caveats = printed(f"""
+import resource, torch
+from lit_stallwatch import Watcher
+def used(): return int(open("/proc/self/statm").read().split()[1]) >> 8
+x = torch.ones(4)
+with Watcher(wait=1, warmup=1, device="cpu") as watch:
+    for step in watch.steps(iter(range(8))):
+        before = used() if step == 1 else before if step else 0
+        for _ in range({operations} if step < 3 or {operations} < 10**5 else 0):
+            x = x * 1
+        kept = used() - before
+with torch.profiler.profile() as later:
+    x * 1
+report = watch.report().to_dict()
+print((resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10) - before, kept)
+print(sum(window["steps"] for window in report["windows"]), bool(later.events()), *report["caveats"])
+""")
+
+    assert (int(peak_mb) < 900, int(kept_mb) < 100, int(traced) in steps, recording) == (True, True, True, "True")
+    assert said in " ".join(caveats)
+
+
+class Preempted(TimeoutError):
+    pass
+
+
+def preempt(*_):
+    raise Preempted
+
+
+def preempt_once(number, frame):
+    signal.signal(number, signal.SIG_IGN)
+    raise Preempted
+
+
+@pytest.mark.parametrize("handler", [preempt, partial(preempt, "why"), preempt_once])
+@pytest.mark.parametrize(("owner", "method"), [(Timer, "drain"), (Timer, "switch"), (Window, "_finish_teardown")])
+def test_an_exception_from_a_signal_handler_reaches_the_loop(handler, owner, method, monkeypatch, caplog):
+    before, original, old = global_state(), getattr(owner, method), signal.signal(signal.SIGUSR1, handler)
+
+    def interrupted(*args):
+        monkeypatch.setattr(owner, method, original)
+        signal.raise_signal(signal.SIGUSR1)
+
+    try:
+        with pytest.raises(Preempted), Watcher() as watch:
+            for step in watch.steps(range(1000)):
+                if step == 17:
+                    monkeypatch.setattr(owner, method, interrupted)
+    finally:
+        signal.signal(signal.SIGUSR1, old)
+
+    assert step < 999
+    assert global_state() == before
+    assert "Training goes on" not in caplog.text
+
+
+def test_a_model_that_holds_its_watcher_can_be_copied_and_pickled():
+    model = torch.nn.Linear(2, 2)
+    with Watcher(wait=1) as model.watch:
+        for step in model.watch.steps(range(9)):
+            model.part = model.watch.part("logging")
+            if step == 4:
+                copies = copy.deepcopy(model), pickle.loads(pickle.dumps(model))
+                with copies[0].watch.part("forward"), copies[1].part:
+                    copies[0](torch.ones(2))
+
+    assert model.watch.report().to_dict()["loops"]["train"]["steps"] == 9
+    assert [each.watch.report().to_dict()["loops"] for each in copies] == [{}, {}]
+
+
+def test_the_analysis_runs_none_of_the_users_files():
+    for name in ("copy", "statistics", "libcst", "numpy"):
+        Path(f"{name}.py").write_text(f"open('ran {name}', 'w')")
+    Path("scripts").mkdir()
+    Path("scripts/yaml.py").write_text("open('ran yaml', 'w')")
+    Path("scripts/job.py").write_text("""
+import torch
+from lit_stallwatch import Watcher, _worker
+_worker.work = None  # so that only the other process can make the report
+weight = torch.ones(1, requires_grad=True)
+with Watcher(device="cpu") as watch:
+    for _ in watch.steps(range(30)):
+        weight.item()
+print(len(watch.report().to_dict()["findings"][0]["sites"]))
+""")
+
+    done = python("scripts/job.py")
+
+    assert (done.stdout, list(Path().glob("ran *"))) == ("1\n", []), done.stderr
+
+
+def test_a_break_leaves_the_users_generator_open(monkeypatch):
+    monkeypatch.setenv("STALLWATCH_DISABLE", "1")
+    numbers = (number for number in range(5))
+
+    for _ in Watcher().steps(numbers):
+        break
+
+    assert list(numbers) == [1, 2, 3, 4]
+
+
+def test_the_jobs_own_custom_scalars_stand_beside_ours():
+    logger = TensorBoardLogger("logs")
+    logger.experiment.add_custom_scalars({"Mine": {"Losses": ["Multiline", ["loss"]]}})
+    fit(logger=logger, log_every_n_steps=5)
+
+    with tensorboard("logs") as url:
+
+        def titles():
+            layout = get(f"{url}data/plugin/custom_scalars/layout")
+            return {category["title"] for category in layout.get("category", [])} == {"Mine", "StallWatch"}
+
+        assert eventually(titles)
+
+
+def test_a_remote_run_can_be_asked_for_a_window_and_leaves_no_local_copy(tmp_path, monkeypatch):
+    (scratch := tmp_path / "scratch").mkdir()
+    monkeypatch.setattr("tempfile.tempdir", str(scratch))
+    monkeypatch.setattr(requests, "_REMOTE_POLL_S", 0)
+    remote, files = f"memory://{tmp_path.name}", fsspec.filesystem("memory")
+
+    with Watcher(dirpath=remote, wait=10**9) as watch:
+        for step in watch.steps(iter(range(3000))):
+            files.touch(f"{remote}/request-window") if not step else time.sleep(0.01)
+            if files.exists(f"{remote}/raw"):
+                break
+
+    assert any("it was asked for" in caveat for caveat in watch.report().to_dict()["caveats"])
+    assert list(scratch.glob("stallwatch-*")) == []
+
+
+def test_a_remote_run_goes_on_after_its_local_copy_has_gone(tmp_path):
+    runner = trainer(watch := StallWatch(dirpath=f"memory://{tmp_path.name}"))
+    runner.fit(Net(), loader(25))
+    runner.test(Net(), loader(5), verbose=False)
+
+    report = watch.report().to_dict()
+    assert ([window["loop"] for window in report["windows"]], report["caveats"]) == (["train", "test"], [])
