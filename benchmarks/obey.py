@@ -2,7 +2,7 @@
 
     python benchmarks/obey.py [NAME...] [--repeats N] [--minutes M] [--keep FOLDER]
 
-A repeat watches a job of library_jobs.py, pastes the replacements of its warnings into a copy of that file, and times
+A repeat watches a job of library_jobs.py, makes the changes that its warnings give in a copy of that file, and times
 the copy and the original with no callback. Where there is no warning, it takes those of the notes. The jobs take turns.
 """
 
@@ -57,7 +57,11 @@ def edited(findings):
     for number in sorted(sites, reverse=True):
         rest = "".join(lines[number - 1 :]).replace(sites[number]["text"], sites[number]["replacement"], 1)
         lines[number - 1 :] = [rest]
-    return "".join(lines)
+    text = "".join(lines)
+    # A loader's finding has no line to edit. It names the setting in words.
+    if any("Set pin_memory=True" in f"{each['message']} {each['fix']}" for each in findings):
+        text = text.replace("num_workers=WORKERS)", "num_workers=WORKERS, pin_memory=True)")
+    return text
 
 
 def repeat(name, made, folder):

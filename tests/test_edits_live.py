@@ -1,14 +1,17 @@
 """The edits that a watched run offers, pasted and run. With no GPU its syncs come from `simulate_gpu`."""
 
 import runpy
+import sys
 from pathlib import Path
 
 import pytest
 import torch
 from edited import DEVICE, pasted
 from jobs import sites
+from lightning.fabric.utilities import move_data_to_device
 
 from lit_stallwatch import analyze
+from lit_stallwatch._capture.sites import Sites
 from lit_stallwatch._model.run import Loader, Location, LoopEntry, Operand
 from lit_stallwatch._replay.graph import Wait
 from lit_stallwatch._rules.advice import Cause
@@ -111,6 +114,36 @@ def test_a_lightning_job_gives_the_same_results_with_no_sync_left(step, callback
 
     assert found
     assert (after, left) == (pytest.approx(before, rel=1e-6), [])
+
+
+@pytest.mark.gpu
+def test_a_lightning_job_that_logs_gets_its_batches_pinned():
+    source = LIGHTNING.format(step='self.log("loss", loss, prog_bar=True)', callback="pass", precision="32-true")
+    source = source.replace(", pin_memory=torch.cuda.is_available()", "")
+    source = source.replace("Batches(12)", "[(torch.ones(200_000, 8), torch.zeros(200_000).long())] * 12")
+    before, found = run(source, "before.py")
+
+    after, left = run(edited := obeyed(source, [site for site in found if site["replacement"]]), "after.py")
+
+    assert "pin_memory=True" in edited
+    assert (after, left) == (pytest.approx(before, rel=1e-4), [])
+
+
+def test_what_a_librarys_line_moves_for_one_caller_is_not_put_down_to_another():
+    known, found = Sites(), []
+
+    class Moved:
+        def __init__(self, operand):
+            self.operand = operand
+
+        def to(self, device):
+            known.note_operand(caller := sys._getframe(1), self.operand)
+            found.append(known.find(caller))
+
+    move_data_to_device(Moved(Operand("float32", scalar=True, on_host=False)), "cpu")
+    move_data_to_device(Moved(ON_HOST), "cpu")
+
+    assert known.locations[found[1]].operands == (ON_HOST,)
 
 
 def test_a_plain_loop_gives_the_same_results_with_no_sync_left():

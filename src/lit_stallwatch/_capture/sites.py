@@ -77,8 +77,7 @@ class Sites:
 
     def note_operand(self, frame: FrameType, operand: Operand) -> None:
         """What the call that `frame` is making has been given. Its later locations include that."""
-        library, user = self._walk(frame)
-        call = _call_in(library[0] if library else user or frame)
+        call = _call_of(*self._walk(frame))
         known = self._operands.get(call, ())
         if operand not in known and len(known) < _MAX_OPERANDS:
             self._operands[call] = (*known, operand)
@@ -86,10 +85,9 @@ class Sites:
     def find(self, frame: FrameType, op: str | None = None, region: str | None = None) -> int:
         library, user = self._walk(frame)
         asked = self.resolver(library) if self.resolver and library else None
-        chain = [*library[:_MAX_LIBRARY_FRAMES], user] if user else library
-        call = _call_in(chain[0] if chain else frame)
+        call = _call_of(library, user)
         operands = self._operands.get(call, ())
-        frames = [(each.f_code.co_filename, each.f_lasti, each.f_lineno) for each in chain]
+        frames = [(each.f_code.co_filename, each.f_lasti, each.f_lineno) for each in _chain(library, user)]
         key = (op, region, allowed(), asked, operands, *frames)
         number = self._known.get(key)
         if number is None:
@@ -168,8 +166,16 @@ class Sites:
         )
 
 
-def _call_in(frame: FrameType) -> tuple[Any, ...]:
-    return frame.f_code.co_filename, _span_of(frame.f_code, frame.f_lasti) or frame.f_lineno
+def _chain(library: list[FrameType], user: FrameType | None) -> list[FrameType]:
+    return [*library[:_MAX_LIBRARY_FRAMES], user] if user else library
+
+
+def _call_of(library: list[FrameType], user: FrameType | None) -> tuple[Any, ...]:
+    """With its callers, as a library's line serves many: Lightning moves batches and logged values at the same one."""
+    return tuple(
+        (frame.f_code.co_filename, _span_of(frame.f_code, frame.f_lasti) or frame.f_lineno)
+        for frame in _chain(library, user)
+    )
 
 
 def _text_at(code: CodeType, number: int, namespace: dict[str, Any] | None = None) -> str | None:
