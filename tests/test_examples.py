@@ -10,7 +10,11 @@ from jobs import Net
 from lightning.pytorch import Trainer
 from packaging.version import Version
 
+from lit_stallwatch._capture.blocking import operation_of_subscript
+from lit_stallwatch._model.run import Location
 from lit_stallwatch._rules import libraries, operations
+from lit_stallwatch._rules.advice import Cause, advise
+from lit_stallwatch._rules.code import Code
 from lit_stallwatch._rules.operations import Advice
 
 
@@ -126,6 +130,41 @@ def test_every_example_of_an_operation_has_a_test():
 
     assert examples - {None} == {*(each.example for each in TESTED_APART), *map(example_for, CASES)} & examples
     assert all(each.changes for each in ALL if each.example or each.rewrite)
+
+
+SUBSCRIPTS = [
+    ("x[:length]", operations.SIZE),
+    ("x[0] = 0.5", operations.ASSIGN),
+    ("x[[0, 2]]", operations.HOST_INDEX),
+    ("x[mask]", operations.MASK),
+    ("x[mask] = values[:4]", operations.MASKED_ASSIGN),
+]
+
+
+@pytest.mark.parametrize(("code", "advice"), SUBSCRIPTS)
+def test_a_subscript_gets_its_advice_where_only_the_source_is_known(code, advice):
+    location = Location("job.py", 1, code)
+
+    assert advise(Cause(location, code=Code({"job.py": code}, [location]))) is advice
+
+
+@pytest.mark.parametrize(
+    ("code", "advice"), [*SUBSCRIPTS, ("x[length]", operations.SIZE), ("x[number] = value", operations.ASSIGN)]
+)
+def test_a_subscript_gets_its_advice_from_its_index(code, advice):
+    ops = []
+
+    class Indexed:
+        def __getitem__(self, index):
+            ops.append(operation_of_subscript("__getitem__", index))
+
+        def __setitem__(self, index, _):
+            ops.append(operation_of_subscript("__setitem__", index))
+
+    exec(code, {**given(torch.float32), "x": Indexed(), "number": 1, "value": 0.5})
+    location = Location("job.py", 1, code)
+
+    assert advise(Cause(location, ops[0], code=Code({"job.py": code}, [location]))) is advice
 
 
 def test_printing_less_often(capsys):

@@ -28,6 +28,7 @@ _READ_ARGUMENT = {
 }
 # Their CPU form checks its input by reading it, and their CUDA form doesn't.
 CHECKED_ON_CPU_ONLY = frozenset(("one_hot",))
+_MASKS = (torch.bool, torch.uint8)
 _INDEXING = frozenset(("index", "index_put", "index_put_", "_index_put_impl_"))
 
 
@@ -35,6 +36,16 @@ def operation_of(function: str) -> str:
     """The name that a trace would give to a torch function."""
     others = {"__getitem__": "index", "__setitem__": "index_put_", "cpu": "to", "cuda": "to", "tensor": "to"}
     return READS.get(function) or "aten::" + others.get(function, function)
+
+
+def operation_of_subscript(function: str, index: Any) -> str:
+    """What waits in `x[index]`, given that something does: a mask's count, a number in a tensor, or an upload."""
+    leaves = tree_leaves(index)
+    bounds = [bound for each in leaves if isinstance(each, slice) for bound in (each.start, each.stop, each.step)]
+    tensors = [each for each in leaves + bounds if isinstance(each, torch.Tensor)]
+    if any(each.dtype in _MASKS for each in tensors):
+        return operation_of(function)
+    return "aten::item" if any(each.ndim == 0 for each in tensors) else "aten::_to_copy"
 
 
 def blocking_operation(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], on_device: OnDevice) -> str | None:
@@ -68,7 +79,7 @@ def _blocks(name: str, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], o
 
 def _blocking_in_indexing(name: str, given: dict[str, Any], on_device: OnDevice) -> str | None:
     indices = [index for index in tree_leaves(given["indices"]) if isinstance(index, torch.Tensor)]
-    masks = [index for index in indices if index.dtype in (torch.bool, torch.uint8)]
+    masks = [index for index in indices if index.dtype in _MASKS]
     values = given.get("values")
     host_value = values is not None and not on_device(values)
     if host_value and given["values"].numel() == 1 and len(masks) == len(indices) == 1 and not given.get("accumulate"):

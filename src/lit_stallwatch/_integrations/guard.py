@@ -10,7 +10,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from lit_stallwatch._capture import internals, syncs
-from lit_stallwatch._capture.blocking import operation_of
+from lit_stallwatch._capture.blocking import operation_of, operation_of_subscript
 from lit_stallwatch._capture.device import library_versions, operand_of
 from lit_stallwatch._capture.placement import Placement
 from lit_stallwatch._capture.simulate import Simulator
@@ -23,6 +23,8 @@ from lit_stallwatch._report.text import site_lines
 from lit_stallwatch._rules.advice import Cause, key_of
 from lit_stallwatch._rules.code import Code
 from lit_stallwatch._rules.sites import site_of
+
+_SUBSCRIPTS = ("__getitem__", "__setitem__")
 
 
 class find_syncs:
@@ -111,7 +113,8 @@ class _Calls(TorchFunctionMode):
         )
         is_followed = is_followed and not internals.has_own_dispatch(args[0])
         with internals.no_torch_function():
-            self._calls.append((operation_of(name), operand_of(args[0]) if is_followed else None))
+            op = operation_of_subscript(name, args[1]) if name in _SUBSCRIPTS else operation_of(name)
+            self._calls.append((op, operand_of(args[0]) if is_followed else None))
         try:
             result = func(*args, **kwargs)
             if name in ("to", "cuda", "copy_") and (kwargs.get("non_blocking") or any(a is True for a in args[1:])):

@@ -14,6 +14,7 @@ class Usage:
     call: str = ""  # the function that is called, or "index"
     assigned_to: bool = False  # x[i] = ...
     list_index: bool = False  # x[[0, 2]]
+    rules_out_mask: bool = False  # x[:n], x[0] or x[i] = 0.5
     names_host: bool = False  # x.to("cpu")
     in_condition: bool = False
     checks_finite: bool = False

@@ -82,6 +82,8 @@ def advise(cause: Cause) -> Advice:
         return operations.DEVICE_MEMORY if cause.wait == Wait.DEVICE_MEMORY else operations.PINNED_MEMORY
     if upload := _upload(cause, op, usage):
         return upload
+    if not op and usage.rules_out_mask:  # outside a window, a GPU doesn't say which operation synced
+        return operations.ASSIGN if usage.assigned_to else operations.SIZE
     # A solver's check of its status doesn't say which solver it is.
     by_name = operations.by_name(usage.call if op == "_linalg_check_errors" else "") or operations.by_name(
         op or usage.call

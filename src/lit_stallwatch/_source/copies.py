@@ -4,11 +4,10 @@ import libcst as cst
 
 from lit_stallwatch._model.edit import Edit
 from lit_stallwatch._model.run import Operand
+from lit_stallwatch._source.numbers import is_number
 from lit_stallwatch._source.tree import Tree, argument, called, last_name, number_in, positional, receiver
 
-_LIGHTNING_COUNTS = ("global_step", "current_epoch", "batch_idx")
 _FITS_ANY_DTYPE = (0, 127)  # torch.full refuses a number that overflows, where torch.tensor takes it
-_MAX_HOPS = 3
 
 
 def upload_in_background(
@@ -47,7 +46,7 @@ def make_on_device(tree: Tree, call: cst.BaseExpression) -> list[Edit] | None:
         return None
     literal = number_in(data)
     fits = literal is not None and _FITS_ANY_DTYPE[0] <= literal <= _FITS_ANY_DTYPE[1]
-    if fits or (not is_method and "dtype" not in keywords and _is_number(tree, data)):
+    if fits or (not is_method and "dtype" not in keywords and is_number(tree, data)):
         at = tree.start(call.args[0])
         return [tree.replace(name, "new_full" if is_method else "full"), Edit(at, at, "(), ")]
     if called(call) != "tensor" or not device or "requires_grad" in keywords or tree.find(cst.Call, device):
@@ -70,24 +69,6 @@ def fill_element(tree: Tree, target: cst.BaseExpression) -> list[Edit] | None:
     if number_in(statement.value) is None or not all(isinstance(number_in(each), int) for each in indices):
         return None
     return [tree.replace(statement, f"{tree.code(target)}.fill_({tree.code(statement.value)})")]
-
-
-def _is_number(tree: Tree, node: cst.BaseExpression, hops: int = _MAX_HOPS) -> bool:
-    """Whether the source shows it to be a Python number, and no array or NumPy scalar."""
-    if isinstance(node, cst.BinaryOperation):
-        return _is_number(tree, node.left, hops) and _is_number(tree, node.right, hops)
-    if isinstance(node, cst.Call):
-        if receiver(node):
-            return called(node) == "numel" or (called(node) == "size" and bool(node.args))
-        return called(node) in ("len", "float", "int")
-    if isinstance(node, cst.Subscript):
-        return last_name(node.value) == "shape" and isinstance(node.slice[0].slice, cst.Index)
-    if number_in(node) is not None or last_name(node) in _LIGHTNING_COUNTS:
-        return True
-    mentions = tree.mentions(node) if hops and isinstance(node, cst.Name) else []
-    rebound = any(isinstance(tree.parent(each), cst.Param | cst.For | cst.AugAssign) for each in mentions)
-    values = tree.values_of(node) if mentions and not rebound else []
-    return bool(values) and all(_is_number(tree, value, hops - 1) for value in values)
 
 
 def _pins_by_hand(call: cst.Call) -> bool:

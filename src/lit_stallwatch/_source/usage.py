@@ -4,6 +4,7 @@ import libcst as cst
 
 from lit_stallwatch._model.run import Location
 from lit_stallwatch._model.usage import FROM_DATA, MOVES, READS, Usage
+from lit_stallwatch._source.numbers import is_number
 from lit_stallwatch._source.tree import Tree, argument, called, last_name, positional, string_in
 
 _PRINTS = ("print", "info", "debug", "warning", "write", "set_postfix", "set_description", "add_scalar", "format")
@@ -40,6 +41,7 @@ def usage_at(tree: Tree, location: Location) -> Usage:
         call="index" if isinstance(node, cst.Subscript) else called(node),
         assigned_to=bool(node and tree.assigned_value(node)),
         list_index=isinstance(node, cst.Subscript) and any(map(_is_list, node.slice)),
+        rules_out_mask=isinstance(node, cst.Subscript) and _rules_out_mask(tree, node),
         names_host=isinstance(node, cst.Call) and _names_host(node),
         in_condition=test is not None,
         checks_finite=bool(test) and any(called(call) in _FINITE_CHECKS for call in tree.find(cst.Call, test)),
@@ -74,6 +76,14 @@ def _condition_at(tree: Tree, line: int, node: cst.BaseExpression | None) -> cst
 
 def _is_list(element: cst.SubscriptElement) -> bool:
     return isinstance(element.slice, cst.Index) and isinstance(element.slice.value, cst.List | cst.ListComp)
+
+
+def _rules_out_mask(tree: Tree, node: cst.Subscript) -> bool:
+    value = tree.assigned_value(node)
+    if value and len(node.slice) == 1 and is_number(tree, value):
+        return True  # with a mask, that would not have synced
+    indices = [each.slice.value for each in node.slice if isinstance(each.slice, cst.Index)]
+    return all(isinstance(each, cst.Ellipsis) or last_name(each) == "None" or is_number(tree, each) for each in indices)
 
 
 def _indexes(tree: Tree, node: cst.CSTNode | None, outer: cst.CSTNode) -> bool:
