@@ -2,6 +2,7 @@
 
 import inspect
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 from jobs import Net, loader, trainer
@@ -51,6 +52,20 @@ def test_a_profiler_shows_whether_it_has_finished_and_its_trace_can_be_freed():
     trace = weakref.ref(profiler.profiler)
     internals.forget_trace(profiler)
     assert trace() is None
+
+
+def test_another_thread_can_end_a_session_and_start_its_own():
+    ours = internals.new_profiler([torch.profiler.ProfilerActivity.CPU], sync_records=False)
+    ours.prepare_trace()
+
+    def take_over():
+        internals.end_session(ours)
+        with profile() as theirs:
+            torch.ones(1)
+        return {event.name for event in theirs.events()}
+
+    with ThreadPoolExecutor() as pool:
+        assert "aten::ones" in pool.submit(take_over).result()
 
 
 def test_a_tensor_with_its_own_dispatch_is_told_from_a_plain_one():

@@ -49,11 +49,12 @@ print(*windows, global_state() == before)
 
 
 OTHER_THREAD = """
-import threading
+import faulthandler, threading
 from jobs import *
 from torch.profiler import profile
 from lit_stallwatch import Watcher
 
+faulthandler.dump_traceback_later(100, exit=True)
 x = torch.ones(3, device="cuda" if torch.cuda.is_available() else "cpu")
 before, theirs, started, finish = global_state(), profile(), threading.Event(), threading.Event()
 def profiled():

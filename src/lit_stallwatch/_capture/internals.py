@@ -75,6 +75,13 @@ def has_finished(started: Any) -> bool:
     return getattr(started, "kineto_results", True) is not None
 
 
+def end_session(profiler: torch.profiler.profile) -> None:
+    """From another thread, which can stop only what it has started. Left to itself, older torch raises there."""
+    inner: Any = profiler.profiler
+    torch.autograd._enable_profiler(inner.config(), inner.kineto_activities)
+    torch.autograd._disable_profiler()
+
+
 def renew_session(profiler: torch.profiler.profile) -> None:
     """A profiler on another thread has ended this one's session. Stopping it with none would crash the process."""
     profiler.profiler._prepare_trace()  # type: ignore[union-attr]

@@ -66,7 +66,7 @@ class Window:
         self.wanted = False  # a profiler on another thread waits for this one to close
         self._device, self._cuda, self._give_way = device, device.type == "cuda", give_way
         self._owner = os.getpid(), threading.get_ident()
-        self._recording = self._closing = self._in_own_call = False
+        self._has_session = self._recording = self._closing = self._in_own_call = False
         self._lock, self._gone = threading.RLock(), threading.Event()
         self._intruders: list[Any] = []  # profilers that could not wait, and have taken this one's session
         self._step, self._fetch = ExitStack(), ExitStack()
@@ -83,6 +83,7 @@ class Window:
             self.ceiling = Ceiling()
             undo.callback(self.ceiling.stop)
             self._profiler.prepare_trace()
+            self._has_session = True
         self._undo = undo.pop_all()
 
     def record(self) -> None:
@@ -120,6 +121,7 @@ class Window:
                 self._closing = True
                 atexit.register(self.close, None)
                 return False
+            self._has_session = False
             with self._undo:
                 if self._recording or not self._intruders:
                     self._stop(target if self.sequence_starts and not self._intruders else None)
@@ -154,6 +156,9 @@ class Window:
             if self._intruders or not self._gone.wait(_GIVE_WAY_S):
                 with self._lock:
                     self._intruders.append(profiler)
+                    if self._has_session:
+                        self._has_session = False
+                        internals.end_session(self._profiler)
         elif self._closing:
             self._intruders = [None]  # whether or not they have finished, the profiler that is starting ends them
             self.close(None)
