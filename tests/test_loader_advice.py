@@ -2,6 +2,7 @@ import pytest
 import torch
 from jobs import Batches, finding, fit, loader, sleep
 
+from lit_stallwatch import StallWatch
 from lit_stallwatch._model.run import Loader
 from lit_stallwatch._rules.data import Fetching, find_data_wait
 
@@ -54,6 +55,14 @@ def test_a_stream_must_split_itself_before_it_gets_workers(iterable):
     found = finding(fit(data=data), "data_wait")
 
     assert ("get_worker_info" in found["fix"], found["changes"]) == (iterable, "training" if iterable else "numerics")
+
+
+def test_the_log_says_what_a_fix_changes():
+    watch = StallWatch()
+
+    fit(watch=watch, data=torch.utils.data.DataLoader(Stream(), batch_size=None))
+
+    assert "This can change what is trained, logged or saved." in " ".join(str(watch.report()).split())
 
 
 def test_workers_that_stay_come_with_their_condition():

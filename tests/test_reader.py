@@ -218,6 +218,7 @@ def test_a_trace_from_a_pipe(text):
     done, empty = (python("-m", "lit_stallwatch", "analyze", "/dev/stdin", "--json", input=each) for each in (text, ""))
 
     assert json.loads(done.stdout)["loops"] == report_of(text.encode())["loops"]
+    assert json.loads(done.stdout)["windows"][0]["path"] == "/dev/stdin"
     assert (empty.returncode, "/dev/stdin is empty" in empty.stderr) == (2, True)
 
 

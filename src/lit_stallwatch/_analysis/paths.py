@@ -20,14 +20,15 @@ from lit_stallwatch._store.journal import read_journal
 from lit_stallwatch._store.results import read_peers, read_report
 from lit_stallwatch._traces.reader import read_trace
 from lit_stallwatch._traces.source import CHUNK_BYTES, Progress, starts_like_json
-from lit_stallwatch._words import plain
+from lit_stallwatch._words import encodable, plain
 
 _NUMBERED = re.compile(r"(run|version)_(\d+)")
 
 
 def analyse_paths(paths: Sequence[Path], step_ms: float | None = None, progress: Progress | None = None) -> Results:
     with _readable(paths[0]), ExitStack() as copies:
-        paths = [copies.enter_context(_as_file(path)) for path in paths]
+        given = {str(copies.enter_context(_as_file(path))): str(path) for path in paths}
+        paths = list(map(Path, given))
         stored = [found for path in paths if (found := _stored(path))]
         if stored and len(paths) > 1:
             raise StallWatchError(
@@ -37,7 +38,11 @@ def analyse_paths(paths: Sequence[Path], step_ms: float | None = None, progress:
             return replace(
                 stored[0], caveats=[*stored[0].caveats, "The given step time was not used: the run has its own."]
             )
-        return stored[0] if stored else _analyse_traces(paths, step_ms, progress)
+        if stored:
+            return stored[0]
+        results = _analyse_traces(paths, step_ms, progress)
+        windows = [replace(each, path=encodable(given.get(each.path, each.path))) for each in results.windows]
+        return replace(results, windows=windows)
 
 
 def analyse_side(path: Path, other: Path, progress: Progress | None = None) -> tuple[Path, Results]:

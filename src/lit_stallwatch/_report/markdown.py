@@ -3,7 +3,7 @@
 import re
 
 from lit_stallwatch._model.report import Results
-from lit_stallwatch._report.text import fix_code, gain, site_facts, where
+from lit_stallwatch._report.text import fix_code, fix_words, gain, site_facts, where
 from lit_stallwatch._words import counted, duration, plain
 
 _MARKUP = re.compile(r"[\\`*\[\]<>&|~#!]|(?<![^\W_])_|_(?![^\W_])")
@@ -19,7 +19,7 @@ def to_markdown(results: Results) -> str:
         blocks.append(_text(f"{gain(finding, results)} {finding.message}".strip()))
         for site in finding.sites:
             blocks += [f"{_code(site.place)} {_text(site_facts(site))}", *_block((site.text or "").split("\n"))]
-        blocks.append(f"**Fix:** {_text(finding.fix)}")
+        blocks.append(f"**Fix:** {_text(fix_words(finding))}")
         blocks += dict.fromkeys(block for site in finding.sites for block in _block(fix_code(site)))
     return "\n\n".join(blocks + [f"*Caveat:* {_text(caveat)}" for caveat in results.caveats])
 

@@ -25,7 +25,7 @@ def script() -> str:
 def page_data(results: Results) -> dict[str, Any]:
     data: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(results))
     for finding, shown in zip(results.findings, data["findings"], strict=True):
-        shown.update(gain=text.gain(finding, results), short_gain=text.short_gain(finding))
+        shown.update(gain=text.gain(finding, results), short_gain=text.short_gain(finding), fix=text.fix_words(finding))
         for site, shown_site in zip(finding.sites, shown["sites"], strict=True):
             shown_site.update(place=site.place, facts=text.site_facts(site), code="\n".join(text.fix_code(site)))
     return data

@@ -12,6 +12,10 @@ from lit_stallwatch._words import counted, duration, number, percent, plain, rat
 
 _WIDTH, _BAR = 110, 30
 _MAX_SITES, _MAX_NOTES = 4, 8
+_CHANGES: dict[str | None, str] = {
+    "numerics": " This can change rounding or random numbers.",
+    "training": " This can change what is trained, logged or saved.",
+}
 
 
 def gain(finding: Finding, results: Results) -> str:
@@ -52,11 +56,17 @@ def site_facts(site: Site) -> str:
 
 def site_lines(site: Site) -> list[str]:
     lines = [f"{_nearby(site.place)}: {site.op or 'sync'}", *_indented(first_line(site), 4)]
-    return list(map(plain, [*lines, *_wrapped(f"Fix: {site.fix}", 2), *(f"    {line}" for line in fix_code(site))]))
+    return list(
+        map(plain, [*lines, *_wrapped(f"Fix: {fix_words(site)}", 2), *(f"    {line}" for line in fix_code(site))])
+    )
 
 
 def first_line(site: Site) -> str | None:
     return site.text and site.text.split("\n")[0]
+
+
+def fix_words(of: Site | Finding) -> str:
+    return of.fix + _CHANGES.get(of.changes, "")
 
 
 def fix_code(site: Site) -> list[str]:
@@ -163,9 +173,9 @@ def _finding_lines(finding: Finding, results: Results) -> list[str]:
     lines += [f"  and {len(sites) - _MAX_SITES} more, in the report"] * (len(sites) > _MAX_SITES)
     lines += _wrapped(finding.message, 2)
     # The saving is that of all the fixes, so each is given, also for the lines that aren't listed above.
-    fixes: dict[str, dict[tuple[str, ...], None]] = {site.fix: {} for site in placed} or {finding.fix: {}}
+    fixes: dict[str, dict[tuple[str, ...], None]] = {fix_words(each): {} for each in placed or [finding]}
     for site in placed:
-        fixes[site.fix][tuple(fix_code(site))] = None
+        fixes[fix_words(site)][tuple(fix_code(site))] = None
     for fix, blocks in fixes.items():
         lines += [*_wrapped(f"Fix: {fix}", 2), *(f"    {line}" for block in blocks for line in block)]
     return list(map(plain, lines))
@@ -183,8 +193,10 @@ def _note_lines(finding: Finding, results: Results, in_full: bool) -> list[str]:
     line += f" ({', '.join(map(str, filter(None, facts)))})" if any(facts) else ""
     line += f": {first_line(site)}" if site and site.text else ""
     line += f" (through {frame.partition(':')[0]})" if (frame := site and _other_library(site)) else ""
-    unpriced = bool(site) and finding.saving is None  # it may well matter, so it gets its fix
-    return [line, *_wrapped(finding.message, 4) * in_full, *_wrapped(f"Fix: {finding.fix}", 4) * (unpriced and in_full)]
+    lines = [line, *_wrapped(finding.message, 4) * in_full]
+    if in_full and site and finding.saving is None:  # it may well matter, so it gets its fix
+        lines += [*_wrapped(f"Fix: {fix_words(finding)}", 4), *(f"      {code}" for code in fix_code(site))]
+    return lines
 
 
 def _library_lines(finding: Finding, results: Results, in_full: bool) -> list[str]:

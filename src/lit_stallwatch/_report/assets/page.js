@@ -46,6 +46,13 @@ function findingCard(finding, loop) {
   );
 }
 
+function notesTitle(notes) {
+  const unpriced = notes.filter((each) => each.sites.length && each.saving === null);
+  if (!unpriced.length) return "Harmless syncs and other notes";
+  const inLibraries = unpriced.every((each) => each.subject);
+  return `${inLibraries ? "Syncs inside libraries" : "Syncs of unknown cost"}, and other notes`;
+}
+
 function table(heads, rows) {
   const line = (tag, cells) => h("tr", null, cells.map((cell) => h(tag, null, cell)));
   return h("table", null, line("th", heads), rows.map((cells) => line("td", cells)));
@@ -114,7 +121,7 @@ class Page {
       cards("warning"),
       loop.ranks && ranksCard(loop, findings),
       loop.series && this.stepsCard(name, loop),
-      this.folded("notes", notes.some((each) => each.sites.length && each.saving === null) ? "Syncs of unknown cost, and other notes" : "Harmless syncs and other notes", cards("note")),
+      this.folded("notes", notesTitle(notes), cards("note")),
       calls.length && this.folded("calls", "What the top calls of the profile mean", [table(["Call", "A step", "From", ""], calls)], calls.length),
       this.folded("caveats", "Caveats", data.caveats.map((caveat) => h("p", null, caveat))),
     ];
