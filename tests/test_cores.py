@@ -3,6 +3,7 @@ import sys
 import time
 
 import pytest
+import torch
 from jobs import Batches
 from torch.utils.data import DataLoader
 
@@ -56,7 +57,7 @@ class Computed(Batches):
         return index
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="torch names its workers on Linux")
+@pytest.mark.skipif(sys.platform != "linux" or torch.__version__ < "2.5", reason="needs workers that torch has named")
 @pytest.mark.parametrize(("dataset", "least_ms", "most_ms"), [(Computed(40), 10, 25), (Batches(40, 30), 0, 8)])
 def test_the_workers_pace_is_their_processor_time_for_a_batch(dataset, least_ms, most_ms):
     batches = iter(DataLoader(dataset, batch_size=None, num_workers=2))

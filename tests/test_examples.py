@@ -1,6 +1,7 @@
 """Every example is run beside the code that it stands in for: the results agree, and the example has no sync."""
 
 import math
+import sys
 
 import pytest
 import torch
@@ -102,6 +103,8 @@ def program(setup, code, result):
 
 
 def example_for(name):
+    if name == "size" and sys.version_info < (3, 11):
+        pytest.skip("Python 3.10 gives only a sync's line")
     setup, code, result = CASES[name]
     source = program(setup, f"{code}  # sync", result)
     site = site_at(run(source, **given(torch.float32))[1], source)
@@ -111,6 +114,8 @@ def example_for(name):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("name", CASES)
 def test_an_example_gives_the_same_result_with_no_sync(name, dtype):
+    if (name, dtype) == ("masked loss", torch.bfloat16) and torch.__version__ < "2.5":
+        pytest.skip("mse_loss has no bfloat16 form on the CPU")
     setup, code, result = CASES[name]
     example = example_for(name)
     before, _ = run(program(setup, code, result), **given(dtype))

@@ -3,6 +3,7 @@
 import inspect
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import torch
 from jobs import Net, loader, trainer
@@ -52,6 +53,15 @@ def test_a_profiler_shows_whether_it_has_finished_and_its_trace_can_be_freed():
     trace = weakref.ref(profiler.profiler)
     internals.forget_trace(profiler)
     assert trace() is None
+
+
+def test_a_profiler_can_stop_without_parsing_its_events():
+    with profile() as profiler:
+        torch.ones(1)
+        internals.skip_parsing(profiler)
+    profiler.export_chrome_trace("trace.json")
+
+    assert (list(profiler.events()), "aten::ones" in Path("trace.json").read_text()) == ([], True)
 
 
 def test_another_thread_can_end_a_session_and_start_its_own():

@@ -87,6 +87,11 @@ def renew_session(profiler: torch.profiler.profile) -> None:
     profiler.profiler._prepare_trace()  # type: ignore[union-attr]
 
 
+def skip_parsing(profiler: torch.profiler.profile) -> None:
+    """Older torch makes a Python object of each event as it stops. That is slow, and the export doesn't need it."""
+    profiler.profiler._parse_kineto_results = lambda *_: []  # type: ignore[union-attr,method-assign]
+
+
 def forget_trace(profiler: torch.profiler.profile) -> None:
     """Frees its events now, and clears the flag that a signal during the stop would have left set."""
     profiler.profiler = None

@@ -25,6 +25,9 @@ from lit_stallwatch._capture.signals import pass_on_signals
 from lit_stallwatch._model.run import Operand
 
 Report = Callable[[FrameType, str, Operand | None], object]
+# Python 3.10 copies a frame's variables for each call of the hook, and writes them back afterwards. That keeps
+# tensors alive, and can undo another thread's assignment.
+CAN_OBSERVE = sys.version_info >= (3, 11)
 _READS = {"item": "aten::item", "tolist": "aten::to", "numpy": "aten::to", "cpu": "aten::to"}
 _FINITE_CHECKS = ("isnan", "isinf", "isfinite")  # in a step, these are about the model's tensors
 _GIVE_NO_TENSOR = ("size", "dim", "numel", "stride", "element_size")
@@ -44,13 +47,14 @@ class ReadObserver:
         self._lines: dict[CodeType, tuple[int, bool]] = {}  # a function's latest line, and whether it is on the device
         self._variables: dict[CodeType, set[str]] = defaultdict(set)  # that were set on such a line
         self._attributes: set[str] = set()  # likewise, of any object
+        self._hook = self._on_event  # kept, as Python may go on to call a hook that a finaliser has just removed
 
     def start(self) -> None:
         if sys.getprofile() is None:
-            sys.setprofile(self._on_event)
+            sys.setprofile(self._hook)
 
     def stop(self) -> None:
-        if sys.getprofile() == self._on_event:
+        if sys.getprofile() is self._hook:
             sys.setprofile(None)
 
     def _on_event(self, frame: FrameType, event: str, value: Any) -> None:

@@ -138,6 +138,7 @@ class Window:
             internals.renew_session(self._profiler)
         before, started = _threads(), None
         try:
+            internals.skip_parsing(self._profiler)
             self._profiler.stop_trace()
             started = _threads() - before
             if target:

@@ -12,7 +12,7 @@ import torch
 from lit_stallwatch._capture import internals, syncs
 from lit_stallwatch._capture.device import tensors_in
 from lit_stallwatch._capture.placement import Placement
-from lit_stallwatch._capture.read_observer import ReadObserver
+from lit_stallwatch._capture.read_observer import CAN_OBSERVE, ReadObserver
 from lit_stallwatch._capture.simulate import Simulator
 from lit_stallwatch._capture.sites import Sites
 from lit_stallwatch._capture.timer import Timer
@@ -50,7 +50,7 @@ class CensusTaker:
             loop.tally = Tally(loop.steps, loop.steps + _STEPS, simulated=False)
         elif self._on_cpu and simulate_gpu:
             loop.tally = Tally(loop.steps, loop.steps + _SIMULATED_STEPS, simulated=True)
-        elif self._on_cpu and loop.entry.name == "train":
+        elif self._on_cpu and CAN_OBSERVE and loop.entry.name == "train":
             # Past the first step's one-off work, and with an optimizer step in it.
             step = min(max(loop.plan.cycle - 1, 1), (loop.plan.end or _STEPS) - 1)
             loop.tally = Tally(step, step + 1, simulated=True)
