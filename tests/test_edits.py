@@ -138,6 +138,40 @@ KEPT = {
         seen.append(label.item())  # sync
     result = dict.fromkeys(seen)
     """,
+    "weighted by a setting and a shape": """
+    def train(args):
+        total = 0.0
+        rows, _ = batch.shape
+        for loss in losses[:9]:
+            total += loss.item() * rows / args.batch_size  # sync
+        return total, vars(args)
+    result = train(__import__("argparse").Namespace(batch_size=4))
+    """,
+    "by way of a name": """
+    total, kept = 0.0, []
+    for loss in losses[:9]:
+        value = loss.item()  # sync
+        total += value
+        kept.append(value)
+    result = total, json.dumps(kept)
+    """,
+    "a list that makes itself": """
+    history = __import__("collections").defaultdict(list)
+    for loss in losses[:9]:
+        history["loss"].append(float(loss.item()))  # sync
+    result = np.mean(history["loss"])
+    """,
+    "an attribute with the name of a method": """
+    class Meter:
+        def __init__(self):
+            self.sum = 0
+        def update(self, loss, n=1):
+            self.sum += loss.item() * n  # sync
+    meter = Meter()
+    for loss in losses[:9]:
+        meter.update(loss, 3)
+    result = meter.sum, batch.sum()
+    """,
     "an attribute that another method reads": """
     class Job:
         def __init__(self):
@@ -205,6 +239,8 @@ COPIES = {
     "a leaf": "result = torch.tensor(1.0, device=device, requires_grad=True)  # sync",
     "a NumPy number": "value = np.float64(0.1)\nresult = torch.tensor(value, device=device)  # sync",
     "a list": "value = [1, 2]\nresult = torch.tensor(value, device=device) * 2  # sync",
+    "named like Lightning's count": "batch_idx = np.arange(2)\nresult = torch.tensor(batch_idx, device=device)  # sync",
+    "bound again by a loop": "y = 0\nfor _, y in [(1, [2, 3])]:\n    result = torch.tensor(y, device=device)  # sync",
     "new_tensor": "result = losses.new_tensor(2)  # sync",
     "an element": "result = losses[:4].clone()\nresult[-1] = 0.5  # sync",
 }
@@ -218,7 +254,41 @@ def test_a_copy_no_longer_waits(name):
 
 
 STEPS = "for step, loss in enumerate(losses[:4]):\n    "
+TOTAL, KEEP = (
+    f"total = 0.0\n{STEPS}total += loss.item()  # sync\n",
+    f"kept = []\n{STEPS}kept.append(loss.item())  # sync\n",
+)
+METER = (
+    """\
+class Meter:
+    def __init__(self):
+        self.kl = 0.0
+    def update(self, loss):
+        self.kl += loss.item()  # sync
+    @property
+    def mean(self):
+        return self.kl / 4
+meter = Meter()
+"""
+    + STEPS
+    + "meter.update(loss)\n"
+)
 UNSAFE = {
+    "the same attribute on another object": METER + "def objective(out):\n    return out.kl * 2",
+    "an object that is saved whole": METER + "json.dumps(meter.__dict__)",
+    "a property that is read at each step": METER + "    text = f'{meter.mean:.3f}'",
+    "another object's attribute": "drop = torch.nn.Dropout()\n" + STEPS + "drop.p = loss.item()  # sync",
+    "a list that a helper empties": KEEP + "def flush(items):\n    items.clear()\nflush(kept)",
+    "a list with a second name": KEEP + "runs = {'a': kept}",
+    "a running total that is kept": "curve = []\n" + TOTAL + "    curve.append(total)",
+    "printed at each step on one rank": "rank = 0\n" + TOTAL + "    if rank == 0:\n        text = f'{total:.3f}'",
+    "printed in most steps": TOTAL + "    if step % 10:\n        text = f'{total:.3f}'",
+    "printed with its name": TOTAL + "text = f'{total=}'",
+    "printed from all the names": TOTAL + "text = '%(total)s' % locals()",
+    "weighted by an array": TOTAL.replace("item()", "item() * np.ones(2)"),
+    "a helper that also downloads": "def move(x, place):\n    return x.to(place)  # sync\n"
+    "move(batch, device)\ndef results():\n    return move(losses, 'cpu').numpy()",
+    "data that is given by keyword": "result = torch.tensor(data=0.5, device=device)  # sync",
     "a key": STEPS + "label = labels[step].item()  # sync\nresult = {label: 1}",
     "read at each step": "total = 0.0\n" + STEPS + "total += loss.item()  # sync\n    text = f'{total:.3f}'",
     "tested at each step": "total = 0.0\n" + STEPS + "total += loss.item()  # sync\n    if total > 9:\n        break",

@@ -102,6 +102,7 @@ SEVERAL_LINES = 'self.log(\n            "loss",\n            loss,\n            
         (SEVERAL_LINES, "pass", "32-true"),
         ('self.log_dict({"loss": loss}, prog_bar=True)', "pass", "32-true"),
         ('self.log("loss", loss.item(), on_epoch=True)', "pass", "bf16-mixed"),
+        ('self.log_dict({"loss": loss.item(), "twice": 2 * loss})', "pass", "32-true"),
         ('self.log("index", batch_idx, prog_bar=True)', "pass", "32-true"),
         ("self.losses.append(loss.item())", 'self.log("rate", 0.1 * batch_idx)', "bf16-mixed"),
     ],
@@ -114,6 +115,19 @@ def test_a_lightning_job_gives_the_same_results_with_no_sync_left(step, callback
 
     assert found
     assert (after, left) == (pytest.approx(before, rel=1e-6), [])
+
+
+@pytest.mark.parametrize(
+    ("step", "callback"),
+    [
+        ('[self.log(name, value) for name, value in {"loss": loss, "rate": 0.1}.items()]', "pass"),
+        ('self.log("loss", loss, prog_bar=True)', 'trainer.progress_bar_metrics["loss"]'),
+    ],
+)
+def test_logging_gets_no_edit_that_other_code_would_trip_over(step, callback):
+    _, found = run(LIGHTNING.format(step=step, callback=callback, precision="32-true"), "job.py")
+
+    assert found and not any(site["replacement"] for site in found)
 
 
 @pytest.mark.gpu

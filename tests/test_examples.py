@@ -46,7 +46,7 @@ CASES = {
     "max": ("", "largest = max(a, b)", "largest"),
     "size": ("x = torch.cat([x[:3], holey[1:2]])", "total = x[:length].sum()", "total"),
     "tolist": ("kept, tensor = [], x", "values = [tensor.tolist()]", "values"),
-    "download": ("kept, tensor = [], x", "values = tensor.cpu()[None]", "values"),
+    "download": ("kept, tensor = [], x", "values = [tensor.cpu()]", "values"),
     "upload": ("batch = torch.ones(3)", "batch = batch.to(device)", "batch"),
     "number": ("number = 0.25", "tensor = torch.tensor(number, device=device)", "tensor"),
     "list index": ("", "rows = x[[0, 2, 5]]", "rows"),

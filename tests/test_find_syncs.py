@@ -46,7 +46,7 @@ def test_the_simulation_agrees_with_a_real_gpu(mode):
         "if_tensor": "torch.where",
         "f_string": "Print less often",
         "str": "Print less often",
-        "tolist": "convert them together",
+        "tolist": "convert them at the end",
         "cpu": "non_blocking",
         "python_max": "torch.maximum",
         "slice_by_tensor": "mask instead of slicing",

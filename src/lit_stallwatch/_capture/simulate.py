@@ -111,7 +111,7 @@ class _Functions(TorchFunctionMode):
             if source and kwargs.get("num_classes", args[1] if len(args) > 1 else -1) < 0:
                 simulator.report("aten::one_hot")
         elif name in _FROM_DATA:
-            data = kwargs.get("data", args[-1] if name == "new_tensor" else args[0] if args else None)
+            data = kwargs.get("data", args[-1] if name == "new_tensor" else next(iter(args), None))
             if not isinstance(data, torch.Tensor) and any(map(placement.holds, _tensors(data))):
                 simulator.report("aten::item")
             elif placement.holds(data) != result:
@@ -122,7 +122,7 @@ class _Functions(TorchFunctionMode):
         placement = self._placement
         if name == "__get__" and isinstance(result, torch.device) and result.type == "cpu":
             return (placement.device if on_device else placement.host,)
-        if source != on_device and name in (*_MOVES, *_FROM_DATA, "cpu") and result is args[0]:
+        if source != on_device and name in (*_MOVES, *_FROM_DATA, "cpu") and args and result is args[0]:
             # On a GPU the two would be different tensors.
             self._simulator.begin_call("", on_device=False)
             result, self._simulator.call = result.clone(), None

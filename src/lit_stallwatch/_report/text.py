@@ -173,7 +173,7 @@ def _finding_lines(finding: Finding, results: Results) -> list[str]:
     lines += [f"  and {len(sites) - _MAX_SITES} more, in the report"] * (len(sites) > _MAX_SITES)
     lines += _wrapped(finding.message, 2)
     # The saving is that of all the fixes, so each is given, also for the lines that aren't listed above.
-    fixes: dict[str, dict[tuple[str, ...], None]] = {fix_words(each): {} for each in placed or [finding]}
+    fixes: dict[str, dict[tuple[str, ...], None]] = {fix_words(site): {} for site in placed} or {fix_words(finding): {}}
     for site in placed:
         fixes[fix_words(site)][tuple(fix_code(site))] = None
     for fix, blocks in fixes.items():

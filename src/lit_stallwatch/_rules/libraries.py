@@ -60,7 +60,7 @@ _OLD_NAN_CHECK = Advice(
 _SETTINGS = {
     r"(\w*lightning\w*/.*\n)*.*logger_connector/result\.py in metrics": Advice(
         "prog_bar=True makes Lightning read this value back at each step, even with the bar switched off",
-        "Drop prog_bar=True. The value still reaches the loggers.",
+        "Drop prog_bar=True. The bar then no longer shows the value. What the loggers get stays the same.",
         "nothing",
         'self.log("loss", loss, prog_bar=False)',
         Rewrite.NO_PROGRESS_BAR,

@@ -25,11 +25,12 @@ class Advice:
 
 _FLAGS = "gather the flags in a tensor and test that every few hundred steps"
 _EXPANDABLE = "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True"
-_COPY_LATER = "kept.append(tensor.detach().clone())\n# after the loop:\nvalues = torch.stack(kept).{}"
+_COPY_LATER = "kept.append(tensor.detach().clone())\n# after the loop:\nvalues = [each.{} for each in kept]"
 
 READ = Advice(
     "a value is read back",
-    "Keep the tensor, as a float64 copy, and read it with float() only where a number is needed.",
+    "Keep the tensor, as a float64 copy, and read it with float() only where a number is needed, also in any other "
+    "file that uses it.",
     "nothing",
     "total += loss.detach().double()\n# after the loop:\nmean = float(total) / steps",
     Rewrite.KEEP_ON_DEVICE,
@@ -70,19 +71,20 @@ COMPARISON = Advice(
 )
 SIZE = Advice(
     "a tensor that is used as a size or an index is read back",
-    "Keep that size as a Python number, worked out in the DataLoader. Before a sum, you can mask instead of slicing.",
+    "Work a size out in the DataLoader, as a Python number. Before a sum, you can mask instead of slicing. For a "
+    "lookup in a list or a dictionary, keep a copy of the tensor, and look it up after the loop.",
     "numerics",
     "total = torch.where(torch.arange(len(x), device=x.device) < length, x, 0).sum()",
 )
 TO_LIST = Advice(
     ".tolist() reads the values back",
-    "Keep copies of the tensors on the GPU, if they fit there, and convert them together at the end.",
+    "Keep copies of the tensors on the GPU, if they fit there, and convert them at the end.",
     "nothing",
     _COPY_LATER.format("tolist()"),
 )
 DOWNLOAD = Advice(
     "a copy to the host waits for the queue",
-    "Keep copies of the tensors on the GPU, if they fit there, and move them once at the end. Don't just add "
+    "Keep copies of the tensors on the GPU, if they fit there, and move them at the end. Don't just add "
     "non_blocking=True: the host would read the result before it has arrived.",
     "nothing",
     _COPY_LATER.format("cpu()"),

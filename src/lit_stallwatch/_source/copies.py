@@ -6,6 +6,7 @@ from lit_stallwatch._model.edit import Edit
 from lit_stallwatch._model.run import Operand
 from lit_stallwatch._source.numbers import is_number
 from lit_stallwatch._source.tree import Tree, argument, called, last_name, number_in, positional, receiver
+from lit_stallwatch._source.usage import names_host
 
 _FITS_ANY_DTYPE = (0, 127)  # torch.full refuses a number that overflows, where torch.tensor takes it
 
@@ -20,6 +21,8 @@ def upload_in_background(
         return None
     calls = tree.find(cst.Call)
     if any(called(each) in ("stream", "Stream", "set_stream") for each in calls):
+        return None
+    if _may_be_given_the_host(tree, call):
         return None
     pinned = {operand.pinned for operand in operands}
     # What a DataLoader pins is new for each batch. Memory that was pinned in any other way may be a buffer.
@@ -69,6 +72,15 @@ def fill_element(tree: Tree, target: cst.BaseExpression) -> list[Edit] | None:
     if number_in(statement.value) is None or not all(isinstance(number_in(each), int) for each in indices):
         return None
     return [tree.replace(statement, f"{tree.code(target)}.fill_({tree.code(statement.value)})")]
+
+
+def _may_be_given_the_host(tree: Tree, move: cst.Call) -> bool:
+    """As in a helper `move(tensors, device)` that is also used to fetch results, outside the steps that were seen."""
+    function, place = tree.enclosing(move, cst.FunctionDef), argument(move, "device", 0)
+    if not (function and place and any(map(tree.is_bound_unseen, tree.mentions(place)))):
+        return False
+    calls = [each for each in tree.find(cst.Call) if called(each) == function.name.value]
+    return any(names_host(given.value) for call in calls for given in call.args)
 
 
 def _pins_by_hand(call: cst.Call) -> bool:

@@ -3,7 +3,8 @@
 import libcst as cst
 
 from lit_stallwatch._model.edit import Edit
-from lit_stallwatch._source.tree import Tree, argument, called, last_name, number_in, positional, receiver
+from lit_stallwatch._source.numbers import is_number
+from lit_stallwatch._source.tree import Tree, argument, called, last_name, number_in, positional, receiver, string_in
 
 _PROG_BAR_INDEX = {"log": 2, "log_dict": 1}
 _PIN_MEMORY_INDEX = 7
@@ -22,6 +23,8 @@ _MAX_HOPS = 8
 def no_progress_bar(tree: Tree, call: cst.BaseExpression) -> list[Edit] | None:
     if not isinstance(call, cst.Call) or called(call) not in _PROG_BAR_INDEX:
         return None
+    if tree.has_name("progress_bar_metrics", "get_metrics"):
+        return None  # the file's own code may look the value up there
     shown = argument(call, "prog_bar", _PROG_BAR_INDEX[called(call)])
     return [tree.replace(shown, "False")] if shown and not tree.find(cst.Call, shown) else None
 
@@ -35,6 +38,8 @@ def log_a_tensor(tree: Tree, call: cst.BaseExpression, precision: str | None) ->
         return None
     if called(value) == "float" or any(called(each) == "item" for each in tree.find(cst.Call, value)):
         return None  # it may have been a tensor, and then the read is the sync to remove
+    if not string_in(argument(cst.ensure_type(call, cst.Call), "name", 0)) and not is_number(tree, value):
+        return None  # a line that logs many values may get tensors and metrics too
     number = tree.code(value) if isinstance(number_in(value), float) else f"float({tree.code(value)})"
     return [tree.replace(value, f"torch.full((), {number}, device={module}.device)")]
 

@@ -5,19 +5,27 @@ conversion also copies, so nothing that is kept can change with a parameter, or 
 Later code that needs a Python number is edited to read one.
 """
 
-import re
-
 import libcst as cst
 
 from lit_stallwatch._model.edit import Edit
 from lit_stallwatch._model.run import Operand
+from lit_stallwatch._source.numbers import is_plain_factor
+from lit_stallwatch._source.steps import Steps
 from lit_stallwatch._source.tree import Tree, argument, called, last_name, number_in, positional, receiver, string_in
 from lit_stallwatch._source.usage import downloads_in_background
+from lit_stallwatch._source.variables import all_mentions
 
 _ARITHMETIC = (cst.Add, cst.Subtract, cst.Multiply, cst.Divide)
-_RUNS_EACH_STEP = re.compile(r"(^|_)(step|batch|backward|forward|update)(_|$)")
-_CHECKS = (cst.If, cst.IfExp)
+# These neither change a list nor keep it, so a copy does as well.
+_ONLY_READ_A_LIST = (
+    "min", "max", "sorted", "list", "tuple", "set", "fromkeys", "enumerate", "zip", "print", "str", "format", "mean",
+    "fmean", "nanmean", "average", "median", "std", "stdev", "var", "sum", "cumsum", "percentile", "convolve", "argmin",
+    "argmax", "array", "asarray", "tensor", "Series", "DataFrame", "dump", "dumps", "save", "savetxt", "plot",
+    "semilogy", "hist", "extend",
+)  # fmt: skip
+_CONTAINERS = (cst.Element, cst.StarredElement, cst.Tuple, cst.List, cst.DictElement, cst.Dict)
 _TAKE_A_TENSOR_AS_A_NUMBER = ("float", "int", "isnan", "isinf", "isfinite")  # the last three of `math`
+_DEFAULTS = {"list": cst.List([]), "float": cst.Float("0.0"), "int": cst.Integer("0")}  # of a defaultdict
 
 
 class _Unsafe(Exception):
@@ -37,7 +45,7 @@ def _require(condition: object) -> None:
 
 
 def _edits(tree: Tree, node: cst.BaseExpression, operands: tuple[Operand, ...]) -> list[Edit]:
-    _require(not downloads_in_background(tree))
+    _require(not downloads_in_background(tree) and not tree.has_name("ZeroDivisionError"))
     read, tensor = _whole_read(tree, node)
     dtypes = {operand.dtype for operand in operands}
     whole_number = called(read) == "item" and any("int" in dtype for dtype in dtypes)
@@ -46,13 +54,15 @@ def _edits(tree: Tree, node: cst.BaseExpression, operands: tuple[Operand, ...]) 
     )
     if _is_logged(tree, read):
         _require(not whole_number)
-        return [_instead_of(tree, read, tensor, "detach()" if dtypes == {"float32"} else "detach().double()")]
+        # Lightning would have made a float32 of the number.
+        widened = "" if dtypes == {"float32"} else ".float()" if dtypes and "float64" not in dtypes else ".double()"
+        return [_instead_of(tree, read, tensor, f"detach(){widened}")]
     # `double()` doesn't copy what is a float64 already, and `sum()` of one element makes it a new scalar.
     is_new_scalar = operands and "float64" not in dtypes and all(operand.scalar for operand in operands)
     value = _with_arithmetic(tree, read)
     _require(value is read or not whole_number)
     variable, is_list = _collector(tree, value)
-    later = _Uses(tree, variable, value, is_list=is_list, whole_number=whole_number).edits()
+    later = _Uses(tree, variable, read, is_list=is_list, whole_number=whole_number).edits()
     return [_instead_of(tree, read, tensor, "detach().double()" + ".sum()" * (not is_new_scalar)), *later]
 
 
@@ -70,6 +80,8 @@ def _whole_read(tree: Tree, node: cst.BaseExpression) -> tuple[cst.Call, cst.Bas
         raise _Unsafe
     is_float = isinstance(read.func, cst.Name) and called(read) == "float" and len(positional(read)) == 1
     tensor = read.args[0].value if is_float else receiver(read) if called(read) == "item" else None
+    if tensor and not is_float and (outer := tree.call_with(read)) and tree.code(outer.func) == "float":
+        read = outer
     while called(tensor) in ("cpu", "detach") or (isinstance(tensor, cst.Attribute) and last_name(tensor) == "data"):
         tensor = tensor.value if isinstance(tensor, cst.Attribute) else receiver(tensor)
     if tensor is None:
@@ -78,19 +90,29 @@ def _whole_read(tree: Tree, node: cst.BaseExpression) -> tuple[cst.Call, cst.Bas
 
 
 def _is_logged(tree: Tree, node: cst.CSTNode) -> bool:
-    """As the value of a LightningModule's `self.log("name", value)`."""
-    call, module = tree.call_with(node), tree.enclosing(node, cst.ClassDef)
-    if not (call and module and called(call) == "log" and last_name(receiver(call)) == "self"):
+    """As the value of a LightningModule's `self.log("name", value)` or `self.log_dict({"name": value})`."""
+    entry = tree.parent(node)
+    table = tree.parent(entry) if isinstance(entry, cst.DictElement) and entry.value is node else None
+    call, module = tree.call_with(table or node), tree.enclosing(node, cst.ClassDef)
+    if not (
+        call and module and called(call) == ("log_dict" if table else "log") and last_name(receiver(call)) == "self"
+    ):
         return False
     methods = {method.name.value for method in tree.find(cst.FunctionDef, module)}
-    is_lightning = "log" not in methods and methods & {"training_step", "validation_step", "test_step"}
-    return bool(is_lightning) and argument(call, "value", 1) is node
+    is_lightning = called(call) not in methods and methods & {"training_step", "validation_step", "test_step"}
+    return bool(is_lightning) and (bool(table) or argument(call, "value", 1) is node)
 
 
 def _with_arithmetic(tree: Tree, node: cst.BaseExpression) -> cst.BaseExpression:
     while isinstance(parent := tree.parent(node), cst.BinaryOperation) and isinstance(parent.operator, _ARITHMETIC):
         node = parent
     return node
+
+
+def _terms_of(node: cst.BaseExpression) -> list[cst.BaseExpression]:
+    if isinstance(node, cst.BinaryOperation) and isinstance(node.operator, _ARITHMETIC):
+        return [*_terms_of(node.left), *_terms_of(node.right)]
+    return [node]
 
 
 def _collector(tree: Tree, value: cst.BaseExpression) -> tuple[cst.BaseExpression, bool]:
@@ -115,40 +137,48 @@ class _Uses:
     """All else that the file does with a variable which will hold tensors in place of numbers."""
 
     def __init__(
-        self, tree: Tree, variable: cst.BaseExpression, value: cst.BaseExpression, *, is_list: bool, whole_number: bool
+        self, tree: Tree, variable: cst.BaseExpression, source: cst.BaseExpression, *, is_list: bool, whole_number: bool
     ) -> None:
+        """`source` is the part of the statement that will be a tensor."""
         self._tree, self._is_list, self._whole_number = tree, is_list, whole_number
-        self._statement = tree.enclosing(value, cst.Assign, cst.AugAssign, cst.Expr)
-        self._function = tree.enclosing(value, cst.FunctionDef)
-        loop = tree.enclosing(value, cst.For, cst.While)
-        in_hook = self._function and _RUNS_EACH_STEP.search(self._function.name.value) and not loop
-        self._step = loop if loop and not in_hook else self._function
+        self._statement = tree.enclosing(source, cst.Assign, cst.AugAssign, cst.Expr) or source
+        self._steps = Steps(tree, self._statement)
         self._starts: list[cst.BaseExpression] = []
-        self._mentions = self._entries(variable) if isinstance(variable, cst.Subscript) else tree.mentions(variable)
+        self._mentions = self._entries(variable) if isinstance(variable, cst.Subscript) else self._mentions_of(variable)
+        factors = [each for each in _terms_of(_with_arithmetic(tree, source)) if each not in (source, *self._mentions)]
+        _require(all(is_plain_factor(tree, each) for each in factors))
+        others = [each for each in self._mentions if not tree.within(each, self._statement)]
+        self._others = {each: tree.assigned_value(each) for each in others}
+        self._overwrites = isinstance(self._statement, cst.Assign) and len(others) == len(self._mentions) - 1
 
     def edits(self) -> list[Edit]:
-        tree = self._tree
-        others = [each for each in self._mentions if self._statement and not tree.within(each, self._statement)]
-        values = {each: tree.assigned_value(each) for each in others}
+        tree, others = self._tree, self._others
         # `total = total / count` gives a number again, once its own mention of `total` has been edited.
         self._starts += [
-            value for value in values.values() if value and not any(tree.within(each, value) for each in others)
+            value for value in others.values() if value and not any(tree.within(each, value) for each in others)
         ]
-        overwrites = isinstance(self._statement, cst.Assign) and len(others) == len(self._mentions) - 1
-        _require((self._starts or (overwrites and self._step)) and all(map(self._is_empty, self._starts)))
-        _require(not (overwrites and self._whole_number))  # it may be a key or an index
-        _require(not any(self._runs_each_step(each, even_if_checked=False) for each in others if values[each]))
-        return [edit for each in others if not values[each] for edit in self._edits_of(each)]
+        _require((self._starts or (self._overwrites and self._steps.body)) and all(map(self._is_empty, self._starts)))
+        _require(not (self._overwrites and self._whole_number))  # it may be a key or an index
+        _require(not self._overwrites or not all(others.values()))  # or else it is there for another file to read
+        _require(not any(self._steps.always_run(each) for each, value in others.items() if value))
+        return [edit for each, value in others.items() if not value for edit in self._edits_of(each)]
+
+    def _mentions_of(self, variable: cst.BaseExpression) -> list[cst.BaseExpression]:
+        if not (mentions := all_mentions(self._tree, variable)):
+            raise _Unsafe
+        return mentions
 
     def _entries(self, entry: cst.Subscript) -> list[cst.BaseExpression]:
         """Of `history["loss"]`, where the dictionary is written out and is only ever used by key."""
         key, found = _key_of(entry), []
         _require(key)
-        for table in self._tree.mentions(entry.value):
+        for table in self._mentions_of(entry.value):
             parent = self._tree.parent(table)
             if isinstance(value := self._tree.assigned_value(table), cst.Dict):
                 items = [each for each in value.elements if isinstance(each, cst.DictElement)]
                 self._starts += [item.value for item in items if string_in(item.key) == key]
+            elif isinstance(value, cst.Call) and called(value) == "defaultdict" and len(value.args) == 1:
+                self._starts.append(_DEFAULTS.get(last_name(value.args[0].value), value))
             elif isinstance(parent, cst.Subscript) and _key_of(parent):
                 found += [parent] * (_key_of(parent) == key)
             else:
@@ -168,7 +198,7 @@ class _Uses:
 
     def _edits_of(self, mention: cst.BaseExpression) -> list[Edit]:
         parent = self._tree.parent(mention)
-        _require(not isinstance(parent, cst.Param | cst.For | cst.AsName) or getattr(parent, "iter", None) is mention)
+        _require(not self._tree.is_bound_unseen(mention))
         if isinstance(parent, cst.AugAssign) and parent.target is mention:
             return self._edits_of_update(parent)
         if isinstance(parent, cst.Del | cst.AnnAssign):
@@ -178,12 +208,13 @@ class _Uses:
     def _edits_of_update(self, update: cst.AugAssign) -> list[Edit]:
         tree = self._tree
         if isinstance(update.operator, cst.AddAssign) and (
-            self._is_list or (self._step and tree.within(update, self._step))
+            self._is_list or (self._steps.body and tree.within(update, self._steps.body))
         ):
+            _require(self._is_list or is_plain_factor(tree, update.value))
             _require(not self._whole_number)  # what else is added may be no whole number
             return []
         # In place it would fail on a tensor that was made in inference mode.
-        _require(not self._is_list and not self._runs_each_step(update, even_if_checked=False))
+        _require(not self._is_list and not self._steps.always_run(update))
         name, sign = tree.code(update.target), tree.code(update.operator).strip().removesuffix("=")
         _require(not self._whole_number or sign == "/")
         self._whole_number = False  # in the code below, it is a quotient
@@ -202,23 +233,56 @@ class _Uses:
                 return self._edits_of_number(parent)
             mention, function = parent, tree.call_with(parent)
         # Going through a list of tensors is slow, so it may not happen in the steps, even now and then.
-        _require(not method and not self._runs_each_step(mention, even_if_checked=True))
+        _require(not method and not self._steps.reach(mention))
         if function and called(function) == "sum" and isinstance(function.func, cst.Name):
             return self._edits_of_number(function)
-        return [tree.replace(mention, f"[{self._number}(value) for value in {tree.code(mention)}]")]
+        _require((isinstance(mention, cst.Subscript) and mention not in self._mentions) or self._is_only_read(mention))
+        return [self._converted(mention, f"[{self._number}(value) for value in {tree.code(mention)}]")]
+
+    def _is_only_read(self, items: cst.BaseExpression) -> bool:
+        """Whether a copy of the list would do here."""
+        tree, is_local = self._tree, isinstance(items, cst.Name) and bool(self._tree.enclosing(items, cst.FunctionDef))
+        is_local &= all(
+            tree.enclosing(each, cst.FunctionDef) is tree.enclosing(items, cst.FunctionDef) for each in self._mentions
+        )
+        node: cst.CSTNode = items
+        while isinstance(parent := tree.parent(node), _CONTAINERS):
+            node = parent
+        if isinstance(parent, cst.Return):
+            return is_local  # nothing is left that could add to it
+        only_reads = isinstance(parent, cst.For | cst.CompFor | cst.FormattedStringExpression)
+        return only_reads or called(tree.call_with(node)) in _ONLY_READ_A_LIST
+
+    def _converted(self, node: cst.BaseExpression, text: str) -> Edit:
+        field = self._tree.enclosing(node, cst.FormattedStringExpression)
+        _require(not (field and field.equal))  # f"{total=}" prints its own source
+        return self._tree.replace(node, text)
 
     def _reads_each_item(self, mention: cst.BaseExpression) -> bool:
         """As in `[float(each) for each in losses]`, outside the steps."""
         loop = self._tree.parent(mention)
         item = getattr(self._tree.parent(loop), "elt", None) if isinstance(loop, cst.CompFor) else None
         reads = isinstance(loop, cst.CompFor) and item and self._tree.code(item) == f"float({last_name(loop.target)})"
-        return bool(reads) and not self._runs_each_step(mention, even_if_checked=True)
+        return bool(reads) and not self._steps.reach(mention)
 
     def _edits_of_number(self, number: cst.BaseExpression) -> list[Edit]:
-        _require(not self._runs_each_step(number, even_if_checked=False))  # the sync would only move there
+        tree = self._tree
+        _require(not isinstance(tree.parent(_with_arithmetic(tree, number)), cst.Attribute))  # so it was no number
+        if self._steps.always_run(number):  # to read it here would only move the sync
+            return self._edits_where_it_goes(number)
         if self._takes_a_tensor(number, self._whole_number):
             return []
-        return [self._tree.replace(number, f"{self._number}({self._tree.code(number)})")]
+        return [self._converted(number, f"{self._number}({tree.code(number)})")]
+
+    def _edits_where_it_goes(self, number: cst.BaseExpression) -> list[Edit]:
+        """For `value = loss.item()`, where `value` is then summed or kept."""
+        tree, value = self._tree, _with_arithmetic(self._tree, number)
+        # `+=` changes a tensor in place, and with it what was kept.
+        updates = [each for each in map(tree.parent, self._mentions) if isinstance(each, cst.AugAssign)]
+        _require(self._overwrites and not any(each.target in self._mentions for each in updates))
+        _require(not isinstance(tree.parent(value), cst.Assign))
+        variable, is_list = _collector(tree, value)
+        return _Uses(tree, variable, number, is_list=is_list, whole_number=False).edits()
 
     def _takes_a_tensor(self, number: cst.BaseExpression, whole_number: bool, *, follow: bool = True) -> bool:
         """Whether what is done with the number gives the same result for a float64 scalar."""
@@ -239,18 +303,6 @@ class _Uses:
             is_other_variable = isinstance(target, cst.Name) and target not in self._mentions
             return is_other_variable and all(self._takes_a_tensor(each, False, follow=False) for each in uses)
         return False
-
-    def _runs_each_step(self, node: cst.CSTNode, *, even_if_checked: bool) -> bool:
-        """Code under an `if` is taken to run now and then, unless `even_if_checked`."""
-        tree, function = self._tree, self._tree.enclosing(node, cst.FunctionDef)
-        is_other_hook = function and function is not self._function and _RUNS_EACH_STEP.search(function.name.value)
-        step = function if is_other_hook else self._step
-        if not step or not tree.within(node, step):
-            return False
-        checks = [each for each in tree.ancestors(node) if isinstance(each, _CHECKS) and tree.within(each, step)]
-        # An `if` that holds the sum too says nothing of how much more seldom this runs.
-        checks = [each for each in checks if not (self._statement and tree.within(self._statement, each))]
-        return even_if_checked or all(tree.within(node, each.test) for each in checks)
 
 
 def _key_of(entry: cst.Subscript) -> str | None:

@@ -118,6 +118,18 @@ class Tree:
             return values
         return None
 
+    def is_bound_unseen(self, name: cst.CSTNode) -> bool:
+        """Whether it gets a value here that is not written out: as a parameter, in a `for`, or after `as`."""
+        while isinstance(parent := self.parent(name), cst.Element | cst.StarredElement | cst.Tuple | cst.List):
+            name = parent
+        if isinstance(parent, cst.For | cst.CompFor):
+            return parent.target is name
+        return isinstance(parent, cst.Param | cst.AsName) and parent.name is name
+
+    def has_name(self, *names: str) -> bool:
+        """Anywhere in the file, of a variable or an attribute."""
+        return any(each.value in names for each in self.find(cst.Name))
+
     def values_of(self, variable: cst.BaseExpression) -> list[cst.BaseExpression]:
         return [value for each in self.mentions(variable) if (value := self.assigned_value(each))]
 

@@ -42,7 +42,7 @@ def usage_at(tree: Tree, location: Location) -> Usage:
         assigned_to=bool(node and tree.assigned_value(node)),
         list_index=isinstance(node, cst.Subscript) and any(map(_is_list, node.slice)),
         rules_out_mask=isinstance(node, cst.Subscript) and _rules_out_mask(tree, node),
-        names_host=isinstance(node, cst.Call) and _names_host(node),
+        names_host=isinstance(node, cst.Call) and _moves_to_host(node),
         in_condition=test is not None,
         checks_finite=bool(test) and any(called(call) in _FINITE_CHECKS for call in tree.find(cst.Call, test)),
         read_as_number=called(tree.call_on(node)) == "item" or called(tree.call_with(node)) == "float",
@@ -57,7 +57,7 @@ def downloads_in_background(tree: Tree) -> bool:
     """Whether the file may start a copy to the host that it doesn't wait for. Any sync may be what waits for it."""
     return any(
         last_name(argument(call, "non_blocking")) not in ("", "False")
-        and (called(call) == "copy_" or _names_host(call))
+        and (called(call) == "copy_" or _moves_to_host(call))
         for call in tree.find(cst.Call)
     )
 
@@ -90,8 +90,11 @@ def _indexes(tree: Tree, node: cst.CSTNode | None, outer: cst.CSTNode) -> bool:
     return bool(node and isinstance(outer, cst.Subscript) and not tree.within(node, outer.value))
 
 
-def _names_host(call: cst.Call) -> bool:
-    target = argument(call, "device", 0) if called(call) == "to" else None
+def _moves_to_host(call: cst.Call) -> bool:
+    return called(call) == "to" and names_host(argument(call, "device", 0))
+
+
+def names_host(target: cst.BaseExpression | None) -> bool:
     if isinstance(target, cst.Call):  # torch.device("cpu")
         target = next(iter(positional(target)), None)
     name = (string_in(target) or last_name(target)).lower()

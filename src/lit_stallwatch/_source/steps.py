@@ -1,0 +1,73 @@
+"""Tells the code that runs at each step from the code that runs now and then."""
+
+import re
+
+import libcst as cst
+
+from lit_stallwatch._source.tree import Tree, called, last_name
+
+_RUNS_EACH_STEP = re.compile(r"(^|_)(step|batch|backward|forward|update)(_|$)")
+
+
+class Steps:
+    """Made from a statement that is known to run at each step."""
+
+    def __init__(self, tree: Tree, statement: cst.CSTNode) -> None:
+        self._tree, self._statement = tree, statement
+        self._function = tree.enclosing(statement, cst.FunctionDef)
+        loop = tree.enclosing(statement, cst.For, cst.While)
+        self.body = loop or self._function
+        calls = self._uses_of(self._function) if self._function and not loop else []
+        self._calling_loops = [each for call in calls if (each := tree.enclosing(call, cst.For, cst.While))]
+
+    def reach(self, node: cst.CSTNode) -> bool:
+        """Whether it runs in the steps at all."""
+        return any(self._step_around(each) for each in self._ways_to(node))
+
+    def always_run(self, node: cst.CSTNode) -> bool:
+        """Whether it may run at each step. Only a test such as `step % 100 == 0` shows that it doesn't."""
+        if self._runs_seldom(node, self._step_around(node) or self._tree.enclosing(node, cst.FunctionDef)):
+            return False
+        steps = {each: self._step_around(each) for each in self._ways_to(node)}
+        return any(step and not self._runs_seldom(each, step) for each, step in steps.items())
+
+    def _ways_to(self, node: cst.CSTNode) -> list[cst.CSTNode]:
+        """The node, and the places that use the function or property that it is in."""
+        function = self._tree.enclosing(node, cst.FunctionDef)
+        return [node, *(self._uses_of(function) if function and function is not self._function else ())]
+
+    def _uses_of(self, function: cst.FunctionDef) -> list[cst.CSTNode]:
+        name = function.name.value
+        found: list[cst.CSTNode] = [call for call in self._tree.find(cst.Call) if called(call) == name]
+        return found + [each for each in self._tree.find(cst.Attribute) if last_name(each) == name]
+
+    def _step_around(self, node: cst.CSTNode) -> cst.CSTNode | None:
+        function = self._tree.enclosing(node, cst.FunctionDef)
+        if function and function is not self._function and _RUNS_EACH_STEP.search(function.name.value):
+            return function
+        return next(
+            (each for each in (self.body, *self._calling_loops) if each and self._tree.within(node, each)), None
+        )
+
+    def _runs_seldom(self, node: cst.CSTNode, inside: cst.CSTNode | None) -> bool:
+        tree = self._tree
+        checks = [each for each in tree.ancestors(node) if isinstance(each, cst.If | cst.IfExp)]
+        # An `if` that holds the step's own statement too says nothing of how much more seldom this runs.
+        checks = [
+            each for each in checks if inside and tree.within(each, inside) and not tree.within(self._statement, each)
+        ]
+        return any(tree.within(node, each.body) and self._is_periodic(each.test) for each in checks)
+
+    def _is_periodic(self, test: cst.BaseExpression, *, follow: bool = True) -> bool:
+        if isinstance(test, cst.BooleanOperation):  # an `or` usually adds the last step
+            return self._is_periodic(test.left, follow=follow) or self._is_periodic(test.right, follow=follow)
+        if isinstance(test, cst.UnaryOperation) and isinstance(test.operator, cst.Not):
+            return _is_remainder(test.expression)
+        if isinstance(test, cst.Comparison):
+            return _is_remainder(test.left) and isinstance(test.comparisons[0].operator, cst.Equal)
+        values = self._tree.values_of(test) if follow and isinstance(test, cst.Name) else []
+        return bool(values) and all(self._is_periodic(value, follow=False) for value in values)
+
+
+def _is_remainder(node: cst.BaseExpression) -> bool:
+    return isinstance(node, cst.BinaryOperation) and isinstance(node.operator, cst.Modulo)

@@ -1,0 +1,49 @@
+"""Finds all that a file does with one variable, where the file shows that."""
+
+import libcst as cst
+
+from lit_stallwatch._source.tree import Tree, called, last_name
+
+_SEE_ALL_NAMES = ("locals()", "globals()", "vars()")
+_SEE_ALL_ATTRIBUTES = ("vars", "asdict", "astuple")
+
+
+def all_mentions(tree: Tree, variable: cst.BaseExpression) -> list[cst.BaseExpression] | None:
+    """None where something else may, or may not, be that variable."""
+    if isinstance(variable, cst.Name):
+        dumps = [call for call in tree.find(cst.Call) if not call.args and tree.code(call) in _SEE_ALL_NAMES]
+        return None if dumps else tree.mentions(variable)
+    owner = tree.enclosing(variable, cst.ClassDef)
+    if not (isinstance(variable, cst.Attribute) and owner and _is_self(variable.value)):
+        return None  # another class's code may read it
+    dumped = [call.args[0].value for call in tree.find(cst.Call) if called(call) in _SEE_ALL_ATTRIBUTES and call.args]
+    dumped += [each.value for each in tree.find(cst.Attribute) if last_name(each) == "__dict__"]
+    if any(_is_instance(tree, each, owner) for each in dumped):
+        return None
+    verdicts = {
+        each: _belongs_to(tree, cst.ensure_type(each, cst.Attribute), owner) for each in tree.mentions(variable)
+    }
+    return None if None in verdicts.values() else [each for each, is_ours in verdicts.items() if is_ours]
+
+
+def _belongs_to(tree: Tree, attribute: cst.Attribute, owner: cst.ClassDef) -> bool | None:
+    """Whether an attribute of the same name is on an object of that class. None where the file doesn't show."""
+    if isinstance(call := tree.parent(attribute), cst.Call) and call.func is attribute:
+        return False  # a method, as in x.sum()
+    return _is_instance(tree, attribute.value, owner)
+
+
+def _is_instance(tree: Tree, node: cst.BaseExpression, owner: cst.ClassDef) -> bool | None:
+    if _is_self(node) and (holder := tree.enclosing(node, cst.ClassDef)):
+        return holder is owner or _is_base(holder, owner) or _is_base(owner, holder)
+    mentions = tree.mentions(node)
+    makers = {called(value) for value in tree.values_of(node)}
+    return True if makers == {owner.name.value} and not any(map(tree.is_bound_unseen, mentions)) else None
+
+
+def _is_self(node: cst.BaseExpression) -> bool:
+    return isinstance(node, cst.Name) and node.value == "self"
+
+
+def _is_base(base: cst.ClassDef, derived: cst.ClassDef) -> bool:
+    return any(last_name(each.value) == base.name.value for each in derived.bases)
