@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -10,6 +11,7 @@ from traces import Recorder, synced_step
 
 from lit_stallwatch import analyze
 from lit_stallwatch._cli import main
+from lit_stallwatch._store.folder import claim
 
 
 def fixed_step(job, _):
@@ -157,3 +159,45 @@ def test_one_pause_in_a_trace_fails_no_gate(capsys):
         )
 
     assert compared(capsys, "even.json", "paused.json", "--fail-if-slower", "5")[0] == 0
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "read"),
+    [
+        ("runs", "runs/run_3/report.json", ["runs", "runs/run_3/report.json"]),
+        ("runs/run_2", "runs", ["runs/run_2", "runs/run_3"]),
+    ],
+)
+def test_a_run_is_not_set_against_itself_or_an_older_one(capsys, before, after, read):
+    for name, step_ms in (("", 20), ("run_2", 20), ("run_3", 60)):
+        write_report(f"runs/{name}", step_ms)
+
+    status, found = compared(capsys, before, after, "--fail-if-slower", "50")
+
+    assert (status, [found[side]["path"] for side in ("before", "after")]) == (1, read)
+
+
+def test_a_new_run_never_takes_the_number_of_a_deleted_one():
+    _, second, _ = (claim(Path("runs")) for _ in range(3))
+    shutil.rmtree(second)
+
+    assert claim(Path("runs")).name == "run_4"
+
+
+def test_the_gate_does_not_pass_on_the_validation_that_followed_a_fit(capsys):
+    for folder, step_ms in (("base", 20), ("new", 100)):
+        write_report(folder, step_ms, loops=["train", "validate"])
+        write_report(f"{folder}/run_2", 20, loops=["validate"])
+
+    assert main(["compare", "base", "new", "--fail-if-slower", "5"]) == 2
+    assert "name base/report.json" in capsys.readouterr().err
+    assert main(["compare", "base/report.json", "new/report.json", "--fail-if-slower", "5"]) == 1
+
+
+@pytest.mark.parametrize(
+    ("change", "status"), [({"steps": 1, "step_ms": 0.1}, 2), ({"run_share": 0.3}, 2), ({"run_share": 0.9}, 0)]
+)
+def test_the_gate_does_not_pass_a_run_that_crashed_or_is_far_slower_between_steps(capsys, change, status):
+    paths = edited_report(lambda report: report["loops"]["train"].update(change))
+
+    assert compared(capsys, *paths, "--fail-if-slower", "5")[0] == status

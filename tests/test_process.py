@@ -4,6 +4,7 @@ import copy
 import pickle
 import signal
 import time
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
@@ -12,6 +13,7 @@ import pytest
 import torch
 from boards import eventually, get, tensorboard
 from jobs import Net, fit, global_state, loader, python, script, trainer
+from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.loggers import TensorBoardLogger
 
 from lit_stallwatch import StallWatch, Watcher
@@ -87,6 +89,107 @@ print(global_state() == before)
 )
 def test_it_gives_way_to_a_profiler_on_another_thread(start, meanwhile):
     assert printed(OTHER_THREAD.format(start=start, meanwhile=meanwhile)) == ["True"] * 4
+
+
+ACROSS_THREADS = {
+    "validation in the background": """
+    for step in watch.steps(range(40)):
+        work()
+        if step == 18:
+            on_a_thread(lambda: [work() for _ in watch.steps(range(9), loop="validate")])
+""",
+    "each fetch on a thread of its own": """
+    batches = iter(watch.steps(range(40)))
+    for _ in range(40):
+        on_a_thread(lambda: next(batches))
+        work()
+""",
+    "a thread that leaves its window open": """
+    batches = iter(watch.steps(iter(range(40))))
+    on_a_thread(lambda: [(next(batches), work()) for _ in range(19)])
+""",
+}
+
+
+@pytest.mark.parametrize("name", ACROSS_THREADS)
+def test_a_loop_that_is_spread_over_threads_exits_cleanly(name):
+    assert printed(f"""
+import threading
+from jobs import *
+from lit_stallwatch import Watcher
+
+x, before = torch.ones(3, device="cuda" if torch.cuda.is_available() else "cpu"), global_state()
+def work(): x.sum()
+def on_a_thread(job): thread = threading.Thread(target=job); thread.start(); thread.join()
+with Watcher() as watch:{ACROSS_THREADS[name]}
+with torch.profiler.profile() as later:
+    work()
+print(bool(later.events()), global_state() == before)
+""") == ["True", "True"]
+
+
+def test_of_two_trainers_that_share_the_callback_the_first_is_watched():
+    watch = StallWatch()
+
+    def step(module, loss, index):
+        if index == 18:
+            with ThreadPoolExecutor() as pool:
+                pool.submit(trainer(watch).fit, Net(), loader(3)).result()
+
+    report = fit(Net(extra=step), watch=watch, data=loader(30))
+
+    assert (report["loops"]["train"]["steps"], len(report["windows"])) == (30, 1)
+
+
+def test_a_stage_whose_end_another_callback_has_hidden_is_ended_by_the_next():
+    class Raises(Callback):
+        def on_train_batch_end(self, trainer, module, outputs, batch, index):
+            assert index < 18
+
+        def on_exception(self, *_):
+            raise KeyError
+
+    before, watch = global_state(), StallWatch()
+    with pytest.raises(KeyError):
+        Trainer(callbacks=[Raises(), watch], logger=False, accelerator="cpu", max_epochs=1).fit(Net(), loader(30))
+
+    assert (fit(watch=watch, data=loader(9))["loops"]["train"]["steps"], global_state()) == (9, before)
+
+
+def test_ctrl_c_reaches_a_job_whose_break_is_closing_a_window(monkeypatch):
+    close = Window.close
+
+    def interrupted(window, target):
+        close(window, target)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Window, "close", interrupted)
+    with pytest.raises(KeyboardInterrupt), Watcher() as watch:
+        for step in watch.steps(range(40)):
+            if step == 19:
+                break
+        for _ in range(1000):
+            time.sleep(0.01)
+
+
+def test_the_jobs_own_memory_is_not_taken_for_the_windows():
+    kept = []
+    with Watcher(wait=1, warmup=1, active=2, device="cpu") as watch:
+        for step in watch.steps(iter(range(6))):
+            kept += [torch.ones(20_000_000)] if step == 2 else []
+            time.sleep(0.3 * (step == 2))
+
+    assert len(watch.report().to_dict()["windows"]) == 1
+
+
+def test_it_gives_way_to_the_legacy_profiler():
+    with Watcher() as watch:
+        for step in watch.steps(range(25)):
+            if step == 19:
+                with torch.autograd.profiler_legacy.profile() as theirs:
+                    torch.ones(1)
+
+    assert theirs.function_events
 
 
 @pytest.mark.parametrize("variable", ["NV_COMPUTE_PROFILER_PERFWORKS_DIR", "NSYS_PROFILING_SESSION_ID"])

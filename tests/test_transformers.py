@@ -65,3 +65,19 @@ def test_an_exception_in_a_window_puts_everything_back():
 
     assert global_state() == before
     assert watch.report().to_dict()["loops"]["train"]["steps"] == 19
+
+
+def test_a_callback_can_save_its_own_attributes():
+    class Counting(transformers.TrainerCallback, transformers.trainer_callback.ExportableState):
+        def on_step_end(self, args, state, control, **_):
+            self.steps = state.global_step
+            sleep(25)
+
+        def state(self):
+            return {"args": {}, "attributes": vars(self)}
+
+    hook = Counting.on_step_end
+    train(watch := HFStallWatch(), Counting(), save_strategy="steps", save_steps=20)
+
+    assert "Counting" in [finding["subject"] for finding in watch.report().to_dict()["findings"]]
+    assert Counting.on_step_end is hook

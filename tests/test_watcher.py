@@ -1,5 +1,6 @@
 """Plain loops, and Fabric."""
 
+import contextlib
 import gzip
 import html
 import json
@@ -262,3 +263,76 @@ def test_a_part_may_have_any_name(name):
 
     warnings = [each for each in watch.report().to_dict()["findings"] if each["severity"] == "warning"]
     assert [(each["kind"], each["subject"]) for each in warnings] == [("callback", name)]
+
+
+def shuffled():
+    return torch.utils.data.DataLoader(range(40), batch_size=4, shuffle=True)
+
+
+def test_a_seeded_job_gets_the_same_batches():
+    def job(wrap):
+        torch.manual_seed(0)
+        early = iter(wrap(shuffled()))
+        drawn = [torch.rand(1), next(early)]
+        return drawn + [torch.cat(pair) for pair in zip(wrap(shuffled()), wrap(shuffled()), strict=True)]
+
+    with Watcher(active=0) as watch:
+        torch.testing.assert_close(job(watch.steps), job(lambda batches: batches))
+
+
+def test_a_bad_sample_does_not_end_the_epoch():
+    data = torch.utils.data.DataLoader(range(12), batch_size=None, collate_fn=lambda index: 1 / (index - 5))
+    seen = 0
+    with Watcher(active=0) as watch:
+        batches = iter(watch.steps(data))
+        for _ in range(len(batches)):
+            with contextlib.suppress(ZeroDivisionError):
+                next(batches)
+                seen += 1
+        assert next(batches, None) is None
+
+    assert seen == watch.report().to_dict()["loops"]["train"]["steps"] == 11
+
+
+def test_a_setting_reaches_the_loader():
+    data = shuffled()
+
+    Watcher().steps(data).collate_fn = len
+
+    assert next(iter(data)) == 4
+
+
+def test_two_new_iterators_at_each_step_make_one_step():
+    with Watcher(active=0) as watch:
+        for _ in range(20):
+            next(iter(watch.steps(range(3)))), next(iter(watch.steps("abc")))
+            sleep(20)
+
+    assert watch.report().to_dict()["loops"]["train"]["steps"] in range(20, 25)
+
+
+def test_a_batch_of_another_loop_does_not_take_the_rest_of_the_step():
+    with Watcher(active=0) as watch:
+        for _ in watch.steps(range(12)):
+            next(iter(watch.steps(range(3), loop="validate")))
+            sleep(30)
+
+    assert watch.report().to_dict()["loops"]["validate"]["step_ms"] < 15
+
+
+def test_a_loader_that_starts_again_at_each_step_is_not_given_more_workers():
+    data = loader(4, fetch_ms=15)
+    with Watcher(active=0) as watch:
+        for _ in range(20):
+            next(iter(watch.steps(data)))
+            sleep(5)
+
+    assert finding(watch.report().to_dict(), "data_wait")["fix"].startswith("Keep one iterator")
+
+
+def test_a_job_that_crashes_says_so():
+    with pytest.raises(MemoryError), Watcher(active=0) as watch:
+        for _ in watch.steps(range(9)):
+            raise MemoryError
+
+    assert "The job ended in MemoryError." in watch.report().to_dict()["caveats"]

@@ -95,14 +95,14 @@ def _analyze(arguments: argparse.Namespace) -> int:
 def _compare(arguments: argparse.Namespace) -> int:
     limit = arguments.fail_if_slower
     require("--fail-if-slower", limit, limit is None or 0 <= limit < math.inf, "a percentage, 0 or more")
-    before_path, before = analyse_side(arguments.before, arguments.after, _Progress())
-    after_path, after = analyse_side(arguments.after, arguments.before, _Progress())
-    comparison = compare(before_path, before, after_path, after)
+    before = analyse_side(arguments.before, arguments.after, _Progress(), is_before=True)
+    after = analyse_side(arguments.after, arguments.before, _Progress(), is_before=False)
+    comparison = compare(before, after)
     _show(comparison_json(comparison) if arguments.json else comparison_text(comparison), as_utf8=arguments.json)
     if limit is not None and (slower := slower_loops(comparison, limit)):
         _tell(f"{' and '.join(slower)}: over {limit:g}% slower, beyond the runs' own noise.")
         return 1
-    if limit is not None and (reason := why_undecided(before, after)):
+    if limit is not None and (reason := why_undecided(before, after, comparison, limit)):
         raise StallWatchError(f"--fail-if-slower can't decide: {reason}.")
     return 0
 

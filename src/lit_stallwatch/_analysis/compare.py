@@ -1,19 +1,21 @@
 """Two sets of results side by side."""
 
 import math
-from pathlib import Path
 
 from lit_stallwatch._errors import StallWatchError
-from lit_stallwatch._model.comparison import Change, Comparison, LoopChange, Side
+from lit_stallwatch._model.comparison import Change, Chosen, Comparison, LoopChange, Side
 from lit_stallwatch._model.report import Finding, Loop, Results, Site
-from lit_stallwatch._words import encodable, file_name
+from lit_stallwatch._words import counted, encodable, file_name
 
 _NOISE_ERRORS = 2.5  # standard errors of the difference
 _MOST_NOISE = 0.25  # that a gate allows for. Runs with more can't show that nothing has changed
+_MOST_DRIFT_BETWEEN_STEPS = 0.5  # of a run. What happens there happens seldom, so its noise is not known
+_STEPS_TO_JUDGE = 10  # up to that many may be start-up
 _NO_FIX = ("observer", "warm_up")
 
 
-def compare(before_path: Path, before: Results, after_path: Path, after: Results) -> Comparison:
+def compare(earlier: Chosen, later: Chosen) -> Comparison:
+    before, after = earlier.results, later.results
     if not before.loops or not after.loops:
         raise StallWatchError(f"{'AFTER' if before.loops else 'BEFORE'} has no measured steps to compare.")
     pairs = {name: name for name in before.loops if name in after.loops}
@@ -31,7 +33,7 @@ def compare(before_path: Path, before: Results, after_path: Path, after: Results
         differences.append("kind: one is a trace, whose times include the profiler's own cost")
     elif alone := [name for name in (*before.loops, *after.loops) if name not in pairs]:
         differences.append(f"loops: only one has {' and '.join(alone)}")
-    same = ["It is the same as BEFORE."] * (before_path.resolve() == after_path.resolve())
+    same = ["It is the same as BEFORE."] * (earlier.path.resolve() == later.path.resolve())
     old = [finding for finding in before.findings if finding.loop in pairs and finding.kind not in _NO_FIX]
     new = [finding for finding in after.findings if finding.loop in pairs.values() and finding.kind not in _NO_FIX]
     gone = [
@@ -53,8 +55,8 @@ def compare(before_path: Path, before: Results, after_path: Path, after: Results
         ),
         measured_saving=1 - wall[1] / wall[0] if all(wall) else None,
         differences=differences,
-        before=Side(encodable(str(before_path)), before.caveats),
-        after=Side(encodable(str(after_path)), after.caveats + same),
+        before=Side(encodable(str(earlier.path)), before.caveats),
+        after=Side(encodable(str(later.path)), after.caveats + same),
     )
 
 
@@ -68,8 +70,11 @@ def slower_loops(comparison: Comparison, percent: float) -> list[str]:
     return slower or ["the run"] * (warned and -(comparison.measured_saving or 0) - noise > percent / 100)
 
 
-def why_undecided(before: Results, after: Results) -> str | None:
+def why_undecided(earlier: Chosen, later: Chosen, comparison: Comparison, percent: float) -> str | None:
     """Why finding no slower loop would not show that there is none."""
+    before, after = earlier.results, later.results
+    if doubt := earlier.doubt or later.doubt:
+        return doubt[0].lower() + doubt[1:]
     if "trace" in before.loops and "trace" not in after.loops:
         return "BEFORE is a trace, whose times include the profiler's own cost"
     for name, loop in before.loops.items():
@@ -78,6 +83,10 @@ def why_undecided(before: Results, after: Results) -> str | None:
             return f"AFTER has no {name} loop"
         if not loop.step_ms or not other.step_ms:
             return f"the step time of the {name} loop is not known"
+        if "trace" not in after.loops and other.steps < min(loop.steps, _STEPS_TO_JUDGE):
+            return f"AFTER's {name} loop ended after {counted(other.steps, 'step')}"
+    if (longer := -(comparison.measured_saving or 0)) > percent / 100 + _MOST_DRIFT_BETWEEN_STEPS:
+        return f"the run takes {longer:.0%} longer, though its steps don't, and no new warning says why"
     return None
 
 

@@ -14,6 +14,7 @@ from lit_stallwatch._analysis.merge import merge
 from lit_stallwatch._analysis.run import analyse_record
 from lit_stallwatch._config import MIN_SAVING
 from lit_stallwatch._errors import StallWatchError
+from lit_stallwatch._model.comparison import Chosen
 from lit_stallwatch._model.report import RankResults, Results, Window
 from lit_stallwatch._store.folder import RECORDS, RunFolder
 from lit_stallwatch._store.journal import read_journal
@@ -45,16 +46,29 @@ def analyse_paths(paths: Sequence[Path], step_ms: float | None = None, progress:
         return replace(results, windows=windows)
 
 
-def analyse_side(path: Path, other: Path, progress: Progress | None = None) -> tuple[Path, Results]:
-    """One side of a comparison, and what was read for it: a folder's latest run, but for any that `other` names."""
+def analyse_side(path: Path, other: Path, progress: Progress | None = None, *, is_before: bool) -> Chosen:
+    """One side of a comparison: a folder's latest run, but for any that `other` names."""
     with _readable(path):
         runs = find_runs(path) if path.is_dir() else []
         if not runs:
-            return path, analyse_paths([path], None, progress)
-        if other.is_dir() and path.resolve() in other.resolve().parents:
-            others = [run for run in runs if not run.path.resolve().is_relative_to(other.resolve())]
-            runs = [RunFolder(path)] if RunFolder(path) in others else others or runs
-        return runs[-1].path, analyse_run(runs[-1])
+            return Chosen(path, analyse_paths([path], None, progress))
+        named = other.resolve().parent if other.name == RunFolder(path).report.name else other.resolve()
+        if path.resolve() in named.parents:
+            others = [run for run in runs if not run.path.resolve().is_relative_to(named)]
+            runs = [RunFolder(path)] if is_before and RunFolder(path) in others else others or runs
+        results = analyse_run(runs[-1])
+        left_out = [name for run in runs[-2:-1] for name in _loops_of(run) if name not in results.loops]
+        if "train" not in left_out:
+            return Chosen(runs[-1].path, results)
+        # As after trainer.fit() and trainer.validate(), which are a run each.
+        doubt = plain(f"The latest run in {path} has no train loop. To compare that, name {runs[-2].report}")
+        return Chosen(runs[-1].path, replace(results, caveats=[*results.caveats, f"{doubt}."]), doubt)
+
+
+def _loops_of(run: RunFolder) -> list[str]:
+    with suppress(OSError, StallWatchError):
+        return list((read_report(run.report) or Results()).loops)
+    return []
 
 
 @contextmanager

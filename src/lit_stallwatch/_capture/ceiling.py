@@ -7,11 +7,14 @@ about 200 bytes while it is recorded, and about 1,500 once the profiler stops.
 import ctypes
 import sys
 import threading
+import time
 
 from lit_stallwatch._capture import internals
+from lit_stallwatch._capture.pending import call_on_main_thread
 
 CEILING_BYTES = 64 << 20  # about 330,000 events, which take 500 MB for a moment when the window closes
 _WORTH_GIVING_BACK_BYTES = 4 << 20
+_MOST_BYTES_PER_S = 300 << 20  # an event in under a microsecond
 _POLL_S = 0.05
 _POLLS_TO_BE_SURE = 3  # the profiler's memory only grows, where the job's own comes and goes
 
@@ -25,7 +28,8 @@ class Ceiling:
         self.reached = False  # in the middle of a step, which is then recorded no further
         self._process = psutil.Process()
         self._usual = self._used()
-        self._recording, self._grown = False, 0
+        self._latest = self._usual, time.monotonic()
+        self._recording, self._grown, self._slow_rises = False, 0, 0
         self._stopped = threading.Event()
         self._on_main_thread = threading.current_thread() is threading.main_thread()
         threading.Thread(target=self._watch, name="stallwatch-ceiling", daemon=True).start()
@@ -35,11 +39,12 @@ class Ceiling:
         return self._stopped.is_set()
 
     def record(self) -> None:
-        self._usual, self._recording = max(self._usual, self._used()), True
+        self._measure()
+        self._recording = True
 
     def has_room_after(self, steps: int) -> bool:
         """For one more step like those recorded so far."""
-        self._grown = self._used() - self._usual
+        self._measure()
         return not self.reached and self._grown * (steps + 1) / max(steps, 1) < CEILING_BYTES
 
     def stop(self) -> None:
@@ -62,36 +67,25 @@ class Ceiling:
         polls_over = 0
         while not self._stopped.wait(_POLL_S):
             try:
-                used = self._used()
+                self._measure()
             except OSError:  # no file descriptor to spare
                 continue
-            if not self._recording:
-                self._usual = max(self._usual, used)
-            self._grown = used - self._usual
             polls_over = polls_over + 1 if self._grown > CEILING_BYTES else 0
-            if polls_over >= _POLLS_TO_BE_SURE and self._on_main_thread:
-                _stopper.call_soon(self)
+            if polls_over == _POLLS_TO_BE_SURE and self._on_main_thread:
+                call_on_main_thread(self._cut_off)
 
+    def _measure(self) -> None:
+        used, now = self._used(), time.monotonic()
+        (used_before, before), self._latest = self._latest, (used, now)
+        if self._recording:
+            # A rise that is quicker than events can come is the job's own.
+            self._slow_rises += min(max(used - used_before, 0), int(_MOST_BYTES_PER_S * (now - before)))
+            self._grown = min(used - self._usual, self._slow_rises)
+        else:
+            self._usual = max(self._usual, used)
 
-class _Stopper:
-    """Recording can be switched off only by the thread that records, which may not come back to us for a long time.
-
-    Python's pending calls reach the main thread as a signal would, and take none of the job's signals. They need a C
-    function of one argument, so it is `PyObject_IsTrue`, which calls this object's `__bool__`.
-    """
-
-    def __init__(self) -> None:
-        self._ceiling: Ceiling | None = None
-
-    def call_soon(self, ceiling: Ceiling) -> None:
-        self._ceiling = ceiling
-        ctypes.pythonapi.Py_AddPendingCall(ctypes.pythonapi.PyObject_IsTrue, ctypes.py_object(self))
-
-    def __bool__(self) -> bool:
-        if self._ceiling and not self._ceiling.stopped:
-            self._ceiling.reached = True
+    def _cut_off(self) -> None:
+        """Recording can be switched off only by the thread that records, which may not come back to us for long."""
+        if not self.stopped:
+            self.reached = True
             internals.record_operations(False)
-        return False
-
-
-_stopper = _Stopper()  # never freed: a pending call holds no reference to it

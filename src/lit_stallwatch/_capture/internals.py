@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch.autograd import profiler as autograd_profiler
+from torch.autograd import profiler_legacy
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils._pytree import tree_leaves as tree_leaves
 
@@ -36,6 +37,7 @@ OPERATOR_CALLS = [(torch._ops.OpOverload, "__call__"), (torch._ops.OpOverloadPac
 # What any profiler in this process calls first.
 PROFILER_STARTS = [
     (autograd_profiler.profile, "_prepare_trace"),
+    (profiler_legacy.profile, "__enter__"),
     (autograd_profiler.emit_nvtx, "__enter__"),
     (autograd_profiler.emit_itt, "__enter__"),
 ]
@@ -89,7 +91,7 @@ def renew_session(profiler: torch.profiler.profile) -> None:
 
 def skip_parsing(profiler: torch.profiler.profile) -> None:
     """Older torch makes a Python object of each event as it stops. That is slow, and the export doesn't need it."""
-    profiler.profiler._parse_kineto_results = lambda *_: []  # type: ignore[union-attr,method-assign]
+    profiler.profiler._parse_kineto_results = lambda *_, **__: []  # type: ignore[union-attr,method-assign]
 
 
 def forget_trace(profiler: torch.profiler.profile) -> None:

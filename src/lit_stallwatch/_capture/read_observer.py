@@ -47,19 +47,24 @@ class ReadObserver:
         self._lines: dict[CodeType, tuple[int, bool]] = {}  # a function's latest line, and whether it is on the device
         self._variables: dict[CodeType, set[str]] = defaultdict(set)  # that were set on such a line
         self._attributes: set[str] = set()  # likewise, of any object
+        self._stopped = True
         self._hook = self._on_event  # kept, as Python may go on to call a hook that a finaliser has just removed
 
     def start(self) -> None:
+        self._stopped = False
         if sys.getprofile() is None:
             sys.setprofile(self._hook)
 
     def stop(self) -> None:
+        self._stopped = True  # for the hook itself to see, where this is another thread
         if sys.getprofile() is self._hook:
             sys.setprofile(None)
 
     def _on_event(self, frame: FrameType, event: str, value: Any) -> None:
         try:
-            if event == "c_call":
+            if self._stopped:
+                sys.setprofile(None)
+            elif event == "c_call":
                 self._on_call(frame, value)
             elif event == "return" and frame.f_back:
                 self._on_return(frame, frame.f_back, value)

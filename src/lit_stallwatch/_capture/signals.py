@@ -1,10 +1,15 @@
 """Tells an exception of ours from one that only passed through our code."""
 
 import signal
+import threading
 import traceback
 from functools import partial
 from types import FrameType
 from typing import Any
+
+from lit_stallwatch._capture.pending import call_on_main_thread
+
+_FINALISER_S = 0.01  # for it to return
 
 
 def from_signal_handler(error: BaseException) -> bool:
@@ -20,6 +25,15 @@ def pass_on_signals(error: BaseException) -> None:
     """For the start of any `except` that would otherwise swallow the job's own exception."""
     if from_signal_handler(error):
         raise error
+
+
+def raise_soon(error: BaseException) -> None:
+    """From a finaliser, which can't raise. Signals are the main thread's, so that is where it is raised."""
+
+    def raise_it() -> None:
+        raise error
+
+    threading.Timer(_FINALISER_S, call_on_main_thread, [raise_it]).start()
 
 
 def _code_of(handler: Any) -> object:

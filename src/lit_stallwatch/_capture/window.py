@@ -65,7 +65,7 @@ class Window:
         self.sequence_starts: list[int] = []
         self.wanted = False  # a profiler on another thread waits for this one to close
         self._device, self._cuda, self._give_way = device, device.type == "cuda", give_way
-        self._owner = os.getpid(), threading.get_ident()
+        self._process, self._thread = os.getpid(), threading.current_thread()
         self._has_session = self._recording = self._closing = self._in_own_call = False
         self._lock, self._gone = threading.RLock(), threading.Event()
         self._intruders: list[Any] = []  # profilers that could not wait, and have taken this one's session
@@ -111,10 +111,13 @@ class Window:
     def close(self, target: Path | None) -> bool:
         """Stops the profiler, and says whether a trace was written to `target`."""
         with self._ours():
-            if self._gone.is_set() or os.getpid() != self._owner[0]:
+            if self._gone.is_set() or os.getpid() != self._process:
                 return False
             self.end_step()
             self.ceiling.stop()
+            if threading.current_thread() is not self._thread:
+                self._leave_to_its_thread()
+                return False
             if self._recording and not all(map(internals.has_finished, self._intruders)):
                 # Stopping now would stop theirs. Until the next profiler on this thread, or the exit, ours lies idle.
                 internals.record_operations(False)
@@ -126,6 +129,21 @@ class Window:
                 if self._recording or not self._intruders:
                     self._stop(target if self.sequence_starts and not self._intruders else None)
         return bool(target and target.exists())
+
+    def _leave_to_its_thread(self) -> None:
+        """Only that one can stop the recording. A session that is still open at exit would crash the process."""
+        self._take_session(None)
+        if self._recording and self._thread.is_alive():
+            self._closing = True
+        else:
+            self._undo.close()
+
+    def _take_session(self, profiler: Any) -> None:
+        with self._lock:
+            self._intruders.append(profiler)
+            if self._has_session:
+                self._has_session = False
+                internals.end_session(self._profiler)
 
     def _stop(self, target: Path | None) -> None:
         if not self._recording:  # a prepared profiler is released only by starting and stopping it
@@ -149,17 +167,13 @@ class Window:
             self.ceiling.give_back()
 
     def _on_profiler_start(self, profiler: Any) -> None:
-        process, thread = self._owner
-        if os.getpid() != process or (threading.get_ident() == thread and self._in_own_call):
+        on_its_thread = threading.current_thread() is self._thread
+        if os.getpid() != self._process or (on_its_thread and self._in_own_call):
             return
-        if threading.get_ident() != thread:
+        if not on_its_thread:
             self.wanted = True
             if self._intruders or not self._gone.wait(_GIVE_WAY_S):
-                with self._lock:
-                    self._intruders.append(profiler)
-                    if self._has_session:
-                        self._has_session = False
-                        internals.end_session(self._profiler)
+                self._take_session(profiler)
         elif self._closing:
             self._intruders = [None]  # whether or not they have finished, the profiler that is starting ends them
             self.close(None)

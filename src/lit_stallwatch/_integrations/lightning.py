@@ -110,7 +110,7 @@ class StallWatch(*_callback_bases()):  # type: ignore[misc]
             self._start(trainer, "validate")
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
-        if self._regions and trainer.state.fn == "fit" and not trainer.sanity_checking:
+        if self._watches(trainer) and trainer.state.fn == "fit" and not trainer.sanity_checking:
             self._session.safely(self._begin_epoch, trainer, "train", resumed=True)
 
     def on_test_start(self, trainer: Any, pl_module: Any) -> None:
@@ -120,38 +120,53 @@ class StallWatch(*_callback_bases()):  # type: ignore[misc]
         self._start(trainer, "predict")
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, *_: Any, **__: Any) -> None:
-        if regions := self._regions:
+        if regions := self._watches(trainer):
             regions.batch_started()
             if self._session.wants_batch:
                 self._session.batch_ready(batch, lambda: [pl_module, *trainer.optimizers], [pl_module.device])
 
-    def on_train_batch_end(self, *_: Any, **__: Any) -> None:
-        if self._regions:
-            self._regions.batch_ended()
+    def on_train_batch_end(self, trainer: Any, *_: Any, **__: Any) -> None:
+        if regions := self._watches(trainer):
+            regions.batch_ended()
 
     on_validation_batch_start = on_test_batch_start = on_predict_batch_start = on_train_batch_start
     on_validation_batch_end = on_test_batch_end = on_predict_batch_end = on_train_batch_end
 
     # `manual_backward` has no profiler region.
     def on_before_backward(self, trainer: Any, pl_module: Any, loss: Any) -> None:
-        if self._regions and self._session.stage and not pl_module.automatic_optimization:
-            self._regions.backward.__enter__()
+        if not pl_module.automatic_optimization and self._session.stage and (regions := self._watches(trainer)):
+            regions.backward.__enter__()
 
     def on_after_backward(self, trainer: Any, pl_module: Any) -> None:
-        if self._regions and self._session.stage and not pl_module.automatic_optimization:
-            self._regions.backward.__exit__()
+        if not pl_module.automatic_optimization and self._session.stage and (regions := self._watches(trainer)):
+            regions.backward.__exit__()
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
-        self._stop(hurried=True)
+        if not self._is_busy_with_another(trainer):
+            self._session.note_exception(exception)
+            self._stop(hurried=True)
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        self._stop(hurried=False)
+        if not self._is_busy_with_another(trainer):
+            self._stop(hurried=False)
+
+    def _watches(self, trainer: Any) -> Regions | None:
+        return self._regions if self._trainer and self._trainer() is trainer else None
+
+    def _is_busy_with_another(self, trainer: Any) -> bool:
+        """Trainers in threads may share one list of callbacks. The first to start is watched."""
+        other = self._trainer() if self._trainer and self._regions else None
+        return other is not None and other is not trainer and other.state.status == "running"
 
     def _stop(self, *, hurried: bool) -> None:
         regions, self._regions = self._regions, None
         self._session.stop(whole=not (regions and regions.in_batch), hurried=hurried)
 
     def _start(self, trainer: Any, loop: str) -> None:
+        if self._is_busy_with_another(trainer):
+            return
+        if self._regions and (loop == "train" or not self._watches(trainer)):
+            self._stop(hurried=True)  # another callback's hook has raised, and kept the last stage's end from us
         if not self._regions and not switched_off():
             coming = {"train", "validate"} if loop == "train" else {loop}
             if self._trainer is None or self._trainer() is not trainer or coming & self._session.loops.keys():
@@ -192,7 +207,7 @@ class StallWatch(*_callback_bases()):  # type: ignore[misc]
         self._regions = Regions(trainer, session, self)
 
     def _begin_epoch(self, trainer: Any, name: str, *, resumed: bool = False) -> None:
-        session, regions = self._session, self._regions
+        session, regions = self._session, self._watches(trainer)
         if not regions or not session.output:
             return
         loop = session.loop(

@@ -3,13 +3,11 @@
 import functools
 import os
 import threading
-import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
-from itertools import chain, count
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
@@ -17,22 +15,15 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from lit_stallwatch._capture.device import describe_loader, device_in_use, length_of
 from lit_stallwatch._capture.schedule import Plan
 from lit_stallwatch._config import MIN_SAVING, Folder, Options, Ranks, require, switched_off
+from lit_stallwatch._integrations.batches import Batch, Fetches, stand_in_for
 from lit_stallwatch._live.session import Session
 from lit_stallwatch._live.state import LoopState
 from lit_stallwatch._model.steps import PART_KEYS, Part
 from lit_stallwatch._report.report import Report
 
-Batch = TypeVar("Batch")
 _UNMARKED = (Part.TRANSFER.key, Part.CALLBACKS.key, Part.LOGGING.key, Part.CHECKPOINT.key)
-_END: Any = object()
 _TOO_FEW_TO_FIT = 4
-_MOST_ZIPPED = 16  # loaders in one step
-_AT_ONCE_S = 0.002  # an iterator that is dropped this soon after its first batch was made only to get that batch
 _LONGEST_CYCLE, _UPDATES_TO_TELL = 64, 20  # of gradient accumulation
-_NEW_ITERATORS = (
-    "A new iterator is made for each batch, as by next(iter(loader)). Starting it counts as data wait, and more "
-    "workers would only make that longer: keep one iterator."
-)
 
 
 class Watcher:
@@ -78,34 +69,31 @@ class Watcher:
 
     def _reset(self) -> None:
         self._session = Session(self._options)
-        self._ended = False
-        self._thread = 0
-        self._cutter: object = None  # the live iterator that began the step under way
-        self._fetched: list[object] = []  # the iterators that have given that step a batch, and their loaders' ids
-        self._one_batch_iterators = 0  # in a row
+        self._fetches = Fetches(self._session, self._begin_loop)
         self._accumulation = _Accumulation()
 
     def __enter__(self) -> "Watcher":
         return self
 
-    def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        self._ended, cutter, self._cutter = True, self._cutter, None
-        self._session.stop(whole=cutter is None, hurried=error is not None)  # a step that is still open has no end
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        whole = self._fetches.finish()
+        if error:
+            self._session.note_exception(error)
+        self._session.stop(whole=whole, hurried=error is not None)
 
     def steps(self, loader: Iterable[Batch], loop: str = "train") -> Iterable[Batch]:
         """`loader`, with each batch timed as a step of `loop`: "train", "validate", "test" or "predict"."""
         names = ("train", "validate", "test", "predict")
         require("loop", loop, loop in names, "one of " + ", ".join(map(repr, names)))
         require("loader", loader, hasattr(loader, "__iter__") or hasattr(loader, "__getitem__"), "an iterable")
-        kind = _Steps if length_of(loader) is None else _SizedSteps
-        return kind(loader, functools.partial(self._iterate, loader, loop))
+        return stand_in_for(loader, loop, self._current_run)
 
     def part(self, name: str) -> AbstractContextManager[Any]:
         """Marks a part of the step, such as "logging". Any other name is timed under "callbacks", by that name."""
         if torch.compiler.is_compiling():
             return nullcontext()
         require("name", name, isinstance(name, str) and name != "", "the name of a part")
-        if not self._session.stage or threading.get_ident() != self._thread:
+        if not self._session.stage or threading.current_thread() is not self._fetches.thread:
             return nullcontext()
         known = name in PART_KEYS
         return self._session.region(Part[name.upper()] if known else Part.CALLBACKS, None if known else name)
@@ -114,89 +102,13 @@ class Watcher:
         """What has been found so far. It waits for the analysis."""
         return self._session.report()
 
-    def _iterate(self, loader: Iterable[Batch], name: str) -> Iterator[Batch]:
-        if self._ended:
+    def _current_run(self) -> Fetches:
+        if self._fetches.is_over:
             self._reset()
-        session, length, me = self._session, length_of(loader), object()
-        goes_on = self._one_batch_iterators > 1 and self._step_is_of(name)
-        joins = self._joins_step(name, id(loader))
-        loop = session.loops.get(name) if goes_on else None
-        if not (joins or goes_on or switched_off()):
-            loop = session.safely(self._begin, loader, name, length)
-        if not (joins or loop) or not session.stage:
-            yield from chain(loader)  # so that a `break` doesn't close the user's own generator
-            return
-        fetching, whole, given_at = session.region(Part.DATA_WAIT), True, 0.0
-        try:
-            if goes_on:
-                batches: Iterator[Batch] = chain.from_iterable([loader])  # it starts the loader within the step's fetch
-            else:
-                with fetching:
-                    batches = iter(loader)
-            for index in count():
-                if session is not self._session:  # the run that it began in is over
-                    yield from chain(batches)
-                    return
-                if index and not joins and self._cutter is me:
-                    self._one_batch_iterators = 0
-                elif index:
-                    joins = self._joins_step(name, me)
-                if joins:
-                    self._fetched += [me, id(loader)]
-                    with fetching:
-                        batch = next(batches, _END)
-                else:
-                    loop = loop or session.safely(self._begin, loader, name, length)
-                    self._cutter, self._fetched, whole = me, [me, id(loader)], False
-                    # Neither starting workers nor stopping them is part of a step.
-                    batch = self._fetch(loop, batches, between=index == length or bool(loop and loop.starts_workers))
-                    whole = batch is not _END
-                if batch is _END:
-                    return
-                given_at = 0.0 if index else time.perf_counter()
-                yield batch
-                del batch  # the loop's own variable decides how long it lives
-        finally:
-            if self._cutter is me:
-                self._cutter = None
-                self._end_steps(session, whole=whole, one_batch=time.perf_counter() - given_at < _AT_ONCE_S)
+        return self._fetches
 
-    def _fetch(self, loop: LoopState | None, batches: Iterator[Any], *, between: bool) -> Any:
-        """Starts a step with the next batch. One that is fetched `between` steps takes none of their time."""
-        session = self._session
-        if between:
-            session.gap(keep_window=bool(loop and loop.fresh))
-            session.switch(Part.DATA_WAIT)
-        else:
-            session.step(loop)
-        batch = next(batches, _END)
-        if batch is _END:
-            if between:
-                session.switch(Part.OTHER)
-        elif between:
-            session.step(loop, slot=Part.FORWARD)
-        else:
-            session.switch(Part.FORWARD)
-        if session.wants_batch and batch is not _END:
-            session.batch_ready(batch)
-        return batch
-
-    def _step_is_of(self, name: str) -> bool:
-        stage = self._session.stage
-        return bool(stage and stage.loop and stage.loop.entry.name == name)
-
-    def _joins_step(self, name: str, fetcher: object) -> bool:
-        """Zipped loaders each give a step one batch. One that is asked again has no partner, and cuts steps itself."""
-        has_room = len(self._fetched) < 2 * _MOST_ZIPPED
-        return self._cutter is not None and self._step_is_of(name) and fetcher not in self._fetched and has_room
-
-    def _end_steps(self, session: Session, *, whole: bool, one_batch: bool) -> None:
-        """After `next(iter(loader))` the step's work is still to come, so it lasts until the next one begins."""
-        self._one_batch_iterators = self._one_batch_iterators + 1 if one_batch and whole else 0
-        if not self._one_batch_iterators:
-            session.gap(whole=whole)
-        elif self._one_batch_iterators > 2 and session.stage and session.output:
-            session.safely(session.output.caveat, _NEW_ITERATORS)
+    def _begin_loop(self, loader: Any, name: str) -> LoopState | None:
+        return None if switched_off() else self._session.safely(self._begin, loader, name, length_of(loader))
 
     def _begin(self, loader: Any, name: str, length: int | None) -> LoopState | None:
         session = self._session
@@ -219,7 +131,6 @@ class Watcher:
             device = torch.device("cuda", torch.cuda.current_device())
         timer = session.start(os.fspath(self._options.dirpath or "stallwatch"), device, every=self._every).timer
         session.sites.adopt_caller()
-        self._thread = threading.get_ident()
         backward, in_backward = torch.autograd.backward, session.region(Part.BACKWARD)
 
         @functools.wraps(backward)
@@ -241,7 +152,7 @@ class Watcher:
         if torch.compiler.is_compiling():
             return False
         stage = self._session.stage
-        return bool(stage and stage.loop) and threading.get_ident() == self._thread
+        return bool(stage and stage.loop) and threading.current_thread() is self._fetches.thread
 
     def _before_optimizer(self, *_: Any) -> None:
         if self._in_step():
@@ -250,7 +161,7 @@ class Watcher:
     def _after_optimizer(self, *_: Any) -> None:
         if self._in_step():
             self._session.switch(Part.OTHER)
-            if self._accumulation.updates < _UPDATES_TO_TELL and self._step_is_of("train"):
+            if self._accumulation.updates < _UPDATES_TO_TELL and self._fetches.in_step_of("train"):
                 self._accumulation.note_update(self._session.loops["train"])
 
 
@@ -273,22 +184,6 @@ class _Accumulation:
         loop.plan, loop.wake_at = replace(loop.plan, cycle=self.cycle), 0
         if self.updates == 1 and gap > 1 and loop.schedule.began_before(loop.steps):
             loop.schedule.request("the one before began before the first optimizer step")
-
-
-class _Steps(Generic[Batch]):
-    def __init__(self, loader: Any, iterate: Callable[[], Iterator[Batch]]) -> None:
-        self._loader, self._iterate = loader, iterate
-
-    def __iter__(self) -> Iterator[Batch]:
-        return self._iterate()
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(object.__getattribute__(self, "_loader"), name)
-
-
-class _SizedSteps(_Steps[Batch]):
-    def __len__(self) -> int:
-        return len(self._loader)
 
 
 def _is_device(value: Any) -> bool:

@@ -108,14 +108,27 @@ class HFStallWatch(TrainerCallback):
             for hook in ("on_step_begin", "on_step_end", "on_substep_end", "on_log"):
                 if callback is not self and getattr(type(callback), hook) is not getattr(TrainerCallback, hook):
                     part = Part.LOGGING if hook == "on_log" else Part.CALLBACKS
-                    self._wrap(callback, hook, session.region(part, type(callback).__name__))
+                    self._wrap_hook(callback, hook, session.region(part, type(callback).__name__))
         if hasattr(trainer, "_run_epoch"):
             self._wrap(trainer, "_run_epoch", nullcontext())
         for name, around in (("get_batch_samples", self._fetch), ("evaluation_loop", self._evaluate)):
             session.patches.shadow(trainer, name, functools.partial(around, getattr(trainer, name)))
 
     def _wrap(self, owner: Any, name: str, region: AbstractContextManager[Any]) -> None:
-        method, session = getattr(owner, name), self._session
+        self._session.patches.shadow(owner, name, self._timed(getattr(owner, name), name, region))
+
+    def _wrap_hook(self, callback: Any, name: str, region: AbstractContextManager[Any]) -> None:
+        """On its class, as a callback may save its own `__dict__` with each checkpoint."""
+        hook = inspect.getattr_static(type(callback), name)
+        timed = self._timed(hook.__get__(callback, type(callback)), name, region)
+
+        def for_any_instance(instance: Any, /, *args: Any, **kwargs: Any) -> Any:
+            return (timed if instance is callback else hook.__get__(instance, type(instance)))(*args, **kwargs)
+
+        self._session.patches.set(type(callback), name, for_any_instance)
+
+    def _timed(self, method: Callable[..., Any], name: str, region: AbstractContextManager[Any]) -> Callable[..., Any]:
+        session = self._session
         outermost = "_run_epoch" if hasattr(self._trainer, "_run_epoch") else name
 
         def timed(*args: Any, **kwargs: Any) -> Any:
@@ -124,12 +137,13 @@ class HFStallWatch(TrainerCallback):
                     self._session.switch(Part.OTHER)
                 with region:
                     return method(*args, **kwargs)
-            except BaseException:  # the Trainer has no hook for this
+            except BaseException as error:  # the Trainer has no hook for this
                 if name == outermost:
+                    session.note_exception(error)
                     session.stop(whole=False, hurried=True)
                 raise
 
-        session.patches.shadow(owner, name, timed)
+        return timed
 
     def _fetch(self, fetch: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         session, loop = self._session, self._loop

@@ -169,6 +169,12 @@ class Session:
     def region(self, part: Part, name: str | None = None) -> "Region":
         return Region(self, part, name)
 
+    @_running
+    def note_exception(self, stage: Stage, error: BaseException) -> None:
+        """One of the job's, which is about to end the stage."""
+        assert self.output
+        self.output.caveat(f"The job ended in {type(error).__name__}.")
+
     def _request_window(self) -> None:
         for loop in self.loops.values():
             loop.schedule.request("it was asked for")

@@ -101,7 +101,10 @@ class Tracer:
             loop.schedule.missed()
             if window and window.ceiling.reached:
                 loop.schedule.cancel()
-                self._output.caveat(f"A step of the {loop.entry.name} loop has too many operations to be traced.")
+                self._output.caveat(
+                    f"The {loop.entry.name} loop has no trace: memory grew too much in one traced step. It has too "
+                    "many operations, or else the job's own memory was growing."
+                )
             return
         loop.schedule.done(span, loop.steps)
         loop.windows, self.closed = loop.windows + 1, name

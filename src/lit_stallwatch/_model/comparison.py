@@ -1,8 +1,20 @@
 """What `stallwatch compare` finds."""
 
+from dataclasses import dataclass
+from pathlib import Path
+
 from msgspec import Struct
 
-from lit_stallwatch._model.report import Finding
+from lit_stallwatch._model.report import Finding, Results
+
+
+@dataclass(frozen=True, slots=True)
+class Chosen:
+    """What was read for one side."""
+
+    path: Path
+    results: Results
+    doubt: str | None = None  # why it may not be the run that was meant
 
 
 class Change(Struct, frozen=True):

@@ -51,6 +51,7 @@ class Loader(Struct, frozen=True):
     persistent_workers: bool
     batch_size: int | None
     iterable: bool | None = None  # its dataset is an IterableDataset
+    restarts_each_step: bool = False  # as with next(iter(loader))
 
 
 class Header(Struct, frozen=True, tag=True):

@@ -152,6 +152,11 @@ def _fix(fetching: Fetching, fixed_ms: float) -> tuple[str, Changes]:
     if loader is None or cores is None:
         start = "Raise num_workers" if fetching.has_workers else "Load in worker processes (DataLoader's num_workers)"
         return f"{start}, or do less for each sample: prepare it ahead of time.{_before_more_workers(loader)}", changes
+    if loader.restarts_each_step:
+        return (
+            "Keep one iterator, and make a new one only when it ends: iter(loader) starts the loader again.",
+            "training",
+        )
     # Workers that set the pace take their number of steps for each batch.
     batch_ms = loader.workers * fetching.step_ms if loader.workers else fetching.host_ms
     room = max(cores - 1, 1)

@@ -1,7 +1,8 @@
 """Where a run's files go. Each appears whole or not at all, and no run touches another's."""
 
 import os
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import count
@@ -56,14 +57,16 @@ class RunFolder:
         return self.path / "traces" / window / f"rank{rank}.pt.trace.json.gz"
 
 
-def run_names() -> Iterator[str]:
-    """The first run has the folder itself. Later ones go inside it."""
-    yield ""
-    yield from (f"run_{number}" for number in count(2))
+def run_names(present: Iterable[str]) -> Iterator[str]:
+    """The first run has the folder itself. Later ones go inside it, and the latest has the highest number."""
+    numbers = [int(match[1]) for name in present if (match := re.fullmatch(r"run_(\d+)", name))]
+    if not numbers:
+        yield ""
+    yield from (f"run_{number}" for number in count(max([1, *numbers]) + 1))
 
 
 def claim(base: Path) -> Path:
-    for name in run_names():
+    for name in run_names(path.parent.name for path in base.glob(f"run_*/{RECORDS}")):
         (base / name).mkdir(parents=True, exist_ok=True)
         if RunFolder(base / name).report.exists():
             continue

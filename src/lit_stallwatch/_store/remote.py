@@ -1,5 +1,6 @@
 """A run folder on a remote file system: the run works in a local one, which is copied there."""
 
+import glob
 import shutil
 import tempfile
 from pathlib import Path
@@ -17,8 +18,9 @@ def local_path(location: str) -> Path | None:
 
 
 def claim_remote(base: str) -> str:
-    files, _ = fsspec.core.url_to_fs(base)
-    candidates = (f"{base.rstrip('/')}/{name}".rstrip("/") for name in run_names())
+    files, root = fsspec.core.url_to_fs(base)
+    present = [path.split("/")[-2] for path in files.glob(f"{glob.escape(root)}/run_*/{RECORDS}")]
+    candidates = (f"{base.rstrip('/')}/{name}".rstrip("/") for name in run_names(present))
     location = next(location for location in candidates if not files.exists(f"{location}/{RECORDS}"))
     files.makedirs(f"{location}/{RECORDS}", exist_ok=True)
     files.pipe_file(f"{location}/{RECORDS}/claimed", b"")  # object stores have no empty folders
