@@ -317,7 +317,9 @@ def test_a_batch_of_another_loop_does_not_take_the_rest_of_the_step():
             next(iter(watch.steps(range(3), loop="validate")))
             sleep(30)
 
-    assert watch.report().to_dict()["loops"]["validate"]["step_ms"] < 15
+    report = watch.report().to_dict()
+    assert report["loops"]["validate"]["step_ms"] < 15
+    assert "missing from the step time" in " ".join(report["caveats"])
 
 
 def test_a_loader_that_starts_again_at_each_step_is_not_given_more_workers():

@@ -16,6 +16,11 @@ from lit_stallwatch._store import journal
 KEPT_ARGS = ("correlation", "Sequence number", "bytes", "wait_on_cuda_event_record_corr_id")
 
 
+def keep_location(location):
+    in_libraries = (replace(each, file=each.file.rpartition("-packages/")[2]) for each in location.library_sources)
+    return replace(location, file=Path(location.file).name, library_sources=tuple(in_libraries))
+
+
 def keep_journal(source, target):
     data = source.read_bytes()
     header, *entries = journal._entries(data, data.index(b"\n") + 1)
@@ -23,7 +28,8 @@ def keep_journal(source, target):
     kept = journal.Journal(target, header)
     for entry in entries:
         if isinstance(entry, Locations):
-            entry = Locations([replace(each, file=Path(each.file).name) for each in entry.added])
+            sources = {Path(file).name: text for file, text in entry.sources.items()}
+            entry = Locations(list(map(keep_location, entry.added)), sources)
         kept.add(entry)
 
 

@@ -20,6 +20,10 @@ _NEW_ITERATORS = (
     "A new iterator is made for each batch, as by next(iter(loader)). Starting it counts as data wait, and more "
     "workers would only make that longer: keep one iterator."
 )
+_INTERRUPTED = (
+    "Another loop starts inside most steps of the {} loop, and ends them. What follows it is missing from the step "
+    "time: leave the inner loader unwrapped."
+)
 _OTHER_THREAD = "Some batches were fetched on another thread than the loop began on. Those steps were not watched."
 
 
@@ -32,6 +36,7 @@ class Fetches:
         self.fetched: list[object] = []  # the keys of the iterators that have given it a batch, and their loaders' ids
         self.one_batch_iterators = 0  # in a row
         self.last_batch_at = 0.0  # of such an iterator
+        self._interruptions = 0
         self.thread: threading.Thread | None = None
         self.is_over = self._met_other_thread = False
 
@@ -69,6 +74,13 @@ class Fetches:
             self.session.safely(self.session.output.caveat, _OTHER_THREAD, warn=True)
         return leader is None
 
+    def note_interruption(self) -> None:
+        """Of a step, by another loop. Validation now and then is ordinary."""
+        stage, output = self.session.stage, self.session.output
+        self._interruptions += 1
+        if stage and stage.loop and output and self._interruptions > max(stage.loop.steps / 2, 2):
+            output.caveat(_INTERRUPTED.format(stage.loop.entry.name))
+
     def _note_new_iterators(self) -> None:
         stage, output = self.session.stage, self.session.output
         if stage and stage.loop and output:
@@ -98,6 +110,8 @@ class Batches(Generic[Batch]):
                 session.step(self._loop)  # starting the loader is part of each step's fetch
             else:
                 self._interrupted_a_step = fetches.leader is not None and not fetches.in_step_of(name)
+                if self._interrupted_a_step:
+                    session.safely(fetches.note_interruption)
                 session.gap()
         self._batches = self._timed_as_data_wait(iter, loader)
 
