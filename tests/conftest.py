@@ -3,6 +3,8 @@ import logging
 import pytest
 import torch
 
+from lit_stallwatch._capture.read_observer import CAN_OBSERVE
+
 pytest_plugins = ["pytester"]
 torch.set_num_threads(1)
 
@@ -12,6 +14,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("gpu") and not gpu:
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+        if item.get_closest_marker("observes") and not CAN_OBSERVE:
+            item.add_marker(pytest.mark.skip(reason="needs Python 3.11"))
         if item.get_closest_marker("no_gpu") and gpu:
             item.add_marker(pytest.mark.skip(reason="tests the simulation: run it with CUDA_VISIBLE_DEVICES="))
 

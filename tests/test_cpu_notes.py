@@ -15,6 +15,7 @@ def texts(report):
     return sorted(site["text"] for site in sites(report))
 
 
+@pytest.mark.observes
 def test_plain_read_backs_are_noted_and_host_tensors_are_not():
     def step(module, loss, _):
         loss.item()
@@ -49,6 +50,7 @@ def test_a_healthy_job_has_no_note():
     assert texts(fit(gradient_clip_val=1.0, validation=loader(3))) == []
 
 
+@pytest.mark.observes
 def test_an_allowed_sync_says_so():
     report = fit(Net(extra=allow_syncs()(lambda module, loss, _: loss.item())))
 
@@ -70,6 +72,7 @@ class FrozenEncoder(Net):
         return super().loss((features, batch[1]))
 
 
+@pytest.mark.observes
 def test_a_module_in_evaluation_mode_gives_the_same_results():
     trainer().fit(bare := FrozenEncoder(), loader(4))
 

@@ -5,6 +5,7 @@ import pytest
 from jobs import ROOT, python, sites
 
 
+@pytest.mark.observes
 def test_the_demo_finds_its_planted_sync():
     done = python("-m", "lit_stallwatch", "demo")
 

@@ -288,6 +288,7 @@ def test_a_model_that_holds_its_watcher_can_be_copied_and_pickled():
     assert [each.watch.report().to_dict()["loops"] for each in copies] == [{}, {}]
 
 
+@pytest.mark.observes
 def test_the_analysis_runs_none_of_the_users_files():
     for name in ("copy", "statistics", "libcst", "numpy"):
         Path(f"{name}.py").write_text(f"open('ran {name}', 'w')")

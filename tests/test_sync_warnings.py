@@ -44,7 +44,8 @@ def test_every_repeat_is_heard_and_none_is_shown_whatever_the_filters(heard, cha
 def test_the_filters_can_be_copied_as_scikit_learn_copies_them(heard):
     syncs.listen(heard.append)
     try:
-        assert pickle.loads(pickle.dumps(warnings.filters))[0][1].pattern == warnings.filters[0][1].pattern
+        filters = getattr(*syncs._filters_in_force())
+        assert pickle.loads(pickle.dumps(filters))[0][1].pattern == syncs.SYNC_WARNING
     finally:
         syncs.unlisten(heard.append)
 

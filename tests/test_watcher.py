@@ -33,6 +33,7 @@ def job():
     return model, model.configure_optimizers()
 
 
+@pytest.mark.observes
 def test_two_lines_give_breakdown_window_lines_and_files(job):
     before, (model, optimizer) = global_state(), job
     model.net[0].weight.register_hook(lambda _: sleep(8))

@@ -159,7 +159,8 @@ class _Uses:
         ]
         _require((self._starts or (self._overwrites and self._steps.body)) and all(map(self._is_empty, self._starts)))
         _require(not (self._overwrites and self._whole_number))  # it may be a key or an index
-        _require(not self._overwrites or not all(others.values()))  # or else it is there for another file to read
+        is_attribute = not isinstance(self._mentions[0], cst.Name)
+        _require(not (self._overwrites and is_attribute and all(others.values())))  # it is for another file to read
         _require(not any(self._steps.always_run(each) for each, value in others.items() if value))
         return [edit for each, value in others.items() if not value for edit in self._edits_of(each)]
 
