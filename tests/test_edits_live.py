@@ -199,6 +199,10 @@ LOADERS = {
         "def train_dataloader(self):\n    return fit(self, a, b)  # here",
         "a = DataLoader(data, pin_memory=True)",
     ),
+    "the one that doesn't pin": (
+        HOOK + "if self:\n        return DataLoader(data, pin_memory=True)\n    return DataLoader(data, 2)",
+        "DataLoader(data, 2, pin_memory=True)",
+    ),
     "unpacked options": (HOOK + "return DataLoader(data, **options)", None),
     "one of two": (HOOK + "return DataLoader(data) if self else other", None),
 }  # fmt: skip

@@ -153,6 +153,7 @@ def test_the_plugin_imports_nothing_heavy(pytester):
         "import sys\ndef test_it(no_syncs): assert not {'torch', 'numpy', 'msgspec'} & set(sys.modules)"
     )
 
-    done = python("-m", "pytest", "-q", "-p", "no:hypothesispytest", cwd=pytester.path)
+    ours_alone = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    done = python("-m", "pytest", "-q", "-p", "stallwatch", cwd=pytester.path, env=ours_alone)
 
     assert done.returncode == 0, done.stdout

@@ -160,3 +160,23 @@ def test_launches_that_the_gpu_waits_for_are_not_called_hidden():
 
     launches = next(call for call in report["loops"]["trace"]["calls"] if call["name"] == "cudaLaunchKernel")
     assert (report["loops"]["trace"]["verdict"], "mostly waiting" in launches["meaning"]) == ("launch_bound", True)
+
+
+def test_a_librarys_syncs_stay_out_of_the_saving_that_the_users_edits_bring():
+    report = recorded("graphs")
+
+    users = finding(report, "sync")
+    (library,) = [each for each in report["findings"] if each["subject"] == "torch_geometric"]
+    # In other runs, with a faster host, those two edits were measured to save 34 to 35%.
+    assert (users["severity"], users["saving"]) == ("warning", pytest.approx(0.35, abs=0.05))
+    assert [site["replacement"] for site in users["sites"]] == [
+        "return DataLoader(Batches(self.batch), batch_size=None, num_workers=WORKERS, pin_memory=True)",
+        'self.log("loss", loss, prog_bar=False, batch_size=1)',
+    ]
+    assert (library["severity"], library["saving"]) == ("note", None)
+    assert [(site["file"], site["line"]) for site in library["sites"]] == [
+        ("torch_geometric/utils/loop.py", 650),
+        ("torch_geometric/utils/_scatter.py", 48),
+    ]
+    assert report["saving_if_all_fixed"] < users["saving"] + 0.02
+    assert "data_wait" not in warned(report)

@@ -69,6 +69,8 @@ def loader_behind(tree: Tree, line: int, node: cst.BaseExpression | None, loop: 
     else:
         starts = [call for call in tree.find(cst.Call) if called(call) == "DataLoader" and tree.start(call)[0] == line]
     found = {origin for start in starts for origin in _origins(tree, start, _MAX_HOPS)}
+    if len(found) > 1:  # one that pins already is not the one that ran
+        found = {each for each in found if not (each and last_name(argument(each, "pin_memory")) == "True")}
     return found.pop() if len(found) == 1 else None
 
 
