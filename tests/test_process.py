@@ -182,6 +182,22 @@ def test_the_jobs_own_memory_is_not_taken_for_the_windows():
     assert len(watch.report().to_dict()["windows"]) == 1
 
 
+def test_a_child_that_is_forked_in_a_window_can_profile():
+    assert printed("""
+import multiprocessing, torch
+from lit_stallwatch import Watcher
+
+def child():
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as theirs:
+        torch.ones(1)
+    print(bool(theirs.events()), flush=True)
+with Watcher(device="cpu") as watch:
+    for step in watch.steps(range(30)):
+        if step in (16, 19):
+            (process := multiprocessing.get_context("fork").Process(target=child)).start(), process.join()
+""") == ["True", "True"]
+
+
 def test_it_gives_way_to_the_legacy_profiler():
     with Watcher() as watch:
         for step in watch.steps(range(25)):

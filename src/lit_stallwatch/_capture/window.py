@@ -168,9 +168,11 @@ class Window:
 
     def _on_profiler_start(self, profiler: Any) -> None:
         on_its_thread = threading.current_thread() is self._thread
-        if os.getpid() != self._process or (on_its_thread and self._in_own_call):
+        if on_its_thread and self._in_own_call:
             return
-        if not on_its_thread:
+        if os.getpid() != self._process:
+            self._give_way_in_child()
+        elif not on_its_thread:
             self.wanted = True
             if self._intruders or not self._gone.wait(_GIVE_WAY_S):
                 self._take_session(profiler)
@@ -179,6 +181,12 @@ class Window:
             self.close(None)
         else:
             self._give_way()
+
+    def _give_way_in_child(self) -> None:
+        internals.record_operations(True)  # which was switched off at the fork
+        if self._has_session and not self._recording:  # torch itself ends one that records on this thread
+            self._has_session = False
+            internals.end_session(self._profiler)
 
     def _finish_teardown(self, threads: set[Path]) -> None:
         # The teardown has a thread of its own which, once it is ready, waits for a CUDA call. Without one the

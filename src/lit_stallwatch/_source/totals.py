@@ -237,15 +237,15 @@ class _Uses:
         _require(not method and not self._steps.reach(mention))
         if function and called(function) == "sum" and isinstance(function.func, cst.Name):
             return self._edits_of_number(function)
-        _require((isinstance(mention, cst.Subscript) and mention not in self._mentions) or self._is_only_read(mention))
+        is_slice = mention not in self._mentions  # which is a copy already
+        _require(is_slice or self._is_only_read(mention))
         return [self._converted(mention, f"[{self._number}(value) for value in {tree.code(mention)}]")]
 
     def _is_only_read(self, items: cst.BaseExpression) -> bool:
         """Whether a copy of the list would do here."""
-        tree, is_local = self._tree, isinstance(items, cst.Name) and bool(self._tree.enclosing(items, cst.FunctionDef))
-        is_local &= all(
-            tree.enclosing(each, cst.FunctionDef) is tree.enclosing(items, cst.FunctionDef) for each in self._mentions
-        )
+        tree = self._tree
+        functions = {tree.enclosing(each, cst.FunctionDef) for each in self._mentions}
+        is_local = isinstance(items, cst.Name) and len(functions) == 1
         node: cst.CSTNode = items
         while isinstance(parent := tree.parent(node), _CONTAINERS):
             node = parent
