@@ -82,7 +82,9 @@ def _whole_read(tree: Tree, node: cst.BaseExpression) -> tuple[cst.Call, cst.Bas
     tensor = read.args[0].value if is_float else receiver(read) if called(read) == "item" else None
     if tensor and not is_float and (outer := tree.call_with(read)) and tree.code(outer.func) == "float":
         read = outer
-    while called(tensor) in ("cpu", "detach") or (isinstance(tensor, cst.Attribute) and last_name(tensor) == "data"):
+    while called(tensor) in ("cpu", "detach", "item") or (
+        isinstance(tensor, cst.Attribute) and last_name(tensor) == "data"
+    ):
         tensor = tensor.value if isinstance(tensor, cst.Attribute) else receiver(tensor)
     if tensor is None:
         raise _Unsafe
