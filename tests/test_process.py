@@ -198,6 +198,25 @@ with Watcher(device="cpu") as watch:
 """) == ["True", "True"]
 
 
+def test_a_finaliser_can_end_the_step_that_is_followed_call_by_call():
+    assert printed("""
+import sys
+from lit_stallwatch._capture.sites import Sites
+from lit_stallwatch._capture.survey import Surveyor
+
+def batches(surveyor):
+    try:
+        yield 1
+    finally:
+        surveyor.finish()
+def loop():
+    next(iterator := batches(Surveyor(Sites(), int)))
+    next(iterator := iter([1]))
+loop()
+print(sys.getprofile())
+""") == ["None"]
+
+
 def test_it_gives_way_to_the_legacy_profiler():
     with Watcher() as watch:
         for step in watch.steps(range(25)):

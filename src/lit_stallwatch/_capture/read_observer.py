@@ -21,7 +21,7 @@ import torch
 from lit_stallwatch._capture import internals
 from lit_stallwatch._capture.device import operand_of
 from lit_stallwatch._capture.placement import Placement
-from lit_stallwatch._capture.signals import pass_on_signals
+from lit_stallwatch._capture.profile_hook import ProfileHook
 from lit_stallwatch._model.run import Operand
 
 Report = Callable[[FrameType, str, Operand | None], object]
@@ -39,39 +39,20 @@ _MOST_RESULTS = 64  # of a tuple or a dictionary
 _PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)  # looking at a subclass could run its code
 
 
-class ReadObserver:
+class ReadObserver(ProfileHook):
     def __init__(self, report: Report) -> None:
+        super().__init__(self._observe)
         self.placement = Placement(all_parameters=True)
-        self.error: Exception | None = None
         self._report = report
         self._lines: dict[CodeType, tuple[int, bool]] = {}  # a function's latest line, and whether it is on the device
         self._variables: dict[CodeType, set[str]] = defaultdict(set)  # that were set on such a line
         self._attributes: set[str] = set()  # likewise, of any object
-        self._stopped = True
-        self._hook = self._on_event  # kept, as Python may go on to call a hook that a finaliser has just removed
 
-    def start(self) -> None:
-        self._stopped = False
-        if sys.getprofile() is None:
-            sys.setprofile(self._hook)
-
-    def stop(self) -> None:
-        self._stopped = True  # for the hook itself to see, where this is another thread
-        if sys.getprofile() is self._hook:
-            sys.setprofile(None)
-
-    def _on_event(self, frame: FrameType, event: str, value: Any) -> None:
-        try:
-            if self._stopped:
-                sys.setprofile(None)
-            elif event == "c_call":
-                self._on_call(frame, value)
-            elif event == "return" and frame.f_back:
-                self._on_return(frame, frame.f_back, value)
-        except Exception as error:  # it would be raised in the user's frame
-            pass_on_signals(error)
-            self.error = error
-            sys.setprofile(None)
+    def _observe(self, frame: FrameType, event: str, value: Any) -> None:
+        if event == "c_call":
+            self._on_call(frame, value)
+        elif event == "return" and frame.f_back:
+            self._on_return(frame, frame.f_back, value)
 
     def _on_call(self, frame: FrameType, function: Any) -> None:
         tensor = function.__self__

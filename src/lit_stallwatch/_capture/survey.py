@@ -4,7 +4,6 @@ Those are copies from or to pageable memory, and the forward operations whose ba
 tensors that are read or moved, which an edit depends on.
 """
 
-import sys
 from collections import Counter
 from collections.abc import Callable
 from types import FrameType
@@ -15,7 +14,7 @@ from msgspec.structs import replace
 
 from lit_stallwatch._capture import internals
 from lit_stallwatch._capture.device import operand_of
-from lit_stallwatch._capture.signals import pass_on_signals
+from lit_stallwatch._capture.profile_hook import ProfileHook
 from lit_stallwatch._capture.sites import Sites
 from lit_stallwatch._model.run import Copy, Survey
 from lit_stallwatch._model.steps import Part
@@ -23,8 +22,9 @@ from lit_stallwatch._model.steps import Part
 _MAX_EVENTS = 2_000_000  # a step that compiles makes far more, and is not worth slowing down
 
 
-class Surveyor:
+class Surveyor(ProfileHook):
     def __init__(self, sites: Sites, part: Callable[[], Part]) -> None:
+        super().__init__(self._follow)
         self._sites, self._part = sites, part
         self._copies: dict[Copy, None] = {}
         self._nodes: list[tuple[int, int, int, str]] = []
@@ -32,40 +32,32 @@ class Surveyor:
         self._modules = [""]
         self._events = 0
         self._first = self._sequence = internals.sequence_number()
-        self.error: Exception | None = None
-        if sys.getprofile() is None:
-            sys.setprofile(self._on_event)
+        self.start()
 
     def finish(self) -> Survey:
-        if sys.getprofile() == self._on_event:
-            sys.setprofile(None)
+        self.stop()
         copies = [replace(copy, location=self._sites.with_all_operands(copy.location)) for copy in self._copies]
         for copy in copies:
             self._sites.keep_source(copy.location)
         return Survey(list(dict.fromkeys(copies)), self._nodes, dict(self._calls))
 
-    def _on_event(self, frame: FrameType, event: str, called: Any) -> None:
-        try:
-            self._events += 1
-            if self._events > _MAX_EVENTS:
-                sys.setprofile(None)
-            if (sequence := internals.sequence_number()) != self._sequence:
-                # An operator such as `x[i]` makes no event, so only the return of a call gives a sure line.
-                location = self._sites.find(frame) if event == "c_return" and _is_torch(called) else -1
-                self._nodes.append((self._sequence - self._first, sequence - self._first, location, self._modules[-1]))
-                self._sequence = sequence
-            if event == "c_call" and _is_torch(called):
-                self._calls[self._modules[-1]] += 1
-                self._note_copy(frame, called)
-            elif frame.f_code is internals.MODULE_CALL:
-                if event == "call":
-                    self._modules.append(type(frame.f_locals["self"]).__name__)
-                elif event == "return" and len(self._modules) > 1:
-                    self._modules.pop()
-        except Exception as error:  # it would be raised in the user's frame
-            pass_on_signals(error)
-            self.error = error
-            sys.setprofile(None)
+    def _follow(self, frame: FrameType, event: str, called: Any) -> None:
+        self._events += 1
+        if self._events > _MAX_EVENTS:
+            self.stop()
+        if (sequence := internals.sequence_number()) != self._sequence:
+            # An operator such as `x[i]` makes no event, so only the return of a call gives a sure line.
+            location = self._sites.find(frame) if event == "c_return" and _is_torch(called) else -1
+            self._nodes.append((self._sequence - self._first, sequence - self._first, location, self._modules[-1]))
+            self._sequence = sequence
+        if event == "c_call" and _is_torch(called):
+            self._calls[self._modules[-1]] += 1
+            self._note_copy(frame, called)
+        elif frame.f_code is internals.MODULE_CALL:
+            if event == "call":
+                self._modules.append(type(frame.f_locals["self"]).__name__)
+            elif event == "return" and len(self._modules) > 1:
+                self._modules.pop()
 
     def _note_copy(self, frame: FrameType, called: Any) -> None:
         tensor = called.__self__
