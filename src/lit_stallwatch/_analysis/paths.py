@@ -57,18 +57,11 @@ def analyse_side(path: Path, other: Path, progress: Progress | None = None, *, i
             others = [run for run in runs if not run.path.resolve().is_relative_to(named)]
             runs = [RunFolder(path)] if is_before and RunFolder(path) in others else others or runs
         results = analyse_run(runs[-1])
-        left_out = [name for run in runs[-2:-1] for name in _loops_of(run) if name not in results.loops]
-        if "train" not in left_out:
+        if "train" in results.loops or len(runs) < 2 or "train" not in _last_written(runs[-2]).loops:
             return Chosen(runs[-1].path, results)
         # As after trainer.fit() and trainer.validate(), which are a run each.
         doubt = plain(f"The latest run in {path} has no train loop. To compare that, name {runs[-2].report}")
         return Chosen(runs[-1].path, replace(results, caveats=[*results.caveats, f"{doubt}."]), doubt)
-
-
-def _loops_of(run: RunFolder) -> list[str]:
-    with suppress(OSError, StallWatchError):
-        return list((read_report(run.report) or Results()).loops)
-    return []
 
 
 @contextmanager
@@ -129,9 +122,14 @@ def analyse_journals(
 
 
 def known_windows(folder: RunFolder) -> list[Window]:
+    return _last_written(folder).windows
+
+
+def _last_written(folder: RunFolder) -> Results:
+    """Empty where the run has no report that can be read."""
     with suppress(OSError, StallWatchError):
-        return (read_report(folder.report) or Results()).windows
-    return []
+        return read_report(folder.report) or Results()
+    return Results()
 
 
 def find_runs(root: Path) -> list[RunFolder]:

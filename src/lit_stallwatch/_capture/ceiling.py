@@ -34,10 +34,6 @@ class Ceiling:
         self._on_main_thread = threading.current_thread() is threading.main_thread()
         threading.Thread(target=self._watch, name="stallwatch-ceiling", daemon=True).start()
 
-    @property
-    def stopped(self) -> bool:
-        return self._stopped.is_set()
-
     def record(self) -> None:
         self._measure()
         self._recording = True
@@ -86,6 +82,6 @@ class Ceiling:
 
     def _cut_off(self) -> None:
         """Recording can be switched off only by the thread that records, which may not come back to us for long."""
-        if not self.stopped:
+        if not self._stopped.is_set():
             self.reached = True
             internals.record_operations(False)

@@ -19,6 +19,7 @@ from typing import Any
 import torch
 
 from lit_stallwatch._capture import internals
+from lit_stallwatch._capture.blocking import operation_of
 from lit_stallwatch._capture.device import operand_of
 from lit_stallwatch._capture.placement import Placement
 from lit_stallwatch._capture.profile_hook import ProfileHook
@@ -28,7 +29,7 @@ Report = Callable[[FrameType, str, Operand | None], object]
 # Python 3.10 copies a frame's variables for each call of the hook, and writes them back afterwards. That keeps
 # tensors alive, and can undo another thread's assignment.
 CAN_OBSERVE = sys.version_info >= (3, 11)
-_READS = {"item": "aten::item", "tolist": "aten::to", "numpy": "aten::to", "cpu": "aten::to"}
+_READS = ("item", "tolist", "numpy", "cpu")
 _FINITE_CHECKS = ("isnan", "isinf", "isfinite")  # in a step, these are about the model's tensors
 _GIVE_NO_TENSOR = ("size", "dim", "numel", "stride", "element_size")
 _MAKE_ON_THE_HOST = (
@@ -72,7 +73,7 @@ class ReadObserver(ProfileHook):
         guessed = self._line_on_device(frame) or frame.f_code.co_name == "to_item"
         on_device = placement.holds(tensor) or (guessed and not placement.moved_to_host(tensor))
         if on_device and name in _READS and tensor.numel():
-            self._report(frame, _READS[name], operand_of(tensor, on_host=False))
+            self._report(frame, operation_of(name), operand_of(tensor, on_host=False))
         if name == "cpu":
             placement.keep_on_host([tensor])  # with no GPU, it is its own result
         self._note_result(frame, name, on_device and name not in _READS and name not in _GIVE_NO_TENSOR)

@@ -141,9 +141,12 @@ class Window:
     def _take_session(self, profiler: Any) -> None:
         with self._lock:
             self._intruders.append(profiler)
-            if self._has_session:
-                self._has_session = False
-                internals.end_session(self._profiler)
+            self._end_session()
+
+    def _end_session(self) -> None:
+        if self._has_session:
+            self._has_session = False
+            internals.end_session(self._profiler)
 
     def _stop(self, target: Path | None) -> None:
         if not self._recording:  # a prepared profiler is released only by starting and stopping it
@@ -184,9 +187,8 @@ class Window:
 
     def _give_way_in_child(self) -> None:
         internals.record_operations(True)  # which was switched off at the fork
-        if self._has_session and not self._recording:  # torch itself ends one that records on this thread
-            self._has_session = False
-            internals.end_session(self._profiler)
+        if not self._recording:  # torch itself ends one that records on this thread
+            self._end_session()
 
     def _finish_teardown(self, threads: set[Path]) -> None:
         # The teardown has a thread of its own which, once it is ready, waits for a CUDA call. Without one the

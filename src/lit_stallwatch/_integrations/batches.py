@@ -30,7 +30,7 @@ _OTHER_THREAD = "Some batches were fetched on another thread than the loop began
 class Fetches:
     """What the iterators of one run share: which of them began the step under way."""
 
-    def __init__(self, session: Session, begin_loop: Callable[[Any, str], LoopState | None]) -> None:
+    def __init__(self, session: Session, begin_loop: Callable[[Any, str, int | None], LoopState | None]) -> None:
         self.session, self.begin_loop = session, begin_loop
         self.leader: object = None  # the key of the live iterator that began the step
         self.fetched: list[object] = []  # the keys of the iterators that have given it a batch, and their loaders' ids
@@ -130,7 +130,7 @@ class Batches(Generic[Batch]):
             batch: Batch = self._timed_as_data_wait(next, self._batches)
             fetches.last_batch_at = 0.0 if fetches.leader or index else time.perf_counter()
             return batch
-        self._loop = self._loop or fetches.begin_loop(self._loader, self._name)
+        self._loop = self._loop or fetches.begin_loop(self._loader, self._name, self._length)
         if not (self._loop and fetches.session.stage):
             return next(self._batches)
         # Neither starting workers nor stopping them is part of a step.

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from lit_stallwatch._capture.device import describe_loader, device_in_use, length_of
+from lit_stallwatch._capture.device import describe_loader, device_in_use
 from lit_stallwatch._capture.schedule import Plan
 from lit_stallwatch._config import MIN_SAVING, Folder, Options, Ranks, require, switched_off
 from lit_stallwatch._integrations.batches import Batch, Fetches, stand_in_for
@@ -107,8 +107,8 @@ class Watcher:
             self._reset()
         return self._fetches
 
-    def _begin_loop(self, loader: Any, name: str) -> LoopState | None:
-        return None if switched_off() else self._session.safely(self._begin, loader, name, length_of(loader))
+    def _begin_loop(self, loader: Any, name: str, length: int | None) -> LoopState | None:
+        return None if switched_off() else self._session.safely(self._begin, loader, name, length)
 
     def _begin(self, loader: Any, name: str, length: int | None) -> LoopState | None:
         session = self._session

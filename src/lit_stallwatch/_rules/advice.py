@@ -77,7 +77,7 @@ def advise(cause: Cause) -> Advice:
         return for_versions(known, cause.code.versions)
     if not location.in_step:
         return operations.NOT_THE_USERS
-    op, usage = short_name(cause.op), cause.code.usage(location)
+    op, usage = _short(cause.op), cause.code.usage(location)
     if cause.wait in ALLOCATIONS and op != "empty_cache":
         return operations.DEVICE_MEMORY if cause.wait == Wait.DEVICE_MEMORY else operations.PINNED_MEMORY
     if upload := _upload(cause, op, usage):
@@ -100,7 +100,7 @@ def advise(cause: Cause) -> Advice:
     return _read(op, usage)
 
 
-def short_name(op: str | None) -> str:
+def _short(op: str | None) -> str:
     return re.split(r"::|\.", op or "")[-1]
 
 

@@ -8,7 +8,7 @@ from functools import lru_cache
 from packaging.version import InvalidVersion, Version
 
 from lit_stallwatch._model.usage import Rewrite
-from lit_stallwatch._rules.operations import DOWNLOAD, PRINT, Advice
+from lit_stallwatch._rules.operations import DOWNLOAD, PRINT, READ, UPLOAD, Advice
 
 _FRAME = re.compile(r"(?:.*(?:site|dist)-packages[/\\])?(.*):(\d+) in (.*)", re.DOTALL)
 # These parts of torch have syncs of their own. The rest of it only does what its caller asked for.
@@ -54,7 +54,7 @@ _OLD_NAN_CHECK = Advice(
     _NAN_CHECK.what,
     "This version of torchmetrics can't switch that off. Upgrade it, or keep a sum of your own, which a NaN makes NaN.",
     "training",
-    "total += loss.detach().double()\n# after the loop:\nmean = float(total) / steps",
+    READ.example,
 )
 # By a pattern for the frames, one to a line, from the library's innermost outwards. It must match from the first.
 _SETTINGS = {
@@ -121,7 +121,7 @@ _SETTINGS = {
         "Move the batch to the GPU yourself before you call the model, with non_blocking=True and from a DataLoader "
         "with pin_memory=True.",
         "nothing",
-        "batch = batch.to(device, non_blocking=True)",
+        UPLOAD.example,
         copy=True,
     ),
     r".*throughput_monitor\.py": Advice(
@@ -170,7 +170,6 @@ _HELP = {
     r"torchmetrics/": "If you call the metric or compute() at each step, call only update() there, and compute() once "
     f"an epoch. A sync inside update() stays. {_UPSTREAM}",
     r"torch/optim/": "A fused=True or foreach=True form of the optimizer, where it has one, may not read values back.",
-    r"torch/distributed/|torch/nn/parallel/": _UPSTREAM,
     r"torch/nn/modules/": f"Another option of that module, or lengths given as a list, may avoid it. {_UPSTREAM}",
 }
 _SETTING_PATTERNS = [(re.compile(pattern), advice) for pattern, advice in _SETTINGS.items()]

@@ -79,7 +79,7 @@ def _may_be_given_the_host(tree: Tree, move: cst.Call) -> bool:
     function, place = tree.enclosing(move, cst.FunctionDef), argument(move, "device", 0)
     if not (function and place and any(map(tree.is_bound_unseen, tree.mentions(place)))):
         return False
-    calls = [each for each in tree.find(cst.Call) if called(each) == function.name.value]
+    calls = tree.calls_to(function.name.value)
     return any(names_host(given.value) for call in calls for given in call.args)
 
 

@@ -67,7 +67,7 @@ def loader_behind(tree: Tree, line: int, node: cst.BaseExpression | None, loop: 
     elif node and called(node) in ("to", "cuda"):
         starts = [getattr(tree.enclosing(node, cst.For), "iter", None)]
     else:
-        starts = [call for call in tree.find(cst.Call) if called(call) == "DataLoader" and tree.start(call)[0] == line]
+        starts = [call for call in tree.calls_to("DataLoader") if tree.start(call)[0] == line]
     found = {origin for start in starts for origin in _origins(tree, start, _MAX_HOPS)}
     if len(found) > 1:  # one that pins already is not the one that ran
         found = {each for each in found if not (each and last_name(argument(each, "pin_memory")) == "True")}
@@ -95,7 +95,7 @@ def _passed_for(tree: Tree, parameter: cst.Param) -> list[cst.BaseExpression | N
     function = tree.enclosing(parameter, cst.FunctionDef)
     names = [each.name.value for each in function.params.params if each.name.value != "self"] if function else []
     name = parameter.name.value
-    calls = [call for call in tree.find(cst.Call) if function and called(call) == function.name.value]
+    calls = tree.calls_to(function.name.value) if function else []
     return [argument(call, name, names.index(name) if name in names else None) for call in calls] or [None]
 
 

@@ -4,7 +4,7 @@ import re
 
 import libcst as cst
 
-from lit_stallwatch._source.tree import Tree, called, last_name
+from lit_stallwatch._source.tree import Tree, last_name
 
 _RUNS_EACH_STEP = re.compile(r"(^|_)(step|batch|backward|forward|update)(_|$)")
 
@@ -38,8 +38,8 @@ class Steps:
 
     def _uses_of(self, function: cst.FunctionDef) -> list[cst.CSTNode]:
         name = function.name.value
-        found: list[cst.CSTNode] = [call for call in self._tree.find(cst.Call) if called(call) == name]
-        return found + [each for each in self._tree.find(cst.Attribute) if last_name(each) == name]
+        attributes = [each for each in self._tree.find(cst.Attribute) if last_name(each) == name]
+        return [*self._tree.calls_to(name), *attributes]
 
     def _step_around(self, node: cst.CSTNode) -> cst.CSTNode | None:
         function = self._tree.enclosing(node, cst.FunctionDef)

@@ -77,6 +77,10 @@ class Tree:
             self._by_kind[kind] = sorted((node for node in self._ranges if isinstance(node, kind)), key=self.start)
         return [node for node in self._by_kind[kind] if not inside or self.within(node, inside)]
 
+    def calls_to(self, name: str) -> list[cst.Call]:
+        """Of any function or method with that name."""
+        return [call for call in self.find(cst.Call) if called(call) == name]
+
     def call_on(self, node: cst.CSTNode | None) -> cst.Call | None:
         """The call of a method of `node`, where that is what is done with it."""
         attribute = self.parent(node)
