@@ -3,7 +3,7 @@ import logging
 import pytest
 import torch
 
-from lit_stallwatch._capture.read_observer import CAN_OBSERVE
+from lit_stallwatch._record.probes.syncs.read_observer import CAN_OBSERVE
 
 pytest_plugins = ["pytester"]
 torch.set_num_threads(1)

@@ -2,13 +2,13 @@
 
 import pytest
 
-from lit_stallwatch._model.run import Location
-from lit_stallwatch._rules import operations
-from lit_stallwatch._rules.advice import Cause, advise
+from lit_stallwatch._advice import operations
+from lit_stallwatch._advice.choose import Sync, advise
+from lit_stallwatch._model.journal import CallSite
 
 
 def cause(line, op):
-    return Cause(Location("train.py", 1, line), op)
+    return Sync(CallSite("train.py", 1, line), op)
 
 
 @pytest.mark.parametrize("traced", [True, False])

@@ -13,7 +13,7 @@ from lightning.pytorch.loggers import CSVLogger
 from workloads import busy
 
 from lit_stallwatch import StallWatch, analyze
-from lit_stallwatch._model.run import Header, Loader, LoopEntry
+from lit_stallwatch._model.journal import Header, Loader, LoopEntry
 from lit_stallwatch._model.steps import DEVICE, HOST, WIDTH, Part
 from lit_stallwatch._store.journal import Journal
 

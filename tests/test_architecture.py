@@ -1,35 +1,52 @@
-import re
 from importlib.metadata import requires
 
+import grimp
 import pytest
 from jobs import ROOT
 from packaging.requirements import Requirement
 
 import lit_stallwatch
-from lit_stallwatch._integrations import pytest_plugin
+from lit_stallwatch._adapters import pytest_plugin
 
 SOURCE = ROOT / "src" / "lit_stallwatch"
-ANYONE = {"_model", "_errors", "_words", "_config"}
+ANYONE = {"_model", "_errors", "_words", "_config", "_statistics"}
 MAY_IMPORT = {
     "_model": set(),
     "_traces": set(),
     "_store": set(),
     "_replay": set(),
-    "_capture": set(),
     "_source": set(),
-    "_rules": {"_replay", "_source"},
-    "_report": {"_store"},
-    "_analysis": {"_traces", "_replay", "_rules", "_store"},
-    "_live": {"_capture", "_store", "_report"},
+    "_advice": {"_replay", "_source"},
+    "_evidence": {"_advice", "_replay", "_store", "_traces", "_analysis", "_findings"},
+    "_findings": {"_advice", "_evidence", "_replay"},
+    "_analysis": {"_evidence", "_findings", "_store", "_traces"},
+    "_report": {"_store", "_findings"},
+    "_worker": {"_analysis", "_report", "_store", "_evidence"},
+    "_record": {"_store", "_report", "_worker"},
 }
 
 
-@pytest.mark.parametrize("package", MAY_IMPORT)
-def test_imports_go_one_way(package):
-    code = "\n".join(path.read_text() for path in (SOURCE / package).glob("*.py"))
+@pytest.fixture(scope="module")
+def imports():
+    return grimp.build_graph("lit_stallwatch", include_external_packages=True, cache_dir=None)
 
-    assert set(re.findall(r"from lit_stallwatch\.(\w+)", code)) <= MAY_IMPORT[package] | ANYONE | {package}
-    assert package in ("_capture", "_live") or not re.search(r"^\s*(import|from) (torch|lightning)", code, re.M)
+
+def modules_of(imports, part):
+    return {name for name in imports.modules if name.split(".")[:2] == ["lit_stallwatch", part]}
+
+
+@pytest.mark.parametrize("part", MAY_IMPORT)
+def test_imports_go_one_way(imports, part):
+    imported = {each for name in modules_of(imports, part) for each in imports.find_modules_directly_imported_by(name)}
+    parts = {name.split(".")[1] for name in imported if name.startswith("lit_stallwatch.")}
+
+    assert modules_of(imports, part)
+    assert parts <= MAY_IMPORT[part] | ANYONE | {part}
+
+
+@pytest.mark.parametrize("start", ["_api", "_worker"])
+def test_the_analysis_reaches_neither_torch_nor_lightning(imports, start):
+    assert not {"torch", "lightning"} & imports.find_upstream_modules(f"lit_stallwatch.{start}")
 
 
 def test_the_public_names():

@@ -7,7 +7,7 @@ import torch
 from jobs import Batches
 from torch.utils.data import DataLoader
 
-from lit_stallwatch._capture import cores
+from lit_stallwatch._record import cores
 
 
 @pytest.fixture

@@ -101,7 +101,7 @@ def test_a_plain_loop_under_torchrun_with_uneven_ranks():
 
 
 def test_a_dead_rank_is_not_waited_for_without_end():
-    ending = "import lit_stallwatch._live.session as s; s._PEER_WAIT_S = 1; rank and os._exit(0)"
+    ending = "import lit_stallwatch._record.session as s; s._PEER_WAIT_S = 1; rank and os._exit(0)"
     _, report = run(PLAIN.format(ending=ending), *TORCHRUN)
 
     assert report["loops"]["train"]["steps"] == 25

@@ -11,12 +11,12 @@ from jobs import sites
 from lightning.fabric.utilities import move_data_to_device
 
 from lit_stallwatch import analyze
-from lit_stallwatch._capture.sites import Sites
-from lit_stallwatch._model.run import Loader, Location, LoopEntry, Operand
+from lit_stallwatch._advice.choose import Sync
+from lit_stallwatch._advice.sites import loader_site, site_of
+from lit_stallwatch._advice.user_code import UserCode
+from lit_stallwatch._model.journal import CallSite, Loader, LoopEntry, Operand
+from lit_stallwatch._record.call_sites import CallSites
 from lit_stallwatch._replay.graph import Wait
-from lit_stallwatch._rules.advice import Cause
-from lit_stallwatch._rules.code import Code
-from lit_stallwatch._rules.sites import loader_site, site_of
 
 LIGHTNING = """\
 import lightning.pytorch as pl
@@ -144,7 +144,7 @@ def test_a_lightning_job_that_logs_gets_its_batches_pinned():
 
 
 def test_what_a_librarys_line_moves_for_one_caller_is_not_put_down_to_another():
-    known, found = Sites(), []
+    known, found = CallSites(), []
 
     class Moved:
         def __init__(self, operand):
@@ -210,9 +210,9 @@ LOADERS = {
 
 def batch_site(source, operands=(ON_HOST,)):
     number, text = next((number, line) for number, line in enumerate(source.split("\n"), 1) if "# here" in line)
-    location = Location("job.py", number, text.strip(), library=TRANSFER, operands=operands)
+    location = CallSite("job.py", number, text.strip(), library=TRANSFER, operands=operands)
     loop = LoopEntry("train", "0", "H100", True, framework="lightning")
-    return site_of(Cause(location, "aten::to", Wait.UPLOAD, code=Code({"job.py": source}, loop=loop)))
+    return site_of(Sync(location, "aten::to", Wait.UPLOAD, code=UserCode({"job.py": source}, loop=loop)))
 
 
 @pytest.mark.filterwarnings("ignore:.*pin_memory")
@@ -241,11 +241,11 @@ def test_a_batch_that_pinning_would_refuse_gets_no_edit(other):
 
 @pytest.mark.parametrize(("pinned", "expected"), [(False, "batch_size=None,\n    pin_memory=True,\n)"), (True, None)])
 def test_a_loops_own_upload_leads_to_its_loader_too(pinned, expected):
-    location = Location("job.py", 13, "x, y = x.to(device), y.to(device)", span=(13, 15, 13, 27), operands=(ON_HOST,))
+    location = CallSite("job.py", 13, "x, y = x.to(device), y.to(device)", span=(13, 15, 13, 27), operands=(ON_HOST,))
     loop = LoopEntry("train", "0", "H100", True, loader=Loader(0, pinned, False, None), batch_on_host=True)
 
     site = loader_site(
-        Cause(location, "aten::to", Wait.UPLOAD, pageable_bytes=1 << 22, code=Code({"job.py": PLAIN}, loop=loop))
+        Sync(location, "aten::to", Wait.UPLOAD, pageable_bytes=1 << 22, code=UserCode({"job.py": PLAIN}, loop=loop))
     )
 
     assert site.replacement.endswith(expected) if expected else site is None

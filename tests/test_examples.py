@@ -11,12 +11,12 @@ from jobs import Net
 from lightning.pytorch import Trainer
 from packaging.version import Version
 
-from lit_stallwatch._capture.blocking import operation_of_subscript
-from lit_stallwatch._model.run import Location
-from lit_stallwatch._rules import libraries, operations
-from lit_stallwatch._rules.advice import Cause, advise
-from lit_stallwatch._rules.code import Code
-from lit_stallwatch._rules.operations import Advice
+from lit_stallwatch._advice import libraries, operations
+from lit_stallwatch._advice.choose import Sync, advise
+from lit_stallwatch._advice.operations import Advice
+from lit_stallwatch._advice.user_code import UserCode
+from lit_stallwatch._model.journal import CallSite
+from lit_stallwatch._record.probes.syncs.blocking_ops import operation_of_subscript
 
 
 def given(dtype):
@@ -148,9 +148,9 @@ SUBSCRIPTS = [
 
 @pytest.mark.parametrize(("code", "advice"), SUBSCRIPTS)
 def test_a_subscript_gets_its_advice_where_only_the_source_is_known(code, advice):
-    location = Location("job.py", 1, code)
+    location = CallSite("job.py", 1, code)
 
-    assert advise(Cause(location, code=Code({"job.py": code}, [location]))) is advice
+    assert advise(Sync(location, code=UserCode({"job.py": code}, [location]))) is advice
 
 
 @pytest.mark.parametrize(
@@ -167,9 +167,9 @@ def test_a_subscript_gets_its_advice_from_its_index(code, advice):
             ops.append(operation_of_subscript("__setitem__", index))
 
     exec(code, {**given(torch.float32), "x": Indexed(), "number": 1, "value": 0.5})
-    location = Location("job.py", 1, code)
+    location = CallSite("job.py", 1, code)
 
-    assert advise(Cause(location, ops[0], code=Code({"job.py": code}, [location]))) is advice
+    assert advise(Sync(location, ops[0], code=UserCode({"job.py": code}, [location]))) is advice
 
 
 def test_printing_less_often(capsys):

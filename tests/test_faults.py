@@ -13,10 +13,10 @@ from jobs import Net, fit, global_state, loader, script, trainer
 from torch.profiler import profile, schedule
 
 from lit_stallwatch import StallWatch, Watcher, analyze
-from lit_stallwatch._capture.timer import Timer
-from lit_stallwatch._capture.window import Window
-from lit_stallwatch._live.board import Board
-from lit_stallwatch._live.stage import Stage
+from lit_stallwatch._record.driver import StepDriver
+from lit_stallwatch._record.probes.profiler.window import ProfilerWindow
+from lit_stallwatch._record.reporting.tensorboard_writer import TensorBoardWriter
+from lit_stallwatch._record.timer import StepTimer
 from lit_stallwatch._store.journal import Journal
 
 
@@ -143,7 +143,14 @@ def test_an_unwritable_folder_is_replaced_by_a_temporary_one(caplog):
     assert "can't be written to" in caplog.text
 
 
-BUGS = [(Timer, "drain"), (Timer, "switch"), (Window, "record"), (Window, "mark"), (Board, "add"), (Journal, "add")]
+BUGS = [
+    (StepTimer, "drain"),
+    (StepTimer, "switch"),
+    (ProfilerWindow, "record"),
+    (ProfilerWindow, "mark"),
+    (TensorBoardWriter, "add"),
+    (Journal, "add"),
+]
 
 
 @pytest.mark.fails_inside
@@ -164,9 +171,9 @@ def test_a_bug_of_ours_or_a_full_disk_is_reported_once_and_training_goes_on(owne
 
 @pytest.mark.fails_inside
 def test_nothing_more_is_recorded_after_a_failure_before_the_first_step(monkeypatch):
-    monkeypatch.setattr(Stage, "begin_step", raising(OSError()))
-    marks, switch = [], Timer.switch
-    monkeypatch.setattr(Timer, "switch", lambda *args: (marks.append(1), switch(*args)))
+    monkeypatch.setattr(StepDriver, "begin_step", raising(OSError()))
+    marks, switch = [], StepTimer.switch
+    monkeypatch.setattr(StepTimer, "switch", lambda *args: (marks.append(1), switch(*args)))
 
     with Watcher() as watch:
         counts = [len(marks) for _ in watch.steps(loader(20, num_workers=1))]

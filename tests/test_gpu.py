@@ -19,8 +19,8 @@ from lightning.pytorch.loggers import TensorBoardLogger
 from torch.profiler import profile
 
 from lit_stallwatch import StallWatch, Watcher, allow_syncs, find_syncs
+from lit_stallwatch._advice import operations
 from lit_stallwatch._model.steps import GAP, POWER, TIMING
-from lit_stallwatch._rules import operations
 from lit_stallwatch._store.journal import read_journal
 
 pytestmark = pytest.mark.gpu

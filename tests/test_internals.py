@@ -12,7 +12,7 @@ from lightning.pytorch.trainer.connectors.logger_connector.result import _Result
 from torch._subclasses import FakeTensorMode
 from torch.profiler import profile
 
-from lit_stallwatch._capture import internals
+from lit_stallwatch._record import torch_internals
 
 
 def test_the_waits_that_give_no_warning_still_go_through_what_is_patched():
@@ -22,54 +22,54 @@ def test_the_waits_that_give_no_warning_still_go_through_what_is_patched():
 
 
 def test_marks_land_in_a_trace_and_a_running_profiler_is_seen():
-    assert not internals.profiler_in_use()
-    with profile() as profiler, internals.fast_mark("mine"):
-        assert internals.profiler_in_use()
+    assert not torch_internals.profiler_in_use()
+    with profile() as profiler, torch_internals.fast_mark("mine"):
+        assert torch_internals.profiler_in_use()
 
     assert "mine" in {event.name for event in profiler.events()}
 
 
 def test_autograds_numbers_and_thread():
-    seen, before = [], internals.sequence_number()
+    seen, before = [], torch_internals.sequence_number()
     y = torch.ones(1, requires_grad=True) * 2
-    y.register_hook(lambda _: seen.append(internals.in_backward()))
+    y.register_hook(lambda _: seen.append(torch_internals.in_backward()))
     y.backward()
 
-    assert (internals.sequence_number() - before, seen, internals.in_backward()) == (1, [True], False)
+    assert (torch_internals.sequence_number() - before, seen, torch_internals.in_backward()) == (1, [True], False)
     assert "_engine_run_backward" in inspect.getsource(torch.autograd.backward)
 
 
 def test_the_compiler_has_its_callbacks():
     torch.compile(lambda x: x + 1, backend="eager")(torch.ones(1))
 
-    assert internals.compile_callbacks() is not None
+    assert torch_internals.compile_callbacks() is not None
 
 
 def test_a_profiler_shows_whether_it_has_finished_and_its_trace_can_be_freed():
     with profile() as profiler:
-        assert not internals.has_finished(profiler.profiler)
-    assert internals.has_finished(profiler.profiler)
+        assert not torch_internals.has_finished(profiler.profiler)
+    assert torch_internals.has_finished(profiler.profiler)
 
     trace = weakref.ref(profiler.profiler)
-    internals.forget_trace(profiler)
+    torch_internals.forget_trace(profiler)
     assert trace() is None
 
 
 def test_a_profiler_can_stop_without_parsing_its_events():
     with profile() as profiler:
         torch.ones(1)
-        internals.skip_parsing(profiler)
+        torch_internals.skip_parsing(profiler)
     profiler.export_chrome_trace("trace.json")
 
     assert (list(profiler.events()), "aten::ones" in Path("trace.json").read_text()) == ([], True)
 
 
 def test_another_thread_can_end_a_session_and_start_its_own():
-    ours = internals.new_profiler([torch.profiler.ProfilerActivity.CPU], sync_records=False)
+    ours = torch_internals.new_profiler([torch.profiler.ProfilerActivity.CPU], sync_records=False)
     ours.prepare_trace()
 
     def take_over():
-        internals.end_session(ours)
+        torch_internals.end_session(ours)
         with profile() as theirs:
             torch.ones(1)
         return {event.name for event in theirs.events()}
@@ -82,7 +82,11 @@ def test_a_tensor_with_its_own_dispatch_is_told_from_a_plain_one():
     with FakeTensorMode():
         fake = torch.ones(1)
 
-    assert list(map(internals.has_own_dispatch, [torch.ones(1), torch.nn.Parameter(), fake])) == [False, False, True]
+    assert list(map(torch_internals.has_own_dispatch, [torch.ones(1), torch.nn.Parameter(), fake])) == [
+        False,
+        False,
+        True,
+    ]
 
 
 def test_lightnings_regions_keep_their_names():

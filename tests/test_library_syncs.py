@@ -9,9 +9,9 @@ from edited import DEVICE, run, script, site_at
 from jobs import Net, fit, loader
 
 from lit_stallwatch import StallWatch, find_syncs
-from lit_stallwatch._model.run import Location
-from lit_stallwatch._rules.advice import Cause, advise
-from lit_stallwatch._rules.code import Code
+from lit_stallwatch._advice.choose import Sync, advise
+from lit_stallwatch._advice.user_code import UserCode
+from lit_stallwatch._model.journal import CallSite
 
 FSDP = "torch/distributed/fsdp/fully_sharded_data_parallel.py:851 in forward"
 DDP = ("torch/nn/parallel/distributed.py:1570 in _pre_forward", "torch/nn/parallel/distributed.py:1640 in forward")
@@ -24,7 +24,7 @@ NAN_CHECK = ("torchmetrics/aggregation.py:93 in _cast_and_nan_check_input",)
 
 
 def advice_for(frames, **versions):
-    return advise(Cause(Location("train.py", 1, "y = model(x)", library=frames), code=Code(versions=versions)))
+    return advise(Sync(CallSite("train.py", 1, "y = model(x)", library=frames), code=UserCode(versions=versions)))
 
 
 @pytest.mark.parametrize(
@@ -103,8 +103,8 @@ def test_an_operation_with_no_other_form_is_not_given_one(code):
     ],
 )
 def test_what_only_a_gpu_shows(source, op, words, fixable):
-    location = Location("train.py", 1, source.split("\n")[0])
+    location = CallSite("train.py", 1, source.split("\n")[0])
 
-    advice = advise(Cause(location, op, code=Code({"train.py": source})))
+    advice = advise(Sync(location, op, code=UserCode({"train.py": source})))
 
     assert (words in advice.fix, advice.fixable) == (True, fixable)

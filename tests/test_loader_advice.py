@@ -3,14 +3,14 @@ import torch
 from jobs import Batches, finding, fit, loader, sleep
 
 from lit_stallwatch import StallWatch
-from lit_stallwatch._model.run import Loader
-from lit_stallwatch._rules.data import Fetching, find_data_wait
+from lit_stallwatch._findings.data_wait import FetchTimes, find_data_wait
+from lit_stallwatch._model.journal import Loader
 
 
 def advice(workers, cores, pin_memory=True, **figures):
     """For a step of 100 ms that waits another 150 for data."""
     settings = Loader(workers, pin_memory, persistent_workers=True, batch_size=32, iterable=False)
-    fetching = Fetching(250, 150, 150, loader=settings, has_workers=workers > 0, cores=cores, **figures)
+    fetching = FetchTimes(250, 150, 150, loader=settings, has_workers=workers > 0, cores=cores, **figures)
     return find_data_wait(fetching, 150 - fetching.burst_ms)[0].fix
 
 
@@ -32,7 +32,7 @@ def test_unpinned_batches_from_workers_are_told_to_pin(pinned):
 
 
 def test_a_short_even_wait_is_unpacking_so_pinning_comes_first():
-    fetching = Fetching(46, 4, 4, loader=Loader(8, False, True, 32), has_workers=True, cores=8, batch_tensors=40)
+    fetching = FetchTimes(46, 4, 4, loader=Loader(8, False, True, 32), has_workers=True, cores=8, batch_tensors=40)
 
     assert find_data_wait(fetching)[0].fix.startswith("Set pin_memory=True")
 

@@ -16,7 +16,7 @@ from traces import Recorder, synced_step
 from lit_stallwatch import Watcher
 from lit_stallwatch._analysis.paths import analyse_paths
 from lit_stallwatch._cli import main
-from lit_stallwatch._model.run import Header, LoopEntry
+from lit_stallwatch._model.journal import Header, LoopEntry
 from lit_stallwatch._model.steps import DEVICE, WIDTH, Part
 from lit_stallwatch._report.markdown import to_markdown
 from lit_stallwatch._store.journal import Journal

@@ -8,7 +8,7 @@ import pynvml
 import pytest
 import torch
 
-from lit_stallwatch._capture.power import PowerMeter
+from lit_stallwatch._record.probes.power import PowerMeter
 
 
 def test_each_stretch_gets_its_mean_and_one_that_the_samples_miss_is_unknown(monkeypatch):

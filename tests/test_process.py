@@ -17,10 +17,10 @@ from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.loggers import TensorBoardLogger
 
 from lit_stallwatch import StallWatch, Watcher
-from lit_stallwatch._capture import device
-from lit_stallwatch._capture.timer import Timer
-from lit_stallwatch._capture.window import Window
-from lit_stallwatch._live import requests
+from lit_stallwatch._record import device
+from lit_stallwatch._record.probes.profiler import requests
+from lit_stallwatch._record.probes.profiler.window import ProfilerWindow
+from lit_stallwatch._record.timer import StepTimer
 
 
 def printed(code, **options):
@@ -157,13 +157,13 @@ def test_a_stage_whose_end_another_callback_has_hidden_is_ended_by_the_next():
 
 
 def test_ctrl_c_reaches_a_job_whose_break_is_closing_a_window(monkeypatch):
-    close = Window.close
+    close = ProfilerWindow.close
 
     def interrupted(window, target):
         close(window, target)
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(Window, "close", interrupted)
+    monkeypatch.setattr(ProfilerWindow, "close", interrupted)
     with pytest.raises(KeyboardInterrupt), Watcher() as watch:
         for step in watch.steps(range(40)):
             if step == 19:
@@ -201,8 +201,8 @@ with Watcher(device="cpu") as watch:
 def test_a_finaliser_can_end_the_step_that_is_followed_call_by_call():
     assert printed("""
 import sys
-from lit_stallwatch._capture.sites import Sites
-from lit_stallwatch._capture.survey import Surveyor
+from lit_stallwatch._record.call_sites import CallSites
+from lit_stallwatch._record.probes.profiler.call_tracer import CallTracer
 
 def batches(surveyor):
     try:
@@ -210,7 +210,7 @@ def batches(surveyor):
     finally:
         surveyor.finish()
 def loop():
-    next(iterator := batches(Surveyor(Sites(), int)))
+    next(iterator := batches(CallTracer(CallSites(), int)))
     next(iterator := iter([1]))
 loop()
 print(sys.getprofile())
@@ -288,7 +288,9 @@ def preempt_once(number, frame):
 
 
 @pytest.mark.parametrize("handler", [preempt, partial(preempt, "why"), preempt_once])
-@pytest.mark.parametrize(("owner", "method"), [(Timer, "drain"), (Timer, "switch"), (Window, "_finish_teardown")])
+@pytest.mark.parametrize(
+    ("owner", "method"), [(StepTimer, "drain"), (StepTimer, "switch"), (ProfilerWindow, "_finish_teardown")]
+)
 def test_an_exception_from_a_signal_handler_reaches_the_loop(handler, owner, method, monkeypatch, caplog):
     before, original, old = global_state(), getattr(owner, method), signal.signal(signal.SIGUSR1, handler)
 

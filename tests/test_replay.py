@@ -11,11 +11,11 @@ from jobs import finding, warned
 from traces import Recorder, report_of, synced_step
 
 from lit_stallwatch import analyze
+from lit_stallwatch._evidence.stalls import find_stalls
 from lit_stallwatch._model.steps import Part
 from lit_stallwatch._replay.build import build_graph
 from lit_stallwatch._replay.layout import lay_out
-from lit_stallwatch._replay.replay import Fixes, Replay, Timed
-from lit_stallwatch._rules.stalls import find_stalls
+from lit_stallwatch._replay.replay import Fixes, Replay, UnprofiledTimes
 from lit_stallwatch._traces.reader import read_trace
 
 
@@ -70,7 +70,9 @@ def test_the_timers_own_cost_is_no_part_of_the_job(fetch_ms, timing_ms, off_slow
         job.item()
 
     def steps_ms(timing_ms):
-        replay = Replay(graph_of(step), {}, fetch_ms + 30.0, Timed(np.full(len(Part), np.nan), timing_ms=timing_ms))
+        replay = Replay(
+            graph_of(step), {}, fetch_ms + 30.0, UnprofiledTimes(np.full(len(Part), np.nan), timing_ms=timing_ms)
+        )
         return np.array([replay.step_ms(), replay.step_ms(Fixes(frozenset({0})))])
 
     assert steps_ms(0) - steps_ms(timing_ms) == pytest.approx([off_slow_ms, off_fixed_ms], abs=0.02)
@@ -297,7 +299,7 @@ def test_taking_a_batch_over_from_workers_is_not_waiting_for_them():
 
 @pytest.mark.parametrize(("workers_ms", "fixed_ms"), [(20, 30), (36, 36), (50, 40)])
 def test_a_fixed_step_is_no_shorter_than_the_workers_allow(workers_ms, fixed_ms):
-    timed = Timed(np.full(len(Part), np.nan), workers_ms=workers_ms)
+    timed = UnprofiledTimes(np.full(len(Part), np.nan), workers_ms=workers_ms)
     replay = Replay(graph_of(synced_step), {}, None, timed)
 
     assert replay.step_ms(Fixes(frozenset({0}))) == pytest.approx(fixed_ms, abs=0.1)

@@ -6,8 +6,8 @@ import warnings
 import pytest
 import torch
 
-from lit_stallwatch._capture import syncs
-from lit_stallwatch._capture.sites import Sites
+from lit_stallwatch._record.call_sites import CallSites
+from lit_stallwatch._record.probes.syncs import cuda_warnings
 
 
 @pytest.fixture
@@ -23,17 +23,17 @@ def test_every_repeat_is_heard_and_none_is_shown_whatever_the_filters(heard, cha
         heard.append(frame.f_code.co_name)
 
     def step():
-        warnings.warn(syncs.SYNC_WARNING, stacklevel=1)
+        warnings.warn(cuda_warnings.SYNC_WARNING, stacklevel=1)
 
     before = warnings.filters
-    syncs.listen(listener)
+    cuda_warnings.listen(listener)
     with warnings.catch_warnings(record=True) as shown:
         change()
         step()
         step()
     warnings.filterwarnings("error", "the user's own")
     step()
-    syncs.unlisten(listener)
+    cuda_warnings.unlisten(listener)
 
     assert (heard, shown) == (["step"] * 3, [])
     assert warnings.filters is before
@@ -42,27 +42,29 @@ def test_every_repeat_is_heard_and_none_is_shown_whatever_the_filters(heard, cha
 
 
 def test_the_filters_can_be_copied_as_scikit_learn_copies_them(heard):
-    syncs.listen(heard.append)
+    cuda_warnings.listen(heard.append)
     try:
-        filters = getattr(*syncs._filters_in_force())
-        assert pickle.loads(pickle.dumps(filters))[0][1].pattern == syncs.SYNC_WARNING
+        filters = getattr(*cuda_warnings._filters_in_force())
+        assert pickle.loads(pickle.dumps(filters))[0][1].pattern == cuda_warnings.SYNC_WARNING
     finally:
-        syncs.unlisten(heard.append)
+        cuda_warnings.unlisten(heard.append)
 
 
 def test_a_warning_from_inside_torch_ops_reaches_python(heard, monkeypatch, capfd):
-    monkeypatch.setattr(syncs, "SYNC_WARNING", "std(): degrees of freedom")  # a warning of C++ code that needs no GPU
+    monkeypatch.setattr(
+        cuda_warnings, "SYNC_WARNING", "std(): degrees of freedom"
+    )  # a warning of C++ code that needs no GPU
 
     def listener(frame, op):
         heard.append(sites.locations[sites.find(frame)].text)
 
-    sites = Sites()
-    syncs.listen(listener)
+    sites = CallSites()
+    cuda_warnings.listen(listener)
     try:
         torch.ops.aten.std(torch.ones(1))
         torch.ops.aten.std.correction(torch.ones(1))
     finally:
-        syncs.unlisten(listener)
+        cuda_warnings.unlisten(listener)
 
     assert heard == ["torch.ops.aten.std(torch.ones(1))", "torch.ops.aten.std.correction(torch.ones(1))"]
     assert capfd.readouterr().err == ""
@@ -70,7 +72,7 @@ def test_a_warning_from_inside_torch_ops_reaches_python(heard, monkeypatch, capf
 
 @pytest.mark.filterwarnings("error")
 def test_torch_ops_otherwise_behave_as_they_did(heard, capfd):
-    syncs.listen(heard.append)
+    cuda_warnings.listen(heard.append)
     try:
         assert torch.ops.aten.std(self=torch.ones(1)).isnan()
         with pytest.raises(RuntimeError, match="must match"):
@@ -80,6 +82,6 @@ def test_torch_ops_otherwise_behave_as_they_did(heard, capfd):
             warnings.simplefilter("ignore")
             assert compiled(torch.ones(1)) == 2
     finally:
-        syncs.unlisten(heard.append)
+        cuda_warnings.unlisten(heard.append)
 
     assert "degrees of freedom" in capfd.readouterr().err

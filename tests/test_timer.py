@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from lit_stallwatch._capture.schedule import Plan, Schedule, SlowdownAlarm
-from lit_stallwatch._capture.timer import Timer
 from lit_stallwatch._model.steps import DEVICE, HOST, TIMING, Part
+from lit_stallwatch._record.probes.profiler.schedule import LoopPlan, Schedule, SlowdownAlarm
+from lit_stallwatch._record.timer import StepTimer
 
 
 class Machine:
@@ -46,7 +46,7 @@ class Event:
 
 def run_steps(fetch_ms, steps, record_ms=0):
     machine, rows = Machine(record_ms), []
-    timer = Timer(machine, lambda: machine.now / 1e3)
+    timer = StepTimer(machine, lambda: machine.now / 1e3)
     for _ in range(steps):
         timer.begin(0, 0, slot=Part.DATA_WAIT)
         machine.run(fetch_ms)
@@ -82,7 +82,7 @@ def test_events_are_used_again():
 def run_tiny_steps(steps, forward_ms, last=Part.OTHER, first=Part.FORWARD):
     """Steps of 1 ms on the host, the last of it a sync. Gives the rows, and how many events each step recorded."""
     machine, rows, events = Machine(), [], np.zeros(steps)
-    timer = Timer(machine, lambda: machine.now / 1e3)
+    timer = StepTimer(machine, lambda: machine.now / 1e3)
     for step in range(steps):
         before = machine.recorded
         timer.begin(0, 0, slot=Part.DATA_WAIT)
@@ -128,7 +128,7 @@ def test_rare_work_that_a_callback_queues_is_its_own_and_not_the_next_syncs(part
 
 def test_nested_regions_count_their_own_time_only():
     machine = Machine()
-    timer = Timer(clock=lambda: machine.now / 1e3)
+    timer = StepTimer(clock=lambda: machine.now / 1e3)
     timer.begin(0, 0)
     for slot, ms in ((Part.OPTIMIZER, 1), (timer.slot(Part.CALLBACKS, "Mine"), 4), (None, 2), (None, 8)):
         timer.switch(slot, nested=slot is not None)
@@ -146,12 +146,12 @@ def test_nested_regions_count_their_own_time_only():
 @pytest.mark.parametrize(
     ("plan", "span"),
     [
-        (Plan(), (15, 17, 22)),
-        (Plan(end=22), (15, 17, 22)),
-        (Plan(cycle=4), (15, 17, 25)),
-        (Plan(end=12), (7, 8, 12)),
-        (Plan(end=1), (0, 0, 1)),
-        (Plan(end=100, interruption=18), (18, 20, 25)),
+        (LoopPlan(), (15, 17, 22)),
+        (LoopPlan(end=22), (15, 17, 22)),
+        (LoopPlan(cycle=4), (15, 17, 25)),
+        (LoopPlan(end=12), (7, 8, 12)),
+        (LoopPlan(end=1), (0, 0, 1)),
+        (LoopPlan(end=100, interruption=18), (18, 20, 25)),
     ],
 )
 def test_the_window_fits_what_is_known_of_the_loop(plan, span):

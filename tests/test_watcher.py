@@ -15,7 +15,7 @@ from tqdm import tqdm
 from lit_stallwatch import Watcher
 from lit_stallwatch._model.steps import Part
 from lit_stallwatch._replay.layout import lay_out
-from lit_stallwatch._replay.observed import observe
+from lit_stallwatch._replay.traced_times import observe
 from lit_stallwatch._traces.reader import read_trace
 
 

@@ -4,23 +4,23 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from lit_stallwatch._adapters.find_syncs import find_syncs as find_syncs
+    from lit_stallwatch._adapters.lightning import StallWatch as StallWatch
+    from lit_stallwatch._adapters.loop import Watcher as Watcher
+    from lit_stallwatch._adapters.transformers import HFStallWatch as HFStallWatch
     from lit_stallwatch._api import analyze as analyze
-    from lit_stallwatch._capture.allow import allow_syncs as allow_syncs
-    from lit_stallwatch._integrations.guard import find_syncs as find_syncs
-    from lit_stallwatch._integrations.lightning import StallWatch as StallWatch
-    from lit_stallwatch._integrations.loop import Watcher as Watcher
-    from lit_stallwatch._integrations.transformers import HFStallWatch as HFStallWatch
+    from lit_stallwatch._record.allow import allow_syncs as allow_syncs
     from lit_stallwatch._report.report import Report as Report
 
 # Imported on first use, so that reading a trace or starting pytest doesn't import torch.
 _HOMES = {
-    "HFStallWatch": "_integrations.transformers",
+    "HFStallWatch": "_adapters.transformers",
     "Report": "_report.report",
-    "StallWatch": "_integrations.lightning",
-    "Watcher": "_integrations.loop",
-    "allow_syncs": "_capture.allow",
+    "StallWatch": "_adapters.lightning",
+    "Watcher": "_adapters.loop",
+    "allow_syncs": "_record.allow",
     "analyze": "_api",
-    "find_syncs": "_integrations.guard",
+    "find_syncs": "_adapters.find_syncs",
 }
 # HFStallWatch needs an extra, which `import *` must not.
 __all__ = ["Report", "StallWatch", "Watcher", "allow_syncs", "analyze", "find_syncs"]

@@ -11,7 +11,7 @@ from lightning.pytorch.loggers import TensorBoardLogger
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
-from lit_stallwatch._integrations.lightning import StallWatch
+from lit_stallwatch._adapters.lightning import StallWatch
 
 _STEPS = 80
 _DECODE_S = 0.008

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from lit_stallwatch._analysis.merge import merge
 from lit_stallwatch._analysis.paths import analyse_journals, known_windows
 from lit_stallwatch._analysis.publish import publish
-from lit_stallwatch._analysis.run import analyse_record
+from lit_stallwatch._evidence.from_journal import analyse_record
 from lit_stallwatch._model.report import RankResults
 from lit_stallwatch._report.page import to_html
 from lit_stallwatch._store.folder import RunFolder, whole_file

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from lit_stallwatch._model.run import Locations
+from lit_stallwatch._model.journal import NewCallSites
 from lit_stallwatch._store import journal
 
 KEPT_ARGS = ("correlation", "Sequence number", "bytes", "wait_on_cuda_event_record_corr_id")
@@ -27,9 +27,9 @@ def keep_journal(source, target):
     target.unlink(missing_ok=True)
     kept = journal.Journal(target, header)
     for entry in entries:
-        if isinstance(entry, Locations):
+        if isinstance(entry, NewCallSites):
             sources = {Path(file).name: text for file, text in entry.sources.items()}
-            entry = Locations(list(map(keep_location, entry.added)), sources)
+            entry = NewCallSites(list(map(keep_location, entry.added)), sources)
         kept.add(entry)
 
 

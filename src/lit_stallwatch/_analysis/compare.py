@@ -3,7 +3,7 @@
 import math
 
 from lit_stallwatch._errors import StallWatchError
-from lit_stallwatch._model.comparison import Change, Chosen, Comparison, LoopChange, Side
+from lit_stallwatch._model.comparison import BeforeAfter, ComparedRun, Comparison, LoopChange, Side
 from lit_stallwatch._model.report import Finding, Loop, Results, Site
 from lit_stallwatch._words import counted, encodable, file_name
 
@@ -14,7 +14,7 @@ _STEPS_TO_JUDGE = 10  # up to that many may be start-up
 _NO_FIX = ("observer", "warm_up")
 
 
-def compare(earlier: Chosen, later: Chosen) -> Comparison:
+def compare(earlier: ComparedRun, later: ComparedRun) -> Comparison:
     before, after = earlier.results, later.results
     if not before.loops or not after.loops:
         raise StallWatchError(f"{'AFTER' if before.loops else 'BEFORE'} has no measured steps to compare.")
@@ -70,7 +70,7 @@ def slower_loops(comparison: Comparison, percent: float) -> list[str]:
     return slower or ["the run"] * (warned and -(comparison.measured_saving or 0) - noise > percent / 100)
 
 
-def why_undecided(earlier: Chosen, later: Chosen, comparison: Comparison, percent: float) -> str | None:
+def why_undecided(earlier: ComparedRun, later: ComparedRun, comparison: Comparison, percent: float) -> str | None:
     """Why finding no slower loop would not show that there is none."""
     before, after = earlier.results, later.results
     if doubt := earlier.doubt or later.doubt:
@@ -94,10 +94,10 @@ def _loop_change(before: Loop, after: Loop) -> LoopChange:
     errors = [error for error in (before.step_error_ms, after.step_error_ms) if error is not None]
     old, new = before.step_ms, after.step_ms
     return LoopChange(
-        step_ms=Change(old, new),
+        step_ms=BeforeAfter(old, new),
         change=new / old - 1 if old and new else None,
         noise=_NOISE_ERRORS * math.hypot(*errors) / old if old and errors else None,
-        breakdown_ms={part: Change(ms, after.breakdown_ms.get(part)) for part, ms in before.breakdown_ms.items()},
+        breakdown_ms={part: BeforeAfter(ms, after.breakdown_ms.get(part)) for part, ms in before.breakdown_ms.items()},
     )
 
 

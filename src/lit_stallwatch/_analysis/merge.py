@@ -4,10 +4,10 @@ from statistics import fmean
 
 from msgspec.structs import replace
 
+from lit_stallwatch._analysis.verdict import MOST_SAVED, judged, priced, ranked
+from lit_stallwatch._findings.straggler import find_straggler
 from lit_stallwatch._model.report import Finding, Loop, RankFigures, RankResults, Results
 from lit_stallwatch._model.steps import PART_KEYS
-from lit_stallwatch._rules.stragglers import find_straggler
-from lit_stallwatch._rules.verdict import MOST_SAVED, judged, priced, ranked
 from lit_stallwatch._words import listed
 
 _MAX_OWN_FINDINGS = 20

@@ -9,12 +9,12 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from lit_stallwatch._analysis.file import LOOP, analyse_trace
 from lit_stallwatch._analysis.merge import merge
-from lit_stallwatch._analysis.run import analyse_record
 from lit_stallwatch._config import MIN_SAVING
 from lit_stallwatch._errors import StallWatchError
-from lit_stallwatch._model.comparison import Chosen
+from lit_stallwatch._evidence.from_journal import analyse_record
+from lit_stallwatch._evidence.from_trace import LOOP, analyse_trace
+from lit_stallwatch._model.comparison import ComparedRun
 from lit_stallwatch._model.report import RankResults, Results, Window
 from lit_stallwatch._store.folder import RECORDS, RunFolder
 from lit_stallwatch._store.journal import read_journal
@@ -46,22 +46,22 @@ def analyse_paths(paths: Sequence[Path], step_ms: float | None = None, progress:
         return replace(results, windows=windows)
 
 
-def analyse_side(path: Path, other: Path, progress: Progress | None = None, *, is_before: bool) -> Chosen:
+def analyse_side(path: Path, other: Path, progress: Progress | None = None, *, is_before: bool) -> ComparedRun:
     """One side of a comparison: a folder's latest run, but for any that `other` names."""
     with _readable(path):
         runs = find_runs(path) if path.is_dir() else []
         if not runs:
-            return Chosen(path, analyse_paths([path], None, progress))
+            return ComparedRun(path, analyse_paths([path], None, progress))
         named = other.resolve().parent if other.name == RunFolder(path).report.name else other.resolve()
         if path.resolve() in named.parents:
             others = [run for run in runs if not run.path.resolve().is_relative_to(named)]
             runs = [RunFolder(path)] if is_before and RunFolder(path) in others else others or runs
         results = analyse_run(runs[-1])
         if "train" in results.loops or len(runs) < 2 or "train" not in _last_written(runs[-2]).loops:
-            return Chosen(runs[-1].path, results)
+            return ComparedRun(runs[-1].path, results)
         # As after trainer.fit() and trainer.validate(), which are a run each.
         doubt = plain(f"The latest run in {path} has no train loop. To compare that, name {runs[-2].report}")
-        return Chosen(runs[-1].path, replace(results, caveats=[*results.caveats, f"{doubt}."]), doubt)
+        return ComparedRun(runs[-1].path, replace(results, caveats=[*results.caveats, f"{doubt}."]), doubt)
 
 
 @contextmanager

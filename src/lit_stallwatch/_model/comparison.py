@@ -9,7 +9,7 @@ from lit_stallwatch._model.report import Finding, Results
 
 
 @dataclass(frozen=True, slots=True)
-class Chosen:
+class ComparedRun:
     """What was read for one side."""
 
     path: Path
@@ -17,16 +17,16 @@ class Chosen:
     doubt: str | None = None  # why it may not be the run that was meant
 
 
-class Change(Struct, frozen=True):
+class BeforeAfter(Struct, frozen=True):
     before: float | None
     after: float | None
 
 
 class LoopChange(Struct, frozen=True):
-    step_ms: Change
+    step_ms: BeforeAfter
     change: float | None  # as a share of the earlier step; above 0 is slower
     noise: float | None  # the change that the runs' own spread could explain
-    breakdown_ms: dict[str, Change]
+    breakdown_ms: dict[str, BeforeAfter]
 
 
 class Side(Struct, frozen=True):

@@ -16,7 +16,7 @@ Verdict = Literal[
 ]
 Basis = Literal["replay", "measured", "rough", "bound"]
 # What a fix does to the results: none; rounding or random numbers; or what is trained, logged or saved.
-Changes = Literal["nothing", "numerics", "training"]
+Effect = Literal["nothing", "numerics", "training"]
 Breakdown = dict[str, float | None]
 
 
@@ -33,7 +33,7 @@ class Site(Struct, frozen=True, kw_only=True):
     fix: str
     replacement: str | None = None  # a drop-in for `text`
     example: str | None = None  # a pattern to adapt, where there is no drop-in
-    changes: Changes | None = None  # None where there is nothing to do
+    changes: Effect | None = None  # None where there is nothing to do
 
     @property
     def place(self) -> str:
@@ -50,7 +50,7 @@ class Lanes(Struct, frozen=True):
     device: list[tuple[float, float, str]]
 
 
-class Timeline(Struct, frozen=True):
+class StepDiagram(Struct, frozen=True):
     now: Lanes
     fixed: Lanes
     after_others: bool = False  # `now` already has other findings fixed
@@ -69,8 +69,8 @@ class Finding(Struct, frozen=True, kw_only=True):
     sites: list[Site] = []
     message: str
     fix: str
-    changes: Changes | None = None  # the most that its fixes change
-    timeline: Timeline | None = None  # for the page only
+    changes: Effect | None = None  # the most that its fixes change
+    timeline: StepDiagram | None = None  # for the page only
 
     @property
     def in_library(self) -> bool:
@@ -83,8 +83,8 @@ class Finding(Struct, frozen=True, kw_only=True):
         return self.kind, self.loop, self.subject, frozenset(site.place for site in self.sites)
 
 
-def most_changed(changes: Iterable[Changes | None]) -> Changes | None:
-    return max(filter(None, changes), key=get_args(Changes).index, default=None)
+def most_changed(changes: Iterable[Effect | None]) -> Effect | None:
+    return max(filter(None, changes), key=get_args(Effect).index, default=None)
 
 
 class SlowStep(Struct, frozen=True):

@@ -12,7 +12,7 @@ STEP_MARK = "ProfilerStep#"
 FETCH_MARK = "enumerate(DataLoader)#StallWatch.__next__"
 OWN_MARK = "stallwatch::"
 PART_MARK = OWN_MARK + "part#"
-AMENDS = 100  # added to a part's number: the mark before this one should have named this part
+CORRECTS_LAST_MARK = 100  # added to a part's number: the mark before this one should have named this part
 SITE_MARK = OWN_MARK + "site#"
 LOOKUP_MARK = OWN_MARK + "lookup"  # time spent finding a line, which the job doesn't otherwise spend
 

@@ -4,7 +4,7 @@ import numpy as np
 
 from lit_stallwatch._model.steps import COMPUTE, Array, Part
 from lit_stallwatch._replay.graph import Graph
-from lit_stallwatch._replay.simulate import QUEUE_DEPTH
+from lit_stallwatch._replay.simulator import QUEUE_DEPTH
 
 # What the profiler costs the host for each event that it records, where nothing better is known.
 DEFAULT_EVENT_US = 2.0

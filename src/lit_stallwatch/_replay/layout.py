@@ -6,7 +6,15 @@ from typing import Literal
 import numpy as np
 
 from lit_stallwatch._model.steps import Array, Part
-from lit_stallwatch._model.trace import AMENDS, CALL_ROLES, DEVICE_ROLES, HOST_ROLES, Role, Trace, merge_spans
+from lit_stallwatch._model.trace import (
+    CALL_ROLES,
+    CORRECTS_LAST_MARK,
+    DEVICE_ROLES,
+    HOST_ROLES,
+    Role,
+    Trace,
+    merge_spans,
+)
 
 _STUB_SHARE = 0.1
 _MIN_REPEATS = 3
@@ -43,8 +51,8 @@ def lay_out(trace: Trace) -> Layout:
     if len(marks):
         numbers = np.r_[Part.OTHER, np.array([label.number or 0 for label in trace.labels])[trace.label[marks]]]
         following: Array = np.r_[numbers[1:], 0]
-        amended = np.where(following >= AMENDS, following, numbers)
-        part_start, part = np.r_[0.0, trace.start[marks]], np.minimum(amended % AMENDS, Part.OTHER)
+        amended = np.where(following >= CORRECTS_LAST_MARK, following, numbers)
+        part_start, part = np.r_[0.0, trace.start[marks]], np.minimum(amended % CORRECTS_LAST_MARK, Part.OTHER)
     else:
         part_start, part = _infer_parts(trace, main, start, work, launch)
     return Layout(start, end, source, lanes, part_start, part, work, launch, _main_stream(trace, work))

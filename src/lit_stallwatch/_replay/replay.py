@@ -9,7 +9,7 @@ import numpy as np
 from lit_stallwatch._model.steps import COMPUTE, Array, Part
 from lit_stallwatch._replay.graph import Graph
 from lit_stallwatch._replay.host import EVENT_US_RANGE, HostTimes
-from lit_stallwatch._replay.simulate import Moment, Outcome, simulate
+from lit_stallwatch._replay.simulator import Moment, Outcome, simulate
 
 # How far each is expected to be off: the replay of a step, and the logarithm of the profiler's cost.
 _STEP_SPREAD, _COST_SPREAD = 0.005, 0.5
@@ -34,7 +34,7 @@ AS_IT_IS = Fixes()
 
 
 @dataclass(frozen=True, slots=True)
-class Timed:
+class UnprofiledTimes:
     """What is known of steps with no profiler. Times are means, by part."""
 
     host_ms: Array  # NaN where it is not known
@@ -52,7 +52,7 @@ class Replay:
     """
 
     def __init__(
-        self, graph: Graph, weights: dict[int, float], step_ms: float | None, timed: Timed | None = None
+        self, graph: Graph, weights: dict[int, float], step_ms: float | None, timed: UnprofiledTimes | None = None
     ) -> None:
         self.graph, self.times = graph, HostTimes(graph, timed.host_ms if timed else None)
         self._rare: dict[float, set[int]] = defaultdict(set)

@@ -2,7 +2,7 @@
 
 import msgspec
 
-from lit_stallwatch._model.comparison import Change, Comparison
+from lit_stallwatch._model.comparison import BeforeAfter, Comparison
 from lit_stallwatch._report.text import short_gain, where
 from lit_stallwatch._words import number, percent, plain
 
@@ -49,6 +49,6 @@ def _ms(value: float | None) -> str:
     return "unknown" if value is None else number(value)
 
 
-def _part(part: str, ms: Change) -> str:
+def _part(part: str, ms: BeforeAfter) -> str:
     change = "" if ms.before is None or ms.after is None else f"  {ms.after - ms.before:+.1f}"
     return f"  {part.replace('_', ' '):<11}{_ms(ms.before):>8} -> {_ms(ms.after):>8} ms{change}"

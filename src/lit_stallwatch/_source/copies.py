@@ -3,7 +3,7 @@
 import libcst as cst
 
 from lit_stallwatch._model.edit import Edit
-from lit_stallwatch._model.run import Operand
+from lit_stallwatch._model.journal import Operand
 from lit_stallwatch._source.numbers import is_number
 from lit_stallwatch._source.tree import Tree, argument, called, last_name, number_in, positional, receiver
 from lit_stallwatch._source.usage import names_host

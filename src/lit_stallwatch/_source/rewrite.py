@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import libcst as cst
 
 from lit_stallwatch._model.edit import Edit
-from lit_stallwatch._model.run import Location, LoopEntry
+from lit_stallwatch._model.journal import CallSite, LoopEntry
 from lit_stallwatch._model.usage import Rewrite
 from lit_stallwatch._source import copies, settings, totals
 from lit_stallwatch._source.tree import Tree, called
@@ -23,7 +23,7 @@ class Rewritten:
     edits: list[Edit] | None
 
 
-def rewrite(tree: Tree, location: Location, how: Rewrite, loop: LoopEntry | None) -> Rewritten | None:
+def rewrite(tree: Tree, location: CallSite, how: Rewrite, loop: LoopEntry | None) -> Rewritten | None:
     nodes = expressions_at(tree, location)
     if how == Rewrite.PIN_BATCHES:
         return _pin_batches(tree, location, nodes, loop)
@@ -36,7 +36,7 @@ def rewrite(tree: Tree, location: Location, how: Rewrite, loop: LoopEntry | None
 
 
 def _edits(
-    tree: Tree, node: cst.BaseExpression, location: Location, how: Rewrite, loop: LoopEntry | None
+    tree: Tree, node: cst.BaseExpression, location: CallSite, how: Rewrite, loop: LoopEntry | None
 ) -> list[Edit] | None:
     match how:
         case Rewrite.KEEP_ON_DEVICE:
@@ -56,7 +56,7 @@ def _edits(
 
 
 def _pin_batches(
-    tree: Tree, location: Location, nodes: list[cst.BaseExpression], loop: LoopEntry | None
+    tree: Tree, location: CallSite, nodes: list[cst.BaseExpression], loop: LoopEntry | None
 ) -> Rewritten | None:
     node = next((each for each in nodes if called(each) != "DataLoader"), None)
     if not (loader := settings.loader_behind(tree, location.line, node, loop.name if loop else "train")):

@@ -8,7 +8,7 @@ Later code that needs a Python number is edited to read one.
 import libcst as cst
 
 from lit_stallwatch._model.edit import Edit
-from lit_stallwatch._model.run import Operand
+from lit_stallwatch._model.journal import Operand
 from lit_stallwatch._source.numbers import is_plain_factor
 from lit_stallwatch._source.steps import Steps
 from lit_stallwatch._source.tree import Tree, argument, called, last_name, number_in, positional, receiver, string_in

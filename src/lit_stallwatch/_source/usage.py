@@ -2,7 +2,7 @@
 
 import libcst as cst
 
-from lit_stallwatch._model.run import Location
+from lit_stallwatch._model.journal import CallSite
 from lit_stallwatch._model.usage import FROM_DATA, MOVES, READS, Usage
 from lit_stallwatch._source.numbers import is_number
 from lit_stallwatch._source.tree import Tree, argument, called, last_name, positional, string_in
@@ -12,7 +12,7 @@ _FINITE_CHECKS = ("isnan", "isinf", "isfinite")
 _CONDITIONS = (cst.If, cst.While, cst.Assert, cst.IfExp, cst.CompIf)
 
 
-def expressions_at(tree: Tree, location: Location) -> list[cst.BaseExpression]:
+def expressions_at(tree: Tree, location: CallSite) -> list[cst.BaseExpression]:
     """The call or subscript that syncs. Python 3.10 gives only a line, which may have several."""
     nodes: list[cst.BaseExpression] = [*tree.find(cst.Call), *tree.find(cst.Subscript)]
     if location.span:
@@ -31,7 +31,7 @@ def expressions_at(tree: Tree, location: Location) -> list[cst.BaseExpression]:
     return next((found for names in choices if (found := [call for call in calls if called(call) in names])), nodes[:1])
 
 
-def usage_at(tree: Tree, location: Location) -> Usage:
+def usage_at(tree: Tree, location: CallSite) -> Usage:
     node = next(iter(expressions_at(tree, location)), None)
     test = _condition_at(tree, location.line, node)
     around = [each for each in tree.ancestors(node) if isinstance(each, cst.BaseExpression)] if node else []

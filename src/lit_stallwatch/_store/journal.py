@@ -12,17 +12,17 @@ import msgspec
 import numpy as np
 
 from lit_stallwatch._errors import StallWatchError
-from lit_stallwatch._model.run import (
+from lit_stallwatch._model.journal import (
     Block,
+    CallSite,
     Caveat,
-    Census,
-    Count,
     Entry,
     Header,
-    Location,
-    Locations,
     LoopEntry,
-    Record,
+    NewCallSites,
+    RankJournal,
+    SyncCount,
+    SyncCounts,
     WindowEntry,
 )
 from lit_stallwatch._model.steps import NOT_A_PAUSE, PAUSES, POWER, WIDTH, Array, Cost, Part, StepTable
@@ -50,7 +50,7 @@ class Journal:
         self.add(Block(WIDTH, zlib.compress(values.astype("<f4").T.tobytes(), 1), costs))
 
 
-def read_journal(path: Path) -> Record:
+def read_journal(path: Path) -> RankJournal:
     data = path.read_bytes()
     first_line = data[:64].partition(b"\n")[0]
     version = first_line.removeprefix(_MAGIC)
@@ -61,9 +61,9 @@ def read_journal(path: Path) -> Record:
 
     header, rows = None, 0
     loops: dict[str, LoopEntry] = {}
-    censuses: dict[tuple[str, int], Census] = {}
+    censuses: dict[tuple[str, int], SyncCounts] = {}
     costs: dict[tuple[str, int], list[tuple[int, float]]] = defaultdict(list)
-    locations: list[Location] = []
+    locations: list[CallSite] = []
     sources: dict[str, str] = {}
     blocks, windows, caveats = [np.empty((0, WIDTH), np.float32)], [], []
     try:
@@ -78,10 +78,10 @@ def read_journal(path: Path) -> Record:
                     for row, name, part, ms in entry.costs:
                         costs[name, part].append((rows + row, ms))
                     rows += len(blocks[-1])
-                case Census():
+                case SyncCounts():
                     _check(entry.steps > 0 and all(_fits(count, len(locations)) for count in entry.counts))
                     censuses[entry.loop, entry.first_step] = entry
-                case Locations():
+                case NewCallSites():
                     locations += entry.added
                     sources |= entry.sources
                 case WindowEntry():
@@ -96,7 +96,7 @@ def read_journal(path: Path) -> Record:
         raise StallWatchError(f"{path} is damaged from its start.")
     named = tuple(_cost(name, part, found) for (name, part), found in costs.items())
     table = StepTable(np.concatenate([block[:, :WIDTH] for block in blocks]), named)
-    return Record(
+    return RankJournal(
         header, list(loops.values()), table, list(censuses.values()), locations, windows, caveats, len(data), sources
     )
 
@@ -121,7 +121,7 @@ def _checked(block: Block) -> Array:
     return np.pad(values, ((0, 0), (0, max(WIDTH - block.width, 0))))
 
 
-def _fits(count: Count, locations: int) -> bool:
+def _fits(count: SyncCount, locations: int) -> bool:
     return 0 <= count.location < locations and len(count.steps) == len(count.times) > 0 and min(count.steps) >= 0
 
 

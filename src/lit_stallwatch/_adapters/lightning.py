@@ -1,0 +1,261 @@
+"""The Lightning callback."""
+
+import math
+import os
+import tempfile
+import uuid
+import weakref
+from contextlib import suppress
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import fsspec
+
+from lit_stallwatch._adapters.lightning_internals import (
+    LoggedLines,
+    Regions,
+    batches_that_stepped,
+    is_a,
+    loaders_of,
+)
+from lit_stallwatch._config import MIN_SAVING, Folder, Options, Ranks, require, switched_off
+from lit_stallwatch._model.report import Results
+from lit_stallwatch._record.device import describe_loader
+from lit_stallwatch._record.probes.profiler.probe import ANOTHER_PROFILER
+from lit_stallwatch._record.probes.profiler.schedule import LoopPlan
+from lit_stallwatch._record.session import Session
+from lit_stallwatch._report.report import Report
+from lit_stallwatch._store.results import parse_report
+
+_LIVE = ("_session", "_regions", "_trainer", "on_")
+
+
+def _callback_bases() -> tuple[type, ...]:
+    """Older Trainers accept a callback only from their own namespace."""
+    bases = []
+    for namespace in ("lightning.pytorch", "pytorch_lightning"):
+        try:
+            bases.append(import_module(namespace).Callback)
+        except ImportError:
+            if namespace == "pytorch_lightning" and not bases:
+                raise
+    return tuple(bases)
+
+
+class StallWatch(*_callback_bases()):  # type: ignore[misc]
+    """Finds the lines that stall a Lightning job, and what fixing each would save.
+
+    Args:
+        wait: Steps before a window's warm-up, as in `torch.profiler.schedule`.
+        warmup: Steps for which the profiler runs without keeping anything.
+        active: Steps that a window traces. 0 turns the profiler off.
+        repeat: Windows in each loop. 0 repeats them until the run ends.
+        dirpath: Where files go. By default, `stallwatch/` in the trainer's log folder.
+        min_saving: The share of the run that a fix must save to be worth a warning.
+        trace_ranks: The ranks that open windows, or "all". Every rank is timed.
+        all_loggers: Send the scalars to the trainer's other loggers too, not only to TensorBoard.
+        simulate_gpu: With no GPU, report all that would block on one. It can change which kernels run.
+    """
+
+    def __init__(
+        self,
+        *,
+        wait: int = 15,
+        warmup: int = 2,
+        active: int = 5,
+        repeat: int = 1,
+        dirpath: Folder = None,
+        min_saving: float = MIN_SAVING,
+        trace_ranks: Ranks = (0,),
+        all_loggers: bool = False,
+        simulate_gpu: bool = False,
+    ) -> None:
+        self._options = Options(wait, warmup, active, repeat, dirpath, min_saving, trace_ranks, simulate_gpu)
+        require("all_loggers", all_loggers, isinstance(all_loggers, bool), "True or False")
+        self._all_loggers = all_loggers
+        # A spawned rank works on a copy of this object. It leaves word here of where its report is.
+        self._home, self._forwarding = os.getpid(), Path(tempfile.gettempdir()) / f"stallwatch-{uuid.uuid4().hex}"
+        weakref.finalize(self, _remove_in, self._home, self._forwarding)
+        self._reset()
+
+    def report(self) -> Report:
+        """What has been found so far. It waits for the analysis."""
+        if not self._session.output and self._forwarding.exists():
+            files, path = fsspec.core.url_to_fs(os.fsdecode(self._forwarding.read_bytes()))
+            return Report((parse_report(files.cat_file(path), path) if files.exists(path) else None) or Results())
+        return self._session.report()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if not name.startswith(_LIVE)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        self._reset()
+
+    def _reset(self) -> None:
+        self._session = Session(self._options)
+        self._regions: Regions | None = None
+        self._trainer: weakref.ref[Any] | None = None
+
+    # The stage starts here and not in `setup`, which the Tuner calls too, for runs that it hides from callbacks.
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        self._start(trainer, "train")
+
+    def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
+        self._session.safely(self._begin_epoch, trainer, "train")
+
+    def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
+        if not trainer.sanity_checking:
+            self._start(trainer, "validate")
+
+    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
+        if self._watches(trainer) and trainer.state.fn == "fit" and not trainer.sanity_checking:
+            self._session.safely(self._begin_epoch, trainer, "train", resumed=True)
+
+    def on_test_start(self, trainer: Any, pl_module: Any) -> None:
+        self._start(trainer, "test")
+
+    def on_predict_start(self, trainer: Any, pl_module: Any) -> None:
+        self._start(trainer, "predict")
+
+    def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, *_: Any, **__: Any) -> None:
+        if regions := self._watches(trainer):
+            regions.batch_started()
+            if self._session.wants_batch:
+                self._session.batch_ready(batch, lambda: [pl_module, *trainer.optimizers], [pl_module.device])
+
+    def on_train_batch_end(self, trainer: Any, *_: Any, **__: Any) -> None:
+        if regions := self._watches(trainer):
+            regions.batch_ended()
+
+    on_validation_batch_start = on_test_batch_start = on_predict_batch_start = on_train_batch_start
+    on_validation_batch_end = on_test_batch_end = on_predict_batch_end = on_train_batch_end
+
+    # `manual_backward` has no profiler region.
+    def on_before_backward(self, trainer: Any, pl_module: Any, loss: Any) -> None:
+        if not pl_module.automatic_optimization and self._session.stage and (regions := self._watches(trainer)):
+            regions.backward.__enter__()
+
+    def on_after_backward(self, trainer: Any, pl_module: Any) -> None:
+        if not pl_module.automatic_optimization and self._session.stage and (regions := self._watches(trainer)):
+            regions.backward.__exit__()
+
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        if not self._is_busy_with_another(trainer):
+            self._session.note_exception(exception)
+            self._stop(hurried=True)
+
+    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        if not self._is_busy_with_another(trainer):
+            self._stop(hurried=False)
+
+    def _watches(self, trainer: Any) -> Regions | None:
+        return self._regions if self._trainer and self._trainer() is trainer else None
+
+    def _is_busy_with_another(self, trainer: Any) -> bool:
+        """Trainers in threads may share one list of callbacks. The first to start is watched."""
+        other = self._trainer() if self._trainer and self._regions else None
+        return other is not None and other is not trainer and other.state.status == "running"
+
+    def _stop(self, *, hurried: bool) -> None:
+        regions, self._regions = self._regions, None
+        self._session.stop(whole=not (regions and regions.in_batch), hurried=hurried)
+
+    def _start(self, trainer: Any, loop: str) -> None:
+        if self._is_busy_with_another(trainer):
+            return
+        if self._regions and (loop == "train" or not self._watches(trainer)):
+            self._stop(hurried=True)  # another callback's hook has raised, and kept the last stage's end from us
+        if not self._regions and not switched_off():
+            coming = {"train", "validate"} if loop == "train" else {loop}
+            if self._trainer is None or self._trainer() is not trainer or coming & self._session.loops.keys():
+                self._reset()
+            self._trainer = weakref.ref(trainer)
+            self._session.safely(self._attach, trainer)
+        if loop != "train":
+            self._session.safely(self._begin_epoch, trainer, loop)
+
+    def _attach(self, trainer: Any) -> None:
+        session = self._session
+        if any(other is not self and getattr(other, "_regions", None) for other in trainer.callbacks):
+            raise RuntimeError("this Trainer already has a StallWatch")
+        boards = [logger for logger in trainer.loggers if is_a(logger, "TensorBoardLogger")]
+        others = [logger for logger in trainer.loggers if logger not in boards]
+
+        def forward(scalars: dict[str, float], step: int) -> None:
+            for logger in others:
+                logger.log_metrics(dict(scalars), step)
+
+        stage = session.start(
+            os.fspath(self._options.dirpath or _default_folder(trainer)),
+            trainer.strategy.root_device,
+            boards[0].experiment if boards and trainer.is_global_zero else None,
+            trainer.log_every_n_steps or 50,
+            forward if self._all_loggers else None,
+        )
+        assert session.output
+        if os.getpid() != self._home and trainer.is_global_zero:
+            with suppress(OSError):  # on another machine, where nobody will look
+                self._forwarding.write_bytes(
+                    os.fsencode(f"{session.output.location}/{session.output.folder.report.name}")
+                )
+        session.sites.adopt([trainer.lightning_module, trainer.datamodule])
+        session.sites.mark_start()
+        lines = LoggedLines(trainer, session)
+        session.sites.resolver, stage.census.on_count = lines.resolve, lines.follow
+        self._regions = Regions(trainer, session, self)
+
+    def _begin_epoch(self, trainer: Any, name: str, *, resumed: bool = False) -> None:
+        session, regions = self._session, self._watches(trainer)
+        if not regions or not session.output:
+            return
+        loop = session.loop(
+            name,
+            lambda done: _training_plan(trainer, done, resumed) if name == "train" else _plan(trainer, name, done),
+            precision=str(trainer.precision),
+            loader=describe_loader(loaders_of(trainer, name)),
+            framework="lightning",
+        )
+        if loop and self._options.active and is_a(trainer.profiler, "PyTorchProfiler"):
+            loop.schedule.cancel()
+            session.output.caveat(ANOTHER_PROFILER, warn=True)
+        if loop:
+            loop.fresh = not resumed
+        regions.begin_epoch(loop, batches_that_stepped(trainer) if name == "train" else None)
+
+
+def _remove_in(process: int, path: Path) -> None:
+    if os.getpid() == process:
+        path.unlink(missing_ok=True)
+
+
+def _default_folder(trainer: Any) -> str:
+    # As `trainer.log_dir`, which is a collective.
+    first = trainer.loggers[0] if trainer.loggers else None
+    versioned = is_a(first, "TensorBoardLogger") or is_a(first, "CSVLogger")
+    folder = getattr(first, "log_dir" if versioned else "save_dir", None) or trainer.default_root_dir
+    return f"{os.fspath(folder).rstrip('/')}/stallwatch"
+
+
+def _plan(trainer: Any, name: str, done: int) -> LoopPlan:
+    batches = sum(getattr(trainer, f"num_{'val' if name == 'validate' else name}_batches"))
+    return LoopPlan(end=done + int(batches) if math.isfinite(batches) else None)
+
+
+def _training_plan(trainer: Any, done: int, resumed: bool) -> LoopPlan:
+    cycle, per_epoch = trainer.accumulate_grad_batches, trainer.num_training_batches
+    gone = trainer.fit_loop.epoch_loop.batch_progress.current.ready if resumed or trainer.ckpt_path else 0
+    gone = gone if resumed or gone < per_epoch else 0
+    left = math.inf
+    if trainer.max_epochs not in (None, -1):
+        left = (trainer.max_epochs - trainer.current_epoch) * per_epoch - gone
+    if trainer.max_steps != -1:
+        left = min(left, (trainer.max_steps - trainer.global_step) * cycle // max(len(trainer.optimizers), 1))
+    every = trainer.val_check_batch if trainer.enable_validation else None
+    to_validation = every - gone % every if every and math.isfinite(every) else None
+    return LoopPlan(
+        end=done + int(left) if 0 < left < math.inf else None,
+        interruption=done + int(to_validation) if to_validation else None,
+        cycle=cycle,
+    )

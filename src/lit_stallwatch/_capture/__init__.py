@@ -1,1 +1,0 @@
-"""Live measurement. Everything here raises; the session catches."""

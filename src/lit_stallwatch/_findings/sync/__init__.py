@@ -1,0 +1,1 @@
+"""Syncs, blocking copies and allocator calls."""

@@ -1,1 +1,0 @@
-"""Runs capture, analysis and reporting beside a live job."""

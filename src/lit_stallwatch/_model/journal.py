@@ -1,0 +1,166 @@
+"""What a live run writes down. The entries are a stored format: add fields only with a default."""
+
+from dataclasses import dataclass
+
+from msgspec import Struct
+
+from lit_stallwatch._model.steps import StepTable
+
+
+class Operand(Struct, frozen=True):
+    """What was seen of a tensor that a call read or moved."""
+
+    dtype: str  # such as "float32"
+    scalar: bool  # it has no dimensions
+    on_host: bool
+    pinned: bool | None = None  # None with no GPU
+    sparse: bool = False
+
+
+class LibrarySource(Struct, frozen=True):
+    file: str
+    text: str | None
+
+
+class CallSite(Struct, frozen=True):
+    """The user's line behind a sync."""
+
+    file: str
+    line: int
+    text: str | None = None
+    expression: str | None = None  # the very call, in journals that have no `span`
+    function: str | None = None
+    library: tuple[str, ...] = ()  # the frames between the sync and that line, innermost first
+    in_step: bool = True  # False where the line only started the loop, or set it up
+    region: str | None = None  # the callback or hook that was running
+    op: str | None = None  # where it is known without a trace
+    allowed: bool = False
+    span: tuple[int, int, int, int] | None = None  # of the very call: its line and column, and those of its end
+    operands: tuple[Operand, ...] = ()  # empty until the call has been followed
+    library_sources: tuple[LibrarySource, ...] = ()  # of the innermost frames of `library`
+
+    @property
+    def deferred(self) -> bool:
+        """A sync in a built-in backward warns only when the whole pass returns, so this is not its line."""
+        return bool(self.library) and self.library[0].endswith("_engine_run_backward")
+
+
+class Loader(Struct, frozen=True):
+    workers: int
+    pin_memory: bool
+    persistent_workers: bool
+    batch_size: int | None
+    iterable: bool | None = None  # its dataset is an IterableDataset
+    restarts_each_step: bool = False  # as with next(iter(loader))
+
+
+class Header(Struct, frozen=True, tag=True):
+    """A later one replaces an earlier one."""
+
+    rank: int
+    world_size: int
+    torch: str
+    min_saving: float
+    cores: int  # this rank's share of its machine
+    versions: dict[str, str] = {}  # of the libraries whose advice depends on it
+
+
+class LoopEntry(Struct, frozen=True, tag=True):
+    """Loops are numbered in the order of their first entry."""
+
+    name: str
+    stage: str  # loops of one stage, such as a fit's, share its wall time
+    device: str
+    device_clock: bool
+    precision: str | None = None
+    loader: Loader | None = None
+    batch_tensors: int | None = None
+    batch_size: int | None = None
+    unmarked: tuple[str, ...] = ()  # parts that this loop can't tell apart by itself
+    framework: str | None = None  # "lightning" or "transformers"
+    batch_on_host: bool | None = None  # all its tensors were, when the step got them
+
+    @property
+    def workers(self) -> int:
+        """Of its loader; 0 where that is not known."""
+        return self.loader.workers if self.loader else 0
+
+
+class Block(Struct, frozen=True, tag=True):
+    width: int
+    values: bytes  # zlib of little-endian float32, column by column
+    costs: list[tuple[int, str, int, float]]
+
+
+class SyncCount(Struct, frozen=True):
+    """The steps in which one location synced, and how often in each."""
+
+    location: int
+    part: int
+    steps: list[int]
+    times: list[int]
+
+
+class SyncCounts(Struct, frozen=True, tag="Census"):
+    """Syncs counted over a stretch of one loop. A later entry with the same first step replaces an earlier one."""
+
+    loop: str
+    first_step: int
+    steps: int
+    counts: list[SyncCount]
+    simulated: bool = False
+
+
+class NewCallSites(Struct, frozen=True, tag="Locations"):
+    """More locations. They are numbered in the order in which they were written."""
+
+    added: list[CallSite]
+    sources: dict[str, str] = {}  # the user's files that sync, as they were when the job ran
+
+
+class Copy(Struct, frozen=True):
+    location: int
+    part: int
+    bytes: int
+    upload: bool = True
+
+
+class TracedCalls(Struct, frozen=True):
+    """Lines that no warning gives, from one step that was followed call by call."""
+
+    copies: list[Copy] = []
+    # (first sequence number since the step began, the one past the last, location or -1, module)
+    nodes: list[tuple[int, int, int, str]] = []
+    calls: dict[str, int] = {}  # into torch, by the class of the module that made them
+
+
+class WindowEntry(Struct, frozen=True, tag=True):
+    loop: str
+    name: str
+    first_step: int
+    sequence_starts: list[int]  # autograd's sequence number as each traced step began
+    survey: TracedCalls
+    reason: str | None = None  # why it opened, where the schedule didn't ask for it
+    workers_ms: float | None = None  # between two batches, were the loader's workers to compute without a break
+
+
+class Caveat(Struct, frozen=True, tag=True):
+    text: str
+
+
+Entry = Header | LoopEntry | Block | SyncCounts | NewCallSites | WindowEntry | Caveat
+
+
+@dataclass(frozen=True, slots=True)
+class RankJournal:
+    """One rank's journal, read back."""
+
+    header: Header
+    loops: list[LoopEntry]
+    table: StepTable
+    censuses: list[SyncCounts]
+    locations: list[CallSite]
+    windows: list[WindowEntry]
+    caveats: list[str]
+    size: int  # of the journal, in bytes
+    sources: dict[str, str]

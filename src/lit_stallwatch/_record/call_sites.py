@@ -1,0 +1,218 @@
+"""From a frame to the user's line that led to it."""
+
+import linecache
+import re
+import sys
+import sysconfig
+from collections.abc import Callable, Iterable
+from functools import lru_cache
+from itertools import islice
+from types import CodeType, FrameType
+from typing import Any
+
+from msgspec.structs import replace
+
+from lit_stallwatch._model.journal import CallSite, LibrarySource, Operand
+from lit_stallwatch._record.allow import allowed
+
+_LIBRARIES = frozenset(
+    ("torch", "lightning", "lightning_fabric", "lightning_utilities", "pytorch_lightning", "torchmetrics",
+     "torchvision", "transformers", "accelerate", "lit_stallwatch", "timm", "peft", "trl", "diffusers", "torchaudio",
+     "torch_geometric", "sentence_transformers", "deepspeed")
+)  # fmt: skip
+_PLUMBING = (
+    "torch._compile",
+    "torch._dynamo.eval_frame",
+    "torch._ops",
+    "torch.overrides",
+    "lightning_utilities.core.apply_func",
+)
+_NEVER_SHOWN = ("torch", *sys.stdlib_module_names)
+_INSTALLED = re.compile(r"[/\\](site|dist)-packages[/\\]|torchinductor_|^<(frozen|eval_with_key)")
+_STANDARD = sysconfig.get_paths()["stdlib"]
+_MAX_LIBRARY_FRAMES = 12
+_MAX_TEXT = 300
+_MAX_SOURCE = 200_000  # characters. LibCST takes some seconds for that many
+_MAX_OPERANDS = 16  # kinds of tensor at one call
+_OURS, _LIBRARY, _USER = range(3)
+
+# Given the library frames behind a sync, innermost first: the user's line that asked for it earlier, if any.
+Resolver = Callable[[list[FrameType]], CallSite | None]
+
+
+class CallSites:
+    """Numbers the locations of one run. Made inside the call that starts the loop, such as `trainer.fit`."""
+
+    def __init__(self) -> None:
+        self.locations: list[CallSite] = []
+        self.sources: dict[str, str] = {}  # of the user's files that sync
+        self.resolver: Resolver | None = None
+        self._packages: set[str] = set()
+        self._kinds: dict[str, int] = {}
+        self._numbers: dict[CallSite, int] = {}
+        self._known: dict[tuple[Any, ...], int] = {}
+        self._operands: dict[tuple[Any, ...], tuple[Operand, ...]] = {}  # by call
+        self._calls: dict[int, tuple[Any, ...]] = {}  # by location
+        self._paths: dict[str, str] = {}  # by the name that a file is shown under
+        self._starters: set[tuple[str, int]] = set()
+
+    def adopt(self, owners: Iterable[Any]) -> None:
+        """The packages of these objects are the user's own code, even where they are installed."""
+        self._packages |= {type(owner).__module__.partition(".")[0] for owner in owners} - _LIBRARIES
+        self._kinds.clear()
+
+    def adopt_caller(self) -> None:
+        """So is the package that has called us, unless it is only a progress bar."""
+        frame: FrameType | None = sys._getframe()
+        while frame and (package := _package(frame)) in ("lit_stallwatch", "tqdm", "rich"):
+            frame = frame.f_back
+        self._packages |= {package} - _LIBRARIES
+        self._kinds.clear()
+
+    def mark_start(self) -> None:
+        """The user's line that is running now only starts the loop: no sync is its fault."""
+        frame = self._walk(sys._getframe())[1]
+        if frame:
+            self._starters.add((frame.f_code.co_filename, frame.f_lineno))
+
+    def note_operand(self, frame: FrameType, operand: Operand) -> None:
+        """What the call that `frame` is making has been given. Its later locations include that."""
+        call = _call_of(*self._walk(frame))
+        known = self._operands.get(call, ())
+        if operand not in known and len(known) < _MAX_OPERANDS:
+            self._operands[call] = (*known, operand)
+
+    def find(self, frame: FrameType, op: str | None = None, region: str | None = None) -> int:
+        library, user = self._walk(frame)
+        asked = self.resolver(library) if self.resolver and library else None
+        call = _call_of(library, user)
+        operands = self._operands.get(call, ())
+        frames = [(each.f_code.co_filename, each.f_lasti, each.f_lineno) for each in _chain(library, user)]
+        key = (op, region, allowed(), asked, operands, *frames)
+        number = self._known.get(key)
+        if number is None:
+            location = self._describe(library, user or frame, asked)
+            number = self._number(replace(location, region=region, op=op, allowed=allowed(), operands=operands))
+            self._known[key], self._calls[number] = number, call
+        return number
+
+    def with_all_operands(self, number: int) -> int:
+        return self._number(replace(self.locations[number], operands=self._operands.get(self._calls[number], ())))
+
+    def keep_source(self, number: int) -> None:
+        """Edits are worked out later, and perhaps elsewhere, from the file as it is now."""
+        file = self.locations[number].file
+        if path := self._paths.pop(file, None):
+            text = _printable("".join(linecache.getlines(path)))
+            if 0 < len(text) <= _MAX_SOURCE:
+                self.sources.setdefault(file, text)
+
+    def user_line(self, frame: FrameType) -> CallSite:
+        return self._line_of(self._walk(frame)[1] or frame)
+
+    def line_at(self, code: CodeType, number: int, namespace: dict[str, Any] | None = None) -> CallSite:
+        file = _printable(_cell_name(code.co_filename))
+        if file not in self.sources:
+            self._paths[file] = code.co_filename
+        return CallSite(file, number, _text_at(code, number, namespace), function=code.co_name)
+
+    def _line_of(self, frame: FrameType) -> CallSite:
+        line = self.line_at(frame.f_code, frame.f_lineno or 0, frame.f_globals)
+        return replace(line, span=_span_of(frame.f_code, frame.f_lasti))
+
+    def _number(self, location: CallSite) -> int:
+        number = self._numbers.setdefault(location, len(self.locations))
+        if number == len(self.locations):
+            self.locations.append(location)
+        return number
+
+    def _walk(self, frame: FrameType | None) -> tuple[list[FrameType], FrameType | None]:
+        library = []
+        while frame:
+            kind = self._kinds.get(frame.f_code.co_filename)
+            if kind is None:
+                kind = self._kinds[frame.f_code.co_filename] = self._kind(frame)
+            if kind == _USER:
+                break
+            if kind == _LIBRARY:
+                library.append(frame)
+            frame = frame.f_back
+        return library, frame
+
+    def _kind(self, frame: FrameType) -> int:
+        package, file = _package(frame), frame.f_code.co_filename
+        if package == "lit_stallwatch":
+            return _USER if file.endswith("_demo.py") else _OURS
+        if frame.f_globals.get("__name__") in _PLUMBING:
+            return _OURS
+        if package in self._packages and not file.startswith(("<eval_with_key", "<frozen")):
+            return _USER
+        return _LIBRARY if package in _LIBRARIES or _INSTALLED.search(file) or file.startswith(_STANDARD) else _USER
+
+    def _describe(self, library: list[FrameType], user: FrameType, asked: CallSite | None) -> CallSite:
+        library = library[:_MAX_LIBRARY_FRAMES]
+        # A library's own sync is shown at its innermost frame outside torch, or at one inside it.
+        shown = next(
+            (depth for depth, frame in enumerate(library) if _package(frame) not in _NEVER_SHOWN), len(library)
+        )
+        return replace(
+            asked or self._line_of(user),
+            library=tuple(f"{_module_path(frame)}:{frame.f_lineno} in {frame.f_code.co_name}" for frame in library),
+            library_sources=tuple(
+                LibrarySource(_printable(frame.f_code.co_filename), _text_at(frame.f_code, frame.f_lineno or 0))
+                for frame in library[: shown + 1]
+            ),
+            in_step=bool(asked) or (user.f_code.co_filename, user.f_lineno) not in self._starters,
+        )
+
+
+def _chain(library: list[FrameType], user: FrameType | None) -> list[FrameType]:
+    return [*library[:_MAX_LIBRARY_FRAMES], user] if user else library
+
+
+def _call_of(library: list[FrameType], user: FrameType | None) -> tuple[Any, ...]:
+    """With its callers, as a library's line serves many: Lightning moves batches and logged values at the same one."""
+    return tuple(
+        (frame.f_code.co_filename, _span_of(frame.f_code, frame.f_lasti) or frame.f_lineno)
+        for frame in _chain(library, user)
+    )
+
+
+def _text_at(code: CodeType, number: int, namespace: dict[str, Any] | None = None) -> str | None:
+    return _printable(linecache.getline(code.co_filename, number, namespace).strip()[:_MAX_TEXT]) or None
+
+
+@lru_cache(maxsize=4096)
+def _span_of(code: CodeType, offset: int) -> tuple[int, int, int, int] | None:
+    """Of one instruction's source, with columns in characters. Python 3.10 doesn't keep it."""
+    if not hasattr(code, "co_positions") or offset < 0:
+        return None
+    first, last, start, end = next(islice(code.co_positions(), offset // 2, None), (None,) * 4)
+    if first is None or last is None or start is None or end is None:
+        return None
+
+    def column(line: int, in_bytes: int) -> int:
+        text = linecache.getline(code.co_filename, line)
+        return len(text.encode(errors="replace")[:in_bytes].decode(errors="replace")) if text else in_bytes
+
+    return first, column(first, start), last, column(last, end)
+
+
+def _package(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__")).partition(".")[0]
+
+
+def _module_path(frame: FrameType) -> str:
+    module = str(frame.f_globals.get("__name__")).replace(".", "/")
+    return f"{module}/__init__.py" if frame.f_code.co_filename.endswith("__init__.py") else f"{module}.py"
+
+
+def _printable(text: str) -> str:
+    return text.encode(errors="replace").decode()
+
+
+def _cell_name(file: str) -> str:
+    """A notebook's cell runs from a temporary file, whose name says nothing to its author."""
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    name = shell.compile.format_code_name(file) if shell and hasattr(shell.compile, "format_code_name") else None
+    return " ".join(name) if name else file

@@ -1,0 +1,1 @@
+"""Runs `torch.profiler` for a window of a few steps."""

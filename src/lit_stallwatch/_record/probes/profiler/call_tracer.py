@@ -1,0 +1,79 @@
+"""Follows one untimed step call by call, for the lines that no warning gives.
+
+Those are copies from or to pageable memory, and the forward operations whose backward syncs. It also notes the
+tensors that are read or moved, which an edit depends on.
+"""
+
+from collections import Counter
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+import torch
+from msgspec.structs import replace
+
+from lit_stallwatch._model.journal import Copy, TracedCalls
+from lit_stallwatch._model.steps import Part
+from lit_stallwatch._record import torch_internals
+from lit_stallwatch._record.call_sites import CallSites
+from lit_stallwatch._record.device import operand_of
+from lit_stallwatch._record.profile_hook import ProfileHook
+
+_MAX_EVENTS = 2_000_000  # a step that compiles makes far more, and is not worth slowing down
+
+
+class CallTracer(ProfileHook):
+    def __init__(self, sites: CallSites, part: Callable[[], Part]) -> None:
+        super().__init__(self._follow)
+        self._sites, self._part = sites, part
+        self._copies: dict[Copy, None] = {}
+        self._nodes: list[tuple[int, int, int, str]] = []
+        self._calls: Counter[str] = Counter()
+        self._modules = [""]
+        self._events = 0
+        self._first = self._sequence = torch_internals.sequence_number()
+        self.start()
+
+    def finish(self) -> TracedCalls:
+        self.stop()
+        copies = [replace(copy, location=self._sites.with_all_operands(copy.location)) for copy in self._copies]
+        for copy in copies:
+            self._sites.keep_source(copy.location)
+        return TracedCalls(list(dict.fromkeys(copies)), self._nodes, dict(self._calls))
+
+    def _follow(self, frame: FrameType, event: str, called: Any) -> None:
+        self._events += 1
+        if self._events > _MAX_EVENTS:
+            self.stop()
+        if (sequence := torch_internals.sequence_number()) != self._sequence:
+            # An operator such as `x[i]` makes no event, so only the return of a call gives a sure line.
+            location = self._sites.find(frame) if event == "c_return" and _is_torch(called) else -1
+            self._nodes.append((self._sequence - self._first, sequence - self._first, location, self._modules[-1]))
+            self._sequence = sequence
+        if event == "c_call" and _is_torch(called):
+            self._calls[self._modules[-1]] += 1
+            self._note_copy(frame, called)
+        elif frame.f_code is torch_internals.MODULE_CALL:
+            if event == "call":
+                self._modules.append(type(frame.f_locals["self"]).__name__)
+            elif event == "return" and len(self._modules) > 1:
+                self._modules.pop()
+
+    def _note_copy(self, frame: FrameType, called: Any) -> None:
+        tensor = called.__self__
+        if called.__name__ not in ("to", "cuda", "copy_", "item", "cpu") or not isinstance(tensor, torch.Tensor):
+            return
+        if torch.compiler.is_compiling() or torch_internals.has_own_dispatch(tensor):
+            return
+        with torch_internals.no_torch_function():
+            self._sites.note_operand(frame, operand := operand_of(tensor))
+            if operand.sparse or called.__name__ in ("item", "cpu"):
+                return
+            if called.__name__ == "copy_" if tensor.is_cuda else tensor.is_cpu and not operand.pinned:
+                upload = called.__name__ != "copy_" or tensor.is_cuda
+                self._copies[Copy(self._sites.find(frame), int(self._part()), tensor.nbytes, upload)] = None
+
+
+def _is_torch(called: Any) -> bool:
+    module = getattr(called, "__module__", None)
+    return module in ("torch", "torch._C._nn", "torch._C._linalg") or isinstance(called.__self__, torch.Tensor)

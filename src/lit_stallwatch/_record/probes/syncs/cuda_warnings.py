@@ -1,0 +1,147 @@
+"""Hears of each sync on a CUDA device as it happens, with the frame that made it.
+
+torch's sync debug mode raises a warning for most. It is caught by a filter whose pattern is our own object, so
+that it is never shown, never remembered as a repeat, and never turned into an error by the user's filters.
+"""
+
+import functools
+import re
+import sys
+import threading
+import warnings
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
+from types import FrameType
+from typing import Any
+
+import torch
+
+from lit_stallwatch._record.patches import Patches
+from lit_stallwatch._record.probes.syncs.operator_warnings import GATHERER, with_python_warnings
+from lit_stallwatch._record.torch_internals import OPERATOR_CALLS, SILENT_WAITS
+
+# Told the frame, and the operation where that is known. What it returns is entered around the wait.
+Listener = Callable[[FrameType, str | None], AbstractContextManager[Any] | None]
+
+SYNC_WARNING = "called a synchronizing CUDA operation"
+_MODE_WARNING = "Synchronization debug mode is a prototype"
+_listeners: list[Listener] = []
+_patches = Patches()
+_lock = threading.RLock()  # jobs on several threads share all of this
+
+
+def in_use_by_user() -> bool:
+    return not _listeners and torch.cuda.get_sync_debug_mode() != 0
+
+
+def listen(listener: Listener) -> None:
+    """May be called again at any time, to take back the first place among the filters."""
+    with _lock:
+        holder, name = _filters_in_force()
+        if not isinstance(filters := getattr(holder, name), _Filters):
+            _patches.callback(_unpin, holder, name, filters)
+            setattr(holder, name, _Filters([_FILTER, *filters]))
+        if listener in _listeners:
+            return
+        _listeners.append(listener)
+        if len(_listeners) == 1:
+            _patches.callback(torch.cuda.set_sync_debug_mode, torch.cuda.get_sync_debug_mode())
+            torch.cuda.set_sync_debug_mode("warn")
+            for owner, name, known_as in SILENT_WAITS:
+                _patches.set(owner, name, _announcing(getattr(owner, name), known_as))
+            for operator, name in OPERATOR_CALLS:
+                _patches.set(operator, name, with_python_warnings(getattr(operator, name)))
+
+
+def unlisten(listener: Listener) -> None:
+    with _lock:
+        if listener in _listeners:
+            try:
+                if len(_listeners) == 1:
+                    _patches.close()
+            finally:
+                _listeners.remove(listener)
+
+
+def forget_in_child() -> None:
+    global _lock
+    _lock = threading.RLock()
+    _listeners.clear()
+
+
+def _filters_in_force() -> tuple[Any, str]:
+    """Their holder and its attribute. From Python 3.14 on, `catch_warnings` may keep its filters in a context."""
+    if getattr(sys.flags, "context_aware_warnings", False):
+        context = warnings._get_context()  # type: ignore[attr-defined]
+        if context._filters is not warnings.filters:
+            return context, "_filters"
+    return warnings, "filters"
+
+
+class _Pattern:
+    pattern = SYNC_WARNING  # scikit-learn and others copy the filters, as if each held a regular expression
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return re.compile, (self.pattern,)
+
+    def match(self, message: str) -> bool:
+        if not _listeners:
+            return False
+        if not message.startswith(SYNC_WARNING):
+            if sys._getframe(1).f_code is not GATHERER:
+                return message.startswith(_MODE_WARNING)
+            # Without us this one would have gone to stderr, where no filter could have made it an error.
+            print(f"Warning: {message}", file=sys.stderr)
+            return True
+        for listener in list(_listeners):
+            with listener(sys._getframe(1), None) or ExitStack():
+                pass
+        return True
+
+
+_FILTER: Any = ("ignore", _Pattern(), Warning, None, 0)
+
+
+class _Filters(list[Any]):
+    """Keeps our filter first through `simplefilter`, `resetwarnings` and `catch_warnings`."""
+
+    def insert(self, index: Any, entry: Any) -> None:
+        super().insert(index or 1, entry)
+
+    def __getitem__(self, index: Any) -> Any:
+        found = super().__getitem__(index)
+        return _Filters(found) if index == slice(None) else found
+
+    def __setitem__(self, index: Any, entries: Any) -> None:
+        super().__setitem__(index, entries)
+        if _FILTER not in self:
+            super().insert(0, _FILTER)
+
+    def __delitem__(self, index: Any) -> None:
+        super().__delitem__(index)
+        self[:] = list(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return list, (list(self),)
+
+    def clear(self) -> None:
+        self[:] = []
+
+
+def _unpin(holder: Any, name: str, original: Any) -> None:
+    if isinstance(filters := getattr(holder, name), _Filters):
+        original[:] = [entry for entry in filters if entry is not _FILTER]
+        setattr(holder, name, original)
+
+
+def _announcing(wait: Callable[..., Any], known_as: str) -> Callable[..., Any]:
+    @functools.wraps(wait)
+    def announce(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return wait(*args, **kwargs)
+        with ExitStack() as around:
+            for listener in list(_listeners):
+                around.enter_context(listener(sys._getframe(1), known_as) or ExitStack())
+            return wait(*args, **kwargs)
+
+    return announce

@@ -1,0 +1,1 @@
+"""Tells the user what has been found, while the job runs."""

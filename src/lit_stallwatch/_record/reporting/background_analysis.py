@@ -1,0 +1,135 @@
+"""Has the run analysed in another process, from a thread that the training loop never waits for."""
+
+import os
+import subprocess
+import sys
+import sysconfig
+import tempfile
+import threading
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from lit_stallwatch import _worker
+from lit_stallwatch._model.report import Results
+from lit_stallwatch._record.output import RunOutput
+from lit_stallwatch._record.ranks import Ranks
+from lit_stallwatch._store.folder import whole_file
+from lit_stallwatch._store.results import pack, pack_peers, unpack
+
+_ANALYSIS_LIMIT_S = 300.0
+_SETTLE_S = 0.3  # a run often ends just after its window, and one analysis then serves both
+_SMALL_JOURNAL_BYTES = 2 << 20
+_LAST_STEPS_S = 1.0  # with the process group gone, the other ranks' journals are read from the disk, once written
+
+
+@dataclass(frozen=True, slots=True)
+class AnalysisRequest:
+    occasion: str  # the same on every rank
+    peer_wait_s: float
+    awaited: bool = False  # training has stopped for it
+
+
+def _import_path() -> list[str]:
+    """The job's, without the user's own folders: a `copy.py` or a `random.py` there must not be run."""
+    script = getattr(sys.modules.get("__main__"), "__file__", None)
+    own = {os.path.realpath(folder) for folder in (".", Path(script or ".").resolve().parent)}
+    standard = sysconfig.get_paths()["stdlib"]
+    paths = [path for path in sys.path if isinstance(path, str) and os.path.realpath(path) not in own]
+    paths.sort(key=lambda path: not (path == standard or Path(path).name == "lib-dynload"))
+    return [*paths, str(Path(_worker.__file__).parent.parent)]
+
+
+class BackgroundAnalysis:
+    def __init__(self, output: RunOutput, ranks: Ranks) -> None:
+        self.results: Results | None = None
+        self.problem: str | None = None
+        self._output, self._ranks = output, ranks
+        self._lock = threading.Lock()
+        self._hurry = threading.Event()
+        self._next: AnalysisRequest | None = None
+        self._thread: threading.Thread | None = None
+
+    def submit(self, job: AnalysisRequest) -> None:
+        with self._lock:
+            self._next = job
+            if job.awaited:
+                self._hurry.set()
+            thread = self._thread
+            if not thread:
+                thread = threading.Thread(target=self._work, name="stallwatch", daemon=True)
+                with suppress(RuntimeError):  # no thread can start while the interpreter exits
+                    thread.start()
+                    self._thread = thread
+        if not thread.ident:
+            self._work()
+        elif job.awaited:
+            thread.join(2 * _ANALYSIS_LIMIT_S + job.peer_wait_s)
+
+    def _work(self) -> None:
+        while True:
+            self._hurry.wait(_SETTLE_S)
+            with self._lock:
+                job, self._next = self._next, None
+                self._hurry.clear()
+                if job is None:
+                    self._thread = None
+                    return
+            try:
+                self._do(job)
+                self.problem = None
+            except Exception as error:
+                self.problem = f"{type(error).__name__}: {error}"
+            if job.awaited:
+                self._hurry.set()
+
+    def _do(self, job: AnalysisRequest) -> None:
+        ranks, output = self._ranks, self._output
+        if ranks.connected and not ranks.rank:
+            with suppress(RuntimeError, ValueError):  # the store has gone: report the ranks that were heard from
+                messages = ranks.collect(job.occasion, job.peer_wait_s, lambda: self._next is not None)
+                with whole_file(output.folder.peers) as file:
+                    file.write(pack_peers(messages))
+        elif ranks.world_size > 1 and not ranks.rank and job.awaited:
+            time.sleep(min(job.peer_wait_s, _LAST_STEPS_S))
+        message = self._analyse(job)
+        self.results = unpack(message).results
+        if output.mirror:
+            output.mirror.upload()
+        if ranks.connected and ranks.rank:
+            with suppress(RuntimeError, ValueError):
+                ranks.send(job.occasion, message)
+
+    def _analyse(self, job: AnalysisRequest) -> bytes:
+        folder, rank = self._output.folder, self._ranks.rank
+        from_disk = self._ranks.world_size > 1 and not self._ranks.connected
+        if job.awaited and not folder.has_traces() and folder.journal(rank).stat().st_size < _SMALL_JOURNAL_BYTES:
+            return pack(_worker.work(folder, rank, from_disk))  # quicker than starting Python
+        try:
+            # Not a pipe: a loader's worker, forked just now, would hold it open.
+            with tempfile.TemporaryFile() as answer:
+                subprocess.run(
+                    [
+                        sys.executable,
+                        "-c",
+                        f"import sys; sys.path[:] = {_import_path()!a}; import {_worker.__name__} as w; w.main()",
+                        str(folder.path),
+                        str(rank),
+                        "now" if job.awaited else "idle",
+                        "disk" if from_disk else "store",
+                    ],
+                    env={**os.environ, "PYTHONPATH": "", "OPENBLAS_NUM_THREADS": "1"},
+                    stdin=subprocess.DEVNULL,
+                    stdout=answer,
+                    stderr=subprocess.DEVNULL,
+                    timeout=_ANALYSIS_LIMIT_S,
+                    start_new_session=True,  # Ctrl-C is for the job
+                    check=True,
+                )
+                answer.seek(0)
+                return answer.read().partition(_worker.MARKER)[2]
+        except (OSError, subprocess.CalledProcessError):
+            if not job.awaited:
+                raise
+            return pack(_worker.work(folder, rank, from_disk))

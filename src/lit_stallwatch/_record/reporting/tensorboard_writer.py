@@ -1,0 +1,90 @@
+"""Writes scalars and findings to TensorBoard."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from tensorboard.compat.proto.summary_pb2 import Summary
+from torch.utils.tensorboard import SummaryWriter
+
+from lit_stallwatch._model.journal import LoopEntry
+from lit_stallwatch._model.steps import COMPUTE, DEVICE, FLAGS, GAP, HOST, LOOP, PROFILED, WIDTH, Array, Part
+from lit_stallwatch._record.timer import TimedRows
+
+Forward = Callable[[dict[str, float], int], None]
+_LAYOUT_RUN = "stallwatch-layout"
+
+
+class _Interval:
+    """The sums over one logging interval, of the steps that no window slowed and of those that one did."""
+
+    def __init__(self, number: int) -> None:
+        self.number, self.axis = number, 0
+        self.sums, self.counts = np.zeros((2, WIDTH + 1)), np.zeros(2)
+
+    def add(self, values: Array, axis: int) -> None:
+        slowed = values[:, FLAGS].astype(int) & PROFILED > 0
+        hidden = np.maximum(values[:, HOST] - values[:, DEVICE], 0)
+        weights = np.array([~slowed, slowed], float)
+        self.sums += weights @ np.column_stack([values, hidden])
+        self.counts += weights.sum(axis=1)
+        self.axis = axis
+
+    def means(self) -> list[float]:
+        kind = 0 if self.counts[0] else 1
+        return list((self.sums[kind] / self.counts[kind]).tolist())
+
+
+class TensorBoardWriter:
+    def __init__(self, writer: Any, every: int, forward: Forward | None = None) -> None:
+        self._writer, self._every, self._forward = writer, max(every, 1), forward
+        self._open: dict[int, _Interval] = {}
+        self._charted = False
+        self._text = ""
+
+    def add(self, rows: TimedRows, loops: list[LoopEntry]) -> None:
+        steps = rows.values[:, FLAGS].astype(int) & GAP == 0
+        values, axis = rows.values[steps], rows.axis[steps]
+        loop, number = values[:, LOOP].astype(int), axis // self._every
+        cuts = np.flatnonzero((np.diff(loop) != 0) | (np.diff(number) != 0)) + 1
+        for first, end in zip([0, *cuts], [*cuts, len(values)], strict=True) if len(values) else ():
+            interval = self._open.get(loop[first])
+            if interval and interval.number != number[first]:
+                self._write(loops[loop[first]], interval)
+                interval = None
+            interval = self._open[loop[first]] = interval or _Interval(number[first])
+            interval.add(values[first:end], int(axis[end - 1]))
+
+    def finish(self, loops: list[LoopEntry]) -> None:
+        while self._open:
+            number, interval = self._open.popitem()
+            self._write(loops[number], interval)
+
+    def show(self, markdown: str, step: int) -> None:
+        if markdown != self._text:
+            self._text = markdown
+            self._writer.add_text("stallwatch/findings", markdown, step)
+        self._writer.flush()
+
+    def _add_chart(self) -> None:
+        """In a run of its own. TensorBoard shows only the last layout of each run, but joins those of all runs."""
+        tags = [rf"stallwatch/.*/{name}_ms$" for name in ("data_wait", "compute")]
+        with SummaryWriter(f"{self._writer.get_logdir()}/{_LAYOUT_RUN}") as writer:
+            writer.add_custom_scalars({"StallWatch": {"Data wait against compute (ms)": ["Multiline", tags]}})
+
+    def _write(self, loop: LoopEntry, interval: _Interval) -> None:
+        means = interval.means()
+        parts = means[DEVICE : DEVICE + len(Part)]
+        figures = {part.key: parts[part] for part in Part if parts[part] or part.key not in loop.unmarked}
+        figures |= {"step": sum(parts), "compute": sum(parts[part] for part in COMPUTE)}
+        if loop.device_clock or loop.device == "cpu":
+            figures["hidden_data_wait"] = means[WIDTH]
+        scalars = {f"stallwatch/{loop.name}/{name}_ms": value for name, value in figures.items()}
+        if not self._charted:
+            self._charted = True
+            self._add_chart()
+        # One event for all of them costs a tenth of one each.
+        summary = Summary(value=[Summary.Value(tag=tag, simple_value=value) for tag, value in scalars.items()])
+        self._writer._get_file_writer().add_summary(summary, interval.axis)
+        if self._forward:
+            self._forward(scalars, interval.axis)

@@ -1,0 +1,54 @@
+"""One step of a replay as two lanes, for drawing."""
+
+from collections.abc import Iterable
+
+from lit_stallwatch._model.report import Lanes, StepDiagram
+from lit_stallwatch._model.steps import PART_KEYS
+from lit_stallwatch._replay.replay import AS_IT_IS, Fixes, Replay
+from lit_stallwatch._replay.simulator import Moment
+
+_LEAD = 0.6  # how much of the picture comes before the end of the stall
+_RESOLUTION = 600
+_UNCHANGED = 0.97
+
+
+def draw(replay: Replay, fixes: Fixes, action: int, after: Fixes = AS_IT_IS) -> StepDiagram:
+    """The step around `action`, before and after `fixes`, both from the same point of the host's work."""
+    graph, now, fixed = replay.graph, replay.moments(after), replay.moments(fixes)
+    now_ms, fixed_ms = replay.step_ms(after), replay.step_ms(fixes)
+    start = now[action + len(graph.actions)].released - _LEAD * now_ms * 1e3 if graph.looped else 0.0
+    first = next(index for index, moment in enumerate(now) if moment.released >= start)
+    return StepDiagram(
+        _lanes(replay, now, max(start, now[first].began), now_ms, after),
+        _lanes(replay, fixed, fixed[first].began, fixed_ms, fixes),
+        now_ms < _UNCHANGED * replay.step_ms(),
+    )
+
+
+def _lanes(replay: Replay, moments: list[Moment], start: float, step_ms: float, fixes: Fixes) -> Lanes:
+    actions, host, device = replay.graph.actions, [], []
+    for index, moment in enumerate(moments):
+        action = actions[index % len(actions)]
+        waits = action.wait and action.stall not in fixes.stalls
+        host += [(moment.began, moment.issued, PART_KEYS[action.part])]
+        host += [(moment.issued, moment.released, "wait" if waits else PART_KEYS[action.part])]
+        if action.work:
+            device.append((moment.work_start, moment.work_end, PART_KEYS[action.part]))
+    return Lanes(step_ms, _merged(host, start, step_ms), _merged(sorted(device), start, step_ms))
+
+
+def _merged(spans: Iterable[tuple[float, float, str]], start: float, step_ms: float) -> list[tuple[float, float, str]]:
+    merged: list[tuple[float, float, str]] = []
+    least = step_ms / _RESOLUTION
+    for began, ended, what in spans:
+        a, b = max((began - start) / 1e3, 0), min((ended - start) / 1e3, step_ms)
+        if b <= a:
+            continue
+        last = merged[-1] if merged else None
+        if last and last[2] == what and a - last[1] < least / 4:
+            merged[-1] = (last[0], max(b, last[1]), what)
+        elif last and b - last[0] < least:  # too fine to draw: keep its length, not its place
+            merged[-1] = (last[0], last[1] + b - a, last[2])
+        else:
+            merged.append((a, b, what))
+    return [(round(a, 4), round(b, 4), what) for a, b, what in merged]

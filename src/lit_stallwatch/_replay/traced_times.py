@@ -1,0 +1,101 @@
+"""What a trace shows as it stands, before any replay."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from lit_stallwatch._model.steps import Array, Part
+from lit_stallwatch._model.trace import Role, Trace, covered_until, merge_spans
+from lit_stallwatch._replay.layout import Layout
+
+_SKEW_US = 100.0
+_START_UP_RATIO = 1.5
+
+
+@dataclass(frozen=True, slots=True)
+class TracedTimes:
+    """Per step, in milliseconds."""
+
+    device_ms: Array  # by part, on the device's clock
+    host_ms: Array  # by part
+    busy_ms: Array | None
+    communication_ms: Array | None  # collectives with no other work beside them
+    start_up: int  # how many leading steps are not steady
+    fault: str | None  # why the device's gaps can't be read as idle time
+
+    @property
+    def step_ms(self) -> Array:
+        return np.asarray(self.device_ms.sum(axis=1))
+
+
+def observe(trace: Trace, layout: Layout) -> TracedTimes:
+    fault = _fault(trace, layout)
+    cuts = np.unique(np.r_[layout.start, layout.end, layout.part_start])
+    step, part = layout.step_at(cuts[:-1]), layout.part_at(cuts[:-1])
+    clock = cuts if fault else _device_clock(trace, layout, cuts)
+
+    def by_part(times: Array) -> Array:
+        table = np.zeros((len(layout.start), len(Part)))
+        np.add.at(table, (step[step >= 0], part[step >= 0]), np.diff(times)[step >= 0] / 1e3)
+        return table
+
+    def covered(rows: Array, times: Array) -> Array:
+        return np.asarray(by_part(covered_until(trace.start[rows], trace.end[rows], times)).sum(axis=1))
+
+    busy = covered(layout.work, clock) if len(layout.work) and not fault else None
+    collective = trace.role[layout.work] == Role.COLLECTIVE
+    communication = None
+    if busy is not None and collective.any():
+        communication = busy - covered(layout.work[~collective], clock)
+    elif not len(layout.work) and len(on_host := trace.rows(Role.HOST_COLLECTIVE)):
+        ops = trace.rows(Role.OP)
+        ops = ops[np.isin(trace.lane[ops], layout.lanes)]
+        communication = covered(np.union1d(ops, on_host), cuts) - covered(ops, cuts)
+    device_ms = by_part(clock)
+    return TracedTimes(device_ms, by_part(cuts), busy, communication, _start_up(device_ms), fault)
+
+
+def device_totals(trace: Trace, layout: Layout) -> tuple[float | None, float | None]:
+    """The device's busy time and span over the whole file, in milliseconds."""
+    if not len(layout.work):
+        return None, None
+    start, end = merge_spans(trace.start[layout.work], trace.end[layout.work])
+    return float((end - start).sum() / 1e3), float((end[-1] - start[0]) / 1e3)
+
+
+def _device_clock(trace: Trace, layout: Layout, times: Array) -> Array:
+    """When an event that the host recorded at each time would have completed on the main stream."""
+    mine = trace.lane[layout.work] == layout.main_stream
+    if not mine.any():
+        return times
+    work, launch = layout.work[mine], layout.launch[mine]
+    # A stream keeps its order, so work with no launch in the trace was queued no later than the work after it.
+    queued = np.where(launch >= 0, trace.start[launch], trace.start[work])
+    first = np.argmax(launch >= 0) if (launch >= 0).any() else 0
+    queued[:first] = -np.inf
+    queued = np.minimum.accumulate(queued[::-1])[::-1]
+    done = np.r_[-np.inf, np.maximum.accumulate(trace.end[work])]
+    return np.asarray(np.maximum(times, done[np.searchsorted(queued, times)]))
+
+
+def _fault(trace: Trace, layout: Layout) -> str | None:
+    launches = trace.rows(Role.LAUNCH)
+    launches = launches[layout.step_at(trace.start[launches]) >= 0]
+    missing = int((~np.isin(launches, layout.launch)).sum())
+    if missing > max(2, 0.1 * len(launches)) or (missing and not len(layout.work)):
+        return f"{missing} of its {len(launches)} launches have no kernel"
+    known = layout.launch >= 0
+    early = trace.start[layout.work[known]] < trace.start[layout.launch[known]] - _SKEW_US
+    if early.sum() > 0.02 * len(early):
+        return f"{int(early.sum())} of its kernels start before their launch"
+    return None
+
+
+def _start_up(device_ms: Array) -> int:
+    # A loader that stalls in bursts is not start-up.
+    work = device_ms.sum(axis=1) - device_ms[:, Part.DATA_WAIT]
+    later = work[len(work) // 2 :]
+    limit = _START_UP_RATIO * np.quantile(later, 0.9)
+    wait = device_ms[:, Part.DATA_WAIT]
+    workers_start = len(wait) > 2 and wait[0] > 3 * wait[1:].max() + np.median(work)
+    return max(int(np.argmin(work[: len(work) // 2 + 1] > limit)), int(workers_start))
