@@ -17,11 +17,11 @@ MAY_IMPORT = {
     "_replay": set(),
     "_source": set(),
     "_advice": {"_replay", "_source"},
-    "_evidence": {"_advice", "_replay", "_store", "_traces", "_analysis", "_findings"},
+    "_evidence": {"_advice", "_replay", "_store", "_traces"},
     "_findings": {"_advice", "_evidence", "_replay"},
-    "_analysis": {"_evidence", "_findings", "_store", "_traces"},
+    "_analysis": {"_evidence", "_findings", "_replay", "_store", "_traces"},
     "_report": {"_store", "_findings"},
-    "_worker": {"_analysis", "_report", "_store", "_evidence"},
+    "_worker": {"_analysis", "_report", "_store"},
     "_record": {"_store", "_report", "_worker"},
 }
 

@@ -3,15 +3,16 @@ import torch
 from jobs import Batches, finding, fit, loader, sleep
 
 from lit_stallwatch import StallWatch
-from lit_stallwatch._findings.data_wait import FetchTimes, find_data_wait
-from lit_stallwatch._model.journal import Loader
+from lit_stallwatch._evidence.fetch_times import FetchTimes
+from lit_stallwatch._findings.data_wait import advise
+from lit_stallwatch._model.journal import Loader, LoopEntry
 
 
 def advice(workers, cores, pin_memory=True, **figures):
     """For a step of 100 ms that waits another 150 for data."""
     settings = Loader(workers, pin_memory, persistent_workers=True, batch_size=32, iterable=False)
-    fetching = FetchTimes(250, 150, 150, loader=settings, has_workers=workers > 0, cores=cores, **figures)
-    return find_data_wait(fetching, 150 - fetching.burst_ms)[0].fix
+    fetches = FetchTimes(250, 150, 150, has_workers=workers > 0, **figures)
+    return advise(fetches, LoopEntry("train", "", "H100", True, loader=settings), cores, 150)[0]
 
 
 @pytest.mark.parametrize(
@@ -28,13 +29,13 @@ def test_the_number_of_workers_follows_from_the_times_and_the_cores(workers, cor
 
 @pytest.mark.parametrize("pinned", [False, True])
 def test_unpinned_batches_from_workers_are_told_to_pin(pinned):
-    assert ("pin_memory=True" in advice(4, 32, pinned, batch_tensors=40)) != pinned
+    assert ("pin_memory=True" in advice(4, 32, pinned)) != pinned
 
 
 def test_a_short_even_wait_is_unpacking_so_pinning_comes_first():
-    fetching = FetchTimes(46, 4, 4, loader=Loader(8, False, True, 32), has_workers=True, cores=8, batch_tensors=40)
+    entry = LoopEntry("train", "", "H100", True, loader=Loader(8, False, True, 32))
 
-    assert find_data_wait(fetching)[0].fix.startswith("Set pin_memory=True")
+    assert advise(FetchTimes(46, 4, 4, has_workers=True), entry, 8, 3.9)[0].startswith("Set pin_memory=True")
 
 
 def test_bursts_get_a_deeper_prefetch():

@@ -14,8 +14,9 @@ from lit_stallwatch import analyze
 from lit_stallwatch._evidence.stalls import find_stalls
 from lit_stallwatch._model.steps import Part
 from lit_stallwatch._replay.build import build_graph
+from lit_stallwatch._replay.changes import FREE_LAUNCHES, READY_FETCHES, ScaleKernels, ShortenHost, removing
 from lit_stallwatch._replay.layout import lay_out
-from lit_stallwatch._replay.replay import Fixes, Replay, UnprofiledTimes
+from lit_stallwatch._replay.replay import Replay, UnprofiledTimes
 from lit_stallwatch._traces.reader import read_trace
 
 
@@ -73,7 +74,7 @@ def test_the_timers_own_cost_is_no_part_of_the_job(fetch_ms, timing_ms, off_slow
         replay = Replay(
             graph_of(step), {}, fetch_ms + 30.0, UnprofiledTimes(np.full(len(Part), np.nan), timing_ms=timing_ms)
         )
-        return np.array([replay.step_ms(), replay.step_ms(Fixes(frozenset({0})))])
+        return np.array([replay.step_ms(), replay.step_ms(removing([0]))])
 
     assert steps_ms(0) - steps_ms(timing_ms) == pytest.approx([off_slow_ms, off_fixed_ms], abs=0.02)
 
@@ -302,8 +303,8 @@ def test_a_fixed_step_is_no_shorter_than_the_workers_allow(workers_ms, fixed_ms)
     timed = UnprofiledTimes(np.full(len(Part), np.nan), workers_ms=workers_ms)
     replay = Replay(graph_of(synced_step), {}, None, timed)
 
-    assert replay.step_ms(Fixes(frozenset({0}))) == pytest.approx(fixed_ms, abs=0.1)
-    assert replay.step_ms(Fixes(frozenset({0}), loader=True)) == pytest.approx(30, abs=0.1)
+    assert replay.step_ms(removing([0])) == pytest.approx(fixed_ms, abs=0.1)
+    assert replay.step_ms(removing([0]) | READY_FETCHES) == pytest.approx(30, abs=0.1)
 
 
 @pytest.mark.parametrize("recorded", [True, False], ids=["with the sync's own record", "without"])
@@ -357,6 +358,30 @@ moves = st.one_of(
 )
 
 
+@pytest.mark.parametrize(
+    ("host_shares", "kernel_factors", "synced", "step_ms"),
+    [
+        ([], [], True, 40),
+        ([0.5], [], True, 35),
+        ([0.3, 0.2], [0.5], True, 20),
+        ([0.5], [], False, 30),
+        ([], [0.5, 0.2], False, 10),
+    ],
+)
+def test_changes_compose(host_shares, kernel_factors, synced, step_ms):
+    def step(job, _):
+        job.fetch(10)
+        job.launch(30)
+        job.item()
+
+    graph = graph_of(step)
+    changes = {ShortenHost((share,) * len(graph.actions)) for share in host_shares} | {
+        *map(ScaleKernels, kernel_factors)
+    }
+
+    assert Replay(graph, {}, None).step_ms(removing([] if synced else [0]) | changes) == pytest.approx(step_ms, abs=0.1)
+
+
 @settings(max_examples=60, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 @given(st.lists(moves, max_size=25), st.sets(st.integers(0, 4)), st.booleans(), st.booleans())
 def test_a_fix_never_slows_a_step_and_no_step_beats_its_busiest_stream(program, stalls, loader, launches):
@@ -373,7 +398,7 @@ def test_a_fix_never_slows_a_step_and_no_step_beats_its_busiest_stream(program, 
     for work in (action.work for action in graph.actions if action.work):
         busy[work.stream] += (min(work.us, work.pinned_us) + min(work.gap_us, 0)) / graph.steps / 1e3
 
-    fixed = replay.step_ms(Fixes(frozenset(stalls), loader, launches))
+    fixed = replay.step_ms(removing(stalls).union(*[READY_FETCHES] * loader, *[FREE_LAUNCHES] * launches))
 
     assert max(busy.values()) - 1e-6 <= fixed <= replay.step_ms() * (1 + 1e-3)
     assert all(0 <= (each["saving"] or 0) < 1 for each in analyze(Path("trace.json")).to_dict()["findings"])

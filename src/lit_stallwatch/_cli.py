@@ -85,9 +85,8 @@ def _analyze(arguments: argparse.Namespace) -> int:
         with whole_file(page) as file:
             file.write(to_html(results).encode())
         _tell(f"wrote {page}")
-    for caveat in results.caveats:
-        if "skipped" in caveat.lower():
-            _tell(caveat)
+    for caveat in results.skipped:
+        _tell(caveat)
     _show(to_json(results).decode().rstrip() if arguments.json else to_text(results), as_utf8=arguments.json)
     return 0
 

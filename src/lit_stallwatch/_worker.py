@@ -6,10 +6,10 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from lit_stallwatch._analysis.diagnose import analyse_journal
 from lit_stallwatch._analysis.merge import merge
 from lit_stallwatch._analysis.paths import analyse_journals, known_windows
 from lit_stallwatch._analysis.publish import publish
-from lit_stallwatch._evidence.from_journal import analyse_record
 from lit_stallwatch._model.report import RankResults
 from lit_stallwatch._report.page import to_html
 from lit_stallwatch._store.folder import RunFolder, whole_file
@@ -24,17 +24,17 @@ def work(folder: RunFolder, rank: int, from_disk: bool) -> RankResults:
 
     `from_disk` has rank 0 analyse the other ranks' journals too, where they could not send their results.
     """
-    record = read_journal(folder.journal(rank))
-    for window in record.windows:
+    journal = read_journal(folder.journal(rank))
+    for window in journal.windows:
         publish(folder, window.name, rank)
-    own = analyse_record(record, folder, [] if rank else known_windows(folder))
+    own = analyse_journal(journal, folder, [] if rank else known_windows(folder))
     if rank:
         loops = {name: replace(loop, series=None) for name, loop in own.results.loops.items()}
         return replace(own, results=replace(own.results, loops=loops))
     peers = read_peers(folder.peers)
     if from_disk:
         peers = list(analyse_journals(folder, peers, skip=rank)[0].values())
-    results = merge([own, *peers], record.header.min_saving)
+    results = merge([own, *peers], journal.header.min_saving)
     for path, data in ((folder.report, to_json(results)), (folder.page, to_html(results).encode())):
         with whole_file(path) as file:
             file.write(data)

@@ -23,7 +23,7 @@ def keep_location(location):
 
 def keep_journal(source, target):
     data = source.read_bytes()
-    header, *entries = journal._entries(data, data.index(b"\n") + 1)
+    header, *entries = map(journal._decoder.decode, journal.split_entries(data))
     target.unlink(missing_ok=True)
     kept = journal.Journal(target, header)
     for entry in entries:

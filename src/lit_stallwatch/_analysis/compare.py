@@ -3,15 +3,16 @@
 import math
 
 from lit_stallwatch._errors import StallWatchError
+from lit_stallwatch._findings import rule_of
 from lit_stallwatch._model.comparison import BeforeAfter, ComparedRun, Comparison, LoopChange, Side
-from lit_stallwatch._model.report import Finding, Loop, Results, Site
+from lit_stallwatch._model.report import TRACE_LOOP, Finding, Loop, Results, Site
+from lit_stallwatch._statistics import MAX_START_UP_STEPS
 from lit_stallwatch._words import counted, encodable, file_name
 
-_NOISE_ERRORS = 2.5  # standard errors of the difference
-_MOST_NOISE = 0.25  # that a gate allows for. Runs with more can't show that nothing has changed
-_MOST_DRIFT_BETWEEN_STEPS = 0.5  # of a run. What happens there happens seldom, so its noise is not known
-_STEPS_TO_JUDGE = 10  # up to that many may be start-up
-_NO_FIX = ("observer", "warm_up")
+_NOISE_ERRORS = 2.5  # standard errors of the difference, which chance exceeds about once in a hundred
+_MOST_NOISE = 0.25  # a choice: the most that a gate allows for. Noisier runs can't show that nothing has changed
+# Of a run, as a choice. What runs between steps runs seldom, so its noise is not known.
+_MOST_DRIFT_BETWEEN_STEPS = 0.5
 
 
 def compare(earlier: ComparedRun, later: ComparedRun) -> Comparison:
@@ -25,7 +26,7 @@ def compare(earlier: ComparedRun, later: ComparedRun) -> Comparison:
         if None not in (old := getattr(before.run, name), new := getattr(after.run, name)) and old != new
     ]
     if not pairs:
-        if "trace" not in {*before.loops, *after.loops}:
+        if TRACE_LOOP not in {*before.loops, *after.loops}:
             raise StallWatchError(
                 f"The runs share no loop: one has {list(before.loops)}, the other {list(after.loops)}."
             )
@@ -34,8 +35,8 @@ def compare(earlier: ComparedRun, later: ComparedRun) -> Comparison:
     elif alone := [name for name in (*before.loops, *after.loops) if name not in pairs]:
         differences.append(f"loops: only one has {' and '.join(alone)}")
     same = ["It is the same as BEFORE."] * (earlier.path.resolve() == later.path.resolve())
-    old = [finding for finding in before.findings if finding.loop in pairs and finding.kind not in _NO_FIX]
-    new = [finding for finding in after.findings if finding.loop in pairs.values() and finding.kind not in _NO_FIX]
+    old = [finding for finding in before.findings if finding.loop in pairs and rule_of(finding).has_fix]
+    new = [finding for finding in after.findings if finding.loop in pairs.values() and rule_of(finding).has_fix]
     gone = [
         finding for finding in old if not _lives_on(finding, [each for each in new if each.loop == pairs[finding.loop]])
     ]
@@ -61,7 +62,7 @@ def compare(earlier: ComparedRun, later: ComparedRun) -> Comparison:
 
 
 def slower_loops(comparison: Comparison, percent: float) -> list[str]:
-    """Those that are slower by more than that, and by more than the runs' own noise on top."""
+    """The loops that are slower by more than `percent`, and by more than the runs' own noise on top."""
     noises = {name: min(loop.noise or 0, _MOST_NOISE) for name, loop in comparison.loops.items()}
     slower = [name for name, loop in comparison.loops.items() if (loop.change or 0) - noises[name] > percent / 100]
     # What runs between steps has no spread to go by, so it counts where a warning has come with it.
@@ -75,15 +76,15 @@ def why_undecided(earlier: ComparedRun, later: ComparedRun, comparison: Comparis
     before, after = earlier.results, later.results
     if doubt := earlier.doubt or later.doubt:
         return doubt[0].lower() + doubt[1:]
-    if "trace" in before.loops and "trace" not in after.loops:
+    if TRACE_LOOP in before.loops and TRACE_LOOP not in after.loops:
         return "BEFORE is a trace, whose times include the profiler's own cost"
     for name, loop in before.loops.items():
-        other = after.loops.get(name) or after.loops.get("trace")
+        other = after.loops.get(name) or after.loops.get(TRACE_LOOP)
         if not other:
             return f"AFTER has no {name} loop"
         if not loop.step_ms or not other.step_ms:
             return f"the step time of the {name} loop is not known"
-        if "trace" not in after.loops and other.steps < min(loop.steps, _STEPS_TO_JUDGE):
+        if TRACE_LOOP not in after.loops and other.steps < min(loop.steps, MAX_START_UP_STEPS):
             return f"AFTER's {name} loop ended after {counted(other.steps, 'step')}"
     if (longer := -(comparison.measured_saving or 0)) > percent / 100 + _MOST_DRIFT_BETWEEN_STEPS:
         return f"the run takes {longer:.0%} longer, though its steps don't, and no new warning says why"
@@ -115,7 +116,7 @@ def _all_but_gone(finding: Finding, others: list[Finding]) -> bool:
 
 
 def _same_site(one: Site, other: Site) -> bool:
-    """By what the line says, not by its number."""
+    """Sites are matched by what the line says, not by its number."""
     if file_name(one.file or "") != file_name(other.file or ""):
         return False
     if one.text and other.text:

@@ -4,17 +4,16 @@ from statistics import fmean
 
 from msgspec.structs import replace
 
-from lit_stallwatch._analysis.verdict import MOST_SAVED, judged, priced, ranked
+from lit_stallwatch._analysis.verdict import MOST_SAVED, judged, priced, promises, ranked
+from lit_stallwatch._findings import RULES, rule_of
+from lit_stallwatch._findings.rule import Rule
 from lit_stallwatch._findings.straggler import find_straggler
-from lit_stallwatch._model.report import Finding, Loop, RankFigures, RankResults, Results
+from lit_stallwatch._model.report import TRACE_LOOP, Finding, Loop, RankFigures, RankResults, Results
 from lit_stallwatch._model.steps import PART_KEYS
 from lit_stallwatch._words import listed
 
-_MAX_OWN_FINDINGS = 20
-_MAX_CAVEATS = 20
-_MAX_RANKS = 1 << 20
-_FROM_A_TRACE = ("launch_bound", "observer", "warm_up")
-_PART_OF = {"data_wait": "data_wait", "callback": "callbacks", "logging": "logging"}
+_MAX_OWN_FINDINGS = _MAX_CAVEATS = 20  # a choice: the report of a thousand ranks must stay short enough to read
+_MAX_RANKS = 1 << 20  # above any real job. A damaged trace may claim any number
 
 
 def merge(ranks: list[RankResults], min_saving: float, *, traced: bool = False) -> Results:
@@ -36,16 +35,16 @@ def merge(ranks: list[RankResults], min_saving: float, *, traced: bool = False) 
         having = [each for each in ranks if name in each.results.loops]
         loop = _merge_loop(name, having)
         share_per_ms = (loop.run_share or 1) / (loop.step_ms or 1)
-        hiccups = {each.rank: each.hiccup_ms.get(name, {}) for each in having}
-        compared = (loop.ranks or []) if name in ("train", "trace") else []
-        stragglers = find_straggler(compared, hiccups, ranks[0].framework, traced=traced)
+        one_offs = {each.rank: each.one_off_ms.get(name, {}) for each in having}
+        compared = (loop.ranks or []) if name in ("train", TRACE_LOOP) else []
+        stragglers = find_straggler(compared, one_offs, ranks[0].framework, traced=traced)
         stragglers = [priced(finding, name, share_per_ms, min_saving) for finding in stragglers]
         mine = _merge_findings(name, having, stragglers[0] if stragglers else None)
         if stragglers and not traced and not _recurs(stragglers[0], having):
-            mine, stragglers = [finding for finding in mine if finding.kind != "straggler"], []
+            mine, stragglers = mine[1:], []
         if stragglers:
             # What the ranks have each found includes their waiting, so only what they share is added to it.
-            shared = sum(f.saving or 0 for f in mine if f.rank is None and f.basis != "bound" and f.kind != "slowdown")
+            shared = sum(f.saving or 0 for f in mine if f.rank is None and promises(f))
             saving = min((stragglers[0].saving or 0) + shared, MOST_SAVED)
             loop, added = replace(loop, fixed_step_ms=(loop.step_ms or 0) * (1 - saving)), max(added, saving)
         loops[name] = judged(loop, mine, on_gpu=first.run.device != "cpu")
@@ -63,9 +62,13 @@ def merge(ranks: list[RankResults], min_saving: float, *, traced: bool = False) 
 def _recurs(straggler: Finding, ranks: list[RankResults]) -> bool:
     """Where the rank's own rules look at its slow part, they decide. A checkpoint is rank 0's by design."""
     own = next(each.results.findings for each in ranks if each.rank == straggler.rank)
-    if straggler.subject in _PART_OF.values():
-        return any(_PART_OF.get(finding.kind) == straggler.subject and finding.saved_ms for finding in own)
+    if any(_explains(rule, straggler) for rule in RULES):
+        return any(_explains(rule_of(finding), straggler) and finding.saved_ms for finding in own)
     return straggler.subject != "checkpoint"
+
+
+def _explains(rule: Rule, straggler: Finding) -> bool:
+    return rule.part is not None and rule.part.key == straggler.subject
 
 
 def _mean(values: list[float | None]) -> float | None:
@@ -104,13 +107,14 @@ def _part_mean(values: list[float | None]) -> float | None:
 
 
 def _merge_findings(name: str, ranks: list[RankResults], straggler: Finding | None) -> list[Finding]:
+    """The straggler comes first, then what all ranks have, then what only some have."""
     everyone = {each.rank for each in ranks}
     traced = {each.rank for each in ranks if any(window.loop in (name, None) for window in each.results.windows)}
     shared, own = [], []
     for found in _alike(name, ranks, traced):
         sample = next(iter(found.values()))
         # A rank with no window counts the same syncs, but can't price them.
-        needs_trace = bool(sample.sites) or sample.kind in _FROM_A_TRACE
+        needs_trace = bool(sample.sites) or rule_of(sample).needs_trace
         seeing = traced if needs_trace and traced & found.keys() else everyone
         if seeing <= found.keys() and (not sample.sites or sample.sites[0].file is None or everyone <= found.keys()):
             # What every rank has is what the best of them has; the rest of it is a straggler's.
@@ -118,12 +122,7 @@ def _merge_findings(name: str, ranks: list[RankResults], straggler: Finding | No
             shared.append(replace(by_saving[len(by_saving) // 2 if needs_trace else 0], rank=None))
             continue
         rank = max(found, key=lambda each: found[each].saving or 0)
-        if (
-            straggler
-            and straggler.rank in found
-            and straggler.subject
-            and _PART_OF.get(sample.kind) == straggler.subject
-        ):
+        if straggler and straggler.rank in found and _explains(rule_of(sample), straggler):
             its_own = found[straggler.rank]
             straggler = replace(
                 straggler, message=f"{straggler.message} {its_own.message}", fix=its_own.fix, changes=its_own.changes

@@ -9,13 +9,12 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from lit_stallwatch._analysis.diagnose import analyse_journal, analyse_trace
 from lit_stallwatch._analysis.merge import merge
 from lit_stallwatch._config import MIN_SAVING
 from lit_stallwatch._errors import StallWatchError
-from lit_stallwatch._evidence.from_journal import analyse_record
-from lit_stallwatch._evidence.from_trace import LOOP, analyse_trace
 from lit_stallwatch._model.comparison import ComparedRun
-from lit_stallwatch._model.report import RankResults, Results, Window
+from lit_stallwatch._model.report import TRACE_LOOP, RankResults, Results, Window
 from lit_stallwatch._store.folder import RECORDS, RunFolder
 from lit_stallwatch._store.journal import read_journal
 from lit_stallwatch._store.results import read_peers, read_report
@@ -113,11 +112,11 @@ def analyse_journals(
         if folder.rank_of(path) == skip or (sent and sent.journal_size >= path.stat().st_size):
             continue
         try:
-            record = read_journal(path)
+            journal = read_journal(path)
         except StallWatchError as error:
             problems.append(str(error))
             continue
-        min_saving, ranks[record.header.rank] = record.header.min_saving, analyse_record(record, folder, known)
+        min_saving, ranks[journal.header.rank] = journal.header.min_saving, analyse_journal(journal, folder, known)
     return ranks, min_saving, problems
 
 
@@ -126,14 +125,14 @@ def known_windows(folder: RunFolder) -> list[Window]:
 
 
 def _last_written(folder: RunFolder) -> Results:
-    """Empty where the run has no report that can be read."""
+    """The run's stored report, or an empty one where it can't be read."""
     with suppress(OSError, StallWatchError):
         return read_report(folder.report) or Results()
     return Results()
 
 
 def find_runs(root: Path) -> list[RunFolder]:
-    """The oldest first."""
+    """The runs under a folder, the oldest first."""
     marks = [*(path.parent for path in root.rglob(f"{RECORDS}/rank*.journal")), *root.rglob("report.json")]
     folders = {
         mark.parent: mark.stat().st_mtime for mark in marks if mark.exists() and (mark.is_dir() or _is_report(mark))
@@ -179,7 +178,7 @@ def _stored(path: Path) -> Results | None:
 def _analyse_traces(paths: Sequence[Path], step_ms: float | None, progress: Progress | None) -> Results:
     by_rank: dict[int, Results] = {}
     windows: list[Window] = []
-    caveats: list[str] = []
+    skipped: list[str] = []
     for path in paths:
         before, in_folder = len(windows), path.is_dir()
         for file in _files_in(path) if in_folder else [path]:
@@ -188,20 +187,23 @@ def _analyse_traces(paths: Sequence[Path], step_ms: float | None, progress: Prog
             except StallWatchError as error:
                 if not in_folder:
                     raise
-                caveats.append(f"Skipped: {error}")
+                skipped.append(f"Skipped: {error}")
                 continue
             windows += results.windows
-            caveats += [caveat for caveat in results.caveats if caveat.startswith(file.name)]
+            skipped += results.skipped
             rank = results.windows[0].rank or 0
-            if rank not in by_rank or results.loops[LOOP].steps >= by_rank[rank].loops[LOOP].steps:
+            if rank not in by_rank or results.loops[TRACE_LOOP].steps >= by_rank[rank].loops[TRACE_LOOP].steps:
                 by_rank[rank] = results
         if len(windows) == before:
             raise StallWatchError(f"{path} holds no profiler trace and no StallWatch run.")
+    caveats = list(skipped)
     if len(windows) > len(by_rank):
         used = ", ".join(Path(results.windows[0].path).name for results in list(by_rank.values())[:3])
         caveats.append(f"Of several traces of one rank, the findings are from the last of the longest ({used}).")
     merged = merge([RankResults(rank, results) for rank, results in by_rank.items()], MIN_SAVING, traced=True)
-    return replace(merged, windows=windows, caveats=list(dict.fromkeys(map(plain, merged.caveats + caveats))))
+    return replace(
+        merged, windows=windows, skipped=skipped, caveats=list(dict.fromkeys(map(plain, merged.caveats + caveats)))
+    )
 
 
 def _files_in(folder: Path) -> list[Path]:

@@ -2,39 +2,26 @@
 
 from msgspec.structs import replace
 
-from lit_stallwatch._model.report import Finding, Loop, Verdict
+from lit_stallwatch._findings import rule_of
+from lit_stallwatch._model.report import HEADLINES, Finding, Loop, Verdict
 from lit_stallwatch._model.steps import COMPUTE
 from lit_stallwatch._words import duration, percent
 
-_BY_KIND: dict[str, Verdict] = {
-    **dict.fromkeys(("data_wait", "epoch_start"), "data_bound"),
-    **dict.fromkeys(("sync", "blocking_copy", "allocator"), "sync_bound"),
-    **dict.fromkeys(("gc", "recompile", "callback", "logging", "checkpoint"), "host_bound"),
-    "launch_bound": "launch_bound",
-    "straggler": "communication_bound",
-}
-_SENTENCES: dict[Verdict, str] = {
-    "compute_bound": "Compute sets the pace",
-    "data_bound": "Data loading sets the pace",
-    "sync_bound": "Syncs leave the GPU idle",
-    "launch_bound": "The GPU waits for the host to launch its kernels",
-    "host_bound": "Work on the host sets the pace",
-    "communication_bound": "The ranks spend their time waiting for each other",
-    "unknown": "No stall was found, but what sets the pace is not known",
-}
-_BUSY, _COMMUNICATION = 0.7, 0.2
-_OTHER_SHARE = 0.25
-MOST_SAVED = 0.99
+# Choices, as shares of a step: a GPU this busy sets the pace; and so do ranks that wait, or work in no known part.
+_BUSY, _COMMUNICATION, _OTHER_SHARE = 0.7, 0.2, 0.25
+MOST_SAVED = 0.99  # no fix makes a job take no time
 
 
 def priced(finding: Finding, loop: str, share_per_ms: float, min_saving: float) -> Finding:
-    """`share_per_ms` is the share of the run that a millisecond in each of the loop's steps comes to."""
+    """Adds the saving and severity. `share_per_ms` is the share of the run that a millisecond in each step is."""
     saving = None if finding.saved_ms is None else min(max(finding.saved_ms * share_per_ms, 0.0), MOST_SAVED)
     warns = bool(saving) and saving is not None and saving >= min_saving
-    title = finding.title
-    if not warns:
-        title = title.replace(" makes the GPU wait", " syncs").replace(" make the GPU wait", " sync")
-    return replace(finding, loop=loop, saving=saving, severity="warning" if warns else "note", title=title)
+    return replace(finding, loop=loop, saving=saving, severity="warning" if warns else "note")
+
+
+def promises(finding: Finding) -> bool:
+    """Whether its saving can be added to those of others. A bound promises nothing."""
+    return finding.basis != "bound" and rule_of(finding).adds_up
 
 
 def ranked(findings: list[Finding]) -> list[Finding]:
@@ -45,18 +32,21 @@ def ranked(findings: list[Finding]) -> list[Finding]:
 
 def judged(loop: Loop, findings: list[Finding], *, on_gpu: bool) -> Loop:
     verdict = _verdict(loop, [finding for finding in findings if finding.severity == "warning"], on_gpu)
-    summary = _SENTENCES[verdict]
+    details = []
     if verdict == "host_bound" and _mostly_other(loop) and not any(each.severity == "warning" for each in findings):
         other = percent((loop.breakdown_ms["other"] or 0) / (loop.step_ms or 1))
-        summary += f": {other} of a step is in no known part. In a loop of your own, watch.part() can name it"
-    if verdict == "compute_bound" and loop.device_busy is not None:
-        summary += f": the GPU is {percent(loop.device_busy)} busy"
-    if (hidden := loop.hidden_data_wait_ms or 0) > 0.02 * (loop.step_ms or 0) and verdict == "compute_bound":
-        fetch = hidden + (loop.breakdown_ms.get("data_wait") or 0)
-        summary += f". Of the loader's {duration(fetch)} a step, {percent(hidden / fetch)} is hidden behind its work"
+        details.append(f"{other} of a step is in no known part. In a loop of your own, watch.part() can name it.")
     if verdict == "compute_bound":
-        summary += ". StallWatch doesn't look inside compute, where there may be much to gain"
-    return replace(loop, verdict=verdict, summary=f"{summary}.")
+        details += [] if loop.device_busy is None else [f"The GPU is {percent(loop.device_busy)} busy."]
+        if (hidden := loop.hidden_data_wait_ms or 0) > 0.02 * (loop.step_ms or 0):  # less is not worth a sentence
+            fetch = hidden + (loop.breakdown_ms.get("data_wait") or 0)
+            details.append(
+                f"Of the loader's {duration(fetch)} a step, {percent(hidden / fetch)} is hidden behind its work."
+            )
+        details.append("StallWatch doesn't look inside compute, where there may be much to gain.")
+    return replace(
+        loop, verdict=verdict, summary=" ".join([f"{HEADLINES[verdict]}.", *details]), detail=" ".join(details)
+    )
 
 
 def _mostly_other(loop: Loop) -> bool:
@@ -67,8 +57,8 @@ def _verdict(loop: Loop, warnings: list[Finding], on_gpu: bool) -> Verdict:
     # A bound is a ceiling, so it leads only where it is far above the rest.
     weighed = [(f.saved_ms or 0) / (2 if f.basis == "bound" else 1) for f in warnings]
     for _, finding in sorted(zip(weighed, warnings, strict=True), key=lambda pair: -pair[0]):
-        if finding.kind in _BY_KIND:
-            return _BY_KIND[finding.kind]
+        if verdict := rule_of(finding).verdict:
+            return verdict
     if not loop.step_ms:
         return "unknown"
     if (loop.exposed_communication_ms or 0) > _COMMUNICATION * loop.step_ms:

@@ -1,10 +1,10 @@
-"""What the runtime calls at the top of a profile mean, and what the profiler itself adds."""
+"""What the runtime calls at the top of a profile mean."""
 
 from collections import Counter, defaultdict
 
 import numpy as np
 
-from lit_stallwatch._model.report import Call, Finding
+from lit_stallwatch._model.report import Call
 from lit_stallwatch._model.steps import Array
 from lit_stallwatch._model.trace import (
     ALLOCATOR_ROLES,
@@ -19,11 +19,10 @@ from lit_stallwatch._model.trace import (
 )
 from lit_stallwatch._replay.graph import Graph
 from lit_stallwatch._replay.layout import Layout
-from lit_stallwatch._words import duration, listed, percent
+from lit_stallwatch._words import percent
 
-_LISTED_SHARE, _MOST_CALLS = 0.01, 6
-_FIRST_USE_US = 5000.0
-_INFLATION = 0.05
+_LISTED_SHARE, _MOST_CALLS = 0.01, 6  # choices: the calls that a reader would notice at the top of a profile
+_FIRST_USE_US = 5000.0  # a choice: a launch that takes this long is loading its kernel, as no queue is that slow
 _FIRST_USE = {
     "loading kernels at their first launch": (Role.LAUNCH, Role.CALL, Role.KERNEL_LOADING),
     "allocating GPU memory": (Role.MALLOC,),
@@ -35,7 +34,10 @@ _BOOKKEEPING = (
 )
 
 
-def explain_calls(trace: Trace, layout: Layout, graph: Graph, start_up: int, busy: float | None) -> list[Call]:
+def explain_calls(
+    trace: Trace, layout: Layout, graph: Graph, start_up: int, busy: float | None
+) -> tuple[list[Call], list[Call]]:
+    """The calls that take the most host time, and those of them that take it only while they are being recorded."""
     calls = trace.rows(*CALL_ROLES)
     step = layout.step_at(trace.start[calls])
     calls, step = calls[step >= 0], step[step >= 0]
@@ -44,17 +46,20 @@ def explain_calls(trace: Trace, layout: Layout, graph: Graph, start_up: int, bus
     for action in graph.actions:
         if action.call and action.context and (op := action.context.op or action.context.node):
             ops[action.call][op] += 1
-    steps, found = len(layout.start), []
+    steps, found, bookkeeping = len(layout.start), [], []
     for label in np.argsort(-took)[:_MOST_CALLS].tolist():
         if took[label] >= _LISTED_SHARE * (layout.end - layout.start).sum():
             mine, name = trace.label[calls] == label, trace.labels[label].name
             meaning = _meaning(trace, layout, calls[mine], step[mine], start_up, busy)
             behind = [op for op, _ in ops[name].most_common(3)]
-            found.append(Call(name, int(mine.sum()) / steps, float(took[label]) / steps / 1e3, behind, meaning))
-    return found
+            found.append(
+                Call(name, int(mine.sum()) / steps, float(took[label]) / steps / 1e3, behind, meaning or _BOOKKEEPING)
+            )
+            bookkeeping += [] if meaning else found[-1:]
+    return found, bookkeeping
 
 
-def _meaning(trace: Trace, layout: Layout, rows: Array, step: Array, start_up: int, busy: float | None) -> str:
+def _meaning(trace: Trace, layout: Layout, rows: Array, step: Array, start_up: int, busy: float | None) -> str | None:
     role, took = Role(trace.role[rows[0]]), trace.end[rows] - trace.start[rows]
     early = took[step < start_up].sum() > took.sum() / 2
     if role in (Role.LAUNCH, Role.GRAPH_LAUNCH):
@@ -82,7 +87,7 @@ def _meaning(trace: Trace, layout: Layout, rows: Array, step: Array, start_up: i
             return f"{what}. It goes on in steady state, so it is a real cost."
         return f"{what}. It doesn't recur from step to step here: it is a cost of start-up, and needs no fix."
     if took.mean() < SLOW_CALL_US / 8:
-        return _BOOKKEEPING
+        return None  # it is bookkeeping
     if early:
         return "Loads kernels or sets the driver up on first use: a cost of start-up."
     return "A call into the driver that queues no work."
@@ -124,25 +129,3 @@ def first_use_costs(trace: Trace, until: float) -> dict[str, float]:
         start, end = merge_spans(trace.start[rows], trace.end[rows])
         costs[what] = float((end - start).sum()) / 1e3
     return {what: ms for what, ms in sorted(costs.items(), key=lambda cost: -cost[1]) if ms >= 1}
-
-
-def find_observer(traced_ms: float, true_ms: float, calls: list[Call], *, measured: bool) -> list[Finding]:
-    trivial = [call for call in calls if call.meaning == _BOOKKEEPING and call.host_ms > _INFLATION / 2 * traced_ms]
-    inflation = traced_ms / true_ms - 1
-    if inflation < _INFLATION and not trivial:
-        return []
-    message = (
-        f"A step takes {duration(traced_ms)} under the profiler, and {'' if measured else 'about '}{duration(true_ms)} "
-        "without it. Savings here are worked out with that cost taken off."
-    )
-    if trivial:
-        message += (
-            f" {listed([call.name for call in trivial])} ({sum(call.per_step for call in trivial):,.0f} calls a step) "
-            "costs time only while it is being recorded."
-        )
-    title = f"The profiler itself makes a step {'' if measured else 'about '}{percent(max(inflation, 0))} longer"
-    return [
-        Finding(
-            kind="observer", title=title, message=message, fix="Nothing: that cost is gone when the profiler is off."
-        )
-    ]

@@ -5,19 +5,18 @@ import math
 
 import numpy as np
 
+from lit_stallwatch._evidence.loop_times import LoopTimes
 from lit_stallwatch._model.report import Series
 from lit_stallwatch._model.steps import Array
 
-_MAX_BUCKETS = 10_000
-_MAX_PAUSES = 500
+_MAX_BUCKETS = 10_000  # a choice: enough to zoom in on, in a page that stays small
+_MAX_PAUSES = 500  # a choice: more marks than this can't be told apart on a chart
 
 
-def series_of(
-    parts_ms: Array, hidden_ms: Array, windows: list[tuple[int, int]], pauses: list[tuple[int, float, str]]
-) -> Series:
-    steps = len(parts_ms)
+def series_of(loop: LoopTimes, windows: list[tuple[int, int]], pauses: list[tuple[int, float, str]]) -> Series:
+    steps, parts_ms = loop.steps, loop.measured
     stride = math.ceil(steps / _MAX_BUCKETS)
-    table = np.column_stack([parts_ms, hidden_ms])
+    table = np.column_stack([parts_ms, loop.hidden_wait])
     starts = np.arange(0, steps, stride)
     mean = np.add.reduceat(table, starts) / np.diff(np.r_[starts, steps])[:, None]
     totals = np.pad(parts_ms.sum(axis=1), (0, len(starts) * stride - steps), constant_values=-1)

@@ -15,16 +15,16 @@ from lit_stallwatch._replay.context import Context
 from lit_stallwatch._replay.graph import ALLOCATIONS, Action, Graph, Wait
 from lit_stallwatch._replay.simulator import Moment
 
-_MIN_WAIT_US = 50.0
+_MIN_WAIT_US = 50.0  # a choice: about what reading a value takes from an idle GPU
 
 
 @dataclass(frozen=True, slots=True)
 class WindowLines:
     """What a live run knows of a window's lines."""
 
-    locations: list[CallSite]
+    call_sites: list[CallSite]
     window: WindowEntry
-    counts: dict[tuple[SyncKey, bool], SyncRate]
+    rates: dict[tuple[SyncKey, bool], SyncRate]
     steps: list[int]  # the window's step that each of the graph's steps is
     code: UserCode
 
@@ -32,11 +32,11 @@ class WindowLines:
         """The location and module of the forward operation with the context's sequence number."""
         at = context.sequence - self.window.sequence_starts[self.steps[step]]
         return next(
-            ((line, module) for first, end, line, module in self.window.survey.nodes if first <= at < end), None
+            ((line, module) for first, end, line, module in self.window.traced_calls.nodes if first <= at < end), None
         )
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class SyncStall:
     """The waits that one change would remove."""
 
@@ -50,7 +50,9 @@ class SyncStall:
 
     @property
     def ranked(self) -> list[Sync]:
-        return sorted(self.syncs.values(), key=lambda c: (c.location is None, bool(c.node), -(c.blocked_ms or 0)))
+        return sorted(
+            self.syncs.values(), key=lambda sync: (not sync.location, bool(sync.node), -(sync.blocked_ms or 0))
+        )
 
     @property
     def blocked_ms(self) -> float:
@@ -58,12 +60,12 @@ class SyncStall:
 
     @property
     def first_use(self) -> bool:
-        """An allocator that is still growing, as it does in a job's first steps."""
+        """Whether it is an allocator that is still growing, as it does in a job's first steps."""
         return self.weight == 0
 
 
 def find_stalls(graph: Graph, lines: WindowLines | None) -> list[SyncStall]:
-    """Also numbers each waiting action with its stall."""
+    """Groups the graph's waits into stalls, and numbers each waiting action with its stall."""
     stalls: dict[SyncKey, SyncStall] = {}
     forward = {
         action.context.sequence: action.context
@@ -127,15 +129,6 @@ def measure_waits(stalls: list[SyncStall], graph: Graph, moments: list[Moment], 
                 sync.waited_for = "its own result"
 
 
-def by_library(stalls: list[SyncStall]) -> dict[str, list[SyncStall]]:
-    """Those that are some library's own."""
-    found: dict[str, list[SyncStall]] = defaultdict(list)
-    for stall in stalls:
-        if library := stall.ranked[0].library:
-            found[library].append(stall)
-    return found
-
-
 def launching_modules(graph: Graph, lines: WindowLines | None) -> tuple[Counter[str], str]:
     """Who launches the most, per step, and what is being counted."""
     modules: Counter[str] = Counter()
@@ -153,7 +146,7 @@ def launching_modules(graph: Graph, lines: WindowLines | None) -> tuple[Counter[
             ] += 1
             ops[context.op or context.node or ""] += 1
     named = sum(count for name, count in modules.items() if name not in ("", "the optimizer"))
-    if not named and lines and (calls := Counter(lines.window.survey.calls) - Counter({"": 10**9})):
+    if not named and lines and (calls := Counter(lines.window.traced_calls.calls) - Counter({"": 10**9})):
         return calls, "operations"
     found = modules if named else ops
     return Counter({name: round(count / graph.steps) for name, count in found.items() if name}), "launches"
@@ -165,10 +158,10 @@ def _sync_of(action: Action, context: Context, forward: Context | None, lines: W
     location = None
     if lines:
         if number is None and action.wait not in ALLOCATIONS:
-            number = _surveyed(action, context, lines)
-        location = lines.locations[number] if number is not None and 0 <= number < len(lines.locations) else None
+            number = _from_traced_calls(action, context, lines)
+        location = lines.call_sites[number] if number is not None and 0 <= number < len(lines.call_sites) else None
         if location is None and context.node and action.wait not in ALLOCATIONS:
-            location = next((each.location for (_, deferred), each in lines.counts.items() if deferred), None)
+            location = next((each.location for (_, deferred), each in lines.rates.items() if deferred), None)
     elif frame := context.frame or (forward.frame if forward else None):
         inner = context.library
         library = (f"{inner.file}:{inner.line} in {inner.function}",) if inner else ()
@@ -183,15 +176,15 @@ def _sync_of(action: Action, context: Context, forward: Context | None, lines: W
     )
 
 
-def _surveyed(action: Action, context: Context, lines: WindowLines) -> int | None:
+def _from_traced_calls(action: Action, context: Context, lines: WindowLines) -> int | None:
     if context.node:
         return (lines.node(context, action.step) or (None,))[0]
     if not action.pageable:
         return None
 
     def unlikeness(copy: Copy) -> tuple[object, ...]:
-        location = lines.locations[copy.location]
-        warned = (key_of(location), False) in lines.counts  # then its syncs have their line already
+        location = lines.call_sites[copy.location]
+        warned = (key_of(location), False) in lines.rates  # then its syncs have their line already
         # Sizes may vary from step to step.
         return (
             copy.part != action.part,
@@ -200,7 +193,7 @@ def _surveyed(action: Action, context: Context, lines: WindowLines) -> int | Non
             "non_blocking" not in (location.text or ""),
         )
 
-    copies = [copy for copy in lines.window.survey.copies if copy.upload == (action.wait == Wait.UPLOAD)]
+    copies = [copy for copy in lines.window.traced_calls.copies if copy.upload == (action.wait == Wait.UPLOAD)]
     return min(copies, key=unlikeness).location if copies else None
 
 
@@ -216,8 +209,8 @@ def _set_rate(stall: SyncStall, graph: Graph, lines: WindowLines | None) -> None
             stall.weight = 0.0
             return
     for sync in stall.syncs.values() if lines else ():
-        counted = sync.location and lines and lines.counts.get((key_of(sync.location), sync.location.deferred))
-        if counted and counted.rare_for(graph.steps):
-            stall.weight, sync.per_step = counted.share / seen, counted.per_step
-        elif counted and sync.wait in ALLOCATIONS:
-            sync.per_step = counted.per_step
+        rate = sync.location and lines and lines.rates.get((key_of(sync.location), sync.location.deferred))
+        if rate and rate.rare_for(graph.steps):
+            stall.weight, sync.per_step = rate.share / seen, rate.per_step
+        elif rate and sync.wait in ALLOCATIONS:
+            sync.per_step = rate.per_step

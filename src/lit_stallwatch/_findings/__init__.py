@@ -1,1 +1,40 @@
-"""The kinds of finding."""
+"""The kinds of finding. Each is a file with a `Rule`, and a line in `RULES`."""
+
+from lit_stallwatch._findings import (
+    checkpoint,
+    data_wait,
+    epoch_start,
+    garbage,
+    hooks,
+    launch_bound,
+    observer,
+    recompile,
+    slowdown,
+    straggler,
+    sync,
+    warm_up,
+)
+from lit_stallwatch._findings.rule import Rule
+from lit_stallwatch._model.report import Finding
+
+# Findings with equal savings are reported in this order.
+RULES = [
+    sync.RULE,
+    data_wait.RULE,
+    launch_bound.RULE,
+    observer.RULE,
+    garbage.RULE,
+    recompile.RULE,
+    hooks.CALLBACK_RULE,
+    hooks.LOGGING_RULE,
+    checkpoint.RULE,
+    epoch_start.RULE,
+    slowdown.RULE,
+    warm_up.RULE,
+    straggler.RULE,
+]
+
+
+def rule_of(finding: Finding) -> Rule:
+    """A stored report may hold a kind from a later version, which gets the defaults."""
+    return next((rule for rule in RULES if finding.kind in rule.kinds), Rule(()))

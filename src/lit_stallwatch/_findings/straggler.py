@@ -2,9 +2,11 @@
 
 from statistics import median
 
+from lit_stallwatch._findings.rule import Rule
 from lit_stallwatch._model.report import Finding, RankFigures
 from lit_stallwatch._words import duration
 
+# Choices: ranks always differ a little, in milliseconds and as a share of the step, and fewer steps may be start-up.
 _LEAST_MS, _LEAST_SHARE, _LEAST_STEPS = 1.0, 0.05, 10
 # Ranks keep in step, so one rank's slow part shows on the others as a slow part too: the one that holds the next
 # collective. Parts are tried from those that never wait for a rank to those that often do. Backward always does.
@@ -19,12 +21,14 @@ _OTHER_FIX = "Look for work that only that rank does, and make it cheaper or rar
 _UNKNOWN_FIX = (
     "Compare that rank's trace with another's, just before each collective, and check how the work is shared."
 )
+# No one rank's evidence shows it, so it is found as their results are merged.
+RULE = Rule(("straggler",), verdict="communication_bound", names_rank=True)
 
 
 def find_straggler(
-    ranks: list[RankFigures], hiccup_ms: dict[int, dict[str, float]], framework: str | None, *, traced: bool
+    ranks: list[RankFigures], one_off_ms: dict[int, dict[str, float]], framework: str | None, *, traced: bool
 ) -> list[Finding]:
-    """`hiccup_ms` is by rank and part. Any machine hiccups once, so that much is left out."""
+    """`one_off_ms` is by rank and part, and is left out: any machine hiccups once."""
     timed = [rank for rank in ranks if rank.step_ms and (traced or rank.steps >= _LEAST_STEPS)]
     if len(timed) < 2:
         return []
@@ -33,9 +37,10 @@ def find_straggler(
         return _by_communication(timed, least)
     own = _ORDER.get(framework, _ORDER[None])
     for part in own:
-        values = {rank.rank: (rank.breakdown_ms.get(part) or 0) - hiccup_ms[rank.rank].get(part, 0) for rank in timed}
+        values = {rank.rank: (rank.breakdown_ms.get(part) or 0) - one_off_ms[rank.rank].get(part, 0) for rank in timed}
         slowest = max(values, key=lambda rank: values[rank])
         usual = median(ms for rank, ms in values.items() if rank != slowest)
+        # A long part differs by more between healthy ranks, so the excess must also be 15% of it.
         if (excess := values[slowest] - usual) > least and values[slowest] > 1.15 * usual:
             alike = sum(ms > usual + 0.75 * excess for ms in values.values()) - 1
             also = f" {alike} more ranks are nearly as slow." if alike else ""

@@ -1,8 +1,11 @@
 """What a live run writes down. The entries are a stored format: add fields only with a default."""
 
+from contextlib import suppress
 from dataclasses import dataclass
+from typing import TypeVar
 
-from msgspec import Struct
+import msgspec
+from msgspec import Struct, field
 
 from lit_stallwatch._model.steps import StepTable
 
@@ -55,7 +58,7 @@ class Loader(Struct, frozen=True):
 
 
 class Header(Struct, frozen=True, tag=True):
-    """A later one replaces an earlier one."""
+    """Facts about the process. A later header replaces an earlier one."""
 
     rank: int
     world_size: int
@@ -66,7 +69,7 @@ class Header(Struct, frozen=True, tag=True):
 
 
 class LoopEntry(Struct, frozen=True, tag=True):
-    """Loops are numbered in the order of their first entry."""
+    """Facts about one loop. Loops are numbered in the order of their first entry."""
 
     name: str
     stage: str  # loops of one stage, such as a fit's, share its wall time
@@ -82,18 +85,20 @@ class LoopEntry(Struct, frozen=True, tag=True):
 
     @property
     def workers(self) -> int:
-        """Of its loader; 0 where that is not known."""
+        """The number of its loader's workers; 0 where that is not known."""
         return self.loader.workers if self.loader else 0
 
 
 class Block(Struct, frozen=True, tag=True):
+    """Some rows of the step table, and their named costs."""
+
     width: int
     values: bytes  # zlib of little-endian float32, column by column
     costs: list[tuple[int, str, int, float]]
 
 
 class SyncCount(Struct, frozen=True):
-    """The steps in which one location synced, and how often in each."""
+    """The steps in which one call site synced, and how often in each."""
 
     location: int
     part: int
@@ -112,7 +117,7 @@ class SyncCounts(Struct, frozen=True, tag="Census"):
 
 
 class NewCallSites(Struct, frozen=True, tag="Locations"):
-    """More locations. They are numbered in the order in which they were written."""
+    """More call sites. They are numbered in the order in which they were written."""
 
     added: list[CallSite]
     sources: dict[str, str] = {}  # the user's files that sync, as they were when the job ran
@@ -139,7 +144,7 @@ class WindowEntry(Struct, frozen=True, tag=True):
     name: str
     first_step: int
     sequence_starts: list[int]  # autograd's sequence number as each traced step began
-    survey: TracedCalls
+    traced_calls: TracedCalls = field(name="survey")
     reason: str | None = None  # why it opened, where the schedule didn't ask for it
     workers_ms: float | None = None  # between two batches, were the loader's workers to compute without a break
 
@@ -148,6 +153,8 @@ class Caveat(Struct, frozen=True, tag=True):
     text: str
 
 
+OtherEntry = TypeVar("OtherEntry", bound=Struct)
+# The entries that the reader itself puts together. A probe may add any other tagged struct.
 Entry = Header | LoopEntry | Block | SyncCounts | NewCallSites | WindowEntry | Caveat
 
 
@@ -158,9 +165,18 @@ class RankJournal:
     header: Header
     loops: list[LoopEntry]
     table: StepTable
-    censuses: list[SyncCounts]
-    locations: list[CallSite]
+    sync_counts: list[SyncCounts]
+    call_sites: list[CallSite]
     windows: list[WindowEntry]
     caveats: list[str]
     size: int  # of the journal, in bytes
     sources: dict[str, str]
+    undecoded: dict[object, list[memoryview]]  # entries of any other type, by its tag
+
+    def entries(self, kind: type[OtherEntry]) -> list[OtherEntry]:
+        """The entries of one of a probe's own types, as far as they can be read."""
+        found = []
+        for data in self.undecoded.get(kind.__struct_config__.tag, ()):
+            with suppress(msgspec.DecodeError):
+                found.append(msgspec.msgpack.decode(data, type=kind))
+        return found

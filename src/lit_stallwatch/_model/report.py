@@ -3,17 +3,23 @@
 from collections.abc import Iterable
 from typing import Literal, get_args
 
-from msgspec import Struct
+from msgspec import Struct, field
 
-SCHEMA = 1
+SCHEMA = 1  # the version of the stored format
+TRACE_LOOP = "trace"  # the name of a trace file's one loop
 
-Kind = Literal[
-    "data_wait", "sync", "blocking_copy", "allocator", "launch_bound", "warm_up", "observer", "gc", "recompile",
-    "callback", "logging", "checkpoint", "epoch_start", "straggler", "slowdown",
-]  # fmt: skip
 Verdict = Literal[
     "compute_bound", "data_bound", "sync_bound", "launch_bound", "host_bound", "communication_bound", "unknown"
 ]
+HEADLINES: dict[Verdict, str] = {
+    "compute_bound": "Compute sets the pace",
+    "data_bound": "Data loading sets the pace",
+    "sync_bound": "Syncs leave the GPU idle",
+    "launch_bound": "The GPU waits for the host to launch its kernels",
+    "host_bound": "Work on the host sets the pace",
+    "communication_bound": "The ranks spend their time waiting for each other",
+    "unknown": "No stall was found, but what sets the pace is not known",
+}
 Basis = Literal["replay", "measured", "rough", "bound"]
 # What a fix does to the results: none; rounding or random numbers; or what is trained, logged or saved.
 Effect = Literal["nothing", "numerics", "training"]
@@ -57,7 +63,7 @@ class StepDiagram(Struct, frozen=True):
 
 
 class Finding(Struct, frozen=True, kw_only=True):
-    kind: Kind
+    kind: str  # each has its rule in `_findings`
     severity: Literal["warning", "note"] = "note"
     loop: str = ""
     rank: int | None = None
@@ -74,12 +80,12 @@ class Finding(Struct, frozen=True, kw_only=True):
 
     @property
     def in_library(self) -> bool:
-        """Its sites are lines of the library that `subject` names."""
+        """Whether its sites are lines of the library that `subject` names."""
         return bool(self.sites and self.subject)
 
     @property
     def identity(self) -> tuple[object, ...]:
-        """The same for the same finding in a later analysis of the run, or on another rank."""
+        """A key that is equal for the same finding in a later analysis of the run, or on another rank."""
         return self.kind, self.loop, self.subject, frozenset(site.place for site in self.sites)
 
 
@@ -140,6 +146,7 @@ class Loop(Struct, frozen=True, kw_only=True):
     calls: list[Call] = []
     ranks: list[RankFigures] | None = None
     series: Series | None = None  # for the page only
+    detail: str | None = None  # for the page only: what `summary` says after the verdict's headline
 
 
 class Run(Struct, frozen=True):
@@ -167,6 +174,7 @@ class Results(Struct, frozen=True, kw_only=True):
     findings: list[Finding] = []
     saving_if_all_fixed: float | None = None
     caveats: list[str] = []
+    skipped: list[str] = []  # for the command only: the caveats that say that input could not be read
 
 
 class RankResults(Struct, frozen=True):
@@ -176,4 +184,5 @@ class RankResults(Struct, frozen=True):
     results: Results
     journal_size: int = 0  # how much of its journal that covers
     framework: str | None = None
-    hiccup_ms: dict[str, dict[str, float]] = {}  # by loop and part: what one slow step adds to the breakdown
+    # By loop and part: what a one-off adds to the breakdown.
+    one_off_ms: dict[str, dict[str, float]] = field(default={}, name="hiccup_ms")

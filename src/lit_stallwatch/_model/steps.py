@@ -30,8 +30,8 @@ PART_KEYS = tuple(part.key for part in Part)
 COMPUTE = (Part.FORWARD, Part.BACKWARD, Part.OPTIMIZER)
 
 # A row's columns, all float32, times in milliseconds. They are a stored format: only ever add at the end.
-LOOP = 0
-FLAGS = 1
+LOOP = 0  # the loop's number
+FLAGS = 1  # the bits below
 DEVICE = 2  # one column per part, on the device's clock; a copy of the host's where there is none
 HOST = DEVICE + len(Part)  # one column per part, on the host's clock
 RETRIES = HOST + len(Part)  # allocator retries

@@ -4,32 +4,36 @@ from collections.abc import Iterable
 
 from lit_stallwatch._model.report import Lanes, StepDiagram
 from lit_stallwatch._model.steps import PART_KEYS
-from lit_stallwatch._replay.replay import AS_IT_IS, Fixes, Replay
+from lit_stallwatch._replay.changes import AS_IT_IS, Changes, removed_stalls
+from lit_stallwatch._replay.replay import Replay
 from lit_stallwatch._replay.simulator import Moment
 
-_LEAD = 0.6  # how much of the picture comes before the end of the stall
-_RESOLUTION = 600
-_UNCHANGED = 0.97
+_LEAD = 0.6  # a choice: how much of the picture comes before the end of the stall
+_WORTH_DRAWING = 0.02  # of a step. A choice: a smaller gain can't be seen in the picture
+_RESOLUTION = 600  # about the picture's width in pixels
+_UNCHANGED = 0.97  # a choice: other fixes that shorten the step by less are not worth a mention
 
 
-def draw(replay: Replay, fixes: Fixes, action: int, after: Fixes = AS_IT_IS) -> StepDiagram:
-    """The step around `action`, before and after `fixes`, both from the same point of the host's work."""
-    graph, now, fixed = replay.graph, replay.moments(after), replay.moments(fixes)
-    now_ms, fixed_ms = replay.step_ms(after), replay.step_ms(fixes)
+def draw(replay: Replay, changes: Changes, action: int, after: Changes = AS_IT_IS) -> StepDiagram | None:
+    """The step around `action`, before and after `changes`, both from the same point of the host's work."""
+    if replay.gain_ms(changes, after) <= _WORTH_DRAWING * replay.step_ms(after):
+        return None
+    graph, now, fixed = replay.graph, replay.moments(after), replay.moments(changes)
+    now_ms, fixed_ms = replay.step_ms(after), replay.step_ms(changes)
     start = now[action + len(graph.actions)].released - _LEAD * now_ms * 1e3 if graph.looped else 0.0
     first = next(index for index, moment in enumerate(now) if moment.released >= start)
     return StepDiagram(
         _lanes(replay, now, max(start, now[first].began), now_ms, after),
-        _lanes(replay, fixed, fixed[first].began, fixed_ms, fixes),
+        _lanes(replay, fixed, fixed[first].began, fixed_ms, changes),
         now_ms < _UNCHANGED * replay.step_ms(),
     )
 
 
-def _lanes(replay: Replay, moments: list[Moment], start: float, step_ms: float, fixes: Fixes) -> Lanes:
-    actions, host, device = replay.graph.actions, [], []
+def _lanes(replay: Replay, moments: list[Moment], start: float, step_ms: float, changes: Changes) -> Lanes:
+    actions, removed, host, device = replay.graph.actions, removed_stalls(changes), [], []
     for index, moment in enumerate(moments):
         action = actions[index % len(actions)]
-        waits = action.wait and action.stall not in fixes.stalls
+        waits = action.wait and action.stall not in removed
         host += [(moment.began, moment.issued, PART_KEYS[action.part])]
         host += [(moment.issued, moment.released, "wait" if waits else PART_KEYS[action.part])]
         if action.work:

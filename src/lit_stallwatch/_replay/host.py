@@ -6,15 +6,14 @@ from lit_stallwatch._model.steps import COMPUTE, Array, Part
 from lit_stallwatch._replay.graph import Graph
 from lit_stallwatch._replay.simulator import QUEUE_DEPTH
 
-# What the profiler costs the host for each event that it records, where nothing better is known.
-DEFAULT_EVENT_US = 2.0
-EVENT_US_RANGE = (0.3, 8.0)
-_LEAST_SHARE = 0.15  # of an action's traced time that is its own
-_MAX_DEBT_US = 50.0
-_EVENTS_TO_MEASURE = 100
-_MAX_TIMER_US = 75.0  # between two parts. An event that takes longer to record is waiting for room in the queue
-_READY_FETCH_US = 150.0  # taking a batch that is waiting
-_LAUNCH_US_PER_EVENT = 30.0  # host time beyond this is Python of the user's, and no cost of launching
+# What the profiler costs the host for each event that it records, where nothing better is known, and the range that a
+# fit may reach. Chosen to cover the costs that were fitted on the hosts of H100s.
+DEFAULT_EVENT_US, EVENT_US_RANGE = 2.0, (0.3, 8.0)
+_LEAST_SHARE = 0.15  # a choice: however many events an action has, this much of its traced time is its own
+_MAX_DEBT_US = 50.0  # a choice: the profiler's cost that one action may pass on to the next, about one launch's worth
+_EVENTS_TO_MEASURE = 100  # a choice: with fewer in a step, the profiler's cost is lost in the step's noise
+# A choice, several times what recording an event takes. An event that takes longer is waiting for room in the queue.
+_MAX_TIMER_US = 75.0
 
 
 class HostTimes:
@@ -71,14 +70,6 @@ class HostTimes:
         taken = np.cumsum(ends) * min(ms * 1e3 * self._steps / max(ends.sum(), 1), _MAX_TIMER_US)
         # What an action is too short to give comes from those after it.
         return np.diff(np.maximum.accumulate(np.r_[0, np.cumsum(host) - taken]))
-
-    def with_fast_loader(self, host: Array) -> Array:
-        fetch = self._part == Part.DATA_WAIT
-        return np.where(fetch, host * min(_READY_FETCH_US * self._steps / max(host[fetch].sum(), 1e-9), 1), host)
-
-    def with_free_launches(self, host: Array) -> Array:
-        launching = np.isin(self._part, COMPUTE) | (self._launches & (self._part != Part.DATA_WAIT))
-        return np.where(launching, np.maximum(host - _LAUNCH_US_PER_EVENT * np.maximum(self._events, 1), 0), host)
 
     def _measure(self, measured_us: Array, waiting: set[int], queue_has_room: bool) -> None:
         traced, events = (

@@ -1,36 +1,32 @@
-"""The step time of a graph, as it is and with fixes applied."""
+"""The step time of a graph, as it is and with changes applied."""
 
 import math
 from collections import defaultdict
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
 from lit_stallwatch._model.steps import COMPUTE, Array, Part
+from lit_stallwatch._replay.changes import (
+    AS_IT_IS,
+    READY_FETCHES,
+    Changes,
+    ScaleKernels,
+    ShortenHost,
+    removed_stalls,
+    removing,
+)
 from lit_stallwatch._replay.graph import Graph
 from lit_stallwatch._replay.host import EVENT_US_RANGE, HostTimes
 from lit_stallwatch._replay.simulator import Moment, Outcome, simulate
 
-# How far each is expected to be off: the replay of a step, and the logarithm of the profiler's cost.
-_STEP_SPREAD, _COST_SPREAD = 0.005, 0.5
-_MEASURED_COST_SPREAD = 0.1  # where other parts of the same step have shown the cost
-_STALL_SCALE_RANGE = (0.3, 1.3)
-_KERNEL_SCALE_RANGE = (0.9, 1.1)
-_TELLING_SHARE = 0.4  # of the kernels' time
-_IDLE_POWER = 1 / 6  # of the limit, drawn by a GPU that waits for work at its full clock
-
-
-@dataclass(frozen=True, slots=True)
-class Fixes:
-    stalls: frozenset[int] = frozenset()
-    loader: bool = False
-    launches: bool = False
-
-    def plus(self, stalls: frozenset[int] | set[int]) -> "Fixes":
-        return replace(self, stalls=self.stalls | stalls)
-
-
-AS_IT_IS = Fixes()
+# The weights of the calibration, as choices: how far a replayed step is expected to be off, and how far the logarithm
+# of the profiler's cost is, when it is a guess and when other parts of the same step have shown it.
+_STEP_SPREAD, _COST_SPREAD, _MEASURED_COST_SPREAD = 0.005, 0.5, 0.1
+# Choices that keep a bad fit from running away. A GPU's clock differs by under a tenth between steps of one run.
+_STALL_SCALE_RANGE, _KERNEL_SCALE_RANGE = (0.3, 1.3), (0.9, 1.1)
+_TELLING_SHARE = 0.4  # a choice: parts with less of the kernels' time than this don't speak for the rest
+_IDLE_POWER = 1 / 6  # of its limit, which an H100 was measured to draw while it waits for work at its full clock
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,8 +42,9 @@ class UnprofiledTimes:
 
 
 class Replay:
-    """`weights` has the stalls that are rarer in the run than in the graph: their true rate over its rate.
+    """Replays one graph.
 
+    `weights` has the stalls that are rarer in the run than in the graph: their true rate over its rate.
     `step_ms` was measured with no profiler, on the same steps as `timed` if that is given.
     """
 
@@ -55,18 +52,19 @@ class Replay:
         self, graph: Graph, weights: dict[int, float], step_ms: float | None, timed: UnprofiledTimes | None = None
     ) -> None:
         self.graph, self.times = graph, HostTimes(graph, timed.host_ms if timed else None)
-        self._rare: dict[float, set[int]] = defaultdict(set)
+        self._rare: dict[float, Changes] = defaultdict(frozenset)
         for stall, weight in weights.items():
-            self._rare[round(weight, 3)].add(stall)
-        self._calm = Fixes(frozenset(weights))
+            self._rare[round(weight, 3)] |= removing([stall])
+        self._calm = removing(weights)
         self._use(self.times.event_us)
         self.error: float | None = None  # of the unedited replay against the measured step, as a share of it
         self._stall_scale = self._kernel_scale = 1.0
         self._shortest_at_full_clock_ms = self._workers_ms = 0.0
-        self._every_stall = frozenset(action.stall for action in graph.actions)
+        self._every_stall = removing({action.stall for action in graph.actions})
+        self._device_alone = self._every_stall | {ShortenHost((1.0,) * len(graph.actions))}
         if timed and timed.device_ms is not None:
             self._kernel_scale = self._measure_kernels(timed.device_ms)
-        self.device_ms = self._simulate([0.0] * len(graph.actions), self._every_stall).lap_us / graph.steps / 1e3
+        self.device_ms = self._run(self._device_alone)
         if step_ms:
             self._calibrate(step_ms, self._calm if timed and timed.calm else AS_IT_IS)
         if timed and timed.power:
@@ -77,84 +75,79 @@ class Replay:
         if timed and timed.workers_ms:
             self._workers_ms = min(timed.workers_ms, self.step_ms())
 
-    def step_ms(self, fixes: Fixes = AS_IT_IS) -> float:
-        return self._never_starved_ms(fixes) + self.held_by_workers_ms(fixes)
+    def step_ms(self, changes: Changes = AS_IT_IS) -> float:
+        return self._never_starved_ms(changes) + self.held_by_workers_ms(changes)
 
-    def held_by_workers_ms(self, fixes: Fixes) -> float:
+    def held_by_workers_ms(self, changes: Changes) -> float:
         """What a step would wait for workers that keep up now, but not with a shorter step."""
-        return 0.0 if fixes.loader else max(self._workers_ms - self._never_starved_ms(fixes), 0.0)
+        return 0.0 if changes >= READY_FETCHES else max(self._workers_ms - self._never_starved_ms(changes), 0.0)
 
-    def throttled_ms(self, fixes: Fixes) -> float:
+    def throttled_ms(self, changes: Changes) -> float:
         """What the power limit takes back. The same work in less time draws more, and power goes as the clock cubed."""
-        demand = self._shortest_at_full_clock_ms / max(self._at_full_clock_ms(fixes), 1e-9)
+        demand = self._shortest_at_full_clock_ms / max(self._at_full_clock_ms(changes), 1e-9)
         if demand <= 1:
             return 0.0
-        fixes = fixes.plus(self._calm.stalls)
-        return self._run(fixes, demand ** (1 / 3)) - self._run(fixes)
+        return self._run(changes | self._calm | {ScaleKernels(demand ** (1 / 3))}) - self._run(changes | self._calm)
 
     def as_traced_ms(self) -> float:
-        """With the profiler's cost left in."""
-        return simulate(self.graph, [action.host_us for action in self.graph.actions]).lap_us / self.graph.steps / 1e3
+        """The replayed step with the profiler's cost left in."""
+        host_us = [action.host_us for action in self.graph.actions]
+        return simulate(self.graph, host_us, [1.0] * len(host_us)).lap_us / self.graph.steps / 1e3
 
-    def gain_ms(self, fixes: Fixes, after: Fixes = AS_IT_IS) -> float:
-        return max(self.step_ms(after) - self.step_ms(fixes), 0.0)
+    def gain_ms(self, changes: Changes, after: Changes = AS_IT_IS) -> float:
+        return max(self.step_ms(after) - self.step_ms(changes), 0.0)
 
-    def moments(self, fixes: Fixes = AS_IT_IS) -> list[Moment]:
-        """Of every action, lap after lap."""
-        return self._simulate(self._host(fixes), fixes.stalls, record=True).moments
+    def moments(self, changes: Changes = AS_IT_IS) -> list[Moment]:
+        """When each action happens, lap after lap."""
+        return self._simulate(changes, record=True).moments
 
-    def parts_ms(self, fixes: Fixes = AS_IT_IS) -> Array:
+    def parts_ms(self, changes: Changes = AS_IT_IS) -> Array:
         """The breakdown of a step on the device's clock."""
-        return self._parts_ms(self.moments(fixes))
-
-    def _parts_ms(self, moments: list[Moment]) -> Array:
-        clock = np.array([0.0, *(moment.clock for moment in moments)])
+        clock = np.array([0.0, *(moment.clock for moment in self.moments(changes))])
         lap = np.diff(clock[-len(self.graph.actions) - 1 :])
         return np.bincount([action.part for action in self.graph.actions], lap, len(Part)) / self.graph.steps / 1e3
 
-    def _never_starved_ms(self, fixes: Fixes) -> float:
-        return self._at_full_clock_ms(fixes) + self.throttled_ms(fixes)
+    def _never_starved_ms(self, changes: Changes) -> float:
+        return self._at_full_clock_ms(changes) + self.throttled_ms(changes)
 
-    def _at_full_clock_ms(self, fixes: Fixes) -> float:
-        calm = fixes.plus(self._calm.stalls)
+    def _at_full_clock_ms(self, changes: Changes) -> float:
+        calm = changes | self._calm
         ms = base = self._run(calm)
         for weight, stalls in self._rare.items():
-            ms += weight * (self._run(replace(calm, stalls=calm.stalls - (stalls - fixes.stalls))) - base)
+            ms += weight * (self._run(calm - (stalls - changes)) - base)
         if self._stall_scale == 1:
             return ms
-        unstalled = self._run(fixes.plus(self._every_stall))
+        unstalled = self._run(changes | self._every_stall)
         return unstalled + max(ms - unstalled, 0) * self._stall_scale
 
     def _use(self, event_us: float, timing_ms: float = 0.0) -> None:
         host = self.times.without_profiler(event_us)
         self.event_us, self._as_is = event_us, self.times.without_timer(host, timing_ms) if timing_ms else host
-        self._known: dict[tuple[Fixes, float], float] = {}
+        self._known: dict[Changes, float] = {}
 
-    def _host(self, fixes: Fixes) -> list[float]:
-        host = self.times.with_fast_loader(self._as_is) if fixes.loader else self._as_is
-        return list((self.times.with_free_launches(host) if fixes.launches else host).tolist())
+    def _run(self, changes: Changes) -> float:
+        if changes not in self._known:
+            self._known[changes] = self._simulate(changes).lap_us / self.graph.steps / 1e3
+        return self._known[changes]
 
-    def _run(self, fixes: Fixes, slowdown: float = 1.0) -> float:
-        if (fixes, slowdown) not in self._known:
-            outcome = self._simulate(self._host(fixes), fixes.stalls, slowdown)
-            self._known[fixes, slowdown] = outcome.lap_us / self.graph.steps / 1e3
-        return self._known[fixes, slowdown]
-
-    def _simulate(
-        self, host: list[float], fixed: frozenset[int], slowdown: float = 1.0, *, record: bool = False
-    ) -> Outcome:
-        return simulate(self.graph, host, fixed, slowdown=slowdown * self._kernel_scale, record=record)
+    def _simulate(self, changes: Changes, *, record: bool = False) -> Outcome:
+        graph, host = self.graph, self._as_is
+        saved = sum(change.host_us_saved(graph, host) for change in changes)
+        scales = np.full(len(host), self._kernel_scale) * math.prod(change.kernel_scale(graph) for change in changes)
+        return simulate(
+            graph, np.maximum(host - saved, 0).tolist(), scales.tolist(), removed_stalls(changes), record=record
+        )
 
     def _measure_kernels(self, measured_ms: Array) -> float:
         """A GPU's clock may be another in a window. A part in which it never idles shows by how much."""
         replayed = self.parts_ms(self._calm)
-        queued = self._parts_ms(self._simulate([0.0] * len(self._as_is), self._every_stall, record=True).moments)
+        queued = self.parts_ms(self._device_alone)
         busy = [part for part in COMPUTE if abs(replayed[part] - queued[part]) < _STEP_SPREAD * queued[part]]
         if queued[busy].sum() <= _TELLING_SHARE * queued.sum():
             return 1.0
         return float(np.clip(measured_ms[busy].sum() / replayed[busy].sum(), *_KERNEL_SCALE_RANGE))
 
-    def _calibrate(self, step_ms: float, measured: Fixes) -> None:
+    def _calibrate(self, step_ms: float, measured: Changes) -> None:
         """Moves the profiler's cost as far from what was expected as the measured step gives reason to."""
         expected, spread = self.event_us, _MEASURED_COST_SPREAD if self.times.cost_measured else _COST_SPREAD
 
@@ -173,5 +166,5 @@ class Replay:
         replayed = self.step_ms(measured)
         self.error = replayed / step_ms - 1
         # With no stall, a step is a sum of measured times. So what is left over is put down to the stalls.
-        if replayed - (unstalled := self._run(Fixes(self._every_stall))) > 1e-6:
+        if replayed - (unstalled := self._run(self._every_stall)) > 1e-6:
             self._stall_scale = float(np.clip((step_ms - unstalled) / (replayed - unstalled), *_STALL_SCALE_RANGE))

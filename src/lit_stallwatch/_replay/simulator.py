@@ -1,15 +1,15 @@
 """Runs a graph to its steady state."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from lit_stallwatch._replay.graph import Graph
 
-# The host may run this many launches ahead of the device; then a launch blocks.
+# The host may run this many launches ahead of the device; then a launch blocks. Measured on an H100.
 QUEUE_DEPTH = 1024
-_LAPS = 3
+_LAPS = 3  # one to fill the queue, one to settle, and one to measure
 
 
 class Moment(NamedTuple):
@@ -32,12 +32,12 @@ class Outcome:
 def simulate(
     graph: Graph,
     host_us: Sequence[float],
-    fixed: frozenset[int] = frozenset(),
+    kernel_scales: Sequence[float],
+    removed: Container[int] = (),
     *,
-    slowdown: float = 1.0,
     record: bool = False,
 ) -> Outcome:
-    """`fixed` stalls wait for nothing, and their copies run at pinned speed. `slowdown` stretches kernels."""
+    """Both sequences have a value for each action. `removed` stalls wait for nothing, and copy at pinned speed."""
     free = [0.0] * graph.streams
     ends = [0.0] * graph.works
     queue: deque[float] = deque(maxlen=QUEUE_DEPTH)
@@ -45,10 +45,10 @@ def simulate(
     host = host_before = device_before = start = end = 0.0
     for _ in range(_LAPS if graph.looped else 1):
         host_before, device_before = host, max(free)
-        for action, us in zip(graph.actions, host_us, strict=True):
+        for action, us, scale in zip(graph.actions, host_us, kernel_scales, strict=True):
             began = host
             issued = host = host + us
-            gone = action.stall in fixed
+            gone = action.stall in removed
             if work := action.work:
                 if len(queue) == QUEUE_DEPTH and queue[0] > host:
                     host = queue[0]
@@ -56,7 +56,7 @@ def simulate(
                 for other in work.after:
                     start = max(start, ends[other])
                 start = max(host + graph.latency_us, start + work.gap_us)
-                end = start + (work.pinned_us if gone else work.us) * (1 if action.bytes else slowdown)
+                end = start + (work.pinned_us if gone else work.us) * (1 if action.bytes else scale)
                 ends[work.index] = free[work.stream] = max(end, free[work.stream])
                 queue.append(end)
             if action.wait and not gone:

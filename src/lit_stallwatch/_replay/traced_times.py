@@ -7,14 +7,14 @@ import numpy as np
 from lit_stallwatch._model.steps import Array, Part
 from lit_stallwatch._model.trace import Role, Trace, covered_until, merge_spans
 from lit_stallwatch._replay.layout import Layout
+from lit_stallwatch._statistics import start_up_steps
 
-_SKEW_US = 100.0
-_START_UP_RATIO = 1.5
+_SKEW_US = 100.0  # a choice: the device's clock is matched to the host's only roughly, but far better than this
 
 
 @dataclass(frozen=True, slots=True)
 class TracedTimes:
-    """Per step, in milliseconds."""
+    """The times of each step, in milliseconds."""
 
     device_ms: Array  # by part, on the device's clock
     host_ms: Array  # by part
@@ -52,7 +52,9 @@ def observe(trace: Trace, layout: Layout) -> TracedTimes:
         ops = ops[np.isin(trace.lane[ops], layout.lanes)]
         communication = covered(np.union1d(ops, on_host), cuts) - covered(ops, cuts)
     device_ms = by_part(clock)
-    return TracedTimes(device_ms, by_part(cuts), busy, communication, _start_up(device_ms), fault)
+    return TracedTimes(
+        device_ms, by_part(cuts), busy, communication, start_up_steps(device_ms, np.ones(len(device_ms), bool)), fault
+    )
 
 
 def device_totals(trace: Trace, layout: Layout) -> tuple[float | None, float | None]:
@@ -89,13 +91,3 @@ def _fault(trace: Trace, layout: Layout) -> str | None:
     if early.sum() > 0.02 * len(early):
         return f"{int(early.sum())} of its kernels start before their launch"
     return None
-
-
-def _start_up(device_ms: Array) -> int:
-    # A loader that stalls in bursts is not start-up.
-    work = device_ms.sum(axis=1) - device_ms[:, Part.DATA_WAIT]
-    later = work[len(work) // 2 :]
-    limit = _START_UP_RATIO * np.quantile(later, 0.9)
-    wait = device_ms[:, Part.DATA_WAIT]
-    workers_start = len(wait) > 2 and wait[0] > 3 * wait[1:].max() + np.median(work)
-    return max(int(np.argmin(work[: len(work) // 2 + 1] > limit)), int(workers_start))

@@ -8,7 +8,8 @@ from typing import Any
 import jinja2
 import msgspec
 
-from lit_stallwatch._model.report import Results
+from lit_stallwatch._findings import rule_of
+from lit_stallwatch._model.report import HEADLINES, Results
 from lit_stallwatch._report import text
 
 
@@ -24,8 +25,11 @@ def script() -> str:
 
 def page_data(results: Results) -> dict[str, Any]:
     data: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(results))
+    for loop in data["loops"].values():
+        loop["headline"] = HEADLINES[loop["verdict"]]
     for finding, shown in zip(results.findings, data["findings"], strict=True):
         shown.update(gain=text.gain(finding, results), short_gain=text.short_gain(finding), fix=text.fix_words(finding))
+        shown.update(lesson=rule_of(finding).lesson, names_rank=rule_of(finding).names_rank)
         for site, shown_site in zip(finding.sites, shown["sites"], strict=True):
             shown_site.update(place=site.place, facts=text.site_facts(site), code="\n".join(text.fix_code(site)))
     return data

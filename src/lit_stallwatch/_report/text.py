@@ -7,11 +7,12 @@ from contextlib import suppress
 from difflib import SequenceMatcher
 from pathlib import Path
 
-from lit_stallwatch._model.report import Finding, Loop, Results, Site
+from lit_stallwatch._findings import rule_of
+from lit_stallwatch._model.report import TRACE_LOOP, Finding, Loop, Results, Site
 from lit_stallwatch._words import counted, duration, number, percent, plain, rate
 
-_WIDTH, _BAR = 110, 30
-_MAX_SITES, _MAX_NOTES = 4, 8
+_WIDTH, _BAR = 110, 30  # choices, in characters: a line of the log, and the bar of a whole step
+_MAX_SITES, _MAX_NOTES = 4, 8  # choices: what a reader takes in at a glance. The report has the rest
 _CHANGES: dict[str | None, str] = {
     "numerics": " This can change rounding or random numbers.",
     "training": " This can change what is trained, logged or saved.",
@@ -25,9 +26,9 @@ def gain(finding: Finding, results: Results) -> str:
     loop, share = results.loops[finding.loop], percent(finding.saving)
     hedge = {"rough": "roughly ", "bound": "up to "}.get(finding.basis or "", "")
     step_ms = loop.step_ms or 0
-    if (loop.run_share or 0) < 0.98 or finding.kind in ("slowdown", "recompile"):
+    if (loop.run_share or 0) < 0.98 or not rule_of(finding).shortens_steps:
         return f"Fixing it would cut the run's time by {hedge}{share}."
-    if finding.loop == "trace" and finding.saved_ms and finding.saving:
+    if finding.loop == TRACE_LOOP and finding.saved_ms and finding.saving:
         step_ms = finding.saved_ms / finding.saving  # the saving is a share of the step with no profiler
     figures = "" if finding.basis == "bound" else f" ({number(step_ms)} -> {number(step_ms * (1 - finding.saving))} ms)"
     return f"Fixing it would cut step time by {hedge}{share}{figures}."
@@ -41,8 +42,8 @@ def short_gain(finding: Finding) -> str:
 
 def where(finding: Finding, results: Results | None = None) -> str:
     """The loop and rank, where there is more than one that it could be."""
-    many_ranks = bool(results and results.loops[finding.loop].ranks) and finding.kind != "straggler"
-    names = [finding.loop] * (finding.loop not in ("train", "trace"))
+    many_ranks = bool(results and results.loops[finding.loop].ranks) and not rule_of(finding).names_rank
+    names = [finding.loop] * (finding.loop not in ("train", TRACE_LOOP))
     names += [f"rank {finding.rank}"] * (many_ranks and finding.rank is not None)
     return f" [{', '.join(names)}]" if names else ""
 
@@ -127,7 +128,7 @@ def _body(results: Results, loops: list[str], *, in_full: bool) -> list[str]:
         )
     if warnings and results.saving_if_all_fixed and sum(f.basis != "bound" for f in warnings) > 1:
         lines.append(f"With all of them fixed: {percent(results.saving_if_all_fixed)} less time.")
-    notes = [finding for finding in findings if finding.severity == "note" and (in_full or finding.kind != "observer")]
+    notes = [finding for finding in findings if finding.severity == "note" and (in_full or rule_of(finding).in_summary)]
     lines += [""] * in_full + ["Notes:"] if notes else []
     for finding in notes[:_MAX_NOTES]:
         lines += _note_lines(finding, results, in_full)

@@ -1,12 +1,14 @@
 """One rank's journal: a first line that gives the version, then entries, each with its length in front.
 
-It is only ever added to, so whatever kills the job, all but the last entry can be read.
+It is only ever added to, so whatever kills the job, all but the last entry can be read. Each entry is one
+write at the end of the file, so that a loader's worker can add its own. A reader skips the types that it doesn't know.
 """
 
 import zlib
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
+from typing import get_args
 
 import msgspec
 import numpy as np
@@ -27,10 +29,11 @@ from lit_stallwatch._model.journal import (
 )
 from lit_stallwatch._model.steps import NOT_A_PAUSE, PAUSES, POWER, WIDTH, Array, Cost, Part, StepTable
 
-VERSION = 1
+VERSION = 1  # of the stored format
 _MAGIC = b"stallwatch journal "
-_LENGTH_BYTES = 4
+_LENGTH_BYTES = 4  # part of the format
 _decoder: msgspec.msgpack.Decoder[Entry] = msgspec.msgpack.Decoder(Entry)
+_TAGS = {kind.__struct_config__.tag for kind in get_args(Entry)}
 
 
 class Journal:
@@ -41,7 +44,7 @@ class Journal:
             file.write(b"%s%d\n" % (_MAGIC, VERSION))
         self.add(header)
 
-    def add(self, entry: Entry) -> None:
+    def add(self, entry: msgspec.Struct) -> None:
         data = msgspec.msgpack.encode(entry)
         with self._path.open("ab") as file:
             file.write(len(data).to_bytes(_LENGTH_BYTES, "little") + data)
@@ -61,14 +64,18 @@ def read_journal(path: Path) -> RankJournal:
 
     header, rows = None, 0
     loops: dict[str, LoopEntry] = {}
-    censuses: dict[tuple[str, int], SyncCounts] = {}
+    sync_counts: dict[tuple[str, int], SyncCounts] = {}
     costs: dict[tuple[str, int], list[tuple[int, float]]] = defaultdict(list)
-    locations: list[CallSite] = []
+    call_sites: list[CallSite] = []
     sources: dict[str, str] = {}
+    undecoded: dict[object, list[memoryview]] = defaultdict(list)
     blocks, windows, caveats = [np.empty((0, WIDTH), np.float32)], [], []
     try:
-        for entry in _entries(data, len(first_line) + 1):
-            match entry:
+        for encoded in split_entries(data):
+            if (tag := msgspec.msgpack.decode(encoded, type=_Tagged).type) not in _TAGS:
+                undecoded[tag].append(encoded)
+                continue
+            match entry := _decoder.decode(encoded):
                 case Header():
                     header = entry
                 case LoopEntry():
@@ -79,14 +86,14 @@ def read_journal(path: Path) -> RankJournal:
                         costs[name, part].append((rows + row, ms))
                     rows += len(blocks[-1])
                 case SyncCounts():
-                    _check(entry.steps > 0 and all(_fits(count, len(locations)) for count in entry.counts))
-                    censuses[entry.loop, entry.first_step] = entry
+                    _check(entry.steps > 0 and all(_fits(count, len(call_sites)) for count in entry.counts))
+                    sync_counts[entry.loop, entry.first_step] = entry
                 case NewCallSites():
-                    locations += entry.added
+                    call_sites += entry.added
                     sources |= entry.sources
                 case WindowEntry():
                     _check(bool(entry.sequence_starts))
-                    _check(all(0 <= copy.location < len(locations) for copy in entry.survey.copies))
+                    _check(all(0 <= copy.location < len(call_sites) for copy in entry.traced_calls.copies))
                     windows.append(entry)
                 case Caveat():
                     caveats.append(entry.text)
@@ -96,17 +103,22 @@ def read_journal(path: Path) -> RankJournal:
         raise StallWatchError(f"{path} is damaged from its start.")
     named = tuple(_cost(name, part, found) for (name, part), found in costs.items())
     table = StepTable(np.concatenate([block[:, :WIDTH] for block in blocks]), named)
+    counts = list(sync_counts.values())
     return RankJournal(
-        header, list(loops.values()), table, list(censuses.values()), locations, windows, caveats, len(data), sources
+        header, [*loops.values()], table, counts, call_sites, windows, caveats, len(data), sources, undecoded
     )
 
 
-def _entries(data: bytes, at: int) -> Iterator[Entry]:
-    view = memoryview(data)
+class _Tagged(msgspec.Struct):
+    type: str
+
+
+def split_entries(data: bytes) -> Iterator[memoryview]:
+    view, at = memoryview(data), data.index(b"\n") + 1
     while at < len(data):
         start = at + _LENGTH_BYTES
         at = start + int.from_bytes(view[at:start], "little")
-        yield _decoder.decode(view[start:at])
+        yield view[start:at]
 
 
 def _check(sound: bool) -> None:
@@ -121,8 +133,8 @@ def _checked(block: Block) -> Array:
     return np.pad(values, ((0, 0), (0, max(WIDTH - block.width, 0))))
 
 
-def _fits(count: SyncCount, locations: int) -> bool:
-    return 0 <= count.location < locations and len(count.steps) == len(count.times) > 0 and min(count.steps) >= 0
+def _fits(count: SyncCount, call_sites: int) -> bool:
+    return 0 <= count.location < call_sites and len(count.steps) == len(count.times) > 0 and min(count.steps) >= 0
 
 
 def _cost(name: str, part: int, found: list[tuple[int, float]]) -> Cost:

@@ -1,5 +1,6 @@
 """Reports on disk, and on their way between ranks."""
 
+import json
 import re
 from pathlib import Path
 from typing import Any
@@ -9,15 +10,16 @@ import msgspec
 from lit_stallwatch._errors import StallWatchError
 from lit_stallwatch._model.report import SCHEMA, RankResults, Results
 
-_MAX_REPORT_BYTES = 64 << 20
+_MAX_REPORT_BYTES = 64 << 20  # a choice: far above any real report, so that a large trace is not read to find out
 _STARTS_AS_A_REPORT = re.compile(r'\s*\{\s*"schema"\s*:\s*\d+\s*,\s*"(run|loops)"')
 
 
 def to_plain(results: Results) -> dict[str, Any]:
-    """The report's public format: without what only the page draws."""
+    """The report's public format: without what only the page or the command needs."""
     plain: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(results))
+    del plain["skipped"]
     for loop in plain["loops"].values():
-        del loop["series"]
+        del loop["series"], loop["detail"]
     for finding in plain["findings"]:
         del finding["timeline"]
     return plain
@@ -33,12 +35,12 @@ class _Version(msgspec.Struct):
 
 
 def read_report(path: Path) -> Results | None:
-    """None where the file is something else."""
+    """The report in a file, or None if the file is something else."""
     return None if path.stat().st_size > _MAX_REPORT_BYTES else parse_report(path.read_bytes(), path)
 
 
 def parse_report(data: bytes, path: Path | str) -> Results | None:
-    text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", errors="replace")
+    text = data.decode(json.detect_encoding(data), errors="replace")
     try:
         version = msgspec.json.decode(text, type=_Version).schema
     except (msgspec.DecodeError, RecursionError) as error:

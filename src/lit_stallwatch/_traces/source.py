@@ -1,18 +1,20 @@
 """A file as UTF-8 chunks, however it was saved."""
 
 import codecs
+import json
 import zlib
 from collections.abc import Callable, Generator, Iterator
+from itertools import chain
 from pathlib import Path
 from typing import BinaryIO
 
 from lit_stallwatch._errors import StallWatchError
 
 CHUNK_BYTES = 128 << 10  # so that a chunk's events stay in the processor's cache
-MAX_UNPACKED_BYTES = 64 << 30
+MAX_UNPACKED_BYTES = 64 << 30  # a stated limit, far above any trace that the profiler can write
 # Real traces pack 10 to 30 times. Small files may pack as well as they like.
 MAX_PACKING = 300
-_ALWAYS_UNPACKED_BYTES = 128 << 20
+_ALWAYS_UNPACKED_BYTES = 128 << 20  # a choice: that much is read in a second or two
 _GZIP = b"\x1f\x8b"
 
 Progress = Callable[[Path, float], None]
@@ -39,7 +41,7 @@ def read_chunks(path: Path, progress: Progress | None = None) -> Generator[bytes
 def starts_like_json(path: Path) -> bool:
     with path.open("rb") as file:
         start = file.read(256)
-    return start.startswith(_GZIP) or start.lstrip(b"\xef\xbb\xbf\xff\xfe\x00 \t\r\n")[:1] in (b"{", b"[")
+    return start.startswith(_GZIP) or b"".join(_as_utf8(iter([start]))).lstrip()[:1] in (b"{", b"[")
 
 
 def _unpack(file: BinaryIO) -> Iterator[bytes]:
@@ -57,18 +59,5 @@ def _unpack(file: BinaryIO) -> Iterator[bytes]:
 
 
 def _as_utf8(chunks: Iterator[bytes]) -> Iterator[bytes]:
-    first = b""
-    while len(first) < 4 and (chunk := next(chunks, None)) is not None:
-        first += chunk
-    if first.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    elif 0 in first[:2]:
-        encoding = "utf-16-be" if first[0] == 0 else "utf-16-le"
-    else:
-        yield first.removeprefix(codecs.BOM_UTF8)
-        yield from chunks
-        return
-    decoder = codecs.getincrementaldecoder(encoding)(errors="replace")
-    yield decoder.decode(first).encode()
-    for chunk in chunks:
-        yield decoder.decode(chunk).encode()
+    first = next(filter(None, chunks), b"")
+    return map(str.encode, codecs.iterdecode(chain([first], chunks), json.detect_encoding(first), errors="replace"))

@@ -1,18 +1,18 @@
 """Puts syncs, blocking copies and allocator calls into words."""
 
-from msgspec.structs import replace
+import math
 
 from lit_stallwatch._advice.choose import Sync, advise
 from lit_stallwatch._advice.sites import loader_site, site_of
-from lit_stallwatch._model.report import Basis, Finding, Kind, Site, StepDiagram, most_changed
+from lit_stallwatch._model.report import Basis, Finding, Site, StepDiagram, most_changed
 from lit_stallwatch._replay.graph import ALLOCATIONS, Wait
-from lit_stallwatch._words import counted, duration, file_name, listed, percent, rate, sentence
+from lit_stallwatch._words import duration, file_name, listed, rate, sentence
 
 _QUEUED = ("transfer", "forward", "backward", "optimizer")
-_MOST_FIXES = 3
+_MOST_FIXES = 3  # a choice: what one paragraph can hold. Each site has its own fix too
 
 
-def kind_of(sync: Sync) -> Kind:
+def kind_of(sync: Sync) -> str:
     if sync.wait in ALLOCATIONS or "empty_cache" in (sync.op or ""):
         return "allocator"
     return "blocking_copy" if sync.wait == Wait.UPLOAD or advise(sync).copy else "sync"
@@ -24,26 +24,25 @@ def place_of(site: Site) -> str:
 
 def describe(
     syncs: list[Sync],
-    saved_ms: float | None,
-    basis: Basis | None,
     notes: list[str],
+    saved_ms: float | None = None,
+    basis: Basis | None = None,
     timeline: StepDiagram | None = None,
     *,
     simulated: bool = False,
+    warn_ms: float = math.inf,
 ) -> Finding:
-    """The first cause is the main one."""
+    """The first sync is the main one. Only a saving of `warn_ms` or more is said to make the GPU wait."""
     main, sites = syncs[0], [site_of(sync) for sync in syncs]
     places = list(dict.fromkeys(map(place_of, [site for site in sites if site.file] or sites)))
     kinds = [kind_of(sync) for sync in syncs]
     one = len(places) == 1
     if simulated:
         title = f"{listed(places)} would sync on a GPU"
+    elif saved_ms and saved_ms >= warn_ms:
+        title = f"{listed(places)} make{'s' * one} the GPU wait"
     else:
-        title = (
-            f"{listed(places)} make{'s' * one} the GPU wait"
-            if main.blocked_ms is not None
-            else f"{listed(places)} sync{'s' * one}"
-        )
+        title = f"{listed(places)} sync{'s' * one}"
     loaders = {site.place: site for sync in syncs if (site := loader_site(sync))}
     fixed = [*(sites[:1] if one else sites), *loaders.values()]
     return Finding(
@@ -53,38 +52,13 @@ def describe(
         title=title,
         sites=[*sites, *loaders.values()],
         message=" ".join([_what_happens(main, simulated), *notes]),
-        fix=_fixes_of(fixed),
+        fix=fixes_of(fixed),
         changes=most_changed(site.changes for site in fixed),
         timeline=timeline,
     )
 
 
-def describe_library(library: str, syncs: list[Sync], cost: float | None, *, simulated: bool = False) -> Finding:
-    """A library's own syncs, which take `cost` of a step. That is no saving, as no advice of ours delivers it."""
-    sites = [site_of(sync) for sync in syncs]
-    lines, times = len({site.place for site in sites}), sum(site.per_step or 0 for site in sites)
-    callers = [f"{file_name(at.file)}:{at.line}" for sync in syncs if (at := sync.location) and at.in_step]
-    message = f"{sentence(rate(times))}, {library}" if times else library
-    message += f" {'would make' if simulated else 'makes'} the host wait, at {counted(lines, 'line')} of its own"
-    message += f", reached from {listed(list(dict.fromkeys(callers)))}." if callers else "."
-    title = f"{library} {'would sync' if simulated else 'syncs'} in its own code"
-    if cost is not None:
-        title += f", which costs {percent(cost)} of a step and is not yours to fix"
-        message += " That cost is no part of any saving here."
-    return Finding(kind="sync", subject=library, title=title, sites=sites, message=message, fix=_fixes_of(sites))
-
-
-def one_for_each_library(findings: list[Finding]) -> list[Finding]:
-    """The lines of a library that no window traced join those that one did."""
-    joined: dict[object, Finding] = {}
-    for finding in findings:
-        key = finding.subject if finding.in_library else id(finding)
-        first = joined.get(key)
-        joined[key] = replace(first, sites=[*first.sites, *finding.sites]) if first else finding
-    return list(joined.values())
-
-
-def _fixes_of(sites: list[Site]) -> str:
+def fixes_of(sites: list[Site]) -> str:
     return " ".join(list(dict.fromkeys(site.fix for site in sites))[:_MOST_FIXES])
 
 

@@ -22,13 +22,13 @@ function verdict(loop, findings) {
   const legend = shown.map((part) => key(colour(part), `${label(part)} ${duration(loop.breakdown_ms[part])}`));
   if (loop.hidden_data_wait_ms > loop.step_ms / 100) legend.push(h("span", null, `hidden data wait ${duration(loop.hidden_data_wait_ms)}`));
   const first = top && h("p", null, h("b", null, "Fix first: "), `${top.title}. ${top.gain}`);
-  const [, headline, detail] = loop.summary.match(/^([^:.]*)[:.]? ?(.*)$/s);
-  const reason = detail && h("p", null, detail[0].toUpperCase() + detail.slice(1));
-  return h("section", { id: "verdict" }, h("h1", null, `${headline}.`), reason, first, rows, h("div.legend", null, legend));
+  const detail = loop.detail ?? loop.summary; // a stored report has only the summary
+  const reason = detail && h("p", null, detail);
+  return h("section", { id: "verdict" }, h("h1", null, `${loop.headline}.`), reason, first, rows, h("div.legend", null, legend));
 }
 
 function findingCard(finding, loop) {
-  const rank = loop.ranks && finding.rank !== null && finding.kind !== "straggler" && h("span.dim", null, ` on rank ${finding.rank}`);
+  const rank = loop.ranks && finding.rank !== null && !finding.names_rank && h("span.dim", null, ` on rank ${finding.rank}`);
   const sites = finding.sites.map((site, at) => {
     const repeated = finding.sites.slice(0, at).some((other) => other.place === site.place);
     return [h("div.dim", null, `${site.place} · ${site.facts}`), site.text && !repeated && h("pre.source", null, site.text)];
@@ -59,7 +59,7 @@ function table(heads, rows) {
 }
 
 function ranksCard(loop, findings) {
-  const slow = findings.find((finding) => finding.kind === "straggler");
+  const slow = findings.find((finding) => finding.names_rank);
   const whole = Math.max(...loop.ranks.map((rank) => rank.step_ms ?? 0));
   const shown = loop.ranks.filter((rank, at) => at < MOST_RANKS || rank.rank === slow?.rank);
   const rows = shown.map((rank) =>

@@ -33,12 +33,6 @@ function lanes(step, whole, place) {
   return [lane("Host", step.host.map((span) => hostBlock(span, whole, place))), lane("GPU", work, idle, saved())];
 }
 
-const LESSONS = {
-  data_wait: "The host (your Python code, on the CPU) only queues work, and the GPU runs it later. While the host loads a batch, the GPU has what was queued to get on with. When that runs out, it stands idle.",
-  launch_bound: "The host (your Python code, on the CPU) queues one kernel at a time. These kernels are so short that the GPU finishes each before the next arrives.",
-  sync: "The host (your Python code, on the CPU) only queues work, and the GPU runs it later. Where the host waits for the GPU, the queue runs empty, and the GPU stands idle until the host has queued more. Without the wait, the host stays ahead.",
-};
-
 /** One step as it runs now, and the same step as the replay says that it will run. */
 function timeline(finding, othersFirst) {
   const { now, fixed } = finding.timeline;
@@ -52,6 +46,6 @@ function timeline(finding, othersFirst) {
     lanes(now, whole, place),
     h("b", null, `${finding.basis === "bound" ? "At the very best" : "Once fixed"}: ${duration(fixed.step_ms)}`),
     lanes(fixed, whole, ""),
-    h("p.dim", null, LESSONS[finding.kind] ?? LESSONS.sync),
+    h("p.dim", null, finding.lesson),
   );
 }

@@ -6,13 +6,12 @@ import numpy as np
 
 from lit_stallwatch._advice.choose import SyncKey, key_of
 from lit_stallwatch._config import MIN_SAVING
-from lit_stallwatch._evidence.runtime_calls import explain_calls, find_observer
-from lit_stallwatch._evidence.stalls import SyncStall, WindowLines, by_library, find_stalls, measure_waits
-from lit_stallwatch._findings.data_wait import FetchTimes
-from lit_stallwatch._findings.sync.traced import find_replayed
-from lit_stallwatch._findings.sync.wording import describe, describe_library
-from lit_stallwatch._model.report import Basis, Call, Finding
-from lit_stallwatch._model.steps import Array, Part
+from lit_stallwatch._evidence.fetch_times import FetchTimes
+from lit_stallwatch._evidence.runtime_calls import explain_calls
+from lit_stallwatch._evidence.stall_groups import StallGroups, group_stalls
+from lit_stallwatch._evidence.stalls import SyncStall, WindowLines, find_stalls, measure_waits
+from lit_stallwatch._model.report import Basis, Call
+from lit_stallwatch._model.steps import Array
 from lit_stallwatch._model.trace import SYNC_ROLES, Role, Trace
 from lit_stallwatch._replay.build import build_graph
 from lit_stallwatch._replay.layout import Layout
@@ -20,22 +19,28 @@ from lit_stallwatch._replay.replay import Replay, UnprofiledTimes
 from lit_stallwatch._replay.traced_times import TracedTimes
 from lit_stallwatch._words import duration, percent
 
-_MAX_STEPS, _MAX_EVENTS = 8, 60_000
-_MAX_STEP_EVENTS = 400_000
-_ROUGH, _USELESS = 0.05, 0.3  # errors of the unedited replay
+# Limits, chosen so that replaying takes seconds: the steps and events of a long trace, and the events of one step.
+_MAX_STEPS, _MAX_EVENTS, _MAX_STEP_EVENTS = 8, 60_000, 400_000
+# Errors of the unedited replay, as choices. Beyond the first a saving is rough, and beyond the second none is given.
+ROUGH, _USELESS = 0.05, 0.3
 
 
 @dataclass(slots=True)
-class Studied:
-    findings: list[Finding] = field(default_factory=list)
+class TraceAnalysis:
     caveats: list[str] = field(default_factory=list)
+    stalls: list[SyncStall] = field(default_factory=list)  # of the steady state
+    seen: set[SyncKey] = field(default_factory=set)  # every site that waits in the trace
+    seen_backward: bool = False  # something waits in a backward pass
+    lines: WindowLines | None = None
     calls: list[Call] = field(default_factory=list)
-    seen: set[SyncKey] = field(default_factory=set)  # the sites that it has dealt with
-    seen_backward: bool = False
-    replay: Replay | None = None  # where it can be trusted
-    saved_ms: float = 0.0
-    still_exposed: Array = field(default_factory=lambda: np.ones(len(Part)))
-    busy: float | None = None
+    bookkeeping: list[Call] = field(default_factory=list)  # those of `calls` that cost time only under the profiler
+    # The rest is known only where the replay can be trusted.
+    replay: Replay | None = None
+    basis: Basis = "replay"
+    groups: StallGroups = field(default_factory=StallGroups)
+    busy: float | None = None  # the share of a step in which the device works
+    traced_ms: float = 0.0  # a step under the profiler
+    unprofiled_ms: float | None = None  # a step without it, where that was measured
 
 
 def sample_steps(trace: Trace, layout: Layout, first: int) -> list[int]:
@@ -48,20 +53,20 @@ def sample_steps(trace: Trace, layout: Layout, first: int) -> list[int]:
     return list(range(start, start + count))
 
 
-def study(
+def analyse_steps(
     trace: Trace,
     layout: Layout,
     observed: TracedTimes,
     steps: list[int],
-    fetching: FetchTimes,
+    fetches: FetchTimes,
     *,
     step_ms: float | None,
     timed: UnprofiledTimes | None = None,
     lines: WindowLines | None = None,
     warn_share: float = MIN_SAVING,
-) -> Studied:
-    """`step_ms` is of steps with no profiler. A saving of `warn_share` of a step is a warning."""
-    found = Studied()
+) -> TraceAnalysis:
+    """Replays `steps`. `step_ms` is a step with no profiler, and a saving of `warn_share` of a step is a warning."""
+    found = TraceAnalysis()
     if observed.fault:
         found.caveats.append(f"The trace is unsound ({observed.fault}), so its gaps were not read as idle time.")
     if observed.busy_ms is None or not (layout.launch >= 0).any():
@@ -71,7 +76,7 @@ def study(
     if cut := end - first > _MAX_STEP_EVENTS:
         found.caveats.append(f"Only the first {_MAX_STEP_EVENTS:,} events of a step were read for syncs.")
         spans = [(spans[0][0], float(trace.start[first + _MAX_STEP_EVENTS]))]
-    known = lines.locations if lines else []
+    known = lines.call_sites if lines else []
     warned = frozenset(number for number, each in enumerate(known) if not each.op and not each.deferred)
     graph = build_graph(trace, layout, spans, warned)
     if not graph.works:
@@ -82,9 +87,6 @@ def study(
         _weigh_by_file(trace, layout, observed, steps, stalls)
     weights = {stall.number: stall.weight for stall in stalls if stall.weight is not None}
     replay = Replay(graph, weights, None if cut else step_ms, timed)
-    syncs = [sync for stall in stalls for sync in stall.syncs.values()]
-    found.seen = {key_of(sync.location) for sync in syncs if sync.location}
-    found.seen_backward = any(sync.node for sync in syncs)
 
     # While the host gains on the device, or falls behind it, the two clocks give different steps.
     traced = (float(observed.step_ms[steps].mean()), float(observed.host_ms[steps].sum(axis=1).mean()))
@@ -92,28 +94,22 @@ def study(
     off = min(abs(as_traced_ms / max(ms, 1e-9) - 1) for ms in traced)
     error = off if replay.error is None else abs(replay.error)
     measure_waits(stalls, graph, replay.moments(), as_traced=error > _USELESS or not graph.looped)
-    if error > _ROUGH:
+    if error > ROUGH:
         verdict = "no saving is given" if error > _USELESS or cut else "savings are rough"
         against = f"measured step of {duration(step_ms)}" if step_ms else "traced step"
         found.caveats.append(f"The replay is {percent(error)} off the {against}, so {verdict}.")
-    if error > _USELESS or cut:
-        real = [stall for stall in stalls if stall.drains and not stall.first_use]
-        found.findings = [describe(stall.ranked, None, None, []) for stall in real if not stall.ranked[0].library]
-        for library, its_own in by_library(real).items():
-            found.findings.append(describe_library(library, [each for stall in its_own for each in stall.ranked], None))
-        found.calls = explain_calls(trace, layout, graph, observed.start_up, None)
-        return found
-
-    basis: Basis = "rough" if error > _ROUGH or not graph.looped else "replay"
-    true_ms = max(step_ms or replay.step_ms(), 1e-9)
-    replayed = find_replayed(replay, stalls, fetching, lines, basis, warn_share * (true_ms + fetching.burst_ms))
-    busy = min(replay.device_ms / (fetching.step_ms if lines else true_ms + fetching.burst_ms), 1.0)
-    found.busy, found.replay = busy if graph.looped else None, replay
-    found.calls = explain_calls(trace, layout, graph, observed.start_up, found.busy)
-    found.saved_ms, found.still_exposed = replayed.saved_ms, replayed.still_exposed
-    found.findings = replayed.findings
-    if graph.looped and abs(replay.times.fetch_change_ms) < _ROUGH * true_ms:  # else the window's steps were other ones
-        found.findings += find_observer(min(traced), true_ms, found.calls, measured=bool(step_ms))
+    syncs = [sync for stall in stalls for sync in stall.syncs.values()]
+    found.seen = {key_of(sync.location) for sync in syncs if sync.location}
+    found.seen_backward = any(sync.node for sync in syncs)
+    found.stalls, found.lines = [stall for stall in stalls if not stall.first_use], lines
+    if error <= _USELESS and not cut:
+        true_ms = max(step_ms or replay.step_ms(), 1e-9) + fetches.burst_ms
+        found.replay, found.traced_ms, found.unprofiled_ms = replay, min(traced), step_ms
+        found.basis = "rough" if error > ROUGH or not graph.looped else "replay"
+        found.stalls.sort(key=lambda stall: -stall.blocked_ms)
+        found.groups = group_stalls(replay, found.stalls, fetches, warn_share * true_ms)
+        found.busy = min(replay.device_ms / (fetches.step_ms if lines else true_ms), 1.0) if graph.looped else None
+    found.calls, found.bookkeeping = explain_calls(trace, layout, graph, observed.start_up, found.busy)
     return found
 
 

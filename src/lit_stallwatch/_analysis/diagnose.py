@@ -1,0 +1,96 @@
+"""Runs the rules on each loop's evidence, for one rank of a live run or for one trace file."""
+
+from pathlib import Path
+
+import numpy as np
+from msgspec.structs import replace
+
+from lit_stallwatch._analysis.small_findings import join_small
+from lit_stallwatch._analysis.verdict import MOST_SAVED, judged, priced, ranked
+from lit_stallwatch._evidence.evidence import Evidence
+from lit_stallwatch._evidence.from_journal import evidence_of, read_windows
+from lit_stallwatch._evidence.from_trace import evidence_in
+from lit_stallwatch._findings import RULES
+from lit_stallwatch._findings.rule import Replayed
+from lit_stallwatch._model.journal import LoopEntry, RankJournal
+from lit_stallwatch._model.report import Finding, Loop, RankResults, Results, Run, Window
+from lit_stallwatch._model.steps import PART_KEYS
+from lit_stallwatch._model.trace import Trace
+from lit_stallwatch._replay.changes import AS_IT_IS
+from lit_stallwatch._replay.layout import lay_out
+from lit_stallwatch._replay.traced_times import device_totals
+from lit_stallwatch._statistics import without_one_off
+from lit_stallwatch._store.folder import RunFolder
+from lit_stallwatch._words import duration, encodable
+
+
+def analyse_journal(journal: RankJournal, folder: RunFolder, known: list[Window]) -> RankResults:
+    """`known` has windows from an earlier analysis, which need not be read again."""
+    header, main, caveats = journal.header, (journal.loops or [LoopEntry("", "", "", False)])[0], list(journal.caveats)
+    windows, latest = read_windows(journal, folder, known, caveats)
+    loops = evidence_of(journal, latest)
+    run = Run(header.torch, main.device or None, header.world_size, main.batch_size, main.precision)
+    skipped = [caveat for window in latest.values() for caveat in window.trace.caveats]
+    one_offs = {}
+    for loop in (each.times for each in loops if header.world_size > 1):
+        excess = [float(np.mean(ms - without_one_off(ms))) for ms in loop.measured[loop.steady].T]
+        one_offs[loop.entry.name] = dict(zip(PART_KEYS, excess, strict=True))
+    return RankResults(
+        header.rank, _results(loops, run, windows, caveats, skipped), journal.size, main.framework, one_offs
+    )
+
+
+def analyse_trace(trace: Trace, path: Path, step_ms: float | None) -> Results:
+    layout = lay_out(trace)
+    steps = None if layout.source == "whole" else len(layout.start)
+    window = Window(encodable(str(path)), trace.rank, steps, *device_totals(trace, layout))
+    run = Run(device=trace.device if len(layout.work) else None, world_size=trace.world_size)
+    return _results([evidence_in(trace, layout, step_ms)], run, [window], [*trace.caveats], [*trace.caveats])
+
+
+def _results(loops: list[Evidence], run: Run, windows: list[Window], caveats: list[str], skipped: list[str]) -> Results:
+    figures, findings, savings = {}, [], []
+    for evidence in loops:
+        times, name = evidence.times, evidence.times.entry.name
+        figures[name], found, saving = _diagnose(evidence)
+        findings += found
+        savings += [saving] if saving is not None and times.entry.stage == loops[0].times.entry.stage else []
+        caveats += evidence.traced.caveats
+        if times.lone_pause is not None:
+            caveats.append(
+                f"Step {times.lone_pause} of the {name} loop took {duration(times.measured[times.lone_pause].sum())}, "
+                "far longer than any other. It is taken for a pause, and is left out of the means."
+            )
+        caveats += evidence.caveats
+    return Results(
+        run=run,
+        loops=figures,
+        windows=windows,
+        findings=ranked(findings),
+        saving_if_all_fixed=min(sum(savings), MOST_SAVED) if savings else None,
+        caveats=list(dict.fromkeys(map(encodable, caveats + ["No step was measured."] * (not loops)))),
+        skipped=skipped,
+    )
+
+
+def _diagnose(evidence: Evidence) -> tuple[Loop, list[Finding], float | None]:
+    """The loop with its verdict, its findings, and the share of the run that fixing them all would save."""
+    entry, loop, findings, changes, saved_ms = evidence.times.entry, evidence.figures, [], AS_IT_IS, 0.0
+    for rule in RULES:
+        for found in rule.find(evidence):
+            if isinstance(found, Replayed):
+                findings.append(found.finding)
+                changes, saved_ms = changes | found.changes, saved_ms + found.beyond_replay_ms
+            elif evidence.sound or found.sites or not rule.has_fix:  # the others rest on step times alone
+                findings.append(found)
+                saved_ms += (found.saved_ms or 0) * rule.adds_up
+    saved_ms += evidence.traced.replay.gain_ms(changes) if evidence.traced.replay else 0
+    saving = None
+    if saved_ms or (evidence.sound and evidence.complete):
+        saving = saved_ms * evidence.run_share_per_ms
+        loop = replace(
+            loop, fixed_step_ms=(loop.step_ms or 0) * (1 - min(saved_ms * evidence.loop_share_per_ms, MOST_SAVED))
+        )
+    findings = [priced(each, entry.name, evidence.run_share_per_ms, evidence.min_saving) for each in findings]
+    findings = join_small(findings, saving, evidence.min_saving)
+    return judged(loop, findings, on_gpu=entry.device != "cpu"), findings, saving

@@ -1,0 +1,59 @@
+"""What fetching batches costs a loop."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from lit_stallwatch._evidence.loop_times import LoopTimes
+from lit_stallwatch._model.steps import Array, Part
+from lit_stallwatch._statistics import SPIKE_FLOOR_MS, without_one_off
+
+READY_FETCH_MS = 0.1  # a choice: about what a DataLoader takes to hand out a batch that is waiting
+# Ceilings, as choices, on taking a batch from a worker: for each tensor, and for mapping a large batch's shared memory.
+_HAND_OVER_MS, _MAPPING_MS = 1.0, 5.0
+_STARVED_SHARE = 0.05  # of a step. It is the default `min_saving`: a smaller wait is no reason to hold other fixes back
+_STEPS_TO_TELL = 20  # a choice: in fewer steps, a burst that comes only once may well be a regular one
+
+
+@dataclass(frozen=True, slots=True)
+class FetchTimes:
+    """Means per step, in milliseconds."""
+
+    step_ms: float
+    host_ms: float
+    exposed_ms: float
+    burst_ms: float = 0.0  # the part of `exposed_ms` that comes in bursts
+    burst_share: float = 0.0  # of steps
+    has_workers: bool = False
+    ready_ms: float = READY_FETCH_MS  # what the fetch of a batch that is waiting takes
+    hand_over_ms: float = 0.0  # what taking a finished batch from a worker costs the loop
+
+    @property
+    def starved(self) -> bool:
+        """Whether workers set the pace. Time that is saved elsewhere in the step then only makes the wait longer."""
+        waiting_ms = min(self.exposed_ms, self.host_ms - self.hand_over_ms)
+        return self.has_workers and waiting_ms > max(_STARVED_SHARE * self.step_ms, SPIKE_FLOOR_MS)
+
+
+def measure_fetches(loop: LoopTimes, ready_fetches_ms: Array, *, has_workers: bool) -> FetchTimes:
+    """`ready_fetches_ms` are fetches that probably found their batch waiting. With very slow workers, none has."""
+    entry, steady = loop.entry, loop.steady
+    wait_ms, host_ms = (
+        (loop.base[:, Part.DATA_WAIT] - loop.first_fetch_excess)[steady],
+        loop.host[steady, Part.DATA_WAIT],
+    )
+    bursts = (loop.bursts & ~loop.first)[steady]
+    if bursts.any() and len(bursts) >= _STEPS_TO_TELL:
+        wait_ms, host_ms = without_one_off(wait_ms), without_one_off(host_ms)
+    exposed_ms = float(wait_ms.mean(dtype=np.float64))
+    burst_ms = max(exposed_ms - float(wait_ms[~bursts].mean()), 0.0) if bursts.any() and not bursts.all() else 0.0
+    ready_ms = READY_FETCH_MS
+    if entry.workers and entry.device == "cpu":
+        # With no thread to pin them, the loop itself takes each tensor over from a worker, however many there are.
+        ready_ms = min(float(np.median(host_ms)), _HAND_OVER_MS * (1 + (entry.batch_tensors or 1)))
+    typical_ms = float(np.median(ready_fetches_ms)) if len(ready_fetches_ms) else 0.0
+    hand_over_ms = typical_ms * (typical_ms <= _MAPPING_MS + _HAND_OVER_MS * (entry.batch_tensors or 0))
+    mean_ms = float(host_ms.mean(dtype=np.float64))
+    return FetchTimes(
+        loop.step_ms, mean_ms, exposed_ms, burst_ms, float(bursts.mean()), has_workers, ready_ms, hand_over_ms
+    )

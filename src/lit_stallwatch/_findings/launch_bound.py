@@ -1,0 +1,46 @@
+"""The host can't launch kernels as fast as the GPU runs them."""
+
+from lit_stallwatch._evidence.evidence import Evidence
+from lit_stallwatch._evidence.stalls import launching_modules
+from lit_stallwatch._findings.rule import Replayed, Rule
+from lit_stallwatch._model.report import Finding
+from lit_stallwatch._replay.changes import FREE_LAUNCHES, READY_FETCHES
+from lit_stallwatch._replay.diagram import draw
+from lit_stallwatch._words import duration, listed
+
+_LEAST_GAIN = 0.15  # of a step. A choice: this saving is only a ceiling, so it must be large to be worth a mention
+_LESSON = (
+    "The host (your Python code, on the CPU) queues one kernel at a time. These kernels are so short that the GPU "
+    "finishes each before the next arrives."
+)
+
+
+def find(evidence: Evidence) -> list[Replayed]:
+    if not (replay := evidence.traced.replay):
+        return []
+    graph, others_fixed = replay.graph, evidence.traced.groups.all_removed | READY_FETCHES
+    step_ms, gain = replay.step_ms(others_fixed), replay.gain_ms(others_fixed | FREE_LAUNCHES, others_fixed)
+    launches = [action.work for action in graph.actions if action.work]
+    # Where most of the idle time would stay, it is other work on the host that sets the pace.
+    if not launches or gain < max(_LEAST_GAIN * step_ms, (step_ms - replay.device_ms) / 2):
+        return []
+    who, unit = launching_modules(graph, evidence.traced.lines)
+    most = listed([f"{name} ({count:,})" for name, count in who.most_common(3)])
+    finding = Finding(
+        kind="launch_bound",
+        saved_ms=gain,
+        basis="bound",
+        title="The host can't launch kernels as fast as the GPU runs them",
+        message=f"A step has {len(launches) / graph.steps:,.0f} launches, whose kernels take "
+        f"{sum(work.us for work in launches) / len(launches):,.0f} µs each on average, so the GPU works for only "
+        f"{duration(replay.device_ms)} of it." + (f" The most {unit} a step come from {most}." if most else ""),
+        fix="Launch fewer, larger kernels: a fused optimizer, batched operations in place of Python loops, or "
+        'torch.compile(model, mode="reduce-overhead"), whose CUDA graphs need fixed shapes and overwrite their '
+        "outputs at the next call. A larger batch helps too, but changes the training.",
+        changes="numerics",
+        timeline=draw(replay, others_fixed | FREE_LAUNCHES, 0, others_fixed),
+    )
+    return [Replayed(finding)]
+
+
+RULE = Rule(("launch_bound",), find, "launch_bound", needs_trace=True, lesson=_LESSON)

@@ -1,0 +1,45 @@
+"""What every kind of finding declares about itself."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from lit_stallwatch._evidence.evidence import Evidence
+from lit_stallwatch._model.report import Finding, Verdict
+from lit_stallwatch._model.steps import Part
+from lit_stallwatch._replay.changes import AS_IT_IS, Changes
+
+# A job with tiny steps spends a large share of them on bookkeeping that nobody could do without, and a share alone
+# would warn of it. So a cost must also be large in itself: in each step, or each time that it comes. Both are choices,
+# above what Lightning's own bookkeeping takes.
+_STEP_FLOOR_MS, EVENT_FLOOR_MS = 1.0, 20.0
+
+
+class Replayed(NamedTuple):
+    """A finding that the replay has priced. Savings overlap, so the changes of all such are replayed together."""
+
+    finding: Finding
+    changes: Changes = AS_IT_IS  # none, if its fix is no part of the saving with everything fixed
+    beyond_replay_ms: float = 0.0  # what its fix also saves in each step, which the replay doesn't hold
+
+
+@dataclass(frozen=True, slots=True)
+class Rule:
+    kinds: tuple[str, ...]
+    find: Callable[[Evidence], Iterable[Finding | Replayed]] = lambda _: ()  # each gives `saved_ms`, per step
+    verdict: Verdict | None = None  # of a loop whose largest warning is of this kind
+    has_fix: bool = True  # False for what only explains the figures. `compare` leaves those out
+    adds_up: bool = True  # False if its cause may be another finding, so that both would count the same time
+    # How ranks merge it.
+    needs_trace: bool = False  # a rank with no window can't see it, so its silence there means nothing
+    part: Part | None = None  # it explains why one rank is slower than the others in this part
+    names_rank: bool = False  # it is about the one rank that its title names
+    # How it is shown.
+    shortens_steps: bool = True  # False if the saving is spread too unevenly to be given as a step time
+    in_summary: bool = True  # of the training log
+    lesson: str | None = None  # the caption of its diagram
+
+
+def large_enough(per_step_ms: float, step_ms: float) -> bool:
+    """Whether a cost in each step passes the floor. Half the floor is enough where that is much of the step."""
+    return per_step_ms >= _STEP_FLOOR_MS or (per_step_ms >= _STEP_FLOOR_MS / 2 and per_step_ms >= 0.4 * step_ms)
