@@ -13,8 +13,8 @@ from torch.utils.data import DataLoader, Dataset
 
 from lit_stallwatch._adapters.lightning import StallWatch
 
-_STEPS = 80
-_DECODE_S = 0.008
+_STEPS = 80  # a choice: enough for a default window, and still over in seconds
+_DECODE_S = 0.008  # a choice: long enough to be a clear share of the demo's step
 
 
 class SlowBatches(Dataset[tuple[torch.Tensor, torch.Tensor]]):

@@ -1,4 +1,4 @@
-"""Numbers and users' text, as every message writes them."""
+"""Formats numbers and the user's text in the same way for every message."""
 
 import re
 
@@ -6,25 +6,28 @@ _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\
 
 
 def plain(text: str) -> str:
-    """One line that can't move a terminal's cursor."""
+    """Escapes control characters, so that the text is one line and can't move a terminal's cursor."""
     return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def encodable(text: str) -> str:
-    """A file's name may hold bytes that are no UTF-8, which JSON can't carry."""
+    """Escapes what can't be encoded. A file name may hold bytes that aren't UTF-8, which JSON can't carry."""
     return text.encode(errors="backslashreplace").decode()
 
 
 def number(value: float) -> str:
+    """Formats a number with fewer decimals the larger it is: 0.25, 2.5, 250."""
     size = abs(value)
     return f"{value:,.0f}" if size >= 100 else f"{value:.1f}" if size >= 1 or not size else f"{value:.2f}"
 
 
 def duration(ms: float) -> str:
+    # A choice: at most four digits of milliseconds.
     return f"{number(ms / 1e3)} s" if abs(ms) >= 2000 else f"{number(ms)} ms"
 
 
 def percent(share: float) -> str:
+    # Whatever rounds to 10% or more has no decimal.
     return f"{share:.0%}" if abs(share) >= 0.0995 or not share else f"{share:.1%}"
 
 
@@ -33,12 +36,13 @@ def counted(count: int, thing: str) -> str:
 
 
 def rate(per_step: float) -> str:
-    if 0 < per_step < 0.67:
+    if 0 < per_step < 0.67:  # below two thirds, the interval rounds to 2 steps or more
         return f"once in {1 / per_step:.0f} steps"
     return {1: "once a step", 2: "twice a step"}.get(round(per_step), f"{per_step:,.0f} times a step")
 
 
 def listed(items: list[str], most: int = 3) -> str:
+    """Joins items as "a, b and c". If there are more than `most`, it ends as in "a, b and 4 more"."""
     items = items if len(items) <= most else [*items[: most - 1], f"{len(items) - most + 1} more"]
     return " and ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))
 

@@ -42,17 +42,17 @@ class find_syncs:
     def __init__(self, on_device: Iterable[Any] | torch.nn.Module | torch.Tensor | None = None) -> None:
         usable = on_device is None or isinstance(on_device, Iterable | torch.nn.Module)
         require("on_device", on_device, usable and not isinstance(on_device, str), "a list of tensors and modules")
-        one = isinstance(on_device, torch.nn.Module | torch.Tensor | dict)
-        self._owners = None if on_device is None else [on_device] if one else list(on_device)  # type: ignore[arg-type]
+        is_single = isinstance(on_device, torch.nn.Module | torch.Tensor | dict)
+        self._owners = None if on_device is None else [on_device] if is_single else list(on_device)  # type: ignore[arg-type]
         self._sites = CallSites()
         self._counts: dict[int, int] = {}
-        self._calls: list[tuple[str, Operand | None]] = []  # those under way
+        self._calls: list[tuple[str, Operand | None]] = []  # the torch calls that are running now, innermost last
         self._stack = ExitStack()
-        self._simulator: SyncEmulator | None = None
+        self._emulator: SyncEmulator | None = None
 
     @property
     def sites(self) -> list[Site]:
-        """One for each line that isn't allowed, in the order met, with `file`, `line`, `op`, `text` and `fix`."""
+        """The lines that synced outside `allow_syncs`, in order. Each has a `file`, `line`, `op`, `text` and `fix`."""
         locations = {number: self._sites.locations[number] for number in self._counts}
         code = UserCode(self._sites.sources, list(locations.values()), versions=library_versions())
         lines: dict[object, Sync] = {}
@@ -72,24 +72,24 @@ class find_syncs:
         with ExitStack() as stack:
             if torch.cuda.is_available():
                 stack.enter_context(torch_internals.eager())
-                stack.enter_context(_Calls(self._calls, self._count))
+                stack.enter_context(_CallWatcher(self._calls, self._count))
                 stack.callback(cuda_warnings.unlisten, self._count)
                 cuda_warnings.listen(self._count)
             else:
                 placement = Placement(all_parameters=self._owners is None)
                 placement.adopt(self._owners or ())
-                self._simulator = SyncEmulator(placement, self._count)
-                stack.callback(self._simulator.stop)
-                self._simulator.start()
+                self._emulator = SyncEmulator(placement, self._count)
+                stack.callback(self._emulator.stop)
+                self._emulator.start()
             self._stack = stack.pop_all()
         return self
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
         self._stack.close()
-        if not error and self._simulator and self._simulator.error:
+        if not error and self._emulator and self._emulator.error:
             raise RuntimeError(
                 "find_syncs lost track of some tensors, and may have missed syncs."
-            ) from self._simulator.error
+            ) from self._emulator.error
 
     def _count(self, frame: FrameType, op: str | None, operand: Operand | None = None) -> None:
         called, given = self._calls[-1] if self._calls else (None, None)
@@ -100,7 +100,7 @@ class find_syncs:
         self._counts[number] = self._counts.get(number, 0) + 1
 
 
-class _Calls(TorchFunctionMode):
+class _CallWatcher(TorchFunctionMode):
     """Names the operation behind a warning, and finds the `non_blocking` copies that block without one."""
 
     def __init__(self, calls: list[tuple[str, Operand | None]], count: Any) -> None:
@@ -120,14 +120,15 @@ class _Calls(TorchFunctionMode):
             result = func(*args, **kwargs)
             if name in ("to", "cuda", "copy_") and (kwargs.get("non_blocking") or any(a is True for a in args[1:])):
                 source = args[1] if name == "copy_" and len(args) > 1 else args[0]
-                if isinstance(source, torch.Tensor) and _staged(source, result):
+                if isinstance(source, torch.Tensor) and _blocks_on_pageable_memory(source, result):
                     self._count(sys._getframe(), None)
             return result
         finally:
             self._calls.pop()
 
 
-def _staged(source: torch.Tensor, target: torch.Tensor) -> bool:
+def _blocks_on_pageable_memory(source: torch.Tensor, target: torch.Tensor) -> bool:
+    """Whether a `non_blocking` copy blocks all the same: any copy to pageable memory, or a large one from it."""
     if source.layout != torch.strided:
         return False
     if source.is_cuda:

@@ -25,24 +25,24 @@ def pytest_configure(config: pytest.Config) -> None:
 @pytest.fixture
 def no_syncs(pytestconfig: pytest.Config) -> Callable[..., AbstractContextManager[None]]:
     """`with no_syncs(on_device=[model, batch]):` fails the test if its block syncs."""
-    return partial(_guard, pytestconfig)
+    return partial(_fail_on_syncs, pytestconfig)
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_call(item: pytest.Item) -> None:
-    # No hook wrapper: the style that works before pluggy 1.1 can't fail a test without a warning in later ones.
+    # This is not a hook wrapper: the style that works before pluggy 1.1 warns in later versions if it fails a test.
     if item.get_closest_marker("no_syncs"):
         run = item.runtest
 
         def runtest() -> None:
-            with _guard(item.config):
+            with _fail_on_syncs(item.config):
                 run()
 
         item.runtest = runtest  # type: ignore[method-assign]
 
 
 @contextmanager
-def _guard(config: pytest.Config, on_device: Any = None) -> Iterator[None]:
+def _fail_on_syncs(config: pytest.Config, on_device: Any = None) -> Iterator[None]:
     from lit_stallwatch._adapters.find_syncs import find_syncs
     from lit_stallwatch._report.text import site_lines
 

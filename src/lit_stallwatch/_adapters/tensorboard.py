@@ -29,7 +29,7 @@ class Tab(TBPlugin):
         self._latest: tuple[tuple[RunFolder, str], dict[str, Any]] | None = None
 
     def is_active(self) -> bool:
-        return True  # with no data, it says how to get some
+        return True  # even with no data, as the tab then says how to record some
 
     def frontend_metadata(self) -> FrontendMetadata:
         return FrontendMetadata(es_module_path="/index.js", tab_name="StallWatch", disable_reload=True)
@@ -74,6 +74,7 @@ def _files(run: RunFolder) -> list[Path]:
 
 
 def _version(run: RunFolder) -> str:
+    """Returns a value that changes as the run's files grow, so that the tab knows when to reload."""
     return str(sum(path.stat().st_size for path in _files(run) if path.exists()))
 
 

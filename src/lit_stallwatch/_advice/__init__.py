@@ -1,1 +1,1 @@
-"""What to do about one sync: the words, the example and the edit."""
+"""Works out what to do about one sync: the advice, an example, and an edit to the user's source."""

@@ -1,4 +1,4 @@
-"""Syncs that are made inside a library: those that a setting of the user's causes, and the library's own."""
+"""Advice for syncs inside a library: those that the user's settings cause, and those that it always makes."""
 
 import re
 import sys
@@ -15,7 +15,7 @@ _FRAME = re.compile(r"(?:.*(?:site|dist)-packages[/\\])?(.*):(\d+) in (.*)", re.
 _TORCH_COMPONENT = re.compile(
     r"torch/(optim|amp|cuda/amp|distributed|distributions|nn/parallel|nn/utils/rnn|nn/modules/(?!module\.py))"
 )
-_HELPERS = ("torch", "lightning_utilities", *sys.stdlib_module_names)
+_FORWARDING_PACKAGES = ("torch", "lightning_utilities", *sys.stdlib_module_names)
 # These read the tensors that they are handed, so it is the user's call that makes the sync.
 _LOGGERS = ("tqdm", "rich", "loguru", "absl", "wandb", "mlflow", "tensorboardX", "comet_ml", "neptune", "aim")
 _ARRAY_USERS = ("numpy", "scipy", "sklearn", "pandas", "matplotlib")
@@ -23,7 +23,7 @@ _ARRAY_USERS = ("numpy", "scipy", "sklearn", "pandas", "matplotlib")
 
 @dataclass(frozen=True, slots=True)
 class LibraryFrame:
-    depth: int  # 0 is the innermost
+    depth: int  # its place in the stack, where 0 is the innermost frame
     path: str  # such as torchvision/ops/boxes.py
     line: int
     function: str
@@ -56,7 +56,8 @@ _OLD_NAN_CHECK = Advice(
     "training",
     READ.example,
 )
-# By a pattern for the frames, one to a line, from the library's innermost outwards. It must match from the first.
+# Syncs that a setting causes. Each key is a pattern for the library's frames, written as "path in function", one to a
+# line and innermost first. It must match from the first line.
 _SETTINGS = {
     r"(\w*lightning\w*/.*\n)*.*logger_connector/result\.py in metrics": Advice(
         "prog_bar=True makes Lightning read this value back at each step, even with the bar switched off",
@@ -157,8 +158,8 @@ _SETTINGS = {
     ),
 }
 _UPSTREAM = "No edit of yours is known to remove these. A newer {library} may, or a report to its maintainers."
-# What may help with a library's own sync. None of it is sure to, so no saving is promised.
-_HELP = {
+# Hints for a sync that the library makes by itself. None is sure to help, so no saving is promised.
+_LIBRARY_HINTS = {
     r".* in _broadcast_sigterm_tensor": "On several ranks Lightning reads a shared shutdown flag before each batch, "
     "and no setting turns that off.",
     r"(.*\n)*.*prediction_loop\.py": "Lightning copies the predictions that it keeps to the host. With "
@@ -175,47 +176,55 @@ _HELP = {
 _SETTING_PATTERNS = [(re.compile(pattern), advice) for pattern, advice in _SETTINGS.items()]
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=4096)  # a limit on memory, meant to be far above the number of stacks that sync in a job
 def owner_of(frames: tuple[str, ...]) -> LibraryFrame | None:
-    """The innermost frame that isn't only passing a call on. None where the sync is the caller's own."""
-    return next((frame for frame in _parsed(frames) if not _passes_on(frame)), None)
+    """Returns the innermost library frame that does more than forward a call.
+
+    Returns None if they all only forward it, which makes the sync the caller's own.
+    """
+    return next((frame for frame in _parse_frames(frames) if not _only_forwards_call(frame)), None)
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=4096)  # the same limit as for `owner_of`
 def recognise(frames: tuple[str, ...]) -> Advice | None:
-    """`frames` are those between a sync and the user's line, innermost first."""
-    owner, parsed = owner_of(frames), _parsed(frames)
+    """Returns the advice for a sync inside a library, or None if the frames alone don't decide it.
+
+    `frames` are those between the sync and the user's line, innermost first.
+    """
+    owner, parsed = owner_of(frames), _parse_frames(frames)
     if not owner:
         printed = any(frame.function in ("__format__", "__repr__", "_str") for frame in parsed)
         return PRINT if printed or any(frame.path.startswith("torch/utils/tensorboard") for frame in parsed) else None
     if owner.package in (*_LOGGERS, *_ARRAY_USERS):
         return PRINT if owner.package in _LOGGERS else DOWNLOAD
-    text = "\n".join(f"{frame.path} in {frame.function}" for frame in parsed if not _passes_on(frame))
+    text = "\n".join(f"{frame.path} in {frame.function}" for frame in parsed if not _only_forwards_call(frame))
     if setting := next((advice for pattern, advice in _SETTING_PATTERNS if pattern.match(text)), None):
         return setting
     library = "lightning" if "lightning" in owner.package else owner.package
-    words = next((words for pattern, words in _HELP.items() if re.match(pattern, text)), _UPSTREAM)
+    words = next((words for pattern, words in _LIBRARY_HINTS.items() if re.match(pattern, text)), _UPSTREAM)
     return Advice(f"{library} makes the host wait for the GPU", words.format(library=library), library=library)
 
 
 def for_versions(advice: Advice, versions: dict[str, str]) -> Advice:
+    """Returns the advice, or a substitute if the job's version of the library is too old to follow it."""
     return _OLD_NAN_CHECK if advice is _NAN_CHECK and at_least(versions, "torchmetrics", "1.6.2") is False else advice
 
 
 def at_least(versions: dict[str, str], library: str, version: str) -> bool | None:
-    """None where the run didn't record it."""
+    """Whether the job had this version of the library or a later one. None if the run didn't record its version."""
     try:
         return Version(versions[library]) >= Version(version)
     except (KeyError, InvalidVersion):
         return None
 
 
-def _parsed(frames: tuple[str, ...]) -> list[LibraryFrame]:
+def _parse_frames(frames: tuple[str, ...]) -> list[LibraryFrame]:
     matches = [(depth, _FRAME.fullmatch(frame)) for depth, frame in enumerate(frames)]
     return [LibraryFrame(depth, each[1].replace("\\", "/"), int(each[2]), each[3]) for depth, each in matches if each]
 
 
-def _passes_on(frame: LibraryFrame) -> bool:
+def _only_forwards_call(frame: LibraryFrame) -> bool:
+    """Whether the frame only does what its caller asked for, so that a sync in it is the caller's doing."""
     # A trace names builtins in angle brackets, and the standard library and generated code by a whole path.
-    is_helper = frame.package in _HELPERS or not frame.package.isidentifier()
+    is_helper = frame.package in _FORWARDING_PACKAGES or not frame.package.isidentifier()
     return is_helper and not _TORCH_COMPONENT.match(frame.path)

@@ -9,14 +9,16 @@ from lit_stallwatch._model.usage import Rewrite
 
 @dataclass(frozen=True, slots=True)
 class Advice:
+    """What causes a kind of sync, and how to remove it."""
+
     what: str
     fix: str
-    changes: Effect | None = None  # None where nothing that the user can do removes the sync
+    changes: Effect | None = None  # what the fix changes; None if the user can't remove the sync
     example: str | None = None
-    rewrite: Rewrite | None = None
-    condition: str | None = None  # what the user must check, where no edit could be shown to be safe
-    copy: bool = False
-    library: str | None = None  # whose own line it is
+    rewrite: Rewrite | None = None  # the edit to try on the user's source
+    condition: str | None = None  # what the user must check before making the change, shown if no safe edit was found
+    copy: bool = False  # whether the sync is a blocking copy
+    library: str | None = None  # the library's name, if the sync is the library's own doing
 
     @property
     def fixable(self) -> bool:
@@ -269,4 +271,5 @@ _PATTERNS = [(re.compile(names), advice) for names, advice in _BY_NAME.items()]
 
 
 def by_name(operation: str) -> Advice | None:
+    """Returns the advice for an operation, whose name is given without its namespace."""
     return next((advice for pattern, advice in _PATTERNS if pattern.fullmatch(operation)), None)

@@ -13,11 +13,13 @@ from lit_stallwatch._model.usage import Rewrite
 
 _IN_A_LOOP = "In a loop, work on all the items at once (torch.stack them), and read one result at the end."
 _INTENDED = "It is inside allow_syncs(), so it is taken as intended."
-_MAX_EDITED_LINES = 50  # about a screen
+_MAX_EDITED_LINES = 50  # a choice: about one screen, so that a replacement can be checked at a glance
 
 
 @dataclass(frozen=True, slots=True)
 class _Excerpt:
+    """Some lines of source, starting at `line`, and the text to paste in their place if there is a safe edit."""
+
     line: int
     text: str | None
     replacement: str | None = None
@@ -28,17 +30,18 @@ class _Excerpt:
 
 
 def site_of(sync: Sync) -> Site:
+    """Builds the report's entry for a sync. A library's own sync is shown at the library's line."""
     advice, location = advise(sync), sync.location or CallSite("", 0)
     file, function, excerpt = location.file, location.function, _Excerpt(location.line, location.text)
-    # Older journals have no library's source. There, a sync that no step leads to stays at the loop's start.
+    # Older journals hold no library source. With those, a sync outside any step is shown at the loop's first line.
     if sync.library and (location.in_step or location.library_sources) and (owner := owner_of(location.library)):
         source = location.library_sources[owner.depth] if owner.depth < len(location.library_sources) else None
         file, function = source.file if source else owner.path, owner.function
         excerpt = _Excerpt(owner.line, source.text if source else None)
     elif advice.rewrite and not sync.allowed:
-        excerpt = _edited(sync.code, location, advice.rewrite) or excerpt
+        excerpt = _edited_excerpt(sync.code, location, advice.rewrite) or excerpt
         if excerpt.replacement and (line := _edited_from_above(sync.code, location, excerpt.line)):
-            # No two replacements overlap, so that all of them can be pasted.
+            # Replacements must not overlap, so that the user can paste all of them.
             fix = f"{advice.fix} The replacement at line {line} makes this change too."
             advice = replace(advice, fix=fix, condition=None, example=excerpt.replacement)
             excerpt = _Excerpt(location.line, location.text)
@@ -49,7 +52,7 @@ def site_of(sync: Sync) -> Site:
         line=excerpt.line or None,
         text=excerpt.text,
         function=function or sync.near,
-        library_frame=_telling_frame(location.library),
+        library_frame=_most_informative_frame(location.library),
         op=sync.op or location.op or (not location.library and sync.code.usage(location).call) or None,
         per_step=sync.per_step,
         blocked_ms=sync.blocked_ms,
@@ -62,13 +65,13 @@ def site_of(sync: Sync) -> Site:
 
 
 def loader_site(sync: Sync) -> Site | None:
-    """Where a loop uploads its own batches from pageable memory, the DataLoader's line needs an edit too."""
+    """Returns the DataLoader's line with `pin_memory=True`, if the loop uploads its batches from pageable memory."""
     location, loop = sync.location, sync.code.loop
     if not (location and sync.fixable and sync.pageable_bytes and advise(sync) is operations.UPLOAD):
         return None
     if not (loop and loop.loader and not loop.loader.pin_memory):
         return None
-    if not ((excerpt := _edited(sync.code, location, Rewrite.PIN_BATCHES)) and excerpt.replacement):
+    if not ((excerpt := _edited_excerpt(sync.code, location, Rewrite.PIN_BATCHES)) and excerpt.replacement):
         return None
     return Site(
         file=location.file,
@@ -81,45 +84,51 @@ def loader_site(sync: Sync) -> Site | None:
 
 
 def _other_fixes(sync: Sync) -> list[str]:
-    """For the other calls on its line that sync."""
+    """Returns the fixes for the other calls that sync on the same line."""
     if not (location := sync.location) or not location.span or sync.library:
         return []
-    others = [each for each in _syncs_in(sync.code, location) if key_of(each) == key_of(location)]
+    others = [each for each in _syncs_in_same_file(sync.code, location) if key_of(each) == key_of(location)]
     return [advise(Sync(each, each.op, code=sync.code)).fix for each in others if each.span != location.span]
 
 
-def _syncs_in(code: UserCode, location: CallSite) -> list[CallSite]:
-    """Those of its file. A call is recorded again once its tensor is known, and that record is the one that counts."""
+def _syncs_in_same_file(code: UserCode, location: CallSite) -> list[CallSite]:
+    """Returns the call sites that sync in the same file as `location`, itself included.
+
+    A call is recorded a second time once its tensor is known, and that record replaces the first.
+    """
     calls = [each for each in dict.fromkeys([location, *code.synced]) if each.file == location.file]
-    followed = {(each.line, each.span, each.library) for each in calls if each.operands}
-    return [each for each in calls if each.operands or (each.line, each.span, each.library) not in followed]
+    with_operands = {(each.line, each.span, each.library) for each in calls if each.operands}
+    return [each for each in calls if each.operands or (each.line, each.span, each.library) not in with_operands]
 
 
-def _edited(code: UserCode, location: CallSite, how: Rewrite) -> _Excerpt | None:
-    """A drop-in removes every sync of its line, and has the edits of any other sync that lies inside it."""
-    calls = _syncs_in(code, location)
-    mine = [each for each in calls if key_of(each) == key_of(location)]
-    found = [code.rewrite(each, how) for each in mine]
+def _edited_excerpt(code: UserCode, location: CallSite, how: Rewrite) -> _Excerpt | None:
+    """Returns the source around a sync, with a replacement if one is safe, or None if the rewrite doesn't apply.
+
+    A replacement must remove every sync on the line. It also includes the edits for other syncs in the lines it covers.
+    """
+    calls = _syncs_in_same_file(code, location)
+    same_line = [each for each in calls if key_of(each) == key_of(location)]
+    found = [code.rewrite(each, how) for each in same_line]
     if not all(found):
         return None
     lines = code.lines(location)
     first, last = min(each.first_line for each in found if each), max(each.last_line for each in found if each)
     edits = {edit for each in found if each for edit in each.edits or ()}
-    if not all(each and each.edits for each in found) or not _fit(edits, first):
+    if not all(each and each.edits for each in found) or not _fit_one_excerpt(edits, first):
         return _Excerpt(first, lines[first - 1].strip())
-    for other in sorted((each for each in calls if each not in mine), key=lambda each: each.line):
+    for other in sorted((each for each in calls if each not in same_line), key=lambda each: each.line):
         last = max(last, *(edit.end[0] for edit in edits))
-        if first <= other.line <= last and _fit(more := edits | _edits_of(code, other), first):
+        if first <= other.line <= last and _fit_one_excerpt(more := edits | _edits_of(code, other), first):
             edits = more
     quoted = lines[first - 1 : max(last, *(edit.end[0] for edit in edits))]
     return _Excerpt(first, "\n".join(quoted).strip(), apply_edits(quoted, edits, first).strip())
 
 
 def _edited_from_above(code: UserCode, location: CallSite, first_line: int) -> int | None:
-    """The line of an earlier drop-in that reaches over this one."""
-    above = [each for each in _syncs_in(code, location) if 0 < first_line - each.line < _MAX_EDITED_LINES]
+    """Returns the first line of an earlier replacement that also covers `first_line`, if there is one."""
+    above = [each for each in _syncs_in_same_file(code, location) if 0 < first_line - each.line < _MAX_EDITED_LINES]
     for other in sorted(above, key=lambda each: each.line):
-        excerpt = (how := _rewrite_for(code, other)) and _edited(code, other, how)
+        excerpt = (how := _rewrite_for(code, other)) and _edited_excerpt(code, other, how)
         if excerpt and excerpt.replacement and excerpt.line < first_line <= excerpt.last_line:
             return excerpt.line
     return None
@@ -134,12 +143,13 @@ def _edits_of(code: UserCode, location: CallSite) -> set[Edit]:
     return set(found.edits or ()) if found else set()
 
 
-def _fit(edits: set[Edit], first_line: int) -> bool:
-    """Whether they can all be shown in one excerpt that starts at that line."""
+def _fit_one_excerpt(edits: set[Edit], first_line: int) -> bool:
+    """Whether the edits can all be shown, without overlapping, in one excerpt that starts at `first_line`."""
     near = all(first_line <= edit.start[0] and edit.end[0] < first_line + _MAX_EDITED_LINES for edit in edits)
     return near and not any(one is not other and one.overlaps(other) for one in edits for other in edits)
 
 
-def _telling_frame(frames: tuple[str, ...]) -> str | None:
+def _most_informative_frame(frames: tuple[str, ...]) -> str | None:
+    """Returns the innermost frame that isn't in a generic helper, or else simply the innermost."""
     helpers = ("lightning_utilities/", "torch/_tensor")
     return next((frame for frame in frames if not frame.startswith(helpers)), frames[0] if frames else None)

@@ -12,12 +12,14 @@ if TYPE_CHECKING:
     from lit_stallwatch._source.rewrite import Rewritten
     from lit_stallwatch._source.tree import Tree
 
-_MAX_LINES = 100_000  # a damaged journal may hold any number
+# A limit on the blank lines put before a lone line of source, as a damaged journal may hold any line number. A choice:
+# more than a real source file has.
+_MAX_LINES = 100_000
 
 
 @dataclass(frozen=True, slots=True)
 class UserCode:
-    """LibCST takes half a second to import, so that waits until there is a line to read."""
+    """Answers questions about the user's source. LibCST is slow to import, so it is imported on first use."""
 
     sources: dict[str, str] = field(default_factory=dict)
     synced: list[CallSite] = field(default_factory=list)  # every call that was seen to sync
@@ -30,25 +32,25 @@ class UserCode:
         if location not in self._usages and (tree := self._tree(location)):
             from lit_stallwatch._source.usage import usage_at
 
-            self._usages[location] = usage_at(tree, self._placed(location))
+            self._usages[location] = usage_at(tree, self._with_usable_span(location))
         return self._usages.get(location, Usage())
 
     def rewrite(self, location: CallSite, how: Rewrite) -> "Rewritten | None":
         if (location, how) not in self._rewrites and (tree := self._tree(location)):
             from lit_stallwatch._source.rewrite import rewrite
 
-            self._rewrites[location, how] = rewrite(tree, self._placed(location), how, self.loop)
+            self._rewrites[location, how] = rewrite(tree, self._with_usable_span(location), how, self.loop)
         return self._rewrites.get((location, how))
 
     def lines(self, location: CallSite) -> list[str]:
         return tree.lines if (tree := self._tree(location)) else []
 
-    def _placed(self, location: CallSite) -> CallSite:
-        """A span is of no use without the file that it is in."""
+    def _with_usable_span(self, location: CallSite) -> CallSite:
+        """Returns the call site, without its span if the run didn't keep the file that the span refers to."""
         return location if location.file in self.sources else replace(location, span=None)
 
     def _tree(self, location: CallSite) -> "Tree | None":
-        """Of the whole file, or where the run didn't keep that, of the one line in its place."""
+        """Parses the call site's file. If the run didn't keep the file, parses the one line at its own line number."""
         if not location.text:
             return None
         from lit_stallwatch._source.tree import parse

@@ -1,4 +1,4 @@
-"""Packs a window's trace, and writes its copy for the TensorBoard profiler tab."""
+"""Compresses a window's trace, and writes its copy for the TensorBoard profiler tab."""
 
 import gzip
 import shutil
@@ -8,17 +8,18 @@ from lit_stallwatch._errors import StallWatchError
 from lit_stallwatch._store.folder import RunFolder, whole_file
 from lit_stallwatch._traces.profiler_tab import write_for_tab
 
-_LEVEL = 3
+_GZIP_LEVEL = 3  # a choice: traces are repetitive, so a quick level already shrinks them well
 
 
 def publish(folder: RunFolder, window: str, rank: int) -> None:
     exported = folder.exported(window, rank)
     if not exported.exists():
         return
-    with suppress(StallWatchError), whole_file(folder.for_tab(window, rank)) as file:  # the analysis says why
-        with gzip.GzipFile("", "wb", _LEVEL, file) as packed:
+    # A trace that can't be read gets no copy for the tab. The analysis reports what is wrong with it.
+    with suppress(StallWatchError), whole_file(folder.for_tab(window, rank)) as file:
+        with gzip.GzipFile("", "wb", _GZIP_LEVEL, file) as packed:
             write_for_tab(exported, packed)
-    with whole_file(folder.raw(window, rank)) as file, gzip.GzipFile("", "wb", _LEVEL, file) as packed:
+    with whole_file(folder.raw(window, rank)) as file, gzip.GzipFile("", "wb", _GZIP_LEVEL, file) as packed:
         with exported.open("rb") as source:
             shutil.copyfileobj(source, packed)
     exported.unlink()

@@ -10,11 +10,11 @@ from lit_stallwatch._model.report import Finding, Results
 
 @dataclass(frozen=True, slots=True)
 class ComparedRun:
-    """What was read for one side."""
+    """One of the two runs that are compared, as it was read."""
 
     path: Path
     results: Results
-    doubt: str | None = None  # why it may not be the run that was meant
+    doubt: str | None = None  # a reason why this may not be the run that the user meant
 
 
 class BeforeAfter(Struct, frozen=True):
@@ -24,23 +24,23 @@ class BeforeAfter(Struct, frozen=True):
 
 class LoopChange(Struct, frozen=True):
     step_ms: BeforeAfter
-    change: float | None  # as a share of the earlier step; above 0 is slower
+    change: float | None  # as a share of the earlier run's step time; above 0 means slower
     noise: float | None  # the change that the runs' own spread could explain
     breakdown_ms: dict[str, BeforeAfter]
 
 
 class Side(Struct, frozen=True):
-    path: str  # of the run, report or trace that was read
+    path: str  # the path of the run, report or trace that was read
     caveats: list[str]
 
 
 class Comparison(Struct, frozen=True, kw_only=True):
-    schema: int = 1
+    schema: int = 1  # the version of this JSON format
     loops: dict[str, LoopChange]
     gone: list[Finding]
     new: list[Finding]
     kept: list[Finding]
-    predicted_saving: float | None  # for the findings that have gone
+    predicted_saving: float | None  # the saving that was predicted for the findings in `gone`
     measured_saving: float | None
     differences: list[str]
     before: Side

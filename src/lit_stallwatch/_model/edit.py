@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-Position = tuple[int, int]  # a line from 1, and a column from 0, in characters
+Position = tuple[int, int]  # a line, counted from 1, and a column in characters, counted from 0
 
 
 class Edit(NamedTuple):
@@ -16,7 +16,10 @@ class Edit(NamedTuple):
 
 
 def apply_edits(lines: list[str], edits: Iterable[Edit], first_line: int = 1) -> str:
-    """`lines` have no line ends, and begin at `first_line` of their file. The edits must not overlap."""
+    """Returns the lines as one text, with the edits made.
+
+    `lines` have no line endings, and begin at `first_line` of their file. The edits must not overlap.
+    """
     text = "\n".join(lines)
 
     def offset(position: Position) -> int:

@@ -12,17 +12,23 @@ STEP_MARK = "ProfilerStep#"
 FETCH_MARK = "enumerate(DataLoader)#StallWatch.__next__"
 OWN_MARK = "stallwatch::"
 PART_MARK = OWN_MARK + "part#"
-CORRECTS_LAST_MARK = 100  # added to a part's number: the mark before this one should have named this part
+# Added to a part's number to say that the previous mark should have named this part. A choice: any number above those
+# of `Part` would do, but saved traces contain this one.
+CORRECTS_LAST_MARK = 100
 SITE_MARK = OWN_MARK + "site#"
 LOOKUP_MARK = OWN_MARK + "lookup"  # time spent finding a line, which the job doesn't otherwise spend
 
-# An upload from pageable memory is staged: one that fits the driver's buffer returns without waiting.
+# CUDA copies an upload from pageable memory through a buffer in the driver, and returns without waiting if it fits.
+# This is an estimate of that buffer's size.
 STAGED_BYTES = 2 << 20
-# A launch that takes this long, while the device is this far behind, was waiting for room in the queue.
+# A launch that takes SLOW_CALL_US, while the device is BACKLOG_US behind, was waiting for room in the launch queue.
+# Both are choices: several times a launch that does not block, and far more than launch latency.
 SLOW_CALL_US, BACKLOG_US = 40.0, 200.0
 
 
 class Role(IntEnum):
+    """What a span is. The order matters, as roles are selected by range."""
+
     IGNORED = 0
     # On the host.
     STEP = auto()
@@ -61,21 +67,23 @@ class Role(IntEnum):
     PAGEABLE_UPLOAD = auto()
     DOWNLOAD = auto()
     PAGEABLE_DOWNLOAD = auto()
-    # Neither.
+    # Spans that are neither host time nor device work.
     SYNC_RECORD = auto()
     KERNEL_LOADING = auto()
 
 
+# These three are ranges: the first and the last role, as `Trace.rows` takes them.
 HOST_ROLES = (Role.STEP, Role.HOST_FREE)
 CALL_ROLES = (Role.CALL, Role.HOST_FREE)
 DEVICE_ROLES = (Role.KERNEL, Role.PAGEABLE_DOWNLOAD)
+# These two list every role.
 SYNC_ROLES = (Role.STREAM_SYNC, Role.DEVICE_SYNC, Role.EVENT_SYNC)
 ALLOCATOR_ROLES = (Role.MALLOC, Role.FREE, Role.HOST_ALLOC, Role.HOST_FREE)
 
 
 @dataclass(frozen=True, slots=True)
 class Frame:
-    """A Python function as the profiler names it: its line is where it is defined."""
+    """A Python function as the profiler names it. `line` is where the function is defined, not where it was running."""
 
     file: str
     line: int
@@ -86,13 +94,13 @@ class Frame:
 class Label:
     name: str
     role: Role
-    number: int | None = None  # of a step, part or site
+    number: int | None = None  # the number of a step, a part or a call site, for the spans that mark one
     frame: Frame | None = None
 
 
 @dataclass(frozen=True, slots=True)
 class Trace:
-    """Spans sorted by start, enclosing ones first."""
+    """A trace's spans, as one array per field. They are sorted by start, with an enclosing span before those in it."""
 
     labels: list[Label]
     stacks: list[tuple[Frame, ...]]  # innermost frame first
@@ -101,9 +109,11 @@ class Trace:
     lane: Array  # a host thread, or a device's stream
     start: Array
     end: Array
-    link: Array  # a call's or device span's correlation, an operation's sequence number, or -1
-    detail: Array  # a copy's bytes, an operation's stack, the recording call of an awaited event, or -1
-    lane_process: list[int | str]  # by lane: its host process, or the GPU that a stream is on
+    link: Array  # the correlation id of a call or device span, the sequence number of an operation, or -1
+    # For a copy, its bytes. For an operation, its index in `stacks`. For a wait on an event, the correlation id of the
+    # call that recorded the event. Otherwise -1.
+    detail: Array
+    lane_process: list[int | str]  # for each lane, its host process, or the GPU that the stream is on
     device: str | None = None
     compute_major: int | None = None
     rank: int | None = None
@@ -111,7 +121,7 @@ class Trace:
     caveats: tuple[str, ...] = ()
 
     def rows(self, first: Role, last: Role | None = None) -> Array:
-        """The rows with that role, or with a role from `first` to `last`."""
+        """Returns the rows whose role is `first`, or lies between `first` and `last` inclusive."""
         return np.flatnonzero((self.role >= first) & (self.role <= (last or first)))
 
     def name(self, row: int) -> str:
@@ -119,16 +129,16 @@ class Trace:
 
 
 def merge_spans(start: Array, end: Array) -> tuple[Array, Array]:
-    """The union of spans that are sorted by start."""
+    """Merges the spans that overlap, and returns the new starts and ends. The input must be sorted by start."""
     if not len(start):
         return start, end
-    reach = np.maximum.accumulate(end)
-    opens = np.flatnonzero(np.r_[True, start[1:] > reach[:-1]])
-    return start[opens], reach[np.r_[opens[1:] - 1, len(start) - 1]]
+    latest_end = np.maximum.accumulate(end)
+    opens = np.flatnonzero(np.r_[True, start[1:] > latest_end[:-1]])
+    return start[opens], latest_end[np.r_[opens[1:] - 1, len(start) - 1]]
 
 
 def covered_until(start: Array, end: Array, times: Array) -> Array:
-    """For each time, how much of what came before it the spans cover."""
+    """Returns, for each of `times`, the total time before it that the spans cover."""
     start, end = merge_spans(start, end)
     if not len(start):
         return np.zeros(len(times))

@@ -11,15 +11,17 @@ FROM_DATA = ("tensor", "as_tensor", "new_tensor")
 
 @dataclass(frozen=True, slots=True)
 class Usage:
+    """What the source shows about the expression that syncs. A field's comment gives code for which it is true."""
+
     call: str = ""  # the function that is called, or "index"
     assigned_to: bool = False  # x[i] = ...
     list_index: bool = False  # x[[0, 2]]
     rules_out_mask: bool = False  # x[:n], x[0] or x[i] = 0.5
     names_host: bool = False  # x.to("cpu")
     in_condition: bool = False
-    checks_finite: bool = False
+    checks_finite: bool = False  # if loss.isnan(): ...
     read_as_number: bool = False  # x.cpu().item()
-    as_size: bool = False
+    as_size: bool = False  # range(n), or x[:n]
     printed: bool = False
     beside_download: bool = False  # the file copies to the host with non_blocking=True
 

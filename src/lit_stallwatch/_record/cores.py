@@ -15,14 +15,14 @@ def allowed_cores() -> frozenset[int]:
 
 
 def cores_per_rank(ranks_here: int, ranks_on_these_cores: int) -> int:
-    """A scheduler may have given each rank cores of its own, which must not be divided again."""
+    """Returns the cores that one rank can count on. If each rank is bound to its own, they are not divided again."""
     allowed = len(allowed_cores())
-    machine = min(max(os.cpu_count() or 1, allowed), _quota())
+    machine = min(max(os.cpu_count() or 1, allowed), _quota_in_cores())
     return max(int(min(allowed / max(ranks_on_these_cores, 1), machine / max(ranks_here, 1))), 1)
 
 
-def _quota() -> float:
-    """In cores: the tightest limit of this process's control groups and those above them, in either version."""
+def _quota_in_cores() -> float:
+    """Returns the tightest CPU limit of this process's control groups and their parents, for cgroup v1 or v2."""
     limits = [math.inf]
     with suppress(FileNotFoundError):  # not Linux
         for line in _OWN_CGROUPS.read_text().splitlines():
@@ -48,7 +48,10 @@ class WorkerClock:
         self._before = _worker_threads_s()
 
     def batch_interval_ms(self, workers: int, batches: int) -> float | None:
-        """How often that many workers could deliver a batch. Time that they spend waiting is not seen."""
+        """Returns the time between batches that the workers could achieve, or None if it can't be measured.
+
+        Only processor time counts, so time that they spend waiting, as for a disk, is left out.
+        """
         after = _worker_threads_s()
         if len(after) < workers or after.keys() != self._before.keys() or batches < 1:
             return None
@@ -61,11 +64,12 @@ class WorkerClock:
 
 
 def _worker_threads_s() -> dict[int, dict[int, float]]:
+    """Returns the processor seconds that each thread of each DataLoader worker has used, by process and thread id."""
     import psutil
 
     found = {}
     for child in psutil.Process().children(recursive=True):
-        with suppress(psutil.Error):  # it has just ended
+        with suppress(psutil.Error):  # the process has just ended
             if child.name() == _WORKER_NAME:
                 found[child.pid] = {each.id: each.user_time + each.system_time for each in child.threads()}
     return found

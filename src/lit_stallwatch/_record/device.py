@@ -1,4 +1,4 @@
-"""What the capture needs to know of the device that a job runs on."""
+"""Asks torch about a job's device, tensors and loaders."""
 
 import sys
 from typing import Any
@@ -12,7 +12,7 @@ from lit_stallwatch._record.torch_internals import tree_leaves
 
 
 class CudaEvents:
-    """Timing events, recorded on the loop's stream and used again once they have been read."""
+    """A pool of CUDA timing events, which are recorded on the loop's stream and reused once they have been read."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -34,7 +34,7 @@ class CudaEvents:
         self._pool += events
 
     def capturing(self) -> bool:
-        """Asking about an event while a CUDA graph is being captured would spoil the graph."""
+        """Whether a CUDA graph is being captured. Querying an event during the capture would invalidate the graph."""
         return torch.cuda.is_current_stream_capturing()
 
     def retries(self) -> int:
@@ -44,13 +44,13 @@ class CudaEvents:
 def _allocator_stats(device: torch.device | int) -> dict[str, Any] | None:
     try:
         return torch.cuda.memory.memory_stats_as_nested_dict(device)
-    except RuntimeError as error:  # an allocator that the job has plugged in keeps none
+    except RuntimeError as error:  # a custom allocator keeps no statistics
         pass_on_signals(error)
         return None
 
 
 def device_in_use() -> torch.device:
-    """Where a job keeps its tensors, found without creating a context on any device."""
+    """Returns the device where the job keeps its tensors, without creating a context on any device."""
     if torch.cuda.is_initialized():
         current = torch.cuda.current_device()
         for index in (current, *range(torch.cuda.device_count())):
@@ -68,18 +68,18 @@ def device_name(device: torch.device) -> str:
 
 
 def library_versions() -> dict[str, str]:
-    """Of those in use whose advice depends on their version."""
+    """Returns the versions of the imported libraries for which the advice depends on the version."""
     modules = {"pytorch_lightning": "lightning", "lightning": "lightning", "torchmetrics": "torchmetrics"}
     found = [(name, getattr(sys.modules.get(module), "__version__", None)) for module, name in modules.items()]
     versions: dict[str, str] = {}
     for name, version in found:
-        if isinstance(version, str):  # of Lightning's two packages the older counts, as either may be the Trainer's
+        if isinstance(version, str):  # either of Lightning's two packages may be the Trainer's, so the older one counts
             versions[name] = min(version, versions.get(name, version), key=TorchVersion)
     return versions
 
 
 def operand_of(tensor: torch.Tensor, *, on_host: bool | None = None) -> Operand:
-    """`on_host` is for where there is no GPU, and the tensor only stands for one."""
+    """Describes a tensor. With no GPU, `on_host` says where the tensor would be if there were one."""
     dtype, sparse = str(tensor.dtype).removeprefix("torch."), tensor.layout != torch.strided or tensor.is_nested
     if on_host is not None:
         return Operand(dtype, not tensor.dim(), on_host, None, sparse)
@@ -87,10 +87,10 @@ def operand_of(tensor: torch.Tensor, *, on_host: bool | None = None) -> Operand:
 
 
 def describe_loader(candidates: list[Any]) -> Loader | None:
-    """The settings of the loader with the fewest workers, looking through wrappers such as tqdm's and Fabric's."""
+    """Returns the settings of the loader with the fewest workers, looking through wrappers such as tqdm and Fabric."""
     found = []
     for loader in candidates:
-        for _ in range(4):
+        for _ in range(4):  # a choice: up to three nested wrappers, and no endless loop if one refers to itself
             if isinstance(loader, torch.utils.data.DataLoader):
                 size = loader.batch_size or getattr(loader.batch_sampler, "batch_size", None)
                 size = size if isinstance(size, int) else None
@@ -106,13 +106,13 @@ def describe_loader(candidates: list[Any]) -> Loader | None:
 def length_of(loader: Any) -> int | None:
     try:
         return len(loader)
-    except Exception as error:  # a loader with no length may refuse in any way
+    except Exception as error:  # a loader with no length may raise any exception
         pass_on_signals(error)
         return None
 
 
 def tensors_in(value: Any) -> list[torch.Tensor]:
-    """Those of a batch, whether it is a container or an object of the user's."""
+    """Returns the tensors in a batch, whether it is a container or an object of the user's own class."""
     found = []
     for leaf in tree_leaves(value):
         inner = [leaf] if isinstance(leaf, torch.Tensor) else tree_leaves(dict(getattr(leaf, "__dict__", {})))

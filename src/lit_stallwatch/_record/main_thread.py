@@ -1,7 +1,7 @@
-"""Gets the main thread to do something, wherever it happens to be.
+"""Runs a function on the main thread, interrupting whatever Python code is running there.
 
-Python's pending calls reach it as a signal would, and take none of the job's signals. They need a C function of one
-argument, so it is `PyObject_IsTrue`, which calls an object's `__bool__`.
+It uses Python's pending calls, which interrupt as a signal does, but leave the job's signals alone. A pending call must
+be a C function of one argument, so this uses `PyObject_IsTrue`, which calls an object's `__bool__`.
 """
 
 import ctypes
@@ -15,11 +15,11 @@ class _Actions(deque[Callable[[], object]]):
         return False
 
 
-_actions = _Actions()  # never freed: a pending call holds no reference to it
+_actions = _Actions()  # must never be freed, as a pending call holds no reference to it
 
 
 def call_on_main_thread(action: Callable[[], object]) -> None:
-    """What `action` raises is raised in the code that it interrupts."""
+    """Schedules `action` on the main thread. An exception from it is raised in the code that it interrupts."""
     _actions.append(action)
     if ctypes.pythonapi.Py_AddPendingCall(ctypes.pythonapi.PyObject_IsTrue, ctypes.py_object(_actions)):
         _actions.pop()  # Python's queue is full

@@ -1,4 +1,4 @@
-"""Changes to other people's objects, each of which is put back."""
+"""Makes temporary changes to other code's objects and to the environment, and undoes them."""
 
 import os
 from collections.abc import Callable
@@ -7,12 +7,12 @@ from functools import partial
 from typing import Any
 
 _ABSENT = object()
-# Patches that were closed while a later one lay over them, by their id, each with what it had replaced.
+# Patches that were closed while a later patch covered them. Each id maps to the patch and the value that it replaced.
 _covered: dict[int, tuple[Any, Any]] = {}
 
 
 class Patches(ExitStack):
-    """`close()` undoes them, latest first."""
+    """A set of patches. `close()` undoes them, the latest first."""
 
     def set(self, owner: Any, name: str, value: Any) -> None:
         before = vars(owner).get(name, _ABSENT)
@@ -20,7 +20,7 @@ class Patches(ExitStack):
         self.callback(_restore, owner, name, value, before)
 
     def shadow(self, owner: Any, name: str, function: Callable[..., Any]) -> None:
-        """Replaces a method on one instance, which can still be pickled."""
+        """Replaces a method on one instance, in a way that still lets the instance be pickled."""
         shadow = _Shadow(function)
         shadow.method = owner, name
         self.set(owner, name, shadow)
@@ -34,13 +34,14 @@ class _Shadow(partial[Any]):
     method: tuple[Any, str]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # The copy of the owner has no state yet when this is rebuilt, so it gets its class's own method.
+        # The unpickled owner has no attributes yet at this point, so `getattr` gives it the method of its class.
         return getattr, self.method
 
 
 def _restore(owner: Any, name: str, ours: Any, before: Any) -> None:
     if vars(owner).get(name) is not ours:
-        # Someone has patched over ours since, and would lose theirs. If that is another run of ours, it removes both.
+        # Someone has patched over ours since, and restoring now would remove their patch. If theirs is from another
+        # StallWatch run, that run removes both.
         _covered[id(ours)] = ours, before
         return
     while id(before) in _covered:

@@ -9,12 +9,15 @@ from lit_stallwatch._record.signals import pass_on_signals
 
 
 class ProfileHook:
-    """It stays off where another profiler has the hook, and goes off at the first failure of `on_event`."""
+    """Sends `sys.setprofile` events to `on_event`, until that raises.
+
+    It does nothing if another profiler has the hook.
+    """
 
     def __init__(self, on_event: Callable[[FrameType, str, Any], None]) -> None:
         self.error: Exception | None = None
         self._on_event, self._stopped = on_event, True
-        self._hook = self._call  # kept, as Python may go on to call a hook that a finaliser has just removed
+        self._hook = self._call  # keeps it alive: Python may still call a hook that a finaliser has just removed
 
     def start(self) -> None:
         self._stopped = False
@@ -22,7 +25,7 @@ class ProfileHook:
             sys.setprofile(self._hook)
 
     def stop(self) -> None:
-        self._stopped = True  # for the hook itself to see, where this is another thread
+        self._stopped = True  # if this is another thread, the hook sees the flag and removes itself
         if sys.getprofile() is self._hook:
             sys.setprofile(None)
 
@@ -32,7 +35,7 @@ class ProfileHook:
                 sys.setprofile(None)
             else:
                 self._on_event(frame, event, value)
-        except Exception as error:  # it would be raised in the user's frame
+        except Exception as error:  # otherwise it would be raised in the user's code
             pass_on_signals(error)
             self.error = error
             sys.setprofile(None)

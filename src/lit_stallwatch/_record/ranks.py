@@ -1,4 +1,4 @@
-"""Messages between ranks through torch.distributed's store: no collective, and no wait without a limit."""
+"""Passes messages between ranks through torch.distributed's store, with no collective and no unlimited wait."""
 
 import socket
 import time
@@ -13,14 +13,16 @@ import torch
 from lit_stallwatch._record import torch_internals
 from lit_stallwatch._record.cores import allowed_cores
 
-_POLL_S = 0.02
+_POLL_S = 0.02  # a choice: too short a delay to notice, and only 50 requests a second to the store
+# How long a rank waits to be told the run's folder. A choice: enough for a rank 0 that is somewhat late, and a short
+# delay if it never answers.
 _FOLDER_WAIT_S = 10.0
-_CLOCK_SLACK_S = 2.0  # a process's start is known only to about a second
-_runs = count()  # ranks start their runs in the same order, so this names the same run on each
+_CLOCK_SLACK_S = 2.0  # the system gives a process's start time only to about a second, and this is twice that
+_runs = count()  # all ranks start their runs in the same order, so a number means the same run on each
 
 
 class _Offer(msgspec.Struct):
-    """What rank 0 tells the others. The store may outlive a restart, and still hold the offer from before it."""
+    """Rank 0's message that names the run's folder. The store may outlive a restart, and still hold an older offer."""
 
     token: str
     time: float
@@ -30,22 +32,22 @@ class _Offer(msgspec.Struct):
 class Ranks:
     def __init__(self) -> None:
         several = _in_group() and torch.distributed.get_world_size() > 1
-        self.rank, self.world_size = _place() if several else (0, 1)
+        self.rank, self.world_size = _rank_and_world_size() if several else (0, 1)
         self._prefix = f"stallwatch/{next(_runs)}/" if several else ""
 
     @property
     def connected(self) -> bool:
-        return self.world_size > 1 and _in_group() and _place() == (self.rank, self.world_size)
+        return self.world_size > 1 and _in_group() and _rank_and_world_size() == (self.rank, self.world_size)
 
     @property
     def _store(self) -> Any:
-        """Never kept: a store that is held on to outlives its process group, and breaks the next one on that port."""
+        """The group's store. It is never cached: it would outlive its group, and break the next group on that port."""
         if not self.connected:
             raise RuntimeError("the process group has gone")
         return torch_internals.default_store()
 
     def agree(self, choose: Callable[[], str]) -> str:
-        """Rank 0's choice of a folder. A rank that doesn't hear of it in time makes its own."""
+        """Returns the folder that rank 0 gets from `choose`. A rank that isn't told in time chooses its own."""
         if not self.connected:
             return choose()
         offer = self._await_offer() if self.rank else None
@@ -59,7 +61,7 @@ class Ranks:
         return offer.folder.decode(errors="surrogateescape")
 
     def neighbours(self) -> tuple[int, int] | None:
-        """Of the ranks that have joined so far: those on this machine, and those on the very same cores."""
+        """Returns how many ranks have joined on this machine, and how many of those use the same cores."""
         if not self.connected:
             return None
         on_machine, on_cores = (self._add(key, 0) for key in self._neighbour_keys())
@@ -70,8 +72,8 @@ class Ranks:
         self._add(f"sent/{occasion}", 1)
 
     def collect(self, occasion: str, wait_s: float, give_up: Callable[[], bool]) -> list[bytes]:
-        """The latest message of each other rank, after waiting a while for those of this occasion."""
-        _until(lambda: give_up() or self._add(f"sent/{occasion}", 0) >= self._count_joined() - 1, wait_s)
+        """Returns the latest message of each other rank, after waiting up to `wait_s` for those about this occasion."""
+        _wait_until(lambda: give_up() or self._add(f"sent/{occasion}", 0) >= self._count_joined() - 1, wait_s)
         keys = [f"{self._prefix}rank/{rank}" for rank in range(1, self.world_size)]
         if not self._store.check(keys):
             keys = [key for key in keys if self._store.check([key])]
@@ -82,16 +84,20 @@ class Ranks:
 
         key, started = self._prefix + "offer", psutil.Process().create_time()
 
-        def untaken() -> _Offer | None:
+        def unused_offer() -> _Offer | None:
             offer = msgspec.msgpack.decode(self._store.get(key), type=_Offer) if self._store.check([key]) else None
             return offer if offer and not self._add(f"{offer.token}/took/{self.rank}", 0) else None
 
-        # One from before this process began is stale, unless no other comes: then the machines' clocks differ.
-        _until(lambda: bool((offer := untaken()) and offer.time > started - _CLOCK_SLACK_S), _FOLDER_WAIT_S)
-        return untaken()
+        # An offer made before this process began is probably stale. If no newer one comes, it is used all the same, as
+        # the machines' clocks may differ.
+        _wait_until(lambda: bool((offer := unused_offer()) and offer.time > started - _CLOCK_SLACK_S), _FOLDER_WAIT_S)
+        return unused_offer()
 
     def _count_joined(self) -> int:
-        """A new process group has a new store, which has forgotten them."""
+        """Returns how many ranks have joined.
+
+        A new process group's store has lost the count, so then it is all ranks.
+        """
         return self._add("joined", 0) or self.world_size
 
     def _neighbour_keys(self) -> tuple[str, str]:
@@ -106,11 +112,11 @@ def _in_group() -> bool:
     return torch.distributed.is_available() and torch.distributed.is_initialized()
 
 
-def _place() -> tuple[int, int]:
+def _rank_and_world_size() -> tuple[int, int]:
     return torch.distributed.get_rank(), torch.distributed.get_world_size()
 
 
-def _until(condition: Callable[[], bool], limit_s: float) -> bool:
+def _wait_until(condition: Callable[[], bool], limit_s: float) -> bool:
     deadline = time.monotonic() + limit_s
     while not (met := condition()) and time.monotonic() < deadline:
         time.sleep(_POLL_S)

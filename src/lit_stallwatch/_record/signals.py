@@ -1,4 +1,4 @@
-"""Tells an exception of ours from one that only passed through our code."""
+"""Tells our own exceptions from those that the job's signal handlers raise while our code is running."""
 
 import signal
 import threading
@@ -9,11 +9,11 @@ from typing import Any
 
 from lit_stallwatch._record.main_thread import call_on_main_thread
 
-_FINALISER_S = 0.01  # for it to return
+_FINALISER_WAIT_S = 0.01  # a choice: long enough for the finaliser to return, and too short to notice
 
 
 def from_signal_handler(error: BaseException) -> bool:
-    """Python runs a signal's handler wherever the main thread happens to be, so its exception surfaces there."""
+    """Whether a signal handler raised the error. Python runs handlers wherever the main thread happens to be."""
     handlers = {_code_of(signal.getsignal(number)) for number in signal.valid_signals()}
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     ours = [str(frame.f_globals.get("__name__")).startswith("lit_stallwatch.") for frame in frames]
@@ -22,18 +22,21 @@ def from_signal_handler(error: BaseException) -> bool:
 
 
 def pass_on_signals(error: BaseException) -> None:
-    """For the start of any `except` that would otherwise swallow the job's own exception."""
+    """Raises the error again if a signal handler raised it. Call this first in an `except` that could swallow it."""
     if from_signal_handler(error):
         raise error
 
 
 def raise_soon(error: BaseException) -> None:
-    """From a finaliser, which can't raise. Signals are the main thread's, so that is where it is raised."""
+    """Raises the error on the main thread a moment from now.
+
+    This is for finalisers, which can't raise it themselves.
+    """
 
     def raise_it() -> None:
         raise error
 
-    threading.Timer(_FINALISER_S, call_on_main_thread, [raise_it]).start()
+    threading.Timer(_FINALISER_WAIT_S, call_on_main_thread, [raise_it]).start()
 
 
 def _code_of(handler: Any) -> object:
@@ -43,6 +46,10 @@ def _code_of(handler: Any) -> object:
 
 
 def _was_given_its_caller(frame: FrameType) -> bool:
-    """A handler may have removed itself before it raised. It is still known by the frame that it was given."""
+    """Whether the frame holds its caller's frame, as a signal handler does in its arguments.
+
+    This recognises a handler that removed itself before it raised.
+    """
+    # A handler's `*args` are at most self, the signal and the frame.
     values = [each for value in frame.f_locals.values() for each in (value[:3] if type(value) is tuple else [value])]
     return any(value is frame.f_back is not None for value in values)

@@ -6,8 +6,8 @@
 
 A fetch that ends while the device still has work takes no time between its two events: it is hidden.
 
-Where the device keeps up with the host, both clocks say the same, and steps are short enough for the events' cost to
-matter. Most events are then left out, but for a few steps after each drain, which check that it still holds.
+Where the device keeps up with the host, both clocks agree, and steps are short enough for the events' cost to matter.
+Most events are then left out. A few steps after each `drain` still get them all, to check that the clocks still agree.
 """
 
 import math
@@ -36,16 +36,23 @@ from lit_stallwatch._model.steps import (
 )
 from lit_stallwatch._model.trace import CORRECTS_LAST_MARK
 
-# A part shorter than this gets no event of its own, unless it launches the step's work or borders the fetch.
+# A part shorter than this gets no event of its own, unless it launches the step's work or borders the fetch. A choice:
+# recording an event takes 10 to 35 µs in a real step on an H100, about as long as such a part.
 _EVENT_AFTER_S = 50e-6
 _ALWAYS_ENDED = (Part.DATA_WAIT, Part.FORWARD, Part.BACKWARD)
-# While the device keeps up. These parts could otherwise be blamed for rare work that they only wait for, or get
-# away with rare work that they queue.
-_SPARE_EVENT_AFTER_S = 0.005
-_FENCED = (Part.CALLBACKS, Part.LOGGING, Part.CHECKPOINT)
+# The interval between events while the device keeps up. A choice: long enough that they cost under 1% of the time.
+_SPARSE_EVENT_AFTER_S = 0.005
+# These parts get an event on each side even then. Otherwise they could be blamed for rare device work that they only
+# wait for, or escape the blame for rare work that they queue.
+_EVENTS_ON_BOTH_SIDES = (Part.CALLBACKS, Part.LOGGING, Part.CHECKPOINT)
+# The rows after each drain that get every event, as a check. A choice: enough to see a lag, and few enough to be cheap.
 _CHECK_ROWS = 6
+# For how many rows the clocks must agree before events are left out. A choice: more than a chance lull would last.
 _KEPT_UP_ROWS = 50
+# The clocks agree if they differ by no more than this noise for each part, plus this share of the time. Both are
+# choices: a little more than recording an event takes, and well below the 5% from which a stall gets a warning.
 _CLOCK_NOISE_MS, _CLOCKS_AGREE = 0.05, 0.02
+# A named region is stored only in the rows where it takes this long. A choice, to keep the journal small.
 _NAMED_FLOOR_MS = 0.25
 _OTHER = int(Part.OTHER)
 
@@ -58,38 +65,44 @@ class Events(Protocol):
 @dataclass(frozen=True, slots=True)
 class TimedRows:
     values: Array
-    axis: Array  # each row's place on the logger's step axis
+    axis: Array  # each row's position on the logger's step axis
     costs: list[tuple[int, str, int, float]]  # (row, name, part, milliseconds)
-    edges: Array  # when the host began each row, and ended the last
+    edges: Array  # the host's time at the start of each row, and at the end of the last
 
 
 class StepTimer:
-    """A slot is a part, or a named region within one. The unnamed slot of a part has the part's number."""
+    """Times each row (a step, or a gap between steps) by the slots that the host passes through.
+
+    A slot is a part, or a named region within a part. A part's unnamed slot has the part's own number. A mark is the
+    moment of a switch from one slot to the next.
+    """
 
     def __init__(self, events: Events | None = None, clock: Callable[[], float] | None = None) -> None:
         self.on_switch: Callable[[int], None] | None = None
-        self.rows: list[list[int]] = []  # first mark, loop, flags, axis, allocator retries, own nanoseconds
-        self.own_s = 0.0  # that timing has taken of the row under way
+        # Each row is [index of its first mark, loop, flags, step axis, allocator retries, nanoseconds spent on timing].
+        self.rows: list[list[int]] = []
+        self.own_s = 0.0  # the time spent on recording events in the current row
         self._events, self._clock = events, clock or time.perf_counter
         self._keys: list[tuple[Part, str | None]] = [(part, None) for part in Part]
         self._always_ended = [part in _ALWAYS_ENDED for part in Part]
-        self._fenced = [part in _FENCED for part in Part]
+        self._events_on_both_sides = [part in _EVENTS_ON_BOTH_SIDES for part in Part]
         self._slot = _OTHER
         self._stack: list[int] = []
         self._times: list[float] = []
         self._slots: list[int] = []
-        self._stamps: dict[int, Any] = {}  # the event of each mark that has one
-        self._stamp_from = math.inf
-        self._thorough = False
-        self._thorough_rows = math.inf  # that are still to come
+        self._mark_events: dict[int, Any] = {}  # the CUDA event of each mark that has one
+        self._next_event_due = math.inf
+        self._all_events = False
+        self._rows_with_all_events = math.inf  # how many of the coming rows get every event
         self._kept_up_rows, self._needed_rows = 0, _KEPT_UP_ROWS
         self._pauses: list[tuple[int, str, int, float]] = []
 
     def slot(self, part: Part, name: str | None = None) -> int:
+        """Returns the number of the slot for a part, or for a named region in it, and adds the slot if it is new."""
         if (part, name) not in self._keys:
             self._keys.append((part, name))
             self._always_ended.append(part in _ALWAYS_ENDED)
-            self._fenced.append(part in _FENCED)
+            self._events_on_both_sides.append(part in _EVENTS_ON_BOTH_SIDES)
         return self._keys.index((part, name))
 
     @property
@@ -97,14 +110,14 @@ class StepTimer:
         return self._keys[self._slot]
 
     def begin(self, loop: int, flags: int, axis: int = 0, slot: int = _OTHER) -> None:
-        """Ends the row under way, and starts the next in `slot`."""
+        """Ends the current row, and starts the next one in `slot`."""
         if self._events and self.rows:
             self.rows[-1][5], self.own_s = int(self.own_s * 1e9), 0.0
         self.rows.append([len(self._times), loop, flags, axis, 0, 0])
         self._stack.clear()
         if self._events:
-            self._thorough_rows = math.inf if flags else self._thorough_rows - 1
-            self._thorough, self._stamp_from = self._thorough_rows >= 0, -math.inf
+            self._rows_with_all_events = math.inf if flags else self._rows_with_all_events - 1
+            self._all_events, self._next_event_due = self._rows_with_all_events >= 0, -math.inf
         self.switch(slot)
 
     def switch(self, slot: int | None = None, nested: bool = False) -> None:
@@ -114,12 +127,12 @@ class StepTimer:
         if slot is None:
             slot = self._stack.pop() if self._stack else _OTHER
         now = self._clock()
-        if self._thorough:
+        if self._all_events:
             needed = self._always_ended[self._slot] or not slot
         else:
-            needed = self._fenced[slot] or self._fenced[self._slot]
-        if needed or now > self._stamp_from:
-            self._stamp(now)
+            needed = self._events_on_both_sides[slot] or self._events_on_both_sides[self._slot]
+        if needed or now > self._next_event_due:
+            self._record_event(now)
         self._times.append(now)
         self._slots.append(slot)
         self._slot = slot
@@ -127,12 +140,12 @@ class StepTimer:
             self.on_switch(self._keys[slot][0])
 
     def relabel(self, loop: int | None = None, flags: int = 0) -> None:
-        """Adds what was learnt only after the row under way had begun."""
+        """Sets the current row's loop, or adds to its flags, when those become known only after it has begun."""
         row = self.rows[-1]
         row[1], row[2] = row[1] if loop is None else loop, row[2] | flags
 
     def recast(self, part: Part, as_part: Part) -> None:
-        """If the host has been in `part` since the last mark, it turns out to have been in `as_part`."""
+        """If the host has been in `part` since the last mark, books that time to `as_part` instead."""
         if self._slot == part:
             self._slot = self._slots[-1] = int(as_part)
             if self.on_switch:
@@ -151,8 +164,8 @@ class StepTimer:
         self._pauses.append((row, name, int(self._keys[self._slots[mark]][0]), (end - start) * 1e3))
 
     def drain(self) -> TimedRows | None:
-        """The rows that the device has got past."""
-        done = next((row for row in range(len(self.rows) - 1, 0, -1) if self._reached(self.rows[row][0])), 0)
+        """Removes and returns the rows that the device has finished, or None if there are none yet."""
+        done = next((row for row in range(len(self.rows) - 1, 0, -1) if self._device_has_reached(self.rows[row][0])), 0)
         if not done:
             return None
         heads = np.array(self.rows[: done + 1])
@@ -175,44 +188,47 @@ class StepTimer:
         if self._events:
             self._compare_clocks(host_ms, device_ms, heads[:, 0])
         del self._times[:marks], self._slots[:marks], self.rows[:done]
-        self._stamps = {mark - marks: event for mark, event in self._stamps.items() if mark >= marks}
+        self._mark_events = {mark - marks: event for mark, event in self._mark_events.items() if mark >= marks}
         for head in self.rows:
             head[0] -= marks
         self._pauses += [(at - done, name, part, ms) for at, name, part, ms in pauses if at >= done]
         return TimedRows(values, heads[:-1, 3], costs, times[heads[:, 0]])
 
     def detach(self) -> None:
-        """Regions that are still open may yet be left. They no longer reach the device."""
+        """Stops recording events and calling `on_switch`. Regions that are still open can be left safely afterwards."""
         self._events = self.on_switch = None
 
     def forget(self) -> None:
-        """Frees the events now. Left to the collector, they could be freed in a forked worker, which would crash."""
-        self._stamps = {}
+        """Frees the events now. The garbage collector might free them in a forked worker, which would crash it."""
+        self._mark_events = {}
 
-    def _stamp(self, now: float) -> None:
+    def _record_event(self, now: float) -> None:
         if self._events and (event := self._events.record()) is not None:
-            self._stamps[len(self._times)] = event
+            self._mark_events[len(self._times)] = event
             self.own_s += self._clock() - now
-        self._stamp_from = now + (_EVENT_AFTER_S if self._thorough else _SPARE_EVENT_AFTER_S)
+        self._next_event_due = now + (_EVENT_AFTER_S if self._all_events else _SPARSE_EVENT_AFTER_S)
 
     def _compare_clocks(self, host_ms: Array, device_ms: Array, first_marks: Array) -> None:
+        """Decides from these rows whether the device keeps up with the host, so that events can be left out."""
         excess = np.maximum(np.abs(device_ms - host_ms) - _CLOCK_NOISE_MS, 0) - _CLOCKS_AGREE * host_ms
         if excess.sum() > 0:
-            # Work that the device gets only now and then must find the events in place the next time.
+            # If events were being left out, the device gets work only now and then, so wait longer before leaving them
+            # out again. The factor of 8 is a choice, which outgrows the period of such work in a few tries.
             self._needed_rows *= 8 if self._kept_up_rows >= self._needed_rows else 1
             self._kept_up_rows = 0
         else:
             self._kept_up_rows += len(first_marks) - 1
         checked = excess[: first_marks[: _CHECK_ROWS + 2][-1]].sum() <= 0
-        self._thorough_rows = _CHECK_ROWS if checked and self._kept_up_rows >= self._needed_rows else math.inf
+        self._rows_with_all_events = _CHECK_ROWS if checked and self._kept_up_rows >= self._needed_rows else math.inf
 
-    def _reached(self, mark: int) -> bool:
-        event = self._stamps.get(mark)
+    def _device_has_reached(self, mark: int) -> bool:
+        event = self._mark_events.get(mark)
         return self._events is None or (event is not None and bool(event.query()))
 
     def _device_ms(self, host_ms: Array) -> Array:
+        """Returns the device's time from each mark to the next, and releases the events that it has read."""
         assert self._events
-        stamps = {mark: event for mark, event in self._stamps.items() if mark <= len(host_ms)}
+        stamps = {mark: event for mark, event in self._mark_events.items() if mark <= len(host_ms)}
         at, events = np.array(list(stamps)), list(stamps.values())
         between = np.maximum([first.elapsed_time(second) for first, second in pairwise(events)], 0)
         self._events.release(events[:-1])
@@ -227,6 +243,7 @@ class StepTimer:
         return device_ms
 
     def _named_costs(self, row: Array, slots: Array, device_ms: Array) -> list[tuple[int, str, int, float]]:
+        """Returns (row, name, part, milliseconds) for each named region that took long enough to be stored."""
         named = slots >= len(Part)
         totals = np.bincount(row[named] * len(self._keys) + slots[named], device_ms[named])
         costs = []

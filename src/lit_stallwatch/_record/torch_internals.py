@@ -34,7 +34,7 @@ SILENT_WAITS = [
 ]
 # Calls through `torch.ops`: (owner, attribute).
 OPERATOR_CALLS = [(torch._ops.OpOverload, "__call__"), (torch._ops.OpOverloadPacket, "__call__")]
-# What any profiler in this process calls first.
+# The methods with which any torch profiler starts: (owner, attribute).
 PROFILER_STARTS = [
     (autograd_profiler.profile, "_prepare_trace"),
     (profiler_legacy.profile, "__enter__"),
@@ -46,7 +46,8 @@ PROFILER_STARTS = [
 def profiler_in_use() -> bool:
     if torch.autograd._profiler_enabled() or autograd_profiler._is_profiler_enabled:
         return True
-    # A scheduled profiler that is warming up sets neither flag. The search is slow, so it needs a reason.
+    # A scheduled profiler sets neither flag during its warm-up. Searching for one is slow, so that is done only if
+    # torch's step tracker shows that a profiler has been made.
     if "ProfilerStep" not in autograd_profiler.KinetoStepTracker._step_dict:
         return False
     kind = autograd_profiler.profile
@@ -54,6 +55,7 @@ def profiler_in_use() -> bool:
 
 
 def new_profiler(activities: list[Any], *, sync_records: bool) -> torch.profiler.profile:
+    """Makes a profiler, without leaving the entry in torch's step tracker that `profiler_in_use` looks for."""
     steps = autograd_profiler.KinetoStepTracker._step_dict
     known = "ProfilerStep" in steps
     config = torch._C._profiler._ExperimentalConfig(enable_cuda_sync_events=sync_records)  # type: ignore[call-arg]
@@ -64,38 +66,45 @@ def new_profiler(activities: list[Any], *, sync_records: bool) -> torch.profiler
 
 
 def recording_here() -> bool:
+    """Whether a profiler is recording on this thread."""
     return torch.autograd._profiler_enabled()
 
 
 def record_operations(on: bool) -> None:
-    """On this thread. A profiler that is running stays so, but hears of no operation."""
+    """Switches the recording of operations on or off for this thread. A running profiler keeps running either way."""
     torch.autograd._enable_record_function(on)
 
 
 def has_finished(started: Any) -> bool:
-    """Of what one of PROFILER_STARTS was called on."""
+    """Whether a profiler has stopped. `started` is the object on which one of PROFILER_STARTS was called."""
     return getattr(started, "kineto_results", True) is not None
 
 
 def end_session(profiler: torch.profiler.profile) -> None:
-    """From another thread, which can stop only what it has started. Left to itself, older torch raises there."""
+    """Ends a profiler's session from a thread other than its own.
+
+    A thread can stop only what it has started, so this starts the profiler here first. Older torch raises otherwise.
+    """
     inner: Any = profiler.profiler
     torch.autograd._enable_profiler(inner.config(), inner.kineto_activities)
     torch.autograd._disable_profiler()
 
 
 def renew_session(profiler: torch.profiler.profile) -> None:
-    """A profiler on another thread has ended this one's session. Stopping it with none would crash the process."""
+    """Gives a profiler a new session after another thread has ended its own. Stopping it with none would crash."""
     profiler.profiler._prepare_trace()  # type: ignore[union-attr]
 
 
 def skip_parsing(profiler: torch.profiler.profile) -> None:
-    """Older torch makes a Python object of each event as it stops. That is slow, and the export doesn't need it."""
+    """Stops older torch from making a Python object of each event at the stop.
+
+    That is slow, and the export needs none.
+    """
     profiler.profiler._parse_kineto_results = lambda *_, **__: []  # type: ignore[union-attr,method-assign]
 
 
 def forget_trace(profiler: torch.profiler.profile) -> None:
-    """Frees its events now, and clears the flag that a signal during the stop would have left set."""
+    """Frees the profiler's events now, and clears the flag that a signal during the stop would have left set."""
     profiler.profiler = None
     autograd_profiler._set_is_profiler_enabled(False)
 
@@ -109,13 +118,16 @@ def default_store() -> Any:
 
 
 def compile_callbacks() -> tuple[list[Any], list[Any]] | None:
-    """The lists that are called as a compile starts and ends; None until something has imported the compiler."""
+    """Returns dynamo's lists of callbacks for the start and end of a compile, or None if it hasn't been imported."""
     handler = getattr(sys.modules.get("torch._dynamo.callback"), "callback_handler", None)
     return handler and (handler.start_callbacks, handler.end_callbacks)
 
 
 def hide_from_compiler(seen: set[str]) -> None:
-    """Our hooks can run between two graphs, where dynamo would try to compile them. `seen` holds modules done."""
+    """Tells dynamo not to compile our functions, which it would try where a hook runs between two graphs.
+
+    `seen` holds the modules that have been handled already, and is updated.
+    """
     skip = getattr(sys.modules.get("torch._dynamo.eval_frame"), "skip_code", None)
     if skip is None:
         return
@@ -130,7 +142,7 @@ def hide_from_compiler(seen: set[str]) -> None:
 
 
 def remove_function_mode(mode: Any) -> None:
-    """Wherever it stands: a loop's body may have entered modes of its own since."""
+    """Removes a function mode from anywhere in torch's stack, as the loop's body may have entered others since."""
     stack = [torch._C._pop_torch_function_stack() for _ in range(torch._C._len_torch_function_stack())]
     for other in reversed(stack):
         if other is not mode:
@@ -138,7 +150,10 @@ def remove_function_mode(mode: Any) -> None:
 
 
 def has_own_dispatch(tensor: torch.Tensor) -> bool:
-    """As fake and distributed tensors have: asking one whether it is pinned would run its class's code."""
+    """Whether the tensor's class defines `__torch_dispatch__`, as fake and distributed tensors do.
+
+    Even asking such a tensor whether it is pinned would run that code.
+    """
     return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
 
@@ -147,7 +162,10 @@ def storage_key(tensor: torch.Tensor) -> int | None:
 
 
 def as_its_parts(op: Any) -> Callable[..., Any] | None:
-    """In inference mode an operator that is made of others reaches a dispatch mode whole."""
+    """Returns a function that runs a composite operator as the operators it is made of, or None for other operators.
+
+    It is needed in inference mode, where a composite operator reaches a dispatch mode whole.
+    """
     key = torch._C.DispatchKey.CompositeImplicitAutograd  # type: ignore[attr-defined]
     if not torch._C._dispatch_has_kernel(op.name()) or not op.has_kernel_for_dispatch_key(key):
         return None
@@ -159,6 +177,7 @@ def as_its_parts(op: Any) -> Callable[..., Any] | None:
 
 
 def named_arguments(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Returns all the arguments of an operator's call by name, with the defaults filled in."""
     schema = op._schema.arguments
     defaults = {argument.name: argument.default_value for argument in schema}
     return {**defaults, **dict(zip((argument.name for argument in schema), args, strict=False)), **kwargs}
@@ -166,7 +185,7 @@ def named_arguments(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> d
 
 @contextmanager
 def eager() -> Iterator[None]:
-    """Under a dispatch mode, compiled code would fall back to eager for good."""
+    """Runs compiled code eagerly for now. Otherwise, a dispatch mode would make it fall back to eager for good."""
     if "torch._dynamo" in sys.modules and hasattr(torch.compiler, "set_stance"):
         with torch.compiler.set_stance("force_eager"):
             yield

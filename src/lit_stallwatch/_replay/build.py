@@ -23,13 +23,21 @@ from lit_stallwatch._replay.graph import Action, Graph, Wait, Work
 from lit_stallwatch._replay.layout import Layout
 from lit_stallwatch._replay.order import CLOCK_SLACK_US, Order
 
-_KERNEL_COST_US = 0.5  # what timing a kernel adds to it
-_PYTHON_EVENT = 0.3  # the profiler's cost for a Python call, as a share of its cost for an operation
+# An estimate of what the profiler's timing adds to the duration of each kernel.
+_KERNEL_COST_US = 0.5
+# An estimate of the profiler's cost for a Python call, as a share of its cost for an operation.
+_PYTHON_EVENT_COST = 0.3
+# The host time given to a runtime call once its wait is taken out. An estimate of a launch that doesn't block.
 _PLAIN_CALL_US = 5.0
-_STAGING_BYTES_PER_US = 2e3  # at the very least
+# The slowest that a pageable upload is taken to be staged: a call that takes longer was waiting. A choice: 2 GB/s is
+# well below the 9 GB/s at which such a copy ran on an H100.
+_STAGING_BYTES_PER_US = 2e3
+# The longest gap between two queued kernels that counts as the device's own overhead, and the longest launch latency. A
+# choice: both usually take a few microseconds.
 _MAX_GAP_US = 10.0
+# The longest that a sync is taken to need to return once its work has ended. A choice: a few times a plain call.
 _MAX_WAKE_US = 25.0
-_PURE_READS = ("aten::item", "aten::is_nonzero")
+_PURE_READS = ("aten::item", "aten::is_nonzero")  # operations that do nothing but read a value back
 _PAGEABLE = (Role.PAGEABLE_UPLOAD, Role.PAGEABLE_DOWNLOAD)
 _UPLOADS = (Role.UPLOAD, Role.PAGEABLE_UPLOAD)
 _COPIES = (*_UPLOADS, Role.DOWNLOAD, Role.PAGEABLE_DOWNLOAD)
@@ -38,31 +46,38 @@ _COPIES = (*_UPLOADS, Role.DOWNLOAD, Role.PAGEABLE_DOWNLOAD)
 def build_graph(
     trace: Trace, layout: Layout, spans: list[tuple[float, float]], warned: frozenset[int] = frozenset()
 ) -> Graph:
+    """Builds the graph of the steps in `spans`. `warned` holds the call sites whose syncs raise torch's warning."""
     host = trace.rows(*HOST_ROLES)
     # Python frames and ranges that opened earlier still give the context.
-    held = host[(trace.end[host] > spans[0][0]) & (trace.start[host] < spans[-1][1])]
-    builder = _Builder(trace, layout, held, contexts(trace, held, warned))
+    host_rows = host[(trace.end[host] > spans[0][0]) & (trace.start[host] < spans[-1][1])]
+    builder = _Builder(trace, layout, host_rows, contexts(trace, host_rows, warned))
     for start, end in spans:
         builder.add_step(start, end)
     builder.graph.looped = layout.source != "whole"
     if (last := builder.order.last.get(builder.graph.main_stream)) is not None:
         for work in (action.work for action in builder.graph.actions):
             if work and work.index in builder.order.early:
-                work.after += (last,)  # in the lap before
+                work.after += (last,)  # which here means that work in the simulation's previous lap
     return builder.graph
 
 
 def pinned_bytes_per_us(trace: Trace) -> float:
-    """As the trace's own large pinned copies ran, or else as its generation of PCIe allows."""
+    """Returns the speed of a pinned copy: that of the trace's large ones, or else a guess from the kind of GPU."""
+    # Four times the staging buffer is a choice: large enough that a copy's fixed cost hardly counts.
     rows = np.flatnonzero(np.isin(trace.role, (Role.UPLOAD, Role.DOWNLOAD)) & (trace.detail > 4 * STAGED_BYTES))
     if (took := (trace.end[rows] - trace.start[rows]).sum()) > 0:
         return float(trace.detail[rows].sum() / took)
+    # About what 16 lanes of PCIe carry: version 5 from Hopper (9) on, version 4 for Ampere and Ada (8), and else
+    # version 3. An unknown GPU is given the middle one.
     major = trace.compute_major or 8
     return 50e3 if major >= 9 else 24e3 if major == 8 else 12e3
 
 
-def _lookups(trace: Trace, rows: Array) -> tuple[Array, Array]:
-    """The time that hearing of each sync took: from the end of its operation, through torch's warning, to our mark."""
+def _lookup_spans(trace: Trace, rows: Array) -> tuple[Array, Array]:
+    """Returns the start and end of the time that we spent finding the line of each sync.
+
+    That runs from the end of the operation, through torch's warning, to our mark in the trace.
+    """
     at = np.flatnonzero(trace.role[rows[:-1]] == Role.LOOKUP)
     start, end = trace.start[rows[at]], trace.end[rows[at]]
     ends = np.r_[0.0, np.sort(trace.end[rows])]
@@ -72,14 +87,16 @@ def _lookups(trace: Trace, rows: Array) -> tuple[Array, Array]:
 
 
 class _Builder:
-    def __init__(self, trace: Trace, layout: Layout, held: Array, context: dict[int, Context]) -> None:
+    """Walks through a trace's runtime calls in time order, and turns them into the actions and work of a graph."""
+
+    def __init__(self, trace: Trace, layout: Layout, host_rows: Array, context: dict[int, Context]) -> None:
         self.trace, self.layout, self.context = trace, layout, context
-        self.calls = held[trace.role[held] >= CALL_ROLES[0]]
-        mine = held[np.isin(trace.lane[held], layout.lanes)]
-        self.event_times = trace.start[mine]
-        python = np.isin(trace.role[mine], (Role.PYTHON, Role.MODULE))
-        self.event_totals = np.r_[0.0, np.cumsum(np.where(python, _PYTHON_EVENT, 1.0))]
-        began, self.lookup_ends = _lookups(trace, mine)
+        self.calls = host_rows[trace.role[host_rows] >= CALL_ROLES[0]]
+        loop_rows = host_rows[np.isin(trace.lane[host_rows], layout.lanes)]
+        self.event_times = trace.start[loop_rows]
+        python = np.isin(trace.role[loop_rows], (Role.PYTHON, Role.MODULE))
+        self.event_totals = np.r_[0.0, np.cumsum(np.where(python, _PYTHON_EVENT_COST, 1.0))]
+        began, self.lookup_ends = _lookup_spans(trace, loop_rows)
         self.lookup_totals = np.r_[0.0, np.cumsum(self.lookup_ends - began)]
         self.pinned_speed = pinned_bytes_per_us(trace)
 
@@ -96,19 +113,25 @@ class _Builder:
         self.graph = Graph(streams=max(len(lanes), 1), main_stream=self.streams.get(layout.main_stream, 0))
         first, last = merge_spans(trace.start[layout.work], trace.end[layout.work])
         edges = np.column_stack([first, last]).ravel()
-        self.busy = edges, covered_until(first, last, edges)  # the device's busy time up to any moment
+        # For interpolating the device's total busy time up to any moment.
+        self.busy = edges, covered_until(first, last, edges)
         self.gaps, self.usual_gap = self._measure_gaps(wanted)
 
         self.order = Order(self.graph.streams, self.graph.main_stream)
         self.staged = 0  # bytes of pageable uploads since the last kernel
         self.backlog_us = 0.0
+        # How far the host's timeline has been turned into actions, the profiler events up to there, and the time since
+        # then that the next action must leave out.
         self.now = self.counted = self.skipped_us = 0.0
-        self.copy: Action | None = None  # the latest, and why a sync after it waits
-        self.copy_wait = Wait.READ
+        self.copy: Action | None = None  # the latest copy; the next line has the reason to give to a sync that ends it
+        self.copy_wait_reason = Wait.READ
         self.part = 0
 
     def _measure_gaps(self, wanted: Array) -> tuple[dict[int, float], float]:
-        """The gap before work that was already queued, and the launch latency of work that was not."""
+        """Returns the gap before each piece of work that was already queued, and the median of those gaps.
+
+        Also sets the graph's launch latency, from the work that was launched onto an idle stream.
+        """
         trace, work, launch = self.trace, self.layout.work[wanted], self.layout.launch[wanted]
         order = np.argsort(trace.lane[work], kind="stable")
         work, launch = work[order], launch[order]
@@ -119,6 +142,7 @@ class _Builder:
         if (idle := trace.start[launch] > before).any():
             latency = np.median((trace.start[work] - trace.end[launch])[idle])
             self.graph.latency_us = float(np.clip(latency, 0, _MAX_GAP_US))
+        # With none to measure, 1 µs is a guess.
         usual = max(float(np.median(gap[queued])), 0.0) if queued.any() else 1.0
         return dict(zip(work[queued].tolist(), gap[queued].tolist(), strict=True)), usual
 
@@ -144,6 +168,7 @@ class _Builder:
         return float(self.event_totals[self.event_times.searchsorted(time)])
 
     def _advance(self, time: float) -> Action:
+        """Adds an action for the host's time from the end of the previous action until `time`."""
         time = max(float(time), self.now)
         counted = self._events_before(time)
         if len(self.lookup_ends):
@@ -166,7 +191,7 @@ class _Builder:
                 self._advance(start).work = self._add_work(rows, end)
             return
         waits = role in SYNC_ROLES or role == Role.BLOCKING_COPY or role in ALLOCATOR_ROLES
-        if role == Role.DEVICE_SYNC and self._is_profilers(row):
+        if role == Role.DEVICE_SYNC and self._is_profilers_own_sync(row):
             self.skipped_us += end - start
         elif rows and trace.role[rows[0]] in _COPIES:
             self._add_copy(row, rows, start, end, waits)
@@ -175,7 +200,8 @@ class _Builder:
         else:
             if rows:
                 self.backlog_us = trace.start[rows[0]] - end
-            # Behind a backlog, a slow call was waiting for room in the queue. The replay has its own queue.
+            # While the device is far behind, a slow call was waiting for room in the launch queue. The replay models
+            # that queue itself, so the wait is left out.
             if end - start > SLOW_CALL_US and self.backlog_us > BACKLOG_US and role != Role.GRAPH_LAUNCH:
                 self.skipped_us += end - start - _PLAIN_CALL_US
             if rows:
@@ -187,8 +213,8 @@ class _Builder:
         action.context, action.call = self.context[row], self.trace.name(row)
         return action
 
-    def _is_profilers(self, row: int) -> bool:
-        """The profiler synchronises once as it stops."""
+    def _is_profilers_own_sync(self, row: int) -> bool:
+        """Whether a device sync is the one that the profiler makes as it stops."""
         trace = self.trace
         if self.context[row].location is not None or self.context[row].annotation:
             return False
@@ -196,21 +222,23 @@ class _Builder:
         return not ((later == Role.OP) | (later == Role.LAUNCH) | (later == Role.DEVICE_SYNC)).any()
 
     def _add_work(self, rows: list[int], launched: float) -> Work:
+        """Returns the work for the device spans of one call, which returned at the time `launched`."""
         trace, first = self.trace, rows[0]
         start, end = float(trace.start[first]), float(trace.end[rows].max() if len(rows) > 1 else trace.end[first])
         us = end - start
-        if len(rows) > 1:  # a graph runs as one block; wide gaps in it are the profiler's
-            a, b = merge_spans(trace.start[rows], trace.end[rows])
-            us = float((b - a).sum() + np.minimum(a[1:] - b[:-1], _MAX_GAP_US).sum())
+        if len(rows) > 1:  # a CUDA graph is replayed as one block, less its wide gaps, which the profiler causes
+            starts, ends = merge_spans(trace.start[rows], trace.end[rows])
+            us = float((ends - starts).sum() + np.minimum(starts[1:] - ends[:-1], _MAX_GAP_US).sum())
         stream = self.streams[int(trace.lane[first])]
-        # Kernels on one stream can overlap a little, which shows as a negative gap.
+        # Kernels on one stream can overlap a little, which shows as a negative gap. Neither that nor the profiler's
+        # cost may take off more than half of the work, a choice that keeps durations positive.
         gap = max(self.gaps.get(first, self.usual_gap), -us / 2)
         us = max(us - _KERNEL_COST_US * len(rows), us / 2)
         own = [self.order.last[stream]] if stream in self.order.last else []
         collective = trace.role[first] == Role.COLLECTIVE
         index, after = self.order.add(stream, launched, start, end, collective=collective)
         if own and self.graph.streams > 1:
-            # Streams share the processors: work that was ready, and waited while other work ran, will do so again.
+            # Streams share the GPU. Work that was ready, but waited while other streams ran, keeps that delay.
             ready = max(launched + self.graph.latency_us, *(self.order.ends[work] + gap for work in (*after, *own)))
             us += float(np.ptp(np.interp([ready, start], *self.busy))) if start > ready else 0.0
         self.graph.works = index + 1
@@ -229,25 +257,28 @@ class _Builder:
         role, size = trace.role[copy], max(int(trace.detail[copy]), 0)
         staged = role == Role.PAGEABLE_UPLOAD and end - start > SLOW_CALL_US
         # Once the driver's buffer is full, the call lasts until the stream has caught up.
-        full = staged and end - start > BACKLOG_US and abs(trace.start[copy] - end) < BACKLOG_US
+        buffer_full = staged and end - start > BACKLOG_US and abs(trace.start[copy] - end) < BACKLOG_US
         self.staged += size if role == Role.PAGEABLE_UPLOAD else 0
-        waits = waits or full or role == Role.PAGEABLE_DOWNLOAD or self.staged > STAGED_BYTES
+        waits = waits or buffer_full or role == Role.PAGEABLE_DOWNLOAD or self.staged > STAGED_BYTES
         self.staged *= not waits
         action = self._call_action(row, min(end, start + (_PLAIN_CALL_US if waits else SLOW_CALL_US)))
         work = action.work = self._add_work(rows, end)
         action.bytes, action.pageable = size, role in _PAGEABLE
         if action.pageable:
+            # 2 µs is an estimate of the fixed cost of a copy.
             work.pinned_us = min(work.us, 2 + size / self.pinned_speed)
-        self.copy, self.copy_wait = action, Wait.UPLOAD if role in _UPLOADS else Wait.READ
+        self.copy, self.copy_wait_reason = action, Wait.UPLOAD if role in _UPLOADS else Wait.READ
         if waits:
-            action.wait, action.streams = self.copy_wait, (work.stream,)
+            action.wait, action.streams = self.copy_wait_reason, (work.stream,)
             action.tail_us = max(end - max(self.order.ends[-1], self.now), 0)
         elif staged and end - start < BACKLOG_US + size / _STAGING_BYTES_PER_US:
             action.wait, action.tail_us = Wait.UPLOAD, end - self.now  # it waits for no stream, but takes time
         action.traced_wait_us, self.now = max(end - self.now, 0), max(self.now, end)
 
     def _add_wait(self, row: int, role: Role, start: float, end: float) -> None:
-        previous = next((a for a in self.graph.actions[:-4:-1] if a.call), None)
+        """Adds the action for a call that blocks the host: a sync, a blocking copy, or a call to allocate or free."""
+        # A copy's sync follows it at once, so only the last three actions are searched.
+        previous = next((earlier for earlier in self.graph.actions[:-4:-1] if earlier.call), None)
         action = self._call_action(row, start)
         done = {
             stream: work for stream, work in self.order.last.items() if self.order.ends[work] <= end + CLOCK_SLACK_US
@@ -260,8 +291,8 @@ class _Builder:
         elif role in (Role.STREAM_SYNC, Role.BLOCKING_COPY):
             action.streams = self._synced_streams(row, done)
             if previous and self._finishes_copy(action, previous):
-                # The copy and its sync are one stall, found by one warning.
-                action.wait, previous.context = self.copy_wait, action.context
+                # The copy and its sync are one stall, and torch raises one warning for both.
+                action.wait, previous.context = self.copy_wait_reason, action.context
                 action.bytes, action.pageable = previous.bytes, previous.pageable
                 action.streams = (previous.work.stream,) if previous.work else action.streams
                 previous.wait, previous.streams = action.wait, action.streams
@@ -271,11 +302,11 @@ class _Builder:
         action.tail_us = max(end - max([start, *(self.order.ends[work] for work in waited)]), 0)
         if role in ALLOCATOR_ROLES:
             action.wait = Wait.DEVICE_MEMORY if role in (Role.MALLOC, Role.FREE) else Wait.PINNED_MEMORY
-        else:  # any more was spent on work from before the trace
+        else:  # anything longer was a wait for work that was queued before the trace began
             action.tail_us = min(action.tail_us, _MAX_WAKE_US)
         action.traced_wait_us, self.now = end - start, max(self.now, end)
         if previous and action.wait == Wait.READ and (context := self.context[row]).op in _PURE_READS:
-            # Such an operation does nothing but read, so all its time goes with it.
+            # Such an operation does nothing but read, so removing the sync also removes the host time around it.
             before = min(max(start - float(self.trace.start[context.op_row]) - previous.tail_us, 0), previous.host_us)
             after = min(max(float(self.trace.end[context.op_row]) - end, 0), SLOW_CALL_US)
             previous.host_us, self.skipped_us = previous.host_us - before, self.skipped_us + after
@@ -283,6 +314,7 @@ class _Builder:
             previous.host_us += max(before - SLOW_CALL_US, 0)
 
     def _finishes_copy(self, sync: Action, previous: Action) -> bool:
+        """Whether the sync belongs to the copy just before it, as in a blocking `.to()` or an `.item()`."""
         if previous is not self.copy or not (sync.context and previous.context):
             return False
         if sync.context.op_row >= 0 or previous.context.op_row >= 0:
@@ -290,7 +322,7 @@ class _Builder:
         return sync.host_us < SLOW_CALL_US
 
     def _synced_device(self, row: int, done: dict[int, int]) -> tuple[int, ...]:
-        """The streams of the one GPU that a device-wide sync waits for."""
+        """Returns the streams of the one GPU that a device-wide sync waits for."""
         trace, by_device = self.trace, defaultdict(list)
         for lane, stream in self.streams.items():
             by_device[trace.lane_process[lane]].append(stream)
@@ -298,7 +330,8 @@ class _Builder:
             return tuple(range(self.graph.streams))
         if (record := self.records.get(int(trace.link[row]))) is not None:
             return tuple(by_device.get(trace.lane_process[trace.lane[record]], ()))
-        # With no record: of the GPUs that had finished when the call returned, the one that finished last.
+        # The trace doesn't say which GPU it was. Of those that were done when the call returned, take the last to
+        # finish.
         finished = {
             tuple(streams): max(self.order.ends[done[stream]] for stream in used)
             for streams in by_device.values()
@@ -307,6 +340,7 @@ class _Builder:
         return max(finished, key=finished.__getitem__, default=())
 
     def _synced_streams(self, row: int, done: dict[int, int]) -> tuple[int, ...]:
+        """Returns the streams that a stream sync waited for, as the trace records or else its timing suggests."""
         record = self.records.get(int(self.trace.link[row]))
         if record is not None:
             stream = self.streams.get(int(self.trace.lane[record]))

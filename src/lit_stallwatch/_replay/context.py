@@ -1,4 +1,4 @@
-"""For each runtime call, what the host was in the middle of."""
+"""Finds, for each runtime call, the operation, module and Python frame that the host was in."""
 
 import re
 from typing import NamedTuple
@@ -18,17 +18,20 @@ _WAITS = (Role.BLOCKING_COPY, Role.STREAM_SYNC)
 class Context(NamedTuple):
     op: str | None = None  # the outermost operation
     op_row: int = -1
-    sequence: int = -1  # autograd's number for it, or for the forward operation that it is the backward of
+    sequence: int = -1  # autograd's sequence number of the operation, or in a backward pass, of its forward operation
     node: str | None = None  # the backward node
     annotation: str | None = None
     module: str | None = None
-    frame: Frame | None = None  # the innermost of the user's
-    library: Frame | None = None  # the innermost below that
-    location: int | None = None  # from a live run's own marks
+    frame: Frame | None = None  # the innermost frame in the user's code
+    library: Frame | None = None  # the innermost library frame that was called from `frame`
+    location: int | None = None  # the number of the call site, from the marks that a live run adds to its trace
 
 
 def contexts(trace: Trace, rows: Array, warned: frozenset[int]) -> dict[int, Context]:
-    """The marks of the locations in `warned` follow their sync. The others enclose it, or say nothing of it."""
+    """Returns the context of each runtime call among `rows`, by row.
+
+    The mark of a call site in `warned` comes just after its sync. Any other mark applies only to the calls inside it.
+    """
     found: dict[int, Context] = {}
     stacks: dict[int, list[tuple[float, Context]]] = {}
     unclaimed: dict[int, list[int]] = {}
@@ -54,9 +57,10 @@ def contexts(trace: Trace, rows: Array, warned: frozenset[int]) -> dict[int, Con
 
 
 def _enter(trace: Trace, row: int, role: int, outer: Context) -> Context:
+    """Returns the context inside the span at `row`, given the context around it."""
     label = trace.labels[trace.label[row]]
     if role == Role.OP:
-        # A compiled region or an autograd function names no operation: look further in, if there is anything.
+        # A compiled region or an autograd function is no operator, so an operator inside it may still replace it.
         if "::" not in label.name:
             return outer._replace(op=label.name)
         outer = outer._replace(op=label.name, op_row=row)

@@ -14,7 +14,7 @@ from lit_stallwatch._replay.context import Context
 class Wait(Enum):
     """Why the host can't go on."""
 
-    READ = "read"  # a value comes back
+    READ = "read"  # a value is read back from the device
     UPLOAD = "upload"
     EXPLICIT = "explicit"
     DEVICE_MEMORY = "device memory"
@@ -26,33 +26,35 @@ ALLOCATIONS = (Wait.DEVICE_MEMORY, Wait.PINNED_MEMORY)
 
 @dataclass(slots=True)
 class Work:
+    """A kernel, a copy or a whole CUDA graph, as it runs on one stream."""
+
     index: int
     stream: int
     us: float
-    gap_us: float  # between the last work that it waits for and it, when it is already queued
-    pinned_us: float  # with pinned memory and a fix; otherwise the same as `us`
-    after: tuple[int, ...] = ()  # work on other streams
+    gap_us: float  # the idle time before it starts, if it is already queued when the work that it waits for ends
+    pinned_us: float  # its duration once the copy uses pinned memory; equal to `us` for any other work
+    after: tuple[int, ...] = ()  # the work on other streams that must end first
 
 
 @dataclass(slots=True)
 class Action:
-    """Host time, then perhaps a launch, then perhaps a wait."""
+    """A stretch of host time, which may be followed by a launch, and then by a wait."""
 
     step: int
     part: int
     host_us: float
-    events: float  # that the profiler recorded in that time, each at a cost
+    events: float  # how many events the profiler recorded in `host_us`, each of which slowed the host
     context: Context | None = None
     call: str | None = None
     work: Work | None = None
     wait: Wait | None = None
-    streams: tuple[int, ...] = ()  # waited for, whole
-    awaited: tuple[int, ...] = ()  # work waited for
-    tail_us: float = 0.0  # the call's own time, once the device has let it go
+    streams: tuple[int, ...] = ()  # the streams whose queued work it waits for
+    awaited: tuple[int, ...] = ()  # the single pieces of work that it waits for
+    tail_us: float = 0.0  # the time that the call still takes after the awaited work has ended
     traced_wait_us: float = 0.0
     bytes: int = 0
     pageable: bool = False
-    stall: int = -1  # the actions of one stall are fixed together
+    stall: int = -1  # the stall that it belongs to, or -1; the actions of one stall are fixed together
 
 
 @dataclass(slots=True)

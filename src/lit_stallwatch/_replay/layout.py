@@ -16,27 +16,33 @@ from lit_stallwatch._model.trace import (
     merge_spans,
 )
 
-_STUB_SHARE = 0.1
+# The last step is dropped if it has under this share of a usual step's events. A choice: the stub that the profiler
+# leaves has next to none.
+_MIN_LAST_STEP_SHARE = 0.1
+# How often something must repeat to be taken for the steps. A choice: twice may be chance, and three cuts give two
+# steps.
 _MIN_REPEATS = 3
 
 
 @dataclass(frozen=True, slots=True)
 class Layout:
-    start: Array  # of each step, on the host
+    """The steps and parts of a trace, and the call that launched each piece of its device work."""
+
+    start: Array  # when each step starts on the host
     end: Array
-    source: Literal["marked", "inferred", "whole"]
-    lanes: list[int]  # the thread that runs the loop, then autograd's: they take turns, as one timeline
-    part_start: Array  # the host is in `part[i]` from `part_start[i]` to the next
+    source: Literal["marked", "inferred", "whole"]  # how the steps were found; "whole" takes the trace as one step
+    lanes: list[int]  # the loop's thread, then autograd's. They take turns, so they form one timeline.
+    part_start: Array  # the host is in `part[i]` from `part_start[i]` until `part_start[i + 1]`
     part: Array
-    work: Array  # rows of device work
-    launch: Array  # for each, the row of its call, or -1
+    work: Array  # the trace's rows of device work
+    launch: Array  # for each of those, the row of the call that launched it, or -1
     main_stream: int | None
 
     def part_at(self, times: Array) -> Array:
         return np.asarray(self.part[np.maximum(np.searchsorted(self.part_start, times, side="right") - 1, 0)])
 
     def step_at(self, times: Array) -> Array:
-        """The step that holds each time, or -1."""
+        """Returns the step that contains each time, or -1 for a time outside all steps."""
         step = np.searchsorted(self.start, times, side="right") - 1
         return np.where((step >= 0) & (times < self.end[step]), step, -1)
 
@@ -59,7 +65,7 @@ def lay_out(trace: Trace) -> Layout:
 
 
 def _main_stream(trace: Trace, work: Array) -> int | None:
-    """The one with the most kinds of kernel. A library's own streams can be busier, but with a few kinds only."""
+    """Returns the stream with the most kinds of kernel. A library's own streams can be busier, but run few kinds."""
     kernels = work[trace.role[work] == Role.KERNEL]
     rows = kernels if len(kernels) else work
     kinds = np.unique(trace.lane[rows].astype(np.int64) * len(trace.labels) + trace.label[rows])
@@ -67,6 +73,7 @@ def _main_stream(trace: Trace, work: Array) -> int | None:
 
 
 def _main_lane(trace: Trace, calls: Array) -> int:
+    """Returns the thread that runs the training loop."""
     marks = trace.rows(Role.STEP, Role.OPTIMIZER)
     steps = marks[trace.role[marks] == Role.STEP]
     others = trace.rows(Role.OP, Role.OP) if not len(calls) else calls[trace.role[calls] != Role.CALL]
@@ -82,16 +89,17 @@ def _spans(trace: Trace, lane: int, first: Role, last: Role | None = None) -> tu
 
 
 def _steps(trace: Trace, main: int) -> tuple[Array, Array, Literal["marked", "inferred", "whole"]]:
+    """Returns the start and end of each step, and how they were found."""
     rows = trace.rows(Role.STEP)
     rows = rows[(trace.lane[rows] == main) & (trace.end[rows] > trace.start[rows])]
     if len(rows):
         start, end = trace.start[rows], trace.end[rows]
         end = np.minimum(end, np.r_[start[1:], np.inf])
-        # Leaving a profiler opens one more step, with nothing in it.
+        # Leaving a profiler opens one more step, with nothing in it but a stray event or two.
         host = trace.start[trace.rows(*HOST_ROLES)]
-        held = np.searchsorted(host, end) - np.searchsorted(host, start)
+        event_counts = np.searchsorted(host, end) - np.searchsorted(host, start)
         keep = end > start
-        keep[-1] = len(rows) == 1 or held[-1] > max(2, _STUB_SHARE * np.median(held[:-1]))
+        keep[-1] = len(rows) == 1 or event_counts[-1] > max(2, _MIN_LAST_STEP_SHARE * np.median(event_counts[:-1]))
         if keep.any():
             return start[keep], end[keep], "marked"
     for cuts in (_spans(trace, main, Role.FETCH, Role.WORKER_FETCH)[0], _spans(trace, main, Role.OPTIMIZER)[1]):
@@ -107,7 +115,7 @@ def _steps(trace: Trace, main: int) -> tuple[Array, Array, Literal["marked", "in
 
 
 def _repeated_range(trace: Trace, main: int, span: float) -> tuple[Array, Array] | None:
-    """A range of the user's, such as a request, that repeats and fills most of the trace."""
+    """Returns the spans of a range, such as one per request, that repeats and fills over half of the trace."""
     rows = trace.rows(Role.ANNOTATION)
     rows = rows[(trace.lane[rows] == main) & (trace.end[rows] > trace.start[rows])]
     if not len(rows):
@@ -119,6 +127,7 @@ def _repeated_range(trace: Trace, main: int, span: float) -> tuple[Array, Array]
 
 
 def _launches(trace: Trace, work: Array, calls: Array) -> Array:
+    """Returns, for each piece of work, the row of the call with the same correlation id, or -1."""
     calls = calls[trace.link[calls] >= 0]
     if not len(calls):
         return np.full(len(work), -1)
@@ -128,28 +137,29 @@ def _launches(trace: Trace, work: Array, calls: Array) -> Array:
 
 
 def _backward_passes(trace: Trace, main: int) -> tuple[Array, Array]:
-    """Runs of backward nodes with none of the loop's own operations between them."""
+    """Returns the start and end of each backward pass: a run of nodes with no forward operation between them."""
     rows = trace.rows(Role.BACKWARD)
     start, end = merge_spans(trace.start[rows], trace.end[rows])
     if not len(start):
         return start, end
     ops = trace.rows(Role.OP)
     ops = trace.start[ops[trace.lane[ops] == main]]
-    broken = np.searchsorted(ops, start[1:]) > np.searchsorted(ops, end[:-1])
-    return start[np.r_[True, broken]], end[np.r_[broken, True]]
+    starts_new_pass = np.searchsorted(ops, start[1:]) > np.searchsorted(ops, end[:-1])
+    return start[np.r_[True, starts_new_pass]], end[np.r_[starts_new_pass, True]]
 
 
 def _infer_parts(trace: Trace, main: int, steps: Array, work: Array, launch: Array) -> tuple[Array, Array]:
+    """Returns when each part of a step begins, and which part it is, for a trace that has none of our marks."""
     if not len(trace.rows(Role.OP)):
         return np.zeros(1), np.array([Part.OTHER])
     back_start, back_end = _backward_passes(trace, main)
     fetches = _spans(trace, main, Role.FETCH, Role.WORKER_FETCH)
-    spans = [(a, b, Part.DATA_WAIT) for a, b in zip(*fetches, strict=True)]
-    spans += [(a, b, Part.BACKWARD) for a, b in zip(back_start, back_end, strict=True)]
-    for a, b in zip(*_spans(trace, main, Role.OPTIMIZER), strict=True):
+    spans = [(span_start, span_end, Part.DATA_WAIT) for span_start, span_end in zip(*fetches, strict=True)]
+    spans += [(span_start, span_end, Part.BACKWARD) for span_start, span_end in zip(back_start, back_end, strict=True)]
+    for span_start, span_end in zip(*_spans(trace, main, Role.OPTIMIZER), strict=True):
         # Lightning runs forward and backward inside the optimizer's range, as a closure.
-        inside = back_end[(back_end > a) & (back_end <= b)]
-        spans.append((inside.max(initial=a), b, Part.OPTIMIZER))
+        inside = back_end[(back_end > span_start) & (back_end <= span_end)]
+        spans.append((inside.max(initial=span_start), span_end, Part.OPTIMIZER))
     # The transfer runs from a fetch to the last upload before the next kernel.
     launched, role = launch[launch >= 0], trace.role[work[launch >= 0]]
     kernels = np.sort(trace.start[launched[role == Role.KERNEL]])
@@ -162,14 +172,14 @@ def _infer_parts(trace: Trace, main: int, steps: Array, work: Array, launch: Arr
             if last is not None and trace.end[last] > fetched:
                 spans.append((fetched, min(trace.end[last], limit), Part.TRANSFER))
 
-    # What lies between those spans is forward where a backward pass comes next, or where none ever does.
+    # Time between those spans counts as forward if a backward pass comes next, or if the trace has no backward pass.
     spans.sort()
     cuts: list[tuple[float, Part]] = []
     reached = 0.0
-    for a, b, part in spans:
-        if b > reached:
+    for span_start, span_end, part in spans:
+        if span_end > reached:
             forward = part == Part.BACKWARD or not len(back_start)
-            cuts += [(reached, Part.FORWARD if forward else Part.OTHER), (max(a, reached), part)]
-            reached = b
+            cuts += [(reached, Part.FORWARD if forward else Part.OTHER), (max(span_start, reached), part)]
+            reached = span_end
     cuts.append((reached, Part.OTHER if len(back_start) else Part.FORWARD))
     return np.array([time for time, _ in cuts]), np.array([part for _, part in cuts])

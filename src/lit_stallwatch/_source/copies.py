@@ -8,13 +8,17 @@ from lit_stallwatch._source.numbers import is_number
 from lit_stallwatch._source.tree import Tree, argument, called, last_name, number_in, positional, receiver
 from lit_stallwatch._source.usage import names_host
 
-_FITS_ANY_DTYPE = (0, 127)  # torch.full refuses a number that overflows, where torch.tensor takes it
+# The range that both int8 and uint8 hold. torch.full refuses a number that overflows its dtype; torch.tensor doesn't.
+_FITS_ANY_DTYPE = (0, 127)
 
 
 def upload_in_background(
     tree: Tree, call: cst.BaseExpression, operands: tuple[Operand, ...], loader_pins: bool | None
 ) -> list[Edit] | None:
-    """An upload may run in the background unless the host writes to its pinned source, or another stream reads it."""
+    """Returns the edit that adds `non_blocking=True` to an upload, or None if that may be unsafe.
+
+    It is unsafe if the host may write to the pinned source again, or if another stream may read the result.
+    """
     if not isinstance(call, cst.Call) or called(call) not in ("to", "cuda") or not receiver(call):
         return None
     if not operands or not all(operand.on_host and not operand.sparse for operand in operands):
@@ -25,9 +29,10 @@ def upload_in_background(
     if _may_be_given_the_host(tree, call):
         return None
     pinned = {operand.pinned for operand in operands}
-    # What a DataLoader pins is new for each batch. Memory that was pinned in any other way may be a buffer.
+    # A DataLoader pins new memory for each batch. Memory that was pinned in any other way may be a reused buffer.
     if (True in pinned and not loader_pins) or (pinned != {False} and any(map(_pins_by_hand, calls))):
         return None
+    # `non_blocking` may be among them, given by position.
     if len(positional(call)) > 1 + (called(call) == "to") or argument(call, "non_blocking"):
         return None
     if any(last_name(each) in ("True", "False") for each in positional(call)):
@@ -39,6 +44,7 @@ def upload_in_background(
 
 
 def make_on_device(tree: Tree, call: cst.BaseExpression) -> list[Edit] | None:
+    """Returns the edits that make a tensor from Python data without a blocking copy, or None if none is safe."""
     if not isinstance(call, cst.Call) or len(positional(call)) != 1 or not (owner := receiver(call)):
         return None
     keywords = {last_name(each.keyword) for each in call.args[1:]}
@@ -60,7 +66,10 @@ def make_on_device(tree: Tree, call: cst.BaseExpression) -> list[Edit] | None:
 
 
 def fill_element(tree: Tree, target: cst.BaseExpression) -> list[Edit] | None:
-    """Only a literal index surely gives a view. With a list or a tensor, `fill_` would fill a copy."""
+    """Returns the edit that turns `x[0] = 1.0` into `x[0].fill_(1.0)`, or None if that may be unsafe.
+
+    Only a literal index is sure to give a view. With a list or a tensor, `fill_` would fill a copy.
+    """
     statement = tree.enclosing(target, cst.Assign)
     if (
         not isinstance(target, cst.Subscript)
@@ -75,7 +84,10 @@ def fill_element(tree: Tree, target: cst.BaseExpression) -> list[Edit] | None:
 
 
 def _may_be_given_the_host(tree: Tree, move: cst.Call) -> bool:
-    """As in a helper `move(tensors, device)` that is also used to fetch results, outside the steps that were seen."""
+    """Whether the call's device is a parameter for which some caller passes the CPU.
+
+    A helper such as `move(tensors, device)` may also be used to fetch results, outside the steps that were recorded.
+    """
     function, place = tree.enclosing(move, cst.FunctionDef), argument(move, "device", 0)
     if not (function and place and any(map(tree.is_bound_unseen, tree.mentions(place)))):
         return False
@@ -84,4 +96,5 @@ def _may_be_given_the_host(tree: Tree, move: cst.Call) -> bool:
 
 
 def _pins_by_hand(call: cst.Call) -> bool:
+    """Whether the call pins memory other than through a DataLoader."""
     return called(call) == "pin_memory" or (bool(argument(call, "pin_memory")) and "DataLoader" not in called(call))

@@ -1,4 +1,4 @@
-"""Tells a Python number from its source."""
+"""Decides from the source whether an expression is a Python number."""
 
 import re
 
@@ -9,11 +9,12 @@ from lit_stallwatch._source.tree import Tree, called, last_name, number_in, rece
 _LIGHTNING_COUNTS = ("global_step", "current_epoch")
 _LIGHTNING_HOOK = re.compile(r"(training|validation|test|predict)_step|on_\w+")
 _NAMED_AS_A_COUNT = re.compile(r"n|bs|bsz|(n|num)_\w+|\w*(size|steps|batches|accum\w*)", re.IGNORECASE)
-_MAX_HOPS = 3  # from a name to what was assigned to it
+# How many assignments are followed back from a name. A choice: enough for a short chain, and it ends any cycle.
+_MAX_HOPS = 3
 
 
 def is_number(tree: Tree, node: cst.BaseExpression, hops: int = _MAX_HOPS) -> bool:
-    """Whether the source shows it to be a Python number, and no array or NumPy scalar."""
+    """Whether the source shows the expression to be a Python number, and not an array or a NumPy scalar."""
     if isinstance(node, cst.BinaryOperation):
         return is_number(tree, node.left, hops) and is_number(tree, node.right, hops)
     if isinstance(node, cst.Call):
@@ -22,7 +23,7 @@ def is_number(tree: Tree, node: cst.BaseExpression, hops: int = _MAX_HOPS) -> bo
         return called(node) in ("len", "float", "int")
     if isinstance(node, cst.Subscript):
         return last_name(node.value) == "shape" and isinstance(node.slice[0].slice, cst.Index)
-    if number_in(node) is not None or _is_lightnings_count(tree, node):
+    if number_in(node) is not None or _is_lightning_counter(tree, node):
         return True
     mentions = tree.mentions(node) if hops and isinstance(node, cst.Name) else []
     rebound = any(tree.is_bound_unseen(each) or isinstance(tree.parent(each), cst.AugAssign) for each in mentions)
@@ -31,7 +32,7 @@ def is_number(tree: Tree, node: cst.BaseExpression, hops: int = _MAX_HOPS) -> bo
 
 
 def is_plain_factor(tree: Tree, node: cst.BaseExpression, hops: int = _MAX_HOPS) -> bool:
-    """A number, or a setting such as `args.batch_size` or a parameter `n=1`, which nothing in the file computes."""
+    """Whether the expression is a number, or a setting such as `args.batch_size` or a parameter `n=1`."""
     if is_number(tree, node) or last_name(node) == "shape" or called(node) == "size":  # batch, length = x.shape
         return True
     if isinstance(node, cst.BinaryOperation):
@@ -45,7 +46,8 @@ def is_plain_factor(tree: Tree, node: cst.BaseExpression, hops: int = _MAX_HOPS)
     return bool(is_setting or not unseen) and all(is_plain_factor(tree, value, hops - 1) for value in values)
 
 
-def _is_lightnings_count(tree: Tree, node: cst.BaseExpression) -> bool:
+def _is_lightning_counter(tree: Tree, node: cst.BaseExpression) -> bool:
+    """Whether the expression is one of Lightning's integers: a hook's `batch_idx`, `global_step` or `current_epoch`."""
     hook = tree.enclosing(node, cst.FunctionDef)
     in_hook = isinstance(node, cst.Name) and hook and _LIGHTNING_HOOK.fullmatch(hook.name.value)
     named = (

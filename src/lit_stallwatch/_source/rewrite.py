@@ -16,7 +16,10 @@ _ONLY_CALLS = {Rewrite.NO_PROGRESS_BAR: ("log", "log_dict"), Rewrite.LOG_A_TENSO
 
 @dataclass(frozen=True, slots=True)
 class Rewritten:
-    """The lines of the call that the fix is about, and its edits, which may reach past them."""
+    """The lines of the call that a fix is about, and the edits, which may reach past them.
+
+    `edits` is None if none is safe.
+    """
 
     first_line: int
     last_line: int
@@ -24,14 +27,15 @@ class Rewritten:
 
 
 def rewrite(tree: Tree, location: CallSite, how: Rewrite, loop: LoopEntry | None) -> Rewritten | None:
+    """Tries one kind of rewrite at a call site. Returns None if it can't be made there."""
     nodes = expressions_at(tree, location)
     if how == Rewrite.PIN_BATCHES:
         return _pin_batches(tree, location, nodes, loop)
     nodes = [node for node in nodes if how not in _ONLY_CALLS or called(node) in _ONLY_CALLS[how]]
-    each = [_edits(tree, node, location, how, loop) for node in nodes]
-    if not nodes or not all(each):
+    edits_by_node = [_edits(tree, node, location, how, loop) for node in nodes]
+    if not nodes or not all(edits_by_node):
         return None
-    edits = [edit for found in each for edit in found or ()]
+    edits = [edit for found in edits_by_node for edit in found or ()]
     return Rewritten(min(tree.start(node)[0] for node in nodes), max(tree.end(node)[0] for node in nodes), edits)
 
 
@@ -40,7 +44,7 @@ def _edits(
 ) -> list[Edit] | None:
     match how:
         case Rewrite.KEEP_ON_DEVICE:
-            # What a notebook's other cells do with the value can't be seen.
+            # A notebook is not edited, because its other cells may use the value in ways that can't be seen.
             return totals.keep_on_device(tree, node, location.operands) if location.file.endswith(".py") else None
         case Rewrite.UPLOAD_IN_BACKGROUND:
             loader_pins = loop.loader.pin_memory if loop and loop.loader else None

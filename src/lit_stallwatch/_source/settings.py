@@ -6,21 +6,24 @@ from lit_stallwatch._model.edit import Edit
 from lit_stallwatch._source.numbers import is_number
 from lit_stallwatch._source.tree import Tree, argument, called, last_name, number_in, positional, receiver, string_in
 
-_PROG_BAR_INDEX = {"log": 2, "log_dict": 1}
-_PIN_MEMORY_INDEX = 7
+_PROG_BAR_INDEX = {"log": 2, "log_dict": 1}  # the position of `prog_bar` in the signatures of LightningModule
+_PIN_MEMORY_INDEX = 7  # the position of `pin_memory` in the signature of DataLoader
 _MODULE_HOOKS = {"training_step", "validation_step", "test_step", "configure_optimizers"}
-# For each loop, the Trainer's methods that take its loader, with that argument's name and place.
-_GIVEN_AS = {
+# For each loop, the Trainer's methods that take its loader, with the name and position of that argument.
+_LOADER_ARGUMENTS = {
     "train": {"fit": ("train_dataloaders", 1)},
     "validate": {"fit": ("val_dataloaders", 2), "validate": ("dataloaders", 1)},
     "test": {"test": ("dataloaders", 1)},
     "predict": {"predict": ("dataloaders", 1)},
 }
-_PASS_A_LOADER_ON = ("steps", "enumerate", "tqdm", "track", "iter", "setup_dataloaders")
+_LOADER_WRAPPERS = ("steps", "enumerate", "tqdm", "track", "iter", "setup_dataloaders")
+# How many assignments, calls and wrappers are followed back to a DataLoader. A choice: enough for a loader that is
+# passed through a few functions, and it ends any cycle.
 _MAX_HOPS = 8
 
 
 def no_progress_bar(tree: Tree, call: cst.BaseExpression) -> list[Edit] | None:
+    """Returns the edit that sets `prog_bar` to False in a `log` or `log_dict` call, or None if that may be unsafe."""
     if not isinstance(call, cst.Call) or called(call) not in _PROG_BAR_INDEX:
         return None
     if tree.has_name("progress_bar_metrics", "get_metrics"):
@@ -30,14 +33,15 @@ def no_progress_bar(tree: Tree, call: cst.BaseExpression) -> list[Edit] | None:
 
 
 def log_a_tensor(tree: Tree, call: cst.BaseExpression, precision: str | None) -> list[Edit] | None:
+    """Returns the edit that logs a `torch.full` tensor in place of a Python number, or None if that may be unsafe."""
     value = argument(call, "value", 1) if isinstance(call, cst.Call) and called(call) == "log" else None
-    # With true half precision, that is torch.full's default type inside a step. Lightning would log a float32.
+    # Under true half precision, torch.full would make a half inside a step, where Lightning would log a float32.
     if not value or (precision or "").endswith("16-true") or not tree.imports_torch():
         return None
     if not (module := _module_of(tree, call)):
         return None
     if called(value) == "float" or any(called(each) == "item" for each in tree.find(cst.Call, value)):
-        return None  # it may have been a tensor, and then the read is the sync to remove
+        return None  # the number may come from a tensor, and then that read is the sync to remove
     if not string_in(argument(cst.ensure_type(call, cst.Call), "name", 0)) and not is_number(tree, value):
         return None  # a line that logs many values may get tensors and metrics too
     number = tree.code(value) if isinstance(number_in(value), float) else f"float({tree.code(value)})"
@@ -45,6 +49,7 @@ def log_a_tensor(tree: Tree, call: cst.BaseExpression, precision: str | None) ->
 
 
 def pin_batches(tree: Tree, loader: cst.Call) -> list[Edit] | None:
+    """Returns the edit that gives a DataLoader `pin_memory=True`, or None if it has that already or can't be edited."""
     given = argument(loader, "pin_memory")
     if (
         len(positional(loader)) > _PIN_MEMORY_INDEX
@@ -56,30 +61,33 @@ def pin_batches(tree: Tree, loader: cst.Call) -> list[Edit] | None:
 
 
 def loader_behind(tree: Tree, line: int, node: cst.BaseExpression | None, loop: str) -> cst.Call | None:
-    """The one DataLoader that a hook returns, that `fit` is given, or that the `for` around an upload goes through."""
+    """Returns the `DataLoader(...)` call that makes the batches, if the source shows exactly one.
+
+    The search starts from what a hook returns, from what `fit` is given, or from the `for` around an upload.
+    """
     starts: list[cst.CSTNode | None]
     if hooks := [
         each for each in tree.find(cst.FunctionDef) if tree.start([*each.decorators, each.name][0])[0] == line
     ]:
         starts = [each.value for each in tree.find(cst.Return, hooks[0])]
-    elif isinstance(node, cst.Call) and (given_as := _GIVEN_AS.get(loop, {}).get(called(node))):
+    elif isinstance(node, cst.Call) and (given_as := _LOADER_ARGUMENTS.get(loop, {}).get(called(node))):
         starts = [argument(node, *given_as)]
     elif node and called(node) in ("to", "cuda"):
         starts = [getattr(tree.enclosing(node, cst.For), "iter", None)]
     else:
         starts = [call for call in tree.calls_to("DataLoader") if tree.start(call)[0] == line]
     found = {origin for start in starts for origin in _origins(tree, start, _MAX_HOPS)}
-    if len(found) > 1:  # one that pins already is not the one that ran
+    if len(found) > 1:  # a loader that already pins its batches can't be the one that ran
         found = {each for each in found if not (each and last_name(argument(each, "pin_memory")) == "True")}
     return found.pop() if len(found) == 1 else None
 
 
 def _origins(tree: Tree, node: cst.CSTNode | None, hops: int) -> list[cst.Call | None]:
-    """The DataLoaders that an expression may stand for, with None for anything else that it may be."""
+    """Returns the DataLoader calls that an expression may stand for, and a None for anything else that it may be."""
     if isinstance(node, cst.Call) and called(node) == "DataLoader":
         return [node]
     sources: list[cst.CSTNode | None] = []
-    if isinstance(node, cst.Call) and called(node) in _PASS_A_LOADER_ON:
+    if isinstance(node, cst.Call) and called(node) in _LOADER_WRAPPERS:
         sources += positional(node)[:1]
     elif isinstance(node, cst.Call):
         functions = [each for each in tree.find(cst.FunctionDef) if each.name.value == called(node)]
@@ -87,11 +95,12 @@ def _origins(tree: Tree, node: cst.CSTNode | None, hops: int) -> list[cst.Call |
     elif isinstance(node, cst.Name | cst.Attribute):
         sources += tree.values_of(node)
         parameters = [each for each in map(tree.parent, tree.mentions(node)) if isinstance(each, cst.Param)]
-        sources += [given for parameter in parameters for given in _passed_for(tree, parameter)]
+        sources += [given for parameter in parameters for given in _arguments_passed_for(tree, parameter)]
     return [origin for source in sources for origin in _origins(tree, source, hops - 1)] if sources and hops else [None]
 
 
-def _passed_for(tree: Tree, parameter: cst.Param) -> list[cst.BaseExpression | None]:
+def _arguments_passed_for(tree: Tree, parameter: cst.Param) -> list[cst.BaseExpression | None]:
+    """Returns what each call in the file passes for a parameter, with None where that isn't known."""
     function = tree.enclosing(parameter, cst.FunctionDef)
     names = [each.name.value for each in function.params.params if each.name.value != "self"] if function else []
     name = parameter.name.value
@@ -100,7 +109,10 @@ def _passed_for(tree: Tree, parameter: cst.Param) -> list[cst.BaseExpression | N
 
 
 def _module_of(tree: Tree, log: cst.BaseExpression) -> str | None:
-    """The code for the LightningModule that logs. A Callback has `self.log` too, but no `self.device`."""
+    """Returns the source text for the LightningModule that logs.
+
+    A Callback has `self.log` too, but no `self.device`.
+    """
     owner, hook, holder = receiver(log), tree.enclosing(log, cst.FunctionDef), tree.enclosing(log, cst.ClassDef)
     if owner is None or last_name(owner) != "self":
         return tree.code(owner) if owner else None

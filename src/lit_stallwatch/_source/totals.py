@@ -16,7 +16,7 @@ from lit_stallwatch._source.usage import downloads_in_background
 from lit_stallwatch._source.variables import all_mentions
 
 _ARITHMETIC = (cst.Add, cst.Subtract, cst.Multiply, cst.Divide)
-# These neither change a list nor keep it, so a copy does as well.
+# These functions neither change a list nor keep it, so they can be given a copy.
 _ONLY_READ_A_LIST = (
     "min", "max", "sorted", "list", "tuple", "set", "fromkeys", "enumerate", "zip", "print", "str", "format", "mean",
     "fmean", "nanmean", "average", "median", "std", "stdev", "var", "sum", "cumsum", "percentile", "convolve", "argmin",
@@ -24,8 +24,8 @@ _ONLY_READ_A_LIST = (
     "semilogy", "hist", "extend",
 )  # fmt: skip
 _CONTAINERS = (cst.Element, cst.StarredElement, cst.Tuple, cst.List, cst.DictElement, cst.Dict)
-_TAKE_A_TENSOR_AS_A_NUMBER = ("float", "int", "isnan", "isinf", "isfinite")  # the last three of `math`
-_DEFAULTS = {"list": cst.List([]), "float": cst.Float("0.0"), "int": cst.Integer("0")}  # of a defaultdict
+_TAKE_A_TENSOR_AS_A_NUMBER = ("float", "int", "isnan", "isinf", "isfinite")  # the last three are those of `math`
+_DEFAULTS = {"list": cst.List([]), "float": cst.Float("0.0"), "int": cst.Integer("0")}  # what a defaultdict starts with
 
 
 class _Unsafe(Exception):
@@ -33,6 +33,7 @@ class _Unsafe(Exception):
 
 
 def keep_on_device(tree: Tree, node: cst.BaseExpression, operands: tuple[Operand, ...]) -> list[Edit] | None:
+    """Returns the edits that keep a tensor where `node` reads a number from it, or None if they may change a result."""
     try:
         return _edits(tree, node, operands)
     except _Unsafe:
@@ -56,25 +57,26 @@ def _edits(tree: Tree, node: cst.BaseExpression, operands: tuple[Operand, ...]) 
         _require(not whole_number)
         # Lightning would have made a float32 of the number.
         widened = "" if dtypes == {"float32"} else ".float()" if dtypes and "float64" not in dtypes else ".double()"
-        return [_instead_of(tree, read, tensor, f"detach(){widened}")]
-    # `double()` doesn't copy what is a float64 already, and `sum()` of one element makes it a new scalar.
+        return [_replace_read(tree, read, tensor, f"detach(){widened}")]
+    # `double()` doesn't copy a tensor that is already a float64. `sum()` of its one element then makes a new scalar.
     is_new_scalar = operands and "float64" not in dtypes and all(operand.scalar for operand in operands)
     value = _with_arithmetic(tree, read)
     _require(value is read or not whole_number)
-    variable, is_list = _collector(tree, value)
-    later = _Uses(tree, variable, read, is_list=is_list, whole_number=whole_number).edits()
-    return [_instead_of(tree, read, tensor, "detach().double()" + ".sum()" * (not is_new_scalar)), *later]
+    variable, is_list = _destination_of(tree, value)
+    later = _VariableUses(tree, variable, read, is_list=is_list, whole_number=whole_number).edits()
+    return [_replace_read(tree, read, tensor, "detach().double()" + ".sum()" * (not is_new_scalar)), *later]
 
 
-def _instead_of(tree: Tree, read: cst.Call, tensor: cst.BaseExpression, methods: str) -> Edit:
+def _replace_read(tree: Tree, read: cst.Call, tensor: cst.BaseExpression, methods: str) -> Edit:
+    """Returns the edit that replaces the read with `methods` called on its tensor."""
     first = tree.parent(tensor)
-    if called(read) == "item" and isinstance(first, cst.Attribute):  # line breaks and comments before it stay
+    if called(read) == "item" and isinstance(first, cst.Attribute):  # this keeps earlier line breaks and comments
         return Edit(tree.start(first.attr), tree.end(read), methods)
     return tree.replace(read, f"{tree.operand(tensor)}.{methods}")
 
 
 def _whole_read(tree: Tree, node: cst.BaseExpression) -> tuple[cst.Call, cst.BaseExpression]:
-    """From any part of `x.detach().cpu().item()` or `float(x)`: all of it, and `x`."""
+    """Given any part of `x.detach().cpu().item()` or `float(x)`, returns the whole expression and `x`."""
     read = (tree.call_on(node) or tree.call_with(node)) if called(node) == "cpu" else node
     if not isinstance(read, cst.Call):
         raise _Unsafe
@@ -92,7 +94,7 @@ def _whole_read(tree: Tree, node: cst.BaseExpression) -> tuple[cst.Call, cst.Bas
 
 
 def _is_logged(tree: Tree, node: cst.CSTNode) -> bool:
-    """As the value of a LightningModule's `self.log("name", value)` or `self.log_dict({"name": value})`."""
+    """Whether the node is the value in a LightningModule's `self.log("name", value)` or `log_dict({"name": value})`."""
     entry = tree.parent(node)
     table = tree.parent(entry) if isinstance(entry, cst.DictElement) and entry.value is node else None
     call, module = tree.call_with(table or node), tree.enclosing(node, cst.ClassDef)
@@ -106,6 +108,7 @@ def _is_logged(tree: Tree, node: cst.CSTNode) -> bool:
 
 
 def _with_arithmetic(tree: Tree, node: cst.BaseExpression) -> cst.BaseExpression:
+    """Returns the largest expression of `+`, `-`, `*` and `/` that the node is a term of, or else the node itself."""
     while isinstance(parent := tree.parent(node), cst.BinaryOperation) and isinstance(parent.operator, _ARITHMETIC):
         node = parent
     return node
@@ -117,8 +120,8 @@ def _terms_of(node: cst.BaseExpression) -> list[cst.BaseExpression]:
     return [node]
 
 
-def _collector(tree: Tree, value: cst.BaseExpression) -> tuple[cst.BaseExpression, bool]:
-    """The variable that the value goes into, and whether that is a list."""
+def _destination_of(tree: Tree, value: cst.BaseExpression) -> tuple[cst.BaseExpression, bool]:
+    """Returns the variable that the value goes into, and whether that is a list."""
     parent = tree.parent(value)
     if (call := tree.call_with(value)) and called(call) == "append" and (variable := receiver(call)):
         return variable, True
@@ -135,8 +138,8 @@ def _collector(tree: Tree, value: cst.BaseExpression) -> tuple[cst.BaseExpressio
     raise _Unsafe
 
 
-class _Uses:
-    """All else that the file does with a variable which will hold tensors in place of numbers."""
+class _VariableUses:
+    """Checks and edits the file's other uses of a variable that will hold tensors in place of numbers."""
 
     def __init__(
         self, tree: Tree, variable: cst.BaseExpression, source: cst.BaseExpression, *, is_list: bool, whole_number: bool
@@ -145,24 +148,27 @@ class _Uses:
         self._tree, self._is_list, self._whole_number = tree, is_list, whole_number
         self._statement = tree.enclosing(source, cst.Assign, cst.AugAssign, cst.Expr) or source
         self._steps = Steps(tree, self._statement)
+        # The values that the variable is given at the start, or is reset to.
         self._starts: list[cst.BaseExpression] = []
         self._mentions = self._entries(variable) if isinstance(variable, cst.Subscript) else self._mentions_of(variable)
         factors = [each for each in _terms_of(_with_arithmetic(tree, source)) if each not in (source, *self._mentions)]
         _require(all(is_plain_factor(tree, each) for each in factors))
         others = [each for each in self._mentions if not tree.within(each, self._statement)]
-        self._others = {each: tree.assigned_value(each) for each in others}
+        self._other_mentions = {each: tree.assigned_value(each) for each in others}
         self._overwrites = isinstance(self._statement, cst.Assign) and len(others) == len(self._mentions) - 1
 
     def edits(self) -> list[Edit]:
-        tree, others = self._tree, self._others
+        """Returns the edits that those uses need. Raises `_Unsafe` if one of them can't be shown to keep its result."""
+        tree, others = self._tree, self._other_mentions
         # `total = total / count` gives a number again, once its own mention of `total` has been edited.
         self._starts += [
             value for value in others.values() if value and not any(tree.within(each, value) for each in others)
         ]
         _require((self._starts or (self._overwrites and self._steps.body)) and all(map(self._is_empty, self._starts)))
-        _require(not (self._overwrites and self._whole_number))  # it may be a key or an index
+        _require(not (self._overwrites and self._whole_number))  # the number may be used as a key or an index
         is_attribute = not isinstance(self._mentions[0], cst.Name)
-        _require(not (self._overwrites and is_attribute and all(others.values())))  # it is for another file to read
+        # The attribute is never read here, so another file probably reads it.
+        _require(not (self._overwrites and is_attribute and all(others.values())))
         _require(not any(self._steps.always_run(each) for each, value in others.items() if value))
         return [edit for each, value in others.items() if not value for edit in self._edits_of(each)]
 
@@ -172,7 +178,10 @@ class _Uses:
         return mentions
 
     def _entries(self, entry: cst.Subscript) -> list[cst.BaseExpression]:
-        """Of `history["loss"]`, where the dictionary is written out and is only ever used by key."""
+        """Returns every use of an entry such as `history["loss"]`, and notes its initial values.
+
+        The dictionary must be made in this file, and only ever be used with literal keys.
+        """
         key, found = _key_of(entry), []
         _require(key)
         for table in self._mentions_of(entry.value):
@@ -189,13 +198,14 @@ class _Uses:
         return list(found)
 
     def _is_empty(self, value: cst.BaseExpression) -> bool:
+        """Whether the value is a plain start for the variable: an empty list, or a literal number."""
         if self._is_list:
             return (isinstance(value, cst.List) and not value.elements) or self._tree.code(value) == "list()"
         return number_in(value) is not None
 
     @property
     def _number(self) -> str:
-        """The type that the variable's values had."""
+        """The name of the Python type that the variable's values had before the edit."""
         all_whole = self._whole_number and not any(isinstance(each, cst.Float) for each in self._starts)
         return "int" if all_whole else "float"
 
@@ -209,6 +219,7 @@ class _Uses:
         return self._edits_of_list(mention) if self._is_list else self._edits_of_number(mention)
 
     def _edits_of_update(self, update: cst.AugAssign) -> list[Edit]:
+        """Returns the edits for another statement that updates the variable in place, such as `total /= count`."""
         tree = self._tree
         if isinstance(update.operator, cst.AddAssign) and (
             self._is_list or (self._steps.body and tree.within(update, self._steps.body))
@@ -216,11 +227,11 @@ class _Uses:
             _require(self._is_list or is_plain_factor(tree, update.value))
             _require(not self._whole_number)  # what else is added may be no whole number
             return []
-        # In place it would fail on a tensor that was made in inference mode.
+        # An update in place would fail on a tensor that was made in inference mode, so it becomes an assignment.
         _require(not self._is_list and not self._steps.always_run(update))
         name, sign = tree.code(update.target), tree.code(update.operator).strip().removesuffix("=")
         _require(not self._whole_number or sign == "/")
-        self._whole_number = False  # in the code below, it is a quotient
+        self._whole_number = False  # after this division the variable holds a float
         return [tree.replace(update, f"{name} = float({name}) {sign} {tree.operand(update.value)}")]
 
     def _edits_of_list(self, mention: cst.BaseExpression) -> list[Edit]:
@@ -235,11 +246,11 @@ class _Uses:
             if isinstance(parent.slice[0].slice, cst.Index):
                 return self._edits_of_number(parent)
             mention, function = parent, tree.call_with(parent)
-        # Going through a list of tensors is slow, so it may not happen in the steps, even now and then.
+        # Reading a whole list of tensors is slow, so it must not happen in the steps, even now and then.
         _require(not method and not self._steps.reach(mention))
         if function and called(function) == "sum" and isinstance(function.func, cst.Name):
             return self._edits_of_number(function)
-        is_slice = mention not in self._mentions  # which is a copy already
+        is_slice = mention not in self._mentions  # a slice is already a copy
         _require(is_slice or self._is_only_read(mention))
         return [self._converted(mention, f"[{self._number}(value) for value in {tree.code(mention)}]")]
 
@@ -252,7 +263,7 @@ class _Uses:
         while isinstance(parent := tree.parent(node), _CONTAINERS):
             node = parent
         if isinstance(parent, cst.Return):
-            return is_local  # nothing is left that could add to it
+            return is_local  # once the function has returned, nothing can add to the list
         only_reads = isinstance(parent, cst.For | cst.CompFor | cst.FormattedStringExpression)
         return only_reads or called(tree.call_with(node)) in _ONLY_READ_A_LIST
 
@@ -262,7 +273,7 @@ class _Uses:
         return self._tree.replace(node, text)
 
     def _reads_each_item(self, mention: cst.BaseExpression) -> bool:
-        """As in `[float(each) for each in losses]`, outside the steps."""
+        """Whether the list is already converted outside the steps, as in `[float(each) for each in losses]`."""
         loop = self._tree.parent(mention)
         item = getattr(self._tree.parent(loop), "elt", None) if isinstance(loop, cst.CompFor) else None
         reads = isinstance(loop, cst.CompFor) and item and self._tree.code(item) == f"float({last_name(loop.target)})"
@@ -270,7 +281,8 @@ class _Uses:
 
     def _edits_of_number(self, number: cst.BaseExpression) -> list[Edit]:
         tree = self._tree
-        _require(not isinstance(tree.parent(_with_arithmetic(tree, number)), cst.Attribute))  # so it was no number
+        # Whatever has its attributes used was probably not a plain number.
+        _require(not isinstance(tree.parent(_with_arithmetic(tree, number)), cst.Attribute))
         if self._steps.always_run(number):  # to read it here would only move the sync
             return self._edits_where_it_goes(number)
         if self._takes_a_tensor(number, self._whole_number):
@@ -278,14 +290,14 @@ class _Uses:
         return [self._converted(number, f"{self._number}({tree.code(number)})")]
 
     def _edits_where_it_goes(self, number: cst.BaseExpression) -> list[Edit]:
-        """For `value = loss.item()`, where `value` is then summed or kept."""
+        """Returns the edits for a variable such as `value = loss.item()`, which is then summed or appended."""
         tree, value = self._tree, _with_arithmetic(self._tree, number)
         # `+=` changes a tensor in place, and with it what was kept.
         updates = [each for each in map(tree.parent, self._mentions) if isinstance(each, cst.AugAssign)]
         _require(self._overwrites and not any(each.target in self._mentions for each in updates))
         _require(not isinstance(tree.parent(value), cst.Assign))
-        variable, is_list = _collector(tree, value)
-        return _Uses(tree, variable, number, is_list=is_list, whole_number=False).edits()
+        variable, is_list = _destination_of(tree, value)
+        return _VariableUses(tree, variable, number, is_list=is_list, whole_number=False).edits()
 
     def _takes_a_tensor(self, number: cst.BaseExpression, whole_number: bool, *, follow: bool = True) -> bool:
         """Whether what is done with the number gives the same result for a float64 scalar."""

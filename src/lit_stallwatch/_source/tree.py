@@ -22,25 +22,25 @@ class Tree:
         self._parents = self._wrapper.resolve(ParentNodeProvider)
 
     def start(self, node: cst.CSTNode) -> Position:
-        """Inside any parentheses around the node, as `end` is."""
+        """Returns where the node starts. Like `end`, it leaves out any parentheses around the node."""
         return self._ranges[node].start.line, self._ranges[node].start.column
 
     def end(self, node: cst.CSTNode) -> Position:
         return self._ranges[node].end.line, self._ranges[node].end.column
 
     def code(self, node: cst.CSTNode) -> str:
-        """With any parentheses around it."""
+        """Returns the node's source text, including any parentheses around it."""
         return self._wrapper.module.code_for_node(node)
 
     def operand(self, node: cst.BaseExpression) -> str:
-        """Its code, fit to stand before a dot or beside any operator."""
+        """Returns the node's source text, in parentheses if it needs them before a dot or beside an operator."""
         return self.code(node) if node.lpar or isinstance(node, _NEEDS_NO_PARENTHESES) else f"({self.code(node)})"
 
     def replace(self, node: cst.CSTNode, text: str) -> Edit:
         return Edit(self.start(node), self.end(node), text)
 
     def set_keyword(self, call: cst.Call, keyword: str, value: str) -> Edit | None:
-        """None where unpacked arguments may hold it already."""
+        """Returns the edit that sets a keyword argument, or None if that is unsafe, as beside `*args` or `**kwargs`."""
         if given := argument(call, keyword):
             return self.replace(given, value)
         if not call.args or any(each.star for each in call.args):
@@ -51,7 +51,8 @@ class Tree:
         line, column = self.start(last)
         before, end = self.lines[line - 1][:column], self.end(last.value.rpar[-1] if last.value.rpar else last.value)
         if isinstance(last.comma, cst.Comma) and before.isspace() and end[0] < self.end(call)[0]:
-            end = end[0], len(self.lines[end[0] - 1])  # one argument to a line: a comment stays with its own
+            # With one argument to a line, add a line, and leave any comment where it is.
+            end = end[0], len(self.lines[end[0] - 1])
             if self.start(last.comma)[0] == end[0]:
                 return Edit(end, end, f"\n{before}{keyword}={value},")
             return None
@@ -61,7 +62,7 @@ class Tree:
         return self._parents.get(node) if node else None
 
     def ancestors(self, node: cst.CSTNode) -> Iterator[cst.CSTNode]:
-        """The nearest first."""
+        """Yields the nodes that contain this one, the nearest first."""
         while parent := self.parent(node):
             yield (node := parent)
 
@@ -72,28 +73,28 @@ class Tree:
         return node is outer or outer in self.ancestors(node)
 
     def find(self, kind: type[_Node], inside: cst.CSTNode | None = None) -> list[_Node]:
-        """In the order of the source."""
+        """Returns all the nodes of a kind in source order, from the whole file or only from `inside`."""
         if kind not in self._by_kind:
             self._by_kind[kind] = sorted((node for node in self._ranges if isinstance(node, kind)), key=self.start)
         return [node for node in self._by_kind[kind] if not inside or self.within(node, inside)]
 
     def calls_to(self, name: str) -> list[cst.Call]:
-        """Of any function or method with that name."""
+        """Returns the calls to any function or method with this name."""
         return [call for call in self.find(cst.Call) if called(call) == name]
 
     def call_on(self, node: cst.CSTNode | None) -> cst.Call | None:
-        """The call of a method of `node`, where that is what is done with it."""
+        """Returns the call `node.method(...)`, if the node is the object of one."""
         attribute = self.parent(node)
         call = self.parent(attribute) if isinstance(attribute, cst.Attribute) else None
         return call if isinstance(call, cst.Call) and call.func is attribute else None
 
     def call_with(self, node: cst.CSTNode | None) -> cst.Call | None:
-        """The call that `node` is an argument of."""
+        """Returns the call that has the node as an argument, if there is one."""
         given = self.parent(node)
         return self.enclosing(given, cst.Call) if isinstance(given, cst.Arg) and not given.star else None
 
     def mentions(self, variable: cst.BaseExpression) -> list[cst.BaseExpression]:
-        """Every place that names the same variable, or an attribute of that name on any object."""
+        """Returns every place that names the same variable, or for an attribute, that attribute on any object."""
         if isinstance(variable, cst.Attribute):
             return [each for each in self.find(cst.Attribute) if each.attr.value == variable.attr.value]
         if not isinstance(variable, cst.Name) or not (scope := self._scopes.get(variable)):
@@ -109,7 +110,7 @@ class Tree:
         ]
 
     def assigned_value(self, target: cst.CSTNode) -> cst.BaseExpression | None:
-        """What an assignment gives this target. For `a, b = pair` that is the whole pair."""
+        """Returns the value that is assigned to this target, if it is one. For `a, b = pair` that is the whole pair."""
         parent = self.parent(target)
         if isinstance(parent, cst.AssignTarget):
             return cst.ensure_type(self.parent(parent), cst.Assign).value
@@ -123,7 +124,7 @@ class Tree:
         return None
 
     def is_bound_unseen(self, name: cst.CSTNode) -> bool:
-        """Whether it gets a value here that is not written out: as a parameter, in a `for`, or after `as`."""
+        """Whether the name is bound here to a value that is not shown: as a parameter, in a `for`, or after `as`."""
         while isinstance(parent := self.parent(name), cst.Element | cst.StarredElement | cst.Tuple | cst.List):
             name = parent
         if isinstance(parent, cst.For | cst.CompFor):
@@ -131,10 +132,11 @@ class Tree:
         return isinstance(parent, cst.Param | cst.AsName) and parent.name is name
 
     def has_name(self, *names: str) -> bool:
-        """Anywhere in the file, of a variable or an attribute."""
+        """Whether any of these names appears anywhere in the file, as a variable or an attribute."""
         return any(each.value in names for each in self.find(cst.Name))
 
     def values_of(self, variable: cst.BaseExpression) -> list[cst.BaseExpression]:
+        """Returns all the values that the file assigns to a variable."""
         return [value for each in self.mentions(variable) if (value := self.assigned_value(each))]
 
     def imports_torch(self) -> bool:
@@ -154,7 +156,7 @@ class Tree:
         return dict(self._wrapper.resolve(ScopeProvider))
 
 
-@lru_cache(maxsize=32)
+@lru_cache(maxsize=32)  # a limit on memory: trees are large, and a job's syncs are usually in a few files
 def parse(text: str) -> Tree | None:
     try:
         return Tree(text)
@@ -163,16 +165,17 @@ def parse(text: str) -> Tree | None:
 
 
 def called(node: cst.CSTNode | None) -> str:
-    """The last name of the function that a call calls; empty for anything else."""
+    """Returns the last name of the function that is called, such as `to` for `x.to(y)`, or "" if it isn't a call."""
     return last_name(node.func) if isinstance(node, cst.Call) else ""
 
 
 def last_name(node: cst.CSTNode | None) -> str:
+    """Returns `b` for both `a.b` and `b`, and an empty string for any other node."""
     return node.attr.value if isinstance(node, cst.Attribute) else node.value if isinstance(node, cst.Name) else ""
 
 
 def receiver(node: cst.CSTNode | None) -> cst.BaseExpression | None:
-    """The `x` of `x.method()`."""
+    """Returns the `x` of `x.method()`, or None if the node isn't a method call."""
     return node.func.value if isinstance(node, cst.Call) and isinstance(node.func, cst.Attribute) else None
 
 
@@ -181,12 +184,13 @@ def positional(call: cst.Call) -> list[cst.BaseExpression]:
 
 
 def argument(call: cst.Call, keyword: str, index: int | None = None) -> cst.BaseExpression | None:
+    """Returns the argument of a call that is given by `keyword`, or else at position `index`."""
     by_position = positional(call)[index : index + 1] if index is not None else []
     return next((each.value for each in call.args if last_name(each.keyword) == keyword), next(iter(by_position), None))
 
 
 def number_in(node: cst.CSTNode | None) -> float | None:
-    """The value of a literal number."""
+    """Returns the value of a literal number, or None for any other node."""
     if isinstance(node, cst.UnaryOperation) and isinstance(node.operator, cst.Minus):
         return None if (value := number_in(node.expression)) is None else -value
     return node.evaluated_value if isinstance(node, cst.Integer | cst.Float) else None

@@ -13,7 +13,10 @@ _CONDITIONS = (cst.If, cst.While, cst.Assert, cst.IfExp, cst.CompIf)
 
 
 def expressions_at(tree: Tree, location: CallSite) -> list[cst.BaseExpression]:
-    """The call or subscript that syncs. Python 3.10 gives only a line, which may have several."""
+    """Returns the call or subscript that syncs.
+
+    Python 3.10 records only the line, so there may be several candidates.
+    """
     nodes: list[cst.BaseExpression] = [*tree.find(cst.Call), *tree.find(cst.Subscript)]
     if location.span:
         start, end = location.span[:2], location.span[2:]
@@ -47,14 +50,17 @@ def usage_at(tree: Tree, location: CallSite) -> Usage:
         checks_finite=bool(test) and any(called(call) in _FINITE_CHECKS for call in tree.find(cst.Call, test)),
         read_as_number=called(tree.call_on(node)) == "item" or called(tree.call_with(node)) == "float",
         as_size=called(node) == "range"
-        or any(called(each) == "range" or _indexes(tree, node, each) for each in around),
+        or any(called(each) == "range" or _is_index_of(tree, node, each) for each in around),
         printed=any(called(each) in _PRINTS or isinstance(each, cst.FormattedString) for each in around or on_line),
         beside_download=downloads_in_background(tree),
     )
 
 
 def downloads_in_background(tree: Tree) -> bool:
-    """Whether the file may start a copy to the host that it doesn't wait for. Any sync may be what waits for it."""
+    """Whether the file may start a copy to the host without waiting for it.
+
+    Any sync may then be there to wait for it.
+    """
     return any(
         last_name(argument(call, "non_blocking")) not in ("", "False")
         and (called(call) == "copy_" or _moves_to_host(call))
@@ -63,6 +69,7 @@ def downloads_in_background(tree: Tree) -> bool:
 
 
 def _name_at(tree: Tree, node: cst.BaseExpression) -> tuple[int, int]:
+    """Returns the position of the method's name in a method call, or else the start of the node."""
     method = node.func if isinstance(node, cst.Call) else None
     return tree.start(method.attr if isinstance(method, cst.Attribute) else node)
 
@@ -79,14 +86,15 @@ def _is_list(element: cst.SubscriptElement) -> bool:
 
 
 def _rules_out_mask(tree: Tree, node: cst.Subscript) -> bool:
+    """Whether the source shows that the index is not a boolean mask."""
     value = tree.assigned_value(node)
     if value and len(node.slice) == 1 and is_number(tree, value):
-        return True  # with a mask, that would not have synced
+        return True  # assigning a number through a mask would not have synced
     indices = [each.slice.value for each in node.slice if isinstance(each.slice, cst.Index)]
     return all(isinstance(each, cst.Ellipsis) or last_name(each) == "None" or is_number(tree, each) for each in indices)
 
 
-def _indexes(tree: Tree, node: cst.CSTNode | None, outer: cst.CSTNode) -> bool:
+def _is_index_of(tree: Tree, node: cst.CSTNode | None, outer: cst.CSTNode) -> bool:
     return bool(node and isinstance(outer, cst.Subscript) and not tree.within(node, outer.value))
 
 
@@ -95,6 +103,7 @@ def _moves_to_host(call: cst.Call) -> bool:
 
 
 def names_host(target: cst.BaseExpression | None) -> bool:
+    """Whether a device argument looks like the CPU, by its text or its name."""
     if isinstance(target, cst.Call):  # torch.device("cpu")
         target = next(iter(positional(target)), None)
     name = (string_in(target) or last_name(target)).lower()

@@ -1,4 +1,4 @@
-"""Finds all that a file does with one variable, where the file shows that."""
+"""Finds every use of one variable in a file, if the source can show that there are no others."""
 
 import libcst as cst
 
@@ -9,7 +9,7 @@ _SEE_ALL_ATTRIBUTES = ("vars", "asdict", "astuple")
 
 
 def all_mentions(tree: Tree, variable: cst.BaseExpression) -> list[cst.BaseExpression] | None:
-    """None where something else may, or may not, be that variable."""
+    """Returns every use of the variable, or None if it may also be used in a way that the source doesn't show."""
     if isinstance(variable, cst.Name):
         dumps = [call for call in tree.find(cst.Call) if not call.args and tree.code(call) in _SEE_ALL_NAMES]
         return None if dumps else tree.mentions(variable)
@@ -27,7 +27,7 @@ def all_mentions(tree: Tree, variable: cst.BaseExpression) -> list[cst.BaseExpre
 
 
 def _belongs_to(tree: Tree, attribute: cst.Attribute, owner: cst.ClassDef) -> bool | None:
-    """Whether an attribute of the same name is on an object of that class. None where the file doesn't show."""
+    """Whether the attribute is on an instance of `owner`. None if the source doesn't show that either way."""
     if isinstance(call := tree.parent(attribute), cst.Call) and call.func is attribute:
         return False  # a method, as in x.sum()
     return _is_instance(tree, attribute.value, owner)

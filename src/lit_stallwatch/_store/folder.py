@@ -1,4 +1,4 @@
-"""Where a run's files go. Each appears whole or not at all, and no run touches another's."""
+"""Says where a run's files go. A file appears complete or not at all, and no run touches another run's files."""
 
 import os
 import re
@@ -30,7 +30,7 @@ class RunFolder:
 
     @property
     def peers(self) -> Path:
-        """The other ranks' own results, for where they share no disk with rank 0."""
+        """The file that holds the other ranks' results, as they may share no disk with rank 0."""
         return self.path / RECORDS / "peers.msgpack"
 
     def journal(self, rank: int) -> Path:
@@ -44,7 +44,7 @@ class RunFolder:
         return int(number) if number.isdecimal() else -1
 
     def exported(self, window: str, rank: int) -> Path:
-        """A trace as the profiler wrote it, until the analysis has packed it."""
+        """Returns the path where the profiler writes a trace. It stays there until the analysis has compressed it."""
         return self.path / RECORDS / f"{window}.rank{rank}.json"
 
     def has_traces(self) -> bool:
@@ -58,7 +58,10 @@ class RunFolder:
 
 
 def run_names(present: Iterable[str]) -> Iterator[str]:
-    """The first run has the folder itself. Later ones go inside it, and the latest has the highest number."""
+    """Yields the folder names that a new run may try, given the names already present.
+
+    The first run uses the base folder itself. Later runs go inside it, and the latest has the highest number.
+    """
     numbers = [int(match[1]) for name in present if (match := re.fullmatch(r"run_(\d+)", name))]
     if not numbers:
         yield ""
@@ -66,6 +69,7 @@ def run_names(present: Iterable[str]) -> Iterator[str]:
 
 
 def claim(base: Path) -> Path:
+    """Reserves a folder for a new run, and returns it. `mkdir` is atomic, so two runs never get the same one."""
     for name in run_names(path.parent.name for path in base.glob(f"run_*/{RECORDS}")):
         (base / name).mkdir(parents=True, exist_ok=True)
         if RunFolder(base / name).report.exists():
@@ -80,6 +84,7 @@ def claim(base: Path) -> Path:
 
 @contextmanager
 def whole_file(path: Path) -> Iterator[BinaryIO]:
+    """Opens a file for writing, which appears at `path` only once it is complete."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:

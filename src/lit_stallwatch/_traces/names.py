@@ -1,4 +1,4 @@
-"""What a span is, from its category and name, in every version of the format."""
+"""Works out a span's role from its category and name, for every version of the trace format."""
 
 import re
 
@@ -9,6 +9,7 @@ _RUNTIME = {"cuda_runtime", "cuda_driver", "runtime"}
 _COPIES = {"gpu_memcpy", "memcpy"}
 _MEMSETS = {"gpu_memset", "memset"}
 
+# The digits are limited so that a number fits 64 bits, and a line number 32.
 _NUMBERED = re.compile(rf"(ProfilerStep#|{PART_MARK}|{SITE_MARK})(\d{{1,18}})")
 _FRAME = re.compile(r"(.+)\((\d{1,9})\): (.+)", re.DOTALL)
 _LIGHTNING_FETCH = re.compile(r"\[pl\]\[profile\]\[_\w+Loop\]\.\w+_next")
@@ -47,6 +48,7 @@ def label_of(category: str, name: str) -> Label:
 
 
 def frame_of(text: str) -> Frame | None:
+    """Parses a Python frame as the profiler writes it, such as `train.py(12): main`."""
     match = _FRAME.fullmatch(text)
     return Frame(match[1], int(match[2]), match[3]) if match else None
 

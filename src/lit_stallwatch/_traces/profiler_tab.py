@@ -13,7 +13,7 @@ from lit_stallwatch._traces.scanner import Scanner
 def write_for_tab(source: Path, target: BufferedIOBase) -> None:
     scanner: Scanner[Any] = Scanner(source, dict[str, Any])
     # The metadata is known only after a whole pass, and the tab needs the events to be the file's last list.
-    for _ in (first_pass := Scanner(source, _Nothing)):
+    for _ in (first_pass := Scanner(source, _IgnoredEvent)):
         pass
     head = msgspec.json.encode({**first_pass.metadata(), "traceEvents": []})
     target.write(head.removesuffix(b"]}"))
@@ -25,7 +25,7 @@ def write_for_tab(source: Path, target: BufferedIOBase) -> None:
     target.write(b"]}")
 
 
-class _Nothing(msgspec.Struct):
+class _IgnoredEvent(msgspec.Struct):
     pass
 
 

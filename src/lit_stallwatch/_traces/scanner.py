@@ -11,6 +11,8 @@ import msgspec
 from lit_stallwatch._errors import StallWatchError
 from lit_stallwatch._traces.source import Progress, read_chunks
 
+# The most that is buffered without finding an event. A choice: far larger than any real event, and small enough that a
+# file which isn't a trace can't fill the memory.
 MAX_EVENT_BYTES = 32 << 20
 _ARRAY = re.compile(rb'\A\s*\[|"traceEvents"\s*:\s*\[')
 _EVENT_KEY = r'\{\s*"(?:ph|name|cat|pid|tid|ts|dur|args|id|bp)"\s*:'
@@ -23,14 +25,14 @@ Event = TypeVar("Event")
 
 
 class Scanner(Generic[Event]):
-    """Iterate for batches of events. The attributes are final once that has ended."""
+    """Yields a trace's events in batches. `skipped` and `complete` are final only once the iteration has ended."""
 
     def __init__(self, path: Path, event_type: type[Event], progress: Progress | None = None) -> None:
         self.skipped = 0
         self.complete = False
         self._path, self._type = path, event_type
-        self._progress, self._found = progress, False
-        self._chunks = read_chunks(path, self._tell)
+        self._progress, self._found_events = progress, False
+        self._chunks = read_chunks(path, self._report_progress)
         self._fast = msgspec.json.Decoder(list[event_type], strict=False)  # type: ignore[valid-type]
         self._lenient = json.JSONDecoder(strict=False)
         self._head = self._tail = b""
@@ -38,18 +40,19 @@ class Scanner(Generic[Event]):
     def __iter__(self) -> Iterator[list[Event]]:
         try:
             for events in self._batches():
-                self._found |= bool(events)
+                self._found_events |= bool(events)
                 yield events
         except RecursionError:
             raise StallWatchError(f"{self._path} nests JSON a thousand levels deep, which no trace does.") from None
         finally:
-            self._chunks.close()  # it holds the file, and this scanner through `_tell`
+            self._chunks.close()  # the generator holds the file open, and refers back to this scanner
 
     def metadata(self) -> dict[str, Any]:
-        """The file's other top-level keys, from before the events and after."""
+        """Returns the file's other top-level keys, from both before and after the events."""
         if self._head.strip() == b"[":
             return {}
-        for tail in (self._tail, b"}"):  # the tail holds the file's own path, unescaped
+        # The tail may be invalid JSON, as the profiler writes the file's path there unescaped.
+        for tail in (self._tail, b"}"):
             try:
                 found = self._lenient.decode((self._head + b"]" + tail).decode(errors="replace"))
             except (ValueError, RecursionError):
@@ -59,26 +62,28 @@ class Scanner(Generic[Event]):
                 return found
         return {}
 
-    def _tell(self, path: Path, done: float) -> None:
-        if self._progress and self._found:  # what is no trace gets only its error
+    def _report_progress(self, path: Path, done: float) -> None:
+        # A file that turns out not to be a trace gets an error and no progress.
+        if self._progress and self._found_events:
             self._progress(path, done)
 
     def _batches(self) -> Iterator[list[Event]]:
-        buffer = self._open()
-        while more := self._more(len(buffer)):
+        buffer = self._read_to_events()
+        while more := self._read_more(len(buffer)):
             buffer += more
             if not self.complete:
-                events, buffer = self._take(buffer)
+                events, buffer = self._take_events(buffer)
                 yield events
-            self._check(buffer)
+            self._check_size(buffer)
         if not self.complete:
             events, buffer = self._take_one_by_one(buffer, final=True)
             yield events
         self._tail = buffer
 
-    def _open(self) -> bytes:
+    def _read_to_events(self) -> bytes:
+        """Reads up to the opening bracket of the event array, and returns the bytes already read beyond it."""
         buffer = b""
-        while more := self._more(len(buffer)):
+        while more := self._read_more(len(buffer)):
             buffer += more
             if match := _ARRAY.search(buffer):
                 self._head = buffer[: match.end()]
@@ -88,8 +93,8 @@ class Scanner(Generic[Event]):
         problem = "is not a profiler trace: it has no list of events" if buffer.strip() else "is empty"
         raise StallWatchError(f"{self._path} {problem}. Write one with torch.profiler's export_chrome_trace().")
 
-    def _more(self, held: int) -> bytes:
-        """About as much again as is held, so that a long stretch with no event is not read over and over."""
+    def _read_more(self, held: int) -> bytes:
+        """Reads enough to double the `held` bytes, so that a long stretch with no event is seldom rescanned."""
         chunks, wanted = [], min(held, MAX_EVENT_BYTES - held)
         for chunk in filter(None, self._chunks):
             chunks.append(chunk)
@@ -97,17 +102,19 @@ class Scanner(Generic[Event]):
                 break
         return b"".join(chunks)
 
-    def _check(self, buffer: bytes) -> None:
+    def _check_size(self, buffer: bytes) -> None:
         if len(buffer) > MAX_EVENT_BYTES:
             raise StallWatchError(f"{self._path} runs for {MAX_EVENT_BYTES >> 20} MiB without an event.")
 
-    def _take(self, buffer: bytes) -> tuple[list[Event], bytes]:
+    def _take_events(self, buffer: bytes) -> tuple[list[Event], bytes]:
+        """Decodes the complete events in the buffer, in one call if possible. Returns them and the bytes left over."""
+        # Only the last boundary between events is needed. 8 KiB is a choice: room for several usual events.
         cuts = list(_NEXT_EVENT_BYTES.finditer(buffer, max(0, len(buffer) - 8192)))
         if cuts:
             try:
                 return self._fast.decode(b"[" + buffer[: cuts[-1].start() + 1] + b"]"), buffer[cuts[-1].end() :]
             except (msgspec.DecodeError, UnicodeDecodeError):
-                pass  # damage, the array's end, or a cut inside an event
+                pass  # the buffer holds damage or the end of the array, or the cut fell inside an event
         return self._take_one_by_one(buffer, final=False)
 
     def _take_one_by_one(self, buffer: bytes, *, final: bool) -> tuple[list[Event], bytes]:
@@ -135,6 +142,7 @@ class Scanner(Generic[Event]):
 
 
 def _printable(event: Any) -> Any:
+    """Replaces the bytes in an event's name that were not valid UTF-8."""
     if isinstance(event, dict) and isinstance(name := event.get("name"), str) and not name.isascii():
         event["name"] = _SURROGATE.sub("\ufffd", name)
     return event

@@ -1,4 +1,4 @@
-"""Has the run analysed in another process, from a thread that the training loop never waits for."""
+"""Analyses the run in another process. A thread starts that process, so that the training loop doesn't wait."""
 
 import os
 import subprocess
@@ -18,25 +18,31 @@ from lit_stallwatch._record.ranks import Ranks
 from lit_stallwatch._store.folder import whole_file
 from lit_stallwatch._store.results import pack, pack_peers, unpack
 
+# The time after which an analysis is given up. A choice: far above the 16.5 s measured for a trace of 2 GB.
 _ANALYSIS_LIMIT_S = 300.0
-_SETTLE_S = 0.3  # a run often ends just after its window, and one analysis then serves both
+# A short wait before an analysis starts, by choice. A run often ends just after its window, and one analysis then
+# serves both.
+_SETTLE_S = 0.3
+# Below this size the journal is analysed in this process. A choice: starting Python would take longer than the work.
 _SMALL_JOURNAL_BYTES = 2 << 20
-_LAST_STEPS_S = 1.0  # with the process group gone, the other ranks' journals are read from the disk, once written
+# Once the process group has gone, rank 0 reads the other ranks' journals from the disk, and waits this long for them to
+# be written. A choice: ranks finish at nearly the same time, and this delays the job's exit.
+_LAST_STEPS_S = 1.0
 
 
 @dataclass(frozen=True, slots=True)
 class AnalysisRequest:
-    occasion: str  # the same on every rank
-    peer_wait_s: float
-    awaited: bool = False  # training has stopped for it
+    occasion: str  # names what the analysis is for, in the same way on every rank
+    peer_wait_s: float  # how long rank 0 waits for the other ranks' results
+    awaited: bool = False  # training has stopped, and waits for the result
 
 
 def _import_path() -> list[str]:
-    """The job's, without the user's own folders: a `copy.py` or a `random.py` there must not be run."""
+    """Returns the job's `sys.path` without the user's own folders, where a `random.py` would shadow Python's own."""
     script = getattr(sys.modules.get("__main__"), "__file__", None)
-    own = {os.path.realpath(folder) for folder in (".", Path(script or ".").resolve().parent)}
+    users_folders = {os.path.realpath(folder) for folder in (".", Path(script or ".").resolve().parent)}
     standard = sysconfig.get_paths()["stdlib"]
-    paths = [path for path in sys.path if isinstance(path, str) and os.path.realpath(path) not in own]
+    paths = [path for path in sys.path if isinstance(path, str) and os.path.realpath(path) not in users_folders]
     paths.sort(key=lambda path: not (path == standard or Path(path).name == "lib-dynload"))
     return [*paths, str(Path(_worker.__file__).parent.parent)]
 
@@ -48,12 +54,12 @@ class BackgroundAnalysis:
         self._output, self._ranks = output, ranks
         self._lock = threading.Lock()
         self._hurry = threading.Event()
-        self._next: AnalysisRequest | None = None
+        self._next_request: AnalysisRequest | None = None
         self._thread: threading.Thread | None = None
 
     def submit(self, job: AnalysisRequest) -> None:
         with self._lock:
-            self._next = job
+            self._next_request = job
             if job.awaited:
                 self._hurry.set()
             thread = self._thread
@@ -65,30 +71,30 @@ class BackgroundAnalysis:
         if not thread.ident:
             self._work()
         elif job.awaited:
-            thread.join(2 * _ANALYSIS_LIMIT_S + job.peer_wait_s)
+            thread.join(2 * _ANALYSIS_LIMIT_S + job.peer_wait_s)  # an earlier analysis may have to end before this one
 
     def _work(self) -> None:
         while True:
             self._hurry.wait(_SETTLE_S)
             with self._lock:
-                job, self._next = self._next, None
+                job, self._next_request = self._next_request, None
                 self._hurry.clear()
                 if job is None:
                     self._thread = None
                     return
             try:
-                self._do(job)
+                self._handle_request(job)
                 self.problem = None
             except Exception as error:
                 self.problem = f"{type(error).__name__}: {error}"
             if job.awaited:
                 self._hurry.set()
 
-    def _do(self, job: AnalysisRequest) -> None:
+    def _handle_request(self, job: AnalysisRequest) -> None:
         ranks, output = self._ranks, self._output
         if ranks.connected and not ranks.rank:
             with suppress(RuntimeError, ValueError):  # the store has gone: report the ranks that were heard from
-                messages = ranks.collect(job.occasion, job.peer_wait_s, lambda: self._next is not None)
+                messages = ranks.collect(job.occasion, job.peer_wait_s, lambda: self._next_request is not None)
                 with whole_file(output.folder.peers) as file:
                     file.write(pack_peers(messages))
         elif ranks.world_size > 1 and not ranks.rank and job.awaited:
@@ -107,7 +113,7 @@ class BackgroundAnalysis:
         if job.awaited and not folder.has_traces() and folder.journal(rank).stat().st_size < _SMALL_JOURNAL_BYTES:
             return pack(_worker.work(folder, rank, from_disk))  # quicker than starting Python
         try:
-            # Not a pipe: a loader's worker, forked just now, would hold it open.
+            # A file, not a pipe: a DataLoader worker that is forked just now would hold a pipe open.
             with tempfile.TemporaryFile() as answer:
                 subprocess.run(
                     [
@@ -124,7 +130,7 @@ class BackgroundAnalysis:
                     stdout=answer,
                     stderr=subprocess.DEVNULL,
                     timeout=_ANALYSIS_LIMIT_S,
-                    start_new_session=True,  # Ctrl-C is for the job
+                    start_new_session=True,  # so that Ctrl-C reaches only the job
                     check=True,
                 )
                 answer.seek(0)

@@ -10,9 +10,9 @@ if logger.level == logging.NOTSET:
 
 
 def say(level: int, text: str) -> None:
-    """Shows even where the script has set up no logging, and doesn't tear a progress bar."""
+    """Logs a message without breaking a progress bar. It is shown even if the script has set up no logging."""
     tqdm = getattr(sys.modules.get("tqdm"), "tqdm", None)
-    # With no bar showing, tqdm would make a lock, which fixes multiprocessing's start method.
+    # With no bar showing, tqdm is left alone: it would make a lock, which locks in multiprocessing's start method.
     with tqdm.external_write_mode(file=sys.stderr) if tqdm and getattr(tqdm, "_instances", None) else nullcontext():
         if logger.hasHandlers():
             logger.log(level, "%s", text)

@@ -1,7 +1,7 @@
-"""Follows one untimed step call by call, for the lines that no warning gives.
+"""Traces one untimed step call by call, to find the lines that no warning gives.
 
-Those are copies from or to pageable memory, and the forward operations whose backward syncs. It also notes the
-tensors that are read or moved, which an edit depends on.
+Those are the copies from or to pageable memory, and the forward operations whose backward pass syncs. It also notes the
+tensors that are read or moved, as an edit depends on their dtype and place.
 """
 
 from collections import Counter
@@ -19,7 +19,9 @@ from lit_stallwatch._record.call_sites import CallSites
 from lit_stallwatch._record.device import operand_of
 from lit_stallwatch._record.profile_hook import ProfileHook
 
-_MAX_EVENTS = 2_000_000  # a step that compiles makes far more, and is not worth slowing down
+# Tracing stops after this many hook events. A choice: meant to be above what an ordinary step makes. A step that
+# compiles makes far more, and is not worth slowing down.
+_MAX_EVENTS = 2_000_000
 
 
 class CallTracer(ProfileHook):
@@ -27,6 +29,8 @@ class CallTracer(ProfileHook):
         super().__init__(self._follow)
         self._sites, self._part = sites, part
         self._copies: dict[Copy, None] = {}
+        # For each run of autograd nodes: its first and end sequence numbers within the step, its call site, and its
+        # module.
         self._nodes: list[tuple[int, int, int, str]] = []
         self._calls: Counter[str] = Counter()
         self._modules = [""]
@@ -46,7 +50,7 @@ class CallTracer(ProfileHook):
         if self._events > _MAX_EVENTS:
             self.stop()
         if (sequence := torch_internals.sequence_number()) != self._sequence:
-            # An operator such as `x[i]` makes no event, so only the return of a call gives a sure line.
+            # An operator such as `x[i]` makes no hook event, so the line is certain only when a torch call returns.
             location = self._sites.find(frame) if event == "c_return" and _is_torch(called) else -1
             self._nodes.append((self._sequence - self._first, sequence - self._first, location, self._modules[-1]))
             self._sequence = sequence
@@ -60,6 +64,7 @@ class CallTracer(ProfileHook):
                 self._modules.pop()
 
     def _note_copy(self, frame: FrameType, called: Any) -> None:
+        """Notes the tensor of a call that reads or moves one, and the copy if it may involve pageable memory."""
         tensor = called.__self__
         if called.__name__ not in ("to", "cuda", "copy_", "item", "cpu") or not isinstance(tensor, torch.Tensor):
             return

@@ -12,34 +12,42 @@ import time
 from lit_stallwatch._record import torch_internals
 from lit_stallwatch._record.main_thread import call_on_main_thread
 
-CEILING_BYTES = 64 << 20  # about 330,000 events, which take 500 MB for a moment when the window closes
-_WORTH_GIVING_BACK_BYTES = 4 << 20
-_MOST_BYTES_PER_S = 300 << 20  # an event in under a microsecond
-_POLL_S = 0.05
-_POLLS_TO_BE_SURE = 3  # the profiler's memory only grows, where the job's own comes and goes
+# A choice, to bound the peak: this is about 330,000 events, which take 500 MB for a moment when the window closes.
+CEILING_BYTES = 64 << 20
+_WORTH_GIVING_BACK_BYTES = 4 << 20  # a choice: less than this isn't worth the time of a `malloc_trim`
+# The fastest that the profiler's memory is taken to grow. At 200 bytes each, this is an event in under a microsecond.
+_MAX_BYTES_PER_S = 300 << 20
+_POLL_S = 0.05  # a choice: even at the fastest growth, one interval adds under a quarter of the ceiling
+# How many polls in a row must be over the ceiling. A choice, to ignore brief peaks: the profiler's memory only grows,
+# while the job's own comes and goes.
+_POLLS_TO_BE_SURE = 3
 
 
 class MemoryCeiling:
-    """Made at the start of a window's warm-up, in which it learns how much memory the job's own steps take."""
+    """Watches the process's memory during a window.
+
+    It learns the job's own use in the warm-up, so it is made before that.
+    """
 
     def __init__(self) -> None:
         import psutil
 
-        self.reached = False  # in the middle of a step, which is then recorded no further
+        self.reached = False  # whether the ceiling was hit in the middle of a step, whose rest is not recorded
         self._process = psutil.Process()
-        self._usual = self._used()
-        self._latest = self._usual, time.monotonic()
+        self._baseline = self._used()
+        self._latest = self._baseline, time.monotonic()
         self._recording, self._grown, self._slow_rises = False, 0, 0
         self._stopped = threading.Event()
         self._on_main_thread = threading.current_thread() is threading.main_thread()
         threading.Thread(target=self._watch, name="stallwatch-ceiling", daemon=True).start()
 
     def record(self) -> None:
+        """Ends the warm-up. From now on, growth in memory counts against the ceiling."""
         self._measure()
         self._recording = True
 
     def has_room_after(self, steps: int) -> bool:
-        """For one more step like those recorded so far."""
+        """Whether one more step would fit under the ceiling, if it is like the `steps` recorded so far."""
         self._measure()
         return not self.reached and self._grown * (steps + 1) / max(steps, 1) < CEILING_BYTES
 
@@ -49,13 +57,13 @@ class MemoryCeiling:
             torch_internals.record_operations(True)
 
     def give_back(self) -> None:
-        """glibc keeps freed memory for the process, unless it is told not to."""
+        """Returns freed memory to the system. glibc keeps it for the process unless it is told not to."""
         trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
         if trim and self._grown > _WORTH_GIVING_BACK_BYTES:
             trim(0)
 
     def _used(self) -> int:
-        """Without batches in shared memory, and files that are mapped."""
+        """Returns the resident bytes, without mapped files and shared memory, such as batches from workers."""
         memory = self._process.memory_info()
         return int(memory.rss - getattr(memory, "shared", 0))
 
@@ -74,14 +82,17 @@ class MemoryCeiling:
         used, now = self._used(), time.monotonic()
         (used_before, before), self._latest = self._latest, (used, now)
         if self._recording:
-            # A rise that is quicker than events can come is the job's own.
-            self._slow_rises += min(max(used - used_before, 0), int(_MOST_BYTES_PER_S * (now - before)))
-            self._grown = min(used - self._usual, self._slow_rises)
+            # Memory that grows faster than the profiler could fill it belongs to the job.
+            self._slow_rises += min(max(used - used_before, 0), int(_MAX_BYTES_PER_S * (now - before)))
+            self._grown = min(used - self._baseline, self._slow_rises)
         else:
-            self._usual = max(self._usual, used)
+            self._baseline = max(self._baseline, used)
 
     def _cut_off(self) -> None:
-        """Recording can be switched off only by the thread that records, which may not come back to us for long."""
+        """Stops the recording of operations.
+
+        Only the recording thread can do that, and its step may go on for long, so this is run by interrupting it.
+        """
         if not self._stopped.is_set():
             self.reached = True
             torch_internals.record_operations(False)

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from lit_stallwatch._store.remote import Mirror
 
-_LOCAL_POLL_S = 0.25
-_REMOTE_POLL_S = 2.0  # each is a request to a server
+_LOCAL_POLL_S = 0.25  # a choice: it feels immediate, and spares quick steps a `stat` each
+_REMOTE_POLL_S = 2.0  # a choice: less often, as each poll is a request to a server
 
 
 class WindowRequests:
@@ -23,7 +23,7 @@ class WindowRequests:
             self._seen = self._latest
 
     def arrived(self) -> bool:
-        """Once for each touch. It never waits for a remote file system."""
+        """Returns True once for each touch of the file. It never waits for a remote file system."""
         if (now := time.monotonic()) > self._poll_at and not (self._poller and self._poller.is_alive()):
             self._poll_at = now + (_REMOTE_POLL_S if self._mirror else _LOCAL_POLL_S)
             if self._mirror:

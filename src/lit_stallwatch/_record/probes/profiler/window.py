@@ -1,4 +1,4 @@
-"""One profiler's lifetime: a fresh one per window, stopped exactly once.
+"""Owns the torch profiler of one window. Each window gets a new profiler, which is stopped exactly once.
 
 Stopping it twice, exiting while it runs, or letting a second profiler start beside it can crash the process. So
 a process has one window at a time, and that window closes when any other profiler starts.
@@ -25,14 +25,19 @@ from lit_stallwatch._record.probes.profiler.memory_ceiling import MemoryCeiling
 from lit_stallwatch._record.signals import pass_on_signals
 
 _TEARDOWN = "TEARDOWN_CUPTI"
+# How often to wait for CUPTI's teardown. A choice: one try is enough on an idle machine, and six take under half a
+# second.
 _TEARDOWN_TRIES = 6
 # Set by Nsight Systems, Nsight Compute, compute-sanitizer and rocprof, which need the GPU's profiling interface.
 _OUTSIDE_TOOLS = (
     "NSYS_PROFILING_SESSION_ID", "CUDA_INJECTION64_PATH", "NV_COMPUTE_PROFILER_PERFWORKS_DIR",
     "NV_NSIGHT_INJECTION_PORT_BASE", "NV_SANITIZER_INJECTION_PORT_BASE", "ROCP_TOOL_LIBRARIES",
 )  # fmt: skip
-_GIVE_WAY_S = 2.0  # that a profiler on another thread waits for the loop's thread, which may be waiting for it
-_places: dict[int, threading.Lock] = {}  # by process, as a forked child inherits a lock that is held
+# How long a profiler that starts on another thread waits for our window to close. The wait is limited because the loop
+# may be waiting for that thread. A choice: longer than most steps, and still a short delay.
+_GIVE_WAY_S = 2.0
+# The lock that an open window holds, by process id, as a forked child would inherit a lock that is held.
+_window_locks: dict[int, threading.Lock] = {}
 
 
 class AnotherProfiler(Exception):
@@ -40,43 +45,50 @@ class AnotherProfiler(Exception):
 
 
 def why_cupti_stays() -> str | None:
-    """Unless CUPTI is torn down after a window, each launch stays slower for good."""
+    """Returns why CUPTI can't be torn down after a window, or None if it can. If it stays, launches remain slower."""
     if _TEARDOWN in os.environ:
         return None if os.environ[_TEARDOWN] == "1" else f"{_TEARDOWN} is set to {os.environ[_TEARDOWN]!r}"
+    # Such crashes have been reported below CUDA 12.6.
     if torch.version.cuda and tuple(map(int, torch.version.cuda.split(".")[:2])) < (12, 6):
         return "detaching it can crash CUDA below 12.6"
     return None
 
 
 def open_window(device: torch.device, give_way: Callable[[], None]) -> "ProfilerWindow | None":
-    """None while another window of ours is open. `give_way` must close it: a profiler is starting on its thread."""
-    place = _places.setdefault(os.getpid(), threading.Lock())
-    if not place.acquire(blocking=False):
+    """Opens a window, or returns None if another of ours is open.
+
+    `give_way` is called when another profiler is starting on the window's thread, and must close the window.
+    """
+    window_lock = _window_locks.setdefault(os.getpid(), threading.Lock())
+    if not window_lock.acquire(blocking=False):
         return None
     with ExitStack() as undo:
-        undo.callback(place.release)
+        undo.callback(window_lock.release)
         return ProfilerWindow(device, give_way, undo)
 
 
 class ProfilerWindow:
-    """Made at the start of its warm-up. It takes over `undo`, which it closes once its profiler has gone."""
+    """One profiler, from the start of its warm-up.
+
+    It takes over `undo`, and closes that once the profiler has stopped.
+    """
 
     def __init__(self, device: torch.device, give_way: Callable[[], None], undo: ExitStack) -> None:
         self.sequence_starts: list[int] = []
-        self.wanted = False  # a profiler on another thread waits for this one to close
+        self.wanted = False  # whether a profiler on another thread is waiting for this window to close
         self._device, self._cuda, self._give_way = device, device.type == "cuda", give_way
         self._process, self._thread = os.getpid(), threading.current_thread()
         self._has_session = self._recording = self._closing = self._in_own_call = False
-        self._lock, self._gone = threading.RLock(), threading.Event()
-        self._intruders: list[Any] = []  # profilers that could not wait, and have taken this one's session
+        self._lock, self._closed = threading.RLock(), threading.Event()
+        self._other_profilers: list[Any] = []  # those that could not wait, and have taken over this one's session
         self._step, self._fetch = ExitStack(), ExitStack()
         self._tears_down = self._cuda and bool(torch.version.cuda) and why_cupti_stays() is None
         activities = [ProfilerActivity.CPU, ProfilerActivity.CUDA] if self._cuda else [ProfilerActivity.CPU]
-        undo.callback(self._gone.set)
+        undo.callback(self._closed.set)
         patches = undo.enter_context(Patches())
-        with self._ours():
+        with self._own_call():
             for owner, name in torch_internals.PROFILER_STARTS:
-                patches.set(owner, name, _after(self._on_profiler_start, getattr(owner, name)))
+                patches.set(owner, name, _with_prelude(self._on_profiler_start, getattr(owner, name)))
             if any(name in os.environ for name in _OUTSIDE_TOOLS) or torch_internals.profiler_in_use():
                 raise AnotherProfiler
             self._profiler = torch_internals.new_profiler(activities, sync_records=self._cuda)
@@ -87,8 +99,8 @@ class ProfilerWindow:
         self._undo = undo.pop_all()
 
     def record(self) -> None:
-        with self._ours():
-            if not self._intruders:
+        with self._own_call():
+            if not self._other_profilers:
                 self._recording = True
                 self._profiler.start_trace()
                 self.ceiling.record()
@@ -98,6 +110,7 @@ class ProfilerWindow:
         self._step.enter_context(record_function(f"{STEP_MARK}{number}"))
 
     def mark(self, part: int) -> None:
+        """Leaves a mark in the trace where the host enters a part of the step."""
         self._fetch.close()
         with torch_internals.fast_mark(f"{PART_MARK}{int(part)}"):
             pass
@@ -110,28 +123,32 @@ class ProfilerWindow:
 
     def close(self, target: Path | None) -> bool:
         """Stops the profiler, and says whether a trace was written to `target`."""
-        with self._ours():
-            if self._gone.is_set() or os.getpid() != self._process:
+        with self._own_call():
+            if self._closed.is_set() or os.getpid() != self._process:
                 return False
             self.end_step()
             self.ceiling.stop()
             if threading.current_thread() is not self._thread:
                 self._leave_to_its_thread()
                 return False
-            if self._recording and not all(map(torch_internals.has_finished, self._intruders)):
-                # Stopping now would stop theirs. Until the next profiler on this thread, or the exit, ours lies idle.
+            if self._recording and not all(map(torch_internals.has_finished, self._other_profilers)):
+                # Stopping ours now would stop the other profiler too. So ours stays idle, until another profiler starts
+                # on this thread or the process exits.
                 torch_internals.record_operations(False)
                 self._closing = True
                 atexit.register(self.close, None)
                 return False
             self._has_session = False
             with self._undo:
-                if self._recording or not self._intruders:
-                    self._stop(target if self.sequence_starts and not self._intruders else None)
+                if self._recording or not self._other_profilers:
+                    self._stop(target if self.sequence_starts and not self._other_profilers else None)
         return bool(target and target.exists())
 
     def _leave_to_its_thread(self) -> None:
-        """Only that one can stop the recording. A session that is still open at exit would crash the process."""
+        """Closes what another thread can: the session, which would crash the process if it were still open at exit.
+
+        Only the window's own thread can stop the recording.
+        """
         self._take_session(None)
         if self._recording and self._thread.is_alive():
             self._closing = True
@@ -139,8 +156,9 @@ class ProfilerWindow:
             self._undo.close()
 
     def _take_session(self, profiler: Any) -> None:
+        """Ends our session, so that `profiler` can start its own."""
         with self._lock:
-            self._intruders.append(profiler)
+            self._other_profilers.append(profiler)
             self._end_session()
 
     def _end_session(self) -> None:
@@ -155,7 +173,7 @@ class ProfilerWindow:
             torch_internals.record_operations(True)
         if not torch_internals.recording_here():
             return  # someone else has stopped it
-        if self._intruders:
+        if self._other_profilers:
             torch_internals.renew_session(self._profiler)
         before, started = _threads(), None
         try:
@@ -177,22 +195,23 @@ class ProfilerWindow:
             self._give_way_in_child()
         elif not on_its_thread:
             self.wanted = True
-            if self._intruders or not self._gone.wait(_GIVE_WAY_S):
+            if self._other_profilers or not self._closed.wait(_GIVE_WAY_S):
                 self._take_session(profiler)
         elif self._closing:
-            self._intruders = [None]  # whether or not they have finished, the profiler that is starting ends them
+            self._other_profilers = [None]  # whether or not they have finished, the profiler that is starting ends them
             self.close(None)
         else:
             self._give_way()
 
     def _give_way_in_child(self) -> None:
-        torch_internals.record_operations(True)  # which was switched off at the fork
-        if not self._recording:  # torch itself ends one that records on this thread
+        torch_internals.record_operations(True)  # recording was switched off at the fork
+        if not self._recording:  # torch itself ends a session that is recording on this thread
             self._end_session()
 
     def _finish_teardown(self, threads: set[Path]) -> None:
-        # The teardown has a thread of its own which, once it is ready, waits for a CUDA call. Without one the
-        # process hangs at exit, and the next window records no kernels. On a busy machine it is ready late.
+        # CUPTI's teardown has its own thread which, once it is ready, waits for a CUDA call. Without one the process
+        # hangs at exit, and the next window records no kernels. Sleeps of 20 ms before the call and 50 ms after it were
+        # enough on an H100, but on a busy machine the thread is ready later, so this repeats until it has ended.
         for _ in range(_TEARDOWN_TRIES * self._tears_down):
             time.sleep(0.02)
             torch.cuda.synchronize(self._device)
@@ -201,26 +220,30 @@ class ProfilerWindow:
                 return
 
     @contextmanager
-    def _ours(self) -> Iterator[None]:
-        """Around each call of ours to the profiler, which reads these variables as it starts and as it stops."""
+    def _own_call(self) -> Iterator[None]:
+        """Wraps our calls to the profiler: takes the lock, hides warnings, and sets the variables it reads."""
         on_device = torch.cuda.device(self._device) if self._cuda else nullcontext()
         with self._lock, Patches() as patches, warnings.catch_warnings(), on_device:
             warnings.simplefilter("ignore")
             patches.set(self, "_in_own_call", True)
+            # Level 6 silences the lines that Kineto prints for each window.
             patches.set_variable("KINETO_LOG_LEVEL", os.environ.get("KINETO_LOG_LEVEL", "6"))
             patches.set_variable(_TEARDOWN, "1" if self._tears_down else os.environ.get(_TEARDOWN))
             yield
 
 
 def _threads() -> set[Path]:
+    """Returns the /proc entries of this process's threads."""
     try:
         return set(Path("/proc/self/task").iterdir())
-    except OSError as error:  # not Linux, or no file descriptor to spare. The profiler must be stopped all the same
+    except OSError as error:  # not Linux, or out of file descriptors; the profiler must still be stopped
         pass_on_signals(error)
         return set()
 
 
-def _after(first: Callable[[Any], None], then: Callable[..., Any]) -> Callable[..., Any]:
+def _with_prelude(first: Callable[[Any], None], then: Callable[..., Any]) -> Callable[..., Any]:
+    """Returns a method that calls `first` with its profiler, and then the original method `then`."""
+
     def both(profiler: Any, *args: Any, **kwargs: Any) -> Any:
         first(profiler)
         return then(profiler, *args, **kwargs)

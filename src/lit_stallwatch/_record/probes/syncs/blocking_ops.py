@@ -16,30 +16,33 @@ READS = {
     **dict.fromkeys(("__repr__", "__format__"), "print"),
     "__bool__": "aten::is_nonzero",
 }
-# Their CUDA kernels read a status or a size back, which neither a tag nor the CPU kernel shows.
+# The CUDA kernels of these operators read a status or a size back, which neither a tag nor the CPU kernel shows.
 _READ_INSIDE = frozenset(
     ("_linalg_check_errors", "_linalg_eigh", "_linalg_eigvals", "_linalg_svd", "cholesky", "cholesky_inverse",
      "linalg_eig", "linalg_eigvals", "linalg_matrix_exp", "linalg_pinv", "unique_consecutive", "unique_dim")
 )  # fmt: skip
-# Their kernels take this argument as a number, or check its range, so a tensor given for it is read back.
+# These operators need the named argument as a number, or check its range, so a tensor given for it is read back.
 _READ_ARGUMENT = {
     **dict.fromkeys(("masked_fill", "masked_fill_", "index_fill", "index_fill_"), "value"),
     "normal": "std",
 }
-# Their CPU form checks its input by reading it, and their CUDA form doesn't.
+# On the CPU these operators check their input by reading it. On CUDA they don't.
 CHECKED_ON_CPU_ONLY = frozenset(("one_hot",))
 _MASKS = (torch.bool, torch.uint8)
 _INDEXING = frozenset(("index", "index_put", "index_put_", "_index_put_impl_"))
 
 
 def operation_of(function: str) -> str:
-    """The name that a trace would give to a torch function."""
+    """Returns the name that a trace would give to a torch function."""
     others = {"__getitem__": "index", "__setitem__": "index_put_", "cpu": "to", "cuda": "to", "tensor": "to"}
     return READS.get(function) or "aten::" + others.get(function, function)
 
 
 def operation_of_subscript(function: str, index: Any) -> str:
-    """What waits in `x[index]`, given that something does: a mask's count, a number in a tensor, or an upload."""
+    """Returns the operation that syncs in `x[index]`, given that one does.
+
+    It reads a mask's count, reads a tensor that is used as a number, or uploads the index.
+    """
     leaves = tree_leaves(index)
     bounds = [bound for each in leaves if isinstance(each, slice) for bound in (each.start, each.stop, each.step)]
     tensors = [each for each in leaves + bounds if isinstance(each, torch.Tensor)]
@@ -49,7 +52,7 @@ def operation_of_subscript(function: str, index: Any) -> str:
 
 
 def blocking_operation(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], on_device: OnDevice) -> str | None:
-    """What would wait, if anything, in an operator that has at least one argument on the device."""
+    """Returns the name of the operation that would sync, or None. At least one argument must be on the device."""
     name = op.overloadpacket.__name__
     if name in _INDEXING:
         return _blocking_in_indexing(name, named_arguments(op, args, kwargs), on_device)
@@ -67,7 +70,7 @@ def _blocks(name: str, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], o
     if name == "equal":
         return bool(args[0].shape == args[1].shape)
     if name == "isin" and all(isinstance(each, torch.Tensor) for each in args[:2]):
-        # From this size on it sorts, and finds the distinct values first.
+        # This is the formula in torch's own `isin`. From this size on it sorts, and finds the distinct values first.
         return bool(args[1].numel() >= int(10 * args[0].numel() ** 0.145) and not kwargs.get("assume_unique"))
     if name == "histc":
         given = named_arguments(op, args, kwargs)
@@ -83,7 +86,7 @@ def _blocking_in_indexing(name: str, given: dict[str, Any], on_device: OnDevice)
     values = given.get("values")
     host_value = values is not None and not on_device(values)
     if host_value and given["values"].numel() == 1 and len(masks) == len(indices) == 1 and not given.get("accumulate"):
-        masks, host_value = [], False  # it becomes a masked_fill
+        masks, host_value = [], False  # torch turns this case into a masked_fill, which doesn't sync
     if host_value or not all(map(on_device, indices)):
         return "aten::_to_copy"
     return f"aten::{name}" if masks else None

@@ -1,4 +1,4 @@
-"""With no GPU: follows the tensors that would live on one, and reports what would block there."""
+"""Finds syncs with no GPU, by following the tensors that would be on one and reporting what would block there."""
 
 import sys
 from collections.abc import Callable
@@ -21,20 +21,24 @@ _FROM_DATA = ("tensor", "as_tensor", "asarray", "new_tensor")
 
 
 class SyncEmulator:
-    """It may change which kernels run: under its modes compiled code runs eagerly, and fast paths are off."""
+    """Reports the operations that would sync on a GPU.
+
+    It may change which kernels run: under its modes, compiled code runs eagerly and torch's fast paths are off.
+    """
 
     def __init__(self, placement: Placement, report: Report) -> None:
         self.placement = placement
         self.error: Exception | None = None
-        self.call: tuple[str, bool] | None = None  # the torch function under way, and whether it is on the device
+        # The torch function now running, and whether its result is on the device.
+        self.call: tuple[str, bool] | None = None
         self._report = report
-        self._functions = _Functions(self)
+        self._functions = _FunctionMode(self)
         self._stack = ExitStack()
         self._reported = False
 
     def start(self) -> None:
         self._stack.enter_context(torch_internals.eager())
-        self._stack.enter_context(_Operators(self))
+        self._stack.enter_context(_OperatorMode(self))
         self._functions.__enter__()
         self._stack.callback(torch_internals.remove_function_mode, self._functions)
 
@@ -42,7 +46,7 @@ class SyncEmulator:
         self._stack.close()
 
     def guarded(self, action: Callable[..., Any], *args: Any) -> Any:
-        """Our bookkeeping runs inside the user's operations, and must not raise into them."""
+        """Runs our bookkeeping and stores any error, which would otherwise be raised inside the user's operation."""
         try:
             with torch_internals.no_torch_function():
                 return action(*args)
@@ -55,7 +59,7 @@ class SyncEmulator:
         self.call, self._reported = (name, on_device), False
 
     def report(self, op: str, tensor: torch.Tensor | None = None, *, on_host: bool = False) -> None:
-        """Once for a torch function, however many operators it is made of."""
+        """Reports a sync, but only once for each torch function, apart from a backward pass, which may have many."""
         if not self._reported or not self.call or self.call[0] in ("backward", "grad"):
             self._reported = True
             operand = None if tensor is None else operand_of(tensor, on_host=on_host)
@@ -66,26 +70,26 @@ def _tensors(value: Any) -> list[torch.Tensor]:
     return [leaf for leaf in torch_internals.tree_leaves(value) if isinstance(leaf, torch.Tensor)]
 
 
-class _Functions(TorchFunctionMode):
+class _FunctionMode(TorchFunctionMode):
     """Sees what Python calls: reads, moves between places, and tensors made from Python data."""
 
-    def __init__(self, simulator: SyncEmulator) -> None:
+    def __init__(self, emulator: SyncEmulator) -> None:
         super().__init__()
-        self._simulator, self._placement = simulator, simulator.placement
+        self._emulator, self._placement = emulator, emulator.placement
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        simulator, kwargs, name = self._simulator, kwargs or {}, getattr(func, "__name__", "")
-        places = simulator.guarded(self._before, name, args, kwargs, sys._getframe(1))
+        emulator, kwargs, name = self._emulator, kwargs or {}, getattr(func, "__name__", "")
+        places = emulator.guarded(self._before, name, args, kwargs, sys._getframe(1))
         try:
             result = func(*args, **kwargs)
         finally:
-            simulator.call = None
-        placed = places and simulator.guarded(self._after, name, args, result, *places)
+            emulator.call = None
+        placed = places and emulator.guarded(self._after, name, args, result, *places)
         return placed[0] if placed else result
 
     def _before(self, name: str, args: Any, kwargs: dict[str, Any], caller: FrameType) -> tuple[bool, bool]:
-        """Whether the input is on the device, and whether the result will be."""
-        placement, simulator = self._placement, self._simulator
+        """Reports any sync in the call. Returns whether its input is on the device, and whether its result will be."""
+        placement, emulator = self._placement, self._emulator
         source = any(map(placement.holds, _tensors((args, kwargs))))
         target = placement.means_device(kwargs.get("device"), caller)
         if name in _MOVES:
@@ -97,35 +101,36 @@ class _Functions(TorchFunctionMode):
         if name in ("copy_", "__setitem__"):
             target = placement.holds(args[0])
         result = source if target is None else target
-        simulator.begin_call(name, result)
+        emulator.begin_call(name, result)
 
         if name in READS or name == "cpu":
             if placement.holds(args[0]) and args[0].numel():
-                simulator.report(READS.get(name, "aten::to"), args[0])
+                emulator.report(READS.get(name, "aten::to"), args[0])
         elif name in _MOVES and source != result:
             waits = not (kwargs.get("non_blocking") or any(argument is True for argument in args[2:]))
-            waits &= caller.f_code.co_name != "batch_to"  # Lightning's, which passes non_blocking only on a GPU
+            waits &= caller.f_code.co_name != "batch_to"  # Lightning's helper passes non_blocking only on a real GPU
             if waits and args[0].numel():
-                simulator.report("aten::to", args[0], on_host=not source)
+                emulator.report("aten::to", args[0], on_host=not source)
         elif name == "one_hot":
             if source and kwargs.get("num_classes", args[1] if len(args) > 1 else -1) < 0:
-                simulator.report("aten::one_hot")
+                emulator.report("aten::one_hot")
         elif name in _FROM_DATA:
             data = kwargs.get("data", args[-1] if name == "new_tensor" else next(iter(args), None))
             if not isinstance(data, torch.Tensor) and any(map(placement.holds, _tensors(data))):
-                simulator.report("aten::item")
+                emulator.report("aten::item")
             elif placement.holds(data) != result:
-                simulator.report("aten::to")
+                emulator.report("aten::to")
         return source, result
 
     def _after(self, name: str, args: Any, result: Any, source: bool, on_device: bool) -> tuple[Any]:
+        """Notes where the result lives, and returns it in a tuple, to tell a result of None from a failure."""
         placement = self._placement
         if name == "__get__" and isinstance(result, torch.device) and result.type == "cpu":
             return (placement.device if on_device else placement.host,)
         if source != on_device and name in (*_MOVES, *_FROM_DATA, "cpu") and args and result is args[0]:
             # On a GPU the two would be different tensors.
-            self._simulator.begin_call("", on_device=False)
-            result, self._simulator.call = result.clone(), None
+            self._emulator.begin_call("", on_device=False)
+            result, self._emulator.call = result.clone(), None
         if on_device:
             placement.put(_tensors(result))
         else:
@@ -133,33 +138,34 @@ class _Functions(TorchFunctionMode):
         return (result,)
 
 
-class _Operators(torch_internals.TorchDispatchMode):
-    """Sees the operators that those calls are made of, in the backward pass too."""
+class _OperatorMode(torch_internals.TorchDispatchMode):
+    """Sees the operators that the Python calls are made of, including those of the backward pass."""
 
-    def __init__(self, simulator: SyncEmulator) -> None:
+    def __init__(self, emulator: SyncEmulator) -> None:
         super().__init__()
-        self._simulator = simulator
+        self._emulator = emulator
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        simulator, kwargs = self._simulator, kwargs or {}
-        if parts := torch.is_inference_mode_enabled() and simulator.guarded(torch_internals.as_its_parts, func):
+        emulator, kwargs = self._emulator, kwargs or {}
+        if parts := torch.is_inference_mode_enabled() and emulator.guarded(torch_internals.as_its_parts, func):
             with self:
                 return parts(*args, **kwargs)
-        on_device = simulator.guarded(self._before, func, args, kwargs)
+        on_device = emulator.guarded(self._before, func, args, kwargs)
         with torch_internals.no_torch_function():
             result = func(*args, **kwargs)
         if on_device:
-            simulator.guarded(simulator.placement.put, _tensors(result))
+            emulator.guarded(emulator.placement.put, _tensors(result))
         return result
 
     def _before(self, func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
-        simulator, holds = self._simulator, self._simulator.placement.holds
-        name, call_on_device = simulator.call or ("", False)
+        """Reports the operator if it would sync, and returns whether its result is on the device."""
+        emulator, holds = self._emulator, self._emulator.placement.holds
+        name, call_on_device = emulator.call or ("", False)
         tensors = _tensors((args, kwargs))
         if not tensors:
-            return call_on_device  # a temporary, made beside the function's other tensors
+            return call_on_device  # a temporary tensor is made where the function's other tensors are
         if not any(map(holds, tensors)):
             return False
         if name not in CHECKED_ON_CPU_ONLY and (op := blocking_operation(func, args, kwargs, holds)):
-            simulator.report(op)
-        return holds(args[0]) if func is torch.ops.aten.copy_.default else call_on_device or simulator.call is None
+            emulator.report(op)
+        return holds(args[0]) if func is torch.ops.aten.copy_.default else call_on_device or emulator.call is None

@@ -1,4 +1,4 @@
-"""Hears of each sync on a CUDA device as it happens, with the frame that made it.
+"""Calls listeners at each sync on a CUDA device, with the frame that made it.
 
 torch's sync debug mode raises a warning for most. It is caught by a filter whose pattern is our own object, so
 that it is never shown, never remembered as a repeat, and never turned into an error by the user's filters.
@@ -20,7 +20,7 @@ from lit_stallwatch._record.patches import Patches
 from lit_stallwatch._record.probes.syncs.operator_warnings import GATHERER, with_python_warnings
 from lit_stallwatch._record.torch_internals import OPERATOR_CALLS, SILENT_WAITS
 
-# Told the frame, and the operation where that is known. What it returns is entered around the wait.
+# A listener is given the frame, and the operation if that is known. It may return a context to enter around the wait.
 Listener = Callable[[FrameType, str | None], AbstractContextManager[Any] | None]
 
 SYNC_WARNING = "called a synchronizing CUDA operation"
@@ -31,15 +31,16 @@ _lock = threading.RLock()  # jobs on several threads share all of this
 
 
 def in_use_by_user() -> bool:
+    """Whether the job has switched on torch's sync debug mode by itself."""
     return not _listeners and torch.cuda.get_sync_debug_mode() != 0
 
 
 def listen(listener: Listener) -> None:
-    """May be called again at any time, to take back the first place among the filters."""
+    """Adds a listener. Calling it again is harmless, and puts our filter back in front of the other warning filters."""
     with _lock:
         holder, name = _filters_in_force()
         if not isinstance(filters := getattr(holder, name), _Filters):
-            _patches.callback(_unpin, holder, name, filters)
+            _patches.callback(_restore_filters, holder, name, filters)
             setattr(holder, name, _Filters([_FILTER, *filters]))
         if listener in _listeners:
             return
@@ -48,7 +49,7 @@ def listen(listener: Listener) -> None:
             _patches.callback(torch.cuda.set_sync_debug_mode, torch.cuda.get_sync_debug_mode())
             torch.cuda.set_sync_debug_mode("warn")
             for owner, name, known_as in SILENT_WAITS:
-                _patches.set(owner, name, _announcing(getattr(owner, name), known_as))
+                _patches.set(owner, name, _with_listeners(getattr(owner, name), known_as))
             for operator, name in OPERATOR_CALLS:
                 _patches.set(operator, name, with_python_warnings(getattr(operator, name)))
 
@@ -64,13 +65,17 @@ def unlisten(listener: Listener) -> None:
 
 
 def forget_in_child() -> None:
+    """Drops the listeners in a forked child, and replaces the lock, which may have been held during the fork."""
     global _lock
     _lock = threading.RLock()
     _listeners.clear()
 
 
 def _filters_in_force() -> tuple[Any, str]:
-    """Their holder and its attribute. From Python 3.14 on, `catch_warnings` may keep its filters in a context."""
+    """Returns the object and attribute name that hold the active warning filters.
+
+    From Python 3.14 on, `catch_warnings` may keep them in a context.
+    """
     if getattr(sys.flags, "context_aware_warnings", False):
         context = warnings._get_context()  # type: ignore[attr-defined]
         if context._filters is not warnings.filters:
@@ -79,6 +84,11 @@ def _filters_in_force() -> tuple[Any, str]:
 
 
 class _Pattern:
+    """Stands in for a warning filter's regular expression.
+
+    Python calls `match` for each warning, which tells the listeners.
+    """
+
     pattern = SYNC_WARNING  # scikit-learn and others copy the filters, as if each held a regular expression
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -128,13 +138,15 @@ class _Filters(list[Any]):
         self[:] = []
 
 
-def _unpin(holder: Any, name: str, original: Any) -> None:
+def _restore_filters(holder: Any, name: str, original: Any) -> None:
     if isinstance(filters := getattr(holder, name), _Filters):
         original[:] = [entry for entry in filters if entry is not _FILTER]
         setattr(holder, name, original)
 
 
-def _announcing(wait: Callable[..., Any], known_as: str) -> Callable[..., Any]:
+def _with_listeners(wait: Callable[..., Any], known_as: str) -> Callable[..., Any]:
+    """Wraps a wait that raises no warning, so that the listeners are told of it too."""
+
     @functools.wraps(wait)
     def announce(*args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():

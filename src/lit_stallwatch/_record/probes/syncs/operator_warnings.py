@@ -2,7 +2,7 @@
 
 torch's own bindings gather the warnings of their C++ code, and raise them in Python when they return. Calls through
 `torch.ops`, such as torchvision's `nms`, don't: their warnings go straight to stderr. The gathering holds for all that
-runs inside such a binding, so these calls are made from within `torch.Size(iterable)`, which touches no tensor.
+runs inside such a binding. So these calls are made from inside `torch.Size(iterable)`, a binding that needs no tensor.
 """
 
 import functools
@@ -13,7 +13,7 @@ import torch
 
 
 class _Call:
-    """Makes its call when it is iterated over."""
+    """An empty iterable that calls a function when it is iterated over, and keeps the result or the exception."""
 
     __slots__ = ("_args", "_function", "_kwargs", "error", "result")
 
@@ -37,7 +37,7 @@ def _gather_warnings(call: _Call) -> Any:
             raise call.error
         return call.result
     finally:
-        call.error = None  # its traceback holds the call
+        call.error = None  # breaks a reference cycle: the error's traceback holds `call`
 
 
 GATHERER = _gather_warnings.__code__

@@ -1,4 +1,4 @@
-"""With no GPU: which tensors, and which `torch.device` objects, stand for the device."""
+"""Tracks, when there is no GPU, which tensors and `torch.device` objects would be on one."""
 
 import linecache
 import re
@@ -17,26 +17,31 @@ _NAMES_THE_HOST = re.compile(r"(?i)\bcpu|cpu\b|\bhost")
 
 
 class Placement:
-    """Marks storages, so that views and in-place results follow by themselves."""
+    """The tensors that count as being on the device. Storages are marked, so views and in-place results count too."""
 
     def __init__(self, *, all_parameters: bool) -> None:
-        # What `.device` gives. They are equal to any CPU device, and told apart by identity.
+        # What `tensor.device` returns for each of the two places. Both equal any CPU device, so identity tells them
+        # apart.
         self.device, self.host = torch.device("cpu"), torch.device("cpu")
         self.devices = [self.device]
         self._all_parameters = all_parameters
         self._storages: dict[int, StorageWeakRef] = {}
-        self._host_views = WeakIdKeyDictionary()  # what `.cpu()` gave: the same storage, but not on the device
-        # A batch that the loop has yet to move. It counts as on the device, as a script for a CPU may never move it.
+        # Results of `.cpu()`, which share a marked storage but count as on the host.
+        self._host_views = WeakIdKeyDictionary()
+        # Batches that the loop has yet to move. They count as on the device, as a script for a CPU may never move them.
         self.unmoved = WeakIdKeyDictionary()
+        # Dead storages are dropped once there are this many entries. A choice: pruning is rare, and the table stays
+        # small.
         self._prune_at = 4096
 
     def adopt(self, owners: Iterable[Any]) -> None:
+        """Marks the tensors of modules, optimizers and containers as being on the device."""
         for owner in owners:
             if isinstance(owner, torch.nn.Module):
                 tensors = [*owner.parameters(), *owner.buffers()]
                 tensors += [parameter.grad for parameter in owner.parameters() if parameter.grad is not None]
             elif isinstance(owner, torch.optim.Optimizer):
-                # Its step counters stay on the host.
+                # An optimizer's step counters stay on the host.
                 states = [state for state in owner.state.values() if isinstance(state, dict)]
                 tensors = tensors_in([value for state in states for key, value in state.items() if key != "step"])
             else:
@@ -62,6 +67,7 @@ class Placement:
         return tensor in self._host_views
 
     def holds(self, value: Any) -> bool:
+        """Whether the value is a tensor that counts as being on the device."""
         if not isinstance(value, torch.Tensor) or torch.nn.parameter.is_lazy(value):
             return False
         if self._all_parameters and isinstance(value, torch.nn.Parameter):
@@ -69,13 +75,17 @@ class Placement:
         return torch_internals.storage_key(value) in self._storages and value not in self._host_views
 
     def means_device(self, target: Any, caller: FrameType) -> bool | None:
-        """Whether the target of a `.to()` or a `device=` stands for the device. None where it is no place."""
+        """Whether the target of a `.to()` or a `device=` stands for the device.
+
+        None if it names no place, as a dtype.
+        """
         if isinstance(target, torch.Tensor):
             return self.holds(target)
         if not isinstance(target, str | torch.device):
             return None
         if target is self.host or any(target is device for device in self.devices):
             return target is not self.host
-        # Here `device = "cuda" if ... else "cpu"` is the CPU too. Only the source tells it from `.to("cpu")`.
+        # With no GPU, `device = "cuda" if ... else "cpu"` is the CPU too. Only the source line tells it from
+        # `.to("cpu")`.
         line = linecache.getline(caller.f_code.co_filename, caller.f_lineno)
         return bool(line) and not _NAMES_THE_HOST.search(line) and torch.device(target).type == "cpu"

@@ -1,8 +1,8 @@
-"""With no GPU: names the read-backs in one step by looking on, so that no result can change.
+"""Finds the reads in one step with no GPU.
 
-Python's profiling hook shows each call of a tensor's method, with the tensor, but neither operators nor results. So
-a tensor is taken to stand for one on the GPU if it is known to, or if its line has used one or a variable set from one.
-`float(x)` and `if x > 0` call no method, and are not seen.
+It only observes, so it can't change a result. Python's profiling hook shows each call of a tensor's method, with the
+tensor, but neither operators nor results. So a tensor counts as being on the GPU if it is marked so, or if its line has
+used such a tensor or a variable that was set from one. `float(x)` and `if x > 0` call no method, and are not seen.
 """
 
 import dis
@@ -30,13 +30,15 @@ Report = Callable[[FrameType, str, Operand | None], object]
 # tensors alive, and can undo another thread's assignment.
 CAN_OBSERVE = sys.version_info >= (3, 11)
 _READS = ("item", "tolist", "numpy", "cpu")
-_FINITE_CHECKS = ("isnan", "isinf", "isfinite")  # in a step, these are about the model's tensors
+_FINITE_CHECKS = ("isnan", "isinf", "isfinite")  # in a step, these are assumed to check tensors on the device
 _GIVE_NO_TENSOR = ("size", "dim", "numel", "stride", "element_size")
 _MAKE_ON_THE_HOST = (
     "tensor", "from_numpy", "zeros", "ones", "empty", "full", "arange", "rand", "randn", "randint", "randperm",
 )  # fmt: skip
 _ACCESS = re.compile(r"(LOAD|STORE)_(FAST|NAME|GLOBAL|DEREF|ATTR)")
-_MOST_RESULTS = 64  # of a tuple or a dictionary
+# How many items of a returned tuple or dictionary are looked at. A choice: more than a model's outputs usually have,
+# and few enough that a huge container costs little.
+_MAX_RESULT_ITEMS = 64
 _PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)  # looking at a subclass could run its code
 
 
@@ -45,9 +47,11 @@ class ReadObserver(ProfileHook):
         super().__init__(self._observe)
         self.placement = Placement(all_parameters=True)
         self._report = report
-        self._lines: dict[CodeType, tuple[int, bool]] = {}  # a function's latest line, and whether it is on the device
-        self._variables: dict[CodeType, set[str]] = defaultdict(set)  # that were set on such a line
-        self._attributes: set[str] = set()  # likewise, of any object
+        # For each running function: its latest line, and whether that line's value is on the device.
+        self._lines: dict[CodeType, tuple[int, bool]] = {}
+        # Each function's variables that were set on such a line.
+        self._variables: dict[CodeType, set[str]] = defaultdict(set)
+        self._attributes: set[str] = set()  # the attributes, of any object, that were set on such a line
 
     def _observe(self, frame: FrameType, event: str, value: Any) -> None:
         if event == "c_call":
@@ -75,17 +79,17 @@ class ReadObserver(ProfileHook):
         if on_device and name in _READS and tensor.numel():
             self._report(frame, operation_of(name), operand_of(tensor, on_host=False))
         if name == "cpu":
-            placement.keep_on_host([tensor])  # with no GPU, it is its own result
+            placement.keep_on_host([tensor])  # with no GPU, `.cpu()` returns the same tensor
         self._note_result(frame, name, on_device and name not in _READS and name not in _GIVE_NO_TENSOR)
 
     def _note_result(self, frame: FrameType, function: str, on_device: bool) -> None:
         self._set_line(frame, on_device)
-        if (function in _FINITE_CHECKS or (on_device and function in ("any", "all"))) and _is_tested(frame):
+        if (function in _FINITE_CHECKS or (on_device and function in ("any", "all"))) and _result_is_a_condition(frame):
             self._report(frame, "aten::is_nonzero", None)
 
     def _on_return(self, frame: FrameType, caller: FrameType, value: Any) -> None:
         values = value if type(value) is tuple else value.values() if type(value) is dict else [value]
-        tensors = [each for each in islice(values, _MOST_RESULTS) if type(each) in _PLAIN_TENSORS]
+        tensors = [each for each in islice(values, _MAX_RESULT_ITEMS) if type(each) in _PLAIN_TENSORS]
         if tensors:
             with torch_internals.no_torch_function():
                 if frame.f_code is torch_internals.MODULE_CALL or self._line_on_device(frame):
@@ -96,6 +100,7 @@ class ReadObserver(ProfileHook):
         self._lines.pop(frame.f_code, None)
 
     def _line_on_device(self, frame: FrameType) -> bool:
+        """Whether the frame's current line has used a tensor, a variable or an attribute that is on the device."""
         line, on_device = self._lines.get(frame.f_code, (0, False))
         if line == frame.f_lineno:
             return on_device
@@ -103,6 +108,7 @@ class ReadObserver(ProfileHook):
         return bool(self._variables[frame.f_code] & names.loaded or self._attributes & names.loaded_attributes)
 
     def _set_line(self, frame: FrameType, on_device: bool) -> None:
+        """Notes whether the current line's value is on the device, and with it the names that the line assigns to."""
         self._lines[frame.f_code] = frame.f_lineno, on_device
         names, change = _names_by_line(frame.f_code)[frame.f_lineno], set.update if on_device else set.difference_update
         change(self._variables[frame.f_code], names.stored)
@@ -117,9 +123,12 @@ class _Names:
     stored_attributes: set[str] = field(default_factory=set)
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=4096)  # a limit on memory, meant to be above the number of functions that a step runs
 def _names_by_line(code: CodeType) -> dict[int | None, _Names]:
-    """From the bytecode, as a look at a frame's own variables would keep their tensors alive."""
+    """Returns the names that each line loads and stores.
+
+    They come from the bytecode, as reading a frame's variables would keep their tensors alive.
+    """
     starts, line = dict(dis.findlinestarts(code)), None
     found: dict[int | None, _Names] = defaultdict(_Names)
     for instruction in dis.get_instructions(code):
@@ -134,8 +143,8 @@ def _names_by_line(code: CodeType) -> dict[int | None, _Names]:
     return found
 
 
-def _is_tested(frame: FrameType) -> bool:
-    """Whether the result of the call under way goes straight into a condition."""
+def _result_is_a_condition(frame: FrameType) -> bool:
+    """Whether the result of the call that is running goes straight into a condition."""
     later = (each.opname for each in dis.get_instructions(frame.f_code) if each.offset > frame.f_lasti)
     following = next((name for name in later if name != "EXTENDED_ARG"), "")
     return following in ("TO_BOOL", "UNARY_NOT") or "_IF_TRUE" in following or "_IF_FALSE" in following
