@@ -171,7 +171,7 @@ def test_a_bug_of_ours_or_a_full_disk_is_reported_once_and_training_goes_on(owne
 
 @pytest.mark.fails_inside
 def test_nothing_more_is_recorded_after_a_failure_before_the_first_step(monkeypatch):
-    monkeypatch.setattr(StepDriver, "begin_step", raising(OSError()))
+    monkeypatch.setattr(StepDriver, "_probe", raising(OSError()))
     marks, switch = [], StepTimer.switch
     monkeypatch.setattr(StepTimer, "switch", lambda *args: (marks.append(1), switch(*args)))
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from lit_stallwatch._model.steps import DEVICE, HOST, TIMING, Part
-from lit_stallwatch._record.probes.profiler.schedule import LoopPlan, Schedule, SlowdownAlarm
+from lit_stallwatch._record.schedule import LoopPlan, Schedule
 from lit_stallwatch._record.timer import StepTimer
 
 
@@ -156,14 +156,7 @@ def test_nested_regions_count_their_own_time_only():
 )
 def test_the_window_fits_what_is_known_of_the_loop(plan, span):
     schedule, step = Schedule(15, 2, 5, 1), 0
-    while (found := schedule.next_span(step, plan)).warm_from > step:
+    while (found := schedule.next_window(step, plan)).warm_from > step:
         step += 1
 
     assert (found.warm_from, found.first, found.end) == span
-
-
-def test_the_alarm_ignores_spikes_and_has_a_cap():
-    alarm = SlowdownAlarm()
-
-    assert not alarm.add(np.tile([10.0] * 9 + [500.0], 100))
-    assert [alarm.add(np.full(200, 10.0 * 2**rise)) for rise in range(1, 6)] == [True] * 3 + [False] * 2

@@ -4,19 +4,20 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
-from typing import Literal
+from typing import Literal, TypedDict
 
 from lit_stallwatch._errors import StallWatchError
 
-MIN_SAVING = 0.05
+MIN_SAVING = 0.05  # a choice: well above the point or so by which a saving can be off
 OFF_SWITCH = "STALLWATCH_DISABLE"
 
 Folder = str | os.PathLike[str] | None
 Ranks = Sequence[int] | Literal["all"]
 
 
-@dataclass(frozen=True, slots=True)
-class Options:
+class OptionArguments(TypedDict, total=False):
+    """The fields of `Options`, as keyword arguments."""
+
     wait: int
     warmup: int
     active: int
@@ -25,6 +26,20 @@ class Options:
     min_saving: float
     trace_ranks: Ranks
     simulate_gpu: bool
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Options:
+    """`StallWatch` documents them."""
+
+    wait: int = 15  # past start-up, with some steps to time before the window
+    warmup: int = 2  # one is followed call by call, and one lets the profiler settle
+    active: int = 5  # a choice: enough for the replay to reach a steady state, in a window that costs under a second
+    repeat: int = 1  # one window for each loop
+    dirpath: Folder = None
+    min_saving: float = MIN_SAVING
+    trace_ranks: Ranks = (0,)
+    simulate_gpu: bool = False
 
     def __post_init__(self) -> None:
         for name in ("wait", "warmup", "active", "repeat"):

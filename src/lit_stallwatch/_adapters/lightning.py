@@ -11,7 +11,9 @@ from pathlib import Path
 from typing import Any
 
 import fsspec
+from typing_extensions import Unpack
 
+from lit_stallwatch._adapters.adapter import Adapter, takes_options
 from lit_stallwatch._adapters.lightning_internals import (
     LoggedLines,
     Regions,
@@ -19,16 +21,12 @@ from lit_stallwatch._adapters.lightning_internals import (
     is_a,
     loaders_of,
 )
-from lit_stallwatch._config import MIN_SAVING, Folder, Options, Ranks, require, switched_off
+from lit_stallwatch._config import OptionArguments, require, switched_off
 from lit_stallwatch._model.report import Results
 from lit_stallwatch._record.device import describe_loader
-from lit_stallwatch._record.probes.profiler.probe import ANOTHER_PROFILER
-from lit_stallwatch._record.probes.profiler.schedule import LoopPlan
-from lit_stallwatch._record.session import Session
+from lit_stallwatch._record.schedule import LoopPlan
 from lit_stallwatch._report.report import Report
 from lit_stallwatch._store.results import parse_report
-
-_LIVE = ("_session", "_regions", "_trainer", "on_")
 
 
 def _callback_bases() -> tuple[type, ...]:
@@ -43,7 +41,7 @@ def _callback_bases() -> tuple[type, ...]:
     return tuple(bases)
 
 
-class StallWatch(*_callback_bases()):  # type: ignore[misc]
+class StallWatch(Adapter, *_callback_bases()):  # type: ignore[misc]
     """Finds the lines that stall a Lightning job, and what fixing each would save.
 
     Args:
@@ -58,43 +56,25 @@ class StallWatch(*_callback_bases()):  # type: ignore[misc]
         simulate_gpu: With no GPU, report all that would block on one. It can change which kernels run.
     """
 
-    def __init__(
-        self,
-        *,
-        wait: int = 15,
-        warmup: int = 2,
-        active: int = 5,
-        repeat: int = 1,
-        dirpath: Folder = None,
-        min_saving: float = MIN_SAVING,
-        trace_ranks: Ranks = (0,),
-        all_loggers: bool = False,
-        simulate_gpu: bool = False,
-    ) -> None:
-        self._options = Options(wait, warmup, active, repeat, dirpath, min_saving, trace_ranks, simulate_gpu)
+    _NOT_COPIED = ("_regions", "_trainer", "on_")
+
+    @takes_options
+    def __init__(self, *, all_loggers: bool = False, **options: Unpack[OptionArguments]) -> None:
+        super().__init__(**options)
         require("all_loggers", all_loggers, isinstance(all_loggers, bool), "True or False")
         self._all_loggers = all_loggers
         # A spawned rank works on a copy of this object. It leaves word here of where its report is.
         self._home, self._forwarding = os.getpid(), Path(tempfile.gettempdir()) / f"stallwatch-{uuid.uuid4().hex}"
         weakref.finalize(self, _remove_in, self._home, self._forwarding)
-        self._reset()
 
     def report(self) -> Report:
-        """What has been found so far. It waits for the analysis."""
         if not self._session.output and self._forwarding.exists():
             files, path = fsspec.core.url_to_fs(os.fsdecode(self._forwarding.read_bytes()))
             return Report((parse_report(files.cat_file(path), path) if files.exists(path) else None) or Results())
-        return self._session.report()
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if not name.startswith(_LIVE)}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state)
-        self._reset()
+        return super().report()
 
     def _reset(self) -> None:
-        self._session = Session(self._options)
+        super()._reset()
         self._regions: Regions | None = None
         self._trainer: weakref.ref[Any] | None = None
 
@@ -122,8 +102,8 @@ class StallWatch(*_callback_bases()):  # type: ignore[misc]
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, *_: Any, **__: Any) -> None:
         if regions := self._watches(trainer):
             regions.batch_started()
-            if self._session.wants_batch:
-                self._session.batch_ready(batch, lambda: [pl_module, *trainer.optimizers], [pl_module.device])
+            if self._driver.wants_batch:
+                self._driver.batch_ready(batch, lambda: [pl_module, *trainer.optimizers], [pl_module.device])
 
     def on_train_batch_end(self, trainer: Any, *_: Any, **__: Any) -> None:
         if regions := self._watches(trainer):
@@ -134,21 +114,20 @@ class StallWatch(*_callback_bases()):  # type: ignore[misc]
 
     # `manual_backward` has no profiler region.
     def on_before_backward(self, trainer: Any, pl_module: Any, loss: Any) -> None:
-        if not pl_module.automatic_optimization and self._session.stage and (regions := self._watches(trainer)):
+        if not pl_module.automatic_optimization and (regions := self._watches(trainer)):
             regions.backward.__enter__()
 
     def on_after_backward(self, trainer: Any, pl_module: Any) -> None:
-        if not pl_module.automatic_optimization and self._session.stage and (regions := self._watches(trainer)):
-            regions.backward.__exit__()
+        if not pl_module.automatic_optimization and (regions := self._watches(trainer)):
+            regions.backward.__exit__(None, None, None)
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         if not self._is_busy_with_another(trainer):
-            self._session.note_exception(exception)
-            self._stop(hurried=True)
+            self._stop(exception)
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if not self._is_busy_with_another(trainer):
-            self._stop(hurried=False)
+            self._stop()
 
     def _watches(self, trainer: Any) -> Regions | None:
         return self._regions if self._trainer and self._trainer() is trainer else None
@@ -158,9 +137,9 @@ class StallWatch(*_callback_bases()):  # type: ignore[misc]
         other = self._trainer() if self._trainer and self._regions else None
         return other is not None and other is not trainer and other.state.status == "running"
 
-    def _stop(self, *, hurried: bool) -> None:
+    def _stop(self, error: BaseException | None = None, *, hurried: bool = False) -> None:
         regions, self._regions = self._regions, None
-        self._session.stop(whole=not (regions and regions.in_batch), hurried=hurried)
+        self._session.stop(error, whole=not (regions and regions.in_batch), hurried=hurried)
 
     def _start(self, trainer: Any, loop: str) -> None:
         if self._is_busy_with_another(trainer):
@@ -169,7 +148,7 @@ class StallWatch(*_callback_bases()):  # type: ignore[misc]
             self._stop(hurried=True)  # another callback's hook has raised, and kept the last stage's end from us
         if not self._regions and not switched_off():
             coming = {"train", "validate"} if loop == "train" else {loop}
-            if self._trainer is None or self._trainer() is not trainer or coming & self._session.loops.keys():
+            if self._trainer is None or self._trainer() is not trainer or coming & self._driver.loops.keys():
                 self._reset()
             self._trainer = weakref.ref(trainer)
             self._session.safely(self._attach, trainer)
@@ -187,13 +166,9 @@ class StallWatch(*_callback_bases()):  # type: ignore[misc]
             for logger in others:
                 logger.log_metrics(dict(scalars), step)
 
-        stage = session.start(
-            os.fspath(self._options.dirpath or _default_folder(trainer)),
-            trainer.strategy.root_device,
-            boards[0].experiment if boards and trainer.is_global_zero else None,
-            trainer.log_every_n_steps or 50,
-            forward if self._all_loggers else None,
-        )
+        writer = boards[0].experiment if boards and trainer.is_global_zero else None
+        every, device = trainer.log_every_n_steps or 50, trainer.strategy.root_device
+        session.start(_default_folder(trainer), device, every, writer, forward if self._all_loggers else None)
         assert session.output
         if os.getpid() != self._home and trainer.is_global_zero:
             with suppress(OSError):  # on another machine, where nobody will look
@@ -202,27 +177,20 @@ class StallWatch(*_callback_bases()):  # type: ignore[misc]
                 )
         session.sites.adopt([trainer.lightning_module, trainer.datamodule])
         session.sites.mark_start()
-        lines = LoggedLines(trainer, session)
-        session.sites.resolver, stage.census.on_count = lines.resolve, lines.follow
+        session.sites.resolver = LoggedLines(trainer, session)
         self._regions = Regions(trainer, session, self)
 
     def _begin_epoch(self, trainer: Any, name: str, *, resumed: bool = False) -> None:
-        session, regions = self._session, self._watches(trainer)
-        if not regions or not session.output:
-            return
-        loop = session.loop(
-            name,
-            lambda done: _training_plan(trainer, done, resumed) if name == "train" else _plan(trainer, name, done),
-            precision=str(trainer.precision),
-            loader=describe_loader(loaders_of(trainer, name)),
-            framework="lightning",
-        )
-        if loop and self._options.active and is_a(trainer.profiler, "PyTorchProfiler"):
-            loop.schedule.cancel()
-            session.output.caveat(ANOTHER_PROFILER, warn=True)
-        if loop:
-            loop.fresh = not resumed
-        regions.begin_epoch(loop, batches_that_stepped(trainer) if name == "train" else None)
+        if regions := self._watches(trainer):
+            loop = self._driver.begin_epoch(
+                name,
+                lambda done: _plan(trainer, name, done, resumed),
+                resumed=resumed,
+                precision=str(trainer.precision),
+                loader=describe_loader(loaders_of(trainer, name)),
+                framework="lightning",
+            )
+            regions.begin_epoch(loop, batches_that_stepped(trainer) if name == "train" else None)
 
 
 def _remove_in(process: int, path: Path) -> None:
@@ -238,12 +206,11 @@ def _default_folder(trainer: Any) -> str:
     return f"{os.fspath(folder).rstrip('/')}/stallwatch"
 
 
-def _plan(trainer: Any, name: str, done: int) -> LoopPlan:
-    batches = sum(getattr(trainer, f"num_{'val' if name == 'validate' else name}_batches"))
-    return LoopPlan(end=done + int(batches) if math.isfinite(batches) else None)
-
-
-def _training_plan(trainer: Any, done: int, resumed: bool) -> LoopPlan:
+def _plan(trainer: Any, name: str, done: int, resumed: bool) -> LoopPlan:
+    other_profiler = is_a(trainer.profiler, "PyTorchProfiler")
+    if name != "train":
+        batches = sum(getattr(trainer, f"num_{'val' if name == 'validate' else name}_batches"))
+        return LoopPlan(end=done + int(batches) if math.isfinite(batches) else None, other_profiler=other_profiler)
     cycle, per_epoch = trainer.accumulate_grad_batches, trainer.num_training_batches
     gone = trainer.fit_loop.epoch_loop.batch_progress.current.ready if resumed or trainer.ckpt_path else 0
     gone = gone if resumed or gone < per_epoch else 0
@@ -258,4 +225,5 @@ def _training_plan(trainer: Any, done: int, resumed: bool) -> LoopPlan:
         end=done + int(left) if 0 < left < math.inf else None,
         interruption=done + int(to_validation) if to_validation else None,
         cycle=cycle,
+        other_profiler=other_profiler,
     )

@@ -16,7 +16,7 @@ from typing import Any, cast
 from lit_stallwatch._model.journal import CallSite
 from lit_stallwatch._model.steps import Part
 from lit_stallwatch._record.patches import Patches
-from lit_stallwatch._record.probe import LoopState
+from lit_stallwatch._record.probe import LoopState, Then
 from lit_stallwatch._record.session import Session
 
 _NAME = re.compile(r"(?:\[(\w+)\](.*)\.)?(\w+)", re.DOTALL)
@@ -43,7 +43,7 @@ _NOTHING = cast(AbstractContextManager[Any], _Nothing())
 
 
 def is_a(value: Any, class_name: str) -> bool:
-    """By name, as each of Lightning's two namespaces has its own classes."""
+    """`isinstance` by name, as each of Lightning's two namespaces has its own classes."""
     return any(kind.__name__ == class_name for kind in type(value).__mro__)
 
 
@@ -89,11 +89,13 @@ class _ByName(dict[str, AbstractContextManager[Any]]):
 
 
 class Regions:
+    """Forwards the regions that one Trainer reports to the step driver."""
+
     def __init__(self, trainer: Any, session: Session, ours: Any) -> None:
         self.in_batch = False  # a step has begun, and its batch has not ended
-        self.backward = session.region(Part.BACKWARD)
-        self._trainer, self._session, self._ours = trainer, session, ours
-        self._fetch = session.region(Part.DATA_WAIT)
+        self.backward = session.driver.region(Part.BACKWARD)
+        self._trainer, self._driver, self._ours = trainer, session.driver, ours
+        self._fetch = session.driver.region(Part.DATA_WAIT)
         self._loop: LoopState | None = None
         self._axis: Callable[[], int] | None = None
         self._has_batch = False
@@ -113,7 +115,7 @@ class Regions:
             if getattr(type(ours), hook).__module__.startswith(_NOT_THE_USERS):
                 patches.set(ours, hook, None)
         for logger in trainer.loggers:
-            region = session.region(Part.LOGGING, type(logger).__name__)
+            region = session.driver.region(Part.LOGGING, type(logger).__name__)
             for method in ("log_metrics", "save"):
                 patches.shadow(logger, method, self._timed(getattr(logger, method), region))
 
@@ -130,10 +132,10 @@ class Regions:
     def _ensure_step(self, slot: int = _OTHER) -> None:
         if not self.in_batch:
             self.in_batch, self._has_batch = True, False
-            self._session.step(self._loop, self._axis() if self._axis else None, slot)
+            self._driver.step(self._loop, self._axis() if self._axis else None, slot)
 
-    def _end_steps(self, keep_window: bool) -> None:
-        self._session.gap(whole=self._has_batch, keep_window=keep_window)
+    def _end_steps(self, then: Then) -> None:
+        self._driver.gap(then, whole=self._has_batch)
         self.in_batch = False
 
     def _on_start(self, name: str) -> None:
@@ -160,20 +162,20 @@ class Regions:
 
     def _read(self, name: str) -> AbstractContextManager[Any]:
         match = _NAME.fullmatch(name)
-        if not match or not self._session.stage:
+        if not match or not self._driver.stage:
             return _NOTHING
         kind, owner, hook = match.groups()
         if (kind, hook) in _PARTS:
-            return self._session.region(_PARTS[kind, hook])
+            return self._driver.region(_PARTS[kind, hook])
         if hook == "batch_to_device":
-            return _Span(self._ensure_step, self._session.region(Part.TRANSFER))
+            return _Span(self._ensure_step, self._driver.region(Part.TRANSFER))
         if hook == "on_save_checkpoint":
             return _NOTHING  # it is part of the checkpoint
         region = self._hook_region(kind, owner, hook)
         if _ENDS_STEPS.fullmatch(hook):
             # A window goes on into the next epoch, unless it would trace code of the user's, which may run for long.
-            keep_window = hook == "on_train_epoch_end" and not self._has_epoch_hooks()
-            return _Span(lambda: self._end_steps(keep_window), region)
+            then = Then.SHORT_GAP if hook == "on_train_epoch_end" and not self._has_epoch_hooks() else Then.GAP
+            return _Span(lambda: self._end_steps(then), region)
         return region
 
     def _has_epoch_hooks(self) -> bool:
@@ -188,12 +190,12 @@ class Regions:
             if callback is None or callback is self._ours or _is_default(callback, hook):
                 return _NOTHING
             part = Part.CHECKPOINT if is_a(callback, "Checkpoint") else Part.CALLBACKS
-            return self._session.region(part, type(callback).__name__)
+            return self._driver.region(part, type(callback).__name__)
         if kind in ("LightningModule", "LightningDataModule") and hook.startswith("on_"):
             holder = self._trainer.lightning_module if kind == "LightningModule" else self._trainer.datamodule
             if not _is_default(holder, hook):
                 part = Part.TRANSFER if hook.endswith("_batch_transfer") else Part.CALLBACKS
-                return self._session.region(part, f"{owner}.{hook}")
+                return self._driver.region(part, f"{owner}.{hook}")
         return _NOTHING
 
 

@@ -6,18 +6,16 @@ methods that are the parts of its step are shadowed. tests/test_transformers.py 
 
 import functools
 import inspect
-import os
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-from lit_stallwatch._config import MIN_SAVING, Folder, Options, Ranks, switched_off
+from lit_stallwatch._adapters.adapter import Adapter
+from lit_stallwatch._config import switched_off
 from lit_stallwatch._model.steps import Part
 from lit_stallwatch._record.device import describe_loader, length_of
 from lit_stallwatch._record.probe import LoopState
-from lit_stallwatch._record.probes.profiler.schedule import LoopPlan
-from lit_stallwatch._record.session import Session
-from lit_stallwatch._report.report import Report
+from lit_stallwatch._record.schedule import LoopPlan
 
 try:
     from transformers import Trainer, TrainerCallback
@@ -33,60 +31,40 @@ _PARTS = {
 }
 
 
-class HFStallWatch(TrainerCallback):
+class HFStallWatch(Adapter, TrainerCallback):
     """`StallWatch` for `transformers.Trainer`, with the same options. A step is one optimizer step.
 
     `dirpath` is `stallwatch/` in the trainer's `output_dir` by default.
     """
 
-    def __init__(
-        self,
-        *,
-        wait: int = 15,
-        warmup: int = 2,
-        active: int = 5,
-        repeat: int = 1,
-        dirpath: Folder = None,
-        min_saving: float = MIN_SAVING,
-        trace_ranks: Ranks = (0,),
-        simulate_gpu: bool = False,
-    ) -> None:
-        self._options = Options(wait, warmup, active, repeat, dirpath, min_saving, trace_ranks, simulate_gpu)
-        self._session = Session(self._options)
+    _NOT_COPIED = ("_loop", "_trainer")
+
+    def _reset(self) -> None:
+        super()._reset()
         self._loop: LoopState | None = None
         self._trainer: Any = None
 
-    def report(self) -> Report:
-        """What has been found so far. It waits for the analysis."""
-        return self._session.report()
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {"_options": self._options, "_loop": None, "_trainer": None}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _session=Session(state["_options"]))
-
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._session.stop(hurried=True)
-        self._session = Session(self._options)
+        self._reset()
         if not switched_off():
             self._session.safely(self._attach, args)
 
     def on_epoch_begin(self, *_: Any, **__: Any) -> None:
-        self._session.safely(self._begin_training, fresh=True)
+        self._session.safely(self._begin_training)
 
     def on_pre_optimizer_step(self, *_: Any, **__: Any) -> None:
-        self._session.switch(Part.OPTIMIZER)
+        self._driver.switch(Part.OPTIMIZER)
 
     def on_optimizer_step(self, *_: Any, **__: Any) -> None:
-        self._session.switch(Part.OTHER)
+        self._driver.switch(Part.OTHER)
 
     def on_prediction_step(self, *_: Any, **__: Any) -> None:
         if self._loop and self._loop.entry.name == "validate":
-            self._session.step(self._loop)
+            self._driver.step(self._loop)
 
     def on_epoch_end(self, *_: Any, **__: Any) -> None:
-        self._session.gap()
+        self._driver.gap()
 
     def on_train_end(self, *_: Any, **__: Any) -> None:
         self._session.stop()
@@ -98,17 +76,17 @@ class HFStallWatch(TrainerCallback):
             f.f_locals["self"] for f in frames if isinstance(f.f_locals.get("self"), Trainer)
         )
         every = int(trainer.state.logging_steps or 50)
-        session.start(os.fspath(self._options.dirpath or f"{args.output_dir}/stallwatch"), args.device, every=every)
+        session.start(f"{args.output_dir}/stallwatch", args.device, every)
         session.sites.adopt([trainer, trainer.model])
         session.sites.mark_start()
         for name, part in _PARTS.items():
-            self._wrap(trainer, name, session.region(part))
-        self._wrap(trainer.accelerator, "backward", session.region(Part.BACKWARD))
+            self._wrap(trainer, name, self._driver.region(part))
+        self._wrap(trainer.accelerator, "backward", self._driver.region(Part.BACKWARD))
         for callback in trainer.callback_handler.callbacks:
             for hook in ("on_step_begin", "on_step_end", "on_substep_end", "on_log"):
                 if callback is not self and getattr(type(callback), hook) is not getattr(TrainerCallback, hook):
                     part = Part.LOGGING if hook == "on_log" else Part.CALLBACKS
-                    self._wrap_hook(callback, hook, session.region(part, type(callback).__name__))
+                    self._wrap_hook(callback, hook, self._driver.region(part, type(callback).__name__))
         if hasattr(trainer, "_run_epoch"):
             self._wrap(trainer, "_run_epoch", nullcontext())
         for name, around in (("get_batch_samples", self._fetch), ("evaluation_loop", self._evaluate)):
@@ -118,7 +96,7 @@ class HFStallWatch(TrainerCallback):
         self._session.patches.shadow(owner, name, self._timed(getattr(owner, name), name, region))
 
     def _wrap_hook(self, callback: Any, name: str, region: AbstractContextManager[Any]) -> None:
-        """On its class, as a callback may save its own `__dict__` with each checkpoint."""
+        """Times a hook on its class, as a callback may save its own `__dict__` with each checkpoint."""
         hook = inspect.getattr_static(type(callback), name)
         timed = self._timed(hook.__get__(callback, type(callback)), name, region)
 
@@ -134,57 +112,46 @@ class HFStallWatch(TrainerCallback):
         def timed(*args: Any, **kwargs: Any) -> Any:
             try:
                 if name == "prediction_step":
-                    self._session.switch(Part.OTHER)
+                    self._driver.switch(Part.OTHER)
                 with region:
                     return method(*args, **kwargs)
             except BaseException as error:  # the Trainer has no hook for this
                 if name == outermost:
-                    session.note_exception(error)
-                    session.stop(whole=False, hurried=True)
+                    session.stop(error, whole=False)
                 raise
 
         return timed
 
     def _fetch(self, fetch: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        session, loop = self._session, self._loop
-        starting = bool(loop and loop.starts_workers)
-        if starting:
-            self._session.switch(Part.DATA_WAIT)
-        else:
-            session.step(loop, self._trainer.state.global_step)
+        driver, trainer = self._driver, self._trainer
+        put_off = driver.begin_fetch(self._loop, trainer.state.global_step)
         fetched = fetch(*args, **kwargs)
-        if starting:
-            session.step(loop, self._trainer.state.global_step, Part.OTHER)
-        self._session.switch(Part.OTHER)
-        if not fetched[0]:
-            session.gap(whole=False)
-        elif session.wants_batch:
-            session.batch_ready(fetched[0], lambda: [self._trainer.model], [self._trainer.args.device])
+        driver.end_fetch(self._loop, Part.OTHER if fetched[0] else None, trainer.state.global_step, put_off=put_off)
+        if fetched[0] and driver.wants_batch:
+            driver.batch_ready(fetched[0], lambda: [trainer.model], [trainer.args.device])
         return fetched
 
     def _evaluate(self, evaluate: Callable[..., Any], loader: Any, *args: Any, **kwargs: Any) -> Any:
-        session = self._session
-        session.gap()
-        self._loop = session.safely(self._begin, "validate", loader, length_of(loader))
-        session.step(self._loop)
+        self._driver.gap()
+        self._session.safely(self._begin, "validate", loader, length_of(loader))
+        self._driver.step(self._loop)
         try:
             return evaluate(loader, *args, **kwargs)
         finally:
-            session.gap(whole=False)  # the fetch that found no batch
-            session.safely(self._begin_training, fresh=False)
+            self._driver.gap(whole=False)  # the fetch that found no batch
+            self._session.safely(self._begin_training, resumed=True)
 
-    def _begin_training(self, *, fresh: bool) -> None:
-        if self._session.stage:
+    def _begin_training(self, *, resumed: bool = False) -> None:
+        if self._driver.stage:
             state, loader = self._trainer.state, self._trainer.callback_handler.train_dataloader
-            self._loop = self._begin("train", loader, state.max_steps - state.global_step)
-            if self._loop:
-                self._loop.fresh = fresh
+            self._begin("train", loader, state.max_steps - state.global_step, resumed=resumed)
 
-    def _begin(self, name: str, loader: Any, left: int | None) -> LoopState | None:
+    def _begin(self, name: str, loader: Any, left: int | None, *, resumed: bool = False) -> None:
         args = self._trainer.args
-        return self._session.loop(
+        self._loop = self._driver.begin_epoch(
             name,
             lambda done: LoopPlan(end=done + left if left else None),
+            resumed=resumed,
             loader=describe_loader([loader]),
             precision="bf16-mixed" if args.bf16 else "16-mixed" if args.fp16 else "32-true",
             framework="transformers",

@@ -4,11 +4,11 @@ import linecache
 import re
 import sys
 import sysconfig
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from functools import lru_cache
 from itertools import islice
 from types import CodeType, FrameType
-from typing import Any
+from typing import Any, Protocol
 
 from msgspec.structs import replace
 
@@ -30,18 +30,25 @@ _PLUMBING = (
 _NEVER_SHOWN = ("torch", *sys.stdlib_module_names)
 _INSTALLED = re.compile(r"[/\\](site|dist)-packages[/\\]|torchinductor_|^<(frozen|eval_with_key)")
 _STANDARD = sysconfig.get_paths()["stdlib"]
-_MAX_LIBRARY_FRAMES = 12
-_MAX_TEXT = 300
+_MAX_LIBRARY_FRAMES = 12  # a choice: enough to get from a sync in torch out to the library that called it
+_MAX_TEXT = 300  # characters of a line. A choice: more than any line that a person has written
 _MAX_SOURCE = 200_000  # characters. LibCST takes some seconds for that many
-_MAX_OPERANDS = 16  # kinds of tensor at one call
+_MAX_OPERANDS = 16  # a limit on the kinds of tensor at one call
 _OURS, _LIBRARY, _USER = range(3)
 
-# Given the library frames behind a sync, innermost first: the user's line that asked for it earlier, if any.
-Resolver = Callable[[list[FrameType]], CallSite | None]
+
+class Resolver(Protocol):
+    """Leads the syncs that a framework makes on the user's behalf back to the line that asked for them."""
+
+    def follow(self, on: bool) -> None:
+        """Told when syncs start and stop being counted."""
+
+    def resolve(self, library: list[FrameType]) -> CallSite | None:
+        """Given the library frames behind a sync, innermost first."""
 
 
 class CallSites:
-    """Numbers the locations of one run. Made inside the call that starts the loop, such as `trainer.fit`."""
+    """Numbers the call sites of one run. Made inside the call that starts the loop, such as `trainer.fit`."""
 
     def __init__(self) -> None:
         self.locations: list[CallSite] = []
@@ -62,7 +69,7 @@ class CallSites:
         self._kinds.clear()
 
     def adopt_caller(self) -> None:
-        """So is the package that has called us, unless it is only a progress bar."""
+        """The package that has called us is the user's own code too, unless it is only a progress bar."""
         frame: FrameType | None = sys._getframe()
         while frame and (package := _package(frame)) in ("lit_stallwatch", "tqdm", "rich"):
             frame = frame.f_back
@@ -84,7 +91,7 @@ class CallSites:
 
     def find(self, frame: FrameType, op: str | None = None, region: str | None = None) -> int:
         library, user = self._walk(frame)
-        asked = self.resolver(library) if self.resolver and library else None
+        asked = self.resolver.resolve(library) if self.resolver and library else None
         call = _call_of(library, user)
         operands = self._operands.get(call, ())
         frames = [(each.f_code.co_filename, each.f_lasti, each.f_lineno) for each in _chain(library, user)]
@@ -171,7 +178,7 @@ def _chain(library: list[FrameType], user: FrameType | None) -> list[FrameType]:
 
 
 def _call_of(library: list[FrameType], user: FrameType | None) -> tuple[Any, ...]:
-    """With its callers, as a library's line serves many: Lightning moves batches and logged values at the same one."""
+    """A key for one call and its callers. A library's line serves many: Lightning moves batches and metrics at one."""
     return tuple(
         (frame.f_code.co_filename, _span_of(frame.f_code, frame.f_lasti) or frame.f_lineno)
         for frame in _chain(library, user)
@@ -184,7 +191,7 @@ def _text_at(code: CodeType, number: int, namespace: dict[str, Any] | None = Non
 
 @lru_cache(maxsize=4096)
 def _span_of(code: CodeType, offset: int) -> tuple[int, int, int, int] | None:
-    """Of one instruction's source, with columns in characters. Python 3.10 doesn't keep it."""
+    """The span of one instruction's source, with columns in characters. Python 3.10 doesn't keep it."""
     if not hasattr(code, "co_positions") or offset < 0:
         return None
     first, last, start, end = next(islice(code.co_positions(), offset // 2, None), (None,) * 4)

@@ -1,171 +1,293 @@
-"""The capture of one stage, such as a fit: from its first step to its last."""
+"""Turns an adapter's hooks into steps: it runs the timer, calls the probes, and hands on what they measure."""
 
+import dataclasses
+import functools
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import torch
+from msgspec.structs import replace
 
-from lit_stallwatch._model.steps import FIRST, GAP, OWN, PAUSE, POWER, PROFILED, Part
-from lit_stallwatch._record.call_sites import CallSites
-from lit_stallwatch._record.device import CudaEvents
-from lit_stallwatch._record.output import RunOutput
-from lit_stallwatch._record.probe import LoopState
-from lit_stallwatch._record.probes.pauses import PauseTimer
-from lit_stallwatch._record.probes.power import PowerMeter
-from lit_stallwatch._record.probes.profiler.probe import Profiler
-from lit_stallwatch._record.probes.syncs.probe import SyncCounter
-from lit_stallwatch._record.timer import StepTimer, TimedRows
+from lit_stallwatch._model.journal import LoopEntry
+from lit_stallwatch._model.steps import FIRST, GAP, OWN, PAUSE, PROFILED, Part
+from lit_stallwatch._record.device import device_name, tensors_in
+from lit_stallwatch._record.probe import LoopState, Probe, Stage, Then
+from lit_stallwatch._record.probes import PROBES
+from lit_stallwatch._record.reporting.reporter import Reporter
+from lit_stallwatch._record.schedule import NEVER, LoopPlan
 
-_DRAIN_ROWS = 512
-_DRAIN_S = 1.0
-_RETRY_POLL_S = 0.1  # a poll costs 80 µs
-_LAST_EVENTS_S = 5.0
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+# Choices. Rows are written this often, which is all that a killed job loses, or once there are this many.
+_DRAIN_S, _DRAIN_ROWS = 1.0, 512
+_PROBE_S = 0.1  # a choice: calling the probes takes some tens of microseconds, which is nothing at this rate
+_LAST_EVENTS_S = 5.0  # a limit on the wait for a device that never finishes its last step
+
+
+def _guarded(
+    method: "Callable[Concatenate[StepDriver, Stage, _P], _R]",
+) -> "Callable[Concatenate[StepDriver, _P], _R | None]":
+    """Calls `method` with the stage under way, if there is one, and keeps its failures from the job."""
+
+    @functools.wraps(method)
+    def guarded(driver: "StepDriver", /, *args: _P.args, **kwargs: _P.kwargs) -> _R | None:
+        if stage := driver.stage:
+            try:
+                return method(driver, stage, *args, **kwargs)
+            except Exception as error:
+                stage.fail(error)
+        return None
+
+    return guarded
 
 
 class StepDriver:
-    def __init__(
-        self,
-        device: torch.device,
-        sites: CallSites,
-        output: RunOutput,
-        *,
-        traced: bool,
-        deliver: Callable[[TimedRows], None],
-        fail: Callable[[Exception], None],
-    ) -> None:
-        self.device, self.thread = device, threading.get_ident()
-        self._events = CudaEvents(device) if device.type == "cuda" else None
-        self.timer = StepTimer(self._events)
-        self.timer.begin(0, GAP | PAUSE)
-        self.census = SyncCounter(device, self.timer, sites, output, fail)
-        self.tracer = Profiler(device, self.timer, sites, output, fail)
+    """It lasts as long as its run. Between the run's stages, and after a failure, its hooks do nothing."""
+
+    def __init__(self) -> None:
+        self.stage: Stage | None = None
+        self.loops: dict[str, LoopState] = {}
         self.loop: LoopState | None = None  # of the step under way
-        self._traced, self._deliver = traced, deliver
-        self._meter = PowerMeter(device) if self._events and traced else None
-        self._near_window = False
-        self._retries = self._events.retries() if self._events else 0
-        self._drain_rows = 4  # early on too, in case the job is killed
-        self._drain_at = self._poll_at = 0.0
-        self._pauses = PauseTimer(self.timer.add_pause)
+        self.wants_batch = False
+        self._probes: list[Probe] = []
+        self._stages = self._wished_step = 0
 
-    def begin_step(self, loop: LoopState, axis: int, slot: int) -> None:
-        timer, flags = self.timer, FIRST if loop.fresh else 0
-        now = time.perf_counter()
-        if now > self._drain_at or len(timer.rows) > self._drain_rows:
-            self._tidy_up()
-            now = time.perf_counter()  # that was a pause of its own
-        if self._events and now > self._poll_at:
-            self._poll_retries(now)
-        if self.loop is not loop:
-            loop.wake_at = 0
-            if timer.in_gap:
-                timer.relabel(loop.number)
-        if loop.steps >= loop.wake_at:
-            flags |= self._wake(loop)
-        timer.own_s += time.perf_counter() - now
-        timer.begin(loop.number, flags, axis, slot)
-        self.loop, loop.fresh = loop, False
-        loop.steps += 1
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy, such as one that comes with a copied model, has measured nothing."""
+        return StepDriver, ()
 
-    def begin_gap(self, *, whole: bool = True, keep_window: bool = False) -> None:
-        """The steps stop for now. One that is not `whole` has had no batch, or was cut off, and is no step."""
-        loop, self.loop = self.loop, None
-        if loop:
-            self.tracer.end_step(whole=whole)
-            if not whole:
-                self.timer.relabel(flags=GAP)
-                self.timer.recast(Part.DATA_WAIT, Part.OTHER)
-                self.census.drop_step(loop)
-                loop.steps -= 1
-        self.census.pause()
-        if self.tracer.span and not keep_window:
-            self.tracer.close()
-        elif not loop:
+    def start(self, stage: Stage, reporter: Reporter) -> None:
+        self.stage, self._reporter, self._thread, self._probes = stage, reporter, threading.get_ident(), []
+        self._stages += 1
+        self._probed = False  # the probes were called for the step under way
+        self._drain_rows, self._drain_at, self._probe_at = 4, 0.0, 0.0  # drained early too, in case the job is killed
+        stage.timer.begin(0, GAP | PAUSE)
+        for kind in PROBES:
+            self._probes.append(kind(stage))
+
+    @_guarded
+    def begin_epoch(
+        self, stage: Stage, /, name: str, plan: Callable[[int], LoopPlan], *, resumed: bool = False, **facts: Any
+    ) -> LoopState:
+        """`plan` is given the number of steps that the loop has made. `facts` are fields of its `LoopEntry`."""
+        if name not in self.loops:
+            entry = LoopEntry(name, str(self._stages), device_name(stage.device), bool(stage.events), **facts)
+            self.loops[name] = LoopState(len(self.loops), entry, LoopPlan())
+            stage.output.add(entry)
+        loop = self.loops[name]
+        loop.plan, loop.fresh, self._wished_step = plan(loop.steps), not resumed, 0
+        self.describe(loop, **facts)
+        return loop
+
+    @_guarded
+    def describe(self, stage: Stage, /, loop: LoopState, **facts: Any) -> None:
+        if (entry := replace(loop.entry, **facts)) != loop.entry:
+            loop.entry = entry
+            stage.output.add(entry)
+
+    def replan(self, loop: LoopState, **changes: Any) -> None:
+        loop.plan, self._wished_step = dataclasses.replace(loop.plan, **changes), 0
+
+    def step(self, loop: LoopState | None, axis: int | None = None, slot: int = int(Part.DATA_WAIT)) -> None:
+        """Ends the step under way and begins the next, in `slot`. `axis` is its place on the logger's step axis."""
+        if not (loop and (stage := self.stage)):  # not `_guarded`: this is the hot path
             return
-        self.timer.begin(0, GAP)
-
-    @contextmanager
-    def untimed(self) -> Iterator[None]:
-        """For our own work, when the user has asked for it in the middle of the run."""
-        if self.loop:
-            self.timer.relabel(flags=PROFILED)
-            yield
-        else:
-            self.timer.begin(0, GAP | PAUSE)
-            yield
-            self.timer.begin(0, GAP)
-
-    def drain(self) -> None:
-        self._pauses.report_collections()
-        if not (self._events and self._events.capturing()) and (rows := self.timer.drain()):
-            if self._meter and self._near_window:
-                rows.values[:, POWER] = self._meter.shares(rows.edges)
-            self._deliver(rows)
-
-    def release(self) -> None:
-        """Puts back all that was changed, whatever fails on the way."""
         try:
-            try:
-                self._pauses.close()
-                self.census.pause()
-            finally:
-                self.tracer.close()
-        finally:
-            self.timer.on_switch = None
+            timer, flags, now = stage.timer, FIRST if loop.fresh else 0, time.perf_counter()
+            if (
+                self._probed
+                or now > self._probe_at
+                or loop is not self.loop
+                or loop.steps >= self._wished_step
+                or len(timer.rows) > self._drain_rows
+            ):
+                flags |= self._probe(stage, loop, now)
+            timer.begin(loop.number, flags, loop.steps if axis is None else axis, slot)
+            self.loop, loop.fresh, self.wants_batch = loop, False, self._probed
+            loop.steps += 1
+        except Exception as error:
+            stage.fail(error)
+
+    def begin_fetch(self, loop: LoopState | None, axis: int | None = None, *, last: bool = False) -> bool:
+        """A step begins with its fetch, unless that starts or stops workers. Says whether the step is put off."""
+        if not (loop and (last or loop.starts_workers)):
+            self.step(loop, axis)
+            return False
+        self.gap(Then.SHORT_GAP if loop.fresh else Then.GAP)
+        self.switch(Part.DATA_WAIT)
+        return True
+
+    def end_fetch(self, loop: LoopState | None, then: Part | None, axis: int | None = None, *, put_off: bool) -> None:
+        """`then` is the part that follows, or None if there was no batch, and so is no step."""
+        if put_off and then is not None:
+            self.step(loop, axis, then)
+        elif put_off or then is not None:
+            self.switch(Part.OTHER if then is None else then)
+        if then is None:
+            self.gap(whole=False)
+
+    @_guarded
+    def batch_ready(
+        self, stage: Stage, batch: Any, on_device: Callable[[], Iterable[Any]] = tuple, devices: Iterable[Any] = ()
+    ) -> None:
+        """Call it if `wants_batch`. The arguments are those of `Probe.batch`."""
+        self.wants_batch = False
+        if (loop := self.loop) and loop.entry.batch_tensors is None:
+            tensors = tensors_in(batch)
+            size = loop.entry.loader.batch_size if loop.entry.loader else None
+            size = size or next((int(tensor.size(0)) for tensor in tensors if tensor.dim()), None)
+            on_host = all(tensor.is_cpu and tensor.layout == torch.strided for tensor in tensors)
+            self.describe(loop, batch_tensors=len(tensors), batch_size=size, batch_on_host=on_host)
+        for probe in self._probes:
+            probe.batch(batch, on_device, list(devices))
+
+    @_guarded
+    def switch(self, stage: Stage, part: Part) -> None:
+        stage.timer.switch(int(part))
+
+    def region(self, part: Part, name: str | None = None) -> AbstractContextManager[Any]:
+        """A part of a step, as a context manager that may be entered again and again."""
+        return _Region(self.stage, part, name) if self.stage else nullcontext()
+
+    @_guarded
+    def gap(self, stage: Stage, then: Then = Then.GAP, *, whole: bool = True) -> None:
+        """The steps stop for now. One that is not `whole` has had no batch, or was cut off, and is no step."""
+        self._end_steps(stage, then, whole)
+
+    @_guarded
+    def analyse_now(self, stage: Stage) -> None:
+        """The time that this takes is not the job's."""
+        if threading.get_ident() != self._thread:
+            self._reporter.analyse_now()  # of what has been written: the timer is the loop's thread's alone
+            return
+        if self.loop:
+            stage.timer.relabel(flags=PROFILED)
+        else:
+            stage.timer.begin(0, GAP | PAUSE)
+        self._drain(stage)
+        self._save()
+        self._reporter.analyse_now()
+        if not self.loop:
+            stage.timer.begin(0, GAP)
+
+    def flush(self) -> None:
+        if self.stage:
+            self._drain(self.stage)
+
+    def ending(self, *, whole: bool) -> list[Callable[[], None]]:
+        """Takes the stage off, and gives what ends it. Each of those must be called, whatever the others raise."""
+        stage, self.stage, probes = self.stage, None, self._probes[::-1]
+        if not stage:
+            return []
+        end_steps, finish = (
+            functools.partial(self._end_steps, stage, Then.GAP, whole),
+            functools.partial(self._finish, stage),
+        )
+        return [end_steps, *(probe.close for probe in probes), self._save, finish]
 
     def abandon(self) -> None:
-        """In a forked child, which must not touch the device."""
-        self._pauses.close()
-        self.timer.detach()
-        self.census.end_step()
+        """In a forked child. The stage is never freed there: a child can't destroy its parent's CUDA events."""
+        if stage := self.stage:
+            self.stage = self.loop = None
+            _inherited.append(stage)
+            stage.timer.detach()
+            for probe in self._probes:
+                probe.after_fork()
 
-    def finish(self) -> None:
-        """What follows the last step is shut-down. Its last events are polled for, never synchronised with."""
-        self.timer.relabel(flags=GAP | PAUSE)
-        self.timer.begin(0, GAP | PAUSE)
-        deadline = time.monotonic() + _LAST_EVENTS_S
-        self.drain()
-        while len(self.timer.rows) > 1 and time.monotonic() < deadline:
-            time.sleep(0.001)
-            self.drain()
-        self.timer.detach()
-        self.timer.forget()
-        self._events = None
-
-    def _wake(self, loop: LoopState) -> int:
-        self.census.end_step()
-        wake_at = self.tracer.before_step(loop, traced=self._traced)
-        if span := self.tracer.span:
-            self.census.cover(loop, span.end)
-            self._near_window = True
-            if loop.steps == span.warm_from:
-                self.drain()  # nothing is written during a window
-        crowded = self.census.begin_step(loop, in_window=bool(span))
-        self.tracer.begin_step(loop)
-        self._near_window = bool(loop.tally)
-        slowed = crowded or bool(span) or loop.steps < loop.settled_from
-        loop.wake_at = loop.steps + 1 if slowed or loop.tally else wake_at
+    def _probe(self, stage: Stage, loop: LoopState, now: float) -> int:
+        """Does all that not every step needs, and gives the coming step's flags."""
+        timer = stage.timer
+        for probe in reversed(self._probes):
+            probe.end_step(Then.STEP, whole=True)
+        # In a window, draining would be traced as part of a step.
+        if (
+            len(timer.rows) >= 2 * _DRAIN_ROWS
+            if stage.window
+            else now > self._drain_at or len(timer.rows) > self._drain_rows
+        ):
+            if stage.events and not stage.events.capturing():
+                stage.events.follow_stream()
+            timer.switch(Part.OTHER)
+            began = time.perf_counter()
+            self._drain(stage)
+            self._drain_rows = len(timer.rows) + min(2 * self._drain_rows, _DRAIN_ROWS)
+            timer.add_pause(OWN, began, now := time.perf_counter())
+            self._drain_at = now + _DRAIN_S
+        if self.loop is not loop and timer.in_gap:
+            timer.relabel(loop.number)
+        self._wished_step, slowed = NEVER, False
+        for probe in self._probes:
+            wish = probe.step(loop)
+            self._wished_step, slowed = min(self._wished_step, wish.next_step), slowed or wish.slows
+        # A probe that wants the very next step is at work in this one. A loop's first batch is always looked at.
+        self._probed, self._probe_at = self._wished_step <= loop.steps + 1 or not loop.steps, now + _PROBE_S
+        timer.own_s += time.perf_counter() - now
         return PROFILED if slowed else 0
 
-    def _poll_retries(self, now: float) -> None:
-        assert self._events
-        before, self._retries = self._retries, self._events.retries()
-        self.timer.add_retries(max(self._retries - before, 0))
-        # Where there are retries, it matters in which step.
-        self._poll_at = now + _RETRY_POLL_S * (not self._retries)
+    def _end_steps(self, stage: Stage, then: Then, whole: bool) -> None:
+        loop, self.loop, window = self.loop, None, stage.window
+        if loop and not whole:
+            stage.timer.on_switch = None
+            stage.timer.relabel(flags=GAP)
+            stage.timer.recast(Part.DATA_WAIT, Part.OTHER)
+            loop.steps -= 1
+        for probe in reversed(self._probes):
+            probe.end_step(then, whole=whole)
+        if loop or stage.window is not window:
+            stage.timer.begin(0, GAP)
 
-    def _tidy_up(self) -> None:
-        if self.tracer.span and len(self.timer.rows) < 2 * _DRAIN_ROWS:
-            return  # it would be traced as part of a step
-        self.census.end_step()
-        self._pauses.renew()
-        if self._events and not self._events.capturing():
-            self._events.follow_stream()
-        self.timer.switch(Part.OTHER)
-        began = time.perf_counter()
-        self.drain()
-        self._drain_rows = len(self.timer.rows) + min(2 * self._drain_rows, _DRAIN_ROWS)
-        self._drain_at = time.perf_counter() + _DRAIN_S
-        self.timer.add_pause(OWN, began, time.perf_counter())
+    def _drain(self, stage: Stage) -> None:
+        if (stage.events and stage.events.capturing()) or not (rows := stage.timer.drain()):
+            return
+        for probe in self._probes:
+            probe.drain(rows)
+        stage.output.journal.add_rows(rows.values, rows.costs)
+        self._reporter.add(rows, [loop.entry for loop in self.loops.values()])
+        if self.stage and (occasion := self._reporter.occasion(stage.last_window)):
+            self._save()
+            self._reporter.analyse_later(occasion)
+
+    def _save(self) -> None:
+        for probe in self._probes:
+            probe.save()
+
+    def _finish(self, stage: Stage) -> None:
+        """What follows the last step is shut-down. Its last events are polled for, never synchronised with."""
+        stage.timer.relabel(flags=GAP | PAUSE)
+        stage.timer.begin(0, GAP | PAUSE)
+        deadline = time.monotonic() + _LAST_EVENTS_S
+        self._drain(stage)
+        while len(stage.timer.rows) > 1 and time.monotonic() < deadline:
+            time.sleep(0.001)
+            self._drain(stage)
+        stage.timer.detach()
+        stage.timer.forget()
+        stage.events, self._probes = None, []
+
+
+_inherited: list[Stage] = []
+
+
+class _Region:
+    __slots__ = ("_fail", "_slot", "_timer")
+
+    def __init__(self, stage: Stage, part: Part, name: str | None) -> None:
+        self._fail, self._timer, self._slot = stage.fail, stage.timer, stage.timer.slot(part, name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return nullcontext, ()
+
+    def __enter__(self) -> None:
+        try:
+            self._timer.switch(self._slot, True)
+        except Exception as error:
+            self._fail(error)
+
+    def __exit__(self, kind: object = None, error: object = None, traceback: object = None) -> None:
+        try:
+            self._timer.switch()
+        except Exception as failure:
+            self._fail(failure)

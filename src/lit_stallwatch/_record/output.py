@@ -1,14 +1,18 @@
 """A run's folder and journal, which outlive its stages."""
 
 import logging
+import os
 import tempfile
 from pathlib import Path
 
+import torch
+from msgspec import Struct
 from msgspec.structs import replace
 
-from lit_stallwatch._model.journal import Caveat, Entry, Header, NewCallSites
+from lit_stallwatch._model.journal import Caveat, Header, NewCallSites
 from lit_stallwatch._record.call_sites import CallSites
-from lit_stallwatch._record.probes.profiler.requests import WindowRequests
+from lit_stallwatch._record.cores import cores_per_rank
+from lit_stallwatch._record.device import library_versions
 from lit_stallwatch._record.ranks import Ranks
 from lit_stallwatch._record.reporting.log import say
 from lit_stallwatch._record.signals import pass_on_signals
@@ -19,12 +23,15 @@ from lit_stallwatch._words import plain
 
 
 class RunOutput:
-    def __init__(self, base: str, ranks: Ranks, header: Header) -> None:
+    def __init__(self, base: str, min_saving: float) -> None:
+        self.ranks = ranks = Ranks()
         self.rank = ranks.rank
         self._caveats: set[str] = set()
-        self._locations = 0
+        self._written_sites = 0
         self._sources: set[str] = set()
-        self.header = header
+        self._header = Header(
+            ranks.rank, ranks.world_size, str(torch.__version__), min_saving, _cores(), library_versions()
+        )
         refusal = None
 
         def choose() -> str:
@@ -39,26 +46,31 @@ class RunOutput:
         self.location = ranks.agree(choose)
         self.mirror = None if local_path(self.location) else Mirror(self.location)
         self.folder = RunFolder(self.mirror.local if self.mirror else Path(self.location))
-        self.journal = Journal(self.folder.journal(self.rank), header)
-        self.requests = WindowRequests(self.folder.request, self.mirror)
+        self.journal = Journal(self.folder.journal(self.rank), self._header)
         if refusal:
             self.caveat(f"{base} can't be written to ({refusal}), so files go to {self.location}.", warn=True)
 
-    def add(self, entry: Entry) -> None:
+    def add(self, entry: Struct) -> None:
         self.journal.add(entry)
 
-    def add_locations(self, sites: CallSites) -> None:
-        added = sites.locations[self._locations :]
+    def add_call_sites(self, sites: CallSites) -> None:
+        added = sites.locations[self._written_sites :]
         sources = {file: text for file, text in sites.sources.items() if file not in self._sources}
         if added or sources:
             self.add(NewCallSites(added, sources))
-            self._locations += len(added)
+            self._written_sites += len(added)
             self._sources.update(sources)
 
-    def set_cores(self, cores: int) -> None:
-        if cores != self.header.cores:
-            self.header = replace(self.header, cores=cores)
-            self.add(self.header)
+    def count_cores(self) -> None:
+        """This rank's share of the cores changes as the other ranks join, each at its own pace."""
+        try:
+            neighbours = self.ranks.neighbours()
+        except RuntimeError as error:  # the store has gone
+            pass_on_signals(error)
+            return
+        if neighbours and (cores := _cores(*neighbours)) != self._header.cores:
+            self._header = replace(self._header, cores=cores)
+            self.add(self._header)
 
     def caveat(self, text: str, *, warn: bool = False) -> None:
         if text not in self._caveats:
@@ -67,5 +79,6 @@ class RunOutput:
                 say(logging.WARNING, f"StallWatch: {plain(text)}")
             self.add(Caveat(plain(text)))
 
-    def exported(self, window: str) -> Path:
-        return self.folder.exported(window, self.rank)
+
+def _cores(ranks_here: int = 1, ranks_on_these_cores: int = 1) -> int:
+    return cores_per_rank(max(ranks_here, int(os.environ.get("LOCAL_WORLD_SIZE") or 1)), ranks_on_these_cores)

@@ -1,43 +1,94 @@
-"""What a session keeps of each loop while it runs."""
+"""The interface between the step driver and the things that measure."""
 
-from collections import Counter, defaultdict
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any, NamedTuple
 
-from lit_stallwatch._model.journal import LoopEntry, SyncCount, SyncCounts
-from lit_stallwatch._record.probes.profiler.schedule import LoopPlan, Schedule, SlowdownAlarm
+import torch
 
-
-@dataclass(slots=True)
-class Tally:
-    """Syncs by (location, part) and step, from `first_step` up to `end`."""
-
-    first_step: int
-    end: int
-    simulated: bool
-    steps: int = 0
-    crowded: bool = False
-    counts: dict[tuple[int, int], Counter[int]] = field(default_factory=lambda: defaultdict(Counter))
-
-    def census(self, loop: str) -> SyncCounts:
-        counts = [SyncCount(*key, list(times), list(times.values())) for key, times in list(self.counts.items())]
-        return SyncCounts(loop, self.first_step, self.steps, counts, self.simulated)
+from lit_stallwatch._config import Options
+from lit_stallwatch._model.journal import LoopEntry
+from lit_stallwatch._record.call_sites import CallSites
+from lit_stallwatch._record.device import CudaEvents
+from lit_stallwatch._record.output import RunOutput
+from lit_stallwatch._record.schedule import NEVER, LoopPlan, WindowSteps
+from lit_stallwatch._record.timer import StepTimer, TimedRows
 
 
 @dataclass(slots=True, eq=False)
 class LoopState:
+    """Where one loop stands. Only the step driver writes to it."""
+
     number: int
     entry: LoopEntry
-    schedule: Schedule
-    plan: LoopPlan = field(default_factory=LoopPlan)
-    alarm: SlowdownAlarm = field(default_factory=SlowdownAlarm)
-    tally: Tally | None = None
+    plan: LoopPlan
     steps: int = 0  # begun so far
-    windows: int = 0
-    settled_from: int = 0  # the steps just after a window are not typical either
-    wake_at: int = 0  # until this step, only the timer has work to do
     fresh: bool = True  # the next step is the first of an epoch
 
     @property
     def starts_workers(self) -> bool:
         """The wait for an epoch's first batch from workers is their start-up, and no part of a step."""
         return self.fresh and self.entry.workers > 0
+
+
+@dataclass(slots=True)
+class Stage:
+    """What the probes of one stage, such as a fit, have to work with."""
+
+    options: Options
+    device: torch.device
+    events: CudaEvents | None
+    timer: StepTimer
+    sites: CallSites
+    output: RunOutput
+    flush: Callable[[], None]  # writes out the steps that have been timed
+    fail: Callable[[Exception], None]  # for a failure in code that the job calls, where the driver can't catch it
+    # Only the profiler probe writes these.
+    window: WindowSteps | None = None  # the one that is open
+    last_window: str | None = None  # the name of the latest that has closed
+
+
+class Wish(NamedTuple):
+    next_step: int = NEVER  # the probe wants to be called for this step, at the latest
+    slows: bool = False  # it slows the coming step, whose time is then left out of the means
+
+
+class Then(Enum):
+    """What follows a step."""
+
+    STEP = auto()
+    SHORT_GAP = auto()  # an epoch boundary with none of the user's code in it, which a window may span
+    GAP = auto()
+
+
+class Probe:
+    """One way of measuring. Making it starts it, and the driver catches whatever it raises.
+
+    Most steps are only timed. Probes are called for a step that any of them has wished for, and ten times a second.
+    """
+
+    def __init__(self, stage: Stage) -> None:
+        self.stage = stage
+
+    def step(self, loop: LoopState) -> Wish:
+        """Step number `loop.steps` is about to begin."""
+        return Wish()
+
+    def batch(self, batch: Any, on_device: Callable[[], Iterable[Any]], devices: list[Any]) -> None:
+        """The step has its batch. `on_device` gives what else would be on a GPU, and `devices` what would name it."""
+
+    def end_step(self, then: Then, *, whole: bool) -> None:
+        """A step that is not `whole` had no batch, or was cut off. This may be called again during a gap."""
+
+    def drain(self, rows: TimedRows) -> None:
+        """These rows are about to be written. The probe may read them, and fill in a column of its own."""
+
+    def save(self) -> None:
+        """The journal is about to be analysed, so it should have all that the probe knows."""
+
+    def close(self) -> None:
+        """Puts back all that the probe has changed."""
+
+    def after_fork(self) -> None:
+        """Called in a forked child, such as a loader's worker. It may add to the journal, but not touch the device."""

@@ -1,1 +1,17 @@
-"""The ways of measuring."""
+"""The ways of measuring. Each is a file with a `Probe`, and a line in `PROBES`."""
+
+from lit_stallwatch._record.probe import Probe
+from lit_stallwatch._record.probes.pauses import PauseTimer
+from lit_stallwatch._record.probes.power import PowerProbe
+from lit_stallwatch._record.probes.profiler.probe import Profiler
+from lit_stallwatch._record.probes.retries import RetryCounter
+from lit_stallwatch._record.probes.syncs.probe import SyncCounter
+
+# A step begins for them in this order, and ends in the reverse. The profiler is first, as others follow its windows.
+PROBES: list[type[Probe]] = [
+    Profiler,
+    SyncCounter,
+    PowerProbe,
+    RetryCounter,
+    PauseTimer,
+]

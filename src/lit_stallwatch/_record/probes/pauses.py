@@ -9,9 +9,10 @@ from typing import Any
 
 from lit_stallwatch._model.steps import COMPILE, GC
 from lit_stallwatch._record import torch_internals
+from lit_stallwatch._record.probe import LoopState, Probe, Stage, Then, Wish
 
-_GC_FLOOR_S = 0.0005
-_MAX_TIMES = 100_000
+_GC_FLOOR_S = 0.0005  # a choice: collections of the young generations take less, and come too often to list
+_MAX_TIMES = 100_000  # a limit on memory, for a step that never ends
 
 
 def _stamper(times: deque[float]) -> Callable[..., Any]:
@@ -25,25 +26,28 @@ def _stamper(times: deque[float]) -> Callable[..., Any]:
     return partial("{0.now.__class__.__name__}".format, type("Clock", (), {"now": property(partial(next, stamps))})())
 
 
-class PauseTimer:
-    def __init__(self, report: Callable[[str, float, float], None]) -> None:
-        self._report = report
+class PauseTimer(Probe):
+    def __init__(self, stage: Stage) -> None:
+        self._report = stage.timer.add_pause
         self._times: deque[float] = deque(maxlen=_MAX_TIMES)  # of each collection's start and end
         self._on_collection = _stamper(self._times)
         self._compiling = 0.0
         self._hidden: set[str] = set()
         gc.callbacks.append(self._on_collection)
-        self.renew()
 
-    def renew(self) -> None:
+    def step(self, loop: LoopState) -> Wish:
         """The compiler may be imported late, and its `reset()` drops every callback."""
         if lists := torch_internals.compile_callbacks():
             for callbacks, ours in zip(lists, (self._on_compile_start, self._on_compile_end), strict=True):
                 if ours not in callbacks:
                     callbacks.append(ours)
                     torch_internals.hide_from_compiler(self._hidden)
+        return Wish()
 
-    def report_collections(self) -> None:
+    def end_step(self, then: Then, *, whole: bool) -> None:
+        self._report_collections()
+
+    def _report_collections(self) -> None:
         for _ in range(len(self._times) // 2):
             start, end = self._times.popleft(), self._times.popleft()
             if end - start > _GC_FLOOR_S and not 0 < self._compiling < start:
@@ -54,11 +58,13 @@ class PauseTimer:
         for callbacks in (gc.callbacks, *(torch_internals.compile_callbacks() or ())):
             callbacks[:] = [callback for callback in callbacks if callback not in ours]
 
+    after_fork = close
+
     def _on_compile_start(self, *_: Any) -> None:
         self._compiling = time.perf_counter()
 
     def _on_compile_end(self, *_: Any) -> None:
-        self.report_collections()
+        self._report_collections()
         if self._compiling:
             self._report(COMPILE, self._compiling, time.perf_counter())
         self._compiling = 0.0

@@ -7,10 +7,30 @@ from typing import Any
 import numpy as np
 import torch
 
-from lit_stallwatch._model.steps import Array
+from lit_stallwatch._model.steps import POWER, Array
+from lit_stallwatch._record.probe import LoopState, Probe, Stage, Wish
 from lit_stallwatch._record.signals import pass_on_signals
+from lit_stallwatch._record.timer import TimedRows
 
-_BUDGET = 0.01  # of the time between two readings
+_BUDGET = 0.01  # a choice: the share of the time that readings may take
+_FIRST_STEPS = 300  # a choice: these hold the steps against which a loop's first window is calibrated
+
+
+class PowerProbe(Probe):
+    """Reads the power for the steps near a window."""
+
+    def __init__(self, stage: Stage) -> None:
+        super().__init__(stage)
+        self._meter = PowerMeter(stage.device) if stage.events and stage.options.traces(stage.output.rank) else None
+        self._early = False
+
+    def step(self, loop: LoopState) -> Wish:
+        self._early = loop.steps < _FIRST_STEPS
+        return Wish()
+
+    def drain(self, rows: TimedRows) -> None:
+        if self._meter and (self._early or self.stage.window):
+            rows.values[:, POWER] = self._meter.shares(rows.edges)
 
 
 class PowerMeter:

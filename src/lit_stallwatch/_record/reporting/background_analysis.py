@@ -14,7 +14,6 @@ from pathlib import Path
 from lit_stallwatch import _worker
 from lit_stallwatch._model.report import Results
 from lit_stallwatch._record.output import RunOutput
-from lit_stallwatch._record.ranks import Ranks
 from lit_stallwatch._store.folder import whole_file
 from lit_stallwatch._store.results import pack, pack_peers, unpack
 
@@ -48,10 +47,10 @@ def _import_path() -> list[str]:
 
 
 class BackgroundAnalysis:
-    def __init__(self, output: RunOutput, ranks: Ranks) -> None:
+    def __init__(self, output: RunOutput) -> None:
         self.results: Results | None = None
         self.problem: str | None = None
-        self._output, self._ranks = output, ranks
+        self._output, self._ranks = output, output.ranks
         self._lock = threading.Lock()
         self._hurry = threading.Event()
         self._next_request: AnalysisRequest | None = None

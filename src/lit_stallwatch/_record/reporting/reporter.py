@@ -2,52 +2,59 @@
 
 import logging
 import time
+from contextlib import suppress
 from itertools import count
 from typing import Any
 
 from msgspec.structs import replace
 
+from lit_stallwatch._model.journal import LoopEntry
 from lit_stallwatch._model.report import Results
 from lit_stallwatch._record.output import RunOutput
-from lit_stallwatch._record.probe import LoopState
-from lit_stallwatch._record.ranks import Ranks
 from lit_stallwatch._record.reporting.background_analysis import AnalysisRequest, BackgroundAnalysis
 from lit_stallwatch._record.reporting.log import say
-from lit_stallwatch._record.reporting.tensorboard_writer import TensorBoardWriter
+from lit_stallwatch._record.reporting.tensorboard_writer import Forward, TensorBoardWriter
 from lit_stallwatch._record.timer import TimedRows
 from lit_stallwatch._report import text
 from lit_stallwatch._report.markdown import to_markdown
+from lit_stallwatch._statistics import MAX_START_UP_STEPS
 
-_FIRST_ANALYSIS_S = 10.0
-_LONGEST_INTERVAL_S = 900.0
-_PEER_WAIT_S = 5.0
-_STEPS_TO_WARN = 12  # while the run goes on; fewer say too little
+# Choices: a warning comes while the user is still watching, and a long job is analysed four times an hour.
+_FIRST_ANALYSIS_S, _LONGEST_INTERVAL_S = 10.0, 900.0
+_PEER_WAIT_S = 5.0  # a choice: how long an analysis in the middle of the run waits for the other ranks'
+_STEPS_TO_WARN = MAX_START_UP_STEPS + 2  # while the run goes on: fewer may all be start-up
 
 
 class Reporter:
-    def __init__(self, output: RunOutput, ranks: Ranks) -> None:
-        self.ranks, self._output, self._analyst = ranks, output, BackgroundAnalysis(output, ranks)
-        self._board: TensorBoardWriter | None = None
-        self._own_writer: Any = None
+    def __init__(self, output: RunOutput) -> None:
+        self._output, self._analysis = output, BackgroundAnalysis(output)
+        self._writer: TensorBoardWriter | None = None
         self._logdir = output.location
         self._shown: Results | None = None
         self._warned: set[Any] = set()
         self._summarised: set[str] = set()
-        self._occasions = count()
+        self._window: str | None = None  # the latest that was analysed
+        self._occasions, self._stages = count(), count(1)
         self._interval_s = _FIRST_ANALYSIS_S
         self._due: float | None = None
 
-    def open(self, board: TensorBoardWriter, own_writer: Any, logdir: str | None) -> None:
-        self._board, self._own_writer = board, own_writer
-        self._logdir = text.common_folder(self._output.location, logdir)
+    def open(self, writer: Any, every: int, forward: Forward | None) -> None:
+        if self._output.mirror:
+            self._output.mirror.restore()
+        if not self._output.rank:
+            self._writer = TensorBoardWriter(writer, self._output.folder.path, every, forward)
+            self._logdir = text.common_folder(self._output.location, getattr(writer, "log_dir", None))
 
-    def add(self, rows: TimedRows, loops: list[LoopState]) -> None:
-        if self._board:
-            self._board.add(rows, [loop.entry for loop in loops])
-            self._show(final=False)
+    def add(self, rows: TimedRows, loops: list[LoopEntry]) -> None:
+        self._show(final=False)
+        if self._writer:
+            self._writer.add(rows, loops)
 
-    def occasion(self) -> str | None:
-        """A name for the analysis that is due, if one is: often at first, then ever more seldom."""
+    def occasion(self, last_window: str | None) -> str | None:
+        """A name for the analysis that is due, if one is: after a window, and at ever longer intervals."""
+        if last_window not in (self._window, None):
+            self._window = last_window
+            return last_window
         now = time.monotonic()
         self._due = self._due or now + self._interval_s
         if now < self._due:
@@ -57,36 +64,37 @@ class Reporter:
         return f"timed{next(self._occasions)}"
 
     def analyse_later(self, occasion: str) -> None:
-        self._analyst.submit(AnalysisRequest(occasion, _PEER_WAIT_S))
+        self._output.count_cores()
+        self._analysis.submit(AnalysisRequest(occasion, _PEER_WAIT_S))
 
     def analyse_now(self) -> None:
-        self._analyst.submit(AnalysisRequest("asked", 0.0, awaited=True))
+        self._analysis.submit(AnalysisRequest("asked", 0.0, awaited=True))
 
     def results(self) -> Results | None:
-        results, problem = self._analyst.results, self._analyst.problem
+        results, problem = self._analysis.results, self._analysis.problem
         if not problem:
             return results
         results = results or Results()
         return replace(results, caveats=[*results.caveats, text.unanalysed(problem, self._output.location)])
 
-    def close(self, job: AnalysisRequest, loops: list[LoopState]) -> None:
+    def close(self, peer_wait_s: float) -> None:
         try:
-            self._analyst.submit(job)
-            if problem := self._analyst.problem:
+            with suppress(OSError):  # with a full disk, what was written before is still reported
+                self._output.count_cores()
+            self._analysis.submit(AnalysisRequest(f"end{next(self._stages)}", peer_wait_s, awaited=True))
+            if problem := self._analysis.problem:
                 say(logging.WARNING, text.unanalysed(problem, self._output.location))
-            if self._board:
-                self._board.finish([loop.entry for loop in loops])
-                self._show(final=True)
+            self._show(final=True)
         finally:
-            writer, self._board, self._own_writer = self._own_writer, None, None
+            writer, self._writer = self._writer, None
             if writer:
                 writer.close()
         if self._output.mirror:
             self._output.mirror.remove()
 
     def _show(self, *, final: bool) -> None:
-        results = self._analyst.results
-        if not results or not self._board or (results is self._shown and not final):
+        results = self._analysis.results
+        if not results or self._output.rank or (results is self._shown and not final):
             return
         self._shown = results
         for finding in results.findings:
@@ -97,4 +105,5 @@ class Reporter:
         if final and (fresh := [name for name in results.loops if name not in self._summarised]):
             self._summarised.update(fresh)
             say(logging.INFO, text.closing_summary(results, fresh, self._output.location, self._logdir))
-        self._board.show(to_markdown(results), max((loop.steps for loop in results.loops.values()), default=0))
+        if self._writer:
+            self._writer.show(to_markdown(results), max((loop.steps for loop in results.loops.values()), default=0))

@@ -1,6 +1,8 @@
 """Writes scalars and findings to TensorBoard."""
 
 from collections.abc import Callable
+from contextlib import closing, nullcontext
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,8 +20,8 @@ _LAYOUT_RUN = "stallwatch-layout"
 class _Interval:
     """The sums over one logging interval, of the steps that no window slowed and of those that one did."""
 
-    def __init__(self, number: int) -> None:
-        self.number, self.axis = number, 0
+    def __init__(self, loop: LoopEntry, number: int) -> None:
+        self.loop, self.number, self.axis = loop, number, 0
         self.sums, self.counts = np.zeros((2, WIDTH + 1)), np.zeros(2)
 
     def add(self, values: Array, axis: int) -> None:
@@ -36,8 +38,10 @@ class _Interval:
 
 
 class TensorBoardWriter:
-    def __init__(self, writer: Any, every: int, forward: Forward | None = None) -> None:
-        self._writer, self._every, self._forward = writer, max(every, 1), forward
+    def __init__(self, writer: Any, folder: Path, every: int, forward: Forward | None) -> None:
+        """With no `writer` of the user's, it makes one in `folder`."""
+        self._writer, self._is_ours = writer or SummaryWriter(str(folder)), not writer
+        self._every, self._forward = max(every, 1), forward
         self._open: dict[int, _Interval] = {}
         self._charted = False
         self._text = ""
@@ -50,15 +54,16 @@ class TensorBoardWriter:
         for first, end in zip([0, *cuts], [*cuts, len(values)], strict=True) if len(values) else ():
             interval = self._open.get(loop[first])
             if interval and interval.number != number[first]:
-                self._write(loops[loop[first]], interval)
+                self._write(interval)
                 interval = None
-            interval = self._open[loop[first]] = interval or _Interval(number[first])
+            interval = self._open[loop[first]] = interval or _Interval(loops[loop[first]], number[first])
             interval.add(values[first:end], int(axis[end - 1]))
 
-    def finish(self, loops: list[LoopEntry]) -> None:
-        while self._open:
-            number, interval = self._open.popitem()
-            self._write(loops[number], interval)
+    def close(self) -> None:
+        with closing(self._writer) if self._is_ours else nullcontext():
+            for interval in self._open.values():
+                self._write(interval)
+            self._writer.flush()
 
     def show(self, markdown: str, step: int) -> None:
         if markdown != self._text:
@@ -67,13 +72,13 @@ class TensorBoardWriter:
         self._writer.flush()
 
     def _add_chart(self) -> None:
-        """In a run of its own. TensorBoard shows only the last layout of each run, but joins those of all runs."""
+        """It gets a run of its own: TensorBoard shows only the last layout of each run, but joins all runs'."""
         tags = [rf"stallwatch/.*/{name}_ms$" for name in ("data_wait", "compute")]
         with SummaryWriter(f"{self._writer.get_logdir()}/{_LAYOUT_RUN}") as writer:
             writer.add_custom_scalars({"StallWatch": {"Data wait against compute (ms)": ["Multiline", tags]}})
 
-    def _write(self, loop: LoopEntry, interval: _Interval) -> None:
-        means = interval.means()
+    def _write(self, interval: _Interval) -> None:
+        loop, means = interval.loop, interval.means()
         parts = means[DEVICE : DEVICE + len(Part)]
         figures = {part.key: parts[part] for part in Part if parts[part] or part.key not in loop.unmarked}
         figures |= {"step": sum(parts), "compute": sum(parts[part] for part in COMPUTE)}

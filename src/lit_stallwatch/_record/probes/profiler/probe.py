@@ -1,169 +1,214 @@
 """Opens and closes each loop's windows as its steps go by."""
 
-from collections.abc import Callable
+import sys
+from collections import deque
+from dataclasses import dataclass, field
 
-import torch
+import numpy as np
 
 from lit_stallwatch._model.journal import TracedCalls, WindowEntry
-from lit_stallwatch._model.steps import GAP, PAUSE
-from lit_stallwatch._record.call_sites import CallSites
+from lit_stallwatch._model.steps import DEVICE, FLAGS, GAP, HOST, LOOP, PAUSE
+from lit_stallwatch._record import torch_internals
 from lit_stallwatch._record.cores import WorkerClock
-from lit_stallwatch._record.output import RunOutput
-from lit_stallwatch._record.probe import LoopState
+from lit_stallwatch._record.probe import LoopState, Probe, Stage, Then, Wish
 from lit_stallwatch._record.probes.profiler.call_tracer import CallTracer
-from lit_stallwatch._record.probes.profiler.schedule import NEVER, WindowSteps
+from lit_stallwatch._record.probes.profiler.requests import WindowRequests
 from lit_stallwatch._record.probes.profiler.window import AnotherProfiler, ProfilerWindow, open_window, why_cupti_stays
-from lit_stallwatch._record.timer import StepTimer
+from lit_stallwatch._record.schedule import NEVER, Schedule, WindowSteps
+from lit_stallwatch._record.timer import TimedRows
+from lit_stallwatch._statistics import lasting_slowdown
 from lit_stallwatch._words import counted
 
-ANOTHER_PROFILER = "Another profiler is in use, so StallWatch stepped aside: it times steps, but opens no window."
-_MAX_SETTLING_STEPS = 10
+_MAX_SETTLING_STEPS = 10  # a choice: with many workers, a short loop would otherwise have no timed steps left
+_MAX_SLOWDOWN_WINDOWS = 3  # a choice: a job that keeps slowing down must not keep paying for windows
+_REMEMBERED_STEPS = 2000  # a choice: looking through that many for a slowdown takes well under a millisecond
 
 
-class Profiler:
-    """A rank that isn't traced goes through the same spans with no profiler, because it waits for one that is."""
+@dataclass(slots=True)
+class _Windows:
+    """What is kept of one loop's windows."""
 
-    def __init__(
-        self,
-        device: torch.device,
-        timer: StepTimer,
-        sites: CallSites,
-        output: RunOutput,
-        fail: Callable[[Exception], None],
-    ) -> None:
-        self.span: WindowSteps | None = None
-        self.closed: str | None = None  # the latest window's name, until the session has taken it
-        self._device, self._timer, self._sites, self._output, self._fail = device, timer, sites, output, fail
-        self._loop: LoopState | None = None
-        self._window: ProfilerWindow | None = None
-        self._surveyor: CallTracer | None = None
-        self._survey = TracedCalls()
+    schedule: Schedule
+    closed: int = 0
+    slowdowns: int = 0
+    settled_from: int = 0  # the steps just after a window are not typical either
+    recent_ms: deque[float] = field(default_factory=lambda: deque(maxlen=_REMEMBERED_STEPS))
+
+
+class Profiler(Probe):
+    """A rank that isn't traced goes through the same windows with no profiler, because it waits for one that is."""
+
+    def __init__(self, stage: Stage) -> None:
+        super().__init__(stage)
+        self._requests = WindowRequests(stage.output.folder.request, stage.output.mirror)
+        self._loops: dict[LoopState, _Windows] = {}
+        self._loop: LoopState | None = None  # of the open window
+        self._profiler: ProfilerWindow | None = None
+        self._tracer: CallTracer | None = None
+        self._traced_calls = TracedCalls()
         self._worker_clock: WorkerClock | None = None
-        self._recorded_steps = self._whole_steps = 0
-        self._opened_at = 0
+        self._recorded_steps = self._whole_steps = self._opened_at = 0
         self._in_step = False
 
-    def before_step(self, loop: LoopState, *, traced: bool) -> int:
-        """Gives the next step at which there is something to do."""
-        self.end_step()
-        if self._window and self._window.wanted:
-            self._give_way()
-        if self.span and (loop is not self._loop or loop.steps >= self.span.end):
+    def step(self, loop: LoopState) -> Wish:
+        stage, options = self.stage, self.stage.options
+        if loop not in self._loops:
+            self._loops[loop] = _Windows(
+                Schedule(*map(int, (options.wait, options.warmup, options.active, options.repeat)))
+            )
+        windows = self._loops[loop]
+        windows.schedule.check_cycle(loop.plan)
+        if loop.plan.other_profiler and options.active:
+            self._step_aside(loop)
+        self._close_if_due(loop)
+        window = stage.window or windows.schedule.next_window(loop.steps, loop.plan)
+        if window and not stage.window and window.warm_from <= loop.steps:
+            self._open(loop, window)
+        if stage.window:
+            self._begin_step(loop.steps, stage.window)
+        slows = bool(stage.window) or loop.steps < windows.settled_from
+        return Wish(0 if slows else window.warm_from if window else NEVER, slows)
+
+    def end_step(self, then: Then, *, whole: bool) -> None:
+        self._end_step(whole=whole)
+        if then is Then.GAP:
             self.close()
-        if self._window and self._recorded_steps and not self._window.ceiling.has_room_after(self._recorded_steps):
-            self._close_at_ceiling(loop)
-        if not self.span:
-            span = loop.schedule.next_span(loop.steps, loop.plan)
-            if not span or span.warm_from > loop.steps:
-                return span.warm_from if span else NEVER
-            if self._device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-                return loop.steps + 1
-            self._open(loop, span, traced)
-        if self._window and self.span and loop.steps == self.span.first:
-            self._pause()
-            self._window.record()
-        return loop.steps + 1
 
-    def begin_step(self, loop: LoopState) -> None:
-        """Just before the timer's row begins."""
-        if not self.span:
-            return
-        self._in_step = loop.steps >= self.span.first
-        if self._window and self._in_step:
-            self._window.begin_step(loop.steps)
-            self._timer.on_switch = self._window.mark
-        elif self._window and self._device.type == "cuda" and loop.steps == self.span.warm_from:
-            self._surveyor = CallTracer(self._sites, lambda: self._timer.running[0])
-
-    def end_step(self, *, whole: bool = True) -> None:
-        self._timer.on_switch = None
-        self._recorded_steps += self._in_step
-        self._whole_steps += self._in_step and whole and not (self._window and self._window.ceiling.reached)
-        self._in_step = False
-        if surveyor := self._surveyor:
-            self._surveyor, self._survey = None, surveyor.finish()
-            if surveyor.error:
-                self._output.caveat(f"The lines of some copies could not be found: {surveyor.error!r}")
-        if self._window:
-            self._window.end_step()
+    def drain(self, rows: TimedRows) -> None:
+        """A window opens when the user asks for one, and when the steps have become slower."""
+        asked, steady = self._requests.arrived(), rows.values[rows.values[:, FLAGS] == 0]
+        for loop, windows in self._loops.items():
+            windows.recent_ms += (step_ms := steady[steady[:, LOOP] == loop.number, DEVICE:HOST].sum(axis=1).tolist())
+            if step_ms and windows.slowdowns < _MAX_SLOWDOWN_WINDOWS and lasting_slowdown(np.array(windows.recent_ms)):
+                windows.recent_ms.clear()
+                windows.slowdowns += 1
+                windows.schedule.request("the steps had become slower")
+            if asked:
+                windows.schedule.request("it was asked for")
 
     def close(self) -> None:
-        span, loop, window = self.span, self._loop, self._window
-        if not (span and loop):
+        stage, output, window, loop, profiler = (
+            self.stage,
+            self.stage.output,
+            self.stage.window,
+            self._loop,
+            self._profiler,
+        )
+        if not (window and loop):
             return
-        self.span = self._loop = self._window = None
-        name = f"{loop.entry.name}_{loop.windows + 1}"
+        stage.window = self._loop = self._profiler = None
+        windows = self._loops[loop]
+        name = f"{loop.entry.name}_{windows.closed + 1}"
         try:
-            self.end_step(whole=False)
-            if window:
-                window.end_step()
+            self._end_step(whole=False)
+            if profiler:
+                profiler.end_step()
                 self._pause()
         finally:
-            written = window and window.close(self._output.exported(name) if self._whole_steps else None)
+            written = profiler and profiler.close(
+                output.folder.exported(name, output.rank) if self._whole_steps else None
+            )
         # Workers have filled their queues in the meantime, two batches each.
-        loop.settled_from, loop.wake_at = loop.steps + min(2 + 2 * loop.entry.workers, _MAX_SETTLING_STEPS), 0
+        windows.settled_from = loop.steps + min(2 + 2 * loop.entry.workers, _MAX_SETTLING_STEPS)
         if not self._whole_steps:
-            loop.schedule.missed()
-            if window and window.ceiling.reached:
-                loop.schedule.cancel()
-                self._output.caveat(
+            windows.schedule.missed()
+            if profiler and profiler.ceiling.reached:
+                windows.schedule.cancel()
+                output.caveat(
                     f"The {loop.entry.name} loop has no trace: memory grew too much in one traced step. It has too "
                     "many operations, or else the job's own memory was growing."
                 )
             return
-        loop.schedule.done(span, loop.steps)
-        loop.windows, self.closed = loop.windows + 1, name
-        if window and written:
-            self._output.add_locations(self._sites)
-            starts = window.sequence_starts[: self._whole_steps]
-            clock, batches = self._worker_clock, loop.steps - self._opened_at
-            workers_ms = clock.batch_interval_ms(loop.entry.workers, batches) if clock else None
-            entry = WindowEntry(loop.entry.name, name, span.first, starts, self._survey, span.reason, workers_ms)
-            self._output.add(entry)
-        elif window and not window.wanted:
-            self._output.caveat(f"Window {name} left no trace: the profiler was stopped, or could not write.")
+        windows.schedule.done(window, loop.steps)
+        windows.closed, stage.last_window = windows.closed + 1, name
+        if profiler and written:
+            output.add_call_sites(stage.sites)
+            starts, clock = profiler.sequence_starts[: self._whole_steps], self._worker_clock
+            workers_ms = clock.batch_interval_ms(loop.entry.workers, loop.steps - self._opened_at) if clock else None
+            output.add(
+                WindowEntry(loop.entry.name, name, window.first, starts, self._traced_calls, window.reason, workers_ms)
+            )
+        elif profiler and not profiler.wanted:
+            output.caveat(f"Window {name} left no trace: the profiler was stopped, or could not write.")
 
-    def _open(self, loop: LoopState, span: WindowSteps, traced: bool) -> None:
-        self._survey, self._recorded_steps, self._whole_steps, self._worker_clock = TracedCalls(), 0, 0, None
-        if traced:
+    def after_fork(self) -> None:
+        if self.stage.window:
+            torch_internals.record_operations(False)  # or a worker would go on recording, and growing, for ever
+            sys.setprofile(None)
+
+    def _close_if_due(self, loop: LoopState) -> None:
+        if self._profiler and self._profiler.wanted:
+            self._give_way()
+        if self.stage.window and (loop is not self._loop or loop.steps >= self.stage.window.end):
+            self.close()
+        if self._profiler and self._recorded_steps and not self._profiler.ceiling.has_room_after(self._recorded_steps):
+            self.close()
+            if steps := self._whole_steps:
+                self.stage.output.caveat(
+                    f"A window of the {loop.entry.name} loop ended after {counted(steps, 'step')}, to bound its memory."
+                )
+
+    def _open(self, loop: LoopState, window: WindowSteps) -> None:
+        stage = self.stage
+        if stage.events and stage.events.capturing():
+            return
+        self._traced_calls, self._recorded_steps, self._whole_steps, self._worker_clock = TracedCalls(), 0, 0, None
+        if stage.options.traces(stage.output.rank):
             self._pause()
             try:
-                self._window = open_window(self._device, self._give_way)
+                self._profiler = open_window(stage.device, self._give_way)
             except AnotherProfiler:
                 self._step_aside(loop)
-            if not self._window:
+            if not self._profiler:
                 return
-        self.span, self._loop, self._opened_at = span, loop, loop.steps
-        if self._window and self._device.type == "cuda":
+        stage.window, self._loop, self._opened_at = window, loop, loop.steps
+        stage.flush()  # nothing is written during a window
+        if self._profiler and stage.events:
             # The loop pauses here and as the window closes, so at both ends the workers have done all they were asked.
             self._worker_clock = WorkerClock() if loop.entry.workers else None
             if reason := why_cupti_stays():
-                self._output.caveat(
+                stage.output.caveat(
                     f"The profiler's CUDA hooks stay attached after a window, because {reason}. A launch-bound job "
                     "can stay 20 to 30% slower; active=0 avoids that.",
                     warn=True,
                 )
 
-    def _close_at_ceiling(self, loop: LoopState) -> None:
-        steps = self._whole_steps
-        self.close()
-        if steps:
-            self._output.caveat(
-                f"A window of the {loop.entry.name} loop ended after {counted(steps, 'step')}, to bound its memory."
-            )
+    def _begin_step(self, step: int, window: WindowSteps) -> None:
+        profiler, timer, self._in_step = self._profiler, self.stage.timer, step >= window.first
+        if profiler and step == window.first:
+            self._pause()
+            profiler.record()
+        if profiler and self._in_step:
+            profiler.begin_step(step)
+            timer.on_switch = profiler.mark
+        elif profiler and self.stage.events and step == window.warm_from:
+            self._tracer = CallTracer(self.stage.sites, lambda: timer.running[0])
+
+    def _end_step(self, *, whole: bool) -> None:
+        self.stage.timer.on_switch = None
+        self._recorded_steps += self._in_step
+        self._whole_steps += self._in_step and whole and not (self._profiler and self._profiler.ceiling.reached)
+        self._in_step = False
+        if tracer := self._tracer:
+            self._tracer, self._traced_calls = None, tracer.finish()
+            if tracer.error:
+                self.stage.output.caveat(f"The lines of some copies could not be found: {tracer.error!r}")
+        if self._profiler:
+            self._profiler.end_step()
 
     def _give_way(self) -> None:
-        if self._loop:
+        if loop := self._loop:
             try:
-                loop = self._loop
                 self.close()
                 self._step_aside(loop)
             except Exception as error:
-                self._fail(error)
+                self.stage.fail(error)
 
     def _step_aside(self, loop: LoopState) -> None:
-        loop.schedule.cancel()
-        self._output.caveat(ANOTHER_PROFILER, warn=True)
+        self._loops[loop].schedule.cancel()
+        self.stage.output.caveat(
+            "Another profiler is in use, so StallWatch stepped aside: it times steps, but opens no window.", warn=True
+        )
 
     def _pause(self) -> None:
-        self._timer.begin(0, GAP | PAUSE)
+        self.stage.timer.begin(0, GAP | PAUSE)

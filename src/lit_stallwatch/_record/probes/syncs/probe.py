@@ -2,140 +2,140 @@
 
 import threading
 import time
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
 
-import torch
-
-from lit_stallwatch._model.journal import Operand
+from lit_stallwatch._model.journal import Operand, SyncCount, SyncCounts
 from lit_stallwatch._model.steps import OWN, PROFILED
 from lit_stallwatch._model.trace import LOOKUP_MARK, SITE_MARK
 from lit_stallwatch._record import torch_internals
-from lit_stallwatch._record.call_sites import CallSites
 from lit_stallwatch._record.device import tensors_in
-from lit_stallwatch._record.output import RunOutput
-from lit_stallwatch._record.probe import LoopState, Tally
+from lit_stallwatch._record.probe import LoopState, Probe, Stage, Then, Wish
 from lit_stallwatch._record.probes.syncs import cuda_warnings
 from lit_stallwatch._record.probes.syncs.cpu_emulator import SyncEmulator
 from lit_stallwatch._record.probes.syncs.placement import Placement
 from lit_stallwatch._record.probes.syncs.read_observer import CAN_OBSERVE, ReadObserver
-from lit_stallwatch._record.timer import StepTimer
 
-_STEPS = 300
-_CROWD = 12  # syncs in a step
-_GOLDEN = 0.6180339887
-_SIMULATED_STEPS = 110
-_BUDGET_S = 1.0  # a job that syncs hundreds of times a step is counted over fewer steps
+_STEPS = 300  # a choice: enough to see a sync that comes once in a hundred steps three times
+_SIMULATED_STEPS = 110  # a choice: emulating is slow, and this covers two of Lightning's default logging intervals
+_CROWD = 12  # a choice: hearing of this many syncs slows a step by more than can be measured and taken off
+_GOLDEN = 0.6180339887  # its multiples fall in no regular pattern, so they keep in step with no period of the job's
+_BUDGET_S = 1.0  # a choice: a job that syncs hundreds of times a step is counted over fewer steps
 
 
-class SyncCounter:
-    def __init__(
-        self,
-        device: torch.device,
-        timer: StepTimer,
-        sites: CallSites,
-        output: RunOutput,
-        fail: Callable[[Exception], None],
-    ) -> None:
-        self.on_count: Callable[[bool], None] | None = None  # told when counting starts and stops
-        self._timer, self._sites, self._output, self._fail = timer, sites, output, fail
-        self._real, self._on_cpu = device.type == "cuda", device.type == "cpu"
+@dataclass(slots=True)
+class _Count:
+    """One loop's syncs by (call site, part) and step, from `first_step` up to `end`."""
+
+    first_step: int
+    end: int
+    steps: int = 0
+    crowded: bool = False
+    syncs: dict[tuple[int, int], Counter[int]] = field(default_factory=lambda: defaultdict(Counter))
+
+
+class SyncCounter(Probe):
+    def __init__(self, stage: Stage) -> None:
+        super().__init__(stage)
+        self._timer, self._sites = stage.timer, stage.sites
+        self._real, self._on_cpu = stage.device.type == "cuda", stage.device.type == "cpu"
         self._thread = threading.get_ident()
-        self._loop: LoopState | None = None
-        self._simulator: SyncEmulator | ReadObserver | None = None
+        self._counts: dict[LoopState, _Count | None] = {}
+        self._loop: LoopState | None = None  # the one that is being counted
+        self._emulator: SyncEmulator | ReadObserver | None = None
         self._spent_s = 0.0
         self._in_step = 0  # syncs so far
         if self._real and cuda_warnings.in_use_by_user():
             self._real = False
-            output.caveat("torch's sync debug mode was already on, so syncs could not be traced to their lines.")
+            stage.output.caveat("torch's sync debug mode was already on, so syncs could not be traced to their lines.")
 
-    def plan(self, loop: LoopState, *, simulate_gpu: bool) -> None:
-        if self._real:
-            loop.tally = Tally(loop.steps, loop.steps + _STEPS, simulated=False)
-        elif self._on_cpu and simulate_gpu:
-            loop.tally = Tally(loop.steps, loop.steps + _SIMULATED_STEPS, simulated=True)
-        elif self._on_cpu and CAN_OBSERVE and loop.entry.name == "train":
-            # Past the first step's one-off work, and with an optimizer step in it.
-            step = min(max(loop.plan.cycle - 1, 1), (loop.plan.end or _STEPS) - 1)
-            loop.tally = Tally(step, step + 1, simulated=True)
-
-    def cover(self, loop: LoopState, end: int) -> None:
-        """Makes sure of counting up to `end`, as a window needs for its lines."""
-        if self._real:
-            loop.tally = loop.tally or Tally(loop.steps, end, simulated=False)
-            loop.tally.end = max(loop.tally.end, end)
-
-    def begin_step(self, loop: LoopState, *, in_window: bool) -> bool:
-        """Says whether counting will slow the step."""
-        self.end_step()
-        tally = loop.tally
-        if tally and self._loop is loop and self._real:
-            tally.crowded = self._in_step >= _CROWD
-        if tally and (loop.steps >= tally.end or (self._spent_s > _BUDGET_S and not in_window)):
-            self.save(loop)
-            tally = loop.tally = None
-        if not tally or loop.steps < tally.first_step:
-            self.pause()
-            return False
-        if tally.crowded and not in_window:
-            # Hearing of that many syncs slows a step by more than can be measured and taken off. So half the
-            # steps, in no regular pattern, are timed, and the others are counted.
-            if loop.steps * _GOLDEN % 1 < 0.5:
-                self.pause()
-                return False
-        tally.steps += 1
-        self._in_step = 0
-        if self._loop is None and self.on_count:
-            self.on_count(True)
-        self._loop = loop
+    def step(self, loop: LoopState) -> Wish:
+        window, count = self.stage.window, self._counts[loop] if loop in self._counts else self._first_count(loop)
+        if window and self._real:  # it needs the lines of its syncs
+            count = count or _Count(loop.steps, window.end)
+            count.end = max(count.end, window.end)
+        self._counts[loop] = count
+        if count and self._loop is loop and self._real:
+            count.crowded = self._in_step >= _CROWD
+        if count and (loop.steps >= count.end or (self._spent_s > _BUDGET_S and not window)):
+            self._save(loop)
+            count = self._counts[loop] = None
+        # Where steps are crowded with syncs, half of them are timed, and the others are counted.
+        if (
+            not count
+            or loop.steps < count.first_step
+            or (count.crowded and not window and loop.steps * _GOLDEN % 1 < 0.5)
+        ):
+            self.close()
+            return Wish(loop.steps + 1) if count else Wish()
+        if not self._loop and self._sites.resolver:
+            self._sites.resolver.follow(True)
+        self._loop, self._in_step = loop, 0
+        count.steps += 1
         if self._real:
             cuda_warnings.listen(self._on_sync)
-        return tally.crowded
+        return Wish(loop.steps + 1, slows=count.crowded)
 
-    def batch_ready(
-        self, batch: Any, owners: Callable[[], Iterable[Any]], devices: list[Any], *, simulate_gpu: bool
-    ) -> None:
+    def batch(self, batch: Any, on_device: Callable[[], Iterable[Any]], devices: list[Any]) -> None:
         """Fetching is over: from here on, with no GPU, tensors are followed."""
         if not (self._loop and self._on_cpu):
             return
-        if not self._simulator:
-            report = self._on_simulated
-            self._simulator = (
-                SyncEmulator(Placement(all_parameters=True), report) if simulate_gpu else ReadObserver(report)
-            )
-        placement = self._simulator.placement
+        if not self._emulator:
+            report, emulates = self._on_emulated, self.stage.options.simulate_gpu
+            self._emulator = SyncEmulator(Placement(all_parameters=True), report) if emulates else ReadObserver(report)
+        placement = self._emulator.placement
         placement.devices[1:] = devices
-        placement.adopt([batch, *owners()])
+        placement.adopt([batch, *on_device()])
         if not self._loop.entry.framework:
             for tensor in tensors_in(batch):
                 placement.unmoved[tensor] = True
         self._timer.relabel(flags=PROFILED)
-        self._simulator.stop()
-        self._simulator.start()
+        self._emulator.stop()
+        self._emulator.start()
 
-    def end_step(self) -> None:
-        if self._simulator:
-            self._simulator.stop()
-            if self._simulator.error:
-                self._output.caveat(f"Some tensors could not be followed on the CPU: {self._simulator.error!r}")
+    def end_step(self, then: Then, *, whole: bool) -> None:
+        if self._emulator:
+            self._emulator.stop()
+            if self._emulator.error:
+                self.stage.output.caveat(f"Some tensors could not be followed on the CPU: {self._emulator.error!r}")
+        if not whole and self._loop and (count := self._counts[self._loop]):
+            count.steps -= 1
+        if then is not Then.STEP:
+            self.close()
 
-    def drop_step(self, loop: LoopState) -> None:
-        if self._loop and loop.tally:
-            loop.tally.steps -= 1
+    def save(self) -> None:
+        for loop in self._counts:
+            self._save(loop)
 
-    def pause(self) -> None:
+    def close(self) -> None:
         counting, self._loop = self._loop, None
         cuda_warnings.unlisten(self._on_sync)
-        self.end_step()
-        if counting and self.on_count:
-            self.on_count(False)
+        if self._emulator:
+            self._emulator.stop()
+        if counting and self._sites.resolver:
+            self._sites.resolver.follow(False)
 
-    def save(self, loop: LoopState) -> None:
-        if loop.tally and loop.tally.steps:
-            self._output.add_locations(self._sites)
-            self._output.add(loop.tally.census(loop.entry.name))
+    def after_fork(self) -> None:
+        cuda_warnings.forget_in_child()
+        if self._emulator:
+            self._emulator.stop()
+
+    def _first_count(self, loop: LoopState) -> _Count | None:
+        if self._real or (self._on_cpu and self.stage.options.simulate_gpu):
+            return _Count(0, _STEPS if self._real else _SIMULATED_STEPS)
+        # One step is observed: past the first step's one-off work, and with an optimizer step in it.
+        step = min(max(loop.plan.cycle - 1, 1), (loop.plan.end or _STEPS) - 1)
+        return _Count(step, step + 1) if self._on_cpu and CAN_OBSERVE and loop.entry.name == "train" else None
+
+    def _save(self, loop: LoopState) -> None:
+        if (count := self._counts[loop]) and count.steps:
+            syncs = [SyncCount(*key, list(times), list(times.values())) for key, times in list(count.syncs.items())]
+            self.stage.output.add_call_sites(self._sites)
+            self.stage.output.add(SyncCounts(loop.entry.name, count.first_step, count.steps, syncs, self._on_cpu))
 
     def _on_sync(self, frame: FrameType, op: str | None) -> AbstractContextManager[Any] | None:
         if not self._loop or self._timer.in_gap:
@@ -149,11 +149,11 @@ class SyncCounter:
             self._spent_s += (ended := time.perf_counter()) - began
             self._timer.add_pause(OWN, began, ended)
         except Exception as error:
-            self._fail(error)
+            self.stage.fail(error)
             return None
         return mark
 
-    def _on_simulated(self, frame: FrameType, op: str, operand: Operand | None) -> None:
+    def _on_emulated(self, frame: FrameType, op: str, operand: Operand | None) -> None:
         if operand:
             self._sites.note_operand(frame, operand)
         self._count(frame, op)
@@ -161,8 +161,8 @@ class SyncCounter:
     def _count(self, frame: FrameType, op: str | None) -> int:
         part, region = self._timer.running
         self._in_step += 1
-        location = self._sites.find(frame, op, region)
-        self._sites.keep_source(location)
-        if self._loop and self._loop.tally:
-            self._loop.tally.counts[location, int(part)][self._loop.steps - 1] += 1
-        return location
+        site = self._sites.find(frame, op, region)
+        self._sites.keep_source(site)
+        if self._loop and (count := self._counts[self._loop]):
+            count.syncs[site, int(part)][self._loop.steps - 1] += 1
+        return site

@@ -2,12 +2,8 @@
 
 import math
 from dataclasses import dataclass
-from statistics import median
 
-from lit_stallwatch._model.steps import Array
-
-NEVER = 1 << 62
-_MAX_SLOWDOWN_WINDOWS = 3
+NEVER = 1 << 62  # a step that no loop reaches
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,6 +13,8 @@ class LoopPlan:
     end: int | None = None  # the step at which the loop ends for good
     interruption: int | None = None  # the step before which something else runs, such as validation
     cycle: int = 1  # steps per optimizer step
+    first_update: int | None = None  # the steps up to the first optimizer step, if `cycle` was not known before it
+    other_profiler: bool = False  # the job has a profiler of its own for this loop
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,18 +30,21 @@ class Schedule:
         self._wait, self._warmup, self._active = wait, warmup, active
         self._left = (repeat or NEVER) if active else 0
         self._due = wait
-        self._opened = self._postponed = False
+        self._opened = self._postponed = self._knows_cycle = False
         self._request: str | None = None
 
     def request(self, reason: str) -> None:
         if self._active:
             self._request = reason
 
-    def began_before(self, step: int) -> bool:
-        """Whether the first window's warm-up was due before that step."""
-        return self._opened or self._due < step
+    def check_cycle(self, plan: LoopPlan) -> None:
+        """A window that was due before the cycle was known may not hold a whole one."""
+        if plan.first_update and not self._knows_cycle:
+            self._knows_cycle = True
+            if plan.first_update > 1 and (self._opened or self._due < plan.first_update):
+                self.request("the one before began before the first optimizer step")
 
-    def next_span(self, step: int, plan: LoopPlan) -> WindowSteps | None:
+    def next_window(self, step: int, plan: LoopPlan) -> WindowSteps | None:
         """The next window as things stand. It opens once `step` has reached its `warm_from`."""
         if not self._left and not self._request:
             return None
@@ -67,9 +68,9 @@ class Schedule:
             warmup = min(warmup, max(plan.interruption - start - active, 0))
         return WindowSteps(start, start + warmup, start + warmup + active, self._request) if active > 0 else None
 
-    def done(self, span: WindowSteps, step: int) -> None:
-        """`span` has closed before `step`, having recorded something."""
-        if span.reason:
+    def done(self, window: WindowSteps, step: int) -> None:
+        """`window` has closed before `step`, having recorded something."""
+        if window.reason:
             self._request = None
         else:
             self._left, self._due, self._opened = self._left - 1, step + self._wait, True
@@ -81,38 +82,3 @@ class Schedule:
 
     def cancel(self) -> None:
         self._left, self._active, self._request = 0, 0, None
-
-
-class SlowdownAlarm:
-    """Notices that a loop's steps have become slower, and stay so."""
-
-    _BLOCK = 20
-    _BLOCKS = 3
-    _RATIO = 1.25
-    _MIN_RISE_MS = 2.0
-    _MIN_DURATION_MS = 500.0
-
-    def __init__(self) -> None:
-        self._block: list[float] = []
-        self._usual: list[float] = []
-        self._slow: list[float] = []
-        self._left = _MAX_SLOWDOWN_WINDOWS
-
-    def add(self, step_ms: Array) -> bool:
-        self._block += step_ms.tolist() if self._left else []
-        alarm = False
-        while len(self._block) >= self._BLOCK:
-            alarm |= self._add_block(median(self._block[: self._BLOCK]))
-            del self._block[: self._BLOCK]
-        return alarm
-
-    def _add_block(self, ms: float) -> bool:
-        if len(self._usual) < 2:
-            self._usual.append(ms)
-            return False
-        usual = max(self._usual)
-        self._slow = [*self._slow, ms] if ms > max(usual * self._RATIO, usual + self._MIN_RISE_MS) else []
-        if len(self._slow) < self._BLOCKS or sum(self._slow) * self._BLOCK < self._MIN_DURATION_MS or not self._left:
-            return False
-        self._usual, self._slow, self._left = self._slow[-2:], [], self._left - 1
-        return True

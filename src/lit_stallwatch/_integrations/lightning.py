@@ -1,0 +1,1 @@
+from lit_stallwatch._adapters.lightning import StallWatch as StallWatch

@@ -1,0 +1,1 @@
+from lit_stallwatch._adapters.loop import Watcher as Watcher

@@ -1,0 +1,1 @@
+from lit_stallwatch._adapters.transformers import HFStallWatch as HFStallWatch

@@ -1,0 +1,23 @@
+"""Counts the times that the allocator ran out of GPU memory and tried again."""
+
+import time
+
+from lit_stallwatch._record.probe import LoopState, Probe, Stage, Then, Wish
+
+_READ_EVERY_S = 0.1  # a reading was measured to cost 80 µs, which this keeps under 0.1% of the time
+
+
+class RetryCounter(Probe):
+    def __init__(self, stage: Stage) -> None:
+        super().__init__(stage)
+        self._retries = stage.events.retries() if stage.events else 0
+        self._read_at = 0.0
+
+    def step(self, loop: LoopState) -> Wish:
+        return Wish(loop.steps + 1) if self._retries else Wish()  # once there are any, it matters in which step
+
+    def end_step(self, then: Then, *, whole: bool) -> None:
+        if self.stage.events and (self._retries or time.perf_counter() > self._read_at):
+            before, self._retries = self._retries, self.stage.events.retries()
+            self.stage.timer.add_retries(max(self._retries - before, 0))
+            self._read_at = time.perf_counter() + _READ_EVERY_S
