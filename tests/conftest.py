@@ -2,6 +2,7 @@ import logging
 
 import pytest
 import torch
+from clocks import FakeClock
 
 from lit_stallwatch._record.probes.syncs.read_observer import CAN_OBSERVE
 
@@ -23,6 +24,16 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(autouse=True)
 def in_own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def fake_clock(request):
+    """Time passes only in `sleep`, which returns at once."""
+    clock = FakeClock()
+    if not request.node.get_closest_marker("real_time"):
+        clock.start()
+    yield
+    clock.stop()
 
 
 @pytest.fixture(autouse=True)

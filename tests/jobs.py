@@ -4,12 +4,14 @@ import gc
 import os
 import subprocess
 import sys
-import time
 import warnings
+from contextlib import suppress
 from pathlib import Path
 
 import lightning.pytorch as pl
+import psutil
 import torch
+from clocks import sleep
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
 from torch.optim import optimizer as optimizers
@@ -20,11 +22,14 @@ from lit_stallwatch import StallWatch
 QUIET = {"enable_progress_bar": False, "enable_checkpointing": False, "enable_model_summary": False}
 ROOT = Path(__file__).parent.parent
 DATA = ROOT / "tests" / "data"
+_MATRIX = torch.ones(256, 256)
+_SCRIPT_LIMIT_S = 600  # only there to end a script that hangs
 
 
-def sleep(ms):
-    if ms:
-        time.sleep(ms / 1e3)
+def multiply(products):
+    """Real work for a healthy step in real time, where a sleep would be a stall. Each takes about 0.5 ms."""
+    for _ in range(products):
+        torch.mm(_MATRIX, _MATRIX)
 
 
 class Batches(Dataset):
@@ -47,16 +52,20 @@ def loader(count=40, fetch_ms=0, **options):
 
 
 class Net(pl.LightningModule):
-    """`extra(module, loss, batch_idx)` runs in each training step."""
+    """`extra(module, loss, batch_idx)` runs in each training step.
 
-    def __init__(self, forward_ms=0, extra=None):
+    Forward takes `forward_ms` on the fake clock. In real time, give it matrix `products` to do.
+    """
+
+    def __init__(self, forward_ms=0, extra=None, products=0):
         super().__init__()
         torch.manual_seed(0)
         self.net = nn.Sequential(nn.Linear(8, 16), nn.Dropout(0.1), nn.Linear(16, 2))
-        self.forward_ms, self.extra = forward_ms, extra
+        self.forward_ms, self.extra, self.products = forward_ms, extra, products
 
     def loss(self, batch):
         sleep(self.forward_ms)
+        multiply(self.products)
         return nn.functional.cross_entropy(self.net(batch[0]), batch[1])
 
     def training_step(self, batch, batch_idx):
@@ -124,11 +133,27 @@ def global_state():
     }
 
 
-def python(*arguments, **options):
+def python(*arguments, input=None, **options):
     paths = [str(ROOT / "tests"), str(ROOT / "benchmarks"), *filter(None, sys.path)]
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(paths), **options.pop("env", {})}
     command = [sys.executable, *map(str, arguments)]
-    return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=240, check=False, **options)
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    with subprocess.Popen(command, env=environment, text=True, **pipes, **options) as process:
+        try:
+            output = process.communicate(input, timeout=_SCRIPT_LIMIT_S)
+        except BaseException:
+            _kill_with_descendants(process.pid)
+            raise
+    return subprocess.CompletedProcess(command, process.returncode, *output)
+
+
+def _kill_with_descendants(pid):
+    """torchrun starts each rank in a session of its own, which a signal to the group would miss."""
+    with suppress(psutil.NoSuchProcess):
+        parent = psutil.Process(pid)
+        for process in (parent, *parent.children(recursive=True)):
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
 
 
 def script(code, *launcher, **options):

@@ -22,6 +22,7 @@ from lit_stallwatch._report.markdown import to_markdown
 from lit_stallwatch._store.journal import Journal
 
 HOSTILE = "</script><img src=x onerror=alert(1)>`**[a](http://x)"
+LIMIT_MS = 300_000  # only there to end a test that has failed
 
 
 @pytest.fixture(scope="module")
@@ -31,13 +32,16 @@ def browser():
         assert not os.environ.get("STALLWATCH_BROWSER"), "STALLWATCH_BROWSER names no program"
         pytest.skip("needs Chromium on PATH, or its path in STALLWATCH_BROWSER")
     with pytest.importorskip("playwright.sync_api").sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path, args=["--disable-quic"])
+        browser = playwright.chromium.launch(executable_path=path, args=["--disable-quic"], timeout=LIMIT_MS)
+        yield browser
+        browser.close()
 
 
 @pytest.fixture
 def page(browser):
     """Fails the test on any console error, dialog or request to the outside."""
     page, problems = browser.new_page(), []
+    page.set_default_timeout(LIMIT_MS)
 
     def keep_local(route):
         if route.request.url.startswith(("file:", "http://127.0.0.1:")):
@@ -126,19 +130,20 @@ def test_names_stay_text_in_the_page_and_in_markdown(page):
     assert page.locator("img, a").count() == 0
 
 
+@pytest.mark.usefixtures("fake_clock")
 def test_the_tab_says_what_to_do_then_follows_a_job_under_a_path_prefix(page):
     Path("logs").mkdir()
     with tensorboard("logs", "--path_prefix=/some/where") as url:
         page.goto(f"{url}#stallwatch")
         tab = page.frame_locator("iframe[src*=stallwatch]")
-        assert "StallWatch()" in tab.locator("#empty").inner_text()
+        tab.locator("#empty", has_text="StallWatch()").wait_for()
 
         with Watcher(dirpath="logs/live", active=0, device="cpu") as watch:
             list(watch.steps(loader(20, fetch_ms=10)))
             tab.locator("h1", has_text="Data loading sets the pace").wait_for()
             list(watch.steps(loader(7), loop="validate"))
         tab.locator("#loop").select_option("validate")
-        assert "7 steps" in tab.locator("nav").inner_text()
+        tab.locator("nav", has_text="7 steps").wait_for()
 
         shutil.copytree(DATA / "runs" / "pageable_batch", "logs/recorded")
         tab.locator("#run").select_option("recorded")

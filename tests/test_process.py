@@ -11,7 +11,8 @@ from pathlib import Path
 import fsspec
 import pytest
 import torch
-from boards import eventually, get, tensorboard
+from boards import get, tensorboard
+from clocks import eventually
 from jobs import Net, fit, global_state, loader, python, script, trainer
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.loggers import TensorBoardLogger
@@ -56,7 +57,7 @@ from jobs import *
 from torch.profiler import profile
 from lit_stallwatch import Watcher
 
-faulthandler.dump_traceback_later(100, exit=True)
+faulthandler.dump_traceback_later(500, exit=True)
 x = torch.ones(3, device="cuda" if torch.cuda.is_available() else "cpu")
 before, theirs, started, finish = global_state(), profile(), threading.Event(), threading.Event()
 def profiled():
@@ -168,11 +169,12 @@ def test_ctrl_c_reaches_a_job_whose_break_is_closing_a_window(monkeypatch):
         for step in watch.steps(range(40)):
             if step == 19:
                 break
-        for _ in range(1000):
-            time.sleep(0.01)
+        eventually(lambda: False)  # another thread passes it on
 
 
-def test_the_jobs_own_memory_is_not_taken_for_the_windows():
+def test_the_jobs_own_memory_is_not_taken_for_the_windows(monkeypatch):
+    # It is known by how quickly it comes, and a busy machine would stretch the allocation.
+    monkeypatch.setattr(time, "monotonic", partial(float, time.monotonic()))
     kept = []
     with Watcher(wait=1, warmup=1, active=2, device="cpu") as watch:
         for step in watch.steps(iter(range(6))):
@@ -387,6 +389,7 @@ def test_a_remote_run_can_be_asked_for_a_window_and_leaves_no_local_copy(tmp_pat
     assert list(scratch.glob("stallwatch-*")) == []
 
 
+@pytest.mark.usefixtures("fake_clock")
 def test_a_remote_run_goes_on_after_its_local_copy_has_gone(tmp_path):
     runner = trainer(watch := StallWatch(dirpath=f"memory://{tmp_path.name}"))
     runner.fit(Net(), loader(25))

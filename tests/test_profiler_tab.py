@@ -4,7 +4,8 @@ import gzip
 from pathlib import Path
 
 import pytest
-from boards import eventually, get, tensorboard
+from boards import get, tensorboard
+from clocks import eventually
 from jobs import DATA, Net, fit, loader
 from lightning.pytorch.loggers import TensorBoardLogger
 
@@ -38,7 +39,7 @@ def test_a_gpu_trace_has_the_right_steps_loader_time_and_kernel_time():
 
 
 def test_a_runs_trace_turns_up_under_the_same_logdir():
-    fit(Net(2), loader(25, fetch_ms=10), watch=StallWatch(), logger=TensorBoardLogger("logs"))
+    fit(Net(products=4), loader(25, fetch_ms=10), watch=StallWatch(), logger=TensorBoardLogger("logs"))
 
     with tensorboard("logs") as url:
         route = f"{url}data/plugin/pytorch_profiler"
