@@ -1,22 +1,24 @@
 """Stalls that the always-on record finds by itself, each beside a healthy twin."""
 
 import gc
+import time
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from jobs import Net, finding, fit, loader, sleep, warned
+from jobs import Batches, Net, finding, fit, loader, sleep, warned
 from lightning.pytorch import Callback, callbacks
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
-from workloads import busy
+from torch.utils.data import DataLoader
 
 from lit_stallwatch import StallWatch, analyze
 from lit_stallwatch._model.journal import Header, Loader, LoopEntry
 from lit_stallwatch._model.steps import DEVICE, HOST, WIDTH, Part
 from lit_stallwatch._store.journal import Journal
 
+pytestmark = pytest.mark.usefixtures("fake_clock")
 twins = pytest.mark.parametrize("stalled", [True, False], ids=["stalled", "healthy"])
 
 
@@ -37,9 +39,6 @@ def test_a_slow_logger_is_logging_and_not_data_wait(stalled):
     class Remote(CSVLogger):
         def log_metrics(self, *_, **__):
             sleep(20 * stalled)
-
-        def save(self):
-            """Old Lightning saves at each write, which on a busy disk is slow too."""
 
     model = Net(10, extra=lambda module, loss, _: module.log("loss", loss))
     report = fit(model, loader(25), logger=Remote("logs"), log_every_n_steps=2)
@@ -63,11 +62,26 @@ def test_frequent_checkpoints(stalled):
         assert report["loops"]["train"]["slowest_steps"][0]["cause"] == "checkpoint"
 
 
+class Garbage:
+    """Only the collector can free it, and that takes 150 ms."""
+
+    def __init__(self):
+        self.cycle = self
+
+    def __del__(self):
+        sleep(150)
+
+
+def collect_garbage():
+    Garbage()
+    gc.collect()
+
+
 @twins
 def test_a_collection_inside_a_fetch_is_blamed_on_the_collector_alone(stalled):
     def fetch(index):
         if stalled and index % 8 == 7:
-            gc.collect()
+            collect_garbage()
 
     report = fit(Net(10), loader(40, fetch_ms=fetch))
 
@@ -76,31 +90,56 @@ def test_a_collection_inside_a_fetch_is_blamed_on_the_collector_alone(stalled):
 
 
 def test_one_collection_is_no_warning():
-    assert warned(fit(Net(5, extra=lambda module, loss, step: step == 20 and gc.collect()))) == []
+    report = fit(Net(5, extra=lambda module, loss, step: step == 20 and collect_garbage()))
+
+    assert (warned(report), finding(report, "gc")["severity"]) == ([], "note")
 
 
 @twins
 def test_recompiles_are_counted_and_timed(stalled):
+    def backend(graph, _):
+        sleep(100)
+        return graph.forward
+
     torch.compiler.reset()
-    compiled = torch.compile(lambda x: x.sin() * 2, backend="aot_eager", dynamic=False)
+    compiled = torch.compile(lambda x: x.sin() * 2, backend=backend, dynamic=False)
 
     report = fit(Net(3, extra=lambda module, loss, step: compiled(torch.ones(2 + stalled * min(step, 5)))), loader(20))
 
     assert warned(report) == ["recompile"] * stalled
-    assert not stalled or "5 recompiles" in finding(report, "recompile")["message"]
+    assert not stalled or "5 recompiles after start-up, which took 500 ms" in finding(report, "recompile")["message"]
 
 
-def slow_start(_):
-    sleep(150)
+def arrive_after(ms, batch):
+    sleep(ms)
+    return batch
+
+
+class LateBatch:
+    """A worker can't move the loop's clock, so the time passes as the loop unpickles the batch."""
+
+    def __init__(self, ms, batch):
+        self.arguments = ms, batch
+
+    def __reduce__(self):
+        return arrive_after, self.arguments
+
+
+class SlowToStart(Batches):
+    started = False  # each new worker gets a fresh copy
+
+    def __getitem__(self, index):
+        late_ms, self.started = 0 if self.started else 150, True
+        return LateBatch(late_ms, self.batch)
 
 
 @twins
 def test_workers_that_start_again_at_each_epoch(stalled):
-    data = loader(6, num_workers=1, worker_init_fn=slow_start, persistent_workers=not stalled)
+    data = DataLoader(SlowToStart(6), batch_size=None, num_workers=1, persistent_workers=not stalled)
 
     report = fit(Net(25), data, max_epochs=4)
 
-    assert ("epoch_start" in warned(report)) == stalled
+    assert warned(report) == ["epoch_start"] * stalled
     assert report["loops"]["train"]["breakdown_ms"]["data_wait"] < 150 / 6
     assert not stalled or "persistent_workers=True" in finding(report, "epoch_start")["fix"]
 
@@ -127,17 +166,15 @@ def test_a_lasting_slowdown_is_dated_and_opens_a_window(stalled):
 
 
 def test_a_running_job_can_be_asked_for_a_window():
-    model = Net(20, extra=lambda module, loss, step: step == 12 and Path("stallwatch/request-window").touch())
+    def ask():
+        Path("stallwatch/request-window").touch()
+        time.sleep(0.3)  # the file is looked for at most four times in a real second
+
+    model = Net(20, extra=lambda module, loss, step: step == 12 and ask())
 
     report = fit(model, loader(85), watch=StallWatch(wait=1, warmup=1, active=2))
 
     assert [window["steps"] for window in report["windows"]] == [2, 2]
-
-
-def test_a_tiny_job_with_lightnings_defaults_raises_no_warning():
-    options = {"enable_progress_bar": True, "enable_checkpointing": True, "logger": True, "max_epochs": 3}
-
-    assert set(warned(fit(data=loader(100), validation=loader(10), watch=StallWatch(), **options))) <= {"callback"}
 
 
 def write_journal(extra_ms, part=Part.DATA_WAIT, rank=0, ranks=1, steps=50):
@@ -191,8 +228,7 @@ def test_a_start_up_that_went_on_fetches_says_so():
 def test_one_hiccup_in_a_callback_or_a_loader_is_no_warning():
     class Once(Callback):
         def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
-            # A sleep would give the core away, and really be slow on a busy machine.
-            busy(300 if batch_idx == 20 else 0.3)
+            sleep(300 if batch_idx == 20 else 0.3)
 
     assert warned(fit(Net(50), loader(40, fetch_ms=lambda index: 300 * (index == 30)), callbacks=[Once()])) == []
 

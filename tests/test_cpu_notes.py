@@ -82,6 +82,7 @@ def test_a_module_in_evaluation_mode_gives_the_same_results():
     assert texts(report) == ["self.norm = features.norm().item()"]
 
 
+@pytest.mark.usefixtures("fake_clock")
 def test_simulate_gpu_finds_masks_uploads_and_rare_syncs():
     def step(module, loss, index):
         weight = module.net[0].weight

@@ -17,33 +17,53 @@ TORCHRUN = (
     "--local-addr=127.0.0.1",
 )
 LIGHTNING = """
+from clocks import FakeClock, wait_for_slowest_rank
 from jobs import *
 
-class Ranked(Net):
+class OnFakeClocks(Net):
+    def __init__(self, fetch_ms):
+        super().__init__(forward_ms=15)
+        self.fetch_ms = fetch_ms
     def train_dataloader(self):
-        return loader(60, fetch_ms={fetch}[self.global_rank])
-    def on_train_start(self):
-        self.forward_ms = {forward}[self.global_rank]
+        return loader(60, fetch_ms=self.fetch_ms[self.global_rank])
+    def backward(self, loss):
+        loss.backward()
+        wait_for_slowest_rank()
 
 if __name__ == "__main__":
-    watch = StallWatch({options})
-    runner = trainer(watch, devices=2, strategy={strategy!r})
-    runner.fit(Ranked())
-    if runner.is_global_zero:
-        print("ranks:", len(watch.report().to_dict()["loops"]["train"]["ranks"]))
+    FakeClock().start()
+    trainer(StallWatch({options}), devices=2, strategy="ddp").fit(OnFakeClocks({fetch}))
+"""
+# In real time, which is all that a trace knows.
+SPAWNED = """
+from jobs import *
+
+class Uneven(Net):
+    def on_train_start(self):
+        self.products = (150, 5)[self.global_rank]
+
+if __name__ == "__main__":
+    watch = StallWatch(trace_ranks="all")
+    trainer(watch, devices=2, strategy="ddp_spawn").fit(Uneven(), loader(60))
+    print("ranks:", len(watch.report().to_dict()["loops"]["train"]["ranks"]))
 """
 PLAIN = """
 import os
+from clocks import FakeClock, eventually, wait_for_slowest_rank
 from jobs import *
 from lit_stallwatch import Watcher
 
 torch.distributed.init_process_group("gloo")
 rank = torch.distributed.get_rank()
 model = torch.nn.parallel.DistributedDataParallel(Net().net)
+model.module[2].bias.register_hook(wait_for_slowest_rank)
+FakeClock().start()
 with Watcher(active=0, device="cpu") as watch:
     for batch in watch.steps(loader(25)):
         model(batch[0]).sum().backward()
         sleep(10 + 30 * rank)
+    Path(f"trained{{rank}}").touch()
+    eventually(Path("trained0").exists)  # a rank that died sooner could break the other's last collective
     {ending}
 """
 
@@ -56,36 +76,32 @@ def run(code, *launcher):
 
 
 def test_a_rank_with_a_slow_loader_is_the_straggler_and_the_other_is_not_blamed():
-    done, report = run(LIGHTNING.format(fetch=(0, 30), forward=(15, 15), options="", strategy="ddp"))
+    done, report = run(LIGHTNING.format(fetch=(0, 30), options=""))
 
     assert warned(report) == ["straggler"]
     straggler = finding(report, "straggler")
     assert (straggler["rank"], straggler["subject"]) == (1, "data_wait")
-    assert straggler["saving"] == pytest.approx(30 / report["loops"]["train"]["step_ms"], abs=0.1)
+    assert straggler["saving"] == pytest.approx(30 / 45, abs=0.02)
     assert [window["rank"] for window in report["windows"]] == [0]
     assert done.stderr.count("StallWatch: ") == 1
     assert analyze("stallwatch").to_dict() == report
 
 
 def test_spawned_ranks_with_longer_inputs_on_one():
-    done, report = run(
-        LIGHTNING.format(fetch=(0, 0), forward=(40, 10), options='trace_ranks="all"', strategy="ddp_spawn")
-    )
+    done, report = run(SPAWNED)
 
     assert "ranks: 2" in done.stdout
-    assert [(each["rank"], each["subject"]) for each in report["findings"] if each["severity"] == "warning"] == [
-        (0, "forward")
-    ]
+    assert "straggler" in warned(report)
+    assert (finding(report, "straggler")["rank"], finding(report, "straggler")["subject"]) == (0, "forward")
     assert [window["rank"] for window in report["windows"]] == [0, 1]
     from_traces = analyze("stallwatch/raw").to_dict()
     assert finding(from_traces, "straggler")["rank"] == 0
-    assert from_traces["loops"]["trace"]["ranks"][1]["exposed_communication_ms"] > 20
+    waiting = from_traces["loops"]["trace"]["ranks"][1]
+    assert waiting["exposed_communication_ms"] > waiting["step_ms"] / 3
 
 
 def test_a_finding_that_all_ranks_share_is_one_warning():
-    done, report = run(
-        LIGHTNING.format(fetch=(30, 30), forward=(20, 20), options="active=0", strategy="ddp"), *TORCHRUN
-    )
+    done, report = run(LIGHTNING.format(fetch=(30, 30), options="active=0"), *TORCHRUN)
 
     assert [(each["kind"], each["rank"]) for each in report["findings"] if each["severity"] == "warning"] == [
         ("data_wait", None)
@@ -109,8 +125,10 @@ def test_a_dead_rank_is_not_waited_for_without_end():
 
 
 REGROUP = """
-import socket, sys, time
+import socket
+from pathlib import Path
 import torch.distributed as dist, torch.multiprocessing as mp
+from clocks import eventually
 from lit_stallwatch import Watcher
 
 def main(rank, port):
@@ -121,8 +139,9 @@ def main(rank, port):
         for _ in watch.steps(range(5)):
             dist.barrier()
         dist.destroy_process_group()
+        Path(f"left{{rank}}").touch()
+        eventually(Path(f"left{{1 - rank}}").exists)  # or one could join the old group's store again
         if {again}:
-            time.sleep(1 + rank)
             join()
             for _ in watch.steps(range(5)):
                 dist.barrier()

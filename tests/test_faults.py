@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from jobs import Net, fit, global_state, loader, script, trainer
+from jobs import Net, fit, global_state, loader, script, trainer, warned
 from torch.profiler import profile, schedule
 
 from lit_stallwatch import StallWatch, Watcher, analyze
@@ -72,7 +72,7 @@ for step in range(45):
     assert done.returncode == status
     report = analyze("stallwatch").to_dict()
     assert report["loops"]["train"]["steps"] >= 40
-    assert report["findings"][0]["kind"] == "data_wait"
+    assert "data_wait" in warned(report)
 
 
 def test_a_job_with_no_file_descriptor_to_spare_as_a_window_ends():
@@ -154,6 +154,7 @@ BUGS = [
 
 
 @pytest.mark.fails_inside
+@pytest.mark.usefixtures("fake_clock")  # the steps at which the journal is written depend on the time
 @pytest.mark.parametrize(("owner", "method"), BUGS)
 def test_a_bug_of_ours_or_a_full_disk_is_reported_once_and_training_goes_on(owner, method, monkeypatch, caplog):
     trainer().fit(bare := Net(), loader())

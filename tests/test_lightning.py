@@ -14,6 +14,8 @@ from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 
 from lit_stallwatch import StallWatch
 
+pytestmark = pytest.mark.usefixtures("fake_clock")
+
 
 def traced_steps(window):
     trace = json.loads(gzip.decompress((Path("stallwatch") / window["path"]).read_bytes()))
@@ -44,8 +46,7 @@ def test_each_part_gets_its_own_time_and_they_sum_to_the_step():
     loop = fit(EveryPart(forward_ms=12), loader(15, fetch_ms=20), callbacks=[Slow()])["loops"]["train"]
 
     planted = {"data_wait": 20, "transfer": 3, "forward": 12, "backward": 15, "optimizer": 6, "callbacks": 9}
-    assert all(loop["breakdown_ms"][part] >= ms for part, ms in planted.items())
-    assert loop["breakdown_ms"]["other"] < loop["breakdown_ms"]["transfer"]
+    assert loop["breakdown_ms"] == pytest.approx({**planted, "logging": 0, "checkpoint": 0, "other": 0}, abs=0.1)
     assert sum(loop["breakdown_ms"].values()) == pytest.approx(loop["step_ms"])
     assert loop["steps"] == 15
 
@@ -55,10 +56,10 @@ def test_validation_is_a_loop_of_its_own_and_never_training_data_wait():
 
     train, validate = report["loops"]["train"], report["loops"]["validate"]
     assert (train["steps"], validate["steps"]) == (24, 16)
-    assert train["step_ms"] < 30 <= validate["breakdown_ms"]["data_wait"]
+    assert (train["step_ms"], validate["breakdown_ms"]["data_wait"]) == pytest.approx((5, 30), abs=0.1)
     assert finding(report, "data_wait")["loop"] == "validate"
     share = 16 * 30 / (16 * validate["step_ms"] + 24 * train["step_ms"])
-    assert finding(report, "data_wait")["saving"] == pytest.approx(share, abs=0.1)
+    assert finding(report, "data_wait")["saving"] == pytest.approx(share, abs=0.01)
 
 
 def test_fit_test_and_predict_share_one_report_with_a_window_each():

@@ -6,6 +6,8 @@ transformers = pytest.importorskip("transformers")
 
 from lit_stallwatch import HFStallWatch  # noqa: E402
 
+pytestmark = pytest.mark.usefixtures("fake_clock")
+
 
 class Sentences(torch.utils.data.Dataset):
     def __init__(self, count, fetch_ms=0):

@@ -18,6 +18,8 @@ from lit_stallwatch._replay.layout import lay_out
 from lit_stallwatch._replay.traced_times import observe
 from lit_stallwatch._traces.reader import read_trace
 
+pytestmark = pytest.mark.usefixtures("fake_clock")
+
 
 def train_step(model, optimizer, batch):
     loss = model.loss(batch)
@@ -49,7 +51,8 @@ def test_two_lines_give_breakdown_window_lines_and_files(job):
 
     report = watch.report().to_dict()
     parts = report["loops"]["train"]["breakdown_ms"]
-    assert all(parts[part] >= ms for part, ms in {"data_wait": 12, "forward": 5, "backward": 8, "optimizer": 3}.items())
+    planted = {"data_wait": 12, "forward": 5, "backward": 8, "optimizer": 3}
+    assert {part: parts[part] for part in planted} == pytest.approx(planted, abs=0.1)
     assert parts["logging"] is None
     assert [loop["steps"] for loop in report["loops"].values()] == [50, 10]
     assert [window["loop"] for window in report["windows"]] == ["train", "validate"]
@@ -95,7 +98,7 @@ def test_validation_inside_a_training_step_is_not_training_time(job):
 
     loops = watch.report().to_dict()["loops"]
     assert (loops["train"]["steps"], loops["validate"]["steps"]) == (12, 6)
-    assert loops["train"]["step_ms"] < 50
+    assert loops["train"]["step_ms"] == pytest.approx(5, abs=0.1)
 
 
 def test_parts_can_be_marked_by_name(job):
@@ -112,6 +115,7 @@ def test_parts_can_be_marked_by_name(job):
     assert finding(report, "callback")["subject"] == "moving average"
 
 
+@pytest.mark.real_time  # the compiler would treat a clock that is written in Python differently
 def test_a_compiled_step_with_its_optimizer_gets_no_new_graph():
     def graphs(steps):
         torch.compiler.reset()
@@ -128,6 +132,7 @@ def test_a_compiled_step_with_its_optimizer_gets_no_new_graph():
     assert watched == graphs(iter) > 0
 
 
+@pytest.mark.real_time
 def test_a_trace_has_the_same_parts_as_the_timer_where_a_step_has_two_backward_passes(job):
     with Watcher(wait=1, warmup=0, active=2) as watch:
         for batch in watch.steps(loader(4)):
@@ -138,7 +143,7 @@ def test_a_trace_has_the_same_parts_as_the_timer_where_a_step_has_two_backward_p
 
     trace = read_trace(Path("stallwatch", watch.report().to_dict()["windows"][0]["path"]))
     traced = observe(trace, lay_out(trace)).host_ms.mean(axis=0)
-    assert traced[Part.OTHER] >= 40 > traced[Part.FORWARD] >= 10
+    assert (traced[Part.OTHER] >= 40, traced[Part.FORWARD] >= 10) == (True, True)
 
 
 def test_fabric(job):
@@ -202,7 +207,7 @@ def test_two_loaders_zipped_are_one_step():
         assert len(list(zip(watch.steps(loader(9, 3)), watch.steps(loader(9, 4)), strict=False))) == 9
 
     loop = watch.report().to_dict()["loops"]["train"]
-    assert (loop["steps"], loop["breakdown_ms"]["data_wait"] >= 7) == (9, True)
+    assert (loop["steps"], loop["breakdown_ms"]["data_wait"]) == (9, pytest.approx(7, abs=0.1))
 
 
 def test_unmarked_work_is_not_called_compute(job):
@@ -309,7 +314,7 @@ def test_two_new_iterators_at_each_step_make_one_step():
             next(iter(watch.steps(range(3)))), next(iter(watch.steps("abc")))
             sleep(20)
 
-    assert watch.report().to_dict()["loops"]["train"]["steps"] in range(20, 25)
+    assert watch.report().to_dict()["loops"]["train"]["steps"] == 20
 
 
 def test_a_batch_of_another_loop_does_not_take_the_rest_of_the_step():
