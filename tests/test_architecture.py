@@ -1,4 +1,7 @@
+import ast
+import re
 from importlib.metadata import requires
+from itertools import takewhile
 
 import grimp
 import pytest
@@ -47,6 +50,18 @@ def test_imports_go_one_way(imports, part):
 @pytest.mark.parametrize("start", ["_api", "_worker"])
 def test_the_analysis_reaches_neither_torch_nor_lightning(imports, start):
     assert not {"torch", "lightning"} & imports.find_upstream_modules(f"lit_stallwatch.{start}")
+
+
+def test_each_threshold_has_a_comment_on_where_its_value_comes_from():
+    bare = []
+    for path in SOURCE.rglob("*.py"):
+        lines = path.read_text().splitlines()
+        for node in ast.parse("\n".join(lines)).body:
+            if isinstance(node, ast.Assign) and re.fullmatch(r"[\d\s.,e()<*/+-]*\d\)*", ast.unparse(node.value)):
+                block = takewhile(bool, reversed(lines[: node.lineno]))  # one comment may cover the lines below it
+                bare += [] if any("#" in line for line in block) else [f"{path.name}:{node.lineno}"]
+
+    assert bare == []
 
 
 def test_the_public_names():

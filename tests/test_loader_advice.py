@@ -1,11 +1,14 @@
 import pytest
 import torch
 from jobs import Batches, finding, fit, loader, sleep
+from test_always_on import SlowToStart
 
 from lit_stallwatch import StallWatch
 from lit_stallwatch._evidence.fetch_times import FetchTimes
 from lit_stallwatch._findings.data_wait import advise
 from lit_stallwatch._model.journal import Loader, LoopEntry
+
+pytestmark = pytest.mark.usefixtures("fake_clock")
 
 
 def advice(workers, cores, pin_memory=True, **figures):
@@ -67,7 +70,7 @@ def test_the_log_says_what_a_fix_changes():
 
 
 def test_workers_that_stay_come_with_their_condition():
-    data = loader(3, num_workers=1, worker_init_fn=lambda _: sleep(100), multiprocessing_context="fork")
+    data = torch.utils.data.DataLoader(SlowToStart(3), batch_size=None, num_workers=1)
 
     fix = finding(fit(data=data, max_epochs=3), "epoch_start")["fix"]
 

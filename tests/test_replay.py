@@ -53,7 +53,7 @@ def test_a_sync_on_a_busy_gpu_is_harmless_and_the_fetch_is_hidden():
     report = report_of(step, count=8)
 
     assert (warned(report), finding(report, "sync")["saving"]) == ([], about(2 / 62))
-    assert "the GPU is 97% busy" in report["loops"]["trace"]["summary"]
+    assert "The GPU is 97% busy" in report["loops"]["trace"]["summary"]
     assert "at most" not in report["loops"]["trace"]["summary"]
     assert report["loops"]["trace"]["hidden_data_wait_ms"] > 8
     assert "at most 3.2%" in report["loops"]["trace"]["calls"][0]["meaning"]

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from lit_stallwatch._config import Options
 from lit_stallwatch._model.steps import DEVICE, HOST, TIMING, Part
 from lit_stallwatch._record.schedule import LoopPlan, Schedule
 from lit_stallwatch._record.timer import StepTimer
@@ -155,7 +156,7 @@ def test_nested_regions_count_their_own_time_only():
     ],
 )
 def test_the_window_fits_what_is_known_of_the_loop(plan, span):
-    schedule, step = Schedule(15, 2, 5, 1), 0
+    schedule, step = Schedule(Options()), 0
     while (found := schedule.next_window(step, plan)).warm_from > step:
         step += 1
 

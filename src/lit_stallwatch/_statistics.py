@@ -51,11 +51,8 @@ def lone_pause(step_ms: Array, timed: Array) -> int | None:
     if len(times) < _STEPS_TO_TELL:
         return None
     excess = (times - without_one_off(times)) * spikes(times, times)
-    return (
-        int(np.flatnonzero(timed)[excess.argmax()])
-        if excess.max() > max(_PAUSE_MS, _PAUSE_SHARE * times.sum())
-        else None
-    )
+    matters = excess.max() > max(_PAUSE_MS, _PAUSE_SHARE * times.sum())
+    return int(np.flatnonzero(timed)[excess.argmax()]) if matters else None
 
 
 def start_up_steps(parts_ms: Array, timed: Array, at_least: int = 0) -> int:

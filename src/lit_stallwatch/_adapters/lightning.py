@@ -14,13 +14,7 @@ import fsspec
 from typing_extensions import Unpack
 
 from lit_stallwatch._adapters.adapter import Adapter, takes_options
-from lit_stallwatch._adapters.lightning_internals import (
-    LoggedLines,
-    Regions,
-    batches_that_stepped,
-    is_a,
-    loaders_of,
-)
+from lit_stallwatch._adapters.lightning_internals import LoggedLines, Regions, is_a, loaders_of
 from lit_stallwatch._config import OptionArguments, require, switched_off
 from lit_stallwatch._model.report import Results
 from lit_stallwatch._record.device import describe_loader
@@ -169,12 +163,9 @@ class StallWatch(Adapter, *_callback_bases()):  # type: ignore[misc]
         writer = boards[0].experiment if boards and trainer.is_global_zero else None
         every, device = trainer.log_every_n_steps or 50, trainer.strategy.root_device
         session.start(_default_folder(trainer), device, every, writer, forward if self._all_loggers else None)
-        assert session.output
-        if os.getpid() != self._home and trainer.is_global_zero:
+        if os.getpid() != self._home and trainer.is_global_zero and (output := session.output):
             with suppress(OSError):  # on another machine, where nobody will look
-                self._forwarding.write_bytes(
-                    os.fsencode(f"{session.output.location}/{session.output.folder.report.name}")
-                )
+                self._forwarding.write_bytes(os.fsencode(f"{output.location}/{output.folder.report.name}"))
         session.sites.adopt([trainer.lightning_module, trainer.datamodule])
         session.sites.mark_start()
         session.sites.resolver = LoggedLines(trainer, session)
@@ -190,7 +181,7 @@ class StallWatch(Adapter, *_callback_bases()):  # type: ignore[misc]
                 loader=describe_loader(loaders_of(trainer, name)),
                 framework="lightning",
             )
-            regions.begin_epoch(loop, batches_that_stepped(trainer) if name == "train" else None)
+            regions.loop = loop
 
 
 def _remove_in(process: int, path: Path) -> None:
@@ -221,9 +212,5 @@ def _plan(trainer: Any, name: str, done: int, resumed: bool) -> LoopPlan:
         left = min(left, (trainer.max_steps - trainer.global_step) * cycle // max(len(trainer.optimizers), 1))
     every = trainer.val_check_batch if trainer.enable_validation else None
     to_validation = every - gone % every if every and math.isfinite(every) else None
-    return LoopPlan(
-        end=done + int(left) if 0 < left < math.inf else None,
-        interruption=done + int(to_validation) if to_validation else None,
-        cycle=cycle,
-        other_profiler=other_profiler,
-    )
+    end = done + int(left) if 0 < left < math.inf else None
+    return LoopPlan(end, done + int(to_validation) if to_validation else None, cycle, other_profiler=other_profiler)

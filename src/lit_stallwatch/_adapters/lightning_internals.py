@@ -47,12 +47,6 @@ def is_a(value: Any, class_name: str) -> bool:
     return any(kind.__name__ == class_name for kind in type(value).__mro__)
 
 
-def batches_that_stepped(trainer: Any) -> Callable[[], int]:
-    """The step axis of Lightning's loggers."""
-    loop = trainer.fit_loop.epoch_loop
-    return lambda: loop._batches_that_stepped
-
-
 def loaders_of(trainer: Any, name: str) -> list[Any]:
     loop = trainer.fit_loop if name == "train" else trainer._active_loop
     return list(loop._combined_loader.flattened) if loop._combined_loader is not None else []
@@ -96,8 +90,8 @@ class Regions:
         self.backward = session.driver.region(Part.BACKWARD)
         self._trainer, self._driver, self._ours = trainer, session.driver, ours
         self._fetch = session.driver.region(Part.DATA_WAIT)
-        self._loop: LoopState | None = None
-        self._axis: Callable[[], int] | None = None
+        self.loop: LoopState | None = None  # of the coming steps
+        self._epochs = trainer.fit_loop.epoch_loop
         self._has_batch = False
         self._thread = threading.get_ident()
         self._regions = _ByName(trainer.profiler, lambda name: session.safely(self._read, name) or _NOTHING)
@@ -119,9 +113,6 @@ class Regions:
             for method in ("log_metrics", "save"):
                 patches.shadow(logger, method, self._timed(getattr(logger, method), region))
 
-    def begin_epoch(self, loop: LoopState | None, axis: Callable[[], int] | None) -> None:
-        self._loop, self._axis = loop, axis
-
     def batch_started(self) -> None:
         self._ensure_step()
         self._has_batch = True
@@ -132,7 +123,8 @@ class Regions:
     def _ensure_step(self, slot: int = _OTHER) -> None:
         if not self.in_batch:
             self.in_batch, self._has_batch = True, False
-            self._driver.step(self._loop, self._axis() if self._axis else None, slot)
+            training = self.loop and self.loop.entry.name == "train"  # then the step axis is that of its loggers
+            self._driver.step(self.loop, self._epochs._batches_that_stepped if training else None, slot)
 
     def _end_steps(self, then: Then) -> None:
         self._driver.gap(then, whole=self._has_batch)
@@ -143,7 +135,7 @@ class Regions:
         if not name.endswith("_next"):
             self._regions[name].__enter__()
             return
-        if self.in_batch or self._loop is None or self._loop.starts_workers:
+        if self.in_batch or self.loop is None or self.loop.starts_workers:
             self._fetch.__enter__()
         else:
             self._ensure_step(_DATA_WAIT)

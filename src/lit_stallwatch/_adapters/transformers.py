@@ -72,9 +72,8 @@ class HFStallWatch(Adapter, TrainerCallback):
 
     def _attach(self, args: Any) -> None:
         session, frames = self._session, (info.frame for info in inspect.stack(0))
-        trainer = self._trainer = next(
-            f.f_locals["self"] for f in frames if isinstance(f.f_locals.get("self"), Trainer)
-        )
+        owners = (frame.f_locals.get("self") for frame in frames)
+        trainer = self._trainer = next(owner for owner in owners if isinstance(owner, Trainer))
         every = int(trainer.state.logging_steps or 50)
         session.start(f"{args.output_dir}/stallwatch", args.device, every)
         session.sites.adopt([trainer, trainer.model])

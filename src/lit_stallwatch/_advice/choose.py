@@ -92,9 +92,8 @@ def advise(sync: Sync) -> Advice:
     if not op and usage.rules_out_mask:  # outside a window, a GPU run doesn't record which operation synced
         return operations.ASSIGN if usage.assigned_to else operations.SIZE
     # All solvers check their status in the same operation, so the solver's name has to come from the source.
-    by_name = operations.by_name(usage.call if op == "_linalg_check_errors" else "") or operations.by_name(
-        op or usage.call
-    )
+    solver = operations.by_name(usage.call) if op == "_linalg_check_errors" else None
+    by_name = solver or operations.by_name(op or usage.call)
     if by_name is operations.EXPLICIT or (sync.wait == Wait.EXPLICIT and not by_name):
         return operations.AWAITS_COPY if usage.beside_download else operations.EXPLICIT
     if by_name:

@@ -37,12 +37,8 @@ def compare(earlier: ComparedRun, later: ComparedRun) -> Comparison:
     same = ["It is the same as BEFORE."] * (earlier.path.resolve() == later.path.resolve())
     old = [finding for finding in before.findings if finding.loop in pairs and rule_of(finding).has_fix]
     new = [finding for finding in after.findings if finding.loop in pairs.values() and rule_of(finding).has_fix]
-    gone = [
-        finding for finding in old if not _lives_on(finding, [each for each in new if each.loop == pairs[finding.loop]])
-    ]
-    came = [
-        finding for finding in new if not _lives_on(finding, [each for each in old if pairs[each.loop] == finding.loop])
-    ]
+    gone = [each for each in old if not _lives_on(each, [other for other in new if other.loop == pairs[each.loop]])]
+    came = [each for each in new if not _lives_on(each, [other for other in old if pairs[other.loop] == each.loop])]
 
     main = next(iter(pairs))
     wall = [(loop.step_ms or 0) / (loop.run_share or 1) for loop in (before.loops[main], after.loops[pairs[main]])]

@@ -35,9 +35,8 @@ def analyse_journal(journal: RankJournal, folder: RunFolder, known: list[Window]
     for loop in (each.times for each in loops if header.world_size > 1):
         excess = [float(np.mean(ms - without_one_off(ms))) for ms in loop.measured[loop.steady].T]
         one_offs[loop.entry.name] = dict(zip(PART_KEYS, excess, strict=True))
-    return RankResults(
-        header.rank, _results(loops, run, windows, caveats, skipped), journal.size, main.framework, one_offs
-    )
+    results = _results(loops, run, windows, caveats, skipped)
+    return RankResults(header.rank, results, journal.size, main.framework, one_offs)
 
 
 def analyse_trace(trace: Trace, path: Path, step_ms: float | None) -> Results:
@@ -69,7 +68,7 @@ def _results(loops: list[Evidence], run: Run, windows: list[Window], caveats: li
         findings=ranked(findings),
         saving_if_all_fixed=min(sum(savings), MOST_SAVED) if savings else None,
         caveats=list(dict.fromkeys(map(encodable, caveats + ["No step was measured."] * (not loops)))),
-        skipped=skipped,
+        skipped=list(map(encodable, skipped)),
     )
 
 
@@ -87,10 +86,8 @@ def _diagnose(evidence: Evidence) -> tuple[Loop, list[Finding], float | None]:
     saved_ms += evidence.traced.replay.gain_ms(changes) if evidence.traced.replay else 0
     saving = None
     if saved_ms or (evidence.sound and evidence.complete):
-        saving = saved_ms * evidence.run_share_per_ms
-        loop = replace(
-            loop, fixed_step_ms=(loop.step_ms or 0) * (1 - min(saved_ms * evidence.loop_share_per_ms, MOST_SAVED))
-        )
+        saving, left = saved_ms * evidence.run_share_per_ms, 1 - min(saved_ms * evidence.loop_share_per_ms, MOST_SAVED)
+        loop = replace(loop, fixed_step_ms=(loop.step_ms or 0) * left)
     findings = [priced(each, entry.name, evidence.run_share_per_ms, evidence.min_saving) for each in findings]
     findings = join_small(findings, saving, evidence.min_saving)
     return judged(loop, findings, on_gpu=entry.device != "cpu"), findings, saving

@@ -35,9 +35,7 @@ def analyse_paths(paths: Sequence[Path], step_ms: float | None = None, progress:
                 "A run folder or a report is analysed by itself. To set two side by side, use compare."
             )
         if stored and step_ms:
-            return replace(
-                stored[0], caveats=[*stored[0].caveats, "The given step time was not used: the run has its own."]
-            )
+            return stored[0].with_caveats("The given step time was not used: the run has its own.")
         if stored:
             return stored[0]
         results = _analyse_traces(paths, step_ms, progress)
@@ -60,7 +58,7 @@ def analyse_side(path: Path, other: Path, progress: Progress | None = None, *, i
             return ComparedRun(runs[-1].path, results)
         # As after trainer.fit() and trainer.validate(), which are a run each.
         doubt = plain(f"The latest run in {path} has no train loop. To compare that, name {runs[-2].report}")
-        return ComparedRun(runs[-1].path, replace(results, caveats=[*results.caveats, f"{doubt}."]), doubt)
+        return ComparedRun(runs[-1].path, results.with_caveats(f"{doubt}."), doubt)
 
 
 @contextmanager
@@ -97,8 +95,7 @@ def analyse_run(folder: RunFolder) -> Results:
     ranks, min_saving, problems = analyse_journals(folder, read_peers(folder.peers))
     if not ranks:
         raise StallWatchError(problems[0] if problems else f"{folder.path} holds no journal.")
-    results = merge(list(ranks.values()), min_saving)
-    return replace(results, caveats=[*results.caveats, *map(plain, problems)])
+    return merge(list(ranks.values()), min_saving).with_caveats(*problems)
 
 
 def analyse_journals(
@@ -167,12 +164,8 @@ def _stored(path: Path) -> Results | None:
     if not (runs := find_runs(path)):
         return None
     run = RunFolder(path) if RunFolder(path) in runs else runs[-1]
-    results = analyse_run(run)
-    if len(runs) > 1:
-        return replace(
-            results, caveats=[*results.caveats, plain(f"{path} holds {len(runs)} runs. This is the one in {run.path}.")]
-        )
-    return results
+    several = [f"{path} holds {len(runs)} runs. This is the one in {run.path}."] * (len(runs) > 1)
+    return analyse_run(run).with_caveats(*several)
 
 
 def _analyse_traces(paths: Sequence[Path], step_ms: float | None, progress: Progress | None) -> Results:
@@ -187,7 +180,7 @@ def _analyse_traces(paths: Sequence[Path], step_ms: float | None, progress: Prog
             except StallWatchError as error:
                 if not in_folder:
                     raise
-                skipped.append(f"Skipped: {error}")
+                skipped.append(encodable(f"Skipped: {error}"))
                 continue
             windows += results.windows
             skipped += results.skipped
@@ -201,9 +194,7 @@ def _analyse_traces(paths: Sequence[Path], step_ms: float | None, progress: Prog
         used = ", ".join(Path(results.windows[0].path).name for results in list(by_rank.values())[:3])
         caveats.append(f"Of several traces of one rank, the findings are from the last of the longest ({used}).")
     merged = merge([RankResults(rank, results) for rank, results in by_rank.items()], MIN_SAVING, traced=True)
-    return replace(
-        merged, windows=windows, skipped=skipped, caveats=list(dict.fromkeys(map(plain, merged.caveats + caveats)))
-    )
+    return replace(merged, windows=windows, skipped=skipped, caveats=[]).with_caveats(*merged.caveats, *caveats)
 
 
 def _files_in(folder: Path) -> list[Path]:

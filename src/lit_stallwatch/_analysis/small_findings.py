@@ -11,9 +11,8 @@ _WORTH_AN_EDIT = 0.01  # of the run: about what a saving can be off by
 
 def join_small(findings: list[Finding], all_fixed: float | None, min_saving: float) -> list[Finding]:
     """The findings are one loop's, and have their savings. `all_fixed` is their joint saving."""
-    small = [
-        each for each in filter(promises, findings) if each.severity == "note" and (each.saving or 0) >= _WORTH_AN_EDIT
-    ]
+    small = [each for each in findings if each.severity == "note" and (each.saving or 0) >= _WORTH_AN_EDIT]
+    small = list(filter(promises, small))
     total = sum(each.saving or 0 for each in small)
     saving = min(total, total if all_fixed is None else all_fixed)
     if len(small) < 2 or saving < min_saving:

@@ -44,9 +44,8 @@ def judged(loop: Loop, findings: list[Finding], *, on_gpu: bool) -> Loop:
                 f"Of the loader's {duration(fetch)} a step, {percent(hidden / fetch)} is hidden behind its work."
             )
         details.append("StallWatch doesn't look inside compute, where there may be much to gain.")
-    return replace(
-        loop, verdict=verdict, summary=" ".join([f"{HEADLINES[verdict]}.", *details]), detail=" ".join(details)
-    )
+    detail = " ".join(details)
+    return replace(loop, verdict=verdict, summary=f"{HEADLINES[verdict]}. {detail}".strip(), detail=detail)
 
 
 def _mostly_other(loop: Loop) -> bool:

@@ -38,10 +38,8 @@ class FetchTimes:
 def measure_fetches(loop: LoopTimes, ready_fetches_ms: Array, *, has_workers: bool) -> FetchTimes:
     """`ready_fetches_ms` are fetches that probably found their batch waiting. With very slow workers, none has."""
     entry, steady = loop.entry, loop.steady
-    wait_ms, host_ms = (
-        (loop.base[:, Part.DATA_WAIT] - loop.first_fetch_excess)[steady],
-        loop.host[steady, Part.DATA_WAIT],
-    )
+    wait_ms = (loop.base[:, Part.DATA_WAIT] - loop.first_fetch_excess)[steady]
+    host_ms = loop.host[steady, Part.DATA_WAIT]
     bursts = (loop.bursts & ~loop.first)[steady]
     if bursts.any() and len(bursts) >= _STEPS_TO_TELL:
         wait_ms, host_ms = without_one_off(wait_ms), without_one_off(host_ms)
@@ -53,7 +51,5 @@ def measure_fetches(loop: LoopTimes, ready_fetches_ms: Array, *, has_workers: bo
         ready_ms = min(float(np.median(host_ms)), _HAND_OVER_MS * (1 + (entry.batch_tensors or 1)))
     typical_ms = float(np.median(ready_fetches_ms)) if len(ready_fetches_ms) else 0.0
     hand_over_ms = typical_ms * (typical_ms <= _MAPPING_MS + _HAND_OVER_MS * (entry.batch_tensors or 0))
-    mean_ms = float(host_ms.mean(dtype=np.float64))
-    return FetchTimes(
-        loop.step_ms, mean_ms, exposed_ms, burst_ms, float(bursts.mean()), has_workers, ready_ms, hand_over_ms
-    )
+    fetch_ms, share = float(host_ms.mean(dtype=np.float64)), float(bursts.mean())
+    return FetchTimes(loop.step_ms, fetch_ms, exposed_ms, burst_ms, share, has_workers, ready_ms, hand_over_ms)

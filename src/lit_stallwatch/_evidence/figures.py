@@ -1,18 +1,25 @@
 """The figures that a report gives for a loop."""
 
+import base64
+import math
+
 import numpy as np
 
 from lit_stallwatch._evidence.loop_times import LoopTimes
 from lit_stallwatch._evidence.trace_analysis import TraceAnalysis
-from lit_stallwatch._model.report import Breakdown, Loop, SlowStep
+from lit_stallwatch._model.report import Breakdown, Loop, Series, SlowStep
 from lit_stallwatch._model.steps import PART_KEYS, Array, Part
 from lit_stallwatch._statistics import SLOW_RATIO, spread, standard_error
 
+_MAX_BUCKETS = 10_000  # a choice: enough to zoom in on, in a page that stays small
+_MAX_PAUSES = 500  # a choice: more marks than this can't be told apart on a chart
 _MOST_SLOW_STEPS = 5  # a choice: as many as a reader will look at
 
 
-def figures_of(loop: LoopTimes, traced: TraceAnalysis) -> Loop:
-    """Those that come from the times of its steps."""
+def figures_of(
+    loop: LoopTimes, traced: TraceAnalysis, windows: list[tuple[int, int]], pauses: list[tuple[int, float, str]]
+) -> Loop:
+    """`windows` and `pauses` are as in `Series`."""
     entry, step_ms = loop.entry, loop.measured.sum(axis=1)
     return Loop(
         steps=loop.steps,
@@ -24,14 +31,13 @@ def figures_of(loop: LoopTimes, traced: TraceAnalysis) -> Loop:
         latency_ms=spread(step_ms[loop.timed], float(step_ms[0])),
         device_busy=traced.busy,
         calls=traced.calls,
+        series=_series(loop, windows, pauses),
     )
 
 
 def breakdown_of(parts_ms: Array, unmarked: tuple[str, ...]) -> Breakdown:
     """A part that the loop can't tell apart by itself is unknown, unless time was seen in it."""
-    return {
-        key: ms if ms or key not in unmarked else None for key, ms in zip(PART_KEYS, parts_ms.tolist(), strict=True)
-    }
+    return {part.key: None if part.key in unmarked and not parts_ms[part] else float(parts_ms[part]) for part in Part}
 
 
 def slowest_steps(loop: LoopTimes) -> list[SlowStep]:
@@ -43,16 +49,23 @@ def slowest_steps(loop: LoopTimes) -> list[SlowStep]:
         excess = loop.base[step] - usual
         part = int(excess.argmax())
         causes = {name: float(pause.exposed_ms[step]) for name, pause in loop.pauses.items()}
-        named = {
-            cost.name: float(ms[step])
-            for cost, ms, _ in loop.named
-            if cost.part == part and ms[step] > excess[part] / 2
-        }
-        name = (
-            max(named, key=lambda each: named[each])
-            if named and part != Part.CHECKPOINT
-            else PART_KEYS[part].replace("_", " ")
-        )
+        named = [(ms[step], cost.name) for cost, ms, _ in loop.named if cost.part == part != Part.CHECKPOINT]
+        name = max([(excess[part] / 2, PART_KEYS[part].replace("_", " ")), *named])[1]  # a region with over half of it
         causes["allocator retry" if loop.retries[step] else name] = float(excess[part])
         found.append(SlowStep(step, float(step_ms[step]), max(causes, key=lambda cause: causes[cause])))
     return found
+
+
+def _series(loop: LoopTimes, windows: list[tuple[int, int]], pauses: list[tuple[int, float, str]]) -> Series:
+    """Every step, thinned out for the page without losing a spike."""
+    steps, stride = loop.steps, math.ceil(loop.steps / _MAX_BUCKETS)
+    table, starts = np.column_stack([loop.measured, loop.hidden_wait]), np.arange(0, steps, stride)
+    mean = np.add.reduceat(table, starts) / np.diff(np.r_[starts, steps])[:, None]
+    totals = np.pad(loop.measured.sum(axis=1), (0, len(starts) * stride - steps), constant_values=-1)
+    worst = starts + totals.reshape(-1, stride).argmax(axis=1)
+    longest = sorted(sorted(pauses, key=lambda pause: -pause[1])[:_MAX_PAUSES])
+    return Series(stride, _packed(mean), _packed(np.c_[worst, table[worst]]) if stride > 1 else "", windows, longest)
+
+
+def _packed(values: Array) -> str:
+    return base64.b64encode(values.astype("<f4").tobytes()).decode()

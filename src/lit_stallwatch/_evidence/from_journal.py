@@ -13,7 +13,6 @@ from lit_stallwatch._evidence.evidence import Evidence
 from lit_stallwatch._evidence.fetch_times import FetchTimes, measure_fetches
 from lit_stallwatch._evidence.figures import figures_of, slowest_steps
 from lit_stallwatch._evidence.loop_times import LoopTimes
-from lit_stallwatch._evidence.series import series_of
 from lit_stallwatch._evidence.stalls import WindowLines
 from lit_stallwatch._evidence.sync_rates import count_syncs
 from lit_stallwatch._evidence.trace_analysis import TraceAnalysis, analyse_steps
@@ -79,25 +78,17 @@ def _inside(path: Path, folder: RunFolder) -> Path:
 def evidence_of(journal: RankJournal, latest: dict[str, TracedWindow]) -> list[Evidence]:
     present = set(journal.table.values[~journal.table.flagged(GAP), LOOP].astype(int).tolist())
     loops = [LoopTimes(journal.table, number, entry) for number, entry in enumerate(journal.loops) if number in present]
-    return [
-        _evidence(
-            journal,
-            loop,
-            latest.get(loop.entry.name),
-            sum(each.wall_ms for each in loops if each.entry.stage == loop.entry.stage),
-        )
-        for loop in loops
-    ]
+    return [_evidence(journal, loop, latest.get(loop.entry.name), loops) for loop in loops]
 
 
-def _evidence(journal: RankJournal, loop: LoopTimes, window: TracedWindow | None, run_ms: float) -> Evidence:
+def _evidence(journal: RankJournal, loop: LoopTimes, window: TracedWindow | None, loops: list[LoopTimes]) -> Evidence:
+    run_ms = sum(each.wall_ms for each in loops if each.entry.stage == loop.entry.stage)
     entry, header, share_per_ms = loop.entry, journal.header, loop.steps / max(run_ms, 1e-9)
     stretches = [each for each in journal.sync_counts if each.loop == entry.name]
     rates = count_syncs(stretches, journal.call_sites)
     synced = dict.fromkeys(journal.call_sites[count.location] for each in stretches for count in each.counts)
-    code = UserCode(
-        journal.sources, [each for each in synced if (key_of(each), each.deferred) in rates], entry, header.versions
-    )
+    steady = [each for each in synced if (key_of(each), each.deferred) in rates]
+    code = UserCode(journal.sources, steady, entry, header.versions)
     spans = [_with_warm_up(each, loop) for each in journal.windows if each.loop == entry.name]
     # The loop pauses as a window closes, so each worker has a batch waiting afterwards.
     rested = [step for _, end in spans for step in range(end, min(end + entry.workers, loop.steps))]
@@ -108,11 +99,10 @@ def _evidence(journal: RankJournal, loop: LoopTimes, window: TracedWindow | None
         whole = min(len(window.entry.sequence_starts), len(window.layout.start))
         steps = list(range(int(window.entry.first_step == 0 and whole > 1), whole))  # a loop's first step is start-up
         lines = WindowLines(journal.call_sites, window.entry, rates, steps, code)
-        traced = _analyse_window(
-            loop, window, lines, fetches, header.min_saving / max(share_per_ms * loop.step_ms, 1e-9)
-        )
+        warn_share = header.min_saving / max(share_per_ms * loop.step_ms, 1e-9)
+        traced = _analyse_window(loop, window, lines, fetches, warn_share)
 
-    caveats = []
+    figures, caveats = figures_of(loop, traced, spans, _pauses(journal, loop)), []
     if not loop.trusted:
         caveats.append(
             f"Every step of the {entry.name} loop was start-up or was being traced, so its times are too long."
@@ -124,12 +114,7 @@ def _evidence(journal: RankJournal, loop: LoopTimes, window: TracedWindow | None
         times=loop,
         fetches=fetches,
         traced=traced,
-        figures=replace(
-            figures_of(loop, traced),
-            run_share=min(loop.step_ms * share_per_ms, 1.0),
-            slowest_steps=slowest_steps(loop),
-            series=series_of(loop, spans, _pauses(journal, loop)),
-        ),
+        figures=replace(figures, run_share=min(loop.step_ms * share_per_ms, 1.0), slowest_steps=slowest_steps(loop)),
         min_saving=header.min_saving,
         run_share_per_ms=share_per_ms,
         loop_share_per_ms=loop.steps / max(loop.wall_ms, 1e-9),
@@ -166,15 +151,7 @@ def _analyse_window(
         step_ms = float(device_ms.sum())
     trace, layout = window.trace, window.layout
     found = analyse_steps(
-        trace,
-        layout,
-        observe(trace, layout),
-        lines.steps,
-        fetches,
-        step_ms=step_ms,
-        timed=timed,
-        lines=lines,
-        warn_share=warn_share,
+        trace, layout, observe(trace, layout), lines.steps, fetches, step_ms, timed, lines, warn_share
     )
     if timed and timed.power is None and found.replay:
         if (

@@ -9,7 +9,6 @@ from lit_stallwatch._evidence.fetch_times import FetchTimes, measure_fetches
 from lit_stallwatch._evidence.figures import breakdown_of, figures_of
 from lit_stallwatch._evidence.loop_times import LoopTimes
 from lit_stallwatch._evidence.runtime_calls import first_use_costs
-from lit_stallwatch._evidence.series import series_of
 from lit_stallwatch._evidence.trace_analysis import TraceAnalysis, analyse_steps, sample_steps
 from lit_stallwatch._model.journal import LoopEntry
 from lit_stallwatch._model.report import TRACE_LOOP, Loop
@@ -72,14 +71,13 @@ def _figures(
     if busy is None and observed.busy_ms is not None and loop.step_ms:
         busy = min(float(loop.mean(observed.busy_ms)) / loop.step_ms, 1.0)
     return replace(
-        figures_of(loop, traced),
+        figures_of(loop, traced, [], []),
         step_ms=step_ms or loop.step_ms,
         hidden_data_wait_ms=None if breakdown[wait.key] is None or observed.fault else hidden_ms,
         breakdown_ms=breakdown,
         run_share=1.0,
         device_busy=busy,
         exposed_communication_ms=None if communication is None else float(loop.mean(communication)),
-        series=series_of(loop, [], []),
     )
 
 

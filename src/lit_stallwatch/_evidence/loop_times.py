@@ -4,33 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from lit_stallwatch import _statistics as statistics
+from lit_stallwatch._model import steps as columns
 from lit_stallwatch._model.journal import LoopEntry
-from lit_stallwatch._model.steps import (
-    COMPILE,
-    COMPUTE,
-    FIRST,
-    GAP,
-    GC,
-    LOOP,
-    OWN,
-    PAUSE,
-    POWER,
-    PROFILED,
-    RETRIES,
-    TIMING,
-    Array,
-    Cost,
-    Part,
-    StepTable,
-)
-from lit_stallwatch._statistics import (
-    MAX_START_UP_STEPS,
-    SPIKE_FLOOR_MS,
-    lasting_slowdown,
-    lone_pause,
-    spikes,
-    start_up_steps,
-)
+from lit_stallwatch._model.steps import COMPILE, COMPUTE, GC, OWN, Array, Cost, Part, StepTable
 
 _FEWEST_STEPS = 3  # the fewest whose median is not one of their extremes
 
@@ -51,16 +28,16 @@ class LoopTimes:
 
     def __init__(self, table: StepTable, number: int, entry: LoopEntry, *, from_first_step: bool = True) -> None:
         self.entry = entry
-        mine = table.values[:, LOOP] == number
-        self.rows = np.flatnonzero(mine & ~table.flagged(GAP))
+        mine = table.values[:, columns.LOOP] == number
+        self.rows = np.flatnonzero(mine & ~table.flagged(columns.GAP))
         self.steps = len(self.rows)
         self.measured = table.device_ms[self.rows]  # as it happened, less our own work
         self.host = table.host_ms[self.rows]
-        self.retries = table.values[self.rows, RETRIES]
-        self.power = table.values[self.rows, POWER]
-        self.timing_ms = table.values[self.rows, TIMING]
-        self.first = table.flagged(FIRST)[self.rows]
-        self.profiled = table.flagged(PROFILED)[self.rows]
+        self.retries = table.values[self.rows, columns.RETRIES]
+        self.power = table.values[self.rows, columns.POWER]
+        self.timing_ms = table.values[self.rows, columns.TIMING]
+        self.first = table.flagged(columns.FIRST)[self.rows]
+        self.profiled = table.flagged(columns.PROFILED)[self.rows]
         self._take_out(table, OWN, self.measured)
         self.base = self.measured.copy()  # less the pauses too
         self.pauses = {name: self._take_out(table, name, self.base) for name in (COMPILE, GC)}
@@ -71,15 +48,15 @@ class LoopTimes:
         self.timed = next(rows for rows in (unslowed, self.past_start, np.ones(self.steps, bool)) if rows.any())
         # A checkpoint, a collection or a compile is the job's own, however seldom it comes.
         unexplained = self.base.sum(axis=1) - self.base[:, Part.CHECKPOINT]
-        self.lone_pause = lone_pause(unexplained, self.timed)
+        self.lone_pause = statistics.lone_pause(unexplained, self.timed)
         self.steady: Array = self.timed & (np.arange(self.steps) != self.lone_pause)
         self.trusted = bool(unslowed.any())
-        self.bursts = spikes(self.host[:, Part.DATA_WAIT], self.host[self.steady, Part.DATA_WAIT])
-        slower = lasting_slowdown(self.base[self.steady].sum(axis=1, dtype=np.float64))
+        self.bursts = statistics.spikes(self.host[:, Part.DATA_WAIT], self.host[self.steady, Part.DATA_WAIT])
+        slower = statistics.lasting_slowdown(self.base[self.steady].sum(axis=1, dtype=np.float64))
         self.slower_from = None if slower is None else int(np.flatnonzero(self.steady)[slower])
 
-        # Gaps before the loop's first step are start-up if nothing else has run yet, and then they are PAUSE.
-        self.gap_rows = np.flatnonzero(mine & table.flagged(GAP) & ~table.flagged(PAUSE))
+        # Gaps before the loop's first step are start-up if nothing else has run yet, and then they are columns.PAUSE.
+        self.gap_rows = np.flatnonzero(mine & table.flagged(columns.GAP) & ~table.flagged(columns.PAUSE))
         self.gaps = table.device_ms[self.gap_rows]
         self.gap_steps = np.searchsorted(self.rows, self.gap_rows)  # the step that follows each
         self.named = [self._by_step(cost) for cost in table.costs if not cost.is_pause]
@@ -113,16 +90,12 @@ class LoopTimes:
 
     def calm(self, leave_out: Array | None = None) -> Array:
         """The steady steps in which nothing out of the ordinary happened."""
-        eventful = self.bursts | (self.retries > 0) | (self.base[:, Part.CHECKPOINT] > SPIKE_FLOOR_MS)
+        eventful = self.bursts | (self.retries > 0) | (self.base[:, Part.CHECKPOINT] > statistics.SPIKE_FLOOR_MS)
         for pause in self.pauses.values():
-            eventful |= pause.ms > SPIKE_FLOOR_MS
+            eventful |= pause.ms > statistics.SPIKE_FLOOR_MS
         eventful |= False if leave_out is None else leave_out
         calm = self.steady & ~eventful & ~np.r_[False, eventful[:-1]]
-        return next(
-            rows
-            for rows in (calm, self.steady & ~eventful, self.steady)
-            if rows.sum() >= _FEWEST_STEPS or rows is self.steady
-        )
+        return next((rows for rows in (calm, self.steady & ~eventful) if rows.sum() >= _FEWEST_STEPS), self.steady)
 
     def _steps_of(self, cost: Cost) -> tuple[Array, Array]:
         at = np.minimum(np.searchsorted(self.rows, cost.rows), self.steps - 1)
@@ -133,14 +106,12 @@ class LoopTimes:
         total, exposed = np.zeros(self.steps, np.float32), np.zeros(self.steps, np.float32)
         for cost in (cost for cost in table.costs if cost.is_pause and cost.name == name):
             ms = np.bincount(*self._steps_of(cost), self.steps)
-            column, usual = device[:, cost.part], 0.0
+            column, usual, comparable = device[:, cost.part], 0.0, (ms == 0).sum() >= _FEWEST_STEPS
             if self.entry.device_clock and cost.part in COMPUTE:
                 # The part's kernels ran during the pause, so only what it took beyond its usual time was lost.
-                usual = float(
-                    np.median(column[ms == 0]) if (ms == 0).sum() >= _FEWEST_STEPS else np.median(column - ms)
-                )
+                usual = float(np.median(column[ms == 0] if comparable else column - ms))
             lost = np.clip(column - max(usual, 0), 0, ms)
-            if name == COMPILE and (ms == 0).sum() >= _FEWEST_STEPS:
+            if name == COMPILE and comparable:
                 # Checking guards and the first run of new code fall outside the time that the compiler reports.
                 lost = np.where(ms > 0, np.maximum(column - np.median(column[ms == 0]), 0), 0)
             device[:, cost.part] -= lost
@@ -155,9 +126,9 @@ class LoopTimes:
         return cost, in_steps, cost.ms[np.isin(cost.rows, self.gap_rows)]
 
     def _start_up(self, at_least: int) -> int:
-        count = start_up_steps(self.base, ~self.profiled, at_least)
+        count = statistics.start_up_steps(self.base, ~self.profiled, at_least)
         # The compiler's second look at a model, once it has seen a second size, is start-up too.
         recompiles = np.flatnonzero(self.pauses[COMPILE].ms[1:]) + 1
-        if len(recompiles) == 1 and recompiles[0] < min(MAX_START_UP_STEPS, self.steps - 1):
+        if len(recompiles) == 1 and recompiles[0] < min(statistics.MAX_START_UP_STEPS, self.steps - 1):
             count = max(count, int(recompiles[0]) + 1)
         return count

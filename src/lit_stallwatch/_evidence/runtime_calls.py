@@ -5,18 +5,9 @@ from collections import Counter, defaultdict
 import numpy as np
 
 from lit_stallwatch._model.report import Call
+from lit_stallwatch._model.spans import covered_until, merge_spans
 from lit_stallwatch._model.steps import Array
-from lit_stallwatch._model.trace import (
-    ALLOCATOR_ROLES,
-    BACKLOG_US,
-    CALL_ROLES,
-    SLOW_CALL_US,
-    SYNC_ROLES,
-    Role,
-    Trace,
-    covered_until,
-    merge_spans,
-)
+from lit_stallwatch._model.trace import ALLOCATOR_ROLES, BACKLOG_US, CALL_ROLES, SLOW_CALL_US, SYNC_ROLES, Role, Trace
 from lit_stallwatch._replay.graph import Graph
 from lit_stallwatch._replay.layout import Layout
 from lit_stallwatch._words import percent
@@ -52,9 +43,8 @@ def explain_calls(
             mine, name = trace.label[calls] == label, trace.labels[label].name
             meaning = _meaning(trace, layout, calls[mine], step[mine], start_up, busy)
             behind = [op for op, _ in ops[name].most_common(3)]
-            found.append(
-                Call(name, int(mine.sum()) / steps, float(took[label]) / steps / 1e3, behind, meaning or _BOOKKEEPING)
-            )
+            per_step, ms = int(mine.sum()) / steps, float(took[label]) / steps / 1e3
+            found.append(Call(name, per_step, ms, behind, meaning or _BOOKKEEPING))
             bookkeeping += [] if meaning else found[-1:]
     return found, bookkeeping
 
@@ -65,11 +55,8 @@ def _meaning(trace: Trace, layout: Layout, rows: Array, step: Array, start_up: i
     if role in (Role.LAUNCH, Role.GRAPH_LAUNCH):
         return _launch_meaning(trace, layout, rows, took, early)
     if role in (*SYNC_ROLES, Role.COPY, Role.BLOCKING_COPY):
-        what = (
-            "Waits for the GPU"
-            if role in SYNC_ROLES
-            else "Copies; to or from memory that isn't pinned it first waits for the GPU"
-        )
+        copies = "Copies; to or from memory that isn't pinned it first waits for the GPU"
+        what = "Waits for the GPU" if role in SYNC_ROLES else copies
         if busy is None:
             return f"{what}. The time belongs to the work that was queued before it."
         return (

@@ -9,8 +9,8 @@ from lit_stallwatch._advice.choose import NUMBER_BYTES, Sync, SyncKey, key_of
 from lit_stallwatch._advice.user_code import UserCode
 from lit_stallwatch._evidence.sync_rates import RARE, SyncRate
 from lit_stallwatch._model.journal import CallSite, Copy, WindowEntry
+from lit_stallwatch._model.spans import covered_until
 from lit_stallwatch._model.steps import PART_KEYS, Part
-from lit_stallwatch._model.trace import covered_until
 from lit_stallwatch._replay.context import Context
 from lit_stallwatch._replay.graph import ALLOCATIONS, Action, Graph, Wait
 from lit_stallwatch._replay.simulator import Moment
@@ -31,9 +31,8 @@ class WindowLines:
     def node(self, context: Context, step: int) -> tuple[int, str] | None:
         """The location and module of the forward operation with the context's sequence number."""
         at = context.sequence - self.window.sequence_starts[self.steps[step]]
-        return next(
-            ((line, module) for first, end, line, module in self.window.traced_calls.nodes if first <= at < end), None
-        )
+        nodes = self.window.traced_calls.nodes
+        return next(((line, module) for first, end, line, module in nodes if first <= at < end), None)
 
 
 @dataclass(slots=True, eq=False)
@@ -50,9 +49,7 @@ class SyncStall:
 
     @property
     def ranked(self) -> list[Sync]:
-        return sorted(
-            self.syncs.values(), key=lambda sync: (not sync.location, bool(sync.node), -(sync.blocked_ms or 0))
-        )
+        return sorted(self.syncs.values(), key=lambda one: (not one.location, bool(one.node), -(one.blocked_ms or 0)))
 
     @property
     def blocked_ms(self) -> float:
@@ -109,9 +106,7 @@ def measure_waits(stalls: list[SyncStall], graph: Graph, moments: list[Moment], 
     for part in set(parts.tolist()) - {-1}:
         work = table[parts == part]
         work = work[np.argsort(work[:, 4])]
-        during[:, part] = covered_until(work[:, 4], work[:, 5], released) - covered_until(
-            work[:, 4], work[:, 5], issued
-        )
+        during[:, part] = np.subtract(*(covered_until(work[:, 4], work[:, 5], times) for times in (released, issued)))
     for stall in stalls:
         for site, sync in stall.syncs.items():
             actions = stall.actions[site]
@@ -186,12 +181,8 @@ def _from_traced_calls(action: Action, context: Context, lines: WindowLines) -> 
         location = lines.call_sites[copy.location]
         warned = (key_of(location), False) in lines.rates  # then its syncs have their line already
         # Sizes may vary from step to step.
-        return (
-            copy.part != action.part,
-            warned,
-            abs(np.log((copy.bytes + 1) / (action.bytes + 1))),
-            "non_blocking" not in (location.text or ""),
-        )
+        sizes = abs(np.log((copy.bytes + 1) / (action.bytes + 1)))
+        return copy.part != action.part, warned, sizes, "non_blocking" not in (location.text or "")
 
     copies = [copy for copy in lines.window.traced_calls.copies if copy.upload == (action.wait == Wait.UPLOAD)]
     return min(copies, key=unlikeness).location if copies else None

@@ -59,7 +59,6 @@ def analyse_steps(
     observed: TracedTimes,
     steps: list[int],
     fetches: FetchTimes,
-    *,
     step_ms: float | None,
     timed: UnprofiledTimes | None = None,
     lines: WindowLines | None = None,

@@ -1,5 +1,7 @@
 """Training stops while checkpoints are written."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from lit_stallwatch._advice.libraries import at_least
@@ -25,26 +27,24 @@ _IN_THE_BACKGROUND = {
 }
 
 
-def find(evidence: Evidence) -> list[Finding]:
+def find(evidence: Evidence) -> Iterator[Finding]:
     loop = evidence.times
     times = np.r_[loop.base[loop.past_start, Part.CHECKPOINT], loop.gaps[:, Part.CHECKPOINT]]
     writes = times[times >= EVENT_FLOOR_MS]
     if not len(writes):
-        return []
+        return
     fix = _FIXES.get(loop.entry.framework, _FIXES[None])
     if loop.entry.framework == "lightning":
         fix += _IN_THE_BACKGROUND[at_least(evidence.code.versions, "lightning", "2.5.4")]
-    return [
-        Finding(
-            kind="checkpoint",
-            saved_ms=float(writes.sum()) / loop.steps if len(writes) > 1 else None,
-            basis="measured" if len(writes) > 1 else None,
-            title="Training stops while checkpoints are written",
-            message=f"{counted(len(writes), 'checkpoint')} took {duration(float(writes.mean()))} each.",
-            fix=fix,
-            changes="training",
-        )
-    ]
+    yield Finding(
+        kind="checkpoint",
+        saved_ms=float(writes.sum()) / loop.steps if len(writes) > 1 else None,
+        basis="measured" if len(writes) > 1 else None,
+        title="Training stops while checkpoints are written",
+        message=f"{counted(len(writes), 'checkpoint')} took {duration(float(writes.mean()))} each.",
+        fix=fix,
+        changes="training",
+    )
 
 
 RULE = Rule(("checkpoint",), find, "host_bound")

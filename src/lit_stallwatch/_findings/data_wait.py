@@ -1,6 +1,7 @@
 """The device, or a CPU job's loop, waits for the data loader."""
 
 import math
+from collections.abc import Iterator
 
 from lit_stallwatch._evidence.evidence import Evidence
 from lit_stallwatch._evidence.fetch_times import READY_FETCH_MS, FetchTimes
@@ -20,16 +21,12 @@ _LESSON = (
 )
 
 
-def find(evidence: Evidence) -> list[Finding | Replayed]:
-    fetches, entry, replay, groups = (
-        evidence.fetches,
-        evidence.times.entry,
-        evidence.traced.replay,
-        evidence.traced.groups,
-    )
+def find(evidence: Evidence) -> Iterator[Finding | Replayed]:
+    fetches, entry = evidence.fetches, evidence.times.entry
+    replay, groups = evidence.traced.replay, evidence.traced.groups
     saved_ms, timeline = fetches.exposed_ms - fetches.ready_ms, None
     if not large_enough(saved_ms, fetches.step_ms):
-        return []
+        return
     who = "The GPU" if entry.device_clock or entry.device not in ("", "cpu") else "The loop"
     message = _what_happens(fetches, entry, who)
     if replay:
@@ -37,7 +34,7 @@ def find(evidence: Evidence) -> list[Finding | Replayed]:
         after = groups.all_removed if groups.expose_fetch else AS_IT_IS
         saved_ms = replay.gain_ms(after | READY_FETCHES, after) + fetches.burst_ms
         if saved_ms < NEGLIGIBLE * replay.step_ms():
-            return []
+            return
         fetch = next((index for index, action in enumerate(replay.graph.actions) if action.part == Part.DATA_WAIT), 0)
         timeline = draw(replay, after | READY_FETCHES, fetch, after)
         if after:
@@ -56,7 +53,7 @@ def find(evidence: Evidence) -> list[Finding | Replayed]:
         changes=changes,
         timeline=timeline,
     )
-    return [Replayed(finding, READY_FETCHES, fetches.burst_ms) if replay else finding]
+    yield Replayed(finding, READY_FETCHES, fetches.burst_ms) if replay else finding
 
 
 def _what_happens(fetches: FetchTimes, entry: LoopEntry, who: str) -> str:

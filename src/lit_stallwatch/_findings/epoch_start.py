@@ -1,5 +1,7 @@
 """Each epoch starts with a wait for its first batch."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from lit_stallwatch._evidence.evidence import Evidence
@@ -9,11 +11,11 @@ from lit_stallwatch._model.steps import Part
 from lit_stallwatch._words import counted, duration
 
 
-def find(evidence: Evidence) -> list[Finding]:
+def find(evidence: Evidence) -> Iterator[Finding]:
     loop = evidence.times
     starts = np.flatnonzero(loop.first)[1:]
     if not len(starts):
-        return []
+        return
     # Between the epochs of a plain loop, only the wait for the loader is known to be the loader's.
     parts = [Part.DATA_WAIT, Part.OTHER] if loop.entry.framework == "lightning" else [Part.DATA_WAIT]
     before = np.bincount(loop.gap_steps, loop.gaps[:, parts].sum(axis=1), loop.steps + 1)[starts]
@@ -21,23 +23,21 @@ def find(evidence: Evidence) -> list[Finding]:
     loader = loop.entry.loader
     restarts = loader is not None and loader.workers > 0 and not loader.persistent_workers
     if np.median(ms) < EVENT_FLOOR_MS or not (restarts or len(ms) > 1):
-        return []
-    return [
-        Finding(
-            kind="epoch_start",
-            saved_ms=float(ms.sum()) / loop.steps,
-            basis="measured",
-            title=f"Each epoch starts with a wait{' for the workers' * restarts}",
-            message=f"At the start of {counted(len(ms), 'epoch')} the {loop.entry.name} loop waited "
-            f"{duration(float(ms.mean()))} for its first "
-            f"batch{', while the workers were started again' if restarts else ''}.",
-            fix="Give the DataLoader persistent_workers=True, unless you change the dataset between epochs, as with "
-            "set_epoch() or a new transform: workers that stay keep their old copy of it."
-            if restarts
-            else "Do less when an epoch starts (new loaders, shuffle buffers, opening files), or make epochs longer.",
-            changes="numerics" if restarts else "training",
-        )
-    ]
+        return
+    yield Finding(
+        kind="epoch_start",
+        saved_ms=float(ms.sum()) / loop.steps,
+        basis="measured",
+        title=f"Each epoch starts with a wait{' for the workers' * restarts}",
+        message=f"At the start of {counted(len(ms), 'epoch')} the {loop.entry.name} loop waited "
+        f"{duration(float(ms.mean()))} for its first "
+        f"batch{', while the workers were started again' if restarts else ''}.",
+        fix="Give the DataLoader persistent_workers=True, unless you change the dataset between epochs, as with "
+        "set_epoch() or a new transform: workers that stay keep their old copy of it."
+        if restarts
+        else "Do less when an epoch starts (new loaders, shuffle buffers, opening files), or make epochs longer.",
+        changes="numerics" if restarts else "training",
+    )
 
 
 RULE = Rule(("epoch_start",), find, "data_bound")

@@ -1,5 +1,7 @@
 """Python's garbage collector pauses the loop."""
 
+from collections.abc import Iterator
+
 from lit_stallwatch._evidence.evidence import Evidence
 from lit_stallwatch._findings.rule import Rule
 from lit_stallwatch._model.report import Finding
@@ -10,27 +12,25 @@ from lit_stallwatch._words import counted, duration
 _FLOOR_MS = 100.0  # a choice: collections that take less in the whole run are not worth a line
 
 
-def find(evidence: Evidence) -> list[Finding]:
+def find(evidence: Evidence) -> Iterator[Finding]:
     loop = evidence.times
     pause = loop.pauses[GC]
     ms, exposed = pause.ms[loop.past_start], pause.exposed_ms[loop.past_start]
     if ms.sum() < _FLOOR_MS:
-        return []
+        return
     # One long pause says nothing of how often it will come.
     recurs = ms.sum() - ms.max() >= _FLOOR_MS
-    return [
-        Finding(
-            kind="gc",
-            saved_ms=float(without_one_off(exposed).sum()) / loop.steps if recurs else None,
-            basis="measured" if recurs else None,
-            title="Python's garbage collector pauses the loop",
-            message=f"Garbage collection paused {counted(int((ms > 0).sum()), 'step')}, for {duration(ms.sum())} in "
-            f"all and {duration(ms.max())} at the longest. A full collection visits every live Python object.",
-            fix="Call gc.collect() and gc.freeze() once the model and data are loaded, and make fewer reference cycles "
-            "in the step.",
-            changes="nothing",
-        )
-    ]
+    yield Finding(
+        kind="gc",
+        saved_ms=float(without_one_off(exposed).sum()) / loop.steps if recurs else None,
+        basis="measured" if recurs else None,
+        title="Python's garbage collector pauses the loop",
+        message=f"Garbage collection paused {counted(int((ms > 0).sum()), 'step')}, for {duration(ms.sum())} in "
+        f"all and {duration(ms.max())} at the longest. A full collection visits every live Python object.",
+        fix="Call gc.collect() and gc.freeze() once the model and data are loaded, and make fewer reference cycles "
+        "in the step.",
+        changes="nothing",
+    )
 
 
 RULE = Rule(("gc",), find, "host_bound")

@@ -1,5 +1,7 @@
 """The host can't launch kernels as fast as the GPU runs them."""
 
+from collections.abc import Iterator
+
 from lit_stallwatch._evidence.evidence import Evidence
 from lit_stallwatch._evidence.stalls import launching_modules
 from lit_stallwatch._findings.rule import Replayed, Rule
@@ -15,15 +17,15 @@ _LESSON = (
 )
 
 
-def find(evidence: Evidence) -> list[Replayed]:
+def find(evidence: Evidence) -> Iterator[Replayed]:
     if not (replay := evidence.traced.replay):
-        return []
+        return
     graph, others_fixed = replay.graph, evidence.traced.groups.all_removed | READY_FETCHES
     step_ms, gain = replay.step_ms(others_fixed), replay.gain_ms(others_fixed | FREE_LAUNCHES, others_fixed)
     launches = [action.work for action in graph.actions if action.work]
     # Where most of the idle time would stay, it is other work on the host that sets the pace.
     if not launches or gain < max(_LEAST_GAIN * step_ms, (step_ms - replay.device_ms) / 2):
-        return []
+        return
     who, unit = launching_modules(graph, evidence.traced.lines)
     most = listed([f"{name} ({count:,})" for name, count in who.most_common(3)])
     finding = Finding(
@@ -40,7 +42,7 @@ def find(evidence: Evidence) -> list[Replayed]:
         changes="numerics",
         timeline=draw(replay, others_fixed | FREE_LAUNCHES, 0, others_fixed),
     )
-    return [Replayed(finding)]
+    yield Replayed(finding)
 
 
 RULE = Rule(("launch_bound",), find, "launch_bound", needs_trace=True, lesson=_LESSON)

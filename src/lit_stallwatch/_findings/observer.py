@@ -1,5 +1,7 @@
 """What the profiler itself adds to a traced step."""
 
+from collections.abc import Iterator
+
 from lit_stallwatch._evidence.evidence import Evidence
 from lit_stallwatch._evidence.trace_analysis import ROUGH
 from lit_stallwatch._findings.rule import Rule
@@ -9,16 +11,16 @@ from lit_stallwatch._words import duration, listed, percent
 _INFLATION = 0.05  # as for the default `min_saving`
 
 
-def find(evidence: Evidence) -> list[Finding]:
+def find(evidence: Evidence) -> Iterator[Finding]:
     traced, replay = evidence.traced, evidence.traced.replay
     if not (replay and replay.graph.looped):
-        return []
+        return
     true_ms, about = max(traced.unprofiled_ms or replay.step_ms(), 1e-9), "" if traced.unprofiled_ms else "about "
     trivial = [call for call in traced.bookkeeping if call.host_ms > _INFLATION / 2 * traced.traced_ms]
     inflation = traced.traced_ms / true_ms - 1
     # If its fetches took another time, the window's steps were unlike the timed ones, and can't be set against them.
     if (inflation < _INFLATION and not trivial) or abs(replay.times.fetch_change_ms) >= ROUGH * true_ms:
-        return []
+        return
     message = (
         f"A step takes {duration(traced.traced_ms)} under the profiler, and {about}{duration(true_ms)} without it. "
         "Savings here are worked out with that cost taken off."
@@ -29,11 +31,8 @@ def find(evidence: Evidence) -> list[Finding]:
             "costs time only while it is being recorded."
         )
     title = f"The profiler itself makes a step {about}{percent(max(inflation, 0))} longer"
-    return [
-        Finding(
-            kind="observer", title=title, message=message, fix="Nothing: that cost is gone when the profiler is off."
-        )
-    ]
+    fix = "Nothing: that cost is gone when the profiler is off."
+    yield Finding(kind="observer", title=title, message=message, fix=fix)
 
 
 RULE = Rule(("observer",), find, has_fix=False, needs_trace=True, in_summary=False)

@@ -1,5 +1,7 @@
 """`torch.compile` compiles again after start-up."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from lit_stallwatch._evidence.evidence import Evidence
@@ -9,26 +11,24 @@ from lit_stallwatch._model.steps import COMPILE
 from lit_stallwatch._words import counted, duration
 
 
-def find(evidence: Evidence) -> list[Finding]:
+def find(evidence: Evidence) -> Iterator[Finding]:
     loop = evidence.times
     pause = loop.pauses[COMPILE]
     steps = np.flatnonzero((pause.ms > 0) & loop.past_start)
     if not len(steps):
-        return []
+        return
     recurs = len(steps) > 1
-    return [
-        Finding(
-            kind="recompile",
-            saved_ms=float(pause.exposed_ms[steps].sum()) / loop.steps if recurs else None,
-            basis="measured" if recurs else None,
-            title="torch.compile compiles again in the middle of the run",
-            message=f"There were {counted(len(steps), 'recompile')} after start-up, which took "
-            f"{duration(pause.ms[steps].sum())}. The last was in step {steps[-1]} of {loop.steps}.",
-            fix="Run once with TORCH_LOGS=recompiles to see what changes. For sizes that vary, compile with "
-            "dynamic=True, or pad them to a few values if the model masks its padding.",
-            changes="numerics",
-        )
-    ]
+    yield Finding(
+        kind="recompile",
+        saved_ms=float(pause.exposed_ms[steps].sum()) / loop.steps if recurs else None,
+        basis="measured" if recurs else None,
+        title="torch.compile compiles again in the middle of the run",
+        message=f"There were {counted(len(steps), 'recompile')} after start-up, which took "
+        f"{duration(pause.ms[steps].sum())}. The last was in step {steps[-1]} of {loop.steps}.",
+        fix="Run once with TORCH_LOGS=recompiles to see what changes. For sizes that vary, compile with "
+        "dynamic=True, or pad them to a few values if the model masks its padding.",
+        changes="numerics",
+    )
 
 
 RULE = Rule(("recompile",), find, "host_bound", shortens_steps=False)

@@ -1,5 +1,7 @@
 """The loop has become slower, and stayed so."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from lit_stallwatch._evidence.evidence import Evidence
@@ -21,29 +23,27 @@ _COMPUTE_FIX = (
 )
 
 
-def find(evidence: Evidence) -> list[Finding]:
+def find(evidence: Evidence) -> Iterator[Finding]:
     loop, since = evidence.times, evidence.times.slower_from
     if since is None:
-        return []
+        return
     later = np.arange(loop.steps) >= since
     before, after = (loop.base[loop.steady & rows].mean(axis=0, dtype=np.float64) for rows in (~later, later))
     part, rise = Part(int((after - before).argmax())), float(after.sum() - before.sum())
     if rise <= 0:
-        return []
-    return [
-        Finding(
-            kind="slowdown",
-            saved_ms=rise * int(later.sum()) / loop.steps,
-            basis="measured",
-            subject=part.key,
-            title=f"The {loop.entry.name} loop has been slower since step {since}",
-            message=f"At step {since} a step went from {duration(before.sum())} to {duration(after.sum())} "
-            f"(+{percent(rise / before.sum())}), and stayed there. Most of that is {part.key}, which went from "
-            f"{duration(before[part])} to {duration(after[part])}.",
-            fix=_FIXES.get(part, _COMPUTE_FIX),
-            changes="nothing",
-        )
-    ]
+        return
+    yield Finding(
+        kind="slowdown",
+        saved_ms=rise * int(later.sum()) / loop.steps,
+        basis="measured",
+        subject=part.key,
+        title=f"The {loop.entry.name} loop has been slower since step {since}",
+        message=f"At step {since} a step went from {duration(before.sum())} to {duration(after.sum())} "
+        f"(+{percent(rise / before.sum())}), and stayed there. Most of that is {part.key}, which went from "
+        f"{duration(before[part])} to {duration(after[part])}.",
+        fix=_FIXES.get(part, _COMPUTE_FIX),
+        changes="nothing",
+    )
 
 
 RULE = Rule(("slowdown",), find, adds_up=False, shortens_steps=False)

@@ -1,1 +1,1 @@
-"""Where the first release kept its classes. Pickles that it made, such as of a whole model, name these modules."""
+"""Where the first release kept its callbacks. Pickles that it made, such as checkpoints, name these modules."""

@@ -4,6 +4,9 @@ from collections.abc import Iterable
 from typing import Literal, get_args
 
 from msgspec import Struct, field
+from msgspec.structs import replace
+
+from lit_stallwatch._words import plain
 
 SCHEMA = 1  # the version of the stored format
 TRACE_LOOP = "trace"  # the name of a trace file's one loop
@@ -175,6 +178,9 @@ class Results(Struct, frozen=True, kw_only=True):
     saving_if_all_fixed: float | None = None
     caveats: list[str] = []
     skipped: list[str] = []  # for the command only: the caveats that say that input could not be read
+
+    def with_caveats(self, *more: str) -> "Results":
+        return replace(self, caveats=list(dict.fromkeys([*self.caveats, *map(plain, more)])))
 
 
 class RankResults(Struct, frozen=True):

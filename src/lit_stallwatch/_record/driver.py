@@ -97,13 +97,8 @@ class StepDriver:
             return
         try:
             timer, flags, now = stage.timer, FIRST if loop.fresh else 0, time.perf_counter()
-            if (
-                self._probed
-                or now > self._probe_at
-                or loop is not self.loop
-                or loop.steps >= self._wished_step
-                or len(timer.rows) > self._drain_rows
-            ):
+            due = self._probed or now > self._probe_at or loop.steps >= self._wished_step
+            if due or loop is not self.loop or len(timer.rows) > self._drain_rows:
                 flags |= self._probe(stage, loop, now)
             timer.begin(loop.number, flags, loop.steps if axis is None else axis, slot)
             self.loop, loop.fresh, self.wants_batch = loop, False, self._probed
@@ -182,11 +177,8 @@ class StepDriver:
         stage, self.stage, probes = self.stage, None, self._probes[::-1]
         if not stage:
             return []
-        end_steps, finish = (
-            functools.partial(self._end_steps, stage, Then.GAP, whole),
-            functools.partial(self._finish, stage),
-        )
-        return [end_steps, *(probe.close for probe in probes), self._save, finish]
+        end_steps = functools.partial(self._end_steps, stage, Then.GAP, whole)
+        return [end_steps, *(probe.close for probe in probes), self._save, functools.partial(self._finish, stage)]
 
     def abandon(self) -> None:
         """In a forked child. The stage is never freed there: a child can't destroy its parent's CUDA events."""
@@ -202,12 +194,8 @@ class StepDriver:
         timer = stage.timer
         for probe in reversed(self._probes):
             probe.end_step(Then.STEP, whole=True)
-        # In a window, draining would be traced as part of a step.
-        if (
-            len(timer.rows) >= 2 * _DRAIN_ROWS
-            if stage.window
-            else now > self._drain_at or len(timer.rows) > self._drain_rows
-        ):
+        due = now > self._drain_at or len(timer.rows) > self._drain_rows
+        if len(timer.rows) >= 2 * _DRAIN_ROWS if stage.window else due:  # a window would trace it as part of a step
             if stage.events and not stage.events.capturing():
                 stage.events.follow_stream()
             timer.switch(Part.OTHER)

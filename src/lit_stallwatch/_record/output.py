@@ -48,7 +48,7 @@ class RunOutput:
         self.folder = RunFolder(self.mirror.local if self.mirror else Path(self.location))
         self.journal = Journal(self.folder.journal(self.rank), self._header)
         if refusal:
-            self.caveat(f"{base} can't be written to ({refusal}), so files go to {self.location}.", warn=True)
+            self.warn(f"{base} can't be written to ({refusal}), so files go to {self.location}.")
 
     def add(self, entry: Struct) -> None:
         self.journal.add(entry)
@@ -72,11 +72,15 @@ class RunOutput:
             self._header = replace(self._header, cores=cores)
             self.add(self._header)
 
-    def caveat(self, text: str, *, warn: bool = False) -> None:
+    def warn(self, text: str) -> None:
+        """A caveat that is also written to the log."""
+        if text not in self._caveats and not self.rank:
+            say(logging.WARNING, f"StallWatch: {plain(text)}")
+        self.caveat(text)
+
+    def caveat(self, text: str) -> None:
         if text not in self._caveats:
             self._caveats.add(text)
-            if warn and not self.rank:
-                say(logging.WARNING, f"StallWatch: {plain(text)}")
             self.add(Caveat(plain(text)))
 
 

@@ -3,6 +3,8 @@
 import math
 from dataclasses import dataclass
 
+from lit_stallwatch._config import Options
+
 NEVER = 1 << 62  # a step that no loop reaches
 
 
@@ -26,10 +28,10 @@ class WindowSteps:
 
 
 class Schedule:
-    def __init__(self, wait: int, warmup: int, active: int, repeat: int) -> None:
-        self._wait, self._warmup, self._active = wait, warmup, active
-        self._left = (repeat or NEVER) if active else 0
-        self._due = wait
+    def __init__(self, options: Options) -> None:
+        self._wait = self._due = int(options.wait)
+        self._warmup, self._active = int(options.warmup), int(options.active)
+        self._left = int(options.repeat or NEVER) if options.active else 0
         self._opened = self._postponed = self._knows_cycle = False
         self._request: str | None = None
 

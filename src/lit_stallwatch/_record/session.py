@@ -8,7 +8,6 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import Any, TypeVar
 
-import msgspec
 import torch
 
 from lit_stallwatch._config import Options
@@ -70,10 +69,9 @@ class Session:
             self._reporter = Reporter(self.output)
         self._reporter.open(writer, every, forward)
         if device.type not in ("cpu", "cuda"):
-            self.output.caveat(
+            self.output.warn(
                 f"There is no device clock for {device.type}, so times are the host's: queued work is charged to "
-                "the part that waits for it, and syncs are not found.",
-                warn=True,
+                "the part that waits for it, and syncs are not found."
             )
         events, driver = CudaEvents(device) if device.type == "cuda" else None, self.driver
         driver.start(
@@ -85,14 +83,12 @@ class Session:
 
     def caveat(self, text: str, *, warn: bool = False) -> None:
         if self.output and self.driver.stage:
-            self.safely(self.output.caveat, text, warn=warn)
+            self.safely(self.output.warn if warn else self.output.caveat, text)
 
     def report(self) -> Report:
         self.driver.analyse_now()
         results = (self._reporter and self._reporter.results()) or Results(caveats=["No step has been measured."])
-        if self._failure and self._failure not in results.caveats:
-            results = msgspec.structs.replace(results, caveats=[*results.caveats, self._failure])
-        return Report(results)
+        return Report(results.with_caveats(self._failure) if self._failure else results)
 
     def stop(self, error: BaseException | None = None, *, whole: bool = True, hurried: bool = False) -> None:
         """Ends the stage: puts everything back, keeps what was measured, and reports. `error` is one of the job's."""
@@ -102,9 +98,8 @@ class Session:
         atexit.unregister(self.stop)
         with ExitStack() as steps:  # latest first, and each runs whatever became of those before it
             if self._reporter and ending:
-                steps.callback(
-                    self._attempt, self._reporter.close, _HURRIED_PEER_WAIT_S if hurried or error else _PEER_WAIT_S
-                )
+                wait_s = _HURRIED_PEER_WAIT_S if hurried or error else _PEER_WAIT_S
+                steps.callback(self._attempt, self._reporter.close, wait_s)
             for action in reversed([*ending, self.patches.close]):
                 steps.callback(self._attempt, action)
 

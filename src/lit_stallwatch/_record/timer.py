@@ -20,20 +20,8 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from lit_stallwatch._model.steps import (
-    DEVICE,
-    FLAGS,
-    GAP,
-    HOST,
-    LOOP,
-    NOT_A_PAUSE,
-    PAUSES,
-    RETRIES,
-    TIMING,
-    WIDTH,
-    Array,
-    Part,
-)
+from lit_stallwatch._model import steps
+from lit_stallwatch._model.steps import Array, Part
 from lit_stallwatch._model.trace import CORRECTS_LAST_MARK
 
 # A part shorter than this gets no event of its own, unless it launches the step's work or borders the fetch. A choice:
@@ -153,7 +141,7 @@ class StepTimer:
 
     @property
     def in_gap(self) -> bool:
-        return bool(self.rows[-1][2] & GAP)
+        return bool(self.rows[-1][2] & steps.GAP)
 
     def add_retries(self, count: int) -> None:
         self.rows[-1][4] += count
@@ -177,10 +165,10 @@ class StepTimer:
         row = np.repeat(np.arange(done), np.diff(heads[:, 0]))
         cell = row * len(Part) + np.array([part for part, _ in self._keys])[slots]
 
-        values = np.zeros((done, WIDTH), np.float32)
-        values[:, [LOOP, FLAGS, RETRIES]] = heads[:-1, [1, 2, 4]]
-        values[:, TIMING] = heads[:-1, 5] / 1e6
-        for column, ms in ((DEVICE, device_ms), (HOST, host_ms)):
+        values = np.zeros((done, steps.WIDTH), np.float32)
+        values[:, [steps.LOOP, steps.FLAGS, steps.RETRIES]] = heads[:-1, [1, 2, 4]]
+        values[:, steps.TIMING] = heads[:-1, 5] / 1e6
+        for column, ms in ((steps.DEVICE, device_ms), (steps.HOST, host_ms)):
             values[:, column : column + len(Part)] = np.bincount(cell, ms, done * len(Part)).reshape(done, -1)
         pauses, self._pauses = self._pauses, []
         costs = self._named_costs(row, slots, device_ms) + [pause for pause in pauses if pause[0] < done]
@@ -249,6 +237,6 @@ class StepTimer:
         costs = []
         for cell in np.flatnonzero(totals >= _NAMED_FLOOR_MS).tolist():
             part, name = self._keys[cell % len(self._keys)]
-            stored = NOT_A_PAUSE * (name in PAUSES) + str(name)
+            stored = steps.NOT_A_PAUSE * (name in steps.PAUSES) + str(name)
             costs.append((cell // len(self._keys), stored, int(part), float(totals[cell])))
         return costs

@@ -4,6 +4,7 @@ from collections import defaultdict
 
 import numpy as np
 
+from lit_stallwatch._model.spans import covered_until, merge_spans
 from lit_stallwatch._model.steps import Array
 from lit_stallwatch._model.trace import (
     ALLOCATOR_ROLES,
@@ -15,8 +16,6 @@ from lit_stallwatch._model.trace import (
     SYNC_ROLES,
     Role,
     Trace,
-    covered_until,
-    merge_spans,
 )
 from lit_stallwatch._replay.context import Context, contexts
 from lit_stallwatch._replay.graph import Action, Graph, Wait, Work

@@ -1,7 +1,7 @@
 """Things that a fix can change about a step. Any set of them can be replayed together, and order doesn't matter."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -13,6 +13,8 @@ _LAUNCH_US_PER_EVENT = 30.0  # a choice: several times what a launch costs. Host
 
 
 class Change:
+    stall: int | None = None  # the stall that it removes, if any
+
     def host_us_saved(self, graph: Graph, host_us: Array) -> Array | float:
         """What it takes off the host's time for each action."""
         return 0.0
@@ -30,7 +32,7 @@ AS_IT_IS: Changes = frozenset()
 class RemoveStall(Change):
     """The actions of one stall wait for nothing, and their copies run at the speed of pinned memory."""
 
-    stall: int
+    stall: int = field()
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,7 +73,3 @@ FREE_LAUNCHES: Changes = frozenset({_FreeLaunches()})  # launching costs the hos
 
 def removing(stalls: Iterable[int]) -> Changes:
     return frozenset(map(RemoveStall, stalls))
-
-
-def removed_stalls(changes: Changes) -> set[int]:
-    return {change.stall for change in changes if isinstance(change, RemoveStall)}

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from lit_stallwatch._model.report import Lanes, StepDiagram
 from lit_stallwatch._model.steps import PART_KEYS
-from lit_stallwatch._replay.changes import AS_IT_IS, Changes, removed_stalls
+from lit_stallwatch._replay.changes import AS_IT_IS, Changes
 from lit_stallwatch._replay.replay import Replay
 from lit_stallwatch._replay.simulator import Moment
 
@@ -30,7 +30,7 @@ def draw(replay: Replay, changes: Changes, action: int, after: Changes = AS_IT_I
 
 
 def _lanes(replay: Replay, moments: list[Moment], start: float, step_ms: float, changes: Changes) -> Lanes:
-    actions, removed, host, device = replay.graph.actions, removed_stalls(changes), [], []
+    actions, removed, host, device = replay.graph.actions, {change.stall for change in changes}, [], []
     for index, moment in enumerate(moments):
         action = actions[index % len(actions)]
         waits = action.wait and action.stall not in removed

@@ -5,16 +5,9 @@ from typing import Literal
 
 import numpy as np
 
+from lit_stallwatch._model.spans import merge_spans
 from lit_stallwatch._model.steps import Array, Part
-from lit_stallwatch._model.trace import (
-    CALL_ROLES,
-    CORRECTS_LAST_MARK,
-    DEVICE_ROLES,
-    HOST_ROLES,
-    Role,
-    Trace,
-    merge_spans,
-)
+from lit_stallwatch._model.trace import CALL_ROLES, CORRECTS_LAST_MARK, DEVICE_ROLES, HOST_ROLES, Role, Trace
 
 # The last step is dropped if it has under this share of a usual step's events. A choice: the stub that the profiler
 # leaves has next to none.

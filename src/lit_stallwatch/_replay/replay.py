@@ -7,15 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from lit_stallwatch._model.steps import COMPUTE, Array, Part
-from lit_stallwatch._replay.changes import (
-    AS_IT_IS,
-    READY_FETCHES,
-    Changes,
-    ScaleKernels,
-    ShortenHost,
-    removed_stalls,
-    removing,
-)
+from lit_stallwatch._replay.changes import AS_IT_IS, READY_FETCHES, Changes, ScaleKernels, ShortenHost, removing
 from lit_stallwatch._replay.graph import Graph
 from lit_stallwatch._replay.host import EVENT_US_RANGE, HostTimes
 from lit_stallwatch._replay.simulator import Moment, Outcome, simulate
@@ -132,11 +124,9 @@ class Replay:
 
     def _simulate(self, changes: Changes, *, record: bool = False) -> Outcome:
         graph, host = self.graph, self._as_is
-        saved = sum(change.host_us_saved(graph, host) for change in changes)
+        left = np.maximum(host - sum(change.host_us_saved(graph, host) for change in changes), 0)
         scales = np.full(len(host), self._kernel_scale) * math.prod(change.kernel_scale(graph) for change in changes)
-        return simulate(
-            graph, np.maximum(host - saved, 0).tolist(), scales.tolist(), removed_stalls(changes), record=record
-        )
+        return simulate(graph, left.tolist(), scales.tolist(), {change.stall for change in changes}, record=record)
 
     def _measure_kernels(self, measured_ms: Array) -> float:
         """A GPU's clock may be another in a window. A part in which it never idles shows by how much."""

@@ -33,7 +33,7 @@ def simulate(
     graph: Graph,
     host_us: Sequence[float],
     kernel_scales: Sequence[float],
-    removed: Container[int] = (),
+    removed: Container[int | None] = (),
     *,
     record: bool = False,
 ) -> Outcome:

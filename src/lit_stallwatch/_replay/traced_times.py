@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from lit_stallwatch._model.spans import covered_until, merge_spans
 from lit_stallwatch._model.steps import Array, Part
-from lit_stallwatch._model.trace import Role, Trace, covered_until, merge_spans
+from lit_stallwatch._model.trace import Role, Trace
 from lit_stallwatch._replay.layout import Layout
 from lit_stallwatch._statistics import start_up_steps
 

@@ -92,10 +92,8 @@ def warning(finding: Finding, results: Results) -> str:
 
 def closing_summary(results: Results, loops: list[str], folder: str, logdir: str) -> str:
     lines = ["StallWatch summary", *_body(results, loops, in_full=False)]
-    lines += [
-        f"Report: {_nearby(folder)}/report.html",
-        f"Open with: tensorboard --logdir {shlex.quote(_nearby(logdir))}",
-    ]
+    lines.append(f"Report: {_nearby(folder)}/report.html")
+    lines.append(f"Open with: tensorboard --logdir {shlex.quote(_nearby(logdir))}")
     return "\n".join(map(plain, lines))
 
 
@@ -211,10 +209,8 @@ def _call_lines(loop: Loop) -> list[str]:
     lines = ["", "Runtime calls that take the most host time in the trace:"] if loop.calls else []
     for call in loop.calls:
         behind = f", from {', '.join(call.ops)}" if call.ops else ""
-        lines += [
-            f"  {call.name}: {duration(call.host_ms)} a step, {rate(call.per_step)}{behind}",
-            *_wrapped(call.meaning, 4),
-        ]
+        lines.append(f"  {call.name}: {duration(call.host_ms)} a step, {rate(call.per_step)}{behind}")
+        lines += _wrapped(call.meaning, 4)
     return lines
 
 
@@ -229,14 +225,8 @@ def _indented(text: str | None, by: int) -> list[str]:
 
 def _wrapped(text: str, indent: int, later: int | None = None) -> list[str]:
     first, rest = " " * indent, " " * (indent if later is None else later)
-    return textwrap.wrap(
-        plain(text),
-        _WIDTH,
-        initial_indent=first,
-        subsequent_indent=rest,
-        break_long_words=False,
-        break_on_hyphens=False,
-    )
+    wrapper = textwrap.TextWrapper(_WIDTH, first, rest, break_long_words=False, break_on_hyphens=False)
+    return wrapper.wrap(plain(text))
 
 
 def _nearby(path: str) -> str:

@@ -46,9 +46,8 @@ class Steps:
         function = self._tree.enclosing(node, cst.FunctionDef)
         if function and function is not self._function and _RUNS_EACH_STEP.search(function.name.value):
             return function
-        return next(
-            (each for each in (self.body, *self._calling_loops) if each and self._tree.within(node, each)), None
-        )
+        loops = filter(None, (self.body, *self._calling_loops))
+        return next((each for each in loops if self._tree.within(node, each)), None)
 
     def _runs_seldom(self, node: cst.CSTNode, inside: cst.CSTNode | None) -> bool:
         """Whether the node is under a periodic test, such as `step % 100 == 0`, that lies within `inside`."""

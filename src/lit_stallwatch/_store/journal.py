@@ -14,26 +14,15 @@ import msgspec
 import numpy as np
 
 from lit_stallwatch._errors import StallWatchError
-from lit_stallwatch._model.journal import (
-    Block,
-    CallSite,
-    Caveat,
-    Entry,
-    Header,
-    LoopEntry,
-    NewCallSites,
-    RankJournal,
-    SyncCount,
-    SyncCounts,
-    WindowEntry,
-)
+from lit_stallwatch._model import journal as entries
+from lit_stallwatch._model.journal import CallSite, Header, RankJournal
 from lit_stallwatch._model.steps import NOT_A_PAUSE, PAUSES, POWER, WIDTH, Array, Cost, Part, StepTable
 
 VERSION = 1  # of the stored format
 _MAGIC = b"stallwatch journal "
 _LENGTH_BYTES = 4  # part of the format
-_decoder: msgspec.msgpack.Decoder[Entry] = msgspec.msgpack.Decoder(Entry)
-_TAGS = {kind.__struct_config__.tag for kind in get_args(Entry)}
+_decoder: msgspec.msgpack.Decoder[entries.Entry] = msgspec.msgpack.Decoder(entries.Entry)
+_TAGS = {kind.__struct_config__.tag for kind in get_args(entries.Entry)}
 
 
 class Journal:
@@ -50,7 +39,7 @@ class Journal:
             file.write(len(data).to_bytes(_LENGTH_BYTES, "little") + data)
 
     def add_rows(self, values: Array, costs: list[tuple[int, str, int, float]]) -> None:
-        self.add(Block(WIDTH, zlib.compress(values.astype("<f4").T.tobytes(), 1), costs))
+        self.add(entries.Block(WIDTH, zlib.compress(values.astype("<f4").T.tobytes(), 1), costs))
 
 
 def read_journal(path: Path) -> RankJournal:
@@ -63,8 +52,8 @@ def read_journal(path: Path) -> RankJournal:
         raise StallWatchError(f"{path} was written by a newer lit-stallwatch. Upgrade to read it.")
 
     header, rows = None, 0
-    loops: dict[str, LoopEntry] = {}
-    sync_counts: dict[tuple[str, int], SyncCounts] = {}
+    loops: dict[str, entries.LoopEntry] = {}
+    sync_counts: dict[tuple[str, int], entries.SyncCounts] = {}
     costs: dict[tuple[str, int], list[tuple[int, float]]] = defaultdict(list)
     call_sites: list[CallSite] = []
     sources: dict[str, str] = {}
@@ -78,24 +67,24 @@ def read_journal(path: Path) -> RankJournal:
             match entry := _decoder.decode(encoded):
                 case Header():
                     header = entry
-                case LoopEntry():
+                case entries.LoopEntry():
                     loops[entry.name] = entry
-                case Block():
+                case entries.Block():
                     blocks.append(_checked(entry))
                     for row, name, part, ms in entry.costs:
                         costs[name, part].append((rows + row, ms))
                     rows += len(blocks[-1])
-                case SyncCounts():
+                case entries.SyncCounts():
                     _check(entry.steps > 0 and all(_fits(count, len(call_sites)) for count in entry.counts))
                     sync_counts[entry.loop, entry.first_step] = entry
-                case NewCallSites():
+                case entries.NewCallSites():
                     call_sites += entry.added
                     sources |= entry.sources
-                case WindowEntry():
+                case entries.WindowEntry():
                     _check(bool(entry.sequence_starts))
                     _check(all(0 <= copy.location < len(call_sites) for copy in entry.traced_calls.copies))
                     windows.append(entry)
-                case Caveat():
+                case entries.Caveat():
                     caveats.append(entry.text)
     except (msgspec.DecodeError, zlib.error, ValueError):
         caveats.append(f"{path.name} is cut short or damaged: it was read as far as it goes.")
@@ -126,14 +115,14 @@ def _check(sound: bool) -> None:
         raise ValueError
 
 
-def _checked(block: Block) -> Array:
+def _checked(block: entries.Block) -> Array:
     values = np.frombuffer(zlib.decompress(block.values), "<f4").reshape(block.width, -1).T
     _check(block.width >= POWER and bool(np.isfinite(values).all()))
     _check(all(0 <= row < len(values) and 0 <= part < len(Part) and 0 <= ms < 1e12 for row, _, part, ms in block.costs))
     return np.pad(values, ((0, 0), (0, max(WIDTH - block.width, 0))))
 
 
-def _fits(count: SyncCount, call_sites: int) -> bool:
+def _fits(count: entries.SyncCount, call_sites: int) -> bool:
     return 0 <= count.location < call_sites and len(count.steps) == len(count.times) > 0 and min(count.steps) >= 0
 
 

@@ -21,9 +21,8 @@ def find_untraced(evidence: Evidence) -> Iterator[Finding]:
     together: dict[object, list[SyncRate]] = defaultdict(list)  # rare syncs in the same steps share one cost
     for rate in rates:
         if not (sync := rate.as_sync(evidence.code)).library:
-            together[frozenset(rate.times) if rate.rare and not rate.simulated and sync.fixable else id(rate)].append(
-                rate
-            )
+            shares_cost = rate.rare and not rate.simulated and sync.fixable
+            together[frozenset(rate.times) if shares_cost else id(rate)].append(rate)
     any_rare = np.any([np.zeros(loop.steps, bool), *(rate.steps(loop) for rate in rates if rate.rare)], axis=0)
     for group in together.values():
         first, syncs = group[0], [rate.as_sync(evidence.code) for rate in group]

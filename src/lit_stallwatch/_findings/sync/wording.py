@@ -74,9 +74,6 @@ def _what_happens(sync: Sync, simulated: bool) -> str:
     for_what = f" for {sync.waited_for} to finish" if sync.waited_for in _QUEUED else ""
     text += f". The host waits there{for_what}, {duration(sync.blocked_ms)} a step."
     if sync.in_a_loop and sync.longest_ms and sync.longest_ms > sync.blocked_ms / 2:
-        text += (
-            f" The first pass takes {duration(sync.longest_ms)} of that, which belongs to the "
-            "work queued before it and "
-            "would be spent anyway."
-        )
+        text += f" The first pass takes {duration(sync.longest_ms)} of that, which belongs to the work queued before it"
+        text += " and would be spent anyway."
     return text

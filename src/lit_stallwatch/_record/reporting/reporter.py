@@ -6,8 +6,6 @@ from contextlib import suppress
 from itertools import count
 from typing import Any
 
-from msgspec.structs import replace
-
 from lit_stallwatch._model.journal import LoopEntry
 from lit_stallwatch._model.report import Results
 from lit_stallwatch._record.output import RunOutput
@@ -71,11 +69,8 @@ class Reporter:
         self._analysis.submit(AnalysisRequest("asked", 0.0, awaited=True))
 
     def results(self) -> Results | None:
-        results, problem = self._analysis.results, self._analysis.problem
-        if not problem:
-            return results
-        results = results or Results()
-        return replace(results, caveats=[*results.caveats, text.unanalysed(problem, self._output.location)])
+        results, problem, folder = self._analysis.results, self._analysis.problem, self._output.location
+        return (results or Results()).with_caveats(text.unanalysed(problem, folder)) if problem else results
 
     def close(self, peer_wait_s: float) -> None:
         try:

@@ -1,7 +1,7 @@
 """Opens and closes each loop's windows as its steps go by."""
 
 import sys
-from collections import deque
+from collections import defaultdict, deque
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -41,7 +41,7 @@ class Profiler(Probe):
     def __init__(self, stage: Stage) -> None:
         super().__init__(stage)
         self._requests = WindowRequests(stage.output.folder.request, stage.output.mirror)
-        self._loops: dict[LoopState, _Windows] = {}
+        self._loops: dict[LoopState, _Windows] = defaultdict(lambda: _Windows(Schedule(stage.options)))
         self._loop: LoopState | None = None  # of the open window
         self._profiler: ProfilerWindow | None = None
         self._tracer: CallTracer | None = None
@@ -51,14 +51,9 @@ class Profiler(Probe):
         self._in_step = False
 
     def step(self, loop: LoopState) -> Wish:
-        stage, options = self.stage, self.stage.options
-        if loop not in self._loops:
-            self._loops[loop] = _Windows(
-                Schedule(*map(int, (options.wait, options.warmup, options.active, options.repeat)))
-            )
-        windows = self._loops[loop]
+        stage, windows = self.stage, self._loops[loop]
         windows.schedule.check_cycle(loop.plan)
-        if loop.plan.other_profiler and options.active:
+        if loop.plan.other_profiler and stage.options.active:
             self._step_aside(loop)
         self._close_if_due(loop)
         window = stage.window or windows.schedule.next_window(loop.steps, loop.plan)
@@ -87,27 +82,19 @@ class Profiler(Probe):
                 windows.schedule.request("it was asked for")
 
     def close(self) -> None:
-        stage, output, window, loop, profiler = (
-            self.stage,
-            self.stage.output,
-            self.stage.window,
-            self._loop,
-            self._profiler,
-        )
-        if not (window and loop):
+        stage, output, loop, profiler = self.stage, self.stage.output, self._loop, self._profiler
+        if not (loop and (window := stage.window)):
             return
         stage.window = self._loop = self._profiler = None
         windows = self._loops[loop]
-        name = f"{loop.entry.name}_{windows.closed + 1}"
+        path = output.folder.exported(name := f"{loop.entry.name}_{windows.closed + 1}", output.rank)
         try:
             self._end_step(whole=False)
             if profiler:
                 profiler.end_step()
                 self._pause()
         finally:
-            written = profiler and profiler.close(
-                output.folder.exported(name, output.rank) if self._whole_steps else None
-            )
+            written = profiler and profiler.close(path if self._whole_steps else None)
         # Workers have filled their queues in the meantime, two batches each.
         windows.settled_from = loop.steps + min(2 + 2 * loop.entry.workers, _MAX_SETTLING_STEPS)
         if not self._whole_steps:
@@ -167,10 +154,9 @@ class Profiler(Probe):
             # The loop pauses here and as the window closes, so at both ends the workers have done all they were asked.
             self._worker_clock = WorkerClock() if loop.entry.workers else None
             if reason := why_cupti_stays():
-                stage.output.caveat(
+                stage.output.warn(
                     f"The profiler's CUDA hooks stay attached after a window, because {reason}. A launch-bound job "
-                    "can stay 20 to 30% slower; active=0 avoids that.",
-                    warn=True,
+                    "can stay 20 to 30% slower; active=0 avoids that."
                 )
 
     def _begin_step(self, step: int, window: WindowSteps) -> None:
@@ -206,8 +192,8 @@ class Profiler(Probe):
 
     def _step_aside(self, loop: LoopState) -> None:
         self._loops[loop].schedule.cancel()
-        self.stage.output.caveat(
-            "Another profiler is in use, so StallWatch stepped aside: it times steps, but opens no window.", warn=True
+        self.stage.output.warn(
+            "Another profiler is in use, so StallWatch stepped aside: it times steps, but opens no window."
         )
 
     def _pause(self) -> None:

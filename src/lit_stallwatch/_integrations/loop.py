@@ -1,1 +1,0 @@
-from lit_stallwatch._adapters.loop import Watcher as Watcher

@@ -1,0 +1,129 @@
+"""A finding, a probe and an adapter can each be added as docs/architecture.md shows. Its own examples are run here."""
+
+import inspect
+import json
+import re
+from pathlib import Path
+
+import msgspec
+import pytest
+from jobs import ROOT, Net, finding, fit, loader, sleep, warned
+
+import lit_stallwatch
+from lit_stallwatch import StallWatch, analyze
+from lit_stallwatch._findings import RULES
+from lit_stallwatch._record.probe import Probe
+from lit_stallwatch._record.probes import PROBES
+from lit_stallwatch._store.journal import read_journal
+
+pytestmark = pytest.mark.usefixtures("fake_clock")
+JOURNAL = Path("stallwatch/records/rank0.journal")
+
+
+@pytest.fixture
+def example():
+    """What the examples define. The lists are put back afterwards."""
+    names, rules, probes = {"__name__": __name__}, list(RULES), list(PROBES)
+    for code in re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "architecture.md").read_text(), re.S):
+        exec(code, names)
+    yield names
+    RULES[:], PROBES[:] = rules, probes
+
+
+@pytest.mark.parametrize("slow", [True, False])
+def test_a_new_rule_is_ranked_judged_and_shown(example, slow, caplog):
+    class Stepping(Net):
+        def optimizer_step(self, *args, **kwargs):
+            sleep(30 * slow)
+            super().optimizer_step(*args, **kwargs)
+
+    RULES.append(example["RULE"])
+
+    report = fit(Stepping(10))
+
+    assert warned(report) == ["slow_optimizer"] * slow
+    assert ("The optimizer takes longer" in caplog.text) == slow
+    if slow:
+        assert finding(report, "slow_optimizer")["saving"] == pytest.approx(0.5, abs=0.01)
+        assert report["saving_if_all_fixed"] == pytest.approx(0.5, abs=0.01)
+        assert report["loops"]["train"]["verdict"] == "host_bound"
+
+
+def test_a_new_probes_entries_come_back_and_a_reader_that_knows_none_skips_them(example):
+    PROBES.append(example["ThreadCounter"])
+
+    report = fit(data=loader(250))
+
+    assert [entry.step for entry in read_journal(JOURNAL).entries(example["Threads"])] == [0, 100, 200]
+    assert (report["loops"]["train"]["steps"], report["caveats"]) == (250, [])
+
+
+def test_a_probe_can_write_from_a_loaders_worker(example):
+    class InWorker(msgspec.Struct, tag=True):
+        pass
+
+    class Forked(Probe):
+        def after_fork(self):
+            self.stage.output.add(InWorker())
+
+    PROBES.append(Forked)
+
+    report = fit(data=loader(5, num_workers=2, multiprocessing_context="fork"), max_epochs=2)
+
+    assert len(read_journal(JOURNAL).entries(InWorker)) == 2  # the first epoch's workers start before the probes do
+    assert (report["loops"]["train"]["steps"], report["caveats"]) == (10, [])
+
+
+def test_a_new_adapter_gets_the_options_and_the_report(example):
+    watch = example["EngineWatch"](active=0, dirpath="mine")
+
+    watch.on_start(steps=20)
+    for _ in range(20):
+        watch.on_fetch()
+        sleep(10)
+        watch.on_batch()
+        sleep(10)
+    watch.on_end()
+
+    assert finding(watch.report().to_dict(), "data_wait")["saving"] == pytest.approx(0.5, abs=0.01)
+    assert analyze("mine").to_dict()["loops"]["train"]["steps"] == 20
+
+
+def test_a_stored_kind_from_a_later_version_is_shown():
+    report = fit(data=loader(20, fetch_ms=10))
+    report["findings"][0]["kind"] = "not_yet_invented"
+    Path("later.json").write_text(json.dumps(report))
+
+    assert "waits for the data loader" in str(analyze("later.json"))
+
+
+SHARED = {
+    "wait": 15,
+    "warmup": 2,
+    "active": 5,
+    "repeat": 1,
+    "dirpath": None,
+    "min_saving": 0.05,
+    "trace_ranks": (0,),
+    "simulate_gpu": False,
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "own"),
+    [
+        ("StallWatch", {"all_loggers": False}),
+        ("Watcher", {"log_every_n_steps": 50, "device": None}),
+        ("HFStallWatch", {}),
+    ],
+)
+def test_each_front_end_keeps_its_released_signature(name, own):
+    parameters = inspect.signature(getattr(lit_stallwatch, name)).parameters.values()
+
+    assert {each.name: each.default for each in parameters} == SHARED | own
+    assert all(each.kind is each.KEYWORD_ONLY for each in parameters)
+
+
+def test_a_misspelt_option_is_refused():
+    with pytest.raises(TypeError, match="wiat"):
+        StallWatch(wiat=3)
