@@ -15,7 +15,7 @@ from lit_stallwatch._traces.names import frame_of, label_of
 from lit_stallwatch._traces.scanner import Scanner
 from lit_stallwatch._traces.source import Progress
 
-_HOUR_US = 3.6e9
+_HOUR_US = 3.6e9  # the microseconds in an hour
 # The older autograd profiler writes no category, and names the process instead.
 _LEGACY: dict[int | str, str] = {"CPU functions": "operator"}
 
