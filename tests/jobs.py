@@ -128,6 +128,9 @@ def global_state():
         "backward": torch.autograd.backward,
         "optimizer": (len(optimizers._global_optimizer_pre_hooks), len(optimizers._global_optimizer_post_hooks)),
         "compiles": (list(compiles.start_callbacks), list(compiles.end_callbacks)),
+        "loaders": (DataLoader.__iter__, dict(vars(torch.utils.data.dataloader._BaseDataLoaderIter))),
+        "save": torch.serialization._open_zipfile_writer,
+        "switching": sys.getswitchinterval(),
         "log": _ResultCollection.update_metrics,
         "cuda": torch.cuda.is_available() and (torch.cuda.get_sync_debug_mode(), torch._C._cuda_synchronize),
     }

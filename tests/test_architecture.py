@@ -25,7 +25,7 @@ MAY_IMPORT = {
     "_analysis": {"_evidence", "_findings", "_replay", "_store", "_traces"},
     "_report": {"_store", "_findings"},
     "_worker": {"_analysis", "_report", "_store"},
-    "_record": {"_store", "_report", "_worker"},
+    "_record": {"_findings", "_store", "_report", "_worker"},
 }
 
 

@@ -20,6 +20,8 @@ _STEPS_TO_TELL = 10
 # A choice: kernels are loaded and tuned in the first two or three steps, and workers take a few more to start.
 MAX_START_UP_STEPS = 10
 SLOW_RATIO = 1.5  # a choice: a step this much longer than the others is slow, beyond the usual scatter
+# A cost that comes now and then must be this long to be a finding. A choice: more than Lightning's own bookkeeping.
+EVENT_FLOOR_MS = 20.0
 _REFERENCE_STEPS = 100  # a choice: enough to know the usual step, and near enough to the start to be like it
 # A slowdown is judged on blocks of steps, so that no spike passes for one. These are choices: the shortest block whose
 # median is steady, the fewest blocks on each side, and the most, which bounds the work on a long run.
@@ -32,6 +34,12 @@ _PATCHY_SLOWDOWN_MS = 10_000.0  # a choice: longer than most spells in which a n
 def spikes(values: Array, usual: Array) -> Array:
     """Marks the values that are several times the median of `usual`."""
     return np.asarray(values > _SPIKE_RATIO * np.median(usual) + SPIKE_FLOOR_MS)
+
+
+def long_events(values: Array, usual: Array) -> Array:
+    """Marks the values in which something has happened that takes long enough to be named, column by column."""
+    median = np.median(usual, axis=0)
+    return np.asarray(values > np.maximum(SLOW_RATIO * median, median + EVENT_FLOOR_MS))
 
 
 def _stands_apart(values: Array, others: Array) -> Array:

@@ -72,6 +72,10 @@ class StallWatch(Adapter, *_callback_bases()):  # type: ignore[misc]
         self._regions: Regions | None = None
         self._trainer: weakref.ref[Any] | None = None
 
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        if not self._is_busy_with_another(trainer):
+            self._session.safely(self._session.prepare)
+
     # The stage starts here and not in `setup`, which the Tuner calls too, for runs that it hides from callbacks.
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         self._start(trainer, "train")
@@ -143,7 +147,9 @@ class StallWatch(Adapter, *_callback_bases()):  # type: ignore[misc]
         if not self._regions and not switched_off():
             coming = {"train", "validate"} if loop == "train" else {loop}
             if self._trainer is None or self._trainer() is not trainer or coming & self._driver.loops.keys():
+                earlier = self._session
                 self._reset()
+                self._session.safely(earlier.hand_over, self._session)
             self._trainer = weakref.ref(trainer)
             self._session.safely(self._attach, trainer)
         if loop != "train":

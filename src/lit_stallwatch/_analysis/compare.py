@@ -46,7 +46,9 @@ def compare(earlier: ComparedRun, later: ComparedRun) -> Comparison:
         loops={name: _loop_change(before.loops[name], after.loops[other]) for name, other in pairs.items()},
         gone=gone,
         new=came,
-        kept=[finding for finding in new if finding not in came and (finding.sites or finding.severity == "warning")],
+        kept=[
+            finding for finding in new if finding not in came and (finding.own_sites or finding.severity == "warning")
+        ],
         predicted_saving=_predicted(
             before, [finding for finding in old if finding in gone or _all_but_gone(finding, new)]
         ),
@@ -100,8 +102,8 @@ def _loop_change(before: Loop, after: Loop) -> LoopChange:
 
 def _lives_on(finding: Finding, others: list[Finding]) -> bool:
     """A warning that has shrunk to a note has gone, unless its line still syncs."""
-    if finding.sites:
-        return any(_same_site(site, its) for site in finding.sites for other in others for its in other.sites)
+    if finding.own_sites:
+        return any(_same_site(site, its) for site in finding.own_sites for other in others for its in other.own_sites)
     alike = [other for other in others if (other.kind, other.subject) == (finding.kind, finding.subject)]
     return any(finding.severity in ("note", other.severity) for other in alike)
 

@@ -6,11 +6,14 @@ import numpy as np
 from msgspec.structs import replace
 
 from lit_stallwatch._analysis.small_findings import join_small
-from lit_stallwatch._analysis.verdict import MOST_SAVED, judged, priced, ranked
+from lit_stallwatch._analysis.verdict import MOST_SAVED, judged, priced, promises, ranked
 from lit_stallwatch._evidence.evidence import Evidence
-from lit_stallwatch._evidence.from_journal import evidence_of, read_windows
+from lit_stallwatch._evidence.from_journal import evidence_of
 from lit_stallwatch._evidence.from_trace import evidence_in
+from lit_stallwatch._evidence.run_time import split_run
+from lit_stallwatch._evidence.traced_window import read_windows
 from lit_stallwatch._findings import RULES
+from lit_stallwatch._findings.hang import find_hangs
 from lit_stallwatch._findings.rule import Replayed
 from lit_stallwatch._model.journal import LoopEntry, RankJournal
 from lit_stallwatch._model.report import Finding, Loop, RankResults, Results, Run, Window
@@ -35,8 +38,22 @@ def analyse_journal(journal: RankJournal, folder: RunFolder, known: list[Window]
     for loop in (each.times for each in loops if header.world_size > 1):
         excess = [float(np.mean(ms - without_one_off(ms))) for ms in loop.measured[loop.steady].T]
         one_offs[loop.entry.name] = dict(zip(PART_KEYS, excess, strict=True))
-    results = _results(loops, run, windows, caveats, skipped)
+    results = _with_hangs(_results(loops, run, windows, caveats, skipped), find_hangs(journal))
+    results = replace(results, run_time_ms=split_run(journal, [each.times for each in loops]))
     return RankResults(header.rank, results, journal.size, main.framework, one_offs)
+
+
+def _with_hangs(results: Results, hangs: list[Finding]) -> Results:
+    untimed = Loop(
+        steps=0,
+        step_ms=None,
+        verdict="unknown",
+        summary="No step has been timed.",
+        hidden_data_wait_ms=None,
+        breakdown_ms=dict.fromkeys(PART_KEYS),
+    )
+    loops = results.loops | {hang.loop: untimed for hang in hangs if hang.loop not in results.loops}
+    return replace(results, loops=loops, findings=ranked([*hangs, *results.findings]))
 
 
 def analyse_trace(trace: Trace, path: Path, step_ms: float | None) -> Results:
@@ -80,9 +97,9 @@ def _diagnose(evidence: Evidence) -> tuple[Loop, list[Finding], float | None]:
             if isinstance(found, Replayed):
                 findings.append(found.finding)
                 changes, saved_ms = changes | found.changes, saved_ms + found.beyond_replay_ms
-            elif evidence.sound or found.sites or not rule.has_fix:  # the others rest on step times alone
+            elif evidence.sound or found.own_sites or not rule.has_fix:  # the others rest on step times alone
                 findings.append(found)
-                saved_ms += (found.saved_ms or 0) * rule.adds_up
+                saved_ms += (found.saved_ms or 0) * promises(found)
     saved_ms += evidence.traced.replay.gain_ms(changes) if evidence.traced.replay else 0
     saving = None
     if saved_ms or (evidence.sound and evidence.complete):

@@ -55,6 +55,7 @@ def merge(ranks: list[RankResults], min_saving: float, *, traced: bool = False) 
         windows=[window for each in ranks for window in each.results.windows],
         findings=ranked(findings),
         saving_if_all_fixed=added or first.saving_if_all_fixed,
+        run_time_ms=first.run_time_ms,
         caveats=caveats,
     )
 
@@ -113,21 +114,33 @@ def _merge_findings(name: str, ranks: list[RankResults], straggler: Finding | No
     shared, own = [], []
     for found in _alike(name, ranks, traced):
         sample = next(iter(found.values()))
+        if rule_of(sample).names_rank:
+            own += [replace(finding, rank=rank) for rank, finding in found.items()]
+            continue
+        lines = sample.own_sites
         # A rank with no window counts the same syncs, but can't price them.
-        needs_trace = bool(sample.sites) or rule_of(sample).needs_trace
+        needs_trace = bool(lines) or rule_of(sample).needs_trace
         seeing = traced if needs_trace and traced & found.keys() else everyone
-        if seeing <= found.keys() and (not sample.sites or sample.sites[0].file is None or everyone <= found.keys()):
+        if seeing <= found.keys() and (not lines or lines[0].file is None or everyone <= found.keys()):
             # What every rank has is what the best of them has; the rest of it is a straggler's.
             by_saving = sorted((found[rank] for rank in seeing), key=lambda finding: finding.saving or 0)
-            shared.append(replace(by_saving[len(by_saving) // 2 if needs_trace else 0], rank=None))
+            # Only a rank with a window has lines to show, and advice that follows from them.
+            sampled = [finding for finding in by_saving if finding.sites and not lines]
+            shared.append(
+                replace(sampled[0] if sampled else by_saving[len(by_saving) // 2 if needs_trace else 0], rank=None)
+            )
             continue
         rank = max(found, key=lambda each: found[each].saving or 0)
         if straggler and straggler.rank in found and _explains(rule_of(sample), straggler):
             its_own = found[straggler.rank]
             straggler = replace(
-                straggler, message=f"{straggler.message} {its_own.message}", fix=its_own.fix, changes=its_own.changes
+                straggler,
+                message=f"{straggler.message} {its_own.message}",
+                sites=its_own.sites,
+                fix=its_own.fix,
+                changes=its_own.changes,
             )
-        elif not straggler or straggler.rank in found or sample.sites:
+        elif not straggler or straggler.rank in found or lines:
             own.append(replace(found[rank], rank=rank))
     return [*filter(None, [straggler]), *shared, *ranked(own)[:_MAX_OWN_FINDINGS]]
 
@@ -138,7 +151,7 @@ def _alike(name: str, ranks: list[RankResults], traced: set[int]) -> list[dict[i
     by_key: dict[object, dict[int, Finding]] = {}
     for each in sorted(ranks, key=lambda each: each.rank not in traced):
         for finding in (finding for finding in each.results.findings if finding.loop == name):
-            keys: list[object] = [*(site.place for site in finding.sites)] or [finding.identity]
+            keys: list[object] = [*(site.place for site in finding.own_sites)] or [finding.identity]
             group = next((by_key[key] for key in keys if key in by_key), None)
             if group is None or (each.rank in group and len(group) == 1):
                 groups.append(group := {})

@@ -18,11 +18,13 @@ def join_small(findings: list[Finding], all_fixed: float | None, min_saving: flo
     if len(small) < 2 or saving < min_saving:
         return findings
     small.sort(key=lambda each: -(each.saving or 0))
-    largest = next((each for each in small if each.sites), small[0])  # a finding with sites is of a kind that has them
+    largest = next(
+        (each for each in small if each.own_sites), small[0]
+    )  # a finding with sites is of a kind that has them
     # Beside sites, whose fixes are shown with their lines, the other fixes go with what they are for.
     parts = [
         f"{each.title} ({percent(each.saving or 0)}). {each.message}"
-        + f" {each.fix}" * bool(largest.sites and not each.sites)
+        + f" {each.fix}" * bool(largest.own_sites and not each.own_sites)
         for each in small
     ]
     joined = replace(
@@ -31,9 +33,9 @@ def join_small(findings: list[Finding], all_fixed: float | None, min_saving: flo
         saving=saving,
         saved_ms=sum(each.saved_ms or 0 for each in small) * saving / total,
         basis="rough" if any(each.basis == "rough" for each in small) else largest.basis,
-        subject=None if largest.sites else largest.subject,
+        subject=None if largest.own_sites else largest.subject,
         title=f"Small stalls add up ({listed([each.title for each in small])})",
-        sites=[site for each in small for site in each.sites],
+        sites=[site for each in small for site in each.own_sites] or largest.sites,
         message=" ".join(parts),
         fix=" ".join(dict.fromkeys(each.fix for each in small)),
         changes=most_changed(each.changes for each in small),

@@ -25,9 +25,21 @@ def promises(finding: Finding) -> bool:
 
 
 def ranked(findings: list[Finding]) -> list[Finding]:
-    return sorted(
-        findings, key=lambda f: (f.severity != "warning", f.basis == "bound", f.saving is None, -(f.saving or 0))
-    )
+    """A warning with no saving is of something worse than lost time, and comes first."""
+
+    def order(finding: Finding) -> tuple[bool, bool, bool, float]:
+        warns, unreachable = (
+            finding.severity == "warning",
+            finding.basis == "bound" and rule_of(finding).bound_ranks_last,
+        )
+        return not warns, unreachable, (finding.saving is None) != warns, -_weight(finding, finding.saving)
+
+    return sorted(findings, key=order)
+
+
+def _weight(finding: Finding, saving: float | None) -> float:
+    """A bound is a ceiling, so it leads only where it is far above the rest."""
+    return (saving or 0) / (2 if finding.basis == "bound" else 1)
 
 
 def judged(loop: Loop, findings: list[Finding], *, on_gpu: bool) -> Loop:
@@ -53,9 +65,7 @@ def _mostly_other(loop: Loop) -> bool:
 
 
 def _verdict(loop: Loop, warnings: list[Finding], on_gpu: bool) -> Verdict:
-    # A bound is a ceiling, so it leads only where it is far above the rest.
-    weighed = [(f.saved_ms or 0) / (2 if f.basis == "bound" else 1) for f in warnings]
-    for _, finding in sorted(zip(weighed, warnings, strict=True), key=lambda pair: -pair[0]):
+    for finding in sorted(warnings, key=lambda each: -_weight(each, each.saved_ms)):
         if verdict := rule_of(finding).verdict:
             return verdict
     if not loop.step_ms:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from lit_stallwatch._advice.user_code import UserCode
 from lit_stallwatch._evidence.fetch_times import FetchTimes
 from lit_stallwatch._evidence.loop_times import LoopTimes
+from lit_stallwatch._evidence.sampled import Sampled
 from lit_stallwatch._evidence.sync_rates import SyncRate
 from lit_stallwatch._evidence.trace_analysis import TraceAnalysis
 from lit_stallwatch._model.journal import RankJournal
@@ -27,6 +28,7 @@ class Evidence:
     journal: RankJournal | None = None  # for the process's facts, and any probe's own entries. A trace file has none
     untraced_syncs: list[SyncRate] = field(default_factory=list)  # counted, but in no window
     code: UserCode = field(default_factory=UserCode)
+    sampled: Sampled = field(default_factory=Sampled)
     first_use_ms: dict[str, float] = field(default_factory=dict)  # slow runtime calls during start-up, by purpose
 
     @property

@@ -1,84 +1,43 @@
 """The evidence for each loop of one rank of a live run, from its journal and its windows."""
 
-from dataclasses import dataclass
-from pathlib import Path
-
 import numpy as np
 from msgspec.structs import replace
 
 from lit_stallwatch._advice.choose import key_of
 from lit_stallwatch._advice.user_code import UserCode
-from lit_stallwatch._errors import StallWatchError
 from lit_stallwatch._evidence.evidence import Evidence
 from lit_stallwatch._evidence.fetch_times import FetchTimes, measure_fetches
 from lit_stallwatch._evidence.figures import figures_of, slowest_steps
 from lit_stallwatch._evidence.loop_times import LoopTimes
+from lit_stallwatch._evidence.sampled import latest_loader, read_sampled
 from lit_stallwatch._evidence.stalls import WindowLines
 from lit_stallwatch._evidence.sync_rates import count_syncs
 from lit_stallwatch._evidence.trace_analysis import TraceAnalysis, analyse_steps
-from lit_stallwatch._model.journal import RankJournal, WindowEntry
-from lit_stallwatch._model.report import Window
+from lit_stallwatch._evidence.traced_window import TracedWindow
+from lit_stallwatch._model.journal import LoopEntry, RankJournal, WindowEntry
 from lit_stallwatch._model.steps import GAP, LOOP, PAUSE, Part
-from lit_stallwatch._model.trace import Trace
 from lit_stallwatch._replay.changes import READY_FETCHES
-from lit_stallwatch._replay.layout import Layout, lay_out
 from lit_stallwatch._replay.replay import UnprofiledTimes
-from lit_stallwatch._replay.traced_times import device_totals, observe
-from lit_stallwatch._store.folder import RunFolder
-from lit_stallwatch._traces.reader import read_trace
+from lit_stallwatch._replay.traced_times import observe
 
 _NEARBY_STEPS = 200  # a choice: enough for a steady mean, and near enough to the window to be like it
 _METERED_MS = 200.0  # ten of the driver's power samples
 _MUCH_BUSIER = 0.1  # a choice: fixes that save less of a step than this raise the power draw too little to matter
 
 
-@dataclass(frozen=True, slots=True)
-class TracedWindow:
-    entry: WindowEntry
-    trace: Trace
-    layout: Layout
-
-
-def read_windows(
-    journal: RankJournal, folder: RunFolder, known: list[Window], caveats: list[str]
-) -> tuple[list[Window], dict[str, TracedWindow]]:
-    """All windows, and the trace of each loop's latest. `known` ones, from an earlier analysis, aren't read again."""
-    rank, earlier = journal.header.rank, {window.path: window for window in known}
-    windows: list[Window] = []
-    latest: dict[str, TracedWindow] = {}
-    for entry in reversed(journal.windows):
-        packed, exported = folder.raw(entry.name, rank), folder.exported(entry.name, rank)
-        path = exported if not packed.exists() and exported.exists() else packed
-        name = path.relative_to(folder.path).as_posix()
-        if entry.reason:
-            caveats.append(
-                f"A window opened at step {entry.first_step} of the {entry.loop} loop, because {entry.reason}."
-            )
-        if entry.loop in latest and name in earlier:
-            windows.append(earlier[name])
-            continue
-        try:
-            trace = read_trace(_inside(path, folder))
-        except (OSError, StallWatchError) as error:
-            caveats.append(f"Window {entry.name} could not be read: {error}")
-            continue
-        layout = lay_out(trace)
-        caveats += trace.caveats
-        latest.setdefault(entry.loop, TracedWindow(entry, trace, layout))
-        windows.append(Window(name, rank, len(entry.sequence_starts), *device_totals(trace, layout), entry.loop))
-    return windows[::-1], latest
-
-
-def _inside(path: Path, folder: RunFolder) -> Path:
-    if not path.resolve().is_relative_to(folder.path.resolve()):
-        raise StallWatchError("its file is outside the run's folder.")
-    return path
-
-
 def evidence_of(journal: RankJournal, latest: dict[str, TracedWindow]) -> list[Evidence]:
     present = set(journal.table.values[~journal.table.flagged(GAP), LOOP].astype(int).tolist())
-    loops = [LoopTimes(journal.table, number, entry) for number, entry in enumerate(journal.loops) if number in present]
+    entries = [_with_seen_loader(journal, entry) for entry in journal.loops]
+    loops = [LoopTimes(journal.table, number, entry) for number, entry in enumerate(entries) if number in present]
     return [_evidence(journal, loop, latest.get(loop.entry.name), loops) for loop in loops]
+
+
+def _with_seen_loader(journal: RankJournal, entry: LoopEntry) -> LoopEntry:
+    """The DataLoader that the time goes to may be hidden in a generator, or be a second one inside the step."""
+    seen = latest_loader(journal, entry.name)
+    if not seen or (entry.loader and entry.loader.restarts_each_step):
+        return entry
+    return replace(entry, loader=seen.loader)
 
 
 def _evidence(journal: RankJournal, loop: LoopTimes, window: TracedWindow | None, loops: list[LoopTimes]) -> Evidence:
@@ -96,9 +55,7 @@ def _evidence(journal: RankJournal, loop: LoopTimes, window: TracedWindow | None
 
     traced = TraceAnalysis()
     if window and entry.device_clock:
-        whole = min(len(window.entry.sequence_starts), len(window.layout.start))
-        steps = list(range(int(window.entry.first_step == 0 and whole > 1), whole))  # a loop's first step is start-up
-        lines = WindowLines(journal.call_sites, window.entry, rates, steps, code)
+        lines = WindowLines(journal.call_sites, window.entry, rates, window.steps, code)
         warn_share = header.min_saving / max(share_per_ms * loop.step_ms, 1e-9)
         traced = _analyse_window(loop, window, lines, fetches, warn_share)
 
@@ -128,6 +85,7 @@ def _evidence(journal: RankJournal, loop: LoopTimes, window: TracedWindow | None
             if not (traced.seen_backward if deferred else key in traced.seen)
         ],
         code=code,
+        sampled=read_sampled(journal, loop, fetches, window, traced.replay),
     )
 
 

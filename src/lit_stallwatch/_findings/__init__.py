@@ -5,13 +5,16 @@ from lit_stallwatch._findings import (
     data_wait,
     epoch_start,
     garbage,
+    hang,
     hooks,
     launch_bound,
     observer,
     recompile,
+    slow_line,
     slowdown,
     straggler,
     sync,
+    validation,
     warm_up,
 )
 from lit_stallwatch._findings.rule import Rule
@@ -21,6 +24,7 @@ from lit_stallwatch._model.report import Finding
 RULES = [
     sync.RULE,
     data_wait.RULE,
+    slow_line.RULE,
     launch_bound.RULE,
     observer.RULE,
     garbage.RULE,
@@ -30,8 +34,10 @@ RULES = [
     checkpoint.RULE,
     epoch_start.RULE,
     slowdown.RULE,
+    validation.RULE,
     warm_up.RULE,
     straggler.RULE,
+    hang.RULE,
 ]
 
 

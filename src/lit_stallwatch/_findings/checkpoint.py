@@ -6,9 +6,12 @@ import numpy as np
 
 from lit_stallwatch._advice.libraries import at_least
 from lit_stallwatch._evidence.evidence import Evidence
-from lit_stallwatch._findings.rule import EVENT_FLOOR_MS, Rule
-from lit_stallwatch._model.report import Finding
+from lit_stallwatch._findings.rule import Rule, large_enough
+from lit_stallwatch._findings.sampled_sites import site_at
+from lit_stallwatch._model.report import Finding, Site
+from lit_stallwatch._model.samples import SavedAt
 from lit_stallwatch._model.steps import Part
+from lit_stallwatch._statistics import EVENT_FLOOR_MS
 from lit_stallwatch._words import counted, duration
 
 _FIXES = {
@@ -30,7 +33,8 @@ _IN_THE_BACKGROUND = {
 def find(evidence: Evidence) -> Iterator[Finding]:
     loop = evidence.times
     times = np.r_[loop.base[loop.past_start, Part.CHECKPOINT], loop.gaps[:, Part.CHECKPOINT]]
-    writes = times[times >= EVENT_FLOOR_MS]
+    in_most_steps = large_enough(float(np.median(loop.base[:, Part.CHECKPOINT])), loop.step_ms)
+    writes = times[times > 0 if in_most_steps else times >= EVENT_FLOOR_MS]
     if not len(writes):
         return
     fix = _FIXES.get(loop.entry.framework, _FIXES[None])
@@ -41,10 +45,22 @@ def find(evidence: Evidence) -> Iterator[Finding]:
         saved_ms=float(writes.sum()) / loop.steps if len(writes) > 1 else None,
         basis="measured" if len(writes) > 1 else None,
         title="Training stops while checkpoints are written",
+        sites=_lines(evidence, fix),
         message=f"{counted(len(writes), 'checkpoint')} took {duration(float(writes.mean()))} each.",
         fix=fix,
         changes="training",
     )
+
+
+def _lines(evidence: Evidence, fix: str) -> list[Site]:
+    """The user's own calls of `torch.save`."""
+    latest = {each.line: each for each in evidence.journal.entries(SavedAt)} if evidence.journal else {}
+    whole_ms = float(evidence.journal.table.host_ms[:, Part.CHECKPOINT].sum()) if evidence.journal else 0
+    whole_ms = max(whole_ms, sum(each.ms for each in latest.values()), 1e-9)
+    return [
+        site_at(each.line, fix, op="torch.save", share=each.ms / whole_ms, changes="training")
+        for each in sorted(latest.values(), key=lambda each: -each.ms)
+    ]
 
 
 RULE = Rule(("checkpoint",), find, "host_bound")

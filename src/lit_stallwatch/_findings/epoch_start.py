@@ -5,9 +5,10 @@ from collections.abc import Iterator
 import numpy as np
 
 from lit_stallwatch._evidence.evidence import Evidence
-from lit_stallwatch._findings.rule import EVENT_FLOOR_MS, Rule
+from lit_stallwatch._findings.rule import Rule
 from lit_stallwatch._model.report import Finding
 from lit_stallwatch._model.steps import Part
+from lit_stallwatch._statistics import EVENT_FLOOR_MS
 from lit_stallwatch._words import counted, duration
 
 

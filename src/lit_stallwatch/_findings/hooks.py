@@ -3,12 +3,17 @@
 from collections.abc import Iterator
 
 import numpy as np
+from msgspec.structs import replace
 
+from lit_stallwatch._advice.operations import Advice
 from lit_stallwatch._evidence.evidence import Evidence
-from lit_stallwatch._findings.rule import EVENT_FLOOR_MS, Rule, large_enough
-from lit_stallwatch._model.report import Effect, Finding
+from lit_stallwatch._evidence.sampled import Sampled
+from lit_stallwatch._evidence.spots import tally, total_ms
+from lit_stallwatch._findings.rule import Rule, large_enough
+from lit_stallwatch._findings.sampled_sites import sites_of
+from lit_stallwatch._model.report import Effect, Finding, Site
 from lit_stallwatch._model.steps import Array, Part
-from lit_stallwatch._statistics import without_one_off
+from lit_stallwatch._statistics import EVENT_FLOOR_MS, without_one_off
 from lit_stallwatch._words import counted, duration
 
 _CALL_FLOOR_MS = 0.25  # the timer keeps no name for a region that takes less in a step
@@ -41,7 +46,15 @@ def _if_slow(evidence: Evidence, name: str, part: Part, in_steps: Array, in_gaps
     saved_ms = float(times[: len(calls)].sum() / loop.steady.sum() + times[len(calls) :].sum() / loop.steps)
     often = large_enough(float(np.median(times)), loop.step_ms) and large_enough(saved_ms, loop.step_ms)
     if often or (times >= EVENT_FLOOR_MS).sum() > 1:
-        yield _describe(name, part, times, saved_ms, loop.entry.framework)
+        finding = _describe(name, part, times, saved_ms, loop.entry.framework)
+        yield replace(finding, sites=_lines_in(evidence.sampled, name, float(times.mean()), finding))
+
+
+def _lines_in(sampled: Sampled, region: str, each_ms: float, finding: Finding) -> list[Site]:
+    """With their times in one call."""
+    samples = [sample for sample in (*sampled.samples, *sampled.in_spikes) if sample.stack.region == region]
+    advice = Advice(finding.title, finding.fix, finding.changes)
+    return sites_of(tally(samples, total_ms(samples) / each_ms), lambda _: advice, each_ms)
 
 
 def _describe(name: str, part: Part, times: Array, saved_ms: float, framework: str | None) -> Finding:

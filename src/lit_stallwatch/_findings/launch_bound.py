@@ -2,15 +2,21 @@
 
 from collections.abc import Iterator
 
+from lit_stallwatch._advice.slow_code import LAUNCHES
 from lit_stallwatch._evidence.evidence import Evidence
+from lit_stallwatch._evidence.spots import tally, total_ms
 from lit_stallwatch._evidence.stalls import launching_modules
 from lit_stallwatch._findings.rule import Replayed, Rule
+from lit_stallwatch._findings.sampled_sites import sites_of
+from lit_stallwatch._findings.slow_line import without_slow_lines
 from lit_stallwatch._model.report import Finding
+from lit_stallwatch._model.steps import COMPUTE
 from lit_stallwatch._replay.changes import FREE_LAUNCHES, READY_FETCHES
 from lit_stallwatch._replay.diagram import draw
 from lit_stallwatch._words import duration, listed
 
 _LEAST_GAIN = 0.15  # of a step. A choice: this saving is only a ceiling, so it must be large to be worth a mention
+_STARVED = 1.2  # a choice: a host that waits this much for a core is slow for that reason
 _LESSON = (
     "The host (your Python code, on the CPU) queues one kernel at a time. These kernels are so short that the GPU "
     "finishes each before the next arrives."
@@ -18,9 +24,11 @@ _LESSON = (
 
 
 def find(evidence: Evidence) -> Iterator[Replayed]:
-    if not (replay := evidence.traced.replay):
+    replay, sampled = evidence.traced.replay, evidence.sampled
+    if not replay or (sampled.batches and sampled.batches.loop_crowding > _STARVED):
         return
-    graph, others_fixed = replay.graph, evidence.traced.groups.all_removed | READY_FETCHES
+    graph = replay.graph
+    others_fixed = evidence.traced.groups.all_removed | READY_FETCHES | without_slow_lines(evidence, replay)
     step_ms, gain = replay.step_ms(others_fixed), replay.gain_ms(others_fixed | FREE_LAUNCHES, others_fixed)
     launches = [action.work for action in graph.actions if action.work]
     # Where most of the idle time would stay, it is other work on the host that sets the pace.
@@ -28,11 +36,13 @@ def find(evidence: Evidence) -> Iterator[Replayed]:
         return
     who, unit = launching_modules(graph, evidence.traced.lines)
     most = listed([f"{name} ({count:,})" for name, count in who.most_common(3)])
+    computing = [sample for sample in sampled.samples if sample.stack.part in COMPUTE]
     finding = Finding(
         kind="launch_bound",
         saved_ms=gain,
         basis="bound",
         title="The host can't launch kernels as fast as the GPU runs them",
+        sites=sites_of(tally(computing, sampled.steps), lambda _: LAUNCHES, total_ms(computing) / sampled.steps),
         message=f"A step has {len(launches) / graph.steps:,.0f} launches, whose kernels take "
         f"{sum(work.us for work in launches) / len(launches):,.0f} µs each on average, so the GPU works for only "
         f"{duration(replay.device_ms)} of it." + (f" The most {unit} a step come from {most}." if most else ""),
@@ -45,4 +55,4 @@ def find(evidence: Evidence) -> Iterator[Replayed]:
     yield Replayed(finding)
 
 
-RULE = Rule(("launch_bound",), find, "launch_bound", needs_trace=True, lesson=_LESSON)
+RULE = Rule(("launch_bound",), find, "launch_bound", needs_trace=True, bound_ranks_last=True, lesson=_LESSON)

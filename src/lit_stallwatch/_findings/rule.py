@@ -10,9 +10,8 @@ from lit_stallwatch._model.steps import Part
 from lit_stallwatch._replay.changes import AS_IT_IS, Changes
 
 # A job with tiny steps spends a large share of them on bookkeeping that nobody could do without, and a share alone
-# would warn of it. So a cost must also be large in itself: in each step, or each time that it comes. Both are choices,
-# above what Lightning's own bookkeeping takes.
-_STEP_FLOOR_MS, EVENT_FLOOR_MS = 1.0, 20.0
+# would warn of it. So a cost must also be large in itself. A choice: above what Lightning's own bookkeeping takes.
+_STEP_FLOOR_MS = 1.0
 
 
 class Replayed(NamedTuple):
@@ -35,8 +34,10 @@ class Rule:
     part: Part | None = None  # it explains why one rank is slower than the others in this part
     names_rank: bool = False  # it is about the one rank that its title names
     # How it is shown.
+    bound_ranks_last: bool = False  # no fix comes near its ceiling
     shortens_steps: bool = True  # False if the saving is spread too unevenly to be given as a step time
     in_summary: bool = True  # of the training log
+    logged_at_once: bool = False  # the running job has logged it already
     lesson: str | None = None  # the caption of its diagram
 
 

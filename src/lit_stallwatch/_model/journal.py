@@ -147,6 +147,7 @@ class WindowEntry(Struct, frozen=True, tag=True):
     traced_calls: TracedCalls = field(name="survey")
     reason: str | None = None  # why it opened, where the schedule didn't ask for it
     workers_ms: float | None = None  # between two batches, were the loader's workers to compute without a break
+    began_s: list[float] = []  # when each traced step began, on the clock of the samples
 
 
 class Caveat(Struct, frozen=True, tag=True):

@@ -39,6 +39,10 @@ class Site(Struct, frozen=True, kw_only=True):
     per_step: float | None = None
     blocked_ms: float | None = None
     waited_for: str | None = None
+    # The next three are None for a sync.
+    share: float | None = None  # of its finding's time
+    cpu_ms: float | None = None
+    waiting_ms: float | None = None
     fix: str
     replacement: str | None = None  # a drop-in for `text`
     example: str | None = None  # a pattern to adapt, where there is no drop-in
@@ -73,7 +77,7 @@ class Finding(Struct, frozen=True, kw_only=True):
     saving: float | None = None
     basis: Basis | None = None
     saved_ms: float | None = None  # per step of its loop
-    subject: str | None = None  # the callback, logger, part or library that it is about
+    subject: str | None = None  # the callback, logger, function, part or library that it is about
     title: str
     sites: list[Site] = []
     message: str
@@ -82,14 +86,19 @@ class Finding(Struct, frozen=True, kw_only=True):
     timeline: StepDiagram | None = None  # for the page only
 
     @property
+    def own_sites(self) -> list[Site]:
+        """The sites that make it this very finding, as a sync's do. The others only show where its time goes."""
+        return [site for site in self.sites if site.share is None]
+
+    @property
     def in_library(self) -> bool:
         """Whether its sites are lines of the library that `subject` names."""
-        return bool(self.sites and self.subject)
+        return bool(self.own_sites and self.subject)
 
     @property
     def identity(self) -> tuple[object, ...]:
         """A key that is equal for the same finding in a later analysis of the run, or on another rank."""
-        return self.kind, self.loop, self.subject, frozenset(site.place for site in self.sites)
+        return self.kind, self.loop, self.subject, frozenset(site.place for site in self.own_sites)
 
 
 def most_changed(changes: Iterable[Effect | None]) -> Effect | None:
@@ -176,6 +185,7 @@ class Results(Struct, frozen=True, kw_only=True):
     windows: list[Window] = []
     findings: list[Finding] = []
     saving_if_all_fixed: float | None = None
+    run_time_ms: dict[str, float] | None = None  # where the whole of a live run went
     caveats: list[str] = []
     skipped: list[str] = []  # for the command only: the caveats that say that input could not be read
 

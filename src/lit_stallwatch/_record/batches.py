@@ -24,6 +24,8 @@ class Batches(Generic[Batch]):
         self._asked = 0
         self._step_has_begun = self._interrupted_a_step = False
         self._first_batch_at = 0.0
+        if not run.is_over:
+            run.session.safely(run.session.prepare)
         if not (run.driver.stage and run.claim_thread()):
             self._batches = iter(loader)
             return

@@ -1,6 +1,7 @@
 """From a frame to the user's line that led to it."""
 
 import linecache
+import math
 import re
 import sys
 import sysconfig
@@ -13,6 +14,7 @@ from typing import Any, Protocol
 from msgspec.structs import replace
 
 from lit_stallwatch._model.journal import CallSite, LibrarySource, Operand
+from lit_stallwatch._model.samples import Line
 from lit_stallwatch._record.allow import allowed
 
 _LIBRARIES = frozenset(
@@ -79,8 +81,9 @@ class CallSites:
     def mark_start(self) -> None:
         """The user's line that is running now only starts the loop: no sync is its fault."""
         frame = self._walk(sys._getframe())[1]
-        if frame:
+        while frame:  # nor that of the lines that led to it
             self._starters.add((frame.f_code.co_filename, frame.f_lineno))
+            frame = frame.f_back
 
     def note_operand(self, frame: FrameType, operand: Operand) -> None:
         """What the call that `frame` is making has been given. Its later locations include that."""
@@ -117,6 +120,16 @@ class CallSites:
     def user_line(self, frame: FrameType) -> CallSite:
         return self._line_of(self._walk(frame)[1] or frame)
 
+    def is_users(self, module: str, file: str) -> bool:
+        return self._kind(module, file) == _USER
+
+    def complete(self, line: Line) -> Line:
+        """Adds whose a sampled line is, and its text. The user's line that only starts the loop is no one's."""
+        is_users = self.is_users(line.module, line.file) and (line.file, line.number) not in self._starters
+        text = _printable(linecache.getline(line.file, line.number).strip()[:_MAX_TEXT]) or None
+        loop_line = _loop_around(line.file, line.number) if is_users else None
+        return replace(line, file=_printable(_cell_name(line.file)), is_users=is_users, text=text, loop_line=loop_line)
+
     def line_at(self, code: CodeType, number: int, namespace: dict[str, Any] | None = None) -> CallSite:
         file = _printable(_cell_name(code.co_filename))
         if file not in self.sources:
@@ -138,7 +151,9 @@ class CallSites:
         while frame:
             kind = self._kinds.get(frame.f_code.co_filename)
             if kind is None:
-                kind = self._kinds[frame.f_code.co_filename] = self._kind(frame)
+                kind = self._kinds[frame.f_code.co_filename] = self._kind(
+                    str(frame.f_globals.get("__name__")), frame.f_code.co_filename
+                )
             if kind == _USER:
                 break
             if kind == _LIBRARY:
@@ -146,11 +161,11 @@ class CallSites:
             frame = frame.f_back
         return library, frame
 
-    def _kind(self, frame: FrameType) -> int:
-        package, file = _package(frame), frame.f_code.co_filename
+    def _kind(self, module: str, file: str) -> int:
+        package = module.partition(".")[0]
         if package == "lit_stallwatch":
             return _USER if file.endswith("_demo.py") else _OURS
-        if frame.f_globals.get("__name__") in _PLUMBING:
+        if module in _PLUMBING:
             return _OURS
         if package in self._packages and not file.startswith(("<eval_with_key", "<frozen")):
             return _USER
@@ -171,6 +186,20 @@ class CallSites:
             ),
             in_step=bool(asked) or (user.f_code.co_filename, user.f_lineno) not in self._starters,
         )
+
+
+def _loop_around(file: str, number: int) -> int | None:
+    """The line of the innermost loop that a line is in, going by indentation. A comprehension is its own loop."""
+    lines, depth = linecache.getlines(file)[:number], math.inf
+    if lines and re.search(r"\bfor\b.*\bin\b", lines[-1].partition("#")[0]):
+        return number
+    for at in range(len(lines), 0, -1):
+        code = lines[at - 1].lstrip()
+        if code[:1] not in ("", "#", ")", "]", "}") and (indent := len(lines[at - 1]) - len(code)) < depth:
+            if code.startswith(("for ", "while ", "def ", "async def ")):
+                return None if "def " in code[:10] else at
+            depth = indent
+    return None
 
 
 def _chain(library: list[FrameType], user: FrameType | None) -> list[FrameType]:

@@ -4,6 +4,7 @@ import math
 import os
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 _CGROUPS = Path("/sys/fs/cgroup")
 _OWN_CGROUPS = Path("/proc/self/cgroup")
@@ -14,23 +15,23 @@ def allowed_cores() -> frozenset[int]:
     return frozenset(os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1))
 
 
-def cores_per_rank(ranks_here: int, ranks_on_these_cores: int) -> int:
+def cores_per_rank(ranks_here: int, ranks_on_these_cores: int, cores: frozenset[int] | None = None) -> int:
     """Returns the cores that one rank can count on. If each rank is bound to its own, they are not divided again."""
-    allowed = len(allowed_cores())
-    machine = min(max(os.cpu_count() or 1, allowed), _quota_in_cores())
+    allowed = len(cores or allowed_cores())
+    machine = min([max(os.cpu_count() or 1, allowed), *map(_limit_in, control_groups("cpu"))])
     return max(int(min(allowed / max(ranks_on_these_cores, 1), machine / max(ranks_here, 1))), 1)
 
 
-def _quota_in_cores() -> float:
-    """Returns the tightest CPU limit of this process's control groups and their parents, for cgroup v1 or v2."""
-    limits = [math.inf]
+def control_groups(controller: str) -> list[Path]:
+    """Returns the folders of this process's control groups and their parents, for cgroup v1 or v2."""
+    groups = []
     with suppress(FileNotFoundError):  # not Linux
         for line in _OWN_CGROUPS.read_text().splitlines():
             _, controllers, path = line.split(":", 2)
-            if not controllers or "cpu" in controllers.split(","):
+            if not controllers or controller in controllers.split(","):
                 own = Path(path.lstrip("/"))
-                limits += [_limit_in(_CGROUPS / controllers / group) for group in (own, *own.parents)]
-    return min(limits)
+                groups += [_CGROUPS / controllers / group for group in (own, *own.parents)]
+    return groups
 
 
 def _limit_in(group: Path) -> float:
@@ -68,8 +69,18 @@ def _worker_threads_s() -> dict[int, dict[int, float]]:
     import psutil
 
     found = {}
+    for worker in worker_processes():
+        with suppress(psutil.Error):  # the process has just ended
+            # Our own sampler's thread is among them, but is never the busiest.
+            found[worker.pid] = {each.id: each.user_time + each.system_time for each in worker.threads()}
+    return found
+
+
+def worker_processes() -> list[Any]:
+    import psutil
+
+    workers = []
     for child in psutil.Process().children(recursive=True):
         with suppress(psutil.Error):  # the process has just ended
-            if child.name() == _WORKER_NAME:
-                found[child.pid] = {each.id: each.user_time + each.system_time for each in child.threads()}
-    return found
+            workers += [child] if child.name() == _WORKER_NAME else []
+    return workers

@@ -144,8 +144,7 @@ class StepDriver:
         stage.timer.switch(int(part))
 
     def region(self, part: Part, name: str | None = None) -> AbstractContextManager[Any]:
-        """A part of a step, as a context manager that may be entered again and again."""
-        return _Region(self.stage, part, name) if self.stage else nullcontext()
+        return self.stage.region(part, name) if self.stage else nullcontext()
 
     @_guarded
     def gap(self, stage: Stage, then: Then = Then.GAP, *, whole: bool = True) -> None:
@@ -257,25 +256,3 @@ class StepDriver:
 
 
 _inherited: list[Stage] = []
-
-
-class _Region:
-    __slots__ = ("_fail", "_slot", "_timer")
-
-    def __init__(self, stage: Stage, part: Part, name: str | None) -> None:
-        self._fail, self._timer, self._slot = stage.fail, stage.timer, stage.timer.slot(part, name)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return nullcontext, ()
-
-    def __enter__(self) -> None:
-        try:
-            self._timer.switch(self._slot, True)
-        except Exception as error:
-            self._fail(error)
-
-    def __exit__(self, kind: object = None, error: object = None, traceback: object = None) -> None:
-        try:
-            self._timer.switch()
-        except Exception as failure:
-            self._fail(failure)

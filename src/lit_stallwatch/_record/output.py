@@ -29,8 +29,10 @@ class RunOutput:
         self._caveats: set[str] = set()
         self._written_sites = 0
         self._sources: set[str] = set()
+        self._neighbours = 1, 1
+        cores = cores_per_rank(int(os.environ.get("LOCAL_WORLD_SIZE") or 1), 1)
         self._header = Header(
-            ranks.rank, ranks.world_size, str(torch.__version__), min_saving, _cores(), library_versions()
+            ranks.rank, ranks.world_size, str(torch.__version__), min_saving, cores, library_versions()
         )
         refusal = None
 
@@ -61,14 +63,16 @@ class RunOutput:
             self._written_sites += len(added)
             self._sources.update(sources)
 
-    def count_cores(self) -> None:
-        """This rank's share of the cores changes as the other ranks join, each at its own pace."""
+    def count_ranks(self) -> tuple[int, int]:
+        """The ranks on this machine, and those on this rank's very cores. They join at their own pace."""
         try:
-            neighbours = self.ranks.neighbours()
+            self._neighbours = self.ranks.neighbours() or self._neighbours
         except RuntimeError as error:  # the store has gone
             pass_on_signals(error)
-            return
-        if neighbours and (cores := _cores(*neighbours)) != self._header.cores:
+        return max(self._neighbours[0], int(os.environ.get("LOCAL_WORLD_SIZE") or 1)), self._neighbours[1]
+
+    def count_cores(self) -> None:
+        if self.ranks.world_size > 1 and (cores := cores_per_rank(*self.count_ranks())) != self._header.cores:
             self._header = replace(self._header, cores=cores)
             self.add(self._header)
 
@@ -82,7 +86,3 @@ class RunOutput:
         if text not in self._caveats:
             self._caveats.add(text)
             self.add(Caveat(plain(text)))
-
-
-def _cores(ranks_here: int = 1, ranks_on_these_cores: int = 1) -> int:
-    return cores_per_rank(max(ranks_here, int(os.environ.get("LOCAL_WORLD_SIZE") or 1)), ranks_on_these_cores)

@@ -1,6 +1,7 @@
 """The interface between the step driver and the things that measure."""
 
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any, NamedTuple
@@ -9,6 +10,7 @@ import torch
 
 from lit_stallwatch._config import Options
 from lit_stallwatch._model.journal import LoopEntry
+from lit_stallwatch._model.steps import Part
 from lit_stallwatch._record.call_sites import CallSites
 from lit_stallwatch._record.device import CudaEvents
 from lit_stallwatch._record.output import RunOutput
@@ -47,6 +49,10 @@ class Stage:
     # Only the profiler probe writes these.
     window: WindowSteps | None = None  # the one that is open
     last_window: str | None = None  # the name of the latest that has closed
+
+    def region(self, part: Part, name: str | None = None) -> AbstractContextManager[Any]:
+        """A part of a step, as a context manager that may be entered again and again."""
+        return _Region(self, part, name)
 
 
 class Wish(NamedTuple):
@@ -92,3 +98,25 @@ class Probe:
 
     def after_fork(self) -> None:
         """Called in a forked child, such as a loader's worker. It may add to the journal, but not touch the device."""
+
+
+class _Region:
+    __slots__ = ("_fail", "_slot", "_timer")
+
+    def __init__(self, stage: Stage, part: Part, name: str | None) -> None:
+        self._fail, self._timer, self._slot = stage.fail, stage.timer, stage.timer.slot(part, name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return nullcontext, ()
+
+    def __enter__(self) -> None:
+        try:
+            self._timer.switch(self._slot, True)
+        except Exception as error:
+            self._fail(error)
+
+    def __exit__(self, kind: object = None, error: object = None, traceback: object = None) -> None:
+        try:
+            self._timer.switch()
+        except Exception as failure:
+            self._fail(failure)

@@ -3,6 +3,7 @@
 import atexit
 import logging
 import os
+import time
 import weakref
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
@@ -10,8 +11,9 @@ from typing import Any, TypeVar
 
 import torch
 
-from lit_stallwatch._config import Options
+from lit_stallwatch._config import Options, switched_off
 from lit_stallwatch._model.report import Results
+from lit_stallwatch._model.samples import SetUp
 from lit_stallwatch._record.call_sites import CallSites
 from lit_stallwatch._record.device import CudaEvents
 from lit_stallwatch._record.driver import StepDriver
@@ -21,6 +23,7 @@ from lit_stallwatch._record.probe import Stage
 from lit_stallwatch._record.reporting.log import logger, say
 from lit_stallwatch._record.reporting.reporter import Reporter
 from lit_stallwatch._record.reporting.tensorboard_writer import Forward
+from lit_stallwatch._record.sampling.worker import reach_workers
 from lit_stallwatch._record.signals import from_signal_handler, pass_on_signals
 from lit_stallwatch._record.timer import StepTimer
 from lit_stallwatch._report.report import Report
@@ -42,6 +45,7 @@ class Session:
         self.output: RunOutput | None = None
         self._reporter: Reporter | None = None
         self._failure: str | None = None
+        self._prepared_at: float | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy, such as one that comes with a copied model, has measured nothing."""
@@ -56,6 +60,20 @@ class Session:
                 self.fail(error)
         return None
 
+    def prepare(self) -> None:
+        """Call it through `safely`, as early as the framework allows: workers that start before it can't be sampled."""
+        if self._prepared_at is None and not switched_off():
+            self._prepared_at = time.perf_counter()
+            self.patches.callback(setattr, self, "_prepared_at", None)
+            reach_workers(self.patches)
+
+    def hand_over(self, successor: "Session") -> None:
+        """For an adapter that finds, only after it has prepared, that a new run has begun."""
+        prepared_at = self._prepared_at
+        self.patches.close()
+        successor.prepare()
+        successor._prepared_at = prepared_at or successor._prepared_at
+
     def start(
         self, base: str, device: torch.device, every: int, writer: Any = None, forward: Forward | None = None
     ) -> None:
@@ -64,9 +82,12 @@ class Session:
         `base` is the folder for a user who has named none. Scalars are written for `every` steps, to the TensorBoard
         `writer` or else to an event file of the run's own.
         """
+        self.prepare()
+        set_up = SetUp((time.perf_counter() - (self._prepared_at or 0)) * 1e3)
         if not self.output or not self._reporter:
             self.output = RunOutput(os.fspath(self.options.dirpath or base), float(self.options.min_saving))
             self._reporter = Reporter(self.output)
+        self.output.add(set_up)
         self._reporter.open(writer, every, forward)
         if device.type not in ("cpu", "cuda"):
             self.output.warn(

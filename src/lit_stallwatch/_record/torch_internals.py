@@ -34,6 +34,9 @@ SILENT_WAITS = [
 ]
 # Calls through `torch.ops`: (owner, attribute).
 OPERATOR_CALLS = [(torch._ops.OpOverload, "__call__"), (torch._ops.OpOverloadPacket, "__call__")]
+# What `torch.save` writes inside, as a context manager, however the job has imported it: (owner, attribute).
+SAVE_WRITER = torch.serialization, "_open_zipfile_writer"
+RUNS_BACKWARD = "_engine_run_backward"  # the innermost function of a thread that is in a backward pass
 # The methods with which any torch profiler starts: (owner, attribute).
 PROFILER_STARTS = [
     (autograd_profiler.profile, "_prepare_trace"),

@@ -173,7 +173,7 @@ class _Builder:
         if len(self.lookup_ends):
             self.skipped_us += float(np.ptp(self.lookup_totals[self.lookup_ends.searchsorted([self.now, time])]))
         action = Action(self.graph.steps, self.part, max(time - self.now - self.skipped_us, 0), counted - self.counted)
-        self.now, self.counted, self.skipped_us = time, counted, 0.0
+        action.end_us, self.now, self.counted, self.skipped_us = time, time, counted, 0.0
         self.graph.actions.append(action)
         return action
 

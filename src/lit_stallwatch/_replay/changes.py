@@ -14,6 +14,7 @@ _LAUNCH_US_PER_EVENT = 30.0  # a choice: several times what a launch costs. Host
 
 class Change:
     stall: int | None = None  # the stall that it removes, if any
+    least_step_ms: float = 0.0  # no step can be shorter once it is made
 
     def host_us_saved(self, graph: Graph, host_us: Array) -> Array | float:
         """What it takes off the host's time for each action."""
@@ -53,6 +54,13 @@ class ScaleKernels(Change):
 
     def kernel_scale(self, graph: Graph) -> Array:
         return np.asarray(self.factors)
+
+
+@dataclass(frozen=True, slots=True)
+class BatchesEvery(Change):
+    """The loader's new workers deliver a step's batches no more often than this."""
+
+    least_step_ms: float = field()
 
 
 class _ReadyFetches(Change):

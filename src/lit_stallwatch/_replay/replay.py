@@ -72,7 +72,8 @@ class Replay:
 
     def held_by_workers_ms(self, changes: Changes) -> float:
         """What a step would wait for workers that keep up now, but not with a shorter step."""
-        return 0.0 if changes >= READY_FETCHES else max(self._workers_ms - self._never_starved_ms(changes), 0.0)
+        least_ms = max(change.least_step_ms for change in changes) if changes >= READY_FETCHES else self._workers_ms
+        return max(least_ms - self._never_starved_ms(changes), 0.0)
 
     def throttled_ms(self, changes: Changes) -> float:
         """What the power limit takes back. The same work in less time draws more, and power goes as the clock cubed."""

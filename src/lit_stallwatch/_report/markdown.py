@@ -3,17 +3,18 @@
 import re
 
 from lit_stallwatch._model.report import Results
-from lit_stallwatch._report.text import fix_code, fix_words, gain, site_facts, where
-from lit_stallwatch._words import counted, duration, plain
+from lit_stallwatch._report.text import fix_code, fix_words, gain, run_time, site_facts, step_time, where
+from lit_stallwatch._words import counted, plain
 
 _MARKUP = re.compile(r"[\\`*\[\]<>&|~#!]|(?<![^\W_])_|_(?![^\W_])")
 
 
 def to_markdown(results: Results) -> str:
     blocks = [
-        f"**{_text(name)}**: {counted(loop.steps, 'step')} of {duration(loop.step_ms or 0)}. {_text(loop.summary)}"
+        f"**{_text(name)}**: {counted(loop.steps, 'step')} of {step_time(loop)}. {_text(loop.summary)}"
         for name, loop in results.loops.items()
     ]
+    blocks += filter(None, [_text(run_time(results))])
     for finding in results.findings:
         blocks.append(f"### {finding.severity.title()}: {_text(finding.title + where(finding, results))}")
         blocks.append(_text(f"{gain(finding, results)} {finding.message}".strip()))

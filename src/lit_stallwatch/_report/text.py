@@ -19,9 +19,9 @@ _CHANGES: dict[str | None, str] = {
 }
 
 
-def gain(finding: Finding, results: Results) -> str:
+def gain(finding: Finding, results: Results | None) -> str:
     """What fixing it is worth, as a sentence."""
-    if finding.saving is None:
+    if finding.saving is None or not results:
         return ""
     loop, share = results.loops[finding.loop], percent(finding.saving)
     hedge = {"rough": "roughly ", "bound": "up to "}.get(finding.basis or "", "")
@@ -36,7 +36,7 @@ def gain(finding: Finding, results: Results) -> str:
 
 def short_gain(finding: Finding) -> str:
     if finding.saving is None:
-        return "cost unknown" if finding.sites and not finding.in_library else ""
+        return "cost unknown" if finding.own_sites and rule_of(finding).has_fix and not finding.in_library else ""
     return {"rough": "about ", "bound": "up to "}.get(finding.basis or "", "") + percent(finding.saving)
 
 
@@ -50,9 +50,16 @@ def where(finding: Finding, results: Results | None = None) -> str:
 
 def site_facts(site: Site) -> str:
     facts = [site.file and site.op, site.per_step and rate(site.per_step)]
+    facts += [f"{percent(site.share)} of the time{_computing_and_waiting(site)}" if site.share is not None else None]
     facts += [f"waits {duration(site.blocked_ms)}" if site.blocked_ms else None]
     facts += [f"through {site.library_frame}" if site.library_frame else None]
     return ", ".join(str(fact) for fact in facts if fact)
+
+
+def _computing_and_waiting(site: Site) -> str:
+    times = {"computing": site.cpu_ms or 0, "waiting": site.waiting_ms or 0}
+    shown = [f"{duration(ms)} {what}" for what, ms in times.items() if ms > 0.1 * sum(times.values())]
+    return f" ({', '.join(shown)})" if shown else ""
 
 
 def site_lines(site: Site) -> list[str]:
@@ -90,6 +97,27 @@ def warning(finding: Finding, results: Results) -> str:
     return "StallWatch: " + "\n".join(_finding_lines(finding, results))
 
 
+def live_finding(finding: Finding) -> str:
+    """One that is said before any analysis."""
+    return "StallWatch: " + "\n".join(_finding_lines(finding, None))
+
+
+def step_time(loop: Loop) -> str:
+    return "an unknown time" if loop.step_ms is None else duration(loop.step_ms)
+
+
+def run_time(results: Results) -> str:
+    """Where the whole run's time went."""
+    split = results.run_time_ms or {}
+    whole_ms = sum(split.values())
+    shown = [f"{run_part(name)} {ms / whole_ms:.0%}" for name, ms in split.items() if ms > 0.005 * whole_ms]
+    return f"The run took {duration(whole_ms)}: {', '.join(shown)}." if shown else ""
+
+
+def run_part(name: str) -> str:
+    return "start-up" if name == "start_up" else name.replace("_", " ")
+
+
 def closing_summary(results: Results, loops: list[str], folder: str, logdir: str) -> str:
     lines = ["StallWatch summary", *_body(results, loops, in_full=False)]
     lines.append(f"Report: {_nearby(folder)}/report.html")
@@ -117,6 +145,7 @@ def _body(results: Results, loops: list[str], *, in_full: bool) -> list[str]:
     lines = []
     for name in loops:
         lines += _loop_lines(name, results.loops[name], brief=not in_full and name == "validate" and len(loops) > 1)
+    lines += _wrapped(run_time(results), 0, 2)
     findings = [finding for finding in results.findings if finding.loop in loops]
     warnings = [finding for finding in findings if finding.severity == "warning"]
     for finding in warnings:
@@ -138,8 +167,7 @@ def _body(results: Results, loops: list[str], *, in_full: bool) -> list[str]:
 
 
 def _loop_lines(name: str, loop: Loop, *, brief: bool) -> list[str]:
-    took = duration(loop.step_ms) if loop.step_ms is not None else "an unknown time"
-    lines = _wrapped(f"{name}: {counted(loop.steps, 'step')} of {took}. {loop.summary}", 0, 2)
+    lines = _wrapped(f"{name}: {counted(loop.steps, 'step')} of {step_time(loop)}. {loop.summary}", 0, 2)
     for part, ms in loop.breakdown_ms.items() if loop.step_ms and not brief else ():
         if ms is not None and loop.step_ms and (ms >= 0.005 * loop.step_ms or part == "data_wait"):
             hidden = loop.hidden_data_wait_ms if part == "data_wait" else None
@@ -158,8 +186,10 @@ def _loop_lines(name: str, loop: Loop, *, brief: bool) -> list[str]:
     return lines
 
 
-def _finding_lines(finding: Finding, results: Results) -> list[str]:
+def _finding_lines(finding: Finding, results: Results | None) -> list[str]:
     lines = [f"{finding.title}{where(finding, results)}. {gain(finding, results)}".rstrip()]
+    if finding.sites and not (finding.own_sites and rule_of(finding).has_fix):
+        return list(map(plain, [*lines, *_time_lines(finding)]))
     sites = list({site.place: site for site in reversed(finding.sites)}.values())[::-1]
     placed = [site for site in finding.sites if site.file] or finding.sites
     sites = [site for site in sites if site.file] or sites
@@ -180,10 +210,21 @@ def _finding_lines(finding: Finding, results: Results) -> list[str]:
     return list(map(plain, lines))
 
 
+def _time_lines(finding: Finding) -> list[str]:
+    """For a finding whose sites show where its time goes. It has one fix, which speaks of the first of them."""
+    lines = []
+    for site in finding.sites[:_MAX_SITES]:
+        lines += [f"  {_nearby(site.place)}: {site_facts(site)}", *_indented(first_line(site), 4)]
+    lines += [*_wrapped(finding.message, 2), *_wrapped(f"Fix: {fix_words(finding)}", 2)]
+    return lines + [f"    {line}" for line in fix_code(finding.sites[0])]
+
+
 def _note_lines(finding: Finding, results: Results, in_full: bool) -> list[str]:
     if finding.in_library:
         return _library_lines(finding, results, in_full)
-    site = finding.sites[0] if finding.sites else None
+    if in_full and finding.sites and finding.saving is None and not finding.own_sites:
+        return [plain(f"  {line}") for line in _finding_lines(finding, results)]
+    site = finding.own_sites[0] if finding.own_sites else None
     facts = [
         site and site.per_step and rate(site.per_step),
         finding.saving is not None and f"a fix saves {short_gain(finding)}",

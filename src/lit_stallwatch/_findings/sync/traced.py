@@ -6,12 +6,14 @@ import numpy as np
 
 from lit_stallwatch._advice.sites import site_of
 from lit_stallwatch._evidence.evidence import Evidence
+from lit_stallwatch._evidence.op_loops import OpLoop
 from lit_stallwatch._evidence.stall_groups import NEGLIGIBLE, OVERLAP, without
 from lit_stallwatch._evidence.stalls import SyncStall
 from lit_stallwatch._findings.rule import Replayed
 from lit_stallwatch._findings.sync.wording import describe, place_of
 from lit_stallwatch._model.report import Finding
 from lit_stallwatch._model.steps import Part
+from lit_stallwatch._replay.changes import Changes, ShortenHost
 from lit_stallwatch._replay.diagram import draw
 from lit_stallwatch._replay.replay import Replay
 from lit_stallwatch._words import duration, listed, percent
@@ -23,15 +25,39 @@ def find_traced(evidence: Evidence) -> Iterator[Replayed]:
     replay, groups = evidence.traced.replay, evidence.traced.groups
     for group in groups.worth_fixing:
         assert replay
-        yield Replayed(_describe_group(evidence, replay, group), without(group))
+        loops = loops_fixed_with(evidence, group)
+        yield Replayed(_describe_group(evidence, replay, group, loops), _fixing(group, loops))
     for stall in evidence.traced.stalls:
         if stall.drains and not stall.ranked[0].library and not without([stall]) <= groups.all_removed:
             yield Replayed(_describe_minor(evidence, replay, stall) if replay else describe(stall.ranked, []))
 
 
-def _describe_group(evidence: Evidence, replay: Replay, group: list[SyncStall]) -> Finding:
+def loops_fixed_with(evidence: Evidence, group: list[SyncStall]) -> list[OpLoop]:
+    """A sync in each pass of a loop goes by working on all the items at once, and the loop's launches go with it.
+
+    Not so where a drop-in edit keeps the loop, or where the host would be ahead of the GPU anyway.
+    """
+    replay, unedited = (
+        evidence.traced.replay,
+        {each.number for each in group if not site_of(each.ranked[0]).replacement},
+    )
+    assert replay
+    fixed = evidence.traced.groups.start | without(group)
+
+    def holds_gpu_up(loop: OpLoop) -> bool:
+        on_host = frozenset(change for change in loop.changes if isinstance(change, ShortenHost))
+        return replay.gain_ms(fixed | on_host, fixed) > 4 * NEGLIGIBLE * replay.step_ms()
+
+    return [loop for loop in evidence.sampled.op_loops if loop.stalls & unedited and holds_gpu_up(loop)]
+
+
+def _fixing(group: list[SyncStall], loops: list[OpLoop]) -> Changes:
+    return without(group).union(*(loop.changes for loop in loops))
+
+
+def _describe_group(evidence: Evidence, replay: Replay, group: list[SyncStall], loops: list[OpLoop]) -> Finding:
     fetches, basis, now = evidence.fetches, evidence.traced.basis, evidence.traced.groups.start
-    fixes, step_ms = now | without(group), replay.step_ms(now)
+    fixes, step_ms = now | _fixing(group, loops), replay.step_ms(now)
     gain = replay.gain_ms(fixes, now)
     idle = replay.parts_ms(now) - replay.parts_ms(fixes)
     parts = [Part(part).key.replace("_", " ") for part in np.argsort(-idle)[:2].tolist() if idle[part] > gain / 5]
@@ -39,6 +65,11 @@ def _describe_group(evidence: Evidence, replay: Replay, group: list[SyncStall]) 
     if any(stall.drains for stall in group):
         during = f", in {listed(parts)}" if parts else ""
         notes.append(f"Nothing is queued when it returns, so the GPU loses {duration(gain)} a step{during}.")
+    if loops:
+        launches = sum(loop.launches for loop in loops)
+        notes.append(
+            f"That includes the {launches:,.0f} tiny kernels a step that its loop launches, which go with the loop."
+        )
     if (throttled := replay.throttled_ms(fixes) - replay.throttled_ms(now)) > 2 * NEGLIGIBLE * step_ms:
         notes.append(
             f"The saving is {duration(throttled)} less than it might be, as the GPU is likely to reach its power limit."

@@ -24,19 +24,24 @@ def find_untraced(evidence: Evidence) -> Iterator[Finding]:
             shares_cost = rate.rare and not rate.simulated and sync.fixable
             together[frozenset(rate.times) if shares_cost else id(rate)].append(rate)
     any_rare = np.any([np.zeros(loop.steps, bool), *(rate.steps(loop) for rate in rates if rate.rare)], axis=0)
+    slow_lines_ms = np.sum([np.zeros(loop.steps), *(work.lost_ms for work in evidence.sampled.rare_work)], axis=0)
     for group in together.values():
         first, syncs = group[0], [rate.as_sync(evidence.code) for rate in group]
         if first.simulated:
             yield describe(syncs, ["There is no GPU here, so it costs nothing yet."], simulated=True)
-        elif first.rare and syncs[0].fixable and (saved_ms := _excess_ms(first, loop, any_rare)) is not None:
+        elif (
+            first.rare
+            and syncs[0].fixable
+            and (saved_ms := _excess_ms(first, loop, any_rare, slow_lines_ms)) is not None
+        ):
             note = "No window traced it: the saving is how much longer those steps took, whatever else ran in them."
             yield describe(syncs, [note], saved_ms, "rough")
         else:
             yield describe(syncs, ["No window traced it, so what it costs is not known."])
 
 
-def _excess_ms(rate: SyncRate, loop: LoopTimes, any_rare: Array) -> float | None:
-    step_ms = loop.base.sum(axis=1) - loop.base[:, _OWN_WORK].sum(axis=1)
+def _excess_ms(rate: SyncRate, loop: LoopTimes, any_rare: Array, slow_lines_ms: Array) -> float | None:
+    step_ms = loop.base.sum(axis=1) - loop.base[:, _OWN_WORK].sum(axis=1) - slow_lines_ms
     calm = step_ms[loop.calm(any_rare)]
     # The idle time that a late sync leaves falls in the next step.
     steps = np.flatnonzero((rate.steps(loop) & loop.steady)[:-1] & loop.steady[1:])

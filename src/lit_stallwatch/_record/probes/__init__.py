@@ -1,10 +1,15 @@
 """The ways of measuring. Each is a file with a `Probe`, and a line in `PROBES`."""
 
 from lit_stallwatch._record.probe import Probe
+from lit_stallwatch._record.probes.hang import HangWatch
+from lit_stallwatch._record.probes.loaders import LoaderProbe
 from lit_stallwatch._record.probes.pauses import PauseTimer
 from lit_stallwatch._record.probes.power import PowerProbe
 from lit_stallwatch._record.probes.profiler.probe import Profiler
 from lit_stallwatch._record.probes.retries import RetryCounter
+from lit_stallwatch._record.probes.sampler import LoopSampler
+from lit_stallwatch._record.probes.saves import SaveTimer
+from lit_stallwatch._record.probes.spikes import SpikeSampler
 from lit_stallwatch._record.probes.syncs.probe import SyncCounter
 
 # A step begins for them in this order, and ends in the reverse. The profiler is first, as others follow its windows.
@@ -14,4 +19,9 @@ PROBES: list[type[Probe]] = [
     PowerProbe,
     RetryCounter,
     PauseTimer,
+    LoaderProbe,
+    SaveTimer,
+    LoopSampler,
+    SpikeSampler,
+    HangWatch,
 ]

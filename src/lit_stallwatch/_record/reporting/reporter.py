@@ -6,6 +6,7 @@ from contextlib import suppress
 from itertools import count
 from typing import Any
 
+from lit_stallwatch._findings import rule_of
 from lit_stallwatch._model.journal import LoopEntry
 from lit_stallwatch._model.report import Results
 from lit_stallwatch._record.output import RunOutput
@@ -94,11 +95,14 @@ class Reporter:
         self._shown = results
         for finding in results.findings:
             ripe = final or results.loops[finding.loop].steps >= _STEPS_TO_WARN
-            if finding.severity == "warning" and ripe and finding.identity not in self._warned:
-                self._warned.add(finding.identity)
+            # A finding is worth saying again once its lines are known.
+            key = finding.identity, bool(finding.sites)
+            fresh = not self._warned & {key, (finding.identity, True)} and not rule_of(finding).logged_at_once
+            if finding.severity == "warning" and ripe and fresh:
+                self._warned.add(key)
                 say(logging.WARNING, text.warning(finding, results))
-        if final and (fresh := [name for name in results.loops if name not in self._summarised]):
-            self._summarised.update(fresh)
-            say(logging.INFO, text.closing_summary(results, fresh, self._output.location, self._logdir))
+        if final and (names := [name for name in results.loops if name not in self._summarised]):
+            self._summarised.update(names)
+            say(logging.INFO, text.closing_summary(results, names, self._output.location, self._logdir))
         if self._writer:
             self._writer.show(to_markdown(results), max((loop.steps for loop in results.loops.values()), default=0))

@@ -10,7 +10,7 @@ function partsBar(breakdown, whole) {
   return h("div.bar", { style: { width: share(total, whole) } }, pieces);
 }
 
-function verdict(loop, findings) {
+function verdict(loop, findings, runTime) {
   const top = findings.find((finding) => finding.severity === "warning");
   const rows = [h("div.row", null, "Now", h("div", null, partsBar(loop.breakdown_ms, loop.step_ms)), duration(loop.step_ms))];
   if (loop.fixed_step_ms !== null && findings.some((each) => each.severity === "warning" && each.basis !== "bound")) {
@@ -24,7 +24,7 @@ function verdict(loop, findings) {
   const first = top && h("p", null, h("b", null, "Fix first: "), `${top.title}. ${top.gain}`);
   const detail = loop.detail ?? loop.summary; // a stored report has only the summary
   const reason = detail && h("p", null, detail);
-  return h("section", { id: "verdict" }, h("h1", null, `${loop.headline}.`), reason, first, rows, h("div.legend", null, legend));
+  return h("section", { id: "verdict" }, h("h1", null, `${loop.steps ? loop.headline : "No step has been timed"}.`), reason, first, rows, h("div.legend", null, legend), runTime && h("p.dim", null, runTime));
 }
 
 function findingCard(finding, loop) {
@@ -47,7 +47,7 @@ function findingCard(finding, loop) {
 }
 
 function notesTitle(notes) {
-  const unpriced = notes.filter((each) => each.sites.length && each.saving === null);
+  const unpriced = notes.filter((each) => each.cost_unknown);
   if (!unpriced.length) return "Harmless syncs and other notes";
   const inLibraries = unpriced.every((each) => each.subject);
   return `${inLibraries ? "Syncs inside libraries" : "Syncs of unknown cost"}, and other notes`;
@@ -59,7 +59,7 @@ function table(heads, rows) {
 }
 
 function ranksCard(loop, findings) {
-  const slow = findings.find((finding) => finding.names_rank);
+  const slow = findings.find((finding) => finding.names_rank && finding.subject);
   const whole = Math.max(...loop.ranks.map((rank) => rank.step_ms ?? 0));
   const shown = loop.ranks.filter((rank, at) => at < MOST_RANKS || rank.rank === slow?.rank);
   const rows = shown.map((rank) =>
@@ -117,7 +117,7 @@ class Page {
     const notes = findings.filter((each) => each.severity === "note");
     const calls = loop.calls.map((call) => [call.name, duration(call.host_ms), call.ops.join(", "), call.meaning]);
     const sections = [
-      verdict(loop, findings),
+      verdict(loop, findings, data.run_time),
       cards("warning"),
       loop.ranks && ranksCard(loop, findings),
       loop.series && this.stepsCard(name, loop),

@@ -113,7 +113,16 @@ class Profiler(Probe):
             starts, clock = profiler.sequence_starts[: self._whole_steps], self._worker_clock
             workers_ms = clock.batch_interval_ms(loop.entry.workers, loop.steps - self._opened_at) if clock else None
             output.add(
-                WindowEntry(loop.entry.name, name, window.first, starts, self._traced_calls, window.reason, workers_ms)
+                WindowEntry(
+                    loop.entry.name,
+                    name,
+                    window.first,
+                    starts,
+                    self._traced_calls,
+                    window.reason,
+                    workers_ms,
+                    profiler.began_s,
+                )
             )
         elif profiler and not profiler.wanted:
             output.caveat(f"Window {name} left no trace: the profiler was stopped, or could not write.")

@@ -74,6 +74,7 @@ class ProfilerWindow:
     """
 
     def __init__(self, device: torch.device, give_way: Callable[[], None], undo: ExitStack) -> None:
+        self.began_s: list[float] = []  # when each traced step began, by `time.monotonic`
         self.sequence_starts: list[int] = []
         self.wanted = False  # whether a profiler on another thread is waiting for this window to close
         self._device, self._cuda, self._give_way = device, device.type == "cuda", give_way
@@ -108,6 +109,7 @@ class ProfilerWindow:
     def begin_step(self, number: int) -> None:
         self.sequence_starts.append(torch_internals.sequence_number())
         self._step.enter_context(record_function(f"{STEP_MARK}{number}"))
+        self.began_s.append(time.monotonic())
 
     def mark(self, part: int) -> None:
         """Leaves a mark in the trace where the host enters a part of the step."""

@@ -1,0 +1,176 @@
+"""Where the time of a step's batches goes, in the loop and in the loader's workers."""
+
+from dataclasses import dataclass, replace
+from enum import Enum
+from itertools import takewhile
+
+from lit_stallwatch._evidence.fetch_times import FetchTimes
+from lit_stallwatch._evidence.spots import CallStack, Sample, Spot, read_samples, tally, total_ms
+from lit_stallwatch._model.samples import Line, LoaderProfile, LoopSamples, WorkerSamples
+from lit_stallwatch._model.steps import Part
+
+_EXPLAINED = 0.4  # a choice: samples that hold less of the measured fetch than this are of other batches than it is
+_SATURATED = 0.8  # a choice: cores that are this busy have no room to spare, as work never spreads over them evenly
+_LOADER = "torch.utils.data.dataloader"
+_NOT_A_DATASET = ("torch", "lit_stallwatch", "functools", "contextlib")
+_TRAINERS = ("lightning", "pytorch_lightning", "accelerate", "transformers", "tqdm")
+
+
+class Stage(str, Enum):
+    """What a DataLoader does by itself."""
+
+    ROWS = "fetching rows one by one"
+    COLLATE = "collating"
+    SAMPLER = "the sampler"
+    PINNING = "pinning"
+    SENDING = "sending the batch from its worker"
+    RECEIVING = "taking the batch over from its worker"
+    STARTING = "starting the loader"
+    WAITING = "waiting for the workers"
+    OTHER = "the DataLoader's own work"
+
+
+@dataclass(frozen=True, slots=True)
+class BatchProfile:
+    """Times are for one step's batches."""
+
+    in_loop: list[Spot]  # what the loop does itself, and would still do with more workers
+    for_workers: list[Spot]  # what workers do, or could do
+    facts: LoaderProfile | None  # None where the batches come from no DataLoader
+    loop_cores: float  # that the rest of a step keeps busy
+    cores: float  # that the loop and the workers share
+    threads: float = 1.0  # that each worker keeps busy, or would if it could
+    saturated: bool = False  # those cores are all in use
+    loop_crowding: float = 1.0  # how much longer the loop's own work takes, for want of a core
+
+    @property
+    def spots(self) -> list[Spot]:
+        return sorted([*self.in_loop, *self.for_workers], key=lambda spot: -spot.ms)
+
+    @property
+    def computing_ms(self) -> float:
+        return sum(spot.cpu_ms for spot in self.for_workers)
+
+    @property
+    def waiting_ms(self) -> float:
+        return sum(spot.waiting_ms for spot in self.for_workers)
+
+
+def profile_batches(
+    window: LoopSamples, samples: list[Sample], facts: LoaderProfile | None, fetches: FetchTimes
+) -> BatchProfile | None:
+    """`samples` are the window's. It is None where they don't show the wait that was measured."""
+    fetching = [sample for sample in samples if sample.stack.part == Part.DATA_WAIT]
+    workers, sampled_ms = facts.loader.workers if facts else 0, total_ms(fetching) / max(window.steps, 1)
+    computing = [tick for tick in window.samples.ticks if _part_of(tick.stack, window) != Part.DATA_WAIT]
+    loop_cores = max(sum(tick.process_cpu_ms for tick in computing) / max(sum(tick.ms for tick in computing), 1e-9), 1)
+    profile = BatchProfile([], [], facts, loop_cores, facts.machine.cores if facts else 1)
+    if facts and workers and not facts.loader.restarts_each_step:
+        own = [spot for spot in tally(fetching, window.steps, place_of) if spot.name != Stage.WAITING.value]
+        profile = replace(profile, in_loop=own)
+        if not facts.workers or total_ms(own) > (1 - _EXPLAINED) * fetches.host_ms:
+            return profile if total_ms(own) >= _EXPLAINED * fetches.host_ms else None
+        return _with_workers(profile, facts, fetches, window)
+    if sampled_ms < _EXPLAINED * fetches.host_ms:
+        return None
+    steps = window.steps * sampled_ms / max(fetches.host_ms, 1e-9)  # so that they add up to the measured fetch
+    if facts and facts.loader.restarts_each_step:
+        return replace(profile, in_loop=tally(fetching, steps, _place_in_restart))
+    spots = tally(fetching, steps, place_of)
+    movable = [spot for spot in spots if _in_fetcher(spot.stack)]
+    return replace(profile, in_loop=[spot for spot in spots if spot not in movable], for_workers=movable)
+
+
+def _part_of(stack: int, window: LoopSamples) -> int | None:
+    return window.samples.stacks[stack].part if 0 <= stack < len(window.samples.stacks) else None
+
+
+def _with_workers(
+    profile: BatchProfile, facts: LoaderProfile, fetches: FetchTimes, window: LoopSamples
+) -> BatchProfile | None:
+    workers = facts.workers
+    steps = max(sum(worker.batches for worker in workers), 1) / max(facts.per_step, 1e-9)
+    samples = [sample for worker in workers for sample in read_samples(worker.samples, alone=True)]
+    ticks = [tick for worker in workers for tick in worker.samples.ticks]
+    thread_ms, process_ms = sum(tick.cpu_ms for tick in ticks), sum(tick.process_cpu_ms for tick in ticks)
+    sending_ms, cores = sum(worker.sending_ms for worker in workers), _cores_of(workers, facts)
+    spots, busy_ms = tally(samples, steps, place_of), fetches.step_ms - fetches.exposed_ms
+    if fetches.starved and not fetches.burst_ms and total_ms(spots) < _EXPLAINED * fetches.host_ms:
+        return None
+    if not spots:
+        return None
+
+    saturated = (process_ms / steps + profile.loop_cores * busy_ms) / fetches.step_ms > _SATURATED * cores
+    if saturated and facts.loader.workers >= cores:
+        # A worker is then mostly waiting for a core, and how long for says nothing of its work.
+        factor = min(process_ms / steps / total_ms(spots), 1)
+        spots = [replace(spot, cpu_ms=spot.ms).scaled(factor) for spot in spots]
+    spots.append(Spot(None, Stage.SENDING.value, sending_ms / steps, sending_ms / steps, CallStack((), Part.DATA_WAIT)))
+    launching = [
+        tick for tick in window.samples.ticks if _part_of(tick.stack, window) in (Part.FORWARD, Part.OPTIMIZER)
+    ]
+    crowding = sum(tick.ms for tick in launching) / max(sum(tick.cpu_ms for tick in launching), 1e-9)
+    tokenizes = spots[0].stack.tokenizes
+    return replace(
+        profile,
+        for_workers=spots,
+        cores=cores,
+        threads=max((process_ms - sending_ms) / max(total_ms(samples) if tokenizes else thread_ms, 1e-9), 1),
+        saturated=saturated,
+        loop_crowding=min(max(crowding, 1), (facts.loader.workers + 1) / cores) if saturated else 1.0,
+    )
+
+
+def _cores_of(workers: list[WorkerSamples], facts: LoaderProfile) -> float:
+    """Workers that all have one mask of their own share that. Those with different masks have been spread out."""
+    masks, machine = {tuple(worker.cores) for worker in workers}, facts.machine
+    if len(masks) > 1 or (len(workers) == 1 and facts.loader.workers > 1 and len(workers[0].cores) < machine.allowed):
+        return machine.unpinned_cores
+    size = len(masks.pop())
+    return machine.cores if size == machine.allowed else min(size, machine.unpinned_cores)
+
+
+def place_of(stack: CallStack) -> tuple[Line | None, str | None]:
+    """A transform at the line that builds it, or else the innermost line that the loader runs."""
+    inside = _inside_loader(stack)
+    user = next((line for line in inside if line.is_users), None)
+    if stack.transform:
+        return stack.built_at or user, stack.transform.name
+    if user:
+        return user, None
+    dataset = [line for line in inside if line.package not in (*_NOT_A_DATASET, *_TRAINERS)]
+    stage = _stage_of(inside)
+    if dataset and stage in (Stage.ROWS, Stage.OTHER) and (_in_fetcher(stack) or inside == list(stack.lines)):
+        return next(line for line in dataset if line.package == dataset[-1].package), None
+    return None, stage.value
+
+
+def _place_in_restart(stack: CallStack) -> tuple[Line | None, str | None]:
+    """All of it is the doing of the line that makes the iterator."""
+    outside = stack.lines[len(_inside_loader(stack)) :] or stack.lines
+    return next((line for line in outside if line.is_users), None), Stage.STARTING.value
+
+
+def _inside_loader(stack: CallStack) -> list[Line]:
+    """The frames from the DataLoader's outermost inwards, or all where it has none, as in a worker."""
+    outside = sum(1 for _ in takewhile(lambda line: line.module != _LOADER, reversed(stack.lines)))
+    return list(stack.lines[: len(stack.lines) - outside] or stack.lines)
+
+
+def _in_fetcher(stack: CallStack) -> bool:
+    return any(line.module == "torch.utils.data._utils.fetch" for line in stack.lines)
+
+
+def _stage_of(lines: list[Line]) -> Stage:
+    modules, functions = {line.module for line in lines}, {line.function for line in lines if line.module == _LOADER}
+    tests = {
+        Stage.COLLATE: "torch.utils.data._utils.collate" in modules,
+        Stage.PINNING: "torch.utils.data._utils.pin_memory" in modules,
+        Stage.ROWS: "torch.utils.data._utils.fetch" in modules,
+        Stage.STARTING: functions & {"__iter__", "__del__", "_shutdown_workers"},
+        Stage.SAMPLER: "_next_index" in functions,
+        Stage.RECEIVING: "torch.multiprocessing.reductions" in modules
+        or any("loads(" in (each.text or "") for each in lines),
+        Stage.WAITING: "_get_data" in functions,
+    }
+    return next((stage for stage, applies in tests.items() if applies), Stage.OTHER)

@@ -1,0 +1,118 @@
+"""The user's lines that keep the host from torch's work during a window.
+
+The trace says exactly when the host was in no operator. Samples that fall in those gaps say at which line it was.
+"""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from lit_stallwatch._evidence.spots import CallStack, Sample, Spot, tally, total_ms
+from lit_stallwatch._model.journal import WindowEntry
+from lit_stallwatch._model.spans import merge_spans
+from lit_stallwatch._model.steps import Array, Part
+from lit_stallwatch._model.trace import CALL_ROLES, Role, Trace
+from lit_stallwatch._replay.layout import Layout
+from lit_stallwatch._statistics import without_one_off
+
+_SHORTEST_GAP_US = 200.0  # a choice: twice the sampler's wait for the interpreter lock, and far more than calling torch
+# A choice: a line that spends this much less between its operators than in them is only freeing their tensors.
+_BETWEEN_OPERATORS = 0.25
+HAVE_OWN_FINDINGS = (Part.DATA_WAIT, Part.CALLBACKS, Part.LOGGING, Part.CHECKPOINT)
+
+
+class Gap(NamedTuple):
+    step: int
+    end_us: float
+    us: float
+
+
+@dataclass(frozen=True, slots=True)
+class HostWork:
+    """The slow lines of one function."""
+
+    spots: list[Spot]
+    gaps: list[Gap]  # the parts of them that are its own
+
+
+def trace_times(entry: WindowEntry, layout: Layout, samples: list[Sample]) -> Array:
+    """When each sample was taken, on the trace's clock."""
+    steps = min(len(entry.began_s), len(layout.start))
+    offset = np.median(layout.start[:steps] - np.array(entry.began_s[:steps]) * 1e6) if steps else np.nan
+    return np.asarray(np.array([sample.at_s for sample in samples]) * 1e6 + offset)
+
+
+def find_host_work(
+    trace: Trace, layout: Layout, steps: list[int], samples: list[Sample], times: Array, *, on_cpu: bool
+) -> list[HostWork]:
+    """`times` are those of `samples`. Work that is not in most of `steps` is left out."""
+    start, end, kinds = _gaps(trace, layout, steps)
+    if not len(start):
+        return []
+    at = np.searchsorted(start, times) - 1
+    inside = (at >= 0) & (times <= end[at])
+    # A short gap may have no sample, so gaps between the same two operators share theirs.
+    seen: dict[object, list[Sample]] = defaultdict(list)
+    for index in np.flatnonzero(inside).tolist():
+        sample, gap = samples[index], at[index]
+        share = min((times[index] - start[gap]) / 1e3 / max(sample.ms, 1e-9), 1)
+        seen[kinds[gap]].append(sample._replace(ms=sample.ms * share, cpu_ms=sample.cpu_ms * share))
+    traced = np.isin(layout.step_at(times), steps)
+    in_operators: Counter[object] = Counter()
+    for index in np.flatnonzero(traced & ~inside).tolist():
+        in_operators[samples[index].stack.user] += samples[index].ms  # type: ignore[assignment]
+    between = {spot.line: spot.ms for spot in tally((each for found in seen.values() for each in found), 1)}
+
+    def is_slow_line(stack: CallStack) -> bool:
+        if not stack.user or stack.in_framework or stack.part in HAVE_OWN_FINDINGS:
+            return False
+        is_tensor_work = between.get(stack.user, 0) < _BETWEEN_OPERATORS * in_operators[stack.user]
+        return not (on_cpu and is_tensor_work and not stack.called)
+
+    named: dict[object, tuple[list[Sample], list[Gap]]] = defaultdict(lambda: ([], []))
+    for kind, found in seen.items():
+        mine = np.flatnonzero([each == kind for each in kinds])
+        lengths = (end - start)[mine]
+        scale = float(lengths.sum()) / 1e3 / max(total_ms(found), 1e-9)
+        by_function: dict[object, list[Sample]] = defaultdict(list)
+        for sample in (each for each in found if is_slow_line(each.stack)):
+            assert sample.stack.user
+            by_function[sample.stack.user.file, sample.stack.user.function].append(sample)
+        for function, own in by_function.items():
+            share = total_ms(own) / max(total_ms(found), 1e-9)
+            named[function][0].extend(each._replace(ms=each.ms * scale, cpu_ms=each.cpu_ms * scale) for each in own)
+            named[function][1].extend(
+                map(Gap, layout.step_at(start[mine]).tolist(), end[mine].tolist(), lengths * share)
+            )
+    return [work for own, gaps in named.values() if (work := _if_in_most_steps(own, gaps, steps))]
+
+
+def _if_in_most_steps(samples: list[Sample], gaps: list[Gap], steps: list[int]) -> HostWork | None:
+    by_step = np.array([sum(gap.us for gap in gaps if gap.step == step) for step in steps])
+    steady = without_one_off(by_step)
+    if np.count_nonzero(by_step > steady.max() / 4) < min(2, len(steps)):
+        return None
+    kept = dict(zip(steps, steady / np.maximum(by_step, 1e-9), strict=True))
+    spots = tally(samples, len(steps) * by_step.sum() / steady.sum())
+    return HostWork(spots, [gap._replace(us=gap.us * kept[gap.step]) for gap in gaps])
+
+
+def _gaps(trace: Trace, layout: Layout, steps: list[int]) -> tuple[Array, Array, list[tuple[int, ...]]]:
+    """The start and end of each, and a key that is equal for gaps at the same place in the step."""
+    # A compiled region or an autograd function is no operator, and may hold Python of the user's.
+    is_operator = np.array([label.role == Role.OP and "::" in label.name for label in trace.labels])
+    is_ours = np.isin(trace.role, (Role.PART_MARK, Role.SITE_MARK, Role.LOOKUP, Role.HOST_COLLECTIVE))
+    is_call = (trace.role >= CALL_ROLES[0]) & (trace.role <= CALL_ROLES[1])
+    rows = np.flatnonzero((is_operator[trace.label] | is_ours | is_call) & np.isin(trace.lane, layout.lanes))
+    edges = np.r_[layout.start[steps], layout.end[steps]]
+    order = np.argsort(began := np.r_[trace.start[rows], edges], kind="stable")
+    busy_from, busy_until = merge_spans(began[order], np.r_[trace.end[rows], edges][order])
+    names = np.r_[trace.label[rows], np.full(len(edges), -1)][order][np.searchsorted(began[order], busy_from)]
+    start, end = busy_until[:-1], busy_from[1:]
+    keep = (end - start >= _SHORTEST_GAP_US) & np.isin(layout.step_at(start), steps)
+    # Gaps of very different lengths are different work, whatever stands beside them.
+    sizes = np.log10((end - start)[keep] / _SHORTEST_GAP_US).astype(int)
+    columns = (layout.part_at(start[keep]), names[:-1][keep], names[1:][keep], sizes)
+    return start[keep], end[keep], list(zip(*(column.tolist() for column in columns), strict=True))

@@ -1,0 +1,114 @@
+"""Python loops of the user's that launch a few tiny kernels in each pass, and could work on all their items at once."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from lit_stallwatch._evidence.spots import CallStack, Sample, Spot, tally, total_ms
+from lit_stallwatch._model.samples import Line
+from lit_stallwatch._model.steps import Array, Part
+from lit_stallwatch._model.trace import Role, Trace
+from lit_stallwatch._replay.changes import Changes, ScaleKernels, ShortenHost, removing
+from lit_stallwatch._replay.graph import Graph
+
+_LONGEST_PASS, _FEWEST_PASSES = 16, 16  # choices: a model's layers launch more in each pass, or are fewer
+_TINY_US = 15.0  # a choice: about what launching a kernel costs the host
+_NOT_THE_USERS = (Part.DATA_WAIT, Part.TRANSFER, Part.CHECKPOINT)
+
+
+@dataclass(frozen=True, slots=True)
+class OpLoop:
+    spots: list[Spot]
+    passes: float  # in each step
+    launches: float  # in each step, with those of its backward pass
+    stalls: frozenset[int]  # the waits in it
+    changes: Changes  # its launches and its waits are gone
+
+
+def find_op_loops(trace: Trace, graph: Graph, samples: list[Sample], times: Array) -> list[OpLoop]:
+    """`times` are those of `samples`, on the trace's clock."""
+    actions = graph.actions
+    runs: dict[object, list[tuple[int, int, int, list[Sample]]]] = defaultdict(list)
+    for first, last, passes in _repeats(graph):
+        during = [
+            samples[at] for at in np.flatnonzero((times > actions[first].end_us) & (times <= actions[last].end_us))
+        ]
+        looping = [sample for sample in during if _line_in_loop(sample.stack)[0]]
+        if total_ms(looping) > total_ms(during) / 2 and (line := tally(looping, 1, _line_in_loop)[0].line):
+            runs[line.file, line.loop_line].append((first, last, passes, looping))
+
+    loops = []
+    for found in runs.values():
+        if 2 * len({actions[first].step for first, *_ in found}) <= graph.steps:
+            continue
+        inside = np.zeros(len(actions), bool)
+        for first, last, *_ in found:
+            inside[first + 1 : last + 1] = True
+            inside |= _backward_of(trace, graph, first, last)
+        waits = [action.stall for action, mine in zip(actions, inside, strict=True) if mine and action.wait]
+        loops.append(
+            OpLoop(
+                tally((sample for *_, looping in found for sample in looping), graph.steps, _line_in_loop),
+                sum(passes for _, _, passes, _ in found) / graph.steps,
+                sum(bool(actions[at].work) for at in np.flatnonzero(inside)) / graph.steps,
+                frozenset(waits),
+                removing(waits) | {ShortenHost(tuple(inside * 1.0)), ScaleKernels(tuple(~inside * 1.0))},
+            )
+        )
+    return loops
+
+
+def _line_in_loop(stack: CallStack) -> tuple[Line | None, None]:
+    """A loop that calls a module runs a model's layers or its time steps, one of which needs the one before."""
+    for line in stack.lines:
+        if line.module.startswith(("torch.nn.modules", "torch.optim", "torch.autograd")):
+            break
+        if line.loop_line:
+            return line, None
+    return None, None
+
+
+def _repeats(graph: Graph) -> Iterator[tuple[int, int, int]]:
+    """The first and last action, and the number of passes, of each run of tiny launches that repeats itself."""
+    launches = [
+        (at, action.context.op, action.work.us)
+        for at, action in enumerate(graph.actions)
+        if action.work and action.context and not action.context.node and action.part not in _NOT_THE_USERS
+    ]
+    if not launches:
+        return
+    indices, ops, us = zip(*launches, strict=True)
+    # Steps never repeat each other.
+    names = np.unique(
+        [f"{graph.actions[at].step} {op}" for at, op in zip(indices, ops, strict=True)], return_inverse=True
+    )[1]
+    taken = np.zeros(len(names), bool)
+    for period in range(_LONGEST_PASS, 0, -1):
+        same = np.r_[False, names[period:] == names[:-period], False]
+        for first, end in np.flatnonzero(same[1:] != same[:-1]).reshape(-1, 2).tolist():
+            span = slice(first, end + period)
+            passes = (end + period - first) // _shortest_period(names[span], period)
+            if (
+                end - first >= period
+                and passes >= _FEWEST_PASSES
+                and not taken[span].any()
+                and np.mean(us[span]) < _TINY_US
+            ):
+                taken[span] = True
+                yield indices[first], indices[end + period - 1], passes
+
+
+def _shortest_period(names: Array, longest: int) -> int:
+    return next(period for period in range(1, longest + 1) if (names[period:] == names[:-period]).all())
+
+
+def _backward_of(trace: Trace, graph: Graph, first: int, last: int) -> Array:
+    """Marks the actions of the backward nodes that the loop has made."""
+    began, ended = np.searchsorted(trace.start, [graph.actions[first].end_us, graph.actions[last].end_us])
+    numbers = trace.link[began:ended][(trace.role[began:ended] == Role.OP) & (trace.link[began:ended] >= 0)]
+    low, high = (numbers.min(), numbers.max()) if len(numbers) else (0, 0)
+    return np.array(
+        [bool(each.context and each.context.node and low <= each.context.sequence < high) for each in graph.actions]
+    )

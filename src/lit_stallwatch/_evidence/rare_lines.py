@@ -1,0 +1,59 @@
+"""The user's lines that make a step slow now and then."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+import numpy as np
+
+from lit_stallwatch._evidence.host_lines import HAVE_OWN_FINDINGS
+from lit_stallwatch._evidence.loop_times import LoopTimes
+from lit_stallwatch._evidence.spots import Sample, Spot, tally, total_ms
+from lit_stallwatch._model.journal import CallSite
+from lit_stallwatch._model.steps import Array
+from lit_stallwatch._statistics import long_events, without_one_off
+
+_MOST_OF_IT = 0.5  # a choice: a function with less of the slow steps' extra time is not what made them slow
+
+
+@dataclass(frozen=True, slots=True)
+class RareWork:
+    """The slow lines of one function."""
+
+    spots: list[Spot]  # with their times on one occasion
+    lost_ms: Array  # by step, on the device's clock
+
+
+def find_rare_work(
+    loop: LoopTimes, samples: list[Sample], excess_ms: dict[int, float], syncs: list[CallSite]
+) -> list[RareWork]:
+    """`samples` are from slow steps, whose parts took `excess_ms` more than usual."""
+    syncing = {(site.file, site.line) for site in syncs}
+    functions: dict[tuple[int, str, str], list[Sample]] = defaultdict(list)
+    for sample in samples:
+        stack, line = sample.stack, sample.stack.user
+        if (
+            line
+            and not stack.in_framework
+            and stack.part not in HAVE_OWN_FINDINGS
+            and (line.file, line.number) not in syncing
+        ):
+            functions[stack.part, line.file, line.function].append(sample)
+    found = []
+    for (part, *_), own in functions.items():
+        spots = [spot for spot in tally(own, 1) if _is_no_tensor_work(spot)]
+        share = min(total_ms(spots) / max(excess_ms.get(part, np.inf), 1e-9), 1)
+        if share < _MOST_OF_IT:
+            continue
+        host_ms, device_ms = loop.host[:, part], loop.base[:, part]
+        slow = loop.steady & long_events(host_ms, host_ms[loop.steady])
+        if slow.sum() > 1:
+            lost_ms = np.zeros(loop.steps)
+            lost_ms[slow] = share * without_one_off(np.maximum(device_ms[slow] - np.median(device_ms[loop.steady]), 0))
+            each_ms = share * float(np.median(host_ms[slow]) - np.median(host_ms[loop.steady]))
+            found.append(RareWork([spot.scaled(each_ms / total_ms(spots)) for spot in spots], lost_ms))
+    return found
+
+
+def _is_no_tensor_work(spot: Spot) -> bool:
+    """With no trace, a line that computes and calls no Python may be in one of torch's operators."""
+    return bool(spot.stack.called) or spot.waiting_ms > spot.cpu_ms or spot.stack.uses_numpy

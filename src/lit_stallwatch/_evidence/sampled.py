@@ -1,0 +1,55 @@
+"""What samples of Python show of one loop."""
+
+from dataclasses import dataclass, field, replace
+
+from lit_stallwatch._evidence.batch_profile import BatchProfile, profile_batches
+from lit_stallwatch._evidence.fetch_times import FetchTimes
+from lit_stallwatch._evidence.host_lines import HostWork, find_host_work, trace_times
+from lit_stallwatch._evidence.loop_times import LoopTimes
+from lit_stallwatch._evidence.op_loops import OpLoop, find_op_loops
+from lit_stallwatch._evidence.rare_lines import RareWork, find_rare_work
+from lit_stallwatch._evidence.spots import Sample, read_samples
+from lit_stallwatch._evidence.traced_window import TracedWindow
+from lit_stallwatch._model.journal import RankJournal
+from lit_stallwatch._model.samples import LoaderProfile, LoopSamples, SpikeSamples
+from lit_stallwatch._replay.replay import Replay
+
+
+@dataclass(frozen=True, slots=True)
+class Sampled:
+    """Empty for a trace file, and for a loop that had no window."""
+
+    samples: list[Sample] = field(default_factory=list)  # of the loop's own thread, in its latest window
+    steps: int = 1  # that those cover
+    batches: BatchProfile | None = None
+    host_work: list[HostWork] = field(default_factory=list)
+    op_loops: list[OpLoop] = field(default_factory=list)
+    in_spikes: list[Sample] = field(default_factory=list)  # from the slow parts of unusually slow steps
+    rare_work: list[RareWork] = field(default_factory=list)
+
+
+def latest_loader(journal: RankJournal, loop: str) -> LoaderProfile | None:
+    """With what its workers did, from the latest window."""
+    return next((each for each in reversed(journal.entries(LoaderProfile)) if each.loop == loop), None)
+
+
+def read_sampled(
+    journal: RankJournal, loop: LoopTimes, fetches: FetchTimes, traced: TracedWindow | None, replay: Replay | None
+) -> Sampled:
+    name, found = loop.entry.name, Sampled()
+    if spikes := next((each for each in reversed(journal.entries(SpikeSamples)) if each.loop == name), None):
+        counted = {count.location for each in journal.sync_counts if not each.simulated for count in each.counts}
+        samples, syncs = read_samples(spikes.samples), [journal.call_sites[number] for number in counted]
+        found = Sampled(in_spikes=samples, rare_work=find_rare_work(loop, samples, spikes.excess_ms, syncs))
+    window = next((each for each in reversed(journal.entries(LoopSamples)) if each.loop == name), None)
+    if not window or window.steps < 1:
+        return found
+    samples = read_samples(window.samples)
+    batches = profile_batches(window, samples, latest_loader(journal, name), fetches)
+    found = replace(found, samples=samples, steps=window.steps, batches=batches)
+    if not (traced and traced.entry.first_step == window.first_step and traced.steps and samples):
+        return found
+    times, rare = trace_times(traced.entry, traced.layout, samples), [each.spots[0].line for each in found.rare_work]
+    work = find_host_work(traced.trace, traced.layout, traced.steps, samples, times, on_cpu=loop.entry.device == "cpu")
+    loops = find_op_loops(traced.trace, replay.graph, samples, times) if replay else []
+    return replace(found, host_work=[each for each in work if each.spots[0].line not in rare], op_loops=loops)

@@ -1,0 +1,108 @@
+"""The device, or a CPU job's loop, waits for the data loader."""
+
+from collections.abc import Iterator
+from functools import partial
+
+from msgspec.structs import replace
+
+from lit_stallwatch._evidence.batch_profile import BatchProfile
+from lit_stallwatch._evidence.evidence import Evidence
+from lit_stallwatch._evidence.fetch_times import FetchTimes
+from lit_stallwatch._evidence.stall_groups import NEGLIGIBLE
+from lit_stallwatch._findings.data_wait.lines import advise_line, describe_batch
+from lit_stallwatch._findings.data_wait.remedy import choose_remedy
+from lit_stallwatch._findings.data_wait.settings import advise, in_bursts
+from lit_stallwatch._findings.rule import Replayed, Rule, large_enough
+from lit_stallwatch._findings.sampled_sites import sites_of
+from lit_stallwatch._model.journal import LoopEntry
+from lit_stallwatch._model.report import Finding
+from lit_stallwatch._model.steps import Part
+from lit_stallwatch._replay.changes import AS_IT_IS, READY_FETCHES, BatchesEvery, ShortenHost
+from lit_stallwatch._replay.diagram import draw
+from lit_stallwatch._words import duration, percent
+
+_LESSON = (
+    "The host (your Python code, on the CPU) only queues work, and the GPU runs it later. While the host loads a "
+    "batch, the GPU has what was queued to get on with. When that runs out, it stands idle."
+)
+
+
+def find(evidence: Evidence) -> Iterator[Finding | Replayed]:
+    fetches, entry = evidence.fetches, evidence.times.entry
+    replay, groups = evidence.traced.replay, evidence.traced.groups
+    saved_ms, timeline = fetches.exposed_ms - fetches.ready_ms, None
+    if not large_enough(saved_ms, fetches.step_ms):
+        return
+    who = "The GPU" if entry.device_clock or entry.device not in ("", "cpu") else "The loop"
+    message = _what_happens(fetches, entry, who)
+    if replay:
+        # Where syncs are the main reason that a fetch shows, that time is theirs, and the loader has only the rest.
+        after = groups.all_removed if groups.expose_fetch else AS_IT_IS
+        saved_ms = replay.gain_ms(after | READY_FETCHES, after) + fetches.burst_ms
+        if saved_ms < NEGLIGIBLE * replay.step_ms():
+            return
+        fetch = next((index for index, action in enumerate(replay.graph.actions) if action.part == Part.DATA_WAIT), 0)
+        timeline = draw(replay, after | READY_FETCHES, fetch, after)
+        if after:
+            message += (
+                " Part of that wait is a sync's doing, so this saving is what is left once that is fixed. "
+                f"Alone it would be {percent(replay.gain_ms(READY_FETCHES) / replay.step_ms())}."
+            )
+    fix, changes = advise(fetches, entry, evidence.journal.header.cores if evidence.journal else 1, saved_ms)
+    finding = Finding(
+        kind="data_wait",
+        saved_ms=saved_ms,
+        basis=evidence.traced.basis if replay else "measured",
+        title=f"{who} waits for the data loader",
+        message=message,
+        fix=fix,
+        changes=changes,
+        timeline=timeline,
+    )
+    found = Replayed(finding, READY_FETCHES, fetches.burst_ms)
+    if (profile := evidence.sampled.batches) and profile.spots:
+        found = _with_causes(evidence, profile, found)
+    yield found if replay else found.finding
+
+
+def _with_causes(evidence: Evidence, profile: BatchProfile, found: Replayed) -> Replayed:
+    """Adds the lines, and lowers the saving from the whole wait to what the advice gains."""
+    finding, step_ms, replay = found.finding, evidence.fetches.step_ms, evidence.traced.replay
+    ready_ms = uncrowded_ms = step_ms - (finding.saved_ms or 0)
+    own_core = AS_IT_IS
+    if replay and profile.loop_crowding > 1:
+        own_core = frozenset({ShortenHost((1 - 1 / profile.loop_crowding,) * len(replay.graph.actions))})
+        uncrowded_ms -= replay.gain_ms(READY_FETCHES | own_core, READY_FETCHES)
+    elif not replay:
+        uncrowded_ms /= profile.loop_crowding
+    remedy = choose_remedy(evidence, profile, ready_ms, uncrowded_ms)
+    finding = replace(
+        finding,
+        sites=sites_of(profile.spots, partial(advise_line, profile)),
+        message=" ".join(filter(None, [finding.message, describe_batch(profile), remedy.cause])),
+        fix=remedy.fix,
+        changes=remedy.changes,
+    )
+    if remedy.step_ms is None:
+        return Replayed(replace(finding, basis="bound"))
+    changes = found.changes | {BatchesEvery(remedy.batches_ms)} | (own_core if remedy.frees_cores else AS_IT_IS)
+    timeline = finding.timeline if remedy.batches_ms <= ready_ms * (1 + 10 * NEGLIGIBLE) else None  # it shows no wait
+    finding = replace(finding, saved_ms=max(step_ms - remedy.step_ms, 0.0), timeline=timeline)
+    return found._replace(finding=finding, changes=changes)
+
+
+def _what_happens(fetches: FetchTimes, entry: LoopEntry, who: str) -> str:
+    message = f"{who} waits {duration(fetches.exposed_ms)} a step for data."
+    if (hidden := fetches.host_ms - fetches.exposed_ms) > 0.05 * fetches.host_ms:
+        message += (
+            f" A fetch takes {duration(fetches.host_ms)}, of which {duration(hidden)} is hidden behind queued work."
+        )
+    if in_bursts(fetches, entry.workers):
+        message += (
+            f" The wait comes in bursts: one step in {1 / fetches.burst_share:.0f} waits about "
+            f"{duration(fetches.burst_ms / fetches.burst_share)}."
+        )
+    return message
+
+
+RULE = Rule(("data_wait",), find, "data_bound", part=Part.DATA_WAIT, lesson=_LESSON)

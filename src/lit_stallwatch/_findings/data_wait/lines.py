@@ -1,0 +1,72 @@
+"""What to say about the lines that a batch's time goes to."""
+
+import re
+from dataclasses import replace
+
+from lit_stallwatch._advice import slow_code
+from lit_stallwatch._advice.operations import Advice
+from lit_stallwatch._evidence.batch_profile import BatchProfile, Stage
+from lit_stallwatch._evidence.spots import Spot, total_ms
+from lit_stallwatch._findings.sampled_sites import place_of
+from lit_stallwatch._words import duration, percent
+
+_SHRINKS = re.compile("Crop|Resize")
+_CONVERTS = re.compile("^To|Convert|Normalize|Decode|Load|Read")  # these have their place in a pipeline
+_BY_STAGE: dict[str | None, Advice] = {
+    Stage.COLLATE.value: slow_code.COLLATES,
+    Stage.SAMPLER.value: slow_code.SAMPLES,
+    Stage.PINNING.value: slow_code.HANDS_OVER,
+    Stage.SENDING.value: slow_code.HANDS_OVER,
+    Stage.RECEIVING.value: slow_code.HANDS_OVER,
+    Stage.STARTING.value: slow_code.KEEP_THE_ITERATOR,
+}
+
+
+def advise_line(profile: BatchProfile, spot: Spot) -> Advice:
+    stack = spot.stack
+    if profile.facts and profile.facts.tensor_rows and spot.name in (Stage.ROWS.value, Stage.COLLATE.value):
+        return slow_code.TENSOR_ROWS
+    if spot.name in _BY_STAGE:
+        return _BY_STAGE[spot.name]
+    if crop := _later_crop(spot):
+        return replace(slow_code.BEFORE_THE_CROP, fix=slow_code.BEFORE_THE_CROP.fix.format(crop))
+    functions = {line.function for line in stack.lines}
+    tests = {
+        slow_code.READS: spot.waiting_ms > spot.cpu_ms,
+        slow_code.DECODES: (
+            stack.calls("PIL") and "load" in functions and "PIL.ImageFile" in {each.module for each in stack.lines}
+        )
+        or re.search("imread|imdecode|decode_(image|jpeg|png)|read_image", (spot.line and spot.line.text) or ""),
+        slow_code.TRANSFORM: stack.transform,
+        slow_code.TABLE_ROWS: stack.calls("pandas")
+        and functions & {"_getitem_axis", "_getitem_tuple", "_ixs", "_get_value"},
+        slow_code.TOKENIZES: stack.tokenizes,
+        slow_code.SAMPLES: "_next_index" in functions,
+    }
+    return next((advice for advice, applies in tests.items() if applies), slow_code.FOR_EACH_SAMPLE)
+
+
+def describe_batch(profile: BatchProfile) -> str:
+    """How long a batch takes, and its largest part."""
+    spots, per_step = profile.spots, profile.facts.per_step if profile.facts else 1
+    whole_ms, cpu_ms, first = total_ms(spots), sum(spot.cpu_ms for spot in spots), spots[0]
+    words = f"A batch takes {duration(whole_ms / max(per_step, 1e-9))}"
+    if first.name != Stage.STARTING.value:
+        words += f": {percent(cpu_ms / whole_ms)} computing and {percent(1 - cpu_ms / whole_ms)} waiting"
+    words += f". The largest part is {name_of(first)}, with {percent(first.ms / whole_ms)}"
+    if size := first.stack.image_size:
+        words += f", on {size[0]}x{size[1]} images"
+        words += f" before {crop}" if (crop := _later_crop(first)) else ""
+    return f"{words}."
+
+
+def name_of(spot: Spot) -> str:
+    return " at ".join(filter(None, [spot.name, place_of(spot.line) if spot.line else None]))
+
+
+def _later_crop(spot: Spot) -> str | None:
+    transform = spot.stack.transform
+    if not transform or _SHRINKS.search(transform.name) or _CONVERTS.search(transform.name):
+        return None
+    before, after = transform.pipeline[: transform.position], transform.pipeline[transform.position + 1 :]
+    return None if any("Crop" in name for name in before) else next(filter(_SHRINKS.search, after), None)

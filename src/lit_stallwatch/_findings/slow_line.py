@@ -1,0 +1,166 @@
+"""A line of host code that holds the device up, or that on a CPU is not tensor work."""
+
+from bisect import bisect_left
+from collections.abc import Iterator
+
+import numpy as np
+
+from lit_stallwatch._advice import slow_code
+from lit_stallwatch._advice.operations import Advice
+from lit_stallwatch._evidence.evidence import Evidence
+from lit_stallwatch._evidence.host_lines import HostWork
+from lit_stallwatch._evidence.op_loops import OpLoop
+from lit_stallwatch._evidence.rare_lines import RareWork
+from lit_stallwatch._evidence.spots import Spot, total_ms
+from lit_stallwatch._evidence.stall_groups import without
+from lit_stallwatch._findings.rule import Replayed, Rule, large_enough
+from lit_stallwatch._findings.sampled_sites import place_of, sites_of
+from lit_stallwatch._findings.sync.traced import loops_fixed_with
+from lit_stallwatch._model.report import Basis, Finding, StepDiagram
+from lit_stallwatch._model.steps import Part
+from lit_stallwatch._replay.changes import AS_IT_IS, Changes, ShortenHost
+from lit_stallwatch._replay.diagram import draw
+from lit_stallwatch._replay.graph import Wait
+from lit_stallwatch._replay.replay import Replay
+from lit_stallwatch._words import duration, rate
+
+_WORTH_NAMING = 0.02  # of a step. A choice: about what the gaps of a few traced steps can be off by
+_NEARBY_LINES = 3  # a choice: an upload this close below the work is taken to be that of its result
+_LESSON = (
+    "The host (your Python code, on the CPU) only queues work, and the GPU runs it later. While the host is busy with "
+    "this line it queues nothing, and once the GPU has run what it had, it stands idle."
+)
+
+
+def find(evidence: Evidence) -> Iterator[Finding | Replayed]:
+    sampled, replay = evidence.sampled, evidence.traced.replay
+    yield from (_rare(evidence, work) for work in sampled.rare_work if _matters(evidence, _mean_loss(evidence, work)))
+    if evidence.fetches.starved:  # time that is saved in the step would only make the wait for workers longer
+        return
+    if replay:
+        with_syncs = [
+            loop for group in evidence.traced.groups.worth_fixing for loop in loops_fixed_with(evidence, group)
+        ]
+        found = [_on_gpu(evidence, replay, work) for work in sampled.host_work]
+        found += [_tiny_operations(evidence, replay, loop) for loop in sampled.op_loops if loop not in with_syncs]
+        yield from (each for each in found if _matters(evidence, each.finding.saved_ms or 0))
+    elif evidence.times.entry.device == "cpu":
+        on_cpu = (_on_cpu(evidence, work) for work in sampled.host_work)
+        yield from (each for each in on_cpu if _matters(evidence, each.saved_ms or 0))
+
+
+def without_slow_lines(evidence: Evidence, replay: Replay) -> Changes:
+    """All that takes the host's time at a line of the user's, whether or not it holds the GPU up now."""
+    sampled = evidence.sampled
+    return AS_IT_IS.union(
+        *(_shortened(replay, work) for work in sampled.host_work), *(loop.changes for loop in sampled.op_loops)
+    )
+
+
+def advise_line(spot: Spot) -> Advice:
+    if spot.waiting_ms > spot.cpu_ms:
+        return slow_code.WAITS
+    if spot.stack.calls("torchmetrics"):
+        return slow_code.METRIC
+    return slow_code.NUMPY if spot.stack.uses_numpy else slow_code.ON_THE_HOST
+
+
+def _matters(evidence: Evidence, saved_ms: float) -> bool:
+    step_ms = evidence.times.step_ms
+    return large_enough(saved_ms, step_ms) and saved_ms >= _WORTH_NAMING * step_ms
+
+
+def _on_cpu(evidence: Evidence, work: HostWork) -> Finding:
+    # It can't take more of a step than its parts were measured to take with no profiler.
+    parts = list({spot.stack.part for spot in work.spots} & set(Part))
+    saved_ms = min(total_ms(work.spots), float(evidence.times.mean(evidence.times.base)[parts].sum()))
+    return _describe(
+        work.spots, f"It takes {duration(saved_ms)} a step, outside torch's operators.", saved_ms, "measured"
+    )
+
+
+def _on_gpu(evidence: Evidence, replay: Replay, work: HostWork) -> Replayed:
+    changes, took_ms = _shortened(replay, work), total_ms(work.spots)
+    last = _action_at(replay, max(work.gaps, key=lambda gap: gap.us).end_us)
+    upload = _upload_after(evidence, replay, work, last)
+    gain = replay.gain_ms(changes := changes | upload)
+    message = (
+        f"It takes the host {duration(took_ms)} a step, and for want of queued work the GPU loses {duration(gain)}."
+    )
+    message += " That includes the copy of its result to the GPU." * bool(upload)
+    return Replayed(_describe(work.spots, message, gain, evidence.traced.basis, draw(replay, changes, last)), changes)
+
+
+def _shortened(replay: Replay, work: HostWork) -> Changes:
+    host_us = np.array([action.host_us for action in replay.graph.actions])
+    own_us = np.bincount(
+        [_action_at(replay, gap.end_us) for gap in work.gaps], [gap.us for gap in work.gaps], len(host_us)
+    )
+    return frozenset({ShortenHost(tuple(np.minimum(own_us / np.maximum(host_us, 1e-9), 1).tolist()))})
+
+
+def _action_at(replay: Replay, time_us: float) -> int:
+    actions = replay.graph.actions
+    return min(bisect_left(actions, time_us, key=lambda action: action.end_us), len(actions) - 1)
+
+
+def _upload_after(evidence: Evidence, replay: Replay, work: HostWork, last: int) -> Changes:
+    """Work that moves to the device needs no upload either."""
+    action, line = replay.graph.actions[last], work.spots[0].line
+    for stall in evidence.traced.stalls:
+        location = stall.ranked[0].location
+        if action.wait == Wait.UPLOAD and stall.number == action.stall and location and line:
+            if location.file == line.file and 0 <= location.line - line.number <= _NEARBY_LINES:
+                return without([stall])
+    return AS_IT_IS
+
+
+def _tiny_operations(evidence: Evidence, replay: Replay, loop: OpLoop) -> Replayed:
+    gain, line = replay.gain_ms(loop.changes), loop.spots[0].line
+    message = (
+        f"The loop at line {line and line.loop_line} makes {loop.passes:,.0f} passes a step, which launch "
+        f"{loop.launches:,.0f} tiny kernels in all. The GPU loses {duration(gain)} a step waiting for them."
+    )
+    timeline = draw(replay, loop.changes, 0)
+    finding = _describe(loop.spots, message, gain, evidence.traced.basis, timeline, slow_code.TINY_OPERATIONS)
+    return Replayed(finding, loop.changes)
+
+
+def _mean_loss(evidence: Evidence, work: RareWork) -> float:
+    return float(evidence.times.mean(work.lost_ms))
+
+
+def _rare(evidence: Evidence, work: RareWork) -> Finding:
+    how_often = rate(float(evidence.times.mean(work.lost_ms > 0)))
+    message = f"About {how_often}, it takes {duration(total_ms(work.spots))}."
+    return _describe(work.spots, message, _mean_loss(evidence, work), "measured")
+
+
+def _describe(
+    spots: list[Spot],
+    message: str,
+    saved_ms: float,
+    basis: Basis,
+    timeline: StepDiagram | None = None,
+    advice: Advice | None = None,
+) -> Finding:
+    first, main = spots[0], advice or advise_line(spots[0])
+    assert first.line
+    callers = [
+        line for line in first.stack.users if (line.file, line.function) != (first.line.file, first.line.function)
+    ]
+    return Finding(
+        kind="slow_line",
+        saved_ms=saved_ms,
+        basis=basis,
+        subject=first.line.function,
+        title=f"{place_of(first.line)} holds the loop up: {main.what}",
+        sites=sites_of(spots, lambda spot: advice or advise_line(spot)),
+        message=message + (f" It is called from {place_of(callers[0])}." if callers else ""),
+        fix=main.fix,
+        changes=main.changes,
+        timeline=timeline,
+    )
+
+
+RULE = Rule(("slow_line",), find, "host_bound", needs_trace=True, lesson=_LESSON)

@@ -1,0 +1,108 @@
+"""Finds the lines of slow steps that come too seldom to fall in a window, such as a request in every fiftieth.
+
+A loop with no such steps is never sampled here. Once one has been seen, coarse samples are taken until a few more
+have passed, and only those from the slow parts of those steps are kept.
+"""
+
+import time
+from collections import Counter, defaultdict
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+import numpy as np
+from msgspec.structs import replace
+
+from lit_stallwatch._model.samples import SpikeSamples
+from lit_stallwatch._model.steps import FLAGS, HOST, LOOP, RETRIES, Array, Part
+from lit_stallwatch._record.probe import LoopState, Probe, Stage, Wish
+from lit_stallwatch._record.sampled_lines import completed
+from lit_stallwatch._record.sampling.stacks import compacted
+from lit_stallwatch._record.sampling.thread import SamplingThread
+from lit_stallwatch._record.timer import TimedRows
+from lit_stallwatch._statistics import long_events
+
+# Limits on what a job pays for this, in all: the slow steps that are sampled, and the time spent looking out for them.
+_ENOUGH_SPIKES, _LONGEST_S = 8, 120.0
+_FEWEST_STEPS, _REMEMBERED_STEPS = 5, 100  # choices: the fewest and the most that the usual step is taken from
+
+
+@dataclass(slots=True)
+class _Spike:
+    began_s: float  # of its step, on the clock of the samples
+    ended_s: float
+    excess_ms: dict[int, float]
+
+
+@dataclass(slots=True)
+class _Seen:
+    recent_ms: Array = field(default_factory=lambda: np.zeros((0, len(Part))))
+    spikes: list[_Spike] = field(default_factory=list)
+    written: int = 0
+
+
+class SpikeSampler(Probe):
+    def __init__(self, stage: Stage) -> None:
+        super().__init__(stage)
+        self._loops: dict[LoopState, _Seen] = defaultdict(_Seen)
+        self._thread: SamplingThread | None = None
+        self._began_s, self._done = 0.0, not stage.options.traces(stage.output.rank)
+
+    def step(self, loop: LoopState) -> Wish:
+        self._loops.setdefault(loop, _Seen())
+        return Wish()
+
+    def drain(self, rows: TimedRows) -> None:
+        if self._done:
+            return
+        spikes = {loop: self._spikes_in(rows, loop) for loop in self._loops}
+        if self._thread:
+            for loop, found in spikes.items():
+                self._loops[loop].spikes += [spike for spike in found if spike.began_s > self._began_s]
+            caught = sum(len(seen.spikes) for seen in self._loops.values())
+            if caught >= _ENOUGH_SPIKES or time.monotonic() > self._began_s + _LONGEST_S:
+                self.save()
+                self.close()
+        elif any(spikes.values()) and not self._done:
+            with suppress(RuntimeError):  # no thread can be started
+                self._thread, self._began_s = SamplingThread(self.stage.timer, coarse=True), time.monotonic()
+
+    def save(self) -> None:
+        for loop, seen in self._loops.items():
+            if self._thread and len(seen.spikes) > seen.written:
+                self.stage.output.add(self._entry(loop, seen.spikes, self._thread))
+                seen.written = len(seen.spikes)
+
+    def close(self) -> None:
+        if self._thread and not self._done:
+            self._thread.stop()
+        self._done = True
+
+    def _spikes_in(self, rows: TimedRows, loop: LoopState) -> list[_Spike]:
+        seen = self._loops[loop]
+        mine = np.flatnonzero((rows.values[:, FLAGS] == 0) & (rows.values[:, LOOP] == loop.number))
+        host_ms = rows.values[mine, HOST:RETRIES]
+        seen.recent_ms = np.r_[seen.recent_ms, host_ms][-_REMEMBERED_STEPS:]
+        if len(seen.recent_ms) < _FEWEST_STEPS or not len(mine):
+            return []
+        # Checkpoints have their lines already, and a wait for workers has none in this process.
+        looked_at = ~np.isin(np.arange(len(Part)), [Part.CHECKPOINT, *[Part.DATA_WAIT] * bool(loop.entry.workers)])
+        long = long_events(host_ms, seen.recent_ms) & looked_at
+        excess, edges = host_ms - np.median(seen.recent_ms, axis=0), rows.edges + time.monotonic() - time.perf_counter()
+        return [
+            _Spike(
+                edges[mine[at]],
+                edges[mine[at] + 1],
+                {part: float(excess[at, part]) for part in np.flatnonzero(long[at]).tolist()},
+            )
+            for at in np.flatnonzero(long.any(axis=1))[:_ENOUGH_SPIKES]
+        ]
+
+    def _entry(self, loop: LoopState, spikes: list[_Spike], thread: SamplingThread) -> SpikeSamples:
+        samples, excess_ms = thread.sampler.samples(), Counter[int]()
+        kept = []
+        for spike in spikes:
+            excess_ms.update(spike.excess_ms)
+            during = (tick for tick in samples.ticks if spike.began_s < tick.at_s < spike.ended_s)
+            kept += [tick for tick in during if samples.stacks[tick.stack].part in spike.excess_ms]
+        samples = completed(compacted(replace(samples, ticks=kept)), self.stage.sites, {})
+        return SpikeSamples(loop.entry.name, dict(excess_ms), samples)
