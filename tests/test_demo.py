@@ -6,12 +6,13 @@ from jobs import ROOT, python, sites
 
 
 @pytest.mark.observes
-def test_the_demo_finds_its_planted_sync():
+def test_the_demo_finds_its_planted_stalls():
     done = python("-m", "lit_stallwatch", "demo")
 
     assert done.returncode == 0, done.stderr
     report = json.loads(Path("stallwatch-demo/version_0/stallwatch/report.json").read_text())
-    assert [site["text"] for site in sites(report)] == ['self.losses.append(outputs["loss"].item())']
+    assert [site["text"] for site in sites(report)][:1] == ["time.sleep(_DECODE_S)  # stands for reading and decoding"]
+    assert 'self.losses.append(outputs["loss"].item())' in [site["text"] for site in sites(report)]
 
 
 @pytest.mark.parametrize("name", sorted(path.name for path in (ROOT / "examples" / "questions").glob("*.py")))

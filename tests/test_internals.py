@@ -12,7 +12,7 @@ from lightning.pytorch.trainer.connectors.logger_connector.result import _Result
 from torch._subclasses import FakeTensorMode
 from torch.profiler import profile
 
-from lit_stallwatch._record import torch_internals
+from lit_stallwatch._record import loader_internals, torch_internals
 
 
 def test_the_waits_that_give_no_warning_still_go_through_what_is_patched():
@@ -104,3 +104,26 @@ def test_lightnings_regions_keep_their_names():
     } <= hooks
     assert runner.fit_loop.epoch_loop._batches_that_stepped == 2
     assert "result_metric" in _ResultCollection.metrics.__code__.co_varnames
+
+
+def test_a_loaders_iterator_shows_its_settings():
+    table = torch.utils.data.TensorDataset(torch.ones(12, 2))
+    iterator = iter(torch.utils.data.DataLoader(table, batch_size=4, num_workers=1, prefetch_factor=3))
+
+    settings, prefetch, sampler = loader_internals.settings_of(iterator)
+
+    assert (settings.workers, settings.batch_size, settings.iterable, prefetch, len(sampler)) == (1, 4, False, 3, 3)
+    assert loader_internals.dataset_of(iterator) is table and loader_internals.fetches_tensor_rows(iterator)
+    assert loader_internals.is_unused(iterator) and next(iterator) and not loader_internals.is_unused(iterator)
+
+
+def test_the_functions_by_which_a_fetch_is_told_apart_are_still_there():
+    source = inspect.getsource(torch.utils.data.dataloader)
+
+    for name in ("_get_data", "_try_get_data", "_next_index", "_shutdown_workers"):
+        assert f"def {name}(" in source
+    assert "self._worker_init_fn = " in source and f"worker.{loader_internals.WORKER_LOOP}" in source
+
+
+def test_saving_goes_through_its_writer():
+    assert f"with {torch_internals.SAVE_WRITER[1]}(" in inspect.getsource(torch.save)

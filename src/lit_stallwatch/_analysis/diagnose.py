@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import msgspec
 import numpy as np
 from msgspec.structs import replace
 
@@ -78,7 +79,7 @@ def _results(loops: list[Evidence], run: Run, windows: list[Window], caveats: li
                 "far longer than any other. It is taken for a pause, and is left out of the means."
             )
         caveats += evidence.caveats
-    return Results(
+    results = Results(
         run=run,
         loops=figures,
         windows=windows,
@@ -87,6 +88,8 @@ def _results(loops: list[Evidence], run: Run, windows: list[Window], caveats: li
         caveats=list(dict.fromkeys(map(encodable, caveats + ["No step was measured."] * (not loops)))),
         skipped=list(map(encodable, skipped)),
     )
+    # A rule may give NumPy's numbers, which can't be stored.
+    return msgspec.convert(msgspec.to_builtins(results, enc_hook=np.generic.item), Results)
 
 
 def _diagnose(evidence: Evidence) -> tuple[Loop, list[Finding], float | None]:

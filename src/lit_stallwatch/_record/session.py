@@ -87,8 +87,8 @@ class Session:
         if not self.output or not self._reporter:
             self.output = RunOutput(os.fspath(self.options.dirpath or base), float(self.options.min_saving))
             self._reporter = Reporter(self.output)
-        self.output.add(set_up)
         self._reporter.open(writer, every, forward)
+        self.output.add(set_up)
         if device.type not in ("cpu", "cuda"):
             self.output.warn(
                 f"There is no device clock for {device.type}, so times are the host's: queued work is charged to "

@@ -1,0 +1,152 @@
+"""Where a batch's time goes. Samples need real time, so each stall is far longer than the step around it."""
+
+import signal
+import sys
+from itertools import islice
+
+import pytest
+import torch
+from jobs import Net, finding, fit, global_state, loader, multiply, warned
+from slow_data import PIPELINE, RandomRows, Rows, Stream, note_worker, slow_collate, slow_sampler
+from torch.utils.data import DataLoader, TensorDataset
+
+from lit_stallwatch import StallWatch, Watcher
+
+SOON = {"wait": 6, "warmup": 2, "active": 4}
+
+
+def watched(data, steps=26, step=lambda: multiply(4), **options):
+    with Watcher(**SOON | options) as watch:
+        for _ in islice(watch.steps(data), steps):
+            step()
+    return watch.report().to_dict()
+
+
+def first_site(data, **options):
+    return finding(watched(data, **options), "data_wait")["sites"][0]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"num_workers": 1},
+        {"num_workers": 1, "persistent_workers": True},
+        {"num_workers": 1, "multiprocessing_context": "spawn"},
+        {"num_workers": 1, "multiprocessing_context": "forkserver"},
+    ],
+    ids=str,
+)
+def test_the_slow_line_is_found_wherever_the_batch_is_made(options):
+    site = first_site(DataLoader(Rows(wait_ms=80), **options))
+
+    assert site["text"].endswith("# waits") and site["file"].endswith("slow_data.py")
+    assert site["share"] > 0.6 and site["waiting_ms"] > site["cpu_ms"]
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_computing_is_told_from_waiting(workers):
+    site = first_site(DataLoader(Rows(wait_ms=5, compute_ms=60), num_workers=workers))
+
+    assert site["text"].endswith("# computes") and site["cpu_ms"] > site["waiting_ms"]
+    assert site["library_frame"].startswith("imaging.py")
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize(
+    ("mark", "make"),
+    [
+        ("# streams", lambda **options: DataLoader(Stream(), **options)),
+        ("# collates", lambda **options: DataLoader(Rows(), collate_fn=slow_collate, **options)),
+        ("# samples", lambda **options: DataLoader(Rows(), batch_sampler=slow_sampler(), **options)),
+    ],
+    ids=["stream", "collate", "sampler"],
+)
+def test_each_stage_of_a_loader_has_its_line(mark, make, workers):
+    found = finding(watched(make(num_workers=workers)), "data_wait")
+
+    assert found["sites"][0]["text"].endswith(mark)
+    assert mark != "# samples" or ("num_workers" not in found["fix"] and found["basis"] == "bound")
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_transform_is_named_at_the_line_that_builds_it(workers):
+    found = finding(watched(DataLoader(Rows(transform=PIPELINE), num_workers=workers)), "data_wait")
+
+    assert (found["sites"][0]["op"], found["sites"][0]["text"]) == ("Jitter", "Jitter(),  # built")
+    assert "on 64x48 images before Crop" in found["message"] and "put it after Crop" in found["fix"]
+
+
+def test_under_lightning_workers_are_reached_though_they_start_before_training_does():
+    report = fit(Net(products=4), loader(26, fetch_ms=80, num_workers=1), watch=StallWatch(**SOON))
+
+    assert finding(report, "data_wait")["sites"][0]["function"] == "sleep"
+
+
+def test_an_iterator_made_at_each_step_is_named_and_gets_no_more_workers():
+    data = DataLoader(Rows(), num_workers=1)
+
+    def stream():
+        while True:
+            yield next(iter(data))  # starts
+
+    found = finding(watched(stream()), "data_wait")
+
+    assert found["sites"][0]["text"].endswith("# starts")
+    assert found["fix"].startswith("Keep one iterator") and "num_workers" not in found["fix"]
+
+
+def test_a_table_in_memory_is_told_to_fetch_whole_batches():
+    found = finding(watched(DataLoader(TensorDataset(torch.ones(200_000, 2)), batch_size=4096), active=1), "data_wait")
+
+    assert "BatchSampler" in found["sites"][0]["example"] and "num_workers" not in found["fix"]
+
+
+def test_a_fetch_inside_a_step_is_data_wait():
+    second = iter(DataLoader(Rows(wait_ms=60)))
+
+    report = watched(range(100), step=lambda: next(second))
+
+    assert warned(report) == ["data_wait"] and finding(report, "data_wait")["sites"][0]["text"].endswith("# waits")
+
+
+def test_workers_that_started_too_early_are_said_to_be_out_of_reach():
+    early = iter(DataLoader(Rows(wait_ms=40), num_workers=1))
+
+    report = watched(early)
+
+    assert "data_wait" in warned(report) and any("could not be sampled" in each for each in report["caveats"])
+
+
+def test_a_loader_that_keeps_up_raises_nothing():
+    assert warned(watched(DataLoader(Rows(wait_ms=2), num_workers=1), step=lambda: multiply(600))) == []
+
+
+@pytest.mark.parametrize("options", [{}, {"num_workers": 2}, {"num_workers": 2, "persistent_workers": True}], ids=str)
+def test_batches_and_random_numbers_are_the_same_with_and_without_us(options):
+    def batches(wrap):
+        import lightning
+
+        lightning.seed_everything(0, verbose=False)
+        data = DataLoader(RandomRows(wait_ms=1), 2, shuffle=True, worker_init_fn=note_worker, **options)
+        seen = torch.cat([batch for _ in range(2) for batch in wrap(data)])
+        assert data.worker_init_fn is note_worker
+        return seen, torch.rand(1)
+
+    with Watcher(**SOON, repeat=0) as watch:
+        ours = batches(watch.steps)
+
+    assert all(map(torch.equal, ours, batches(iter)))
+
+
+@pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="needs interval timers")
+def test_sampling_takes_no_signal_timer_or_tracer_and_puts_everything_back():
+    def state():
+        timers = [signal.getitimer(each) for each in (signal.ITIMER_REAL, signal.ITIMER_PROF)]
+        return timers, signal.getsignal(signal.SIGALRM), signal.getsignal(signal.SIGPROF), sys.gettrace()
+
+    before, everything, during = state(), global_state(), []
+
+    watched(DataLoader(Rows(), num_workers=1), step=lambda: during.append(state()))
+
+    assert during == [before] * 26 and global_state() == everything

@@ -1,0 +1,125 @@
+"""Lines in a step. Samples need real time, so each stall is far longer than the step around it."""
+
+import time
+
+import lightning.pytorch as pl
+import numpy as np
+import pytest
+import torch
+from jobs import Net, finding, fit, loader, multiply, sleep, warned
+from slow_data import compute
+
+from lit_stallwatch import StallWatch, Watcher
+
+SOON = {"wait": 6, "warmup": 2, "active": 4}
+
+
+def with_extra(extra, steps=26, **options):
+    return fit(Net(products=4, extra=extra), loader(steps), watch=StallWatch(**SOON), **options)
+
+
+def draws(*_):
+    np.random.beta(1.5, 1.5, 600_000)  # slow
+
+
+def counts(*_):
+    sum(number * number for number in range(1_000_000))  # slow
+
+
+def requests(*_):
+    time.sleep(0.06)  # slow
+
+
+@pytest.mark.parametrize(("extra", "fix"), [(draws, "with torch"), (counts, "cheaper"), (requests, "background")])
+def test_host_work_in_a_step_is_named(extra, fix):
+    report = with_extra(extra)
+
+    found = finding(report, "slow_line")
+    assert (warned(report), report["loops"]["train"]["verdict"]) == (["slow_line"], "host_bound")
+    assert found["sites"][0]["text"].endswith("# slow") and found["saving"] > 0.4 and fix in found["fix"]
+
+
+def test_a_hook_of_a_module_is_named():
+    model = Net(products=4)
+    model.net.register_forward_hook(requests)
+
+    assert finding(fit(model, loader(26), watch=StallWatch(**SOON)), "slow_line")["subject"] == "requests"
+
+
+@pytest.mark.parametrize(
+    "extra",
+    [
+        lambda *_: multiply(100),
+        lambda *_: torch.ones(2000, 2000).exp().sum(),
+        lambda module, *_: [module.net(torch.ones(1, 8)) for _ in range(150)],
+    ],
+    ids=["products", "large tensors", "many small calls"],
+)
+def test_on_a_cpu_tensor_work_is_no_slow_line(extra):
+    assert "slow_line" not in warned(with_extra(extra))
+
+
+def test_a_line_that_is_slow_too_seldom_for_the_window_is_named():
+    def now_and_then(module, loss, step):
+        if step % 20 == 5:
+            time.sleep(0.4)  # rare
+
+    found = finding(with_extra(now_and_then, steps=130), "slow_line")
+
+    assert found["sites"][0]["text"].endswith("# rare") and found["severity"] == "warning"
+    assert found["saved_ms"] == pytest.approx(20, rel=0.5)
+
+
+def test_tensor_work_that_comes_now_and_then_is_no_slow_line():
+    report = with_extra(lambda module, loss, step: multiply(400 * (step % 20 == 5)), steps=130)
+
+    assert "slow_line" not in warned(report)
+
+
+@pytest.mark.parametrize("every", [1, 20])
+def test_a_slow_callback_has_its_line_and_is_blamed_once(every):
+    class Plots(pl.Callback):
+        def on_train_batch_end(self, trainer, module, outputs, batch, step):
+            if step % every == 5 % every:
+                compute(15 * every + 30)  # plots
+
+    report = with_extra(None, steps=26 if every == 1 else 130, callbacks=[Plots()])
+
+    assert warned(report) == ["callback"] and finding(report, "callback")["sites"][0]["text"].endswith("# plots")
+
+
+class SlowToSave:
+    def __reduce__(self):
+        sleep(100)
+        return int, ()
+
+
+def test_a_save_in_a_step_is_a_checkpoint_at_its_line(fake_clock):
+    with Watcher(active=0) as watch:
+        for step in watch.steps(range(40)):
+            sleep(10)
+            if step % 10 == 5:
+                torch.save(SlowToSave(), "state.pt")  # saves
+
+    found = finding(report := watch.report().to_dict(), "checkpoint")
+    assert warned(report) == ["checkpoint"] and found["saving"] == pytest.approx(0.5, abs=0.01)
+    assert found["sites"][0]["text"].endswith("# saves") and torch.load("state.pt", weights_only=False) == 0
+
+
+@pytest.mark.parametrize(("batches", "noted"), [(30, True), (1, False)])
+def test_the_whole_run_is_split_and_long_validation_is_noted(fake_clock, batches, noted):
+    class SetsUp(Net):
+        def setup(self, stage):
+            sleep(500)
+
+        def on_train_epoch_end(self):
+            sleep(50)
+
+    watch = StallWatch(active=0)
+
+    report = fit(SetsUp(forward_ms=10), loader(10), loader(batches), watch=watch, max_epochs=3)
+
+    expected = {"start_up": 500, "training": 300, "validation": 30 * batches, "checkpoints": 0, "epoch_boundaries": 100}
+    assert report["run_time_ms"] == pytest.approx(expected | {"other": 50}, abs=5)
+    assert "The run took" in str(watch.report())
+    assert [each["severity"] for each in report["findings"] if each["kind"] == "validation"] == ["note"] * noted

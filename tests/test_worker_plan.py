@@ -1,0 +1,75 @@
+"""The advised number of workers and its saving, from written samples. A step with its batch waiting takes 20 ms."""
+
+from types import SimpleNamespace
+
+import pytest
+from msgspec.structs import replace
+
+from lit_stallwatch._evidence.batch_profile import profile_batches
+from lit_stallwatch._evidence.fetch_times import FetchTimes
+from lit_stallwatch._evidence.spots import read_samples
+from lit_stallwatch._findings.data_wait.remedy import choose_remedy
+from lit_stallwatch._model.journal import Loader, LoopEntry
+from lit_stallwatch._model.samples import Line, LoaderProfile, LoopSamples, Machine, Samples, Stack, Tick, WorkerSamples
+from lit_stallwatch._model.steps import Part
+
+LINE = Line("data.py", 7, "__getitem__", "data", True, "load(index)")
+GB = 1 << 30
+
+
+def remedy(workers, cores, computing=0, waiting=0, *, threads=1, batches=None, **machine):
+    """Each worker takes `computing` and `waiting` milliseconds for a batch, where it has a core."""
+    step_ms = max((computing + waiting) / workers, (computing * threads + 20) / cores)
+    tick = Tick(0, 0, step_ms * workers, computing, computing * threads)
+    worker = WorkerSamples(1, 0, list(range(cores)), Samples([LINE], [Stack((0,), Part.DATA_WAIT)], [tick]))
+    loader = Loader(workers, True, True, 32, iterable=False)
+    here = replace(Machine(cores, cores, cores, 100 * GB, 100 * GB), **machine)
+    facts = LoaderProfile("train", 0, loader, 2, batches, GB // 100, False, here, 1, [worker] * workers)
+    window = LoopSamples("train", 0, 1, Samples([LINE], [Stack((0,), Part.FORWARD)], [Tick(0, 0, 20, 20, 20)]))
+    fetches = FetchTimes(step_ms, step_ms - 20, step_ms - 20, has_workers=True)
+    times = SimpleNamespace(entry=LoopEntry("train", "", "H100", True, loader=loader))
+    profile = profile_batches(window, read_samples(window.samples), facts, fetches)
+    return choose_remedy(SimpleNamespace(fetches=fetches, times=times, warn_ms=0.05 * step_ms), profile, 20, 20)
+
+
+@pytest.mark.parametrize(
+    ("settings", "workers", "step_ms", "words"),
+    [
+        ({"workers": 2, "cores": 16, "computing": 100}, 6, 20, ""),
+        ({"workers": 2, "cores": 2, "waiting": 200}, 12, 20, "more than your 2 cores"),
+        ({"workers": 1, "cores": 4, "computing": 400}, 4, 105, "only 4 cores"),  # the loop takes its share of them
+        ({"workers": 1, "cores": 16, "computing": 400, "free_bytes": GB}, 4, 100, "no memory"),
+        ({"workers": 1, "cores": 16, "computing": 400, "free_shared_bytes": GB // 8}, 3, 133, "--shm-size"),
+    ],
+)
+def test_workers_are_advised_as_far_as_the_machine_allows(settings, workers, step_ms, words):
+    found = remedy(**settings)
+
+    assert found.fix.startswith(f"Set num_workers={workers} ") and words in found.fix
+    assert found.step_ms == pytest.approx(step_ms, rel=0.01)
+
+
+def test_no_more_workers_are_advised_than_an_epoch_has_batches():
+    assert "num_workers=5" not in (fix := remedy(1, 64, waiting=2000, batches=4).fix) and "num_workers=64" not in fix
+
+
+def test_with_every_core_in_use_only_the_line_is_left_and_nothing_is_promised():
+    found = remedy(4, 4, computing=400)
+
+    assert (found.step_ms, "num_workers" in found.fix) == (None, False)
+    assert found.fix.startswith("For data.py:7") and "only 4 cores" in found.cause
+
+
+def test_workers_that_share_a_few_cores_are_told_to_widen_their_mask():
+    found = remedy(8, 2, computing=100, unpinned_cores=16)
+
+    assert "sched_setaffinity" in found.fix and "num_workers" not in found.fix
+    assert (found.step_ms, found.changes) == (pytest.approx(20), "nothing")
+
+
+def test_a_mask_with_a_core_for_each_worker_is_left_alone():
+    assert "affinity" not in remedy(1, 2, computing=100, unpinned_cores=16).fix
+
+
+def test_workers_with_too_many_threads_are_told_so():
+    assert "OMP_NUM_THREADS=1" in remedy(4, 4, computing=100, threads=4).fix
