@@ -12,6 +12,7 @@ import zlib
 from collections import Counter
 from contextlib import contextmanager
 from functools import cache
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -258,16 +259,11 @@ class TensorRows(Job):
         return DataLoader(table, self.batch_size, num_workers=workers)
 
     def time_exactly(self):
-        table = self.loader(0).dataset
-        spent_s.clear()
-        for _ in range(12):
-            with timed("fetching rows one by one"):
-                rows = [table[index] for index in range(self.batch_size)]
-            with timed("collating"):
-                torch.utils.data.default_collate(rows)
-            with timed("fetching rows one by one"):
-                del rows
-        return {name: seconds / spent_s.total() for name, seconds in spent_s.most_common()}
+        data, began = self.loader(0), time.perf_counter()
+        for indices in islice(data.batch_sampler, 12):
+            with timed("rows"):
+                data.collate_fn([data.dataset[index] for index in indices])
+        return {"taking rows one by one, and stacking them again": spent_s.pop("rows") / (time.perf_counter() - began)}
 
 
 JOBS = {

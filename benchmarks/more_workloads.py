@@ -3,6 +3,7 @@
 import lightning.pytorch as pl
 import torch
 import torch.nn.functional as F
+from host_workloads import HOST_WORKLOADS
 from torch import nn
 from workloads import SINK, WORKLOADS, Base, Images, Text, busy
 
@@ -383,4 +384,4 @@ MORE_WORKLOADS = {
     "upload_stream": UploadStream,
     "graphed_print": GraphedPrint,
 }
-ALL_WORKLOADS = WORKLOADS | MORE_WORKLOADS
+ALL_WORKLOADS = WORKLOADS | MORE_WORKLOADS | HOST_WORKLOADS

@@ -149,6 +149,8 @@ class FullPrecision(Text):
 class NumpyNoise(Text):
     """NumPy draws a large random mask on the host in every step; draw it on the GPU (pinning the copy buys little)."""
 
+    kind = "slow_line"
+
     def make(self):
         net, batch = super().make()
         self.register_buffer("bank", torch.randn(64 if self.small else 49152, 10))
@@ -183,7 +185,7 @@ class Compressing(Dataset):
 class WorkersShareCores(Text):
     """Eight workers inherit an affinity mask of two cores out of many; widen it, as more workers buy nothing."""
 
-    kind = "data_wait"
+    kind = "setting"
 
     def setup(self, stage):
         self.cores = os.sched_getaffinity(0)

@@ -6,7 +6,7 @@ from itertools import islice
 
 import pytest
 import torch
-from jobs import Net, finding, fit, global_state, loader, multiply, warned
+from jobs import Net, finding, fit, global_state, loader, multiply, script, warned
 from slow_data import PIPELINE, RandomRows, Rows, Stream, note_worker, slow_collate, slow_sampler
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -150,3 +150,28 @@ def test_sampling_takes_no_signal_timer_or_tracer_and_puts_everything_back():
     watched(DataLoader(Rows(), num_workers=1), step=lambda: during.append(state()))
 
     assert during == [before] * 26 and global_state() == everything
+
+
+def test_sampling_survives_transforms_that_let_go_of_the_interpreter_as_they_free_their_tensors():
+    done = script("""
+import gc, torch
+from itertools import islice
+from slow_data import Compose, Rows
+from lit_stallwatch import Watcher
+
+class Copy:
+    def __call__(self, image):
+        for _ in range(5):
+            image = torch.ones(3, 64, 64)
+            cycle = [image]
+            cycle.append(cycle)
+        return image
+
+gc.set_threshold(20)
+with Watcher(wait=0, active=20, repeat=0) as watch:
+    for _ in islice(watch.steps(torch.utils.data.DataLoader(Rows(transform=Compose([Copy()] * 20)), 20)), 150):
+        pass
+print(gc.isenabled())
+""")
+
+    assert (done.returncode, done.stdout) == (0, "True\n"), done.stderr

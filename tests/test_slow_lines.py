@@ -1,6 +1,9 @@
 """Lines in a step. Samples need real time, so each stall is far longer than the step around it."""
 
+import gc
+import io
 import time
+import weakref
 
 import lightning.pytorch as pl
 import numpy as np
@@ -123,3 +126,19 @@ def test_the_whole_run_is_split_and_long_validation_is_noted(fake_clock, batches
     assert report["run_time_ms"] == pytest.approx(expected | {"other": 50}, abs=5)
     assert "The run took" in str(watch.report())
     assert [each["severity"] for each in report["findings"] if each["kind"] == "validation"] == ["note"] * noted
+
+
+def test_sampling_keeps_none_of_the_jobs_tensors_alive():
+    def step():
+        held = torch.ones(1)
+        time.sleep(0.01)
+        torch.save(held, io.BytesIO())
+        return weakref.ref(held)
+
+    gc.disable()
+    try:
+        with Watcher(**SOON) as watch:
+            references = [step() for _ in watch.steps(range(20))]
+        assert [each() for each in references] == [None] * 20
+    finally:
+        gc.enable()

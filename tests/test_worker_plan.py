@@ -63,13 +63,13 @@ def test_with_every_core_in_use_only_the_line_is_left_and_nothing_is_promised():
 def test_workers_that_share_a_few_cores_are_told_to_widen_their_mask():
     found = remedy(8, 2, computing=100, unpinned_cores=16)
 
-    assert "sched_setaffinity" in found.fix and "num_workers" not in found.fix
-    assert (found.step_ms, found.changes) == (pytest.approx(20), "nothing")
+    assert found.mistake.subject == "cpu_affinity" and "num_workers" not in found.fix + found.mistake.fix
+    assert (found.step_ms, found.mistake.changes) == (pytest.approx(20), "nothing")
 
 
 def test_a_mask_with_a_core_for_each_worker_is_left_alone():
-    assert "affinity" not in remedy(1, 2, computing=100, unpinned_cores=16).fix
+    assert remedy(1, 2, computing=100, unpinned_cores=16).mistake is None
 
 
 def test_workers_with_too_many_threads_are_told_so():
-    assert "OMP_NUM_THREADS=1" in remedy(4, 4, computing=100, threads=4).fix
+    assert "OMP_NUM_THREADS=1" in remedy(4, 4, computing=100, threads=4).mistake.fix

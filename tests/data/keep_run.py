@@ -8,6 +8,7 @@ import json
 import sys
 from pathlib import Path
 
+import msgspec
 from msgspec.structs import replace
 
 from lit_stallwatch._model.journal import NewCallSites
@@ -21,13 +22,23 @@ def keep_location(location):
     return replace(location, file=Path(location.file).name, library_sources=tuple(in_libraries))
 
 
+def without_folders(value):
+    """For the entries of probes, whose lines each start with their file."""
+    if isinstance(value, dict):
+        return {key: without_folders(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return list(map(without_folders, value))
+    return Path(value).name if isinstance(value, str) and value.startswith("/") else value
+
+
 def keep_journal(source, target):
-    data = source.read_bytes()
-    header, *entries = map(journal._decoder.decode, journal.split_entries(data))
+    header, *entries = journal.split_entries(source.read_bytes())
     target.unlink(missing_ok=True)
-    kept = journal.Journal(target, header)
-    for entry in entries:
-        if isinstance(entry, NewCallSites):
+    kept = journal.Journal(target, journal._decoder.decode(header))
+    for encoded in entries:
+        entry = without_folders(msgspec.msgpack.decode(encoded))
+        if entry["type"] == NewCallSites.__struct_config__.tag:
+            entry = journal._decoder.decode(encoded)
             sources = {Path(file).name: text for file, text in entry.sources.items()}
             entry = NewCallSites(list(map(keep_location, entry.added)), sources)
         kept.add(entry)

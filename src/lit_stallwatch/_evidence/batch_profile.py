@@ -5,7 +5,7 @@ from enum import Enum
 from itertools import takewhile
 
 from lit_stallwatch._evidence.fetch_times import FetchTimes
-from lit_stallwatch._evidence.spots import CallStack, Sample, Spot, read_samples, tally, total_ms
+from lit_stallwatch._evidence.spots import CallStack, PlaceOf, Sample, Spot, read_samples, tally, total_ms
 from lit_stallwatch._model.samples import Line, LoaderProfile, LoopSamples, WorkerSamples
 from lit_stallwatch._model.steps import Part
 
@@ -19,7 +19,7 @@ _TRAINERS = ("lightning", "pytorch_lightning", "accelerate", "transformers", "tq
 class Stage(str, Enum):
     """What a DataLoader does by itself."""
 
-    ROWS = "fetching rows one by one"
+    ROWS = "fetching samples"
     COLLATE = "collating"
     SAMPLER = "the sampler"
     PINNING = "pinning"
@@ -27,6 +27,7 @@ class Stage(str, Enum):
     RECEIVING = "taking the batch over from its worker"
     STARTING = "starting the loader"
     WAITING = "waiting for the workers"
+    TENSOR_ROWS = "taking rows one by one, and stacking them again"
     OTHER = "the DataLoader's own work"
 
 
@@ -61,16 +62,19 @@ def profile_batches(
 ) -> BatchProfile | None:
     """`samples` are the window's. It is None where they don't show the wait that was measured."""
     fetching = [sample for sample in samples if sample.stack.part == Part.DATA_WAIT]
+    place_of = _place_in_table if facts and facts.tensor_rows else _place_of
     workers, sampled_ms = facts.loader.workers if facts else 0, total_ms(fetching) / max(window.steps, 1)
     computing = [tick for tick in window.samples.ticks if _part_of(tick.stack, window) != Part.DATA_WAIT]
     loop_cores = max(sum(tick.process_cpu_ms for tick in computing) / max(sum(tick.ms for tick in computing), 1e-9), 1)
     profile = BatchProfile([], [], facts, loop_cores, facts.machine.cores if facts else 1)
     if facts and workers and not facts.loader.restarts_each_step:
         own = [spot for spot in tally(fetching, window.steps, place_of) if spot.name != Stage.WAITING.value]
+        # A worker that is busy in Python is slow to answer for a batch's shared memory. That wait is its work's doing.
+        own = [replace(spot, ms=spot.cpu_ms) if spot.name == Stage.RECEIVING.value else spot for spot in own]
         profile = replace(profile, in_loop=own)
         if not facts.workers or total_ms(own) > (1 - _EXPLAINED) * fetches.host_ms:
             return profile if total_ms(own) >= _EXPLAINED * fetches.host_ms else None
-        return _with_workers(profile, facts, fetches, window)
+        return _with_workers(profile, facts, fetches, window, place_of)
     if sampled_ms < _EXPLAINED * fetches.host_ms:
         return None
     steps = window.steps * sampled_ms / max(fetches.host_ms, 1e-9)  # so that they add up to the measured fetch
@@ -86,7 +90,7 @@ def _part_of(stack: int, window: LoopSamples) -> int | None:
 
 
 def _with_workers(
-    profile: BatchProfile, facts: LoaderProfile, fetches: FetchTimes, window: LoopSamples
+    profile: BatchProfile, facts: LoaderProfile, fetches: FetchTimes, window: LoopSamples, place_of: PlaceOf
 ) -> BatchProfile | None:
     workers = facts.workers
     steps = max(sum(worker.batches for worker in workers), 1) / max(facts.per_step, 1e-9)
@@ -130,7 +134,7 @@ def _cores_of(workers: list[WorkerSamples], facts: LoaderProfile) -> float:
     return machine.cores if size == machine.allowed else min(size, machine.unpinned_cores)
 
 
-def place_of(stack: CallStack) -> tuple[Line | None, str | None]:
+def _place_of(stack: CallStack) -> tuple[Line | None, str | None]:
     """A transform at the line that builds it, or else the innermost line that the loader runs."""
     inside = _inside_loader(stack)
     user = next((line for line in inside if line.is_users), None)
@@ -143,6 +147,12 @@ def place_of(stack: CallStack) -> tuple[Line | None, str | None]:
     if dataset and stage in (Stage.ROWS, Stage.OTHER) and (_in_fetcher(stack) or inside == list(stack.lines)):
         return next(line for line in dataset if line.package == dataset[-1].package), None
     return None, stage.value
+
+
+def _place_in_table(stack: CallStack) -> tuple[Line | None, str | None]:
+    """Making the rows of a TensorDataset, stacking them and freeing them are one cause, with one fix."""
+    line, name = _place_of(stack)
+    return (None, Stage.TENSOR_ROWS.value) if name in (Stage.ROWS, Stage.COLLATE, Stage.OTHER) else (line, name)
 
 
 def _place_in_restart(stack: CallStack) -> tuple[Line | None, str | None]:

@@ -58,7 +58,7 @@ def find_host_work(
     for index in np.flatnonzero(inside).tolist():
         sample, gap = samples[index], at[index]
         share = min((times[index] - start[gap]) / 1e3 / max(sample.ms, 1e-9), 1)
-        seen[kinds[gap]].append(sample._replace(ms=sample.ms * share, cpu_ms=sample.cpu_ms * share))
+        seen[kinds[gap]].append(sample.scaled(share))
     traced = np.isin(layout.step_at(times), steps)
     in_operators: Counter[object] = Counter()
     for index in np.flatnonzero(traced & ~inside).tolist():
@@ -82,7 +82,7 @@ def find_host_work(
             by_function[sample.stack.user.file, sample.stack.user.function].append(sample)
         for function, own in by_function.items():
             share = total_ms(own) / max(total_ms(found), 1e-9)
-            named[function][0].extend(each._replace(ms=each.ms * scale, cpu_ms=each.cpu_ms * scale) for each in own)
+            named[function][0].extend(each.scaled(scale) for each in own)
             named[function][1].extend(
                 map(Gap, layout.step_at(start[mine]).tolist(), end[mine].tolist(), lengths * share)
             )

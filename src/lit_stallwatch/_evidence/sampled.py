@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field, replace
 
+import numpy as np
+
 from lit_stallwatch._evidence.batch_profile import BatchProfile, profile_batches
 from lit_stallwatch._evidence.fetch_times import FetchTimes
 from lit_stallwatch._evidence.host_lines import HostWork, find_host_work, trace_times
@@ -12,6 +14,9 @@ from lit_stallwatch._evidence.spots import Sample, read_samples
 from lit_stallwatch._evidence.traced_window import TracedWindow
 from lit_stallwatch._model.journal import RankJournal
 from lit_stallwatch._model.samples import LoaderProfile, LoopSamples, SpikeSamples
+from lit_stallwatch._model.steps import Array, Part
+from lit_stallwatch._model.trace import Trace
+from lit_stallwatch._replay.host import EVENT_US_RANGE
 from lit_stallwatch._replay.replay import Replay
 
 
@@ -44,12 +49,22 @@ def read_sampled(
     window = next((each for each in reversed(journal.entries(LoopSamples)) if each.loop == name), None)
     if not window or window.steps < 1:
         return found
-    samples = read_samples(window.samples)
-    batches = profile_batches(window, samples, latest_loader(journal, name), fetches)
-    found = replace(found, samples=samples, steps=window.steps, batches=batches)
+    samples, facts = read_samples(window.samples), latest_loader(journal, name)
+    found = replace(found, samples=samples, steps=window.steps)
     if not (traced and traced.entry.first_step == window.first_step and traced.steps and samples):
-        return found
+        return replace(found, batches=profile_batches(window, samples, facts, fetches))
     times, rare = trace_times(traced.entry, traced.layout, samples), [each.spots[0].line for each in found.rare_work]
+    unprofiled = _fetches_without_profiler(samples, times, traced.trace, fetches.host_ms * window.steps)
+    found = replace(found, batches=profile_batches(window, unprofiled, facts, fetches))
     work = find_host_work(traced.trace, traced.layout, traced.steps, samples, times, on_cpu=loop.entry.device == "cpu")
     loops = find_op_loops(traced.trace, replay.graph, samples, times) if replay else []
     return replace(found, host_work=[each for each in work if each.spots[0].line not in rare], op_loops=loops)
+
+
+def _fetches_without_profiler(samples: list[Sample], times: Array, trace: Trace, measured_ms: float) -> list[Sample]:
+    """The profiler slows a dataset's tiny tensor operations, and nothing else. What it has added is taken off those."""
+    fetching, ms = np.array([[each.stack.part == Part.DATA_WAIT, each.ms] for each in samples]).T
+    events = fetching * (np.searchsorted(trace.start, times) - np.searchsorted(trace.start, times - ms * 1e3))
+    event_ms = np.clip(((ms * fetching).sum() - measured_ms) / max(events.sum(), 1), 0, EVENT_US_RANGE[1] / 1e3)
+    shares = np.maximum(1 - event_ms * events / np.maximum(ms, 1e-9), 0)
+    return [each.scaled(share) for each, share in zip(samples, shares.tolist(), strict=True)]

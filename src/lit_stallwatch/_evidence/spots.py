@@ -62,11 +62,17 @@ class CallStack:
         return any(_TOKENIZES.search(f"{line.module} {line.text}") for line in self.lines[:2])
 
 
+PlaceOf = Callable[[CallStack], tuple[Line | None, str | None]]  # the line and the name of a stack's spot
+
+
 class Sample(NamedTuple):
     stack: CallStack
     ms: float
     cpu_ms: float  # the part of `ms` that went on computing, or on waiting for a core to compute on
     at_s: float = 0.0
+
+    def scaled(self, factor: float) -> "Sample":
+        return self._replace(ms=self.ms * factor, cpu_ms=self.cpu_ms * factor)
 
 
 @dataclass(frozen=True, slots=True)
@@ -117,7 +123,7 @@ def users_line(stack: CallStack) -> tuple[Line | None, str | None]:
 def tally(
     samples: Iterable[Sample],
     steps: float,
-    place_of: Callable[[CallStack], tuple[Line | None, str | None]] = users_line,
+    place_of: PlaceOf = users_line,
 ) -> list[Spot]:
     """The largest first, with their times in each of `steps`. Samples that have no place are left out."""
     totals: dict[CallStack, list[float]] = defaultdict(lambda: [0.0, 0.0])

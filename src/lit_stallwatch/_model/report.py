@@ -93,7 +93,7 @@ class Finding(Struct, frozen=True, kw_only=True):
     @property
     def in_library(self) -> bool:
         """Whether its sites are lines of the library that `subject` names."""
-        return bool(self.own_sites and self.subject)
+        return self.kind == "sync" and bool(self.sites and self.subject)
 
     @property
     def identity(self) -> tuple[object, ...]:

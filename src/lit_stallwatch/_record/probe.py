@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
@@ -14,6 +14,7 @@ from lit_stallwatch._model.steps import Part
 from lit_stallwatch._record.call_sites import CallSites
 from lit_stallwatch._record.device import CudaEvents
 from lit_stallwatch._record.output import RunOutput
+from lit_stallwatch._record.sampling.pipelines import Pipelines
 from lit_stallwatch._record.schedule import NEVER, LoopPlan, WindowSteps
 from lit_stallwatch._record.timer import StepTimer, TimedRows
 
@@ -46,6 +47,7 @@ class Stage:
     output: RunOutput
     flush: Callable[[], None]  # writes out the steps that have been timed
     fail: Callable[[Exception], None]  # for a failure in code that the job calls, where the driver can't catch it
+    pipelines: Pipelines = field(default_factory=Pipelines)  # only the loader probe adds to it
     # Only the profiler probe writes these.
     window: WindowSteps | None = None  # the one that is open
     last_window: str | None = None  # the name of the latest that has closed

@@ -1,7 +1,6 @@
 """The device, or a CPU job's loop, waits for the data loader."""
 
 from collections.abc import Iterator
-from functools import partial
 
 from msgspec.structs import replace
 
@@ -60,12 +59,12 @@ def find(evidence: Evidence) -> Iterator[Finding | Replayed]:
         timeline=timeline,
     )
     found = Replayed(finding, READY_FETCHES, fetches.burst_ms)
-    if (profile := evidence.sampled.batches) and profile.spots:
-        found = _with_causes(evidence, profile, found)
-    yield found if replay else found.finding
+    profile = evidence.sampled.batches
+    for each in _with_causes(evidence, profile, found) if profile and profile.spots else [found]:
+        yield each if replay else each.finding
 
 
-def _with_causes(evidence: Evidence, profile: BatchProfile, found: Replayed) -> Replayed:
+def _with_causes(evidence: Evidence, profile: BatchProfile, found: Replayed) -> Iterator[Replayed]:
     """Adds the lines, and lowers the saving from the whole wait to what the advice gains."""
     finding, step_ms, replay = found.finding, evidence.fetches.step_ms, evidence.traced.replay
     ready_ms = uncrowded_ms = step_ms - (finding.saved_ms or 0)
@@ -78,17 +77,24 @@ def _with_causes(evidence: Evidence, profile: BatchProfile, found: Replayed) -> 
     remedy = choose_remedy(evidence, profile, ready_ms, uncrowded_ms)
     finding = replace(
         finding,
-        sites=sites_of(profile.spots, partial(advise_line, profile)),
+        sites=sites_of(profile.spots, advise_line),
         message=" ".join(filter(None, [finding.message, describe_batch(profile), remedy.cause])),
         fix=remedy.fix,
         changes=remedy.changes,
     )
-    if remedy.step_ms is None:
-        return Replayed(replace(finding, basis="bound"))
-    changes = found.changes | {BatchesEvery(remedy.batches_ms)} | (own_core if remedy.frees_cores else AS_IT_IS)
-    timeline = finding.timeline if remedy.batches_ms <= ready_ms * (1 + 10 * NEGLIGIBLE) else None  # it shows no wait
-    finding = replace(finding, saved_ms=max(step_ms - remedy.step_ms, 0.0), timeline=timeline)
-    return found._replace(finding=finding, changes=changes)
+    if remedy.step_ms is None or remedy.mistake:
+        yield Replayed(replace(finding, basis="bound"))
+    if remedy.mistake:
+        finding = replace(remedy.mistake, saved_ms=finding.saved_ms, basis=finding.basis)
+    if remedy.step_ms is not None:
+        changes = found.changes | {BatchesEvery(remedy.batches_ms)} | (own_core if remedy.mistake else AS_IT_IS)
+        timeline = finding.timeline if remedy.batches_ms <= ready_ms * (1 + 10 * NEGLIGIBLE) else None  # it has no wait
+        finding = replace(finding, saved_ms=max(step_ms - remedy.step_ms, 0.0), timeline=timeline)
+        yield found._replace(finding=finding, changes=changes)
+    elif remedy.mistake:
+        yield Replayed(
+            replace(finding, basis="bound", saved_ms=min(step_ms - ready_ms, step_ms * (1 - 1 / profile.threads)))
+        )
 
 
 def _what_happens(fetches: FetchTimes, entry: LoopEntry, who: str) -> str:

@@ -13,6 +13,7 @@ from lit_stallwatch._words import duration, percent
 _SHRINKS = re.compile("Crop|Resize")
 _CONVERTS = re.compile("^To|Convert|Normalize|Decode|Load|Read")  # these have their place in a pipeline
 _BY_STAGE: dict[str | None, Advice] = {
+    Stage.TENSOR_ROWS.value: slow_code.TENSOR_ROWS,
     Stage.COLLATE.value: slow_code.COLLATES,
     Stage.SAMPLER.value: slow_code.SAMPLES,
     Stage.PINNING.value: slow_code.HANDS_OVER,
@@ -22,10 +23,8 @@ _BY_STAGE: dict[str | None, Advice] = {
 }
 
 
-def advise_line(profile: BatchProfile, spot: Spot) -> Advice:
+def advise_line(spot: Spot) -> Advice:
     stack = spot.stack
-    if profile.facts and profile.facts.tensor_rows and spot.name in (Stage.ROWS.value, Stage.COLLATE.value):
-        return slow_code.TENSOR_ROWS
     if spot.name in _BY_STAGE:
         return _BY_STAGE[spot.name]
     if crop := _later_crop(spot):

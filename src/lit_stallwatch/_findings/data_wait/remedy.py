@@ -15,10 +15,10 @@ from lit_stallwatch._findings.data_wait.settings import (
     setting,
 )
 from lit_stallwatch._findings.data_wait.workers import Plan, WorkerModel
-from lit_stallwatch._findings.sampled_sites import place_of
-from lit_stallwatch._model.report import Effect, most_changed
+from lit_stallwatch._findings.sampled_sites import site_at
+from lit_stallwatch._model.report import Effect, Finding, most_changed
 from lit_stallwatch._model.samples import LoaderProfile
-from lit_stallwatch._words import duration, listed, number, percent
+from lit_stallwatch._words import duration, number, percent
 
 _WIDER = 1.5  # a choice: a mask that leaves out fewer cores than this is someone's deliberate reserve
 _MANY_THREADS = 1.5  # a choice: the threads of ours and of torch's in a worker add far less than half a core
@@ -30,13 +30,13 @@ class Remedy(NamedTuple):
     step_ms: float | None  # once it is applied. None where it takes new code, whose speed can't be known
     batches_ms: float = 0.0  # how often a step's batches then come
     cause: str = ""  # what the message should add
-    frees_cores: bool = False  # the loop then has a core to itself
+    mistake: Finding | None = None  # a setting that crowds the cores. `step_ms` is then what its fix leaves
 
 
 def choose_remedy(evidence: Evidence, profile: BatchProfile, ready_ms: float, uncrowded_ms: float) -> Remedy:
     """The two times are of a step whose batch is waiting: as the cores are shared now, and with a core to itself."""
     facts, fetches, entry, first = profile.facts, evidence.fetches, evidence.times.entry, profile.spots[0]
-    advice = advise_line(profile, first)
+    advice = advise_line(first)
     cheaper = Remedy(f"For {name_of(first)}: {advice.fix}", advice.changes, None)
     if advice in (slow_code.TENSOR_ROWS, slow_code.KEEP_THE_ITERATOR):
         return Remedy(advice.fix, advice.changes, ready_ms + fetches.ready_ms * (advice is not slow_code.TENSOR_ROWS))
@@ -49,7 +49,7 @@ def choose_remedy(evidence: Evidence, profile: BatchProfile, ready_ms: float, un
     workers, cores = facts.loader.workers, profile.cores
     model = WorkerModel(profile, facts, fetches, entry, uncrowded_ms)
     if profile.saturated and workers > cores and facts.machine.unpinned_cores >= _WIDER * cores:
-        return _widen(evidence, facts, cores, model.best(facts.machine.unpinned_cores))
+        return _widen(evidence, facts, cores, model.best(facts.machine.unpinned_cores), cheaper)
     if profile.saturated and profile.threads > _MANY_THREADS:
         return _fewer_threads(profile, workers, cheaper)
     plan = model.best(cores)
@@ -73,39 +73,43 @@ def choose_remedy(evidence: Evidence, profile: BatchProfile, ready_ms: float, un
     )
 
 
-def _widen(evidence: Evidence, facts: LoaderProfile, cores: float, plan: Plan) -> Remedy:
-    lines = listed([place_of(line) for line in facts.affinity_lines])
-    cause = (
-        f"Its {facts.loader.workers} workers share {_cores(cores)}, because of a CPU affinity mask, where there are "
-        f"{number(facts.machine.unpinned_cores).removesuffix('.0')} for this process. More workers would buy nothing."
-    )
+def _widen(evidence: Evidence, facts: LoaderProfile, cores: float, plan: Plan, cheaper: Remedy) -> Remedy:
+    more = plan.workers > facts.loader.workers
     fix = (
         "If the other cores are yours to use, widen the workers' affinity: call "
-        "os.sched_setaffinity(0, range(os.cpu_count())) in the DataLoader's worker_init_fn. "
-        + (
-            f"Your code sets a mask at {lines}."
-            if lines
-            else "It may come from taskset, KMP_AFFINITY or OMP_PROC_BIND."
-        )
+        "os.sched_setaffinity(0, range(os.cpu_count())) in the DataLoader's worker_init_fn."
     )
-    more = plan.workers > facts.loader.workers
     fix += f" Then set {setting('num_workers', evidence.times.entry)}={plan.workers}." * more
-    return Remedy(
-        fix, changed_by_workers(facts.loader) if more else "nothing", plan.step_ms, plan.batches_ms, cause, True
+    changes = changed_by_workers(facts.loader) if more else "nothing"
+    mistake = Finding(
+        kind="setting",
+        subject="cpu_affinity",
+        title=f"The loader's {facts.loader.workers} workers share {_cores(cores)}",
+        sites=[site_at(line, fix, op="sets an affinity mask", changes=changes) for line in facts.affinity_lines],
+        message=f"A CPU affinity mask keeps them from the {_cores(facts.machine.unpinned_cores)} that this process "
+        "could use, so more workers would buy nothing."
+        + " The mask may come from taskset, KMP_AFFINITY or OMP_PROC_BIND."
+        * (not facts.affinity_lines),
+        fix=fix,
+        changes=changes,
     )
+    first = "First widen the workers' CPU affinity: until then, more workers buy nothing."
+    return Remedy(f"{first} {cheaper.fix}", cheaper.changes, plan.step_ms, plan.batches_ms, mistake=mistake)
 
 
 def _fewer_threads(profile: BatchProfile, workers: int, cheaper: Remedy) -> Remedy:
-    cause = (
-        f"Each of the {workers} workers runs several threads, which compete for {_cores(profile.cores)}: "
-        f"{percent(1 - 1 / profile.threads)} of their processor time is on those other threads."
-    )
-    fix = (
-        "Give each worker one thread: start the job with OMP_NUM_THREADS=1, OPENBLAS_NUM_THREADS=1 and "
+    mistake = Finding(
+        kind="setting",
+        subject="threads",
+        title="The loader's workers run too many threads",
+        message=f"Each of the {workers} workers runs several, which compete for {_cores(profile.cores)}: "
+        f"{percent(1 - 1 / profile.threads)} of their processor time is on threads beyond the first.",
+        fix="Give each worker one thread: start the job with OMP_NUM_THREADS=1, OPENBLAS_NUM_THREADS=1 and "
         "MKL_NUM_THREADS=1, and for OpenCV call cv2.setNumThreads(0). If the model runs on the CPU, give it its "
-        f"threads back with torch.set_num_threads(). {cheaper.fix}"
+        "threads back with torch.set_num_threads().",
+        changes="numerics",
     )
-    return Remedy(fix, most_changed(["numerics", cheaper.changes]), None, cause=cause)
+    return cheaper._replace(fix=f"First give each worker one thread. {cheaper.fix}", mistake=mistake)
 
 
 def _limit(limit: str | None, cores: float) -> str:

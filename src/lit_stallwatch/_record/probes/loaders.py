@@ -1,10 +1,12 @@
 """Times every DataLoader that the loop fetches from as data wait, and profiles the slowest during each window."""
 
 import functools
+import sys
 import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -36,6 +38,7 @@ class _Use:
     seconds: float = 0.0
     fetches: int = 0
     first_fetches: int = 0  # in a step, from an iterator that had given nothing yet
+    followed: bool = False  # a sample has been followed, to learn its transforms
     mailboxes: list[Mailbox] = field(default_factory=list)
     facts: dict[str, Any] = field(default_factory=dict)  # fields of its `LoaderProfile`
 
@@ -98,8 +101,11 @@ class LoaderProbe(Probe):
 
     def _fetch_in_window(self, fetch: Callable[[Any], Any], iterator: Any) -> Any:
         use, began = self._guarded(self._note_use, iterator), time.monotonic()
-        batch = fetch(iterator)
+        learns = use and not (use.followed or use.mailboxes or sys.getprofile())
+        with self.stage.pipelines.learning() if learns else nullcontext():
+            batch = fetch(iterator)
         if use:
+            use.followed |= bool(learns)
             use.seconds += time.monotonic() - began
             if not use.facts:
                 use.facts = self._guarded(_facts_of, iterator, batch) or {}
@@ -135,7 +141,9 @@ class LoaderProbe(Probe):
         profile = LoaderProfile(*window, machine=machine, per_step=use.fetches / self._steps, **use.facts)
         if machine.cores < machine.unpinned_cores:
             calls = (call for name in _SETS_AFFINITY for call in find_calls(name, self.stage.sites))
-            profile = replace(profile, affinity_lines=[line for line, _ in calls])
+            profile = replace(
+                profile, affinity_lines=sorted((line for line, _ in calls), key=lambda at: (at.file, at.number))
+            )
         self._profiles[profile.loop] = profile, use.mailboxes
         self.stage.output.add(profile)
 

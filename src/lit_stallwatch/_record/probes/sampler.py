@@ -5,7 +5,7 @@ from typing import NamedTuple
 from lit_stallwatch._model.samples import Line, LoopSamples, Transform
 from lit_stallwatch._record.probe import LoopState, Probe, Stage, Then, Wish
 from lit_stallwatch._record.sampled_lines import completed
-from lit_stallwatch._record.sampling.stacks import restore_switching
+from lit_stallwatch._record.sampling.switching import restore_in_child
 from lit_stallwatch._record.sampling.thread import SamplingThread
 
 
@@ -29,7 +29,7 @@ class LoopSampler(Probe):
         # The first step of the warm-up may be followed call by call, which distorts it.
         if window and not self._run and loop.steps >= min(window.warm_from + 1, window.first):
             try:
-                self._run = _Run(loop, window.first, loop.steps, SamplingThread(self.stage.timer))
+                self._run = _Run(loop, window.first, loop.steps, SamplingThread(self.stage.timer, self.stage.pipelines))
             except RuntimeError:
                 self.stage.output.caveat("No thread could be started to sample Python, so slow lines are not named.")
         return Wish()
@@ -50,4 +50,4 @@ class LoopSampler(Probe):
             self.stage.output.add(LoopSamples(run.loop.entry.name, run.first_step, steps, samples))
 
     def after_fork(self) -> None:
-        restore_switching()
+        restore_in_child()

@@ -64,7 +64,10 @@ class SpikeSampler(Probe):
                 self.close()
         elif any(spikes.values()) and not self._done:
             with suppress(RuntimeError):  # no thread can be started
-                self._thread, self._began_s = SamplingThread(self.stage.timer, coarse=True), time.monotonic()
+                self._thread, self._began_s = (
+                    SamplingThread(self.stage.timer, self.stage.pipelines, coarse=True),
+                    time.monotonic(),
+                )
 
     def save(self) -> None:
         for loop, seen in self._loops.items():

@@ -2,45 +2,98 @@
 
 A pipeline is an object that is being called and has a list named `transforms`, as in torchvision, Albumentations and
 MONAI, or a `torch.nn.Sequential`. None of the user's code is run to find that out.
+
+Reading the variables of a frame that another thread is running can crash the interpreter. So the thread that makes a
+batch follows its first sample call by call, and the sampler then knows each transform by its code alone.
 """
 
-from types import FrameType, FunctionType
+import sys
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import CodeType, FrameType, FunctionType
 from typing import Any
 
 import numpy as np
 import torch
 
 from lit_stallwatch._model.samples import Transform
+from lit_stallwatch._record.profile_hook import ProfileHook
 
 _CALLS = ("__call__", "forward")
 _MAX_CHANNELS = 4  # red, green, blue and alpha
+# Limits on the calls and returns that are followed, before a pipeline is met and inside it. Each takes a microsecond.
+_EVENTS_BEFORE, _EVENTS_INSIDE = 3_000, 20_000
 
 
-class PipelineReader:
+class Pipelines:
     def __init__(self) -> None:
-        self._not_pipelines: set[tuple[str, int]] = set()  # functions, by file and line
+        self._pipeline_codes: set[CodeType] = set()
+        self._transforms: dict[CodeType, Transform] = {}  # by the code of each of its methods
+        self._sizes: dict[Transform, tuple[int, int]] = {}
 
     def running(self, frames: list[FrameType]) -> tuple[Transform | None, tuple[int, int] | None]:
-        """Of the innermost pipeline. `frames` are innermost first."""
-        for depth, frame in enumerate(frames):
-            code = frame.f_code
-            # Reading the variables of a frame that a debugger is tracing could undo a change that it has made.
-            if (
-                code.co_name not in _CALLS
-                or frame.f_trace
-                or (code.co_filename, code.co_firstlineno) in self._not_pipelines
-            ):
-                continue
-            if not (steps := _steps_of(next(iter(_arguments(frame)), None))):
-                self._not_pipelines.add((code.co_filename, code.co_firstlineno))
-                continue
-            for inner in reversed(frames[:depth]):
-                given = [] if inner.f_trace else _arguments(inner)
-                for position, step in enumerate(steps):
-                    if (given and given[0] is step) or (type(step) is FunctionType and step.__code__ is inner.f_code):
-                        size = next(filter(None, map(_image_size, given)), None)
-                        return Transform(_name(step), tuple(map(_name, steps)), position), size
-        return None, None
+        """For the frames of any thread, innermost first."""
+        codes = [frame.f_code for frame in reversed(frames)]
+        inside = codes[next((at for at, code in enumerate(codes) if code in self._pipeline_codes), len(codes)) :]
+        transform = next(filter(None, map(self._transforms.get, inside)), None)
+        return transform, self._sizes.get(transform) if transform else None
+
+    @contextmanager
+    def learning(self) -> Iterator[None]:
+        """Wraps a fetch, on the thread that makes it. It does nothing where another hook or a debugger is at work."""
+        events_left, pipeline, steps = _EVENTS_BEFORE, None, {}
+
+        def follow(frame: FrameType, event: str, _: Any) -> None:
+            nonlocal events_left, pipeline, steps
+            events_left -= 1
+            if events_left < 0 or (event == "return" and frame is pipeline):
+                hook.stop()
+            elif event == "call" and (frame.f_code.co_name in _CALLS or id(frame.f_code) in steps):
+                given = _arguments(frame)
+                if not pipeline and given and _steps_of(given[0]):
+                    events_left, pipeline, steps = _EVENTS_INSIDE, frame, self._add(frame.f_code, given[0])
+                transform = steps.get(id(frame.f_code)) or steps.get(id(given[0]) if given else 0)
+                if transform and (size := next(filter(None, map(_image_size, given)), None)):
+                    self._sizes.setdefault(transform, size)
+
+        hook = ProfileHook(follow)
+        if not sys.gettrace():
+            hook.start()
+        try:
+            yield
+        finally:
+            hook.stop()
+            pipeline = None
+
+    def _add(self, code: CodeType, pipeline: object) -> dict[int, Transform]:
+        """Returns its transforms, by the id of each object, or of a plain function's code."""
+        steps = list(_leaves(pipeline))
+        names, owners = tuple(map(_name, steps)), defaultdict(set)
+        transforms = [Transform(name, names, names.index(name)) for name in names]
+        for step, transform in zip(steps, transforms, strict=True):
+            for method in _codes_of(step):
+                owners[method].add(transform)
+        # A method that several transforms inherit says nothing of which is running.
+        self._transforms.update({method: each.pop() for method, each in owners.items() if len(each) == 1})
+        self._pipeline_codes.add(code)
+        keys = [step.__code__ if type(step) is FunctionType else step for step in steps]
+        return dict(zip(map(id, keys), transforms, strict=True))
+
+
+def _leaves(pipeline: object) -> Iterator[object]:
+    for step in _steps_of(pipeline):
+        yield from _leaves(step) if _steps_of(step) else [step]
+
+
+def _codes_of(step: object) -> list[CodeType]:
+    if type(step) is FunctionType:
+        return [step.__code__]
+    classes = [kind for kind in type(step).__mro__ if kind is not torch.nn.Module]
+    methods = [
+        each.__func__ if type(each) is staticmethod else each for kind in classes for each in vars(kind).values()
+    ]
+    return [method.__code__ for method in methods if type(method) is FunctionType]
 
 
 def _arguments(frame: FrameType) -> list[Any]:
@@ -56,7 +109,7 @@ def _steps_of(owner: object) -> list[Any]:
     except AttributeError:
         return []
     steps = attributes.get("transforms")
-    if type(steps) in (list, tuple):
+    if type(steps) in (list, tuple) and not issubclass(type(owner), torch.utils.data.Dataset):
         return list(steps)
     return list(attributes["_modules"].values()) if issubclass(type(owner), torch.nn.Sequential) else []
 

@@ -1,17 +1,16 @@
 """Samples one thread's Python stack from another thread.
 
-A thread gets the interpreter lock only where the other lets go of it, which plain Python does once in 5 ms. It would
-then miss all short Python, so the interpreter's switch interval is shortened while it samples. That takes no signal,
-timer or tracing hook from the job.
+It takes no signal, timer or tracing hook from the job.
 """
 
 import gc
 import itertools
+import os
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from collections.abc import Callable
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from types import FrameType
 
@@ -20,13 +19,13 @@ from msgspec.structs import replace
 from lit_stallwatch._model.samples import Line, Samples, Stack, Tick
 from lit_stallwatch._model.steps import Part
 from lit_stallwatch._record import torch_internals
-from lit_stallwatch._record.sampling.pipelines import PipelineReader
+from lit_stallwatch._record.sampling.pipelines import Pipelines
+from lit_stallwatch._record.sampling.switching import hold_lock, quick_switching
 from lit_stallwatch._words import encodable
 
 _INTERVAL_S = 0.001  # a choice: a sample takes some tens of microseconds, and a line that matters takes milliseconds
 _COARSE_INTERVAL_S = 0.01  # a choice: half of the shortest event that is worth a finding
 _GROWTH = 500  # a limit on the samples of long steps: the interval grows to this fraction of the time sampled so far
-_SWITCH_INTERVAL_S = 1e-4  # a choice: a tenth of the interval, and still longer than a sample takes
 _GOLDEN = 0.6180339887  # its multiples fall in no regular pattern, so the samples keep in step with no loop
 _MAX_DEPTH = 200  # a limit for deep recursion. The outer frames are dropped
 
@@ -36,14 +35,14 @@ Where = Callable[[], tuple[int, str | None] | None]  # the part and region that 
 class StackSampler:
     """Made on the thread that is to be sampled. A stack is cut off at the function named `outermost`."""
 
-    def __init__(self, where: Where, outermost: str = "") -> None:
+    def __init__(self, where: Where, pipelines: Pipelines, outermost: str = "") -> None:
         self._where, self._outermost, self._thread = where, outermost, threading.get_ident()
         self._cpu_s = cpu_clock(self._thread)
         self._scheduler_file = Path(f"/proc/self/task/{threading.get_native_id()}/schedstat")
         self._lines: dict[tuple[str, int, str, object], int] = {}
         self._stacks: dict[Stack, int] = {}
         self._ticks: list[Tick] = []
-        self._pipelines = PipelineReader()
+        self._pipelines = pipelines
         self._scheduled_before = self._scheduled_ns()
 
     def run(self, wait: Callable[[float], bool], *, coarse: bool = False) -> None:
@@ -51,19 +50,22 @@ class StackSampler:
 
         `coarse` samples show only what takes tens of milliseconds, and slow the job by under 1%.
         """
-        sampled_s, before = 0.0, self._clocks()
-        with nullcontext() if coarse else _quick_switching():
+        sampled_s, before, collections = 0.0, self._clocks(), _full_collections()
+        with nullcontext() if coarse else quick_switching():
             for count in itertools.count():
                 interval_s = _COARSE_INTERVAL_S if coarse else max(_INTERVAL_S, sampled_s / _GROWTH)
                 if wait(interval_s * (0.5 + count * _GOLDEN % 1)):
                     return
-                # Nothing here lets go of the interpreter lock, so the thread is still where it was when we woke.
-                now, where = self._clocks(), self._where()
-                if where and (stack := self._read_stack(*where)) is not None:
+                hold_lock(True)
+                stack = self._read_stack(*where) if (where := self._where()) else None
+                now, collected_before, collections = self._clocks(), collections, _full_collections()
+                # A full collection has a finding of its own, and is not the doing of the line that it stops.
+                if stack is not None and collections == collected_before:
                     wall_ms, cpu_ms, process_ms = ((new - old) * 1e3 for new, old in zip(now, before, strict=True))
                     self._ticks.append(Tick(now[0], stack, wall_ms, cpu_ms, max(process_ms, cpu_ms)))
                     sampled_s += wall_ms / 1e3
                 before = now
+                hold_lock(False)
 
     def samples(self) -> Samples:
         ticks, stacks = list(self._ticks), list(self._stacks)  # in this order, as each may still be growing
@@ -89,6 +91,10 @@ class StackSampler:
         return self._stacks.setdefault(Stack(lines, part, region, transform, size), len(self._stacks))
 
 
+def _full_collections() -> int:
+    return int(gc.get_stats()[-1]["collections"])
+
+
 def compacted(samples: Samples) -> Samples:
     """With one tick for each different stack, and only the lines and stacks that those need."""
     totals: dict[Stack, list[float]] = {}
@@ -106,7 +112,9 @@ def compacted(samples: Samples) -> Samples:
 
 def stack_of(thread: int, outermost: str = "") -> list[Line]:
     """Where a thread stands now, innermost frame first."""
-    return [_line(*_key(frame)) for frame in _frames_of(thread, outermost)]
+    is_own = thread == threading.get_ident()
+    frames = _outwards(sys._getframe(1), outermost) if is_own else _frames_of(thread, outermost)
+    return [_line(*_key(frame)) for frame in frames]
 
 
 def cpu_clock(thread: int) -> Callable[[], float]:
@@ -118,13 +126,39 @@ def cpu_clock(thread: int) -> Callable[[], float]:
 
 
 def _frames_of(thread: int, outermost: str) -> list[FrameType]:
-    # Before Python 3.11.9, a collection that starts inside `_current_frames` can deadlock the process.
-    guard = sys.version_info < (3, 11, 9) and gc.isenabled()
-    if guard:
+    # Before Python 3.12, making a frame object can start a collection, which lets the other thread leave that frame.
+    # The process then deadlocks or crashes.
+    if sys.version_info >= (3, 12):
+        return _walk(thread, outermost)
+    with _collector_lock:
+        if not gc.isenabled():
+            return _walk(thread, outermost)
+        _collector_paused.append(True)
         gc.disable()
-    threads = sys._current_frames()
-    if guard:
+        try:
+            return _walk(thread, outermost)
+        finally:
+            gc.enable()
+            _collector_paused.clear()
+
+
+def _resume_collector_in_child() -> None:
+    global _collector_lock
+    _collector_lock = threading.RLock()
+    if _collector_paused:
         gc.enable()
+        _collector_paused.clear()
+
+
+_collector_lock, _collector_paused = threading.RLock(), list[bool]()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_resume_collector_in_child)
+
+
+def _walk(thread: int, outermost: str) -> list[FrameType]:
+    threads = sys._current_frames()
+    # With this frame in it, the dictionary would be in a cycle, and keep every thread's variables alive.
+    del threads[threading.get_ident()]
     frames = _outwards(threads.get(thread), outermost)
     if frames and frames[0].f_code.co_name == torch_internals.RUNS_BACKWARD:
         # On a GPU, hooks and autograd functions run on autograd's own thread, while this one waits for it.
@@ -148,26 +182,3 @@ def _key(frame: FrameType) -> tuple[str, int, str, object]:
 
 def _line(file: str, number: int, function: str, module: object) -> Line:
     return Line(encodable(file), number, encodable(function), encodable(str(module)))
-
-
-_usual_intervals: list[float] = []  # one for each sampler that is running; the first is the job's own
-
-
-@contextmanager
-def _quick_switching() -> Iterator[None]:
-    _usual_intervals.append(sys.getswitchinterval())
-    sys.setswitchinterval(min(_SWITCH_INTERVAL_S, _usual_intervals[0]))
-    try:
-        yield
-    finally:
-        restore_switching(samplers=1)
-
-
-def restore_switching(samplers: int | None = None) -> None:
-    """Once the last sampler has ended. In a forked child they all have. A value that the job has set since stays."""
-    if _usual_intervals:
-        usual = _usual_intervals[0]
-        del _usual_intervals[-samplers if samplers else 0 :]
-        # Python keeps the interval in whole microseconds, and rounds down.
-        if not _usual_intervals and abs(sys.getswitchinterval() - _SWITCH_INTERVAL_S) < 2e-6:
-            sys.setswitchinterval(usual + 1e-9)

@@ -2,6 +2,7 @@
 
 import threading
 
+from lit_stallwatch._record.sampling.pipelines import Pipelines
 from lit_stallwatch._record.sampling.stacks import StackSampler
 from lit_stallwatch._record.timer import StepTimer
 
@@ -11,8 +12,8 @@ _JOIN_S = 1.0  # a limit. The thread is woken, so it ends at once unless the mac
 class SamplingThread:
     """Made on the loop's thread. It raises RuntimeError if no thread can be started."""
 
-    def __init__(self, timer: StepTimer, *, coarse: bool = False) -> None:
-        self.sampler = StackSampler(lambda: None if timer.in_gap else timer.running)
+    def __init__(self, timer: StepTimer, pipelines: Pipelines, *, coarse: bool = False) -> None:
+        self.sampler = StackSampler(lambda: None if timer.in_gap else timer.running, pipelines)
         self.error: Exception | None = None
         self._running = threading.Lock()  # waiting for a plain lock runs no Python, which an Event's wait does
         self._running.acquire()

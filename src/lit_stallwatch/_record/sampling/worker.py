@@ -12,7 +12,7 @@ import time
 import weakref
 import zlib
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from multiprocessing.sharedctypes import RawArray
 from typing import Any, TypeVar
 
@@ -24,6 +24,7 @@ from lit_stallwatch._model.steps import Part
 from lit_stallwatch._record import loader_internals
 from lit_stallwatch._record.cores import allowed_cores
 from lit_stallwatch._record.patches import Patches
+from lit_stallwatch._record.sampling.pipelines import Pipelines
 from lit_stallwatch._record.sampling.stacks import StackSampler, compacted, cpu_clock, stack_of
 from lit_stallwatch._record.signals import pass_on_signals
 
@@ -113,17 +114,20 @@ class _Listener:
         self._request = self._stack_request = self._batches = 0
         self._sending_before_s = 0.0
         self._depth = 0  # a dataset may fetch from a DataLoader of its own
+        self._pipelines = Pipelines()
         self._wake = threading.Event()
         threading.Thread(target=self._listen, name="stallwatch-sampler", daemon=True).start()
         loader_internals.wrap_fetch(self._fetch_in_worker)
 
     def _fetch_in_worker(self, fetch: Callable[..., Any], *args: Any) -> Any:
-        if not self._depth and (request := abs(self._mailbox.requests[_SAMPLES])) != self._request:
+        request = abs(self._mailbox.requests[_SAMPLES])
+        if asked := not self._depth and request != self._request:
             self._request = request
             self._guarded(self._start)
         self._depth += 1
         try:
-            return fetch(*args)
+            with self._pipelines.learning() if asked else nullcontext():
+                return fetch(*args)
         finally:
             self._depth -= 1
             if self._sampler and not self._depth:
@@ -138,7 +142,9 @@ class _Listener:
 
     def _start(self) -> None:
         self._batches, self._sending_before_s = 0, _sending_s()
-        self._sampler = StackSampler(lambda: (Part.DATA_WAIT, None) if self._depth else None, "_fetch_in_worker")
+        self._sampler = StackSampler(
+            lambda: (Part.DATA_WAIT, None) if self._depth else None, self._pipelines, "_fetch_in_worker"
+        )
         self._wake.set()
 
     def _send_samples(self) -> None:
@@ -161,8 +167,8 @@ class _Listener:
 
     def _sample_or_answer(self) -> None:
         def wait(seconds: float) -> bool:
-            time.sleep(seconds)
             self._send_stack()
+            time.sleep(seconds)
             return self._sampler is not sampler or (not self._depth and self._mailbox.requests[_SAMPLES] < 0)
 
         if sampler := self._sampler:
