@@ -10,7 +10,7 @@ from lit_stallwatch._evidence.loop_times import LoopTimes
 from lit_stallwatch._evidence.spots import Sample, Spot, tally, total_ms
 from lit_stallwatch._model.journal import CallSite
 from lit_stallwatch._model.steps import Array
-from lit_stallwatch._statistics import long_events, without_one_off
+from lit_stallwatch._statistics import SLOW_RATIO, long_events, without_one_off
 
 _MOST_OF_IT = 0.5  # a choice: a function with less of the slow steps' extra time is not what made them slow
 
@@ -24,9 +24,9 @@ class RareWork:
 
 
 def find_rare_work(
-    loop: LoopTimes, samples: list[Sample], excess_ms: dict[int, float], syncs: list[CallSite]
+    loop: LoopTimes, samples: list[Sample], usual: list[Sample], excess_ms: dict[int, float], syncs: list[CallSite]
 ) -> list[RareWork]:
-    """`samples` are from slow steps, whose parts took `excess_ms` more than usual."""
+    """`samples` are from slow steps, whose parts took `excess_ms` more than those of `usual`."""
     syncing = {(site.file, site.line) for site in syncs}
     functions: dict[tuple[int, str, str], list[Sample]] = defaultdict(list)
     for sample in samples:
@@ -38,9 +38,13 @@ def find_rare_work(
             and (line.file, line.number) not in syncing
         ):
             functions[stack.part, line.file, line.function].append(sample)
-    found = []
+    found, usual_ms = [], {spot.line: spot.ms for spot in tally(usual, 1)}
     for (part, *_), own in functions.items():
-        spots = [spot for spot in tally(own, 1) if _is_no_tensor_work(spot)]
+        spots = [
+            spot.scaled(1 - usual_ms.get(spot.line, 0) / spot.ms)
+            for spot in tally(own, 1)
+            if _is_no_tensor_work(spot) and spot.ms > SLOW_RATIO * usual_ms.get(spot.line, 0)
+        ]
         share = min(total_ms(spots) / max(excess_ms.get(part, np.inf), 1e-9), 1)
         if share < _MOST_OF_IT:
             continue

@@ -45,7 +45,10 @@ def read_sampled(
     if spikes := next((each for each in reversed(journal.entries(SpikeSamples)) if each.loop == name), None):
         counted = {count.location for each in journal.sync_counts if not each.simulated for count in each.counts}
         samples, syncs = read_samples(spikes.samples), [journal.call_sites[number] for number in counted]
-        found = Sampled(in_spikes=samples, rare_work=find_rare_work(loop, samples, spikes.excess_ms, syncs))
+        found = Sampled(
+            in_spikes=samples,
+            rare_work=find_rare_work(loop, samples, read_samples(spikes.usual), spikes.excess_ms, syncs),
+        )
     window = next((each for each in reversed(journal.entries(LoopSamples)) if each.loop == name), None)
     if not window or window.steps < 1:
         return found

@@ -7,11 +7,14 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
+from msgspec import structs
+
 from lit_stallwatch._model.samples import Line, Samples, Transform
 
 # Fast tokenizers work on threads of their own, while the thread that called them sleeps.
 _TOKENIZES = re.compile(r"tokeniz|encode_batch", re.IGNORECASE)
 _FRAMEWORKS = ("torch", "lightning", "pytorch_lightning", "lightning_fabric", "accelerate", "lit_stallwatch")
+_COMPREHENSIONS = ("<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>")
 _NOT_THE_MODEL = ("torchmetrics", "torch.utils.tensorboard", "torch.serialization")
 
 
@@ -95,7 +98,7 @@ def read_samples(samples: Samples, *, alone: bool = False) -> list[Sample]:
     """A thread that is `alone` in its process, as a worker's is, is computing whenever any other thread is."""
     stacks = {
         number: CallStack(
-            tuple(samples.lines[at] for at in stack.lines if 0 <= at < len(samples.lines)),
+            _without_comprehensions([samples.lines[at] for at in stack.lines if 0 <= at < len(samples.lines)]),
             stack.part,
             stack.region,
             stack.transform,
@@ -114,6 +117,14 @@ def read_samples(samples: Samples, *, alone: bool = False) -> list[Sample]:
         for tick in samples.ticks
         if (stack := stacks.get(tick.stack))
     ]
+
+
+def _without_comprehensions(lines: list[Line]) -> tuple[Line, ...]:
+    """A comprehension has a frame of its own, but belongs to the function around it."""
+    for at in reversed(range(len(lines) - 1)):
+        if lines[at].function in _COMPREHENSIONS and lines[at].file == lines[at + 1].file:
+            lines[at] = structs.replace(lines[at], function=lines[at + 1].function)
+    return tuple(lines)
 
 
 def users_line(stack: CallStack) -> tuple[Line | None, str | None]:

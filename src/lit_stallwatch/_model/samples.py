@@ -117,6 +117,7 @@ class SpikeSamples(Struct, frozen=True, tag=True):
     loop: str
     excess_ms: dict[int, float]  # by part: what those took beyond their usual time
     samples: Samples
+    usual: Samples  # of the same parts in the other steps, scaled to as many steps
 
 
 class SavedAt(Struct, frozen=True, tag=True):

@@ -15,6 +15,7 @@ import time
 from bisect import bisect
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 from typing import Any, Protocol
 
@@ -96,6 +97,13 @@ class StepTimer:
     @property
     def running(self) -> tuple[Part, str | None]:
         return self._keys[self._slot]
+
+    def key_of(self, slot: int) -> tuple[Part, str | None]:
+        return self._keys[slot]
+
+    def slot_reader(self) -> Callable[[], int]:
+        """Gives the slot that the host is in, and runs no Python code to do so."""
+        return partial(getattr, self, "_slot")
 
     def begin(self, loop: int, flags: int, axis: int = 0, slot: int = _OTHER) -> None:
         """Ends the current row, and starts the next one in `slot`."""

@@ -37,7 +37,7 @@ class _Spike:
 class _Seen:
     recent_ms: Array = field(default_factory=lambda: np.zeros((0, len(Part))))
     spikes: list[_Spike] = field(default_factory=list)
-    written: int = 0
+    sampled_from: int = 0  # a step
 
 
 class SpikeSampler(Probe):
@@ -45,7 +45,7 @@ class SpikeSampler(Probe):
         super().__init__(stage)
         self._loops: dict[LoopState, _Seen] = defaultdict(_Seen)
         self._thread: SamplingThread | None = None
-        self._began_s, self._done = 0.0, not stage.options.traces(stage.output.rank)
+        self._began_s, self._closed, self._done = 0.0, False, not stage.options.traces(stage.output.rank)
 
     def step(self, loop: LoopState) -> Wish:
         self._loops.setdefault(loop, _Seen())
@@ -55,30 +55,31 @@ class SpikeSampler(Probe):
         if self._done:
             return
         spikes = {loop: self._spikes_in(rows, loop) for loop in self._loops}
-        if self._thread:
-            for loop, found in spikes.items():
-                self._loops[loop].spikes += [spike for spike in found if spike.began_s > self._began_s]
-            caught = sum(len(seen.spikes) for seen in self._loops.values())
-            if caught >= _ENOUGH_SPIKES or time.monotonic() > self._began_s + _LONGEST_S:
-                self.save()
-                self.close()
-        elif any(spikes.values()) and not self._done:
-            with suppress(RuntimeError):  # no thread can be started
-                self._thread, self._began_s = (
-                    SamplingThread(self.stage.timer, self.stage.pipelines, coarse=True),
-                    time.monotonic(),
-                )
-
-    def save(self) -> None:
+        if not self._thread:
+            if any(spikes.values()) and not self._closed:
+                self._start()
+            return
         for loop, seen in self._loops.items():
-            if self._thread and len(seen.spikes) > seen.written:
-                self.stage.output.add(self._entry(loop, seen.spikes, self._thread))
-                seen.written = len(seen.spikes)
+            if new := [spike for spike in spikes[loop] if spike.began_s > self._began_s]:
+                seen.spikes += new
+                self.stage.output.add(self._entry(loop, seen, self._thread))
+        caught = sum(len(seen.spikes) for seen in self._loops.values())
+        if caught >= _ENOUGH_SPIKES or time.monotonic() > self._began_s + _LONGEST_S:
+            self.close()
+            self._done = True
 
     def close(self) -> None:
-        if self._thread and not self._done:
+        """The last steps are drained after this."""
+        if self._thread and not self._closed:
             self._thread.stop()
-        self._done = True
+        self._closed = True
+
+    def _start(self) -> None:
+        for loop, seen in self._loops.items():
+            seen.sampled_from = loop.steps
+        with suppress(RuntimeError):  # no thread can be started
+            self._thread = SamplingThread(self.stage.timer, self.stage.pipelines, coarse=True)
+        self._began_s = time.monotonic()
 
     def _spikes_in(self, rows: TimedRows, loop: LoopState) -> list[_Spike]:
         seen = self._loops[loop]
@@ -100,12 +101,17 @@ class SpikeSampler(Probe):
             for at in np.flatnonzero(long.any(axis=1))[:_ENOUGH_SPIKES]
         ]
 
-    def _entry(self, loop: LoopState, spikes: list[_Spike], thread: SamplingThread) -> SpikeSamples:
+    def _entry(self, loop: LoopState, seen: _Seen, thread: SamplingThread) -> SpikeSamples:
         samples, excess_ms = thread.sampler.samples(), Counter[int]()
-        kept = []
-        for spike in spikes:
+        for spike in seen.spikes:
             excess_ms.update(spike.excess_ms)
-            during = (tick for tick in samples.ticks if spike.began_s < tick.at_s < spike.ended_s)
-            kept += [tick for tick in during if samples.stacks[tick.stack].part in spike.excess_ms]
-        samples = completed(compacted(replace(samples, ticks=kept)), self.stage.sites, {})
-        return SpikeSamples(loop.entry.name, dict(excess_ms), samples)
+        scale = len(seen.spikes) / max(loop.steps - seen.sampled_from - len(seen.spikes), 1)
+        slow, usual = [], []
+        for tick in samples.ticks:
+            part = samples.stacks[tick.stack].part
+            if any(spike.began_s < tick.at_s < spike.ended_s and part in spike.excess_ms for spike in seen.spikes):
+                slow.append(tick)
+            elif part in excess_ms:
+                usual.append(tick._replace(ms=tick.ms * scale))
+        both = (completed(compacted(replace(samples, ticks=ticks)), self.stage.sites, {}) for ticks in (slow, usual))
+        return SpikeSamples(loop.entry.name, dict(excess_ms), *both)

@@ -32,9 +32,9 @@ class Pipelines:
         self._transforms: dict[CodeType, Transform] = {}  # by the code of each of its methods
         self._sizes: dict[Transform, tuple[int, int]] = {}
 
-    def running(self, frames: list[FrameType]) -> tuple[Transform | None, tuple[int, int] | None]:
-        """For the frames of any thread, innermost first."""
-        codes = [frame.f_code for frame in reversed(frames)]
+    def running(self, codes: list[CodeType]) -> tuple[Transform | None, tuple[int, int] | None]:
+        """For the code of a stack's frames, innermost first."""
+        codes = codes[::-1]
         inside = codes[next((at for at, code in enumerate(codes) if code in self._pipeline_codes), len(codes)) :]
         transform = next(filter(None, map(self._transforms.get, inside)), None)
         return transform, self._sizes.get(transform) if transform else None

@@ -5,14 +5,13 @@ It takes no signal, timer or tracing hook from the job.
 
 import gc
 import itertools
-import os
-import sys
 import threading
 import time
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
+from functools import partial
 from pathlib import Path
-from types import FrameType
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -20,7 +19,8 @@ from lit_stallwatch._model.samples import Line, Samples, Stack, Tick
 from lit_stallwatch._model.steps import Part
 from lit_stallwatch._record import torch_internals
 from lit_stallwatch._record.sampling.pipelines import Pipelines
-from lit_stallwatch._record.sampling.switching import hold_lock, quick_switching
+from lit_stallwatch._record.sampling.snapshot import Frame, snapshot
+from lit_stallwatch._record.sampling.switching import Promptness, quick_switching
 from lit_stallwatch._words import encodable
 
 _INTERVAL_S = 0.001  # a choice: a sample takes some tens of microseconds, and a line that matters takes milliseconds
@@ -29,43 +29,50 @@ _GROWTH = 500  # a limit on the samples of long steps: the interval grows to thi
 _GOLDEN = 0.6180339887  # its multiples fall in no regular pattern, so the samples keep in step with no loop
 _MAX_DEPTH = 200  # a limit for deep recursion. The outer frames are dropped
 
-Where = Callable[[], tuple[int, str | None] | None]  # the part and region that the thread is in; None to skip it
+# From the thread's state, the part and the region that it is in. None leaves the sample out.
+Where = Callable[[Any], tuple[int, str | None] | None]
 
 
 class StackSampler:
-    """Made on the thread that is to be sampled. A stack is cut off at the function named `outermost`."""
+    """Made on the thread that is to be sampled. A stack is cut off at the function named `outermost`.
 
-    def __init__(self, where: Where, pipelines: Pipelines, outermost: str = "") -> None:
-        self._where, self._outermost, self._thread = where, outermost, threading.get_ident()
-        self._cpu_s = cpu_clock(self._thread)
+    `state` is a C function, which is called at the very moment of each sample.
+    """
+
+    def __init__(self, state: Callable[[], Any], where: Where, pipelines: Pipelines, outermost: str = "") -> None:
+        self._state, self._where, self._pipelines, self._outermost = state, where, pipelines, outermost
+        self._thread = threading.get_ident()
+        self._clocks = time.monotonic, cpu_clock(self._thread), time.process_time, time.thread_time
         self._scheduler_file = Path(f"/proc/self/task/{threading.get_native_id()}/schedstat")
         self._lines: dict[tuple[str, int, str, object], int] = {}
         self._stacks: dict[Stack, int] = {}
         self._ticks: list[Tick] = []
-        self._pipelines = pipelines
         self._scheduled_before = self._scheduled_ns()
 
-    def run(self, wait: Callable[[float], bool], *, coarse: bool = False) -> None:
-        """Samples until `wait`, which is given the seconds to sleep for, returns True. Call it on another thread.
+    def run(self, sleep: Callable[[float], Any], is_over: Callable[[], bool], *, coarse: bool = False) -> None:
+        """Call it on another thread. `sleep` is a C function, and is given seconds.
 
         `coarse` samples show only what takes tens of milliseconds, and slow the job by under 1%.
         """
-        sampled_s, before, collections = 0.0, self._clocks(), _full_collections()
+        sampled_s, before, collections = 0.0, [clock() for clock in self._clocks], _full_collections()
+        promptness = None if coarse else Promptness()
         with nullcontext() if coarse else quick_switching():
             for count in itertools.count():
                 interval_s = _COARSE_INTERVAL_S if coarse else max(_INTERVAL_S, sampled_s / _GROWTH)
-                if wait(interval_s * (0.5 + count * _GOLDEN % 1)):
-                    return
-                hold_lock(True)
-                stack = self._read_stack(*where) if (where := self._where()) else None
-                now, collected_before, collections = self._clocks(), collections, _full_collections()
+                nap = partial(sleep, interval_s * (0.5 + count * _GOLDEN % 1))
+                (_, state, *now), threads = snapshot(nap, self._state, *self._clocks)
+                wall_ms, cpu_ms, all_ms, own_ms = ((new - old) * 1e3 for new, old in zip(now, before, strict=True))
+                before, collected_before, collections = now, collections, _full_collections()
+                where, frames = self._where(state), _frames_of(threads, self._thread, self._outermost)
                 # A full collection has a finding of its own, and is not the doing of the line that it stops.
-                if stack is not None and collections == collected_before:
-                    wall_ms, cpu_ms, process_ms = ((new - old) * 1e3 for new, old in zip(now, before, strict=True))
-                    self._ticks.append(Tick(now[0], stack, wall_ms, cpu_ms, max(process_ms, cpu_ms)))
+                if where and frames and collections == collected_before:
+                    stack = self._number(frames, *where)
+                    self._ticks.append(Tick(now[0], stack, wall_ms, cpu_ms, max(all_ms - own_ms, cpu_ms)))
                     sampled_s += wall_ms / 1e3
-                before = now
-                hold_lock(False)
+                if promptness:
+                    promptness.note(wall_ms - 1.5e3 * interval_s)
+                if is_over():
+                    return
 
     def samples(self) -> Samples:
         ticks, stacks = list(self._ticks), list(self._stacks)  # in this order, as each may still be growing
@@ -74,20 +81,17 @@ class StackSampler:
         )
         return Samples([_line(*key) for key in list(self._lines)], stacks, ticks, 1 + queued / max(running, 1))
 
-    def _clocks(self) -> tuple[float, float, float]:
-        return time.monotonic(), self._cpu_s(), time.process_time() - time.thread_time()
-
     def _scheduled_ns(self) -> list[int]:
         """How long the thread has run, and how long it has waited for a core. Only Linux says."""
         with suppress(FileNotFoundError, PermissionError, ProcessLookupError):
             return [int(ns) for ns in self._scheduler_file.read_text().split()[:2]]
         return [0, 0]
 
-    def _read_stack(self, part: int, region: str | None) -> int | None:
-        if not (frames := _frames_of(self._thread, self._outermost)):
-            return None
+    def _number(self, frames: list[Frame], part: int, region: str | None) -> int:
         lines = tuple(self._lines.setdefault(_key(frame), len(self._lines)) for frame in frames)
-        transform, size = self._pipelines.running(frames) if part == Part.DATA_WAIT else (None, None)
+        transform, size = (
+            self._pipelines.running([frame[0] for frame in frames]) if part == Part.DATA_WAIT else (None, None)
+        )
         return self._stacks.setdefault(Stack(lines, part, region, transform, size), len(self._stacks))
 
 
@@ -112,72 +116,28 @@ def compacted(samples: Samples) -> Samples:
 
 def stack_of(thread: int, outermost: str = "") -> list[Line]:
     """Where a thread stands now, innermost frame first."""
-    is_own = thread == threading.get_ident()
-    frames = _outwards(sys._getframe(1), outermost) if is_own else _frames_of(thread, outermost)
-    return [_line(*_key(frame)) for frame in frames]
+    return [_line(*_key(frame)) for frame in _frames_of(snapshot()[1], thread, outermost)]
 
 
 def cpu_clock(thread: int) -> Callable[[], float]:
     """A thread's processor time. macOS and Windows give only that of the whole process."""
     if not hasattr(time, "pthread_getcpuclockid"):
         return time.process_time
-    clock = time.pthread_getcpuclockid(thread)
-    return lambda: time.clock_gettime(clock)
+    return partial(time.clock_gettime, time.pthread_getcpuclockid(thread))
 
 
-def _frames_of(thread: int, outermost: str) -> list[FrameType]:
-    # Before Python 3.12, making a frame object can start a collection, which lets the other thread leave that frame.
-    # The process then deadlocks or crashes.
-    if sys.version_info >= (3, 12):
-        return _walk(thread, outermost)
-    with _collector_lock:
-        if not gc.isenabled():
-            return _walk(thread, outermost)
-        _collector_paused.append(True)
-        gc.disable()
-        try:
-            return _walk(thread, outermost)
-        finally:
-            gc.enable()
-            _collector_paused.clear()
-
-
-def _resume_collector_in_child() -> None:
-    global _collector_lock
-    _collector_lock = threading.RLock()
-    if _collector_paused:
-        gc.enable()
-        _collector_paused.clear()
-
-
-_collector_lock, _collector_paused = threading.RLock(), list[bool]()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_resume_collector_in_child)
-
-
-def _walk(thread: int, outermost: str) -> list[FrameType]:
-    threads = sys._current_frames()
-    # With this frame in it, the dictionary would be in a cycle, and keep every thread's variables alive.
-    del threads[threading.get_ident()]
-    frames = _outwards(threads.get(thread), outermost)
-    if frames and frames[0].f_code.co_name == torch_internals.RUNS_BACKWARD:
+def _frames_of(threads: dict[int, list[Frame]], thread: int, outermost: str) -> list[Frame]:
+    frames = threads.get(thread, [])
+    if frames and frames[0][0].co_name == torch_internals.RUNS_BACKWARD:
         # On a GPU, hooks and autograd functions run on autograd's own thread, while this one waits for it.
         started = {each.ident for each in threading.enumerate() if not each.name.startswith("Dummy")}
-        frames = _outwards(next((frame for other, frame in threads.items() if other not in started), None), "") + frames
-    return frames
+        frames = next((stack for other, stack in threads.items() if other not in started), []) + frames
+    return list(itertools.takewhile(lambda frame: frame[0].co_name != outermost, frames[:_MAX_DEPTH]))
 
 
-def _outwards(frame: FrameType | None, outermost: str) -> list[FrameType]:
-    frames: list[FrameType] = []
-    while frame and frame.f_code.co_name != outermost and len(frames) < _MAX_DEPTH:
-        frames.append(frame)
-        frame = frame.f_back
-    return frames
-
-
-def _key(frame: FrameType) -> tuple[str, int, str, object]:
-    code = frame.f_code
-    return code.co_filename, frame.f_lineno or code.co_firstlineno, code.co_name, frame.f_globals.get("__name__")
+def _key(frame: Frame) -> tuple[str, int, str, object]:
+    code, number, names = frame
+    return code.co_filename, number or code.co_firstlineno, code.co_name, names.get("__name__")
 
 
 def _line(file: str, number: int, function: str, module: object) -> Line:

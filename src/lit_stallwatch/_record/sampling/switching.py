@@ -1,4 +1,4 @@
-"""Lets a sampler have the interpreter lock at once, and keep it while it reads a stack.
+"""Lets a sampler have the interpreter lock at once.
 
 A thread gets that lock only where the other lets go of it, which plain Python does once in 5 ms. And any call that
 lets go of it while the sampler is waiting draws the sample to itself. So the interpreter's switch interval is
@@ -6,12 +6,13 @@ made as short as it can be.
 """
 
 import sys
+import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 
-# Switch intervals in microseconds, as choices: less than any line that matters, and more than reading a stack takes.
-# No job would choose these very values, so an interval that it sets meanwhile is told apart, and left alone.
-_AT_ONCE_US, _HOLDING_US = 1, 1013
+_AT_ONCE_US = 1  # the least that Python takes. An interval that the job sets meanwhile is left alone
+_LATE_MS, _MOST_SPINNING_MS = 1.0, 10.0  # choices: more than waking a thread takes, and too little to slow a job
 _usual_us: list[int] = []  # one for each sampler that is running; the first is the job's own
 
 
@@ -25,10 +26,25 @@ def quick_switching() -> Iterator[None]:
         _leave(samplers=1)
 
 
-def hold_lock(holding: bool) -> None:
-    """A sample that follows a long call would otherwise often be of the line after it."""
-    if _interval_us() in (_AT_ONCE_US, _HOLDING_US):
-        _set(_HOLDING_US if holding else _AT_ONCE_US)
+class Promptness:
+    """Linux lengthens a thread's short waits by 50 µs, which hides lines that take about that long each time.
+
+    Without that, a sampler spins for as long as a call keeps the lock. So it is off only until such calls are met.
+    """
+
+    def __init__(self) -> None:
+        self._late_ms, self._file = 0.0, Path(f"/proc/{threading.get_native_id()}/timerslack_ns")
+        self._set_slack(1)
+
+    def note(self, late_ms: float) -> None:
+        if late_ms > _LATE_MS and self._late_ms < _MOST_SPINNING_MS:
+            self._late_ms += late_ms
+            if self._late_ms >= _MOST_SPINNING_MS:
+                self._set_slack(0)  # which is the default
+
+    def _set_slack(self, ns: int) -> None:
+        with suppress(OSError):  # not Linux
+            self._file.write_text(str(ns))
 
 
 def restore_in_child() -> None:
@@ -40,7 +56,7 @@ def _leave(samplers: int) -> None:
     if _usual_us:
         usual_us = _usual_us[0]
         del _usual_us[-samplers:]
-        if not _usual_us and _interval_us() in (_AT_ONCE_US, _HOLDING_US):
+        if not _usual_us and _interval_us() == _AT_ONCE_US:
             _set(usual_us)
 
 

@@ -13,6 +13,7 @@ import weakref
 import zlib
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
+from functools import partial
 from multiprocessing.sharedctypes import RawArray
 from typing import Any, TypeVar
 
@@ -142,8 +143,9 @@ class _Listener:
 
     def _start(self) -> None:
         self._batches, self._sending_before_s = 0, _sending_s()
+        depth = partial(getattr, self, "_depth")
         self._sampler = StackSampler(
-            lambda: (Part.DATA_WAIT, None) if self._depth else None, self._pipelines, "_fetch_in_worker"
+            depth, lambda fetching: (Part.DATA_WAIT, None) if fetching else None, self._pipelines, "_fetch_in_worker"
         )
         self._wake.set()
 
@@ -166,13 +168,12 @@ class _Listener:
             self._guarded(self._sample_or_answer)
 
     def _sample_or_answer(self) -> None:
-        def wait(seconds: float) -> bool:
+        def is_over() -> bool:
             self._send_stack()
-            time.sleep(seconds)
             return self._sampler is not sampler or (not self._depth and self._mailbox.requests[_SAMPLES] < 0)
 
         if sampler := self._sampler:
-            sampler.run(wait)
+            sampler.run(time.sleep, is_over)
             if self._sampler is sampler:
                 self._sampler = None
         self._send_stack()
