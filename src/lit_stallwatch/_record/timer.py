@@ -70,6 +70,7 @@ class StepTimer:
         self.on_switch: Callable[[int], None] | None = None
         # Each row is [index of its first mark, loop, flags, step axis, allocator retries, nanoseconds spent on timing].
         self.rows: list[list[int]] = []
+        self.gaps = 0  # begun so far
         self.own_s = 0.0  # the time spent on recording events in the current row
         self._events, self._clock = events, clock or time.perf_counter
         self._keys: list[tuple[Part, str | None]] = [(part, None) for part in Part]
@@ -111,6 +112,7 @@ class StepTimer:
             self.rows[-1][5], self.own_s = int(self.own_s * 1e9), 0.0
         self.rows.append([len(self._times), loop, flags, axis, 0, 0])
         self._stack.clear()
+        self.gaps += flags & steps.GAP
         if self._events:
             self._rows_with_all_events = math.inf if flags else self._rows_with_all_events - 1
             self._all_events, self._next_event_due = self._rows_with_all_events >= 0, -math.inf

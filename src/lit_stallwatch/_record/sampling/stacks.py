@@ -54,9 +54,9 @@ class StackSampler:
 
         `coarse` samples show only what takes tens of milliseconds, and slow the job by under 1%.
         """
-        sampled_s, before, collections = 0.0, [clock() for clock in self._clocks], _full_collections()
-        promptness = None if coarse else Promptness()
         with nullcontext() if coarse else quick_switching():
+            promptness = None if coarse else Promptness()
+            sampled_s, before, collections = 0.0, [clock() for clock in self._clocks], _full_collections()
             for count in itertools.count():
                 interval_s = _COARSE_INTERVAL_S if coarse else max(_INTERVAL_S, sampled_s / _GROWTH)
                 nap = partial(sleep, interval_s * (0.5 + count * _GOLDEN % 1))
@@ -69,8 +69,8 @@ class StackSampler:
                     stack = self._number(frames, *where)
                     self._ticks.append(Tick(now[0], stack, wall_ms, cpu_ms, max(all_ms - own_ms, cpu_ms)))
                     sampled_s += wall_ms / 1e3
-                if promptness:
-                    promptness.note(wall_ms - 1.5e3 * interval_s)
+                    if promptness and cpu_ms > wall_ms / 2:
+                        promptness.note(wall_ms - 1.5e3 * interval_s)
                 if is_over():
                     return
 

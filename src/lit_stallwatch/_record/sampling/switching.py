@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 _AT_ONCE_US = 1  # the least that Python takes. An interval that the job sets meanwhile is left alone
-_LATE_MS, _MOST_SPINNING_MS = 1.0, 10.0  # choices: more than waking a thread takes, and too little to slow a job
+_LATE_MS, _LATE_SHARE = 1.0, 0.05  # choices: more than waking a thread takes, and more often than a machine hiccups
 _usual_us: list[int] = []  # one for each sampler that is running; the first is the job's own
 
 
@@ -33,14 +33,15 @@ class Promptness:
     """
 
     def __init__(self) -> None:
-        self._late_ms, self._file = 0.0, Path(f"/proc/{threading.get_native_id()}/timerslack_ns")
+        self._late = self._samples = 0
+        self._file = Path(f"/proc/{threading.get_native_id()}/timerslack_ns")
         self._set_slack(1)
 
     def note(self, late_ms: float) -> None:
-        if late_ms > _LATE_MS and self._late_ms < _MOST_SPINNING_MS:
-            self._late_ms += late_ms
-            if self._late_ms >= _MOST_SPINNING_MS:
-                self._set_slack(0)  # which is the default
+        self._samples += 1
+        self._late += late_ms > _LATE_MS
+        if late_ms > _LATE_MS and self._late > 1 + _LATE_SHARE * self._samples:
+            self._set_slack(0)  # which is the default
 
     def _set_slack(self, ns: int) -> None:
         with suppress(OSError):  # not Linux

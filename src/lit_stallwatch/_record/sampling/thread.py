@@ -14,9 +14,8 @@ class SamplingThread:
     """Made on the loop's thread. It raises RuntimeError if no thread can be started."""
 
     def __init__(self, timer: StepTimer, pipelines: Pipelines, *, coarse: bool = False) -> None:
-        self.sampler = StackSampler(
-            timer.slot_reader(), lambda slot: None if timer.in_gap else timer.key_of(slot), pipelines
-        )
+        self._timer, self._gaps = timer, timer.gaps
+        self.sampler = StackSampler(timer.slot_reader(), self._where, pipelines)
         self.error: Exception | None = None
         self._stopped = False
         self._running = threading.Lock()  # waiting for a plain lock runs no Python, which an Event's wait does
@@ -29,6 +28,11 @@ class SamplingThread:
         self._running.release()
         if threading.current_thread() is not self._thread:  # a finaliser can run on any thread
             self._thread.join(_JOIN_S)
+
+    def _where(self, slot: int) -> tuple[int, str | None] | None:
+        """A sample stands for all the time since the last, so it is left out if any of that was between steps."""
+        before, self._gaps = self._gaps, self._timer.gaps
+        return None if self._timer.in_gap or before != self._gaps else self._timer.key_of(slot)
 
     def _sample(self, coarse: bool) -> None:
         try:
