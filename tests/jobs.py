@@ -107,6 +107,10 @@ def sites(report):
     return [site for finding in report["findings"] for site in finding["sites"]]
 
 
+def sync_sites(report):
+    return [site for site in sites(report) if site["share"] is None]
+
+
 def events(folder):
     return EventAccumulator(str(folder), size_guidance={"scalars": 0, "tensors": 0}).Reload()
 

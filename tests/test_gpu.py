@@ -14,7 +14,7 @@ import sync_cases
 import torch
 import torchmetrics
 import workloads
-from jobs import ROOT, Net, finding, fit, global_state, loader, script, sites, sleep, warned
+from jobs import ROOT, Net, finding, fit, global_state, loader, script, sites, sleep, sync_sites, warned
 from lightning.pytorch.loggers import TensorBoardLogger
 from torch.profiler import profile
 
@@ -53,7 +53,7 @@ def test_every_blocking_case_is_found_at_its_line_and_no_other(names):
 
     report = on_gpu(cases, steps=10, watch=StallWatch(wait=4, warmup=1, active=3))
 
-    found = {site["line"] for site in sites(report) if site["file"] == sync_cases.__file__}
+    found = {site["line"] for site in sync_sites(report) if site["file"] == sync_cases.__file__}
     assert {name for name in names if line_of(name) in found} == {name for name in names if BLOCKS[name]}
 
 

@@ -180,3 +180,33 @@ def test_a_librarys_syncs_stay_out_of_the_saving_that_the_users_edits_bring():
     ]
     assert report["saving_if_all_fixed"] < users["saving"] + 0.02
     assert "data_wait" not in warned(report)
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "slow_ms", "fixed_ms"),
+    [
+        ("numpy_noise", "slow_line", 64.70, 26.26),
+        ("work_after_a_read", "slow_line", 83.29, 65.66),
+        ("slow_backward_hook", "slow_line", 67.07, 26.16),
+        ("rare_request", "slow_line", 43.07, 26.11),
+        ("workers_share_cores", "setting", 75.10, 26.13),
+    ],
+)
+def test_host_work_is_named_and_priced_near_what_its_fix_brought(name, kind, slow_ms, fixed_ms):
+    report = recorded(name)
+
+    assert warned(report)[0] == kind and "launch_bound" not in warned(report)
+    assert report["findings"][0]["sites"][0]["text"].endswith(f"# stall: {name}")
+    assert report["findings"][0]["saving"] == pytest.approx(1 - fixed_ms / slow_ms, abs=0.05)
+
+
+def test_host_work_that_queued_kernels_hide_raises_nothing():
+    assert "slow_line" not in [each["kind"] for each in recorded("hidden_line")["findings"]]
+
+
+def test_workers_for_a_pipeline_of_torchvisions_gain_what_was_measured():
+    found = finding(recorded("color_jitter"), "data_wait")
+
+    assert found["fix"].startswith("Set num_workers=12 ") and found["saving"] == pytest.approx(0.898, abs=0.02)
+    assert (found["sites"][0]["op"], found["sites"][0]["share"]) == ("ColorJitter", pytest.approx(0.836, abs=0.05))
+    assert "on 640x480 images before RandomResizedCrop" in found["message"]

@@ -77,7 +77,10 @@ def find_host_work(
         lengths = (end - start)[mine]
         scale = float(lengths.sum()) / 1e3 / max(total_ms(found), 1e-9)
         by_function: dict[object, list[Sample]] = defaultdict(list)
-        for sample in (each for each in found if is_slow_line(each.stack)):
+        # A sample just after a long call may be in the next call of the same line, such as a module's `__setattr__`.
+        slow_ms = {spot.line: spot.ms for spot in tally((each for each in found if is_slow_line(each.stack)), 1)}
+        mostly_slow = {spot.line for spot in tally(found, 1) if slow_ms.get(spot.line, 0) > spot.ms / 2}
+        for sample in (each for each in found if each.stack.user in mostly_slow or is_slow_line(each.stack)):
             assert sample.stack.user
             by_function[sample.stack.user.file, sample.stack.user.function].append(sample)
         for function, own in by_function.items():

@@ -37,12 +37,15 @@ def find(evidence: Evidence) -> Iterator[Replayed]:
     who, unit = launching_modules(graph, evidence.traced.lines)
     most = listed([f"{name} ({count:,})" for name, count in who.most_common(3)])
     computing = [sample for sample in sampled.samples if sample.stack.part in COMPUTE]
+    # Every line of a plain loop's own body is in a loop, so only lines that it calls count.
+    called = [each for each in computing if len(each.stack.users) > (not evidence.times.entry.framework)]
+    in_loops = [each for each in called if each.stack.users[0].loop_line]
     finding = Finding(
         kind="launch_bound",
         saved_ms=gain,
         basis="bound",
         title="The host can't launch kernels as fast as the GPU runs them",
-        sites=sites_of(tally(computing, sampled.steps), lambda _: LAUNCHES, total_ms(computing) / sampled.steps),
+        sites=sites_of(tally(in_loops, sampled.steps), lambda _: LAUNCHES, total_ms(computing) / sampled.steps),
         message=f"A step has {len(launches) / graph.steps:,.0f} launches, whose kernels take "
         f"{sum(work.us for work in launches) / len(launches):,.0f} µs each on average, so the GPU works for only "
         f"{duration(replay.device_ms)} of it." + (f" The most {unit} a step come from {most}." if most else ""),

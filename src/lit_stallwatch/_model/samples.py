@@ -24,7 +24,8 @@ class Line(Struct, frozen=True, array_like=True):
     @property
     def library_frame(self) -> str:
         """As a report's site gives it."""
-        return f"{self.module.replace('.', '/')}.py:{self.number} in {self.function}"
+        path = self.module.replace(".", "/") + "/__init__" * self.file.endswith("__init__.py")
+        return f"{path}.py:{self.number} in {self.function}"
 
     @property
     def package(self) -> str:

@@ -37,7 +37,10 @@ def simulate(
     *,
     record: bool = False,
 ) -> Outcome:
-    """Both sequences have a value for each action. `removed` stalls wait for nothing, and copy at pinned speed."""
+    """Both sequences have a value for each action. A scale of 0 takes its work away, and no other changes a copy.
+
+    `removed` stalls wait for nothing, and copy at pinned speed.
+    """
     free = [0.0] * graph.streams
     ends = [0.0] * graph.works
     queue: deque[float] = deque(maxlen=QUEUE_DEPTH)
@@ -55,8 +58,8 @@ def simulate(
                 start = free[work.stream]
                 for other in work.after:
                     start = max(start, ends[other])
-                start = max(host + graph.latency_us, start + work.gap_us)
-                end = start + (work.pinned_us if gone else work.us) * (1 if action.bytes else scale)
+                start = max(host + graph.latency_us, start + work.gap_us * (scale > 0))
+                end = start + (work.pinned_us if gone else work.us) * (scale > 0 if action.bytes else scale)
                 ends[work.index] = free[work.stream] = max(end, free[work.stream])
                 queue.append(end)
             if action.wait and not gone:

@@ -2,11 +2,18 @@
 
 from typing import NamedTuple
 
+import numpy as np
+
 from lit_stallwatch._model.samples import Line, LoopSamples, Transform
+from lit_stallwatch._model.steps import FLAGS, GAP, HOST, LOOP, RETRIES, Part
 from lit_stallwatch._record.probe import LoopState, Probe, Stage, Then, Wish
 from lit_stallwatch._record.sampled_lines import completed
+from lit_stallwatch._record.sampling.stacks import FINE_S, SPARSE_S
 from lit_stallwatch._record.sampling.switching import restore_in_child
 from lit_stallwatch._record.sampling.thread import SamplingThread
+from lit_stallwatch._record.timer import TimedRows
+
+_SHORT_FETCH = 0.25  # of the host's step. A choice: a shorter one is mostly hidden behind queued work
 
 
 class _Run(NamedTuple):
@@ -20,6 +27,7 @@ class LoopSampler(Probe):
     def __init__(self, stage: Stage) -> None:
         super().__init__(stage)
         self._run: _Run | None = None
+        self._fetches_are_short: dict[int, bool] = {}  # by loop
         self._transforms: dict[Transform, Line | None] = {}
 
     def step(self, loop: LoopState) -> Wish:
@@ -29,10 +37,26 @@ class LoopSampler(Probe):
         # The first step of the warm-up may be followed call by call, which distorts it.
         if window and not self._run and loop.steps >= min(window.warm_from + 1, window.first):
             try:
-                self._run = _Run(loop, window.first, loop.steps, SamplingThread(self.stage.timer, self.stage.pipelines))
+                self._run = _Run(
+                    loop,
+                    window.first,
+                    loop.steps,
+                    SamplingThread(self.stage.timer, self.stage.pipelines, self._interval_s(loop)),
+                )
             except RuntimeError:
                 self.stage.output.caveat("No thread could be started to sample Python, so slow lines are not named.")
         return Wish()
+
+    def drain(self, rows: TimedRows) -> None:
+        steps = rows.values[rows.values[:, FLAGS].astype(int) & GAP == 0]
+        for number in set(steps[:, LOOP].astype(int).tolist()):
+            parts_ms = np.median(steps[steps[:, LOOP] == number, HOST:RETRIES], axis=0)
+            self._fetches_are_short[number] = bool(parts_ms[Part.DATA_WAIT] < _SHORT_FETCH * parts_ms.sum())
+
+    def _interval_s(self, loop: LoopState) -> float:
+        """On a GPU, savings come from replaying the window, so it is disturbed only where a batch is to be split."""
+        little_to_split = loop.entry.workers or self._fetches_are_short.get(loop.number)
+        return SPARSE_S if self.stage.events and little_to_split else FINE_S
 
     def end_step(self, then: Then, *, whole: bool) -> None:
         if then is Then.GAP:

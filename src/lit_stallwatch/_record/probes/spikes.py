@@ -16,7 +16,7 @@ from lit_stallwatch._model.samples import SpikeSamples
 from lit_stallwatch._model.steps import FLAGS, HOST, LOOP, RETRIES, Array, Part
 from lit_stallwatch._record.probe import LoopState, Probe, Stage, Wish
 from lit_stallwatch._record.sampled_lines import completed
-from lit_stallwatch._record.sampling.stacks import compacted
+from lit_stallwatch._record.sampling.stacks import COARSE_S, compacted
 from lit_stallwatch._record.sampling.thread import SamplingThread
 from lit_stallwatch._record.timer import TimedRows
 from lit_stallwatch._statistics import long_events
@@ -78,7 +78,7 @@ class SpikeSampler(Probe):
         for loop, seen in self._loops.items():
             seen.sampled_from = loop.steps
         with suppress(RuntimeError):  # no thread can be started
-            self._thread = SamplingThread(self.stage.timer, self.stage.pipelines, coarse=True)
+            self._thread = SamplingThread(self.stage.timer, self.stage.pipelines, COARSE_S)
         self._began_s = time.monotonic()
 
     def _spikes_in(self, rows: TimedRows, loop: LoopState) -> list[_Spike]:

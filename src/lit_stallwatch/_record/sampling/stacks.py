@@ -23,8 +23,9 @@ from lit_stallwatch._record.sampling.snapshot import Frame, snapshot
 from lit_stallwatch._record.sampling.switching import Promptness, quick_switching
 from lit_stallwatch._words import encodable
 
-_INTERVAL_S = 0.001  # a choice: a sample takes some tens of microseconds, and a line that matters takes milliseconds
-_COARSE_INTERVAL_S = 0.01  # a choice: half of the shortest event that is worth a finding
+# Intervals, as choices. Each sample stops the thread for up to 0.2 ms. Fine samples split a batch among its lines,
+# sparse ones name the gaps of a trace without distorting it, and coarse ones show what takes tens of milliseconds.
+FINE_S, SPARSE_S, COARSE_S = 0.001, 0.003, 0.01
 _GROWTH = 500  # a limit on the samples of long steps: the interval grows to this fraction of the time sampled so far
 _GOLDEN = 0.6180339887  # its multiples fall in no regular pattern, so the samples keep in step with no loop
 _MAX_DEPTH = 200  # a limit for deep recursion. The outer frames are dropped
@@ -46,19 +47,18 @@ class StackSampler:
         self._scheduler_file = Path(f"/proc/self/task/{threading.get_native_id()}/schedstat")
         self._lines: dict[tuple[str, int, str, object], int] = {}
         self._stacks: dict[Stack, int] = {}
+        self._seen: dict[object, tuple[int, object]] = {}
         self._ticks: list[Tick] = []
         self._scheduled_before = self._scheduled_ns()
 
-    def run(self, sleep: Callable[[float], Any], is_over: Callable[[], bool], *, coarse: bool = False) -> None:
-        """Call it on another thread. `sleep` is a C function, and is given seconds.
-
-        `coarse` samples show only what takes tens of milliseconds, and slow the job by under 1%.
-        """
+    def run(self, sleep: Callable[[float], Any], is_over: Callable[[], bool], every_s: float = FINE_S) -> None:
+        """Call it on another thread. `sleep` is a C function, and is given seconds."""
+        coarse = every_s >= COARSE_S
         with nullcontext() if coarse else quick_switching():
             promptness = None if coarse else Promptness()
             sampled_s, before, collections = 0.0, [clock() for clock in self._clocks], _full_collections()
             for count in itertools.count():
-                interval_s = _COARSE_INTERVAL_S if coarse else max(_INTERVAL_S, sampled_s / _GROWTH)
+                interval_s = every_s if coarse else max(every_s, sampled_s / _GROWTH)
                 nap = partial(sleep, interval_s * (0.5 + count * _GOLDEN % 1))
                 (_, state, *now), threads = snapshot(nap, self._state, *self._clocks)
                 wall_ms, cpu_ms, all_ms, own_ms = ((new - old) * 1e3 for new, old in zip(now, before, strict=True))
@@ -88,6 +88,13 @@ class StackSampler:
         return [0, 0]
 
     def _number(self, frames: list[Frame], part: int, region: str | None) -> int:
+        codes, numbers, _ = zip(*frames, strict=True)
+        key = (part, region, numbers, *map(id, codes))  # hashing code itself is slow, and the job is waiting
+        if key not in self._seen or part == Part.DATA_WAIT:  # its transforms may not have been known before
+            self._seen[key] = self._describe(frames, part, region), codes  # which keeps their ids in use
+        return self._seen[key][0]
+
+    def _describe(self, frames: list[Frame], part: int, region: str | None) -> int:
         lines = tuple(self._lines.setdefault(_key(frame), len(self._lines)) for frame in frames)
         transform, size = (
             self._pipelines.running([frame[0] for frame in frames]) if part == Part.DATA_WAIT else (None, None)
@@ -132,7 +139,8 @@ def _frames_of(threads: dict[int, list[Frame]], thread: int, outermost: str) -> 
         # On a GPU, hooks and autograd functions run on autograd's own thread, while this one waits for it.
         started = {each.ident for each in threading.enumerate() if not each.name.startswith("Dummy")}
         frames = next((stack for other, stack in threads.items() if other not in started), []) + frames
-    return list(itertools.takewhile(lambda frame: frame[0].co_name != outermost, frames[:_MAX_DEPTH]))
+    frames = frames[:_MAX_DEPTH]
+    return list(itertools.takewhile(lambda frame: frame[0].co_name != outermost, frames)) if outermost else frames
 
 
 def _key(frame: Frame) -> tuple[str, int, str, object]:

@@ -13,14 +13,14 @@ _JOIN_S = 1.0  # a limit. The thread is woken, so it ends at once unless the mac
 class SamplingThread:
     """Made on the loop's thread. It raises RuntimeError if no thread can be started."""
 
-    def __init__(self, timer: StepTimer, pipelines: Pipelines, *, coarse: bool = False) -> None:
+    def __init__(self, timer: StepTimer, pipelines: Pipelines, every_s: float) -> None:
         self._timer, self._gaps = timer, timer.gaps
         self.sampler = StackSampler(timer.slot_reader(), self._where, pipelines)
         self.error: Exception | None = None
         self._stopped = False
         self._running = threading.Lock()  # waiting for a plain lock runs no Python, which an Event's wait does
         self._running.acquire()
-        self._thread = threading.Thread(target=self._sample, args=(coarse,), name="stallwatch-sampler", daemon=True)
+        self._thread = threading.Thread(target=self._sample, args=(every_s,), name="stallwatch-sampler", daemon=True)
         self._thread.start()
 
     def stop(self) -> None:
@@ -34,8 +34,8 @@ class SamplingThread:
         before, self._gaps = self._gaps, self._timer.gaps
         return None if self._timer.in_gap or before != self._gaps else self._timer.key_of(slot)
 
-    def _sample(self, coarse: bool) -> None:
+    def _sample(self, every_s: float) -> None:
         try:
-            self.sampler.run(partial(self._running.acquire, True), lambda: self._stopped, coarse=coarse)
+            self.sampler.run(partial(self._running.acquire, True), lambda: self._stopped, every_s)
         except Exception as error:
             self.error = error
