@@ -149,4 +149,64 @@ class Graphs(Job):
         return F.cross_entropy(global_mean_pool(self.net(batch[0], batch[1]), batch[2]), batch[3])
 
 
+class Gpt2(Language):
+    def make(self):
+        from transformers import GPT2Config, GPT2LMHeadModel
+
+        return GPT2LMHeadModel(GPT2Config(n_layer=1 if SMALL else 8, vocab_size=16384)), self.tokens(8, 512)
+
+
+class Bert(Language):
+    """With attention written out in plain operators, as older models have it."""
+
+    def make(self):
+        from transformers import BertConfig, BertForMaskedLM
+
+        config = BertConfig(num_hidden_layers=1 if SMALL else 6, vocab_size=8192, attn_implementation="eager")
+        return BertForMaskedLM(config), self.tokens(16, 512)
+
+
+class MobileNet(Job):
+    """Bound by its host."""
+
+    def make(self):
+        import torchvision
+
+        return torchvision.models.mobilenet_v3_small(), images(16)
+
+
+class ConvNext(Job):
+    def make(self):
+        import timm
+
+        return timm.create_model("convnext_tiny"), images(64)
+
+
+class Llama(Language):
+    def make(self):
+        from transformers import LlamaConfig, LlamaForCausalLM
+
+        sizes = {"vocab_size": 16000, "hidden_size": 1024, "intermediate_size": 2816, "num_attention_heads": 16}
+        return LlamaForCausalLM(LlamaConfig(num_hidden_layers=1 if SMALL else 6, **sizes)), self.tokens(8, 512)
+
+
+class Swin(Job):
+    def make(self):
+        import torchvision
+
+        return torchvision.models.swin_t(), images(64)
+
+
+class Segmenter(Job):
+    def make(self):
+        from torchvision.models.segmentation import fcn_resnet50
+
+        pixels = images(16)[0]
+        return fcn_resnet50(weights_backbone=None), [pixels, torch.randint(21, (len(pixels), 224, 224))]
+
+    def loss(self, batch):
+        return F.cross_entropy(self.net(batch[0])["out"], batch[1])
+
+
 JOBS = {job.__name__.lower(): job for job in (ResNet50, Vit, Detector, Mixtral, T5, Graphs, Photos)}
+MORE_JOBS = {job.__name__.lower(): job for job in (Gpt2, Bert, MobileNet, ConvNext, Llama, Swin, Segmenter)}

@@ -81,6 +81,7 @@ class LoopEntry(Struct, frozen=True, tag=True):
     batch_size: int | None = None
     unmarked: tuple[str, ...] = ()  # parts that this loop can't tell apart by itself
     framework: str | None = None  # "lightning" or "transformers"
+    device_mib: float | None = None  # of memory
     batch_on_host: bool | None = None  # all its tensors were, when the step got them
 
     @property
@@ -137,6 +138,14 @@ class TracedCalls(Struct, frozen=True):
     # (first sequence number since the step began, the one past the last, location or -1, module)
     nodes: list[tuple[int, int, int, str]] = []
     calls: dict[str, int] = {}  # into torch, by the class of the module that made them
+    # For each of torch's functions, by name: the location and module of each call in turn.
+    functions: dict[str, list[tuple[int, str]]] = {}
+    # The location of each autograd node that a Python operator such as `x[i]` made, by its number within the step.
+    operators: dict[int, int] = {}
+    kept: list[int] = []  # the locations that add a tensor with a graph, or one on the GPU, to a long list
+    anomaly_mode: bool = False
+    autocast: bool = False
+    training: bool | None = None  # any module was in training mode. None if no module was called
 
 
 class WindowEntry(Struct, frozen=True, tag=True):

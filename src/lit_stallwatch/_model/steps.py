@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
+MIB = 1 << 20  # bytes
 
 
 class Part(IntEnum):
@@ -37,7 +38,9 @@ HOST = DEVICE + len(Part)  # one column per part, on the host's clock
 RETRIES = HOST + len(Part)  # allocator retries
 POWER = RETRIES + 1  # as a share of the GPU's limit; 0 where it was not read
 TIMING = POWER + 1  # what timing the step took of the host's time, spread over its parts; 0 with no device clock
-WIDTH = TIMING + 1
+# Memory as the step began, in MiB; 0 where it was not read: the device's in use, its peak so far, and the host's.
+ALLOCATED, PEAK, RESIDENT = TIMING + 1, TIMING + 2, TIMING + 3
+WIDTH = RESIDENT + 1
 
 # Bits of FLAGS.
 GAP = 1  # no step: the time between two epochs or loops. Its loop is the one that follows.

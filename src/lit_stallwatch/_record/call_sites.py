@@ -112,10 +112,23 @@ class CallSites:
     def keep_source(self, number: int) -> None:
         """Edits are worked out later, and perhaps elsewhere, from the file as it is now."""
         file = self.locations[number].file
-        if path := self._paths.pop(file, None):
-            text = _printable("".join(linecache.getlines(path)))
-            if 0 < len(text) <= _MAX_SOURCE:
-                self.sources.setdefault(file, text)
+        if (path := self._paths.pop(file, None)) and (text := self.source_of(path)[1]):
+            self.sources.setdefault(file, text)
+
+    def source_of(self, path: str) -> tuple[str, str | None]:
+        """The name that a file is shown under, and its text unless that is too long."""
+        text = _printable("".join(linecache.getlines(path)))
+        return _printable(_cell_name(path)), text if 0 < len(text) <= _MAX_SOURCE else None
+
+    def number_line(self, frame: FrameType, line: int | None = None) -> int:
+        """The location of the user's innermost line, whatever it calls; -1 if that only started the loop."""
+        user = self._walk(frame)[1]
+        if not user or (user.f_code.co_filename, user.f_lineno) in self._starters:
+            return -1
+        key = (user.f_code.co_filename, line if line and user is frame else user.f_lineno)
+        if key not in self._known:
+            self._known[key] = self._number(self.line_at(user.f_code, key[1], user.f_globals))
+        return self._known[key]
 
     def user_line(self, frame: FrameType) -> CallSite:
         return self._line_of(self._walk(frame)[1] or frame)

@@ -1,5 +1,6 @@
 """Asks torch about a job's device, tensors and loaders."""
 
+import os
 import sys
 from typing import Any
 
@@ -7,6 +8,7 @@ import torch
 from torch.torch_version import TorchVersion
 
 from lit_stallwatch._model.journal import Loader, Operand
+from lit_stallwatch._model.steps import MIB
 from lit_stallwatch._record.signals import pass_on_signals
 from lit_stallwatch._record.torch_internals import tree_leaves
 
@@ -40,6 +42,12 @@ class CudaEvents:
     def retries(self) -> int:
         return int((_allocator_stats(self._device) or {}).get("num_alloc_retries", 0))
 
+    def memory_mib(self) -> tuple[float, float, float]:
+        """What is allocated, its peak, and what is reserved. Each is 0 where the allocator doesn't say."""
+        stats = _allocator_stats(self._device) or {}
+        allocated, reserved = (stats.get(name, {}).get("all", {}) for name in ("allocated_bytes", "reserved_bytes"))
+        return allocated.get("current", 0) / MIB, allocated.get("peak", 0) / MIB, reserved.get("current", 0) / MIB
+
 
 def _allocator_stats(device: torch.device | int) -> dict[str, Any] | None:
     try:
@@ -63,8 +71,26 @@ def device_in_use() -> torch.device:
     return torch.device("cpu")
 
 
+def idle_gpu() -> str | None:
+    """The name of a GPU that torch could use. Asking torch would start CUDA, after which the job could not fork."""
+    if not torch.version.cuda or os.environ.get("CUDA_VISIBLE_DEVICES", "0").strip() in ("", "-1"):
+        return None
+    try:
+        import pynvml
+
+        pynvml.nvmlInit()
+        return str(pynvml.nvmlDeviceGetName(pynvml.nvmlDeviceGetHandleByIndex(0)))
+    except Exception as error:  # no NVIDIA driver, or no GPU
+        pass_on_signals(error)
+        return None
+
+
 def device_name(device: torch.device) -> str:
     return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+
+
+def device_mib(device: torch.device) -> float | None:
+    return torch.cuda.get_device_properties(device).total_memory / MIB if device.type == "cuda" else None
 
 
 def library_versions() -> dict[str, str]:

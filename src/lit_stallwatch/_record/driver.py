@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from lit_stallwatch._model.journal import LoopEntry
 from lit_stallwatch._model.steps import FIRST, GAP, OWN, PAUSE, PROFILED, Part
-from lit_stallwatch._record.device import device_name, tensors_in
+from lit_stallwatch._record.device import device_mib, device_name, tensors_in
 from lit_stallwatch._record.probe import LoopState, Probe, Stage, Then
 from lit_stallwatch._record.probes import PROBES
 from lit_stallwatch._record.reporting.reporter import Reporter
@@ -74,7 +74,14 @@ class StepDriver:
     ) -> LoopState:
         """`plan` is given the number of steps that the loop has made. `facts` are fields of its `LoopEntry`."""
         if name not in self.loops:
-            entry = LoopEntry(name, str(self._stages), device_name(stage.device), bool(stage.events), **facts)
+            entry = LoopEntry(
+                name,
+                str(self._stages),
+                device_name(stage.device),
+                bool(stage.events),
+                device_mib=device_mib(stage.device),
+                **facts,
+            )
             self.loops[name] = LoopState(len(self.loops), entry, LoopPlan())
             stage.output.add(entry)
         loop = self.loops[name]

@@ -5,6 +5,7 @@ import shutil
 import threading
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from lit_stallwatch._model.samples import Machine
 from lit_stallwatch._record.cores import allowed_cores, control_groups, cores_per_rank, worker_processes
@@ -20,14 +21,25 @@ def describe_machine(ranks_here: int, ranks_on_these_cores: int) -> Machine:
     def cores(allowed: frozenset[int], sharing_ranks: int) -> float:
         return min(cores_per_rank(ranks_here, sharing_ranks, allowed), _whole_cores(allowed) / sharing_ranks)
 
-    free = min([psutil.virtual_memory().available, *_free_in_control_groups()])
     shared = shutil.disk_usage(_SHARED_MEMORY).free // ranks_here if _SHARED_MEMORY.exists() else None
     worker_bytes = None
     with suppress(psutil.Error):  # it has just ended
         worker_bytes = next((worker.memory_full_info().uss for worker in worker_processes()), None)
     own = cores(allowed_cores(), ranks_on_these_cores)
     unpinned = max(own, cores(_widest_affinity(), ranks_here))
-    return Machine(own, unpinned, len(allowed_cores()), int(free) // ranks_here, shared, worker_bytes)
+    return Machine(own, unpinned, len(allowed_cores()), free_bytes() // ranks_here, shared, worker_bytes)
+
+
+def free_bytes() -> int:
+    import psutil
+
+    return int(min([psutil.virtual_memory().available, *_free_in_control_groups()]))
+
+
+def resident_bytes(process: Any) -> int:
+    """Of a psutil process, without mapped files and shared memory, such as batches from workers."""
+    memory = process.memory_info()
+    return int(memory.rss - getattr(memory, "shared", 0))
 
 
 def _whole_cores(threads: frozenset[int]) -> float:

@@ -22,13 +22,18 @@ def find_calls(name: str, sites: CallSites) -> Iterator[tuple[Line, list[str]]]:
                 yield sites.complete(Line(file, call.lineno, "", module)), names
 
 
-def _files_with(text: str, sites: CallSites) -> Iterator[tuple[str, str, ast.Module]]:
+def users_files(sites: CallSites) -> dict[str, str]:
+    """The names of the user's imported modules, by file."""
     # Read from each module's own dictionary, as a lazy module imports something for any attribute that it lacks.
     modules = [
         (name, vars(each).get("__file__")) for name, each in list(sys.modules.items()) if type(each) is type(sys)
     ]
-    files = {file: name for name, file in modules if isinstance(file, str) and sites.is_users(name, file)}
-    for file, module in list(files.items())[:_MAX_FILES]:
+    files = [(file, name) for name, file in modules if isinstance(file, str) and sites.is_users(name, file)]
+    return dict(files[:_MAX_FILES])
+
+
+def _files_with(text: str, sites: CallSites) -> Iterator[tuple[str, str, ast.Module]]:
+    for file, module in users_files(sites).items():
         if text not in (source := "".join(linecache.getlines(file))):
             continue
         try:

@@ -56,6 +56,7 @@ class TimedRows:
     values: Array
     axis: Array  # each row's position on the logger's step axis
     costs: list[tuple[int, str, int, float]]  # (row, name, part, milliseconds)
+    first: int  # the number of the first row, counted from the start of the stage
     edges: Array  # the host's time at the start of each row, and at the end of the last
 
 
@@ -76,7 +77,7 @@ class StepTimer:
         self._keys: list[tuple[Part, str | None]] = [(part, None) for part in Part]
         self._always_ended = [part in _ALWAYS_ENDED for part in Part]
         self._events_on_both_sides = [part in _EVENTS_ON_BOTH_SIDES for part in Part]
-        self._slot = _OTHER
+        self._slot, self._drained = _OTHER, 0
         self._stack: list[int] = []
         self._times: list[float] = []
         self._slots: list[int] = []
@@ -98,6 +99,10 @@ class StepTimer:
     @property
     def running(self) -> tuple[Part, str | None]:
         return self._keys[self._slot]
+
+    @property
+    def rows_begun(self) -> int:
+        return self._drained + len(self.rows)
 
     def key_of(self, slot: int) -> tuple[Part, str | None]:
         return self._keys[slot]
@@ -187,10 +192,11 @@ class StepTimer:
             self._compare_clocks(host_ms, device_ms, heads[:, 0])
         del self._times[:marks], self._slots[:marks], self.rows[:done]
         self._mark_events = {mark - marks: event for mark, event in self._mark_events.items() if mark >= marks}
+        self._drained += done
         for head in self.rows:
             head[0] -= marks
         self._pauses += [(at - done, name, part, ms) for at, name, part, ms in pauses if at >= done]
-        return TimedRows(values, heads[:-1, 3], costs, times[heads[:, 0]])
+        return TimedRows(values, heads[:-1, 3], costs, self._drained - done, times[heads[:, 0]])
 
     def detach(self) -> None:
         """Stops recording events and calling `on_switch`. Regions that are still open can be left safely afterwards."""

@@ -62,7 +62,7 @@ def new_profiler(activities: list[Any], *, sync_records: bool) -> torch.profiler
     steps = autograd_profiler.KinetoStepTracker._step_dict
     known = "ProfilerStep" in steps
     config = torch._C._profiler._ExperimentalConfig(enable_cuda_sync_events=sync_records)  # type: ignore[call-arg]
-    profiler = torch.profiler.profile(activities=activities, experimental_config=config)
+    profiler = torch.profiler.profile(activities=activities, record_shapes=True, experimental_config=config)
     if not known:
         steps.pop("ProfilerStep", None)
     return profiler

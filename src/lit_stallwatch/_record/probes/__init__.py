@@ -3,12 +3,14 @@
 from lit_stallwatch._record.probe import Probe
 from lit_stallwatch._record.probes.hang import HangWatch
 from lit_stallwatch._record.probes.loaders import LoaderProbe
+from lit_stallwatch._record.probes.memory import MemoryProbe
 from lit_stallwatch._record.probes.pauses import PauseTimer
 from lit_stallwatch._record.probes.power import PowerProbe
 from lit_stallwatch._record.probes.profiler.probe import Profiler
 from lit_stallwatch._record.probes.retries import RetryCounter
 from lit_stallwatch._record.probes.sampler import LoopSampler
 from lit_stallwatch._record.probes.saves import SaveTimer
+from lit_stallwatch._record.probes.settings import SettingsProbe
 from lit_stallwatch._record.probes.spikes import SpikeSampler
 from lit_stallwatch._record.probes.syncs.probe import SyncCounter
 
@@ -18,6 +20,8 @@ PROBES: list[type[Probe]] = [
     SyncCounter,
     PowerProbe,
     RetryCounter,
+    MemoryProbe,
+    SettingsProbe,
     PauseTimer,
     LoaderProbe,
     SaveTimer,

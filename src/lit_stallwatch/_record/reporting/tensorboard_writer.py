@@ -10,7 +10,7 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 from torch.utils.tensorboard import SummaryWriter
 
 from lit_stallwatch._model.journal import LoopEntry
-from lit_stallwatch._model.steps import COMPUTE, DEVICE, FLAGS, GAP, HOST, LOOP, PROFILED, WIDTH, Array, Part
+from lit_stallwatch._model.steps import COMPUTE, DEVICE, FLAGS, GAP, HOST, LOOP, PEAK, PROFILED, WIDTH, Array, Part
 from lit_stallwatch._record.timer import TimedRows
 
 Forward = Callable[[dict[str, float], int], None]
@@ -22,6 +22,7 @@ class _Interval:
 
     def __init__(self, loop: LoopEntry, number: int) -> None:
         self.loop, self.number, self.axis = loop, number, 0
+        self.peak_mib = 0.0
         self.sums, self.counts = np.zeros((2, WIDTH + 1)), np.zeros(2)
 
     def add(self, values: Array, axis: int) -> None:
@@ -30,7 +31,7 @@ class _Interval:
         weights = np.array([~slowed, slowed], float)
         self.sums += weights @ np.column_stack([values, hidden])
         self.counts += weights.sum(axis=1)
-        self.axis = axis
+        self.axis, self.peak_mib = axis, max(self.peak_mib, float(values[:, PEAK].max()))
 
     def means(self) -> list[float]:
         kind = 0 if self.counts[0] else 1
@@ -85,6 +86,9 @@ class TensorBoardWriter:
         if loop.device_clock or loop.device == "cpu":
             figures["hidden_data_wait"] = means[WIDTH]
         scalars = {f"stallwatch/{loop.name}/{name}_ms": value for name, value in figures.items()}
+        if interval.peak_mib and loop.device_mib:
+            scalars["stallwatch/memory/peak_gib"] = interval.peak_mib / 1024
+            scalars["stallwatch/memory/device_gib"] = loop.device_mib / 1024
         if not self._charted:
             self._charted = True
             self._add_chart()

@@ -1,7 +1,7 @@
 """Traces one untimed step call by call, to find the lines that no warning gives.
 
 Those are the copies from or to pageable memory, and the forward operations whose backward pass syncs. It also notes the
-tensors that are read or moved, as an edit depends on their dtype and place.
+tensors that are read or moved, as an edit depends on their dtype and place, and the modes that the step runs in.
 """
 
 from collections import Counter
@@ -17,6 +17,7 @@ from lit_stallwatch._model.steps import Part
 from lit_stallwatch._record import torch_internals
 from lit_stallwatch._record.call_sites import CallSites
 from lit_stallwatch._record.device import operand_of
+from lit_stallwatch._record.probes.profiler.operation_lines import OperationLines
 from lit_stallwatch._record.profile_hook import ProfileHook
 
 # Tracing stops after this many hook events. A choice: meant to be above what an ordinary step makes. A step that
@@ -25,9 +26,12 @@ _MAX_EVENTS = 2_000_000
 
 
 class CallTracer(ProfileHook):
-    def __init__(self, sites: CallSites, part: Callable[[], Part]) -> None:
+    def __init__(self, sites: CallSites, part: Callable[[], Part], *, on_gpu: bool) -> None:
         super().__init__(self._follow)
-        self._sites, self._part = sites, part
+        self._sites, self._part, self._on_gpu = sites, part, on_gpu
+        self._lines = OperationLines(sites)
+        self._anomaly_mode = self._autocast = False
+        self._training: bool | None = None
         self._copies: dict[Copy, None] = {}
         # For each run of autograd nodes: its first and end sequence numbers within the step, its call site, and its
         # module.
@@ -43,7 +47,18 @@ class CallTracer(ProfileHook):
         copies = [replace(copy, location=self._sites.with_all_operands(copy.location)) for copy in self._copies]
         for copy in copies:
             self._sites.keep_source(copy.location)
-        return TracedCalls(list(dict.fromkeys(copies)), self._nodes, dict(self._calls))
+        lines = self._lines
+        return TracedCalls(
+            list(dict.fromkeys(copies)),
+            self._nodes,
+            dict(self._calls),
+            dict(lines.functions),
+            lines.operators,
+            lines.kept,
+            self._anomaly_mode,
+            self._autocast,
+            self._training,
+        )
 
     def _follow(self, frame: FrameType, event: str, called: Any) -> None:
         self._events += 1
@@ -53,13 +68,26 @@ class CallTracer(ProfileHook):
             # An operator such as `x[i]` makes no hook event, so the line is certain only when a torch call returns.
             location = self._sites.find(frame) if event == "c_return" and _is_torch(called) else -1
             self._nodes.append((self._sequence - self._first, sequence - self._first, location, self._modules[-1]))
+            if location < 0:
+                self._lines.note_nodes(frame, event, range(self._sequence - self._first, sequence - self._first))
             self._sequence = sequence
+        self._lines.note_event(frame, event)
         if event == "c_call" and _is_torch(called):
             self._calls[self._modules[-1]] += 1
-            self._note_copy(frame, called)
+            self._lines.note_call(frame, called.__name__, self._modules[-1])
+            self._anomaly_mode |= torch.is_anomaly_enabled()
+            self._autocast |= torch.is_autocast_enabled()
+            if self._on_gpu:
+                self._note_copy(frame, called)
+        elif event == "c_call" and called.__name__ == "append" and type(called.__self__) is list:
+            self._lines.note_append(frame, called.__self__)
         elif frame.f_code is torch_internals.MODULE_CALL:
             if event == "call":
-                self._modules.append(type(frame.f_locals["self"]).__name__)
+                module = frame.f_locals["self"]
+                self._modules.append(type(module).__name__)
+                # A loss is a module too, which nobody puts in evaluation mode.
+                if vars(module).get("_parameters") or vars(module).get("_modules"):
+                    self._training = bool(self._training or vars(module).get("training"))
             elif event == "return" and len(self._modules) > 1:
                 self._modules.pop()
 

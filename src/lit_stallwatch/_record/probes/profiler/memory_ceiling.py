@@ -10,6 +10,7 @@ import threading
 import time
 
 from lit_stallwatch._record import torch_internals
+from lit_stallwatch._record.machine import resident_bytes
 from lit_stallwatch._record.main_thread import call_on_main_thread
 
 # A choice, to bound the peak: this is about 330,000 events, which take 500 MB for a moment when the window closes.
@@ -34,7 +35,7 @@ class MemoryCeiling:
 
         self.reached = False  # whether the ceiling was hit in the middle of a step, whose rest is not recorded
         self._process = psutil.Process()
-        self._baseline = self._used()
+        self._baseline = resident_bytes(self._process)
         self._latest = self._baseline, time.monotonic()
         self._recording, self._grown, self._slow_rises = False, 0, 0
         self._stopped = threading.Event()
@@ -62,11 +63,6 @@ class MemoryCeiling:
         if trim and self._grown > _WORTH_GIVING_BACK_BYTES:
             trim(0)
 
-    def _used(self) -> int:
-        """Returns the resident bytes, without mapped files and shared memory, such as batches from workers."""
-        memory = self._process.memory_info()
-        return int(memory.rss - getattr(memory, "shared", 0))
-
     def _watch(self) -> None:
         polls_over = 0
         while not self._stopped.wait(_POLL_S):
@@ -79,7 +75,7 @@ class MemoryCeiling:
                 call_on_main_thread(self._cut_off)
 
     def _measure(self) -> None:
-        used, now = self._used(), time.monotonic()
+        used, now = resident_bytes(self._process), time.monotonic()
         (used_before, before), self._latest = self._latest, (used, now)
         if self._recording:
             # Memory that grows faster than the profiler could fill it belongs to the job.

@@ -176,8 +176,8 @@ class Profiler(Probe):
         if profiler and self._in_step:
             profiler.begin_step(step)
             timer.on_switch = profiler.mark
-        elif profiler and self.stage.events and step == window.warm_from:
-            self._tracer = CallTracer(self.stage.sites, lambda: timer.running[0])
+        elif profiler and step == window.warm_from:
+            self._tracer = CallTracer(self.stage.sites, lambda: timer.running[0], on_gpu=bool(self.stage.events))
 
     def _end_step(self, *, whole: bool) -> None:
         self.stage.timer.on_switch = None

@@ -1,0 +1,69 @@
+"""Notes, in the step that is followed call by call, which line and module each of torch's operations comes from."""
+
+import dis
+from collections import defaultdict
+from functools import lru_cache
+from types import CodeType, FrameType
+from typing import Any
+
+import torch
+
+from lit_stallwatch._record import torch_internals
+from lit_stallwatch._record.call_sites import CallSites
+
+_MOST_CALLS = 20_000  # a limit on the journal's size
+_LONG_LIST = 10  # a choice: fewer items than there are steps before a default window
+_OPERATORS = ("BINARY_", "INPLACE_", "STORE_SUBSCR", "STORE_SLICE", "UNARY_NEGATIVE")
+
+
+class OperationLines:
+    def __init__(self, sites: CallSites) -> None:
+        self.functions: dict[str, list[tuple[int, str]]] = defaultdict(list)
+        self.operators: dict[int, int] = {}
+        self._sites, self._calls = sites, 0
+        self._lists: dict[int, int] = {}  # by the id of each that is appended to: its location, or -1
+        self._previous = 0, 0  # the id of the last event's frame, and its instruction
+
+    @property
+    def kept(self) -> list[int]:
+        return [location for location in self._lists.values() if location >= 0]
+
+    def note_call(self, frame: FrameType, name: str, module: str) -> None:
+        if self._calls < _MOST_CALLS:
+            self._calls += 1
+            self.functions[name].append((self._sites.number_line(frame), module))
+
+    def note_append(self, frame: FrameType, items: list[Any]) -> None:
+        """Only its first append in the step counts, so the list is as long as earlier steps have left it."""
+        if id(items) not in self._lists:
+            is_kept = len(items) >= _LONG_LIST and _holds_memory(items[-1])
+            self._lists[id(items)] = self._sites.number_line(frame) if is_kept else -1
+
+    def note_nodes(self, frame: FrameType, event: str, numbers: range) -> None:
+        """An operator makes no event, so its nodes are first seen at the next. It lies between that and the last."""
+        frame = frame.f_back or frame if event == "call" else frame
+        last_frame, last_offset = self._previous
+        began = last_offset if last_frame == id(frame) else -1
+        lines = [line for offset, line in _operators_in(frame.f_code) if began < offset <= frame.f_lasti]
+        for at, number in enumerate(numbers):
+            line = lines[at] if len(lines) == len(numbers) else lines[0] if len(set(lines)) == 1 else None
+            if line or not self._sites.is_users(str(frame.f_globals.get("__name__")), frame.f_code.co_filename):
+                self.operators[number] = self._sites.number_line(frame, line)
+
+    def note_event(self, frame: FrameType, event: str) -> None:
+        running = frame.f_back if event == "return" else frame
+        self._previous = (id(running), running.f_lasti) if running else (0, 0)
+
+
+def _holds_memory(item: Any) -> bool:
+    inner = item.values() if type(item) is dict else item[:_LONG_LIST] if type(item) in (list, tuple) else [item]
+    with torch_internals.no_torch_function():
+        return any(isinstance(each, torch.Tensor) and (each.grad_fn is not None or each.is_cuda) for each in inner)
+
+
+@lru_cache(maxsize=1024)
+def _operators_in(code: CodeType) -> list[tuple[int, int]]:
+    """The offset and line of each."""
+    lines = {offset: line for start, end, line in code.co_lines() if line for offset in range(start, end, 2)}
+    found = (each.offset for each in dis.get_instructions(code) if each.opname.startswith(_OPERATORS))
+    return [(offset, lines[offset]) for offset in found if offset in lines]
