@@ -23,11 +23,12 @@ from torch import nn
 from lit_stallwatch import Watcher
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-WATCHED_STEPS, TIMED_STEPS = 50, 36
+WATCHED_STEPS = 50
+TURNS, TIMED_STEPS = (1, 36) if DEVICE == "cuda" else (3, 16)  # a few shared cores drift the most
 
 
 def make_step():
-    """About 12 ms, on an H100 or on one core."""
+    """About 11 ms on an H100, and 25 on one core."""
     width, rows = (4096, 768) if DEVICE == "cuda" else (512, 256)
     net = nn.Sequential(*(nn.Linear(width, width, device=DEVICE) for _ in range(6 if DEVICE == "cuda" else 3)))
     optimizer, inputs = torch.optim.SGD(net.parameters(), 1e-4), torch.randn(rows, width, device=DEVICE)
@@ -76,7 +77,8 @@ def repeat(job, step, folder):
     found = {"first": first, "right": first == next(iter(exact)), "exact": exact.get(first), "share": shares.get(first)}
     found["off"] = max(abs(shares.get(name, 0) - share) for name, share in exact.items())
     if advised := re.match(r"Set num_workers=(\d+)", finding["fix"]):
-        after, before = step_ms(job, int(advised[1]), step), step_ms(job, job.workers, step)
+        turns = [(step_ms(job, int(advised[1]), step), step_ms(job, job.workers, step)) for _ in range(TURNS)]
+        after, before = map(statistics.median, zip(*turns, strict=True))
         found |= {"workers": int(advised[1]), "predicted": finding["saving"], "measured": 1 - after / before}
     print(found, file=sys.stderr, flush=True)
     return found

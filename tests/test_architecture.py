@@ -23,7 +23,7 @@ MAY_IMPORT = {
     "_evidence": {"_advice", "_replay", "_store", "_traces"},
     "_findings": {"_advice", "_evidence", "_replay"},
     "_analysis": {"_evidence", "_findings", "_replay", "_store", "_traces"},
-    "_report": {"_store", "_findings"},
+    "_report": {"_advice", "_store", "_findings"},
     "_worker": {"_analysis", "_report", "_store"},
     "_record": {"_findings", "_store", "_report", "_worker"},
 }

@@ -14,7 +14,7 @@ import sync_cases
 import torch
 import torchmetrics
 import workloads
-from jobs import ROOT, Net, finding, fit, global_state, loader, script, sites, sleep, sync_sites, warned
+from jobs import ROOT, Net, events, finding, fit, global_state, loader, script, sites, sleep, sync_sites, warned
 from lightning.pytorch.loggers import TensorBoardLogger
 from torch.profiler import profile
 
@@ -312,3 +312,27 @@ for strategy in ("ddp", "fsdp"):
             "loss.item()" in (site["text"] or "")
             for site in sites(json.loads(Path(strategy, "report.json").read_text()))
         )
+
+
+def test_peak_memory_is_in_the_report_and_in_tensorboard_and_the_jobs_own_peak_is_kept():
+    torch.cuda.reset_peak_memory_stats()
+    torch.empty(1 << 28, device="cuda")
+    before = torch.cuda.max_memory_allocated()
+
+    report = fit(Net(), loader(30), watch=StallWatch(), accelerator="gpu", logger=(logger := TensorBoardLogger("logs")))
+
+    assert torch.cuda.max_memory_allocated() == before == pytest.approx(report["run"]["peak_memory_bytes"], rel=1e-3)
+    peak, whole = (
+        events(logger.log_dir).Scalars(f"stallwatch/memory/{name}_gib")[-1].value for name in ("peak", "device")
+    )
+    assert (peak, whole) == pytest.approx((before / 2**30, report["run"]["device_memory_bytes"] / 2**30), rel=1e-3)
+
+
+def test_a_job_on_the_cpu_is_told_of_the_gpu_and_cuda_stays_unstarted():
+    done = script("""
+from jobs import *
+report = fit(Net(products=60), loader(30), watch=StallWatch())
+print("unused_gpu" in [each["subject"] for each in report["findings"]], torch.cuda.is_initialized())
+""")
+
+    assert done.stdout.split() == ["True", "False"], done.stderr

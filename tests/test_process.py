@@ -212,7 +212,7 @@ def batches(surveyor):
     finally:
         surveyor.finish()
 def loop():
-    next(iterator := batches(CallTracer(CallSites(), int)))
+    next(iterator := batches(CallTracer(CallSites(), int, on_gpu=True)))
     next(iterator := iter([1]))
 loop()
 print(sys.getprofile())

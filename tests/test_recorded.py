@@ -210,3 +210,65 @@ def test_workers_for_a_pipeline_of_torchvisions_gain_what_was_measured():
     assert found["fix"].startswith("Set num_workers=12 ") and found["saving"] == pytest.approx(0.898, abs=0.02)
     assert (found["sites"][0]["op"], found["sites"][0]["share"]) == ("ColorJitter", pytest.approx(0.836, abs=0.05))
     assert "on 640x480 images before RandomResizedCrop" in found["message"]
+
+
+def settings_of(report):
+    return {each["subject"]: each for each in report["findings"] if each["kind"] == "setting"}
+
+
+@pytest.mark.parametrize(
+    ("name", "measured"),
+    [
+        ("bert", {"mixed_precision": 0.589, "tf32": 0.542, "attention": 0.064}),
+        ("resnet50", {"channels_last": 0.133, "mixed_precision": 0.077}),
+    ],
+)
+def test_opportunities_are_near_what_they_were_measured_to_gain(name, measured):
+    report = recorded(name)
+
+    offered = {subject: each for subject, each in settings_of(report).items() if each["basis"] != "bound"}
+    assert list(offered) == list(measured) and {each["severity"] for each in offered.values()} == {"note"}
+    assert {subject: each["saving"] for subject, each in offered.items()} == pytest.approx(measured, abs=0.05)
+    assert report["saving_if_all_fixed"] < 0.3
+
+
+def test_a_job_that_has_the_settings_is_told_so_and_offered_none_of_them():
+    report = analyze(DATA / "runs" / "resnet50_with_settings")
+
+    taken = ["tf32", "mixed_precision", "channels_last", "fused_optimizer"]
+    assert report.to_dict()["loops"]["train"]["settings_in_use"] == taken
+    assert not settings_of(report.to_dict()).keys() & set(taken) and "Already in use: TF32" in str(report)
+
+
+@pytest.mark.parametrize(
+    ("name", "measured"), [("anomaly_mode", 0.797), ("launch_blocking", 0.535), ("cudnn_benchmark", 0.986)]
+)
+def test_a_debugging_switch_is_the_one_warning_at_its_line(name, measured):
+    report = recorded(name)
+
+    assert warned(report) == ["setting"] and settings_of(report)[name]["sites"][0]["text"].endswith(f"# stall: {name}")
+    assert settings_of(report)[name]["saving"] == pytest.approx(measured, abs=0.03)
+
+
+@pytest.mark.parametrize(
+    ("name", "measured", "fix"), [("index_with_repeats", 0.62, "embedding"), ("odd_vocabulary", 0.82, "multiples of 8")]
+)
+def test_a_slow_operator_has_its_line_and_a_true_ceiling(name, measured, fix):
+    found = finding(recorded(name), "slow_op")
+
+    assert found["sites"][0]["text"].endswith(f"# stall: {name}") and fix in found["fix"] and found["saving"] > measured
+
+
+def test_a_large_product_near_the_gpus_speed_is_no_finding():
+    report = recorded("padded_vocabulary")
+
+    assert warned(report) == [] and report["loops"]["train"]["operators"][0]["flops_per_s"] == pytest.approx(
+        855e12, rel=0.02
+    )
+
+
+def test_a_leak_on_the_gpu_has_its_rate_and_its_line():
+    found = finding(recorded("kept_outputs"), "memory")
+
+    assert (found["severity"], found["subject"]) == ("warning", "device") and "16.0 MiB" in found["title"]
+    assert "about 4,900 steps" in found["message"] and found["sites"][0]["text"].endswith("# stall: kept_outputs")

@@ -16,7 +16,7 @@ from lit_stallwatch._advice import slow_code
 def test_no_example_is_left_out():
     with_examples = {name for name, advice in vars(slow_code).items() if name.isupper() and advice.example}
 
-    assert with_examples == {"TABLE_ROWS", "TENSOR_ROWS", "KEEP_THE_ITERATOR"}
+    assert with_examples == {"TABLE_ROWS", "TENSOR_ROWS", "KEEP_THE_ITERATOR", "REPEATED_INDICES", "SLICES"}
 
 
 def test_arrays_give_the_rows_of_the_table():
@@ -65,3 +65,21 @@ def test_a_worker_can_widen_its_mask():
     )
 
     assert next(iter(masks)) >= everywhere
+
+
+def test_an_embedding_gives_the_rows_and_gradients_of_indexing():
+    table, indices = torch.randn(4, 3, requires_grad=True), torch.tensor([[0, 0], [3, 0]])
+    names = {"torch": torch, "table": table, "indices": indices}
+
+    exec(slow_code.REPEATED_INDICES.example, names)
+
+    assert torch.equal(names["rows"], table[indices])
+    assert torch.equal(*(torch.autograd.grad(each.sum(), table)[0] for each in (names["rows"], table[indices])))
+
+
+def test_unbinding_gives_the_slices():
+    names = {"tensor": torch.randn(2, 3, 4), "pieces": []}
+
+    exec(slow_code.SLICES.example, names)
+
+    assert [piece.tolist() for piece in names["pieces"]] == [names["tensor"][:, at].tolist() for at in range(3)]

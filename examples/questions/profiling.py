@@ -40,7 +40,7 @@ def explain(name, step):
     for _ in range(20):
         step()
     step_ms = (drained_time() - began) * 1e3 / 20
-    with profile(schedule=schedule(wait=0, warmup=2, active=5, repeat=1)) as profiler:
+    with profile(schedule=schedule(wait=0, warmup=2, active=5, repeat=1), record_shapes=True) as profiler:
         for _ in range(7):
             step()
             profiler.step()

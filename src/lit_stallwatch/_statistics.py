@@ -1,4 +1,4 @@
-"""One rule for each statistical idea: a spike, a one-off, start-up, a lasting slowdown, and noise.
+"""One rule for each statistical idea: a spike, a one-off, start-up, a lasting slowdown, growth, and noise.
 
 Times are in milliseconds. Traces, journals and the running job all go through these same rules.
 """
@@ -28,6 +28,7 @@ _REFERENCE_STEPS = 100  # a choice: enough to know the usual step, and near enou
 _BLOCK_STEPS, _MIN_BLOCKS, _MAX_BLOCKS = 10, 3, 200
 # Choices: the speed of a shared host drifts by up to a fifth, and a user can't notice less than 0.4 s in all.
 _SLOWDOWN_SHARE, _SLOWDOWN_TOTAL_MS = 0.2, 400.0
+_GROWTH_BLOCKS = 5  # a choice: enough that a cache which has filled in the last fifth of a run is seen to have
 _PATCHY_SLOWDOWN_MS = 10_000.0  # a choice: longer than most spells in which a neighbour takes the machine
 
 
@@ -105,6 +106,18 @@ def lasting_slowdown(step_ms: Array) -> int | None:
         return None
     slower = step_ms[(at - 1) * size : (at + 1) * size] > usual + rise / 2
     return (at - 1) * size + int(np.argmin(np.r_[0, np.cumsum(slower - 0.5)][:-1]))
+
+
+def steady_growth(steps: Array, values: Array) -> float | None:
+    """The rise for each step, if the values read at those steps have risen all along and are rising still."""
+    if len(steps) < _GROWTH_BLOCKS * 3:
+        return None
+    # The first block is left out: allocators are still filling their pools then.
+    blocks = np.array_split(np.column_stack([steps, values]).astype(np.float64), _GROWTH_BLOCKS)
+    middles = np.array([*(np.median(block, axis=0) for block in blocks[1:]), blocks[-1][-1]])
+    slopes = np.diff(middles[:, 1]) / np.maximum(np.diff(middles[:, 0]), 1)
+    usual = float(np.median(slopes))
+    return usual if usual > 0 and slopes.min() > usual / 2 else None
 
 
 def spread(step_ms: Array, first_ms: float) -> dict[str, float]:

@@ -26,6 +26,10 @@ def duration(ms: float) -> str:
     return f"{number(ms / 1e3)} s" if abs(ms) >= 2000 else f"{number(ms)} ms"
 
 
+def gibibytes(mib: float) -> str:
+    return f"{number(mib / 1024)} GiB" if mib >= 1024 else f"{number(mib)} MiB"
+
+
 def percent(share: float) -> str:
     # Whatever rounds to 10% or more has no decimal.
     return f"{share:.0%}" if abs(share) >= 0.0995 or not share else f"{share:.1%}"

@@ -11,10 +11,22 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
+from lit_stallwatch._analysis.publish import publish
 from lit_stallwatch._model.journal import NewCallSites
+from lit_stallwatch._model.settings import SettingSources
 from lit_stallwatch._store import journal
+from lit_stallwatch._store.folder import RunFolder
 
-KEPT_ARGS = ("correlation", "Sequence number", "bytes", "wait_on_cuda_event_record_corr_id")
+BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
+KEPT_ARGS = (
+    "correlation",
+    "Sequence number",
+    "bytes",
+    "wait_on_cuda_event_record_corr_id",
+    "Input Dims",
+    "Input type",
+    "Concrete Inputs",
+)
 
 
 def keep_location(location):
@@ -25,7 +37,7 @@ def keep_location(location):
 def without_folders(value):
     """For the entries of probes, whose lines each start with their file."""
     if isinstance(value, dict):
-        return {key: without_folders(each) for key, each in value.items()}
+        return {without_folders(key): without_folders(each) for key, each in value.items()}
     if isinstance(value, list):
         return list(map(without_folders, value))
     return Path(value).name if isinstance(value, str) and value.startswith("/") else value
@@ -37,6 +49,8 @@ def keep_journal(source, target):
     kept = journal.Journal(target, journal._decoder.decode(header))
     for encoded in entries:
         entry = without_folders(msgspec.msgpack.decode(encoded))
+        if entry["type"] == SettingSources.__struct_config__.tag:
+            entry["files"] = {file: text for file, text in entry["files"].items() if (BENCHMARKS / file).exists()}
         if entry["type"] == NewCallSites.__struct_config__.tag:
             entry = journal._decoder.decode(encoded)
             sources = {Path(file).name: text for file, text in entry.sources.items()}
@@ -59,5 +73,7 @@ def keep_trace(source, target):
 for run in map(Path, sys.argv[1:]):
     fixture = Path(__file__).parent / "runs" / run.name
     keep_journal(run / "records" / "rank0.journal", fixture / "records" / "rank0.journal")
+    for window in journal.read_journal(run / "records" / "rank0.journal").windows:
+        publish(RunFolder(run), window.name, 0)
     for path in run.glob("raw/*/*.json.gz"):
         keep_trace(path, fixture / path.relative_to(run))

@@ -9,7 +9,7 @@ from lit_stallwatch._model.usage import Rewrite
 
 @dataclass(frozen=True, slots=True)
 class Advice:
-    """What causes a kind of sync, and how to remove it."""
+    """What causes a kind of sync or other cost, and how to remove it."""
 
     what: str
     fix: str
@@ -19,6 +19,10 @@ class Advice:
     condition: str | None = None  # what the user must check before making the change, shown if no safe edit was found
     copy: bool = False  # whether the sync is a blocking copy
     library: str | None = None  # the library's name, if the sync is the library's own doing
+
+    @property
+    def with_condition(self) -> str:
+        return " ".join(filter(None, [self.fix, self.condition]))
 
     @property
     def fixable(self) -> bool:

@@ -96,3 +96,40 @@ TINY_OPERATIONS = Advice(
     "numerics",
 )
 LAUNCHES = Advice("it launches many short kernels", "Have it launch fewer, larger kernels.", "numerics")
+# An operator.
+REPEATED_INDICES = Advice(
+    "its backward pass adds up repeated indices one after another",
+    "If it takes whole rows of a matrix, look them up as an embedding: the backward pass of indexing adds up repeated "
+    "indices one after another.",
+    "numerics",
+    "rows = torch.nn.functional.embedding(indices, table)  # in place of table[indices]",
+)
+LARGE_TABLE = Advice(
+    "its backward pass writes a gradient for every row",
+    "Its backward pass writes a gradient for every row of the table. Give the Embedding sparse=True, with an optimizer "
+    "that takes sparse gradients, such as SparseAdam.",
+    "training",
+)
+SLICES = Advice(
+    "the backward pass of each slice fills a tensor as large as the whole",
+    "Cut the tensor up once, with unbind() or split(): the backward pass of each slice fills a tensor as large as the "
+    "whole.",
+    "numerics",
+    "for piece in tensor.unbind(1):  # in place of tensor[:, at] for each at\n    pieces.append(piece)",
+)
+ODD_SIZES = Advice(
+    "its sizes aren't multiples of 8",
+    "Pad its sizes, such as that of the vocabulary, to multiples of 8, as the fast half-precision kernels need.",
+    "training",
+)
+CPU_DTYPE = Advice("this CPU has no fast kernel for its dtype", "Run it in float32 on this CPU.", "numerics")
+CONVOLUTION = Advice(
+    "cuDNN has chosen a slow algorithm",
+    "Try mixed precision, the channels_last layout or cudnn.benchmark, each of which has other algorithms for it.",
+    "numerics",
+)
+ANOTHER_OPERATOR = Advice(
+    "it is slow for these inputs",
+    "Try it on contiguous inputs, along the last dimension or in another dtype, or write it with other operators.",
+    "numerics",
+)

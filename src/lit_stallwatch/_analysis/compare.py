@@ -102,7 +102,7 @@ def _loop_change(before: Loop, after: Loop) -> LoopChange:
 
 def _lives_on(finding: Finding, others: list[Finding]) -> bool:
     """A warning that has shrunk to a note has gone, unless its line still syncs."""
-    if finding.own_sites:
+    if finding.own_sites and not rule_of(finding).subjects:
         return any(_same_site(site, its) for site in finding.own_sites for other in others for its in other.own_sites)
     alike = [other for other in others if (other.kind, other.subject) == (finding.kind, finding.subject)]
     return any(finding.severity in ("note", other.severity) for other in alike)
@@ -128,5 +128,8 @@ def _first_line(text: str) -> list[str]:
 
 def _predicted(before: Results, gone: list[Finding]) -> float | None:
     """Savings don't add, so the sum is held to what fixing everything would save."""
-    savings = [finding.saving for finding in gone if finding.saving is not None and finding.basis != "bound"]
+    # Taking one opportunity ends others, so only the largest counts.
+    priced = [finding for finding in gone if finding.saving is not None and finding.basis != "bound"]
+    savings = [finding.saving or 0 for finding in priced if not rule_of(finding).is_opportunity]
+    savings = savings or sorted(finding.saving or 0 for finding in priced)[-1:]
     return min(sum(savings), max(before.saving_if_all_fixed or 0, *savings)) if savings else None

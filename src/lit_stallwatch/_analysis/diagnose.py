@@ -16,9 +16,10 @@ from lit_stallwatch._evidence.traced_window import read_windows
 from lit_stallwatch._findings import RULES
 from lit_stallwatch._findings.hang import find_hangs
 from lit_stallwatch._findings.rule import Replayed
+from lit_stallwatch._findings.settings.opportunities import settings_in_use
 from lit_stallwatch._model.journal import LoopEntry, RankJournal
 from lit_stallwatch._model.report import Finding, Loop, RankResults, Results, Run, Window
-from lit_stallwatch._model.steps import PART_KEYS
+from lit_stallwatch._model.steps import MIB, PART_KEYS, PEAK
 from lit_stallwatch._model.trace import Trace
 from lit_stallwatch._replay.changes import AS_IT_IS
 from lit_stallwatch._replay.layout import lay_out
@@ -33,7 +34,19 @@ def analyse_journal(journal: RankJournal, folder: RunFolder, known: list[Window]
     header, main, caveats = journal.header, (journal.loops or [LoopEntry("", "", "", False)])[0], list(journal.caveats)
     windows, latest = read_windows(journal, folder, known, caveats)
     loops = evidence_of(journal, latest)
-    run = Run(header.torch, main.device or None, header.world_size, main.batch_size, main.precision)
+    peak_bytes, device_bytes = (
+        int(float(journal.table.values[:, PEAK].max(initial=0)) * MIB),
+        int((main.device_mib or 0) * MIB),
+    )
+    run = Run(
+        header.torch,
+        main.device or None,
+        header.world_size,
+        main.batch_size,
+        main.precision,
+        peak_bytes or None,
+        device_bytes or None,
+    )
     skipped = [caveat for window in latest.values() for caveat in window.trace.caveats]
     one_offs = {}
     for loop in (each.times for each in loops if header.world_size > 1):
@@ -95,14 +108,18 @@ def _results(loops: list[Evidence], run: Run, windows: list[Window], caveats: li
 def _diagnose(evidence: Evidence) -> tuple[Loop, list[Finding], float | None]:
     """The loop with its verdict, its findings, and the share of the run that fixing them all would save."""
     entry, loop, findings, changes, saved_ms = evidence.times.entry, evidence.figures, [], AS_IT_IS, 0.0
-    for rule in RULES:
+    distorted = False
+    for rule in (rule for rule in RULES if not (distorted and rule.needs_true_step)):
         for found in rule.find(evidence):
             if isinstance(found, Replayed):
                 findings.append(found.finding)
                 changes, saved_ms = changes | found.changes, saved_ms + found.beyond_replay_ms
-            elif evidence.sound or found.own_sites or not rule.has_fix:  # the others rest on step times alone
+            elif (
+                evidence.sound or (found.own_sites and not rule.is_opportunity) or not rule.has_fix
+            ):  # the others rest on step times alone
                 findings.append(found)
                 saved_ms += (found.saved_ms or 0) * promises(found)
+        distorted |= rule.distorts_step and any((each.saved_ms or 0) >= evidence.warn_ms for each in findings)
     saved_ms += evidence.traced.replay.gain_ms(changes) if evidence.traced.replay else 0
     saving = None
     if saved_ms or (evidence.sound and evidence.complete):
@@ -110,4 +127,5 @@ def _diagnose(evidence: Evidence) -> tuple[Loop, list[Finding], float | None]:
         loop = replace(loop, fixed_step_ms=(loop.step_ms or 0) * left)
     findings = [priced(each, entry.name, evidence.run_share_per_ms, evidence.min_saving) for each in findings]
     findings = join_small(findings, saving, evidence.min_saving)
+    loop = replace(loop, settings_in_use=settings_in_use(evidence.compute))
     return judged(loop, findings, on_gpu=entry.device != "cpu"), findings, saving

@@ -117,7 +117,7 @@ def _merge_findings(name: str, ranks: list[RankResults], straggler: Finding | No
         if rule_of(sample).names_rank:
             own += [replace(finding, rank=rank) for rank, finding in found.items()]
             continue
-        lines = sample.own_sites
+        lines = [] if rule_of(sample).subjects else sample.own_sites
         # A rank with no window counts the same syncs, but can't price them.
         needs_trace = bool(lines) or rule_of(sample).needs_trace
         seeing = traced if needs_trace and traced & found.keys() else everyone
@@ -151,7 +151,8 @@ def _alike(name: str, ranks: list[RankResults], traced: set[int]) -> list[dict[i
     by_key: dict[object, dict[int, Finding]] = {}
     for each in sorted(ranks, key=lambda each: each.rank not in traced):
         for finding in (finding for finding in each.results.findings if finding.loop == name):
-            keys: list[object] = [*(site.place for site in finding.own_sites)] or [finding.identity]
+            lines = [] if rule_of(finding).subjects else finding.own_sites  # several settings may be made at one line
+            keys: list[object] = [*(site.place for site in lines)] or [finding.identity]
             group = next((by_key[key] for key in keys if key in by_key), None)
             if group is None or (each.rank in group and len(group) == 1):
                 groups.append(group := {})

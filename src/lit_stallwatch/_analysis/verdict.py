@@ -15,7 +15,9 @@ MOST_SAVED = 0.99  # no fix makes a job take no time
 def priced(finding: Finding, loop: str, share_per_ms: float, min_saving: float) -> Finding:
     """Adds the saving and severity. `share_per_ms` is the share of the run that a millisecond in each step is."""
     saving = None if finding.saved_ms is None else min(max(finding.saved_ms * share_per_ms, 0.0), MOST_SAVED)
-    warns = bool(saving) and saving is not None and saving >= min_saving
+    rule = rule_of(finding)
+    warns = bool(saving) and (saving or 0) >= min_saving and not rule.is_opportunity
+    warns = warns if rule.has_saving else finding.severity == "warning"
     return replace(finding, loop=loop, saving=saving, severity="warning" if warns else "note")
 
 
@@ -32,7 +34,8 @@ def ranked(findings: list[Finding]) -> list[Finding]:
             finding.severity == "warning",
             finding.basis == "bound" and rule_of(finding).bound_ranks_last,
         )
-        return not warns, unreachable, (finding.saving is None) != warns, -_weight(finding, finding.saving)
+        last = unreachable or (rule_of(finding).is_opportunity and finding.changes == "training")
+        return not warns, last, (finding.saving is None) != warns, -_weight(finding, finding.saving)
 
     return sorted(findings, key=order)
 
@@ -49,15 +52,25 @@ def judged(loop: Loop, findings: list[Finding], *, on_gpu: bool) -> Loop:
         other = percent((loop.breakdown_ms["other"] or 0) / (loop.step_ms or 1))
         details.append(f"{other} of a step is in no known part. In a loop of your own, watch.part() can name it.")
     if verdict == "compute_bound":
+        details += _best_opportunity(findings)
         details += [] if loop.device_busy is None else [f"The GPU is {percent(loop.device_busy)} busy."]
         if (hidden := loop.hidden_data_wait_ms or 0) > 0.02 * (loop.step_ms or 0):  # less is not worth a sentence
             fetch = hidden + (loop.breakdown_ms.get("data_wait") or 0)
             details.append(
                 f"Of the loader's {duration(fetch)} a step, {percent(hidden / fetch)} is hidden behind its work."
             )
-        details.append("StallWatch doesn't look inside compute, where there may be much to gain.")
+        if not loop.operators:
+            details.append("With no trace of its operators, what could be gained inside compute is not known.")
     detail = " ".join(details)
     return replace(loop, verdict=verdict, summary=f"{HEADLINES[verdict]}. {detail}".strip(), detail=detail)
+
+
+def _best_opportunity(findings: list[Finding]) -> list[str]:
+    best = next((each for each in ranked(findings) if rule_of(each).is_opportunity), None)
+    if not (best and best.saving):
+        return []
+    hedge = "up to" if best.basis == "bound" else "about"
+    return [f"{best.title} would cut the run's time by {hedge} {percent(best.saving)}."]
 
 
 def _mostly_other(loop: Loop) -> bool:

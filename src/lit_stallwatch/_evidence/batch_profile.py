@@ -85,6 +85,18 @@ def profile_batches(
     return replace(profile, in_loop=[spot for spot in spots if spot not in movable], for_workers=movable)
 
 
+def batch_interval_ms(facts: LoaderProfile | None) -> float | None:
+    """How often its workers could deliver a step's batches, if they were sampled.
+
+    One thread makes a worker's batches and another sends them, so the busier of the two sets its pace.
+    """
+    if not (facts and facts.workers and facts.loader.workers):
+        return None
+    making_ms = sum(tick.ms for each in facts.workers for tick in each.samples.ticks)
+    busy_ms = max(making_ms, sum(each.sending_ms for each in facts.workers), 1e-6)
+    return busy_ms / max(sum(each.batches for each in facts.workers), 1) * facts.per_step / facts.loader.workers
+
+
 def _part_of(stack: int, window: LoopSamples) -> int | None:
     return window.samples.stacks[stack].part if 0 <= stack < len(window.samples.stacks) else None
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from lit_stallwatch._advice.user_code import UserCode
+from lit_stallwatch._evidence.compute import Compute
 from lit_stallwatch._evidence.fetch_times import FetchTimes
 from lit_stallwatch._evidence.loop_times import LoopTimes
 from lit_stallwatch._evidence.sampled import Sampled
@@ -29,6 +30,7 @@ class Evidence:
     untraced_syncs: list[SyncRate] = field(default_factory=list)  # counted, but in no window
     code: UserCode = field(default_factory=UserCode)
     sampled: Sampled = field(default_factory=Sampled)
+    compute: Compute = field(default_factory=Compute)
     first_use_ms: dict[str, float] = field(default_factory=dict)  # slow runtime calls during start-up, by purpose
 
     @property

@@ -5,7 +5,9 @@ import math
 
 import numpy as np
 
+from lit_stallwatch._evidence.compute import Compute
 from lit_stallwatch._evidence.loop_times import LoopTimes
+from lit_stallwatch._evidence.operators import OPTIMIZER
 from lit_stallwatch._evidence.trace_analysis import TraceAnalysis
 from lit_stallwatch._model.report import Breakdown, Loop, Series, SlowStep
 from lit_stallwatch._model.steps import PART_KEYS, Array, Part
@@ -17,10 +19,15 @@ _MOST_SLOW_STEPS = 5  # a choice: as many as a reader will look at
 
 
 def figures_of(
-    loop: LoopTimes, traced: TraceAnalysis, windows: list[tuple[int, int]], pauses: list[tuple[int, float, str]]
+    loop: LoopTimes,
+    traced: TraceAnalysis,
+    compute: Compute,
+    windows: list[tuple[int, int]],
+    pauses: list[tuple[int, float, str]],
 ) -> Loop:
     """`windows` and `pauses` are as in `Series`."""
     entry, step_ms = loop.entry, loop.measured.sum(axis=1)
+    has_modules = any(each.module not in (None, OPTIMIZER) for each in compute.operators)
     return Loop(
         steps=loop.steps,
         step_ms=loop.step_ms,
@@ -31,6 +38,10 @@ def figures_of(
         latency_ms=spread(step_ms[loop.timed], float(step_ms[0])),
         device_busy=traced.busy,
         calls=traced.calls,
+        modules=compute.table(lambda operator: operator.module, loop.step_ms) if has_modules else [],
+        operators=compute.table(
+            lambda operator: OPTIMIZER if operator.module == OPTIMIZER else operator.short_name, loop.step_ms
+        ),
         series=_series(loop, windows, pauses),
     )
 

@@ -5,6 +5,8 @@ from msgspec.structs import replace
 
 from lit_stallwatch._advice.choose import key_of
 from lit_stallwatch._advice.user_code import UserCode
+from lit_stallwatch._evidence.batch_profile import batch_interval_ms
+from lit_stallwatch._evidence.compute import Compute, read_compute
 from lit_stallwatch._evidence.evidence import Evidence
 from lit_stallwatch._evidence.fetch_times import FetchTimes, measure_fetches
 from lit_stallwatch._evidence.figures import figures_of, slowest_steps
@@ -15,7 +17,9 @@ from lit_stallwatch._evidence.sync_rates import count_syncs
 from lit_stallwatch._evidence.trace_analysis import TraceAnalysis, analyse_steps
 from lit_stallwatch._evidence.traced_window import TracedWindow
 from lit_stallwatch._model.journal import LoopEntry, RankJournal, WindowEntry
+from lit_stallwatch._model.settings import Settings
 from lit_stallwatch._model.steps import GAP, LOOP, PAUSE, Part
+from lit_stallwatch._model.trace import Role
 from lit_stallwatch._replay.changes import READY_FETCHES
 from lit_stallwatch._replay.replay import UnprofiledTimes
 from lit_stallwatch._replay.traced_times import observe
@@ -57,9 +61,22 @@ def _evidence(journal: RankJournal, loop: LoopTimes, window: TracedWindow | None
     if window and entry.device_clock:
         lines = WindowLines(journal.call_sites, window.entry, rates, window.steps, code)
         warn_share = header.min_saving / max(share_per_ms * loop.step_ms, 1e-9)
-        traced = _analyse_window(loop, window, lines, fetches, warn_share)
+        workers_ms = batch_interval_ms(latest_loader(journal, entry.name)) or window.entry.workers_ms
+        traced = _analyse_window(loop, window, lines, fetches, warn_share, workers_ms)
 
-    figures, caveats = figures_of(loop, traced, spans, _pauses(journal, loop)), []
+    compute = Compute()
+    # Where the profiler has missed the kernels, as it does on MPS, an operator's time on the host says nothing.
+    on_cpu = entry.device == "cpu" or (
+        entry.device_clock
+        and window
+        and not len(window.trace.rows(Role.LAUNCH))
+        and len(window.trace.rows(Role.EVENT_RECORD))
+    )
+    if window and (on_cpu or len(window.layout.work)):
+        settings = next((each for each in reversed(journal.entries(Settings)) if each.loop == entry.name), None)
+        compute = read_compute(window.trace, window.layout, window.steps, window.entry, journal.call_sites, settings)
+
+    figures, caveats = figures_of(loop, traced, compute, spans, _pauses(journal, loop)), []
     if not loop.trusted:
         caveats.append(
             f"Every step of the {entry.name} loop was start-up or was being traced, so its times are too long."
@@ -85,12 +102,18 @@ def _evidence(journal: RankJournal, loop: LoopTimes, window: TracedWindow | None
             if not (traced.seen_backward if deferred else key in traced.seen)
         ],
         code=code,
+        compute=compute,
         sampled=read_sampled(journal, loop, fetches, window, traced.replay),
     )
 
 
 def _analyse_window(
-    loop: LoopTimes, window: TracedWindow, lines: WindowLines, fetches: FetchTimes, warn_share: float
+    loop: LoopTimes,
+    window: TracedWindow,
+    lines: WindowLines,
+    fetches: FetchTimes,
+    warn_share: float,
+    workers_ms: float | None,
 ) -> TraceAnalysis:
     # The replay is checked against steps like the window's: near it, and with nothing else going on.
     rare = [rate.steps(loop) for rate in lines.rates.values() if rate.rare_for(len(lines.steps))]
@@ -105,7 +128,7 @@ def _analyse_window(
         host_ms, device_ms = (ms[near].mean(axis=0, dtype=np.float64) for ms in (loop.host, loop.base))
         # Where workers set the pace, the timer's time would only be spent waiting for them.
         timing_ms = 0.0 if fetches.starved else float(loop.timing_ms[near].mean())
-        timed = UnprofiledTimes(host_ms, device_ms, power, True, timing_ms, window.entry.workers_ms)
+        timed = UnprofiledTimes(host_ms, device_ms, power, True, timing_ms, workers_ms)
         step_ms = float(device_ms.sum())
     trace, layout = window.trace, window.layout
     found = analyse_steps(

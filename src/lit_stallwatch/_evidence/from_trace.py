@@ -4,12 +4,13 @@ import numpy as np
 from msgspec.structs import replace
 
 from lit_stallwatch._config import MIN_SAVING
+from lit_stallwatch._evidence.compute import Compute, read_compute
 from lit_stallwatch._evidence.evidence import Evidence
 from lit_stallwatch._evidence.fetch_times import FetchTimes, measure_fetches
 from lit_stallwatch._evidence.figures import breakdown_of, figures_of
 from lit_stallwatch._evidence.loop_times import LoopTimes
 from lit_stallwatch._evidence.runtime_calls import first_use_costs
-from lit_stallwatch._evidence.trace_analysis import TraceAnalysis, analyse_steps, sample_steps
+from lit_stallwatch._evidence.trace_analysis import MAX_STEP_EVENTS, TraceAnalysis, analyse_steps, sample_steps
 from lit_stallwatch._model.journal import LoopEntry
 from lit_stallwatch._model.report import TRACE_LOOP, Loop
 from lit_stallwatch._model.steps import DEVICE, PART_KEYS, RETRIES, WIDTH, Part, StepTable
@@ -43,7 +44,11 @@ def evidence_in(trace: Trace, layout: Layout, step_ms: float | None) -> Evidence
 
     # A replayed saving is a share of the step as it runs with no profiler.
     true_ms = loop.step_ms if whole or not traced.replay else step_ms or traced.replay.step_ms() + fetches.burst_ms
-    figures = _figures(loop, observed, traced, fetches, step_ms)
+    is_short = np.ptp(np.searchsorted(trace.start, [layout.start[steps[0]], layout.end[steps[-1]]])) <= MAX_STEP_EVENTS
+    compute = (
+        read_compute(trace, layout, steps) if (on_gpu or on_cpu) and is_short and not observed.fault else Compute()
+    )
+    figures = _figures(loop, observed, traced, compute, fetches, step_ms)
     return Evidence(
         times=loop,
         fetches=fetches,
@@ -55,12 +60,18 @@ def evidence_in(trace: Trace, layout: Layout, step_ms: float | None) -> Evidence
         caveats=_caveats(trace, layout, traced, step_ms),
         sound=not observed.fault,
         complete=bool(traced.replay) or not on_gpu,
+        compute=compute,
         first_use_ms=first_use_costs(trace, np.inf if whole else layout.start[loop.start_up]),
     )
 
 
 def _figures(
-    loop: LoopTimes, observed: TracedTimes, traced: TraceAnalysis, fetches: FetchTimes, step_ms: float | None
+    loop: LoopTimes,
+    observed: TracedTimes,
+    traced: TraceAnalysis,
+    compute: Compute,
+    fetches: FetchTimes,
+    step_ms: float | None,
 ) -> Loop:
     wait, parts = Part.DATA_WAIT, loop.mean(loop.measured)
     if step_ms and traced.replay:
@@ -71,7 +82,7 @@ def _figures(
     if busy is None and observed.busy_ms is not None and loop.step_ms:
         busy = min(float(loop.mean(observed.busy_ms)) / loop.step_ms, 1.0)
     return replace(
-        figures_of(loop, traced, [], []),
+        figures_of(loop, traced, compute, [], []),
         step_ms=step_ms or loop.step_ms,
         hidden_data_wait_ms=None if breakdown[wait.key] is None or observed.fault else hidden_ms,
         breakdown_ms=breakdown,

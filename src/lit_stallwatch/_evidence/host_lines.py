@@ -3,7 +3,7 @@
 The trace says exactly when the host was in no operator. Samples that fall in those gaps say at which line it was.
 """
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -17,9 +17,9 @@ from lit_stallwatch._model.trace import CALL_ROLES, Role, Trace
 from lit_stallwatch._replay.layout import Layout
 from lit_stallwatch._statistics import without_one_off
 
-_SHORTEST_GAP_US = 200.0  # a choice: twice the sampler's wait for the interpreter lock, and far more than calling torch
-# A choice: a line that spends this much less between its operators than in them is only freeing their tensors.
-_BETWEEN_OPERATORS = 0.25
+_SHORTEST_GAP_US = 400.0  # a choice: twice the gap that taking a sample makes
+# A choice: a line that spends this much less by itself than in torch is only calling torch, and freeing its tensors.
+_BETWEEN_OPERATORS = 0.5
 HAVE_OWN_FINDINGS = (Part.DATA_WAIT, Part.CALLBACKS, Part.LOGGING, Part.CHECKPOINT)
 
 
@@ -60,16 +60,18 @@ def find_host_work(
         share = min((times[index] - start[gap]) / 1e3 / max(sample.ms, 1e-9), 1)
         seen[kinds[gap]].append(sample.scaled(share))
     traced = np.isin(layout.step_at(times), steps)
-    in_operators: Counter[object] = Counter()
-    for index in np.flatnonzero(traced & ~inside).tolist():
-        in_operators[samples[index].stack.user] += samples[index].ms  # type: ignore[assignment]
-    between = {spot.line: spot.ms for spot in tally((each for found in seen.values() for each in found), 1)}
+    in_gaps = [each for found in seen.values() for each in found]
+    own_ms = {spot.line: spot.ms for spot in tally((each for each in in_gaps if not each.stack.in_framework), 1)}
+    # On a GPU, time in an operator may be a wait for the device, which says nothing of what the line is.
+    for_torch = [samples[index] for index in np.flatnonzero(traced & ~inside & on_cpu).tolist()]
+    torch_ms = {
+        spot.line: spot.ms for spot in tally([*for_torch, *(each for each in in_gaps if each.stack.in_framework)], 1)
+    }
 
     def is_slow_line(stack: CallStack) -> bool:
         if not stack.user or stack.in_framework or stack.part in HAVE_OWN_FINDINGS:
             return False
-        is_tensor_work = between.get(stack.user, 0) < _BETWEEN_OPERATORS * in_operators[stack.user]
-        return not (on_cpu and is_tensor_work and not stack.called)
+        return bool(stack.called) or own_ms.get(stack.user, 0) >= _BETWEEN_OPERATORS * torch_ms.get(stack.user, 0)
 
     named: dict[object, tuple[list[Sample], list[Gap]]] = defaultdict(lambda: ([], []))
     for kind, found in seen.items():

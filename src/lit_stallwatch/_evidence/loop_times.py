@@ -36,6 +36,7 @@ class LoopTimes:
         self.retries = table.values[self.rows, columns.RETRIES]
         self.power = table.values[self.rows, columns.POWER]
         self.timing_ms = table.values[self.rows, columns.TIMING]
+        self.memory_mib = table.values[self.rows, columns.ALLOCATED : columns.RESIDENT + 1]
         self.first = table.flagged(columns.FIRST)[self.rows]
         self.profiled = table.flagged(columns.PROFILED)[self.rows]
         self._take_out(table, OWN, self.measured)

@@ -14,6 +14,7 @@ from lit_stallwatch._model.samples import Line, Samples, Transform
 # Fast tokenizers work on threads of their own, while the thread that called them sleeps.
 _TOKENIZES = re.compile(r"tokeniz|encode_batch", re.IGNORECASE)
 _FRAMEWORKS = ("torch", "lightning", "pytorch_lightning", "lightning_fabric", "accelerate", "lit_stallwatch")
+_ALL_COMPUTING = 0.8  # of its time. A thread was measured to stand still for up to a sixth of it while it is sampled
 _COMPREHENSIONS = ("<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>")
 _NOT_THE_MODEL = ("torchmetrics", "torch.utils.tensorboard", "torch.serialization")
 
@@ -150,7 +151,7 @@ def tally(
     for stacks in places.values():
         main = max(stacks, key=lambda stack: totals[stack][0])
         ms, cpu_ms = (sum(totals[stack][column] for stack in stacks) for column in (0, 1))
-        spots.append(Spot(*place_of(main), ms, min(cpu_ms, ms), main))
+        spots.append(Spot(*place_of(main), ms, ms if cpu_ms > _ALL_COMPUTING * ms else cpu_ms, main))
     return sorted(spots, key=lambda spot: -spot.ms)
 
 

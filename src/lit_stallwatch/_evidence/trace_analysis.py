@@ -20,7 +20,7 @@ from lit_stallwatch._replay.traced_times import TracedTimes
 from lit_stallwatch._words import duration, percent
 
 # Limits, chosen so that replaying takes seconds: the steps and events of a long trace, and the events of one step.
-_MAX_STEPS, _MAX_EVENTS, _MAX_STEP_EVENTS = 8, 60_000, 400_000
+_MAX_STEPS, _MAX_EVENTS, MAX_STEP_EVENTS = 8, 60_000, 400_000
 # Errors of the unedited replay, as choices. Beyond the first a saving is rough, and beyond the second none is given.
 ROUGH, _USELESS = 0.05, 0.3
 
@@ -72,9 +72,9 @@ def analyse_steps(
         return found
     spans = [(float(layout.start[step]), float(layout.end[step])) for step in steps]
     first, end = np.searchsorted(trace.start, spans[0])
-    if cut := end - first > _MAX_STEP_EVENTS:
-        found.caveats.append(f"Only the first {_MAX_STEP_EVENTS:,} events of a step were read for syncs.")
-        spans = [(spans[0][0], float(trace.start[first + _MAX_STEP_EVENTS]))]
+    if cut := end - first > MAX_STEP_EVENTS:
+        found.caveats.append(f"Only the first {MAX_STEP_EVENTS:,} events of a step were read for syncs.")
+        spans = [(spans[0][0], float(trace.start[first + MAX_STEP_EVENTS]))]
     known = lines.call_sites if lines else []
     warned = frozenset(number for number, each in enumerate(known) if not each.op and not each.deferred)
     graph = build_graph(trace, layout, spans, warned)

@@ -8,9 +8,11 @@ from lit_stallwatch._findings import (
     hang,
     hooks,
     launch_bound,
+    memory,
     observer,
     recompile,
     slow_line,
+    slow_op,
     slowdown,
     straggler,
     sync,
@@ -18,14 +20,20 @@ from lit_stallwatch._findings import (
     warm_up,
 )
 from lit_stallwatch._findings.rule import Rule
+from lit_stallwatch._findings.settings import debugging, mistakes, opportunities
 from lit_stallwatch._model.report import Finding
 
 # Findings with equal savings are reported in this order.
 RULES = [
+    debugging.RULE,  # first, as it can rule others out
+    mistakes.RULE,
+    memory.RULE,
     sync.RULE,
     data_wait.RULE,
     slow_line.RULE,
+    slow_op.RULE,
     launch_bound.RULE,
+    opportunities.RULE,
     observer.RULE,
     garbage.RULE,
     recompile.RULE,
@@ -43,4 +51,5 @@ RULES = [
 
 def rule_of(finding: Finding) -> Rule:
     """A stored report may hold a kind from a later version, which gets the defaults."""
-    return next((rule for rule in RULES if finding.kind in rule.kinds), Rule(()))
+    of_kind = (rule for rule in RULES if finding.kind in rule.kinds)
+    return next((rule for rule in of_kind if not rule.subjects or finding.subject in rule.subjects), Rule(()))

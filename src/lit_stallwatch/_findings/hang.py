@@ -104,4 +104,4 @@ def _site(line: Line, stack: list[Line], who: str) -> Site:
     return site_at(line, _LOOK, op=who, library_frame=inner and inner.library_frame)
 
 
-RULE = Rule(("hang",), has_fix=False, names_rank=True, logged_at_once=True)
+RULE = Rule(("hang",), has_fix=False, has_saving=False, names_rank=True, logged_at_once=True)

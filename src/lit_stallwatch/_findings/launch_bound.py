@@ -10,7 +10,7 @@ from lit_stallwatch._findings.rule import Replayed, Rule
 from lit_stallwatch._findings.sampled_sites import sites_of
 from lit_stallwatch._findings.slow_line import without_slow_lines
 from lit_stallwatch._model.report import Finding
-from lit_stallwatch._model.steps import COMPUTE
+from lit_stallwatch._model.steps import COMPUTE, Part
 from lit_stallwatch._replay.changes import FREE_LAUNCHES, READY_FETCHES
 from lit_stallwatch._replay.diagram import draw
 from lit_stallwatch._words import duration, listed
@@ -37,9 +37,18 @@ def find(evidence: Evidence) -> Iterator[Replayed]:
     who, unit = launching_modules(graph, evidence.traced.lines)
     most = listed([f"{name} ({count:,})" for name, count in who.most_common(3)])
     computing = [sample for sample in sampled.samples if sample.stack.part in COMPUTE]
-    # Every line of a plain loop's own body is in a loop, so only lines that it calls count.
-    called = [each for each in computing if len(each.stack.users) > (not evidence.times.entry.framework)]
-    in_loops = [each for each in called if each.stack.users[0].loop_line]
+    # The training loop itself, which has the backward pass in it, is no loop of small operations.
+    outer = {
+        (line.file, line.loop_line)
+        for each in computing
+        if each.stack.part != Part.FORWARD
+        for line in each.stack.users
+    }
+    in_loops = [
+        each
+        for each in computing
+        if (line := each.stack.user) and line.loop_line and (line.file, line.loop_line) not in outer
+    ]
     finding = Finding(
         kind="launch_bound",
         saved_ms=gain,
@@ -49,7 +58,7 @@ def find(evidence: Evidence) -> Iterator[Replayed]:
         message=f"A step has {len(launches) / graph.steps:,.0f} launches, whose kernels take "
         f"{sum(work.us for work in launches) / len(launches):,.0f} µs each on average, so the GPU works for only "
         f"{duration(replay.device_ms)} of it." + (f" The most {unit} a step come from {most}." if most else ""),
-        fix="Launch fewer, larger kernels: a fused optimizer, batched operations in place of Python loops, or "
+        fix="Launch fewer, larger kernels: batched operations in place of Python loops, or "
         'torch.compile(model, mode="reduce-overhead"), whose CUDA graphs need fixed shapes and overwrite their '
         "outputs at the next call. A larger batch helps too, but changes the training.",
         changes="numerics",
@@ -58,4 +67,12 @@ def find(evidence: Evidence) -> Iterator[Replayed]:
     yield Replayed(finding)
 
 
-RULE = Rule(("launch_bound",), find, "launch_bound", needs_trace=True, bound_ranks_last=True, lesson=_LESSON)
+RULE = Rule(
+    ("launch_bound",),
+    find,
+    "launch_bound",
+    needs_trace=True,
+    needs_true_step=True,
+    bound_ranks_last=True,
+    lesson=_LESSON,
+)

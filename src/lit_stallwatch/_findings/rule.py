@@ -27,6 +27,11 @@ class Rule:
     kinds: tuple[str, ...]
     find: Callable[[Evidence], Iterable[Finding | Replayed]] = lambda _: ()  # each gives `saved_ms`, per step
     verdict: Verdict | None = None  # of a loop whose largest warning is of this kind
+    subjects: tuple[str, ...] = ()  # the only ones that it is for, where rules share a kind
+    is_opportunity: bool = False  # always a note, and listed apart
+    has_saving: bool = True  # False for a harm other than lost time. The rule then gives the severity
+    distorts_step: bool = False  # where it is a warning, the rules that need a true step are skipped
+    needs_true_step: bool = False
     has_fix: bool = True  # False for what only explains the figures. `compare` leaves those out
     adds_up: bool = True  # False if its cause may be another finding, so that both would count the same time
     # How ranks merge it.

@@ -1,9 +1,13 @@
-"""Spots as the sites of a finding."""
+"""Makes the sites of findings that are not syncs."""
 
 from collections.abc import Callable
+from typing import Any
+
+from msgspec.structs import replace
 
 from lit_stallwatch._advice.operations import Advice
 from lit_stallwatch._evidence.spots import Spot, total_ms
+from lit_stallwatch._model.journal import CallSite
 from lit_stallwatch._model.report import Site
 from lit_stallwatch._model.samples import Line
 from lit_stallwatch._words import file_name
@@ -18,8 +22,13 @@ def sites_of(spots: list[Spot], advise: Callable[[Spot], Advice], whole_ms: floa
     return [_site(spot, advise(spot), spot.ms / whole_ms) for spot in shown]
 
 
-def site_at(line: Line, fix: str, **fields: object) -> Site:
-    return Site(file=line.file, line=line.number, text=line.text, function=line.function or None, fix=fix, **fields)  # type: ignore[arg-type]
+def site_at(line: Line, fix: str, **fields: Any) -> Site:
+    return Site(file=line.file, line=line.number, text=line.text, function=line.function or None, fix=fix, **fields)
+
+
+def site_of(at: CallSite, advice: Advice, **fields: Any) -> Site:
+    site = Site(fix=advice.fix, example=advice.example, changes=advice.changes, **fields)
+    return replace(site, file=at.file, line=at.line, text=at.text, function=at.function)
 
 
 def place_of(line: Line) -> str:

@@ -163,4 +163,4 @@ def _describe(
     )
 
 
-RULE = Rule(("slow_line",), find, "host_bound", needs_trace=True, lesson=_LESSON)
+RULE = Rule(("slow_line",), find, "host_bound", needs_trace=True, needs_true_step=True, lesson=_LESSON)

@@ -77,11 +77,12 @@ class Finding(Struct, frozen=True, kw_only=True):
     saving: float | None = None
     basis: Basis | None = None
     saved_ms: float | None = None  # per step of its loop
-    subject: str | None = None  # the callback, logger, function, part or library that it is about
+    subject: str | None = None  # the callback, logger, function, setting, part or library that it is about
     title: str
     sites: list[Site] = []
     message: str
     fix: str
+    example: str | None = None  # a pattern to adapt, for a fix that has no site
     changes: Effect | None = None  # the most that its fixes change
     timeline: StepDiagram | None = None  # for the page only
 
@@ -121,6 +122,19 @@ class Call(Struct, frozen=True):
     meaning: str
 
 
+class ComputeRow(Struct, frozen=True, kw_only=True):
+    """The device's time for one module or operator at one line, forward and backward together, in each step."""
+
+    name: str
+    file: str | None = None
+    line: int | None = None
+    text: str | None = None
+    ms: float
+    backward_ms: float
+    share: float  # of all operators' time
+    flops_per_s: float | None = None  # where most of its work can be counted
+
+
 class Series(Struct, frozen=True):
     """Every step, in buckets of `stride`. Arrays are base64 of little-endian float32."""
 
@@ -156,6 +170,9 @@ class Loop(Struct, frozen=True, kw_only=True):
     fixed_step_ms: float | None = None
     slowest_steps: list[SlowStep] = []
     calls: list[Call] = []
+    modules: list[ComputeRow] = []
+    operators: list[ComputeRow] = []
+    settings_in_use: list[str] = []  # the subjects of the opportunities that the job has taken already
     ranks: list[RankFigures] | None = None
     series: Series | None = None  # for the page only
     detail: str | None = None  # for the page only: what `summary` says after the verdict's headline
@@ -167,6 +184,8 @@ class Run(Struct, frozen=True):
     world_size: int | None = None
     batch_size: int | None = None
     precision: str | None = None
+    peak_memory_bytes: int | None = None  # that torch has allocated on the GPU
+    device_memory_bytes: int | None = None
 
 
 class Window(Struct, frozen=True):

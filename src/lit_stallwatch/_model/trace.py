@@ -1,5 +1,6 @@
 """A profiler trace as columns, one row per span. Times are in microseconds."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from enum import IntEnum, auto
 
@@ -96,6 +97,16 @@ class Label:
     role: Role
     number: int | None = None  # the number of a step, a part or a call site, for the spans that mark one
     frame: Frame | None = None
+    owner: str | None = None  # the class of an optimizer
+
+
+@dataclass(frozen=True, slots=True)
+class Inputs:
+    """The arguments of an operator, as `record_shapes=True` gives them."""
+
+    sizes: tuple[tuple[int, ...], ...]  # empty for what is no tensor
+    dtypes: tuple[str | None, ...]  # such as "float32"; None for what is no tensor
+    values: tuple[tuple[int, ...], ...]  # of a whole number, a bool or a list of them; empty for anything else
 
 
 @dataclass(frozen=True, slots=True)
@@ -116,6 +127,10 @@ class Trace:
     lane_process: list[int | str]  # for each lane, its host process, or the GPU that the stream is on
     device: str | None = None
     compute_major: int | None = None
+    compute_minor: int | None = None
+    multiprocessors: int | None = None
+    inputs: Array | None = None  # for each row, the number to give `read_inputs`
+    read_inputs: Callable[[int], Inputs | None] = lambda _: None
     rank: int | None = None
     world_size: int | None = None
     caveats: tuple[str, ...] = ()
@@ -123,6 +138,9 @@ class Trace:
     def rows(self, first: Role, last: Role | None = None) -> Array:
         """Returns the rows whose role is `first`, or lies between `first` and `last` inclusive."""
         return np.flatnonzero((self.role >= first) & (self.role <= (last or first)))
+
+    def inputs_of(self, row: int) -> Inputs | None:
+        return None if self.inputs is None else self.read_inputs(int(self.inputs[row]))
 
     def name(self, row: int) -> str:
         return self.labels[int(self.label[row])].name

@@ -71,7 +71,6 @@ def _worker_threads_s() -> dict[int, dict[int, float]]:
     found = {}
     for worker in worker_processes():
         with suppress(psutil.Error):  # the process has just ended
-            # Our own sampler's thread is among them, but is never the busiest.
             found[worker.pid] = {each.id: each.user_time + each.system_time for each in worker.threads()}
     return found
 

@@ -209,7 +209,7 @@ class _Builder:
 
     def _call_action(self, row: int, time: float) -> Action:
         action = self._advance(time)
-        action.context, action.call = self.context[row], self.trace.name(row)
+        action.context, action.call, action.row = self.context[row], self.trace.name(row), row
         return action
 
     def _is_profilers_own_sync(self, row: int) -> bool:

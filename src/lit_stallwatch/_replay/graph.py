@@ -54,6 +54,7 @@ class Action:
     traced_wait_us: float = 0.0
     bytes: int = 0
     pageable: bool = False
+    row: int = -1  # of its call, in the trace
     end_us: float = 0.0  # when its host time ended, in the trace
     stall: int = -1  # the stall that it belongs to, or -1; the actions of one stall are fixed together
 

@@ -78,9 +78,16 @@ class Replay:
     def throttled_ms(self, changes: Changes) -> float:
         """What the power limit takes back. The same work in less time draws more, and power goes as the clock cubed."""
         demand = self._shortest_at_full_clock_ms / max(self._at_full_clock_ms(changes), 1e-9)
+        if demand > 1 and (scaled := frozenset(change for change in changes if isinstance(change, ScaleKernels))):
+            demand *= self._run(scaled | self._device_alone) / max(self.device_ms, 1e-9)  # less work takes less energy
         if demand <= 1:
             return 0.0
         return self._run(changes | self._calm | {ScaleKernels(demand ** (1 / 3))}) - self._run(changes | self._calm)
+
+    @property
+    def host_us(self) -> Array:
+        """For each action, as it is with no profiler."""
+        return self._as_is
 
     def as_traced_ms(self) -> float:
         """The replayed step with the profiler's cost left in."""

@@ -25,13 +25,16 @@ def script() -> str:
 
 def page_data(results: Results) -> dict[str, Any]:
     data: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(results))
-    for loop in data["loops"].values():
-        loop["headline"] = HEADLINES[loop["verdict"]]
-    data["run_time"] = text.run_time(results)
+    for loop, shown in zip(results.loops.values(), data["loops"].values(), strict=True):
+        shown.update(headline=HEADLINES[loop.verdict], in_use=text.settings_in_use(loop))
+        for row in (*shown["modules"], *shown["operators"]):
+            row.update(speed=row["flops_per_s"] and text.speed(row["flops_per_s"]))
+    data["run_time"] = f"{text.run_time(results)} {text.memory(results.run)}".strip()
     for finding, shown in zip(results.findings, data["findings"], strict=True):
         shown.update(gain=text.gain(finding, results), short_gain=text.short_gain(finding), fix=text.fix_words(finding))
+        shown.update(is_opportunity=rule_of(finding).is_opportunity, code="\n".join(text.example_code(finding)))
         shown.update(lesson=rule_of(finding).lesson, names_rank=rule_of(finding).names_rank)
-        shown.update(cost_unknown=finding.saving is None and bool(finding.own_sites) and rule_of(finding).has_fix)
+        shown.update(cost_unknown=finding.saving is None and bool(finding.own_sites) and rule_of(finding).has_saving)
         for site, shown_site in zip(finding.sites, shown["sites"], strict=True):
             shown_site.update(place=site.place, facts=text.site_facts(site), code="\n".join(text.fix_code(site)))
     return data

@@ -7,12 +7,15 @@ from contextlib import suppress
 from difflib import SequenceMatcher
 from pathlib import Path
 
+from lit_stallwatch._advice.switches import ADVICE
 from lit_stallwatch._findings import rule_of
-from lit_stallwatch._model.report import TRACE_LOOP, Finding, Loop, Results, Site
-from lit_stallwatch._words import counted, duration, number, percent, plain, rate
+from lit_stallwatch._model.report import TRACE_LOOP, ComputeRow, Finding, Loop, Results, Run, Site
+from lit_stallwatch._model.steps import MIB
+from lit_stallwatch._words import counted, duration, file_name, gibibytes, listed, number, percent, plain, rate
 
 _WIDTH, _BAR = 110, 30  # choices, in characters: a line of the log, and the bar of a whole step
 _MAX_SITES, _MAX_NOTES = 4, 8  # choices: what a reader takes in at a glance. The report has the rest
+_MAX_COMPUTE_ROWS = 3
 _CHANGES: dict[str | None, str] = {
     "numerics": " This can change rounding or random numbers.",
     "training": " This can change what is trained, logged or saved.",
@@ -25,18 +28,18 @@ def gain(finding: Finding, results: Results | None) -> str:
         return ""
     loop, share = results.loops[finding.loop], percent(finding.saving)
     hedge = {"rough": "roughly ", "bound": "up to "}.get(finding.basis or "", "")
-    step_ms = loop.step_ms or 0
+    step_ms, it = loop.step_ms or 0, "It" if rule_of(finding).is_opportunity else "Fixing it"
     if (loop.run_share or 0) < 0.98 or not rule_of(finding).shortens_steps:
-        return f"Fixing it would cut the run's time by {hedge}{share}."
+        return f"{it} would cut the run's time by {hedge}{share}."
     if finding.loop == TRACE_LOOP and finding.saved_ms and finding.saving:
         step_ms = finding.saved_ms / finding.saving  # the saving is a share of the step with no profiler
     figures = "" if finding.basis == "bound" else f" ({number(step_ms)} -> {number(step_ms * (1 - finding.saving))} ms)"
-    return f"Fixing it would cut step time by {hedge}{share}{figures}."
+    return f"{it} would cut step time by {hedge}{share}{figures}."
 
 
 def short_gain(finding: Finding) -> str:
     if finding.saving is None:
-        return "cost unknown" if finding.own_sites and rule_of(finding).has_fix and not finding.in_library else ""
+        return "cost unknown" if finding.own_sites and rule_of(finding).has_saving and not finding.in_library else ""
     return {"rough": "about ", "bound": "up to "}.get(finding.basis or "", "") + percent(finding.saving)
 
 
@@ -77,10 +80,14 @@ def fix_words(of: Site | Finding) -> str:
     return of.fix + _CHANGES.get(of.changes, "")
 
 
+def example_code(of: Site | Finding) -> list[str]:
+    return ["# for example:", *of.example.split("\n")] if of.example else []
+
+
 def fix_code(site: Site) -> list[str]:
     """The edited line, or the lines that a longer edit takes out and puts in, or else an example."""
     if not site.replacement:
-        return ["# for example:", *site.example.split("\n")] if site.example else []
+        return example_code(site)
     before, after = ([line.strip() for line in code.split("\n")] for code in (site.text or "", site.replacement))
     if len(before) == len(after) == 1:
         return after
@@ -114,6 +121,23 @@ def run_time(results: Results) -> str:
     return f"The run took {duration(whole_ms)}: {', '.join(shown)}." if shown else ""
 
 
+def memory(run: Run) -> str:
+    if not (run.peak_memory_bytes and run.device_memory_bytes):
+        return ""
+    return (
+        f"GPU memory peaked at {gibibytes(run.peak_memory_bytes / MIB)} of {gibibytes(run.device_memory_bytes / MIB)}."
+    )
+
+
+def settings_in_use(loop: Loop) -> str:
+    names = [ADVICE[subject].what if subject in ADVICE else subject for subject in loop.settings_in_use]
+    return f"Already in use: {listed(names, len(names))}." if names else ""
+
+
+def speed(flops_per_s: float) -> str:
+    return f"{number(flops_per_s / 1e12)} TFLOP/s" if flops_per_s >= 1e12 else f"{number(flops_per_s / 1e9)} GFLOP/s"
+
+
 def run_part(name: str) -> str:
     return "start-up" if name == "start_up" else name.replace("_", " ")
 
@@ -145,7 +169,7 @@ def _body(results: Results, loops: list[str], *, in_full: bool) -> list[str]:
     lines = []
     for name in loops:
         lines += _loop_lines(name, results.loops[name], brief=not in_full and name == "validate" and len(loops) > 1)
-    lines += _wrapped(run_time(results), 0, 2)
+    lines += [*_wrapped(run_time(results), 0, 2), *_wrapped(memory(results.run), 0)]
     findings = [finding for finding in results.findings if finding.loop in loops]
     warnings = [finding for finding in findings if finding.severity == "warning"]
     for finding in warnings:
@@ -155,7 +179,9 @@ def _body(results: Results, loops: list[str], *, in_full: bool) -> list[str]:
         )
     if warnings and results.saving_if_all_fixed and sum(f.basis != "bound" for f in warnings) > 1:
         lines.append(f"With all of them fixed: {percent(results.saving_if_all_fixed)} less time.")
-    notes = [finding for finding in findings if finding.severity == "note" and (in_full or rule_of(finding).in_summary)]
+    lines += _opportunity_lines([each for each in findings if rule_of(each).is_opportunity], results, in_full)
+    notes = [finding for finding in findings if finding.severity == "note" and not rule_of(finding).is_opportunity]
+    notes = [finding for finding in notes if in_full or rule_of(finding).in_summary]
     lines += [""] * in_full + ["Notes:"] if notes else []
     for finding in notes[:_MAX_NOTES]:
         lines += _note_lines(finding, results, in_full)
@@ -176,6 +202,9 @@ def _loop_lines(name: str, loop: Loop, *, brief: bool) -> list[str]:
             lines.append(
                 f"  {part.replace('_', ' '):<11}{bar:<{_BAR}} {number(ms):>7} ms {ms / loop.step_ms:>4.0%}{aside}"
             )
+    if not brief:
+        lines += [*_compute_lines("module", loop.modules), *_compute_lines("operator", loop.operators)]
+        lines += _wrapped(settings_in_use(loop), 2, 4)
     if loop.exposed_communication_ms:
         lines.append(f"  Communication that nothing overlaps: {duration(loop.exposed_communication_ms)} a step.")
     if not loop.breakdown_ms.get("backward") and not brief and loop.latency_ms and loop.steps > 2:
@@ -183,6 +212,30 @@ def _loop_lines(name: str, loop: Loop, *, brief: bool) -> list[str]:
     if loop.slowest_steps and not brief and loop.slowest_steps[0].step_ms > 2 * (loop.step_ms or 0):
         slowest = (f"{each.step} ({duration(each.step_ms)}, {each.cause})" for each in loop.slowest_steps[:3])
         lines += _wrapped(f"Slowest steps: {', '.join(slowest)}", 2, 4)
+    return lines
+
+
+def _compute_lines(what: str, rows: list[ComputeRow]) -> list[str]:
+    shown = []
+    for row in rows[:_MAX_COMPUTE_ROWS]:
+        facts = [row.file and f"{file_name(row.file)}:{row.line}", row.flops_per_s and speed(row.flops_per_s)]
+        shown.append(f"{row.name} {row.share:.0%}" + f" ({', '.join(map(str, filter(None, facts)))})" * any(facts))
+    return _wrapped(f"Compute by {what}: {', '.join(shown)}", 2, 4) if shown else []
+
+
+def _opportunity_lines(findings: list[Finding], results: Results, in_full: bool) -> list[str]:
+    lines = [""] * in_full + ["Opportunities, each by itself:"] if findings else []
+    for finding in findings:
+        if in_full:
+            lines += [f"  {line}" for line in _finding_lines(finding, results)]
+            continue
+        site = finding.sites[0] if finding.sites else None
+        place = f" at {_nearby(site.place)}" if site else ""
+        lines.append(
+            f"  {short_gain(finding):>10}  {finding.title}{where(finding, results)}{place}, changes {finding.changes}"
+        )
+        code = fix_code(site) if site and site.replacement else [(site or finding).example or ""]
+        lines += [f"{'':14}{line}" for line in code if line and "\n" not in line]
     return lines
 
 
@@ -194,8 +247,8 @@ def _finding_lines(finding: Finding, results: Results | None) -> list[str]:
     placed = [site for site in finding.sites if site.file] or finding.sites
     sites = [site for site in sites if site.file] or sites
     for site in sites[:_MAX_SITES]:
-        if len(sites) > 1 or not site.text:
-            lines += _indented(f"{_nearby(site.place)}: {site_facts(site)}", 2)
+        if (site.file or site.op) and (len(sites) > 1 or not site.text or not site.per_step):
+            lines += _indented(f"{_nearby(site.place)}: {site_facts(site)}".removesuffix(": "), 2)
         lines += _indented(first_line(site), 4)
         if site.text and len(sites) == 1 and _other_library(site):
             lines += _indented(f"(through {site.library_frame})", 4)
@@ -203,6 +256,8 @@ def _finding_lines(finding: Finding, results: Results | None) -> list[str]:
     lines += _wrapped(finding.message, 2)
     # The saving is that of all the fixes, so each is given, also for the lines that aren't listed above.
     fixes: dict[str, dict[tuple[str, ...], None]] = {fix_words(site): {} for site in placed} or {fix_words(finding): {}}
+    if finding.example:
+        fixes[fix_words(finding)][tuple(example_code(finding))] = None
     for site in placed:
         fixes[fix_words(site)][tuple(fix_code(site))] = None
     for fix, blocks in fixes.items():

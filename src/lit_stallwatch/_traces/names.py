@@ -66,7 +66,7 @@ def _host_label(category: str, name: str) -> Label:
     if name == FETCH_MARK or name.startswith("enumerate(DataLoader)") or _LIGHTNING_FETCH.fullmatch(name):
         return Label(name, Role.WORKER_FETCH if "MultiProcessing" in name else Role.FETCH)
     if name.startswith("Optimizer.step#"):
-        return Label(name, Role.OPTIMIZER)
+        return Label(name, Role.OPTIMIZER, owner=name.partition("#")[2].partition(".")[0])
     if name.startswith(("gloo:", "mpi:")):
         return Label(name, Role.HOST_COLLECTIVE)
     annotation = category == "user_annotation" or name.startswith(("Optimizer.", "[pl]"))

@@ -1,16 +1,18 @@
 """A trace file to a `Trace`."""
 
 from collections import defaultdict
+from functools import cache
 from itertools import count
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from msgspec import Struct, field
+from msgspec import Raw, Struct, field
 
 from lit_stallwatch._errors import StallWatchError
 from lit_stallwatch._model.steps import Array
 from lit_stallwatch._model.trace import DEVICE_ROLES, HOST_ROLES, Role, Trace
+from lit_stallwatch._traces.inputs import parse_inputs
 from lit_stallwatch._traces.names import frame_of, label_of
 from lit_stallwatch._traces.scanner import Scanner
 from lit_stallwatch._traces.source import Progress
@@ -26,6 +28,10 @@ class _Args(Struct, frozen=True, gc=False):
     bytes: float = -1
     recorded_by: float = field(default=-1, name="wait_on_cuda_event_record_corr_id")
     stack: str | None = field(default=None, name="Call stack")
+    # Few of these are ever looked at, so they are decoded only then.
+    dims: Raw = field(default=Raw(), name="Input Dims")
+    types: Raw = field(default=Raw(), name="Input type")
+    concrete: Raw = field(default=Raw(), name="Concrete Inputs")
 
 
 class _Event(Struct, gc=False):
@@ -40,6 +46,7 @@ class _Event(Struct, gc=False):
 
 
 _NO_ARGS = _Args()
+_RAW_ARGS = ("Input Dims", "Input type", "Concrete Inputs")
 
 
 class _Columns:
@@ -47,18 +54,24 @@ class _Columns:
         self.labels: dict[tuple[str, str], int] = defaultdict(count().__next__)
         self.lanes: dict[tuple[int | str, int | str], int] = defaultdict(count().__next__)
         self.stacks: dict[str, int] = defaultdict(count().__next__)
+        self.inputs: dict[tuple[bytes, bytes, bytes], int] = defaultdict(count().__next__)
         self._batches: dict[str, list[Array]] = defaultdict(list)
 
     def add(self, events: list[_Event]) -> None:
         spans = [event for event in events if event.ph == "X"]
         args = [span.args or _NO_ARGS for span in spans]
-        labels, lanes, stacks = self.labels, self.lanes, self.stacks
+        labels, lanes, stacks, inputs = self.labels, self.lanes, self.stacks, self.inputs
         for name, values, dtype in (
             ("label", [labels[span.cat or _LEGACY.get(span.pid, ""), span.name] for span in spans], np.int32),
             ("lane", [lanes[span.pid, span.tid] for span in spans], np.int32),
             ("start", [span.ts for span in spans], np.float64),
             ("end", [span.ts + span.dur for span in spans], np.float64),
             ("link", [a.correlation if a.correlation >= 0 else a.sequence for a in args], np.float64),
+            (
+                "inputs",
+                [inputs[bytes(a.dims), bytes(a.types), bytes(a.concrete)] if a.dims else -1 for a in args],
+                np.int32,
+            ),
             (
                 "detail",
                 [stacks[a.stack] if a.stack else a.bytes if a.bytes >= 0 else a.recorded_by for a in args],
@@ -72,7 +85,7 @@ class _Columns:
 
 
 def read_trace(path: Path, progress: Progress | None = None) -> Trace:
-    scanner, columns = Scanner(path, _Event, progress), _Columns()
+    scanner, columns = Scanner(path, _Event, progress, _RAW_ARGS), _Columns()
     for events in scanner:
         columns.add(events)
 
@@ -97,6 +110,7 @@ def read_trace(path: Path, progress: Progress | None = None) -> Trace:
         caveats.append(f"{path.name} is cut short: it was read as far as it goes, and the rest was skipped.")
     if mistimed := int(known.sum()) - len(order):
         caveats.append(f"{path.name}: skipped {mistimed} event(s) with impossible times.")
+    recorded = list(columns.inputs)
     metadata = scanner.metadata()
     devices = metadata.get("deviceProperties")
     device = devices[0] if isinstance(devices, list) and devices else None
@@ -113,6 +127,10 @@ def read_trace(path: Path, progress: Progress | None = None) -> Trace:
         lane_process=[process for process, _ in columns.lanes],
         device=_get(device, "name", str) or None,
         compute_major=_get(device, "computeMajor", int),
+        compute_minor=_get(device, "computeMinor", int),
+        multiprocessors=_get(device, "numSms", int),
+        inputs=columns.take("inputs")[order],
+        read_inputs=cache(lambda number: parse_inputs(*recorded[number]) if number >= 0 else None),
         rank=_get(metadata.get("distributedInfo"), "rank", int),
         world_size=_get(metadata.get("distributedInfo"), "world_size", int),
         caveats=tuple(caveats),

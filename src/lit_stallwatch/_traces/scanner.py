@@ -27,10 +27,13 @@ Event = TypeVar("Event")
 class Scanner(Generic[Event]):
     """Yields a trace's events in batches. `skipped` and `complete` are final only once the iteration has ended."""
 
-    def __init__(self, path: Path, event_type: type[Event], progress: Progress | None = None) -> None:
+    def __init__(
+        self, path: Path, event_type: type[Event], progress: Progress | None = None, raw_args: tuple[str, ...] = ()
+    ) -> None:
+        """`raw_args` are the keys of an event's `args` that `event_type` leaves as JSON."""
         self.skipped = 0
         self.complete = False
-        self._path, self._type = path, event_type
+        self._path, self._type, self._raw_args = path, event_type, raw_args
         self._progress, self._found_events = progress, False
         self._chunks = read_chunks(path, self._report_progress)
         self._fast = msgspec.json.Decoder(list[event_type], strict=False)  # type: ignore[valid-type]
@@ -135,10 +138,15 @@ class Scanner(Generic[Event]):
                 self.skipped, at = self.skipped + 1, following.end()
                 continue
             try:
-                events.append(msgspec.convert(_printable(value), self._type, strict=False))
+                events.append(msgspec.convert(self._with_raw_args(_printable(value)), self._type, strict=False))
             except (msgspec.ValidationError, UnicodeError):
                 self.skipped += 1
         return events, text[at:].encode(errors="surrogateescape")
+
+    def _with_raw_args(self, event: Any) -> Any:
+        if isinstance(event, dict) and isinstance(args := event.get("args"), dict):
+            args.update({key: msgspec.Raw(json.dumps(args[key])) for key in self._raw_args if key in args})
+        return event
 
 
 def _printable(event: Any) -> Any:

@@ -25,4 +25,4 @@ def find(evidence: Evidence) -> Iterator[Finding | Replayed]:
     yield from find_in_libraries(evidence)
 
 
-RULE = Rule(("sync", "blocking_copy", "allocator"), find, "sync_bound", lesson=_LESSON)
+RULE = Rule(("sync", "blocking_copy", "allocator"), find, "sync_bound", needs_true_step=True, lesson=_LESSON)

@@ -73,6 +73,8 @@ class StackSampler:
                         promptness.note(wall_ms - 1.5e3 * interval_s)
                 if is_over():
                     return
+                if not where:  # `is_over` may have waited for the thread to have work again
+                    before = [clock() for clock in self._clocks]
 
     def samples(self) -> Samples:
         ticks, stacks = list(self._ticks), list(self._stacks)  # in this order, as each may still be growing

@@ -33,6 +33,7 @@ _Answer = TypeVar("_Answer")
 _SAMPLES, _STACK = 0, 1  # the two things that a worker can be asked for
 _ANSWER_BYTES = 16 << 10  # a choice: room for some hundreds of stacks, and little of a container's 64 MB
 _MOST_BATCHES = 50  # a limit for a window that stays open for long: shares are known well enough long before
+_IDLE_S = 0.1  # a choice: how soon the sampler of an idle worker sees that its window has closed
 LISTEN_S = 1.0  # a choice: how soon a worker that is stuck says where
 
 mailboxes: "weakref.WeakKeyDictionary[Any, Mailbox]" = weakref.WeakKeyDictionary()  # by iterator
@@ -116,7 +117,7 @@ class _Listener:
         self._sending_before_s = 0.0
         self._depth = 0  # a dataset may fetch from a DataLoader of its own
         self._pipelines = Pipelines()
-        self._wake = threading.Event()
+        self._wake, self._fetching = threading.Event(), threading.Event()
         threading.Thread(target=self._listen, name="stallwatch-sampler", daemon=True).start()
         loader_internals.wrap_fetch(self._fetch_in_worker)
 
@@ -126,12 +127,15 @@ class _Listener:
             self._request = request
             self._guarded(self._start)
         self._depth += 1
+        if self._sampler:
+            self._fetching.set()
         try:
             with self._pipelines.learning() if asked else nullcontext():
                 return fetch(*args)
         finally:
             self._depth -= 1
             if self._sampler and not self._depth:
+                self._fetching.clear()
                 self._guarded(self._send_samples)
 
     def _guarded(self, action: Callable[[], None]) -> None:
@@ -170,6 +174,7 @@ class _Listener:
     def _sample_or_answer(self) -> None:
         def is_over() -> bool:
             self._send_stack()
+            self._fetching.wait(_IDLE_S)
             return self._sampler is not sampler or (not self._depth and self._mailbox.requests[_SAMPLES] < 0)
 
         if sampler := self._sampler:

@@ -31,9 +31,9 @@ function findingCard(finding, loop) {
   const rank = loop.ranks && finding.rank !== null && !finding.names_rank && h("span.dim", null, ` on rank ${finding.rank}`);
   const sites = finding.sites.map((site, at) => {
     const repeated = finding.sites.slice(0, at).some((other) => other.place === site.place);
-    return [h("div.dim", null, `${site.place} · ${site.facts}`), site.text && !repeated && h("pre.source", null, site.text)];
+    return [(site.file || site.op) && h("div.dim", null, [site.place, site.facts].filter(Boolean).join(" · ")), site.text && !repeated && h("pre.source", null, site.text)];
   });
-  const code = new Set(finding.sites.map((site) => site.code));
+  const code = new Set([finding, ...finding.sites].map((each) => each.code));
   return h(
     finding.severity === "warning" ? "section.finding.warning" : "div.finding.note",
     null,
@@ -56,6 +56,19 @@ function notesTitle(notes) {
 function table(heads, rows) {
   const line = (tag, cells) => h("tr", null, cells.map((cell) => h(tag, null, cell)));
   return h("table", null, line("th", heads), rows.map((cells) => line("td", cells)));
+}
+
+function opportunitiesCard(cards, loop) {
+  return h("section", { id: "opportunities" }, h("h2", null, "Opportunities, each by itself"), loop.in_use && h("p.dim", null, loop.in_use), cards);
+}
+
+function computeCard(loop) {
+  const cells = (row) => {
+    const line = row.file && h("span", { title: row.text ?? "" }, `${row.file.split(/[/\\]/).pop()}:${row.line}`);
+    return [row.name, line, `${(100 * row.share).toFixed(1)}%`, duration(row.ms), duration(row.backward_ms), row.speed];
+  };
+  const by = (what, rows) => rows.length > 0 && h("div.scrolls", null, table([what, "Line", "Share", "A step", "Of that, backward", "Speed"], rows.map(cells)));
+  return h("section", { id: "compute" }, h("h2", null, "Where compute goes"), by("Module", loop.modules), by("Operator", loop.operators));
 }
 
 function ranksCard(loop, findings) {
@@ -113,15 +126,18 @@ class Page {
     this.about.textContent = [...about, run.batch_size && `batch ${run.batch_size}`, run.precision].filter(Boolean).join(" · ");
 
     const findings = data.findings.filter((finding) => finding.loop === name);
-    const cards = (severity) => findings.filter((each) => each.severity === severity).map((each) => findingCard(each, loop));
-    const notes = findings.filter((each) => each.severity === "note");
+    const cards = (some) => some.map((each) => findingCard(each, loop));
+    const opportunities = findings.filter((each) => each.is_opportunity);
+    const notes = findings.filter((each) => each.severity === "note" && !each.is_opportunity);
     const calls = loop.calls.map((call) => [call.name, duration(call.host_ms), call.ops.join(", "), call.meaning]);
     const sections = [
       verdict(loop, findings, data.run_time),
-      cards("warning"),
+      cards(findings.filter((each) => each.severity === "warning")),
+      (opportunities.length || loop.in_use) && opportunitiesCard(cards(opportunities), loop),
+      loop.operators.length && computeCard(loop),
       loop.ranks && ranksCard(loop, findings),
       loop.series && this.stepsCard(name, loop),
-      this.folded("notes", notesTitle(notes), cards("note")),
+      this.folded("notes", notesTitle(notes), cards(notes)),
       calls.length && this.folded("calls", "What the top calls of the profile mean", [table(["Call", "A step", "From", ""], calls)], calls.length),
       this.folded("caveats", "Caveats", data.caveats.map((caveat) => h("p", null, caveat))),
     ];

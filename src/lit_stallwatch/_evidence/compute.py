@@ -1,0 +1,99 @@
+"""What is known of the inside of a loop's compute."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+from lit_stallwatch._evidence.gpu_speeds import GpuSpeeds, speeds_of
+from lit_stallwatch._evidence.operators import Operator, Piece, find_operators
+from lit_stallwatch._model.journal import CallSite, TracedCalls, WindowEntry
+from lit_stallwatch._model.report import ComputeRow
+from lit_stallwatch._model.settings import Settings
+from lit_stallwatch._model.trace import Trace
+from lit_stallwatch._replay.layout import Layout
+
+_MOST_ROWS = 15  # a choice: a table that fits a screen
+
+
+@dataclass(frozen=True, slots=True)
+class Compute:
+    """Empty for a loop with no trace."""
+
+    operators: list[Operator] = field(default_factory=list)
+    steps: int = 1
+    on_gpu: bool = False
+    speeds: GpuSpeeds | None = None
+    traced_ms: float = 0.0  # a step on the host, under the profiler
+    tuning_ms: float = 0.0  # the part of that in which cuDNN was timing its algorithms
+    optimizer: str | None = None  # the name of its class
+    # A trace file has none of these.
+    calls: TracedCalls = field(default_factory=TracedCalls)
+    settings: Settings | None = None
+
+    def pieces(self) -> Iterator[tuple[Operator, Piece]]:
+        return ((operator, piece) for operator in self.operators for piece in operator.pieces)
+
+    def per_step_ms(self, us: float) -> float:
+        return us / self.steps / 1e3
+
+    @property
+    def total_ms(self) -> float:
+        return self.per_step_ms(sum(operator.us for operator in self.operators))
+
+    def table(self, name_of: Callable[[Operator], str | None], most_ms: float) -> list[ComputeRow]:
+        """By name and line. The profiler slows a CPU's operators, so their total is held to `most_ms`."""
+        groups: dict[tuple[str, CallSite | None], list[Operator]] = defaultdict(list)
+        for operator in self.operators:
+            if (name := name_of(operator)) and operator.us > 0:
+                groups[name, line_of(operator)].append(operator)
+        scale = 1.0 if self.on_gpu else min(most_ms / max(self.total_ms, 1e-9), 1.0)
+        rows = [self._row(name, line, group, scale) for (name, line), group in groups.items()]
+        return sorted(rows, key=lambda row: -row.ms)[:_MOST_ROWS]
+
+    def _row(self, name: str, line: CallSite | None, group: list[Operator], scale: float) -> ComputeRow:
+        counted = [(piece.counted.flops, piece.us) for each in group for piece in each.pieces if piece.counted]
+        ms, counted_us = self.per_step_ms(sum(each.us for each in group)), sum(us for _, us in counted)
+        return ComputeRow(
+            name=name,
+            file=line.file if line else None,
+            line=line.line if line else None,
+            text=line.text if line else None,
+            ms=ms * scale,
+            backward_ms=self.per_step_ms(sum(each.us for each in group if each.is_node)) * scale,
+            share=ms / self.total_ms,
+            flops_per_s=sum(flops for flops, _ in counted) / counted_us * 1e6
+            if self.per_step_ms(counted_us) > ms / 2
+            else None,
+        )
+
+
+def line_of(operator: Operator) -> CallSite | None:
+    """Equal for all the operators of one line."""
+    at = operator.location
+    return CallSite(at.file, at.line, at.text, function=at.function) if at and at.in_step else None
+
+
+def read_compute(
+    trace: Trace,
+    layout: Layout,
+    steps: list[int],
+    window: WindowEntry | None = None,
+    sites: list[CallSite] | None = None,
+    settings: Settings | None = None,
+) -> Compute:
+    if not steps:
+        return Compute()
+    operators, on_gpu = find_operators(trace, layout, steps, window, sites), bool(len(layout.work))
+    tuned = [each for each in operators if each.tunes]
+    recurs = len({each.step for each in tuned}) > 1
+    return Compute(
+        operators,
+        len(steps),
+        on_gpu,
+        speeds_of(trace) if on_gpu else None,
+        float((layout.end - layout.start)[steps].mean()) / 1e3,
+        recurs * sum(float(trace.end[each.row] - trace.start[each.row]) for each in tuned) / len(steps) / 1e3,
+        next((label.owner for label in trace.labels if label.owner), None),
+        window.traced_calls if window else TracedCalls(),
+        settings,
+    )

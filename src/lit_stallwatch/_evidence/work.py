@@ -1,0 +1,103 @@
+"""Counts the work of a matrix product, a convolution or an attention, from its arguments."""
+
+import math
+import re
+from collections.abc import Callable
+from enum import Enum
+from typing import NamedTuple
+
+from lit_stallwatch._model.trace import Inputs
+
+_BYTES = {"float64": 8, "int64": 8, "float32": 4, "int32": 4, "float16": 2, "bfloat16": 2}
+_ATTENTION = re.compile(r"aten::_scaled_dot_product_(flash|efficient|cudnn)_attention(_for_cpu)?(_backward)?")
+_PRODUCTS = {"aten::mm": 0, "aten::bmm": 0, "aten::addmm": 1, "aten::baddbmm": 1}  # the place of the first matrix
+
+
+class Kind(Enum):
+    PRODUCT = "matrix product"
+    CONVOLUTION = "convolution"
+    GROUPED_CONVOLUTION = "grouped convolution"
+    ATTENTION = "attention"
+
+
+class Counted(NamedTuple):
+    kind: Kind
+    dtype: str
+    flops: float
+    elements: float  # that it reads or writes
+    sizes: tuple[int, ...] = ()  # of a product: its batch, its rows, its inner size and its columns
+    weights: float = 0  # the elements of a convolution's weight
+
+    @property
+    def bytes(self) -> float:
+        return self.elements * _BYTES.get(self.dtype, 1)
+
+
+def can_count(name: str) -> bool:
+    return _counter(name) is not None
+
+
+def count(name: str, inputs: Inputs | None) -> Counted | None:
+    """None where the arguments were not recorded, or are not those that the operator is known to take."""
+    try:
+        return counter(name, inputs) if inputs and (counter := _counter(name)) else None
+    except (ValueError, IndexError, ZeroDivisionError):
+        return None
+
+
+def input_bytes(inputs: Inputs) -> float:
+    return sum(
+        math.prod(size) * _BYTES.get(dtype, 1) for size, dtype in zip(inputs.sizes, inputs.dtypes, strict=True) if dtype
+    )
+
+
+def _counter(name: str) -> Callable[[str, Inputs], Counted] | None:
+    if name in ("aten::convolution", "aten::convolution_backward"):
+        return _convolution
+    return _product if name in _PRODUCTS else _attention if _ATTENTION.fullmatch(name) else None
+
+
+def _product(name: str, inputs: Inputs) -> Counted:
+    at = _PRODUCTS[name]
+    (*batches, rows, inner), columns = inputs.sizes[at], inputs.sizes[at + 1][-1]
+    batch = math.prod(batches)
+    elements = batch * (rows * inner + inner * columns + rows * columns)
+    return Counted(
+        Kind.PRODUCT,
+        inputs.dtypes[at] or "",
+        2.0 * batch * rows * inner * columns,
+        elements,
+        (batch, rows, inner, columns),
+    )
+
+
+def _convolution(name: str, inputs: Inputs) -> Counted:
+    at = int(name.endswith("_backward"))  # which is first given the output's gradient
+    image, weight = inputs.sizes[at], inputs.sizes[at + 1]
+    stride, padding, dilation, (transposed,), _, (groups,) = inputs.values[at + 3 : at + 9]
+    if at:
+        output, passes = inputs.sizes[0], sum(inputs.values[10][:2])
+    else:
+        sides = [
+            side * stride[axis % len(stride)]
+            if transposed
+            else (side + 2 * padding[axis % len(padding)] - dilation[axis % len(dilation)] * (kernel - 1) - 1)
+            // stride[axis % len(stride)]
+            + 1
+            for axis, (side, kernel) in enumerate(zip(image[2:], weight[2:], strict=True))
+        ]
+        output, passes = (image[0], weight[1] * groups if transposed else weight[0], *sides), 1
+    positions = image[0] * math.prod((image if transposed else output)[2:])
+    elements = passes * sum(map(math.prod, (image, weight, output)))
+    kind = Kind.GROUPED_CONVOLUTION if groups > 1 else Kind.CONVOLUTION
+    return Counted(
+        kind, inputs.dtypes[at] or "", 2.0 * passes * positions * math.prod(weight), elements, weights=math.prod(weight)
+    )
+
+
+def _attention(name: str, inputs: Inputs) -> Counted:
+    at = int(name.endswith("_backward"))
+    query, key = inputs.sizes[at], inputs.sizes[at + 1]
+    products = 5 if at else 2  # the backward pass makes the scores again
+    elements = 2 * (1 + at) * (math.prod(query) + math.prod(key))
+    return Counted(Kind.ATTENTION, inputs.dtypes[at] or "", 2.0 * products * math.prod(query) * key[-2], elements)

@@ -1,0 +1,84 @@
+"""Memory on the device or the host that grows with every step."""
+
+import re
+from collections.abc import Iterator
+
+import numpy as np
+
+from lit_stallwatch._advice.operations import Advice
+from lit_stallwatch._evidence.compute import line_of
+from lit_stallwatch._evidence.evidence import Evidence
+from lit_stallwatch._findings.rule import Rule
+from lit_stallwatch._findings.sampled_sites import site_of
+from lit_stallwatch._model.journal import CallSite
+from lit_stallwatch._model.report import Finding
+from lit_stallwatch._model.settings import MemoryLimits
+from lit_stallwatch._statistics import steady_growth
+from lit_stallwatch._words import counted, gibibytes
+
+_FLOOR_MIB = 16.0  # a choice: an allocator's own pools grow by less over a run
+_LONG_JOB = (
+    100_000  # steps. A choice: a job whose length isn't known, or that this run was a trial for, may make as many
+)
+_ADDS_TO_ITSELF = re.compile(r"([\w.\[\]\"']+)\s*(\+=|=\s*\1\s*\+)")
+_KEEP_LESS = Advice(
+    "it keeps tensors from one step to the next",
+    "Keep only what you need: .detach() drops a tensor's graph, and a sum, a mean or a copy on the host is smaller. "
+    "If this is a cache that will fill up, nothing is wrong.",
+    "nothing",
+)
+
+
+def find(evidence: Evidence) -> Iterator[Finding]:
+    loop, entries = evidence.times, evidence.journal.entries(MemoryLimits) if evidence.journal else []
+    if not (limits := next((each for each in reversed(entries) if each.loop == loop.entry.name), None)):
+        return
+    allocated, peak, resident = loop.memory_mib.T
+    # A step needs room for its own peak, beyond what it begins with.
+    last = int(np.flatnonzero(resident)[-1]) if resident.any() else 0
+    device_free = (
+        None if limits.device_free is None else max(limits.device_free - float(peak[last] - allocated[last]), 0)
+    )
+    for place, used, free in (("GPU", allocated, device_free), ("host", resident, limits.host_free)):
+        steps = np.flatnonzero((used > 0) & loop.past_start)
+        growth = steady_growth(steps, used[steps])
+        if growth and free is not None and growth * np.ptp(steps) >= _FLOOR_MIB:
+            yield _describe(evidence, place, growth, free, limits.steps_left)
+
+
+def _describe(evidence: Evidence, place: str, growth: float, free: float, planned: int | None) -> Finding:
+    lines, steps = _keeping_lines(evidence), int(free / growth)
+    # While the run goes on, growth with no such line may be a cache that is still filling.
+    horizon = max(_LONG_JOB if planned == 0 or lines else 0, 10 * evidence.times.steps if planned is None else planned)
+    about = counted(int(float(f"{steps:.2g}")), "step")
+    message = f"{gibibytes(free)} is free, so at this rate it runs out in about {about}."
+    return Finding(
+        kind="memory",
+        severity="warning" if steps < horizon else "note",
+        subject="device" if place == "GPU" else place,
+        title=f"Memory on the {place} grows by {gibibytes(growth)} with every step",
+        sites=[site_of(line, _KEEP_LESS) for line in lines],
+        message=message
+        + (
+            " This line keeps tensors from one step to the next."
+            if lines
+            else " Look for a list, a dictionary or a sum that each step adds to."
+        ),
+        fix=_KEEP_LESS.fix,
+        changes="nothing",
+    )
+
+
+def _keeping_lines(evidence: Evidence) -> list[CallSite]:
+    """Lines that add to a long list of tensors, or to a sum whose graph no backward pass ever goes through."""
+    compute, sites = evidence.compute, evidence.journal.call_sites if evidence.journal else []
+    sums = [
+        line_of(each)
+        for each in compute.operators
+        if each.makes_node and not each.has_backward and each.short_name in ("add", "add_")
+    ]
+    lists = [sites[number] for number in compute.calls.kept if 0 <= number < len(sites)]
+    return list(dict.fromkeys([*lists, *(line for line in sums if line and _ADDS_TO_ITSELF.search(line.text or ""))]))
+
+
+RULE = Rule(("memory",), find, has_saving=False)

@@ -1,0 +1,1 @@
+"""Switches: mistakes that are left on, and opportunities that are not taken."""

@@ -1,0 +1,178 @@
+"""An operator that takes far longer than its work explains."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from statistics import median
+
+from lit_stallwatch._advice import slow_code
+from lit_stallwatch._advice.operations import Advice
+from lit_stallwatch._evidence.compute import Compute, line_of
+from lit_stallwatch._evidence.evidence import Evidence
+from lit_stallwatch._evidence.gpu_speeds import HALF, KERNEL_US
+from lit_stallwatch._evidence.operators import COMPILED, Operator, Piece
+from lit_stallwatch._evidence.work import Kind, input_bytes
+from lit_stallwatch._findings.estimate import Estimate
+from lit_stallwatch._findings.rule import Rule, large_enough
+from lit_stallwatch._findings.sampled_sites import site_of
+from lit_stallwatch._model.journal import CallSite
+from lit_stallwatch._model.report import Finding
+from lit_stallwatch._model.steps import Part
+from lit_stallwatch._words import duration, file_name
+
+# How many times longer than it need be. Choices, above what healthy kernels were seen to take on an H100: products come
+# near the device's speed, and the others not.
+_SLOW = {Kind.PRODUCT: 4, Kind.ATTENTION: 12, Kind.CONVOLUTION: 12, Kind.GROUPED_CONVOLUTION: 25, None: 25}
+_COSTLY_BACKWARD = 12  # times its forward pass. A choice: two or three is usual
+_ALWAYS_BUSY = 0.97  # of a step. A choice: the rest is the gaps between kernels
+_SHORTEST_US = 200.0  # a choice: a shorter call is mostly its fixed cost
+_WORTH_NAMING = 0.1  # of a step. A choice: the saving is only a ceiling, so it must be large
+# For each microsecond. Choices, a few times below what one x86-64 core reaches, so that a busy machine looks healthy.
+_CPU_FLOPS, _CPU_BYTES = 10e3, 2e3
+# Operators that write no more than they read, and do little with each element.
+_ONLY_MOVES_MEMORY = re.compile(r"pool\dd|_norm|softmax|^aten::(sum|mean|cumsum|amax|max|min|copy_)$")
+
+
+def find(evidence: Evidence) -> Iterator[Finding]:
+    compute = evidence.compute
+    groups: dict[tuple[str, str | None, CallSite | None], list[Operator]] = defaultdict(list)
+    for operator in compute.operators:
+        if operator.name != COMPILED and operator.part != Part.OPTIMIZER and operator.us > 0:
+            groups[operator.short_name, operator.module, line_of(operator)].append(operator)
+    for (name, module, line), group in groups.items():
+        if compute.per_step_ms(sum(each.us for each in group)) < _WORTH_NAMING * evidence.times.step_ms:
+            continue
+        needed_us, costly_backward = _off_the_fast_path(compute, group), False
+        if not needed_us:
+            needed_us, costly_backward = _costly_backward(group), True
+        saved_ms = _saving_ms(evidence, needed_us) if needed_us else 0
+        if saved_ms >= _WORTH_NAMING * evidence.times.step_ms and large_enough(saved_ms, evidence.times.step_ms):
+            yield _describe(
+                compute, " in ".join(filter(None, [name, module])), line, group, needed_us, costly_backward, saved_ms
+            )
+
+
+def _off_the_fast_path(compute: Compute, group: list[Operator]) -> dict[Piece, float]:
+    """The pieces that are slow in most of their calls, each with the time that it needs."""
+    alike: dict[object, list[Piece]] = defaultdict(list)
+    for piece in (piece for operator in group for piece in operator.pieces if piece.inputs):
+        alike[piece.name, piece.inputs].append(piece)
+    found: dict[Piece, float] = {}
+    for pieces in alike.values():
+        first, usual_us = pieces[0], median(piece.us for piece in pieces)
+        needed_us = _needed_us(compute, first)
+        if needed_us and usual_us > max(_SHORTEST_US, _SLOW[first.counted.kind if first.counted else None] * needed_us):
+            found |= dict.fromkeys(pieces, needed_us)
+    return found
+
+
+def _needed_us(compute: Compute, piece: Piece) -> float | None:
+    speeds, work = compute.speeds, piece.counted
+    if compute.on_gpu and not speeds:
+        return None
+    if not work:
+        if not (piece.inputs and _ONLY_MOVES_MEMORY.search(piece.name)):
+            return None
+        return KERNEL_US + 2 * input_bytes(piece.inputs) / (speeds.bytes if speeds else _CPU_BYTES)
+    if not speeds:
+        return work.flops / _CPU_FLOPS + work.bytes / _CPU_BYTES
+    if work.dtype not in ("float32", *HALF):
+        return None
+    # Whether float32 may use the tensor cores is a setting, with a finding of its own. Grouped convolutions hardly do.
+    return speeds.us_for(
+        work, "half" if work.dtype in HALF and work.kind is not Kind.GROUPED_CONVOLUTION else "float32"
+    )
+
+
+def _costly_backward(group: list[Operator]) -> dict[Piece, float]:
+    """A step in which the backward pass is cheap shows that the operator is not to blame."""
+    by_step: dict[int, list[float]] = defaultdict(lambda: [0.0, 0.0])
+    for operator in group:
+        by_step[operator.step][operator.is_node] += operator.us
+    nodes = [each for each in group if each.is_node and each.forward]
+    pieces = [piece for each in nodes for piece in each.pieces]
+    if (
+        not nodes
+        or any(piece.counted for piece in pieces)
+        or any(back < _COSTLY_BACKWARD * forth for forth, back in by_step.values())
+    ):
+        return {}
+    forward_us, backward_us = (sum(times[at] for times in by_step.values()) for at in (0, 1))
+    return {piece: piece.us * forward_us / backward_us for piece in pieces}
+
+
+def _saving_ms(evidence: Evidence, needed_us: dict[Piece, float]) -> float:
+    """Another kernel may well be faster than was reckoned, so the ceiling is all of their time."""
+    if replay := evidence.traced.replay:
+        if (evidence.traced.busy or 0) > _ALWAYS_BUSY:  # a full queue hides how little time the host needs
+            return min(evidence.compute.per_step_ms(sum(piece.us for piece in needed_us)), replay.step_ms())
+        estimate = Estimate(replay)
+        for piece in needed_us:
+            estimate.scale(piece, 0)
+        return replay.gain_ms(estimate.changes)
+    compute = evidence.compute
+    share = compute.per_step_ms(sum(piece.us for piece in needed_us)) / max(compute.traced_ms, evidence.times.step_ms)
+    return 0.0 if compute.on_gpu else share * evidence.times.step_ms
+
+
+def _describe(
+    compute: Compute,
+    name: str,
+    line: CallSite | None,
+    group: list[Operator],
+    needed_us: dict[Piece, float],
+    costly_backward: bool,
+    saved_ms: float,
+) -> Finding:
+    slowest = max(needed_us, key=lambda piece: piece.us)
+    took_ms, needed_ms = (
+        compute.per_step_ms(sum(each.us for each in needed_us)),
+        compute.per_step_ms(sum(needed_us.values())),
+    )
+    if costly_backward:
+        what, message = (
+            "has a very costly backward pass",
+            f"That takes {duration(took_ms)} a step, and its forward pass {duration(needed_ms)}.",
+        )
+    else:
+        sizes = (
+            " and ".join("x".join(map(str, size)) for size in slowest.inputs.sizes[:2] if size)
+            if slowest.inputs
+            else ""
+        )
+        what = "is off the fast path"
+        message = f"{slowest.name} on inputs such as {sizes} takes {duration(took_ms)} a step"
+        message += f", where its work explains {duration(needed_ms)}."
+    advice = _advise(compute, group[0], slowest, costly_backward)
+    return Finding(
+        kind="slow_op",
+        subject=name,
+        saved_ms=saved_ms,
+        basis="bound",
+        title=f"{name}{f' at {file_name(line.file)}:{line.line}' if line else ''} {what}",
+        sites=[site_of(line, advice, op=group[0].name, share=1.0)] if line else [],
+        message=message,
+        fix=advice.fix,
+        example=None if line else advice.example,
+        changes=advice.changes,
+    )
+
+
+def _advise(compute: Compute, operator: Operator, piece: Piece, costly_backward: bool) -> Advice:
+    work = piece.counted
+    if costly_backward:
+        by_name = {
+            "index": slow_code.REPEATED_INDICES,
+            "embedding": slow_code.LARGE_TABLE,
+            "select": slow_code.SLICES,
+            "slice": slow_code.SLICES,
+        }
+        return by_name.get(operator.short_name, slow_code.ANOTHER_OPERATOR)
+    if work and not compute.on_gpu and work.dtype != "float32":
+        return slow_code.CPU_DTYPE
+    if work and work.kind is Kind.PRODUCT and work.dtype in HALF and any(size % 8 for size in work.sizes[1:]):
+        return slow_code.ODD_SIZES
+    return slow_code.CONVOLUTION if work and "convolution" in piece.name else slow_code.ANOTHER_OPERATOR
+
+
+RULE = Rule(("slow_op",), find, "compute_bound", needs_trace=True, needs_true_step=True)

@@ -1,0 +1,152 @@
+"""Finds the lines at which a script makes a setting, or where one would go, and the edits that are safe there."""
+
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import libcst as cst
+
+from lit_stallwatch._model.edit import Edit
+from lit_stallwatch._source.tree import Tree, argument, called, last_name, number_in, positional, string_in
+
+_TRAINING_ARGUMENTS = re.compile(r"\w*TrainingArguments")
+_OFF = ("False", "None", "0", '"0"', "'0'")
+# For each switch: the functions that take it, the keywords that do, and the end of what it is assigned to.
+_SWITCHES = {
+    "anomaly_mode": (("set_detect_anomaly", "detect_anomaly"), ("detect_anomaly",), None),
+    "launch_blocking": ((), (), r"""\[["']CUDA_LAUNCH_BLOCKING["']\]"""),
+    "cudnn_benchmark": ((), ("benchmark",), r"cudnn\.benchmark"),
+    "deterministic": (
+        ("use_deterministic_algorithms",),
+        ("deterministic", "full_determinism"),
+        r"cudnn\.deterministic",
+    ),
+}
+
+
+class Found(NamedTuple):
+    node: cst.CSTNode
+    edit: Edit | None  # None if none is safe
+
+
+def find(tree: Tree, subject: str, framework: str | None, *, bfloat16: bool, optimizer: str) -> Iterator[Found]:
+    """`optimizer` is the name of the class that the job was seen to use."""
+    if subject in _SWITCHES:
+        yield from _switch_off(tree, *_SWITCHES[subject])
+    elif subject == "threads":
+        yield from (Found(call, None) for call in tree.calls_to("set_num_threads"))
+    elif subject == "attention":
+        eager = [each for each in tree.find(cst.Arg) if last_name(each.keyword) == "attn_implementation"]
+        yield from (
+            Found(each, tree.replace(each.value, '"sdpa"')) for each in eager if string_in(each.value) == "eager"
+        )
+    elif subject == "tf32" and framework != "transformers":
+        yield from _tf32(tree)
+    elif subject == "fused_optimizer" and (own := tree.calls_to(optimizer)):
+        yield from (Found(call, _fused(tree, call)) for call in own)
+    elif keyword := _trainer_keywords(framework, bfloat16, optimizer).get(subject):
+        trainers = tree.calls_to("Trainer") if framework == "lightning" else _training_arguments(tree)
+        yield from (Found(call, _set(tree, call, *keyword) if keyword[1] else None) for call in trainers)
+
+
+def _trainer_keywords(framework: str | None, bfloat16: bool, optimizer: str) -> dict[str, tuple[str, str]]:
+    """The keyword and its value. With no value, the line is only shown."""
+    if framework == "lightning":
+        return {
+            "mixed_precision": ("precision", '"bf16-mixed"' if bfloat16 else '"16-mixed"'),
+            "unused_gpu": ("accelerator", ""),
+        }
+    if framework != "transformers":
+        return {}
+    return {
+        "tf32": ("tf32", "True"),
+        "mixed_precision": ("bf16" if bfloat16 else "fp16", "True"),
+        "fused_optimizer": ("optim", '"adamw_torch_fused"' * (optimizer == "AdamW")),
+        "compile": ("torch_compile", "True"),
+        "unused_gpu": ("use_cpu", ""),
+    }
+
+
+def _training_arguments(tree: Tree) -> list[cst.Call]:
+    return [call for call in tree.find(cst.Call) if _TRAINING_ARGUMENTS.fullmatch(called(call))]
+
+
+def _set(tree: Tree, call: cst.Call, keyword: str, value: str) -> Edit | None:
+    """A value that comes from a variable or a config is never written over."""
+    if (given := argument(call, keyword)) and not _is_literal(given):
+        return None
+    if argument(call, "plugins"):  # a precision plugin and `precision` can't both be given
+        return None
+    return (
+        tree.set_keyword(call, keyword, value)
+        if call.args
+        else tree.replace(call, f"{tree.code(call.func)}({keyword}={value})")
+    )
+
+
+def _is_literal(node: cst.CSTNode) -> bool:
+    return last_name(node) in ("True", "False", "None") or string_in(node) is not None or number_in(node) is not None
+
+
+def _switch_off(
+    tree: Tree, functions: tuple[str, ...], keywords: tuple[str, ...], target: str | None
+) -> Iterator[Found]:
+    values: list[tuple[cst.CSTNode, cst.BaseExpression | None]] = []
+    for call in tree.find(cst.Call):
+        if called(call) in functions:
+            values.append((call, argument(call, "mode", 0) if called(call) != "detect_anomaly" else None))
+        elif called(call) == "Trainer" or _TRAINING_ARGUMENTS.fullmatch(called(call)):
+            values += [(given, given) for keyword in keywords if (given := argument(call, keyword))]
+    for assignment in tree.find(cst.Assign) if target else ():
+        if any(re.search(f"{target}$", tree.code(each.target)) for each in assignment.targets):
+            values.append((assignment, assignment.value))
+    for node, value in values:
+        if value is None or not _is_literal(value):
+            yield Found(node, None)
+        elif tree.code(value) not in _OFF:
+            yield Found(node, tree.replace(value, '"0"' if string_in(value) == "1" else "False"))
+
+
+def _tf32(tree: Tree) -> Iterator[Found]:
+    """A line that asks for full precision would undo one that is added, so that is the one to change."""
+    against: list[Found] = []
+    for call in tree.calls_to("set_float32_matmul_precision"):
+        value = argument(call, "precision", 0)
+        if string_in(value) not in ("high", "medium"):
+            against.append(Found(call, tree.replace(value, '"high"') if value and string_in(value) else None))
+    for assignment in tree.find(cst.Assign):
+        if re.search(r"matmul\.(allow_tf32|fp32_precision)$", tree.code(assignment.targets[0].target)):
+            is_false = last_name(assignment.value) == "False"
+            against.append(Found(assignment, tree.replace(assignment.value, "True") if is_false else None))
+    yield from against
+    for line in tree.find(cst.SimpleStatementLine) if not against else ():
+        if isinstance(tree.parent(line), cst.Module) and tree.lines[tree.start(line)[0] - 1].rstrip() == "import torch":
+            yield Found(line, Edit(tree.end(line), tree.end(line), '\ntorch.set_float32_matmul_precision("high")'))
+            return
+
+
+def _fused(tree: Tree, call: cst.Call) -> Edit | None:
+    imported = [each for each in tree.find(cst.ImportFrom) if each.module and tree.code(each.module) == "torch.optim"]
+    is_torchs = re.fullmatch(r"(torch\.)?optim\.\w+", tree.code(call.func)) or (
+        isinstance(call.func, cst.Name) and any(re.search(rf"\b{called(call)}\b", tree.code(each)) for each in imported)
+    )
+    clashes = any(argument(call, name) for name in ("foreach", "differentiable")) or len(positional(call)) > 2
+    return _set(tree, call, "fused", "True") if is_torchs and not clashes else None
+
+
+def _has_run(tree: Tree, node: cst.CSTNode, lines: set[int], *kinds: type[cst.CSTNode]) -> bool:
+    """Whether one of `lines` is in the nearest function or class of those `kinds` around the node."""
+    scope = tree.enclosing(node, *kinds)
+    return scope is not None and any(tree.start(scope)[0] <= line <= tree.end(scope)[0] for line in lines)
+
+
+def likeliest(found: list[tuple[str, Tree, Found]], ran: dict[str, set[int]]) -> list[tuple[str, Tree, Found]]:
+    """Of several, those nearest to the lines that were seen to run: in their function, class, or file."""
+    tests = [
+        lambda file, tree, node: _has_run(tree, node, ran.get(file, set()), cst.FunctionDef),
+        lambda file, tree, node: _has_run(tree, node, ran.get(file, set()), cst.ClassDef),
+        lambda file, tree, node: file in ran and not tree.enclosing(node, cst.FunctionDef),
+        lambda file, tree, node: file in ran,
+    ]
+    nearer = ([each for each in found if test(each[0], each[1], each[2].node)] for test in tests)
+    return next(filter(None, nearer), found)

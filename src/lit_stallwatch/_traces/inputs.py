@@ -1,0 +1,51 @@
+"""Reads the arguments that the profiler has recorded for an operator."""
+
+import math
+import re
+from typing import Any
+
+import msgspec
+
+from lit_stallwatch._model.trace import Inputs
+
+_DTYPES = {
+    "float": "float32", "double": "float64", "c10::Half": "float16", "c10::BFloat16": "bfloat16", "long int": "int64",
+    "long": "int64", "__int64": "int64", "int": "int32", "bool": "bool", "unsigned char": "uint8",
+}  # fmt: skip
+_VALUE = re.compile(r"-?\d{1,9}|True|False")
+_MOST_ELEMENTS = 1 << 48  # more than any memory holds. A damaged trace may claim any size
+
+
+def parse_inputs(dims: bytes, types: bytes, concrete: bytes) -> Inputs | None:
+    """Each is JSON, or empty. A list of tensors counts as no tensor."""
+    sizes, names, values = (_as_list(each) for each in (dims, types, concrete))
+    if not sizes or len(sizes) != len(names):
+        return None
+    dtypes = [
+        _DTYPES.get(name) if isinstance(name, str) and _is_size(size) else None
+        for name, size in zip(names, sizes, strict=True)
+    ]
+    values += [""] * (len(sizes) - len(values))
+    return Inputs(
+        tuple(tuple(size) if dtype else () for size, dtype in zip(sizes, dtypes, strict=True)),
+        tuple(dtypes),
+        tuple(
+            tuple(int(each.replace("True", "1").replace("False", "0")) for each in _VALUE.findall(str(value)))
+            for value in values
+        ),
+    )
+
+
+def _as_list(data: bytes) -> list[Any]:
+    try:
+        return msgspec.json.decode(data, type=list)
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        return []
+
+
+def _is_size(size: object) -> bool:
+    return (
+        isinstance(size, list)
+        and all(type(each) is int and each >= 0 for each in size)
+        and math.prod(size) < _MOST_ELEMENTS
+    )

@@ -1,0 +1,176 @@
+"""The lines of settings and their edits. Each edit and example is run."""
+
+import os
+
+import lightning.pytorch as pl
+import pytest
+import torch
+from torch import nn
+
+from lit_stallwatch._advice.switches import ADVICE, FOR_TRANSFORMERS, MIXED_PRECISION, WITH_CUDA_GRAPHS, Script
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+@pytest.fixture(autouse=True)
+def settings_put_back(monkeypatch):
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    precision = torch.get_float32_matmul_precision()
+    yield
+    torch.set_float32_matmul_precision(precision)
+
+
+def sites(subject, source, ran=(), **facts):
+    return Script({"train.py": source}, {"train.py": set(ran)}, **{"optimizer": "AdamW"} | facts).sites(
+        subject, ADVICE[subject]
+    )
+
+
+def run_edited(subject, source, **facts):
+    for site in sites(subject, source, **facts):
+        source = source.replace(site.text, site.replacement)
+    exec(source, names := {"Trainer": pl.Trainer, "weights": [nn.Parameter(torch.ones(2))], "os": os})
+    return names
+
+
+@pytest.mark.parametrize(
+    ("subject", "source", "holds"),
+    [
+        ("anomaly_mode", "torch.autograd.set_detect_anomaly(True)", lambda _: not torch.is_anomaly_enabled()),
+        ("anomaly_mode", "it = Trainer(detect_anomaly=True)", lambda names: not names["it"]._detect_anomaly),
+        (
+            "launch_blocking",
+            "os.environ['CUDA_LAUNCH_BLOCKING'] = '1'",
+            lambda _: os.environ["CUDA_LAUNCH_BLOCKING"] == "0",
+        ),
+        ("cudnn_benchmark", "torch.backends.cudnn.benchmark = True", lambda _: not torch.backends.cudnn.benchmark),
+        (
+            "deterministic",
+            "torch.use_deterministic_algorithms(True)\ntorch.backends.cudnn.deterministic = True",
+            lambda _: not (torch.are_deterministic_algorithms_enabled() or torch.backends.cudnn.deterministic),
+        ),
+        ("tf32", "pass", lambda _: torch.get_float32_matmul_precision() == "high"),
+        (
+            "tf32",
+            "torch.set_float32_matmul_precision('highest')",
+            lambda _: torch.get_float32_matmul_precision() == "high",
+        ),
+        ("mixed_precision", "it = Trainer()", lambda names: names["it"].precision == "bf16-mixed"),
+        (
+            "mixed_precision",
+            "it = Trainer(\n    max_epochs=2,\n    precision=32,\n)",
+            lambda names: names["it"].precision == "bf16-mixed",
+        ),
+        ("fused_optimizer", "it = torch.optim.AdamW(weights, lr=0.1)", lambda names: names["it"].defaults["fused"]),
+        (
+            "fused_optimizer",
+            "from torch.optim import AdamW\nit = AdamW(weights)",
+            lambda names: names["it"].defaults["fused"],
+        ),
+        (
+            "attention",
+            "it = dict(attn_implementation='eager')",
+            lambda names: names["it"] == {"attn_implementation": "sdpa"},
+        ),
+    ],
+)
+def test_an_edit_makes_the_setting(subject, source, holds):
+    assert holds(run_edited(subject, f"import torch\n{source}\n", framework="lightning"))
+
+
+@pytest.mark.parametrize(
+    ("subject", "keyword"),
+    [
+        ("tf32", "tf32=True"),
+        ("mixed_precision", "bf16=True"),
+        ("compile", "torch_compile=True"),
+        ("fused_optimizer", 'optim="adamw_torch_fused"'),
+    ],
+)
+def test_the_hugging_face_trainer_gets_its_own_argument(subject, keyword):
+    arguments = pytest.importorskip("transformers").TrainingArguments
+
+    (site,) = sites(subject, "import torch\narguments = TrainingArguments('out')\n", framework="transformers")
+
+    assert site.replacement == f"arguments = TrainingArguments('out', {keyword})"
+    assert keyword.partition("=")[0] in arguments.__dataclass_fields__
+    assert all(
+        example.rpartition(" ")[2].partition("=")[0] in arguments.__dataclass_fields__
+        for example in FOR_TRANSFORMERS.values()
+    )
+
+
+def test_a_gpu_with_no_bfloat16_is_given_float16():
+    assert (
+        "16-mixed"
+        in (edit := sites("mixed_precision", "Trainer()", framework="lightning", bfloat16=False)[0].replacement)
+        and "bf16" not in edit
+    )
+
+
+@pytest.mark.parametrize(
+    ("subject", "source"),
+    [
+        ("mixed_precision", "Trainer(precision=config.precision)"),
+        ("mixed_precision", "Trainer(**config)"),
+        ("mixed_precision", "Trainer(plugins=[precision])"),
+        ("mixed_precision", "Trainer(max_epochs=1)\nTrainer(max_epochs=2)"),
+        ("fused_optimizer", "torch.optim.AdamW(weights, foreach=True)"),
+        ("fused_optimizer", "from transformers import AdamW\nAdamW(weights)"),
+        ("fused_optimizer", "torch.optim.AdamW(weights)\nTrainer(gradient_clip_val=1)"),
+        ("tf32", "torch.set_float32_matmul_precision(config.precision)"),
+        ("anomaly_mode", "torch.autograd.set_detect_anomaly(arguments.debug)"),
+        ("anomaly_mode", "with torch.autograd.detect_anomaly():\n    pass"),
+    ],
+)
+def test_where_an_edit_may_be_wrong_the_line_is_only_shown(subject, source):
+    found = sites(subject, f"import torch\n{source}\n", framework="lightning")
+
+    assert all(site.line > 1 and site.replacement is None for site in found)
+
+
+def test_of_several_trainers_the_one_that_ran_is_edited():
+    source = "def first():\n    Trainer().fit(a)\n\ndef second():\n    trainer = Trainer()\n    trainer.fit(b)\n"
+
+    (site,) = sites("mixed_precision", source, ran=[6], framework="lightning")
+
+    assert (site.line, site.replacement) == (5, 'trainer = Trainer(precision="bf16-mixed")')
+
+
+def trained_with(example):
+    """The outputs of a small network after an example has been run on it."""
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.Flatten(), nn.Linear(16, 2)).to(DEVICE)
+    inputs, targets = torch.randn(5, 3, 4, 4, device=DEVICE), torch.zeros(5, 2, device=DEVICE)
+    names = {"torch": torch, "model": model, "inputs": inputs, "targets": targets, "loss_of": nn.functional.mse_loss}
+    exec(example.replace('"cuda"', repr(DEVICE)), names | {"optimizer": torch.optim.SGD(model.parameters(), 0.01)})
+    return model(inputs)
+
+
+@pytest.mark.parametrize("subject", ["grad_in_eval", "tf32", "channels_last", "fused_optimizer"])
+def test_an_example_leaves_the_results_as_they_were(subject):
+    assert torch.allclose(trained_with(ADVICE[subject].example), trained_with(""), atol=1e-2)
+
+
+@pytest.mark.parametrize("advice", [ADVICE["compile"], WITH_CUDA_GRAPHS], ids=["plain", "graphs"])
+def test_compiling_leaves_the_results_as_they_were(advice):
+    assert torch.allclose(trained_with(advice.example), trained_with(""), atol=1e-2)
+
+
+@pytest.mark.parametrize("bfloat16", [True, False])
+def test_a_step_in_mixed_precision_is_like_one_in_float32(bfloat16):
+    plain = trained_with("loss_of(model(inputs), targets).backward()\noptimizer.step()")
+
+    mixed = trained_with(MIXED_PRECISION[None, bfloat16].replace('GradScaler("cuda")', 'GradScaler("cuda", 1024.0)'))
+
+    assert torch.allclose(mixed, plain, atol=1e-3) and not torch.allclose(mixed, trained_with(""), atol=1e-3)
+    assert eval(MIXED_PRECISION["lightning", bfloat16], {"Trainer": pl.Trainer}).precision.endswith("16-mixed")
+
+
+def test_fused_attention_gives_what_the_written_out_one_does():
+    query, key, value = torch.randn(3, 2, 4, 5, 8)
+    names = {"torch": torch, "query": query, "key": key, "value": value, "mask": (mask := torch.randn(5, 5))}
+
+    exec(ADVICE["attention"].example, names)
+
+    assert torch.allclose(names["mixed"], (query @ key.mT / 8**0.5 + mask).softmax(-1) @ value, atol=1e-5)
