@@ -271,7 +271,7 @@ def test_one_pause_changes_neither_the_step_time_nor_the_verdict(part):
 def test_a_job_that_computes_is_not_told_that_there_is_nothing_to_gain():
     write_journal(0)
 
-    assert "there may be much to gain" in analyze("run").to_dict()["loops"]["train"]["summary"]
+    assert "what could be gained inside compute is not known" in analyze("run").to_dict()["loops"]["train"]["summary"]
 
 
 @pytest.mark.parametrize(("each_ms", "kinds"), [(1.5, []), (3.5, ["callback"])])

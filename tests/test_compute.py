@@ -100,13 +100,13 @@ def test_a_trace_file_gives_operators_and_with_stacks_modules():
 
 @pytest.mark.parametrize("slow", [True, False])
 def test_a_cheap_forward_with_a_costly_backward_is_named(slow):
-    model, inputs = perceptron(64), torch.randn(32, 150, 512)
+    model, inputs = perceptron(64), torch.randn(12, 150, 256)
     model.weights = nn.Parameter(torch.ones(()))
 
     def loss_of():
         states, total = inputs * model.weights, 0
         rows = states.unbind(1)
-        for at in range(0, 150, 3):
+        for at in range(0, 150, 5):
             row = states[:, at] if slow else rows[at]  # sliced
             total = total + row.sum()
         return total

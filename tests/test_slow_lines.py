@@ -54,7 +54,7 @@ def test_a_hook_of_a_module_is_named():
     [
         lambda *_: multiply(100),
         lambda *_: torch.ones(2000, 2000).exp().sum(),
-        lambda module, *_: [module.net(torch.ones(1, 8)) for _ in range(150)],
+        lambda module, *_: [module.net(torch.ones(1, 8)).shape for _ in range(150)],
     ],
     ids=["products", "large tensors", "many small calls"],
 )
