@@ -108,7 +108,8 @@ def sites(report):
 
 
 def sync_sites(report):
-    return [site for site in sites(report) if site["share"] is None]
+    kinds = ("sync", "blocking_copy", "allocator")
+    return [site for finding in report["findings"] if finding["kind"] in kinds for site in finding["sites"]]
 
 
 def events(folder):

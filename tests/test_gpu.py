@@ -14,7 +14,7 @@ import sync_cases
 import torch
 import torchmetrics
 import workloads
-from jobs import ROOT, Net, events, finding, fit, global_state, loader, script, sites, sleep, sync_sites, warned
+from jobs import ROOT, Net, events, finding, fit, global_state, loader, script, sleep, sync_sites, warned
 from lightning.pytorch.loggers import TensorBoardLogger
 from torch.profiler import profile
 
@@ -84,7 +84,7 @@ def test_rare_syncs_get_their_true_rate_and_lightnings_lead_to_the_users_line():
     report = on_gpu(step, steps=130, precision="16-mixed", logger=TensorBoardLogger("logs"))
 
     def site(text, fix=""):
-        return next(site for site in sites(report) if text in site["text"] and fix in site["fix"])
+        return next(site for site in sync_sites(report) if text in site["text"] and fix in site["fix"])
 
     assert site("loss.item()")["per_step"] == pytest.approx(1 / 20)
     assert site("loss.tolist()")["per_step"] == pytest.approx(1 / 50)
@@ -103,7 +103,7 @@ def test_a_sync_in_backward_leads_to_its_forward_line():
 
     report = fit(Product(), loader(30, pin_memory=True), watch=StallWatch(), accelerator="gpu")
 
-    assert [site["text"] for site in sites(report)] == ["return torch.prod(self.net(batch[0]))"]
+    assert [site["text"] for site in sync_sites(report)] == ["return torch.prod(self.net(batch[0]))"]
 
 
 def test_with_no_window_it_adds_no_sync():
@@ -142,7 +142,7 @@ def test_the_users_warning_filters_never_see_a_sync():
             loss.item()
         assert not seen
 
-    assert [site["per_step"] for site in sites(on_gpu(step))] == [1]
+    assert [site["per_step"] for site in sync_sites(on_gpu(step))] == [1]
 
 
 def test_windows_back_to_back_all_hold_kernels():
@@ -201,14 +201,14 @@ def test_what_timing_a_step_costs_is_recorded():
 def test_a_healthy_twin_of_a_sync_has_no_site():
     report = on_gpu(lambda module, loss, index: module.log("loss", loss, logger=False))
 
-    assert sites(report) == []
+    assert sync_sites(report) == []
     assert set(warned(report)) <= {"launch_bound"}
 
 
 def test_a_sync_inside_torch_ops_has_its_line_and_prints_nothing(capfd):
     report = on_gpu(lambda module, loss, index: torch.ops.aten.nonzero(loss.detach()))
 
-    assert [(site["text"].partition(": ")[2], site["per_step"]) for site in sites(report)] == [
+    assert [(site["text"].partition(": ")[2], site["per_step"]) for site in sync_sites(report)] == [
         ("torch.ops.aten.nonzero(loss.detach()))", 1)
     ]
     assert "synchronizing" not in capfd.readouterr().err
@@ -220,7 +220,7 @@ def test_a_librarys_own_sync_is_at_its_own_line(capfd):
 
     report = on_gpu(lambda module, loss, index: nms(boxes, boxes[:, 3].contiguous(), 0.5))
 
-    (found,) = [each for each in report["findings"] if each["sites"]]
+    (found,) = [each for each in report["findings"] if each["kind"] == "sync"]
     assert (found["subject"], found["saving"], report["saving_if_all_fixed"]) == ("torchvision", None, 0)
     assert "torch.ops.torchvision.nms(" in found["sites"][0]["text"]
     assert "synchronizing" not in capfd.readouterr().err
@@ -235,7 +235,7 @@ def test_a_tokenizers_batch_needs_more_than_pinning():
 
     def found(kind):
         data = loader(30, pin_memory=True, collate_fn=lambda batch: kind(encoding({"x": batch[0], "y": batch[1]})))
-        return sites(fit(Job(), data, watch=StallWatch(), accelerator="gpu"))
+        return sync_sites(fit(Job(), data, watch=StallWatch(), accelerator="gpu"))
 
     assert ["pinning alone leaves this sync" in site["fix"] for site in found(lambda batch: batch)] == [True]
     assert found(dict) == []
@@ -310,7 +310,7 @@ for strategy in ("ddp", "fsdp"):
     for strategy in ("ddp", "fsdp"):
         assert any(
             "loss.item()" in (site["text"] or "")
-            for site in sites(json.loads(Path(strategy, "report.json").read_text()))
+            for site in sync_sites(json.loads(Path(strategy, "report.json").read_text()))
         )
 
 
@@ -331,7 +331,13 @@ def test_peak_memory_is_in_the_report_and_in_tensorboard_and_the_jobs_own_peak_i
 def test_a_job_on_the_cpu_is_told_of_the_gpu_and_cuda_stays_unstarted():
     done = script("""
 from jobs import *
-report = fit(Net(products=60), loader(30), watch=StallWatch())
+from lit_stallwatch import Watcher
+model = Net(products=200)
+torch.set_num_threads(1)
+with Watcher() as watch:
+    for batch in watch.steps(loader(30)):
+        model.loss(batch)
+report = watch.report().to_dict()
 print("unused_gpu" in [each["subject"] for each in report["findings"]], torch.cuda.is_initialized())
 """)
 
