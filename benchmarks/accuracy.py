@@ -93,7 +93,8 @@ def planted_lines(name):
 
 def judge(name, report):
     """The warnings, whether they have the job's kind and every planted line, and the saving given for its fix."""
-    warned = [finding for finding in report["findings"] if finding["severity"] == "warning"]
+    # `busy` stands for work that a job needs, and is rightly named wherever it holds the GPU up.
+    warned = [each for each in report["findings"] if each["severity"] == "warning" and each["subject"] != "busy"]
     named = {(site["file"], site["line"]) for finding in report["findings"] for site in finding["sites"]}
     kind = ALL_WORKLOADS[name].kind
     kinds = {"sync", "blocking_copy"} if name == "unpinned_and_progress_bar" else {kind}  # its fix removes both

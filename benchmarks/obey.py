@@ -46,7 +46,9 @@ def fit(job, callback):
 
 def promise(report):
     """The findings to act on, and the saving that is given for them."""
-    priced = [each for each in report["findings"] if each["saving"] and each["basis"] != "bound"]
+    priced = [
+        each for each in report["findings"] if each["saving"] and each["basis"] != "bound" and each["kind"] != "setting"
+    ]
     warned = [each for each in priced if each["severity"] == "warning"]
     return warned or priced, warned[0]["saving"] if len(warned) == 1 else report["saving_if_all_fixed"] or 0
 

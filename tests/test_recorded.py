@@ -189,6 +189,7 @@ def test_a_librarys_syncs_stay_out_of_the_saving_that_the_users_edits_bring():
         ("work_after_a_read", "slow_line", 83.29, 65.66),
         ("slow_backward_hook", "slow_line", 67.07, 26.16),
         ("rare_request", "slow_line", 43.07, 26.11),
+        ("row_mask_loop", "sync", 46.74, 23.95),
         ("workers_share_cores", "setting", 75.10, 26.13),
     ],
 )

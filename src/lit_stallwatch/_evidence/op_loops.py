@@ -12,9 +12,11 @@ from lit_stallwatch._model.steps import Array, Part
 from lit_stallwatch._model.trace import Role, Trace
 from lit_stallwatch._replay.changes import Changes, ScaleKernels, ShortenHost, removing
 from lit_stallwatch._replay.graph import Graph
+from lit_stallwatch._replay.replay import Replay
 
 _LONGEST_PASS, _FEWEST_PASSES = 16, 16  # choices: a model's layers launch more in each pass, or are fewer
 _TINY_US = 15.0  # a choice: about what launching a kernel costs the host
+_GATHERS = ("aten::stack", "aten::cat")  # joining the results goes with the loop
 _NOT_THE_USERS = (Part.DATA_WAIT, Part.TRANSFER, Part.CHECKPOINT)
 
 
@@ -27,9 +29,9 @@ class OpLoop:
     changes: Changes  # its launches and its waits are gone
 
 
-def find_op_loops(trace: Trace, graph: Graph, samples: list[Sample], times: Array) -> list[OpLoop]:
+def find_op_loops(trace: Trace, replay: Replay, samples: list[Sample], times: Array) -> list[OpLoop]:
     """`times` are those of `samples`, on the trace's clock."""
-    actions = graph.actions
+    graph, actions = replay.graph, replay.graph.actions
     runs: dict[object, list[tuple[int, int, int, list[Sample]]]] = defaultdict(list)
     for first, last, passes in _repeats(graph):
         during = [
@@ -45,7 +47,9 @@ def find_op_loops(trace: Trace, graph: Graph, samples: list[Sample], times: Arra
             continue
         inside = np.zeros(len(actions), bool)
         for first, last, *_ in found:
-            inside[first + 1 : last + 1] = True
+            while last + 1 < len(actions) and (context := actions[last + 1].context) and context.op in _GATHERS:
+                last += 1
+            inside[first : last + 1] = True
             inside |= _backward_of(trace, graph, first, last)
         waits = [action.stall for action, mine in zip(actions, inside, strict=True) if mine and action.wait]
         loops.append(
@@ -54,10 +58,25 @@ def find_op_loops(trace: Trace, graph: Graph, samples: list[Sample], times: Arra
                 sum(passes for _, _, passes, _ in found) / graph.steps,
                 sum(bool(actions[at].work) for at in np.flatnonzero(inside)) / graph.steps,
                 frozenset(waits),
-                removing(waits) | {ShortenHost(tuple(inside * 1.0)), ScaleKernels(tuple(~inside * 1.0))},
+                removing(waits) | {ShortenHost(_host_shares(replay, inside)), ScaleKernels(tuple(~inside * 1.0))},
             )
         )
     return loops
+
+
+def _host_shares(replay: Replay, inside: Array) -> tuple[float, ...]:
+    """The loop has the share of each part that it has in the trace.
+
+    The replay takes the same cost off for each of the profiler's events. That is too much for a loop's many trivial
+    ones, and leaves the rest of the part with time that is the loop's.
+    """
+    traced_us, parts = np.array([(each.host_us, each.part) for each in replay.graph.actions]).T
+    shares = inside * 1.0
+    for part in set(parts[inside].tolist()):
+        whole, rest = parts == part, (parts == part) & ~inside
+        rest_us = replay.host_us[whole].sum() * traced_us[rest].sum() / max(traced_us[whole].sum(), 1e-9)
+        shares[rest] = max(1 - rest_us / max(replay.host_us[rest].sum(), 1e-9), 0)
+    return tuple(shares.tolist())
 
 
 def _line_in_loop(stack: CallStack) -> tuple[Line | None, None]:
@@ -106,9 +125,9 @@ def _shortest_period(names: Array, longest: int) -> int:
 
 def _backward_of(trace: Trace, graph: Graph, first: int, last: int) -> Array:
     """Marks the actions of the backward nodes that the loop has made."""
-    began, ended = np.searchsorted(trace.start, [graph.actions[first].end_us, graph.actions[last].end_us])
+    began, ended = np.searchsorted(trace.start, [graph.actions[max(first - 1, 0)].end_us, graph.actions[last].end_us])
     numbers = trace.link[began:ended][(trace.role[began:ended] == Role.OP) & (trace.link[began:ended] >= 0)]
     low, high = (numbers.min(), numbers.max()) if len(numbers) else (0, 0)
     return np.array(
-        [bool(each.context and each.context.node and low <= each.context.sequence < high) for each in graph.actions]
+        [bool(each.context and each.context.node and low <= each.context.sequence <= high) for each in graph.actions]
     )

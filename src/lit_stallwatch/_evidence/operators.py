@@ -14,6 +14,7 @@ from lit_stallwatch._replay.layout import Layout
 
 OPTIMIZER, COMPILED = "the optimizer", "compiled code"
 ANOMALY_CHECKS = ("aten::isnan", "aten::_is_any_true", "aten::item")  # of each gradient, in anomaly mode
+_SUBSCRIPTS = ("select", "slice", "index", "index_put_", "unsqueeze", "copy_", "fill_")
 _NO_COMPUTE = (Part.DATA_WAIT, Part.TRANSFER, Part.CHECKPOINT)
 
 
@@ -97,7 +98,12 @@ def _place(
     for sequence, operator in creators.items():
         number = sequence - window.sequence_starts[min(operator.step, len(window.sequence_starts) - 1)]
         if not operator.location and (at := bisect_right(ends, number)) < len(ends) and number >= calls.nodes[at][0]:
-            put(operator, calls.operators.get(number, calls.nodes[at][2]), calls.nodes[at][3])
+            lines = (
+                calls.subscripts
+                if operator.short_name in _SUBSCRIPTS and number in calls.subscripts
+                else calls.operators
+            )
+            put(operator, lines.get(number, calls.nodes[at][2]), calls.nodes[at][3])
 
 
 class _Sweep:

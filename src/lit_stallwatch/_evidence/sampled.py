@@ -60,7 +60,7 @@ def read_sampled(
     unprofiled = _fetches_without_profiler(samples, times, traced.trace, fetches.host_ms * window.steps)
     found = replace(found, batches=profile_batches(window, unprofiled, facts, fetches))
     work = find_host_work(traced.trace, traced.layout, traced.steps, samples, times, on_cpu=loop.entry.device == "cpu")
-    loops = find_op_loops(traced.trace, replay.graph, samples, times) if replay else []
+    loops = find_op_loops(traced.trace, replay, samples, times) if replay else []
     return replace(found, host_work=[each for each in work if each.spots[0].line not in rare], op_loops=loops)
 
 

@@ -140,8 +140,9 @@ class TracedCalls(Struct, frozen=True):
     calls: dict[str, int] = {}  # into torch, by the class of the module that made them
     # For each of torch's functions, by name: the location and module of each call in turn.
     functions: dict[str, list[tuple[int, str]]] = {}
-    # The location of each autograd node that a Python operator such as `x[i]` made, by its number within the step.
+    # The location of each autograd node, by its number in the step: if arithmetic made it, and if `x[i]` did.
     operators: dict[int, int] = {}
+    subscripts: dict[int, int] = {}
     kept: list[int] = []  # the locations that add a tensor with a graph, or one on the GPU, to a long list
     anomaly_mode: bool = False
     autocast: bool = False

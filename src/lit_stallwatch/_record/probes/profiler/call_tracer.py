@@ -54,6 +54,7 @@ class CallTracer(ProfileHook):
             dict(self._calls),
             dict(lines.functions),
             lines.operators,
+            lines.subscripts,
             lines.kept,
             self._anomaly_mode,
             self._autocast,

@@ -4,7 +4,7 @@ import dis
 from collections import defaultdict
 from functools import lru_cache
 from types import CodeType, FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -20,6 +20,7 @@ class OperationLines:
     def __init__(self, sites: CallSites) -> None:
         self.functions: dict[str, list[tuple[int, str]]] = defaultdict(list)
         self.operators: dict[int, int] = {}
+        self.subscripts: dict[int, int] = {}
         self._sites, self._calls = sites, 0
         self._lists: dict[int, int] = {}  # by the id of each that is appended to: its location, or -1
         self._previous = 0, 0  # the id of the last event's frame, and its instruction
@@ -44,11 +45,14 @@ class OperationLines:
         frame = frame.f_back or frame if event == "call" else frame
         last_frame, last_offset = self._previous
         began = last_offset if last_frame == id(frame) else -1
-        lines = [line for offset, line in _operators_in(frame.f_code) if began < offset <= frame.f_lasti]
+        passed = _operators_between(frame.f_code, began, frame.f_lasti)
+        in_library = not self._sites.is_users(str(frame.f_globals.get("__name__")), frame.f_code.co_filename)
         for at, number in enumerate(numbers):
-            line = lines[at] if len(lines) == len(numbers) else lines[0] if len(set(lines)) == 1 else None
-            if line or not self._sites.is_users(str(frame.f_globals.get("__name__")), frame.f_code.co_filename):
-                self.operators[number] = self._sites.number_line(frame, line)
+            for found, indexes in ((self.operators, False), (self.subscripts, True)):
+                lines = {each.line for each in passed if each.indexes == indexes}
+                lines = {passed[at].line} if len(passed) == len(numbers) and len(lines) > 1 else lines
+                if in_library or len(lines) == 1:
+                    found[number] = self._sites.number_line(frame, lines.pop() if lines else None)
 
     def note_event(self, frame: FrameType, event: str) -> None:
         running = frame.f_back if event == "return" else frame
@@ -61,9 +65,25 @@ def _holds_memory(item: Any) -> bool:
         return any(isinstance(each, torch.Tensor) and (each.grad_fn is not None or each.is_cuda) for each in inner)
 
 
-@lru_cache(maxsize=1024)
-def _operators_in(code: CodeType) -> list[tuple[int, int]]:
-    """The offset and line of each."""
+class _Operator(NamedTuple):
+    line: int
+    indexes: bool
+
+
+@lru_cache(maxsize=4096)
+def _operators_between(code: CodeType, began: int, ended: int) -> list[_Operator]:
+    """Those that lie between two instructions, going once round a loop if the second comes first."""
+    instructions = list(dis.get_instructions(code))
+    spans = [(began, ended)]
+    if began >= ended:
+        jumps = (
+            each for each in instructions if "JUMP" in each.opname and each.offset > began and each.argval <= ended
+        )
+        spans = [(began, back.offset), (back.argval, ended)] if (back := next(jumps, None)) else []
     lines = {offset: line for start, end, line in code.co_lines() if line for offset in range(start, end, 2)}
-    found = (each.offset for each in dis.get_instructions(code) if each.opname.startswith(_OPERATORS))
-    return [(offset, lines[offset]) for offset in found if offset in lines]
+    return [
+        _Operator(lines[each.offset], each.opname.endswith(("SUBSCR", "SLICE")) or each.argrepr == "[]")
+        for first, last in spans
+        for each in instructions
+        if first < each.offset <= last and each.opname.startswith(_OPERATORS) and each.offset in lines
+    ]
