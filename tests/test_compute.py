@@ -220,3 +220,18 @@ def test_growth(value_at, growth):
     steps = torch.arange(0, 100, 3).numpy()
 
     assert steady_growth(steps, [value_at(step) for step in steps]) == growth
+
+
+def test_the_backward_pass_of_an_autograd_function_is_not_put_down_to_the_operator_before_it():
+    class Costly(torch.autograd.Function):
+        forward = staticmethod(lambda context, values: values.clone())
+        backward = staticmethod(lambda context, gradient: gradient + torch.ones(1 << 22).exp().sum())
+
+    weights = torch.ones(4, requires_grad=True)
+    with profile(record_shapes=True) as profiler:
+        Costly.apply(weights.to(torch.float32)).sum().backward()
+    profiler.export_chrome_trace("trace.json")
+
+    report = analyze("trace.json").to_dict()
+
+    assert report["loops"]["trace"]["operators"][0]["name"] == "CostlyBackward" and not subjects(report, "slow_op")

@@ -165,3 +165,12 @@ def test_the_tab_serves_only_what_is_under_its_log_folder():
         for name in ("../outside", "link", "linked", Path("outside").absolute()):
             with pytest.raises(urllib.error.HTTPError, match="404"):
                 get(f"{route}/report?run={name}")
+
+
+def test_opportunities_and_compute_have_their_own_sections(page):
+    show(page, DATA / "runs" / "bert")
+
+    assert "Mixed precision would cut" in page.inner_text("#verdict")
+    assert page.locator("#opportunities h2").nth(1).inner_text().endswith("Mixed precision")
+    assert 'attn_implementation="sdpa"' in page.locator("#opportunities pre.fix").last.inner_text()
+    assert all(each in page.inner_text("#compute") for each in ("Linear", "library_jobs.py:113", "47.4 TFLOP/s"))

@@ -231,6 +231,7 @@ def test_opportunities_are_near_what_they_were_measured_to_gain(name, measured):
     assert list(offered) == list(measured) and {each["severity"] for each in offered.values()} == {"note"}
     assert {subject: each["saving"] for subject, each in offered.items()} == pytest.approx(measured, abs=0.05)
     assert report["saving_if_all_fixed"] < 0.3
+    assert ("Mixed precision would cut" in report["loops"]["train"]["summary"]) == (name == "bert")
 
 
 def test_a_job_that_has_the_settings_is_told_so_and_offered_none_of_them():

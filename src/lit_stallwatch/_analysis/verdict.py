@@ -51,8 +51,8 @@ def judged(loop: Loop, findings: list[Finding], *, on_gpu: bool) -> Loop:
     if verdict == "host_bound" and _mostly_other(loop) and not any(each.severity == "warning" for each in findings):
         other = percent((loop.breakdown_ms["other"] or 0) / (loop.step_ms or 1))
         details.append(f"{other} of a step is in no known part. In a loop of your own, watch.part() can name it.")
+    details += _best_opportunity(findings, always=verdict == "compute_bound")
     if verdict == "compute_bound":
-        details += _best_opportunity(findings)
         details += [] if loop.device_busy is None else [f"The GPU is {percent(loop.device_busy)} busy."]
         if (hidden := loop.hidden_data_wait_ms or 0) > 0.02 * (loop.step_ms or 0):  # less is not worth a sentence
             fetch = hidden + (loop.breakdown_ms.get("data_wait") or 0)
@@ -65,9 +65,13 @@ def judged(loop: Loop, findings: list[Finding], *, on_gpu: bool) -> Loop:
     return replace(loop, verdict=verdict, summary=f"{HEADLINES[verdict]}. {detail}".strip(), detail=detail)
 
 
-def _best_opportunity(findings: list[Finding]) -> list[str]:
+def _best_opportunity(findings: list[Finding], *, always: bool) -> list[str]:
+    """Where compute doesn't set the pace, only one that is expected to gain more than any warning's fix."""
     best = next((each for each in ranked(findings) if rule_of(each).is_opportunity), None)
     if not (best and best.saving):
+        return []
+    fixes = [each.saving or 0 for each in findings if each.severity == "warning"]
+    if not always and (best.basis == "bound" or best.saving <= max(fixes, default=0)):
         return []
     hedge = "up to" if best.basis == "bound" else "about"
     return [f"{best.title} would cut the run's time by {hedge} {percent(best.saving)}."]

@@ -152,6 +152,8 @@ class _Sweep:
                 operators.append(operator := Operator(name, row, step, part, module, is_node=role == Role.BACKWARD))
             if operator and link >= 0 and not operator.is_node:
                 creators[link] = operator  # earlier operators that made no node show the same number
+            elif role == Role.OP and not operator:
+                creators.pop(link, None)  # compiled code, or an autograd function of the user's, has made this one
             if operator and is_operator and not (piece and can_count(piece.name)):
                 piece = self._inner_piece(operator, piece, row, end - start)
             spans.append((end, operator, piece, name if role == Role.MODULE else module))

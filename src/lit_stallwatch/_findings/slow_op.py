@@ -25,12 +25,13 @@ from lit_stallwatch._words import duration, file_name
 _SLOW = {Kind.PRODUCT: 4, Kind.ATTENTION: 12, Kind.CONVOLUTION: 12, Kind.GROUPED_CONVOLUTION: 25, None: 25}
 _COSTLY_BACKWARD = 12  # times its forward pass. A choice: two or three is usual
 _ALWAYS_BUSY = 0.97  # of a step. A choice: the rest is the gaps between kernels
+_FEWEST_CALLS = 3  # the fewest whose median is not the first call, which may have had to load its kernel
 _SHORTEST_US = 200.0  # a choice: a shorter call is mostly its fixed cost
 _WORTH_NAMING = 0.1  # of a step. A choice: the saving is only a ceiling, so it must be large
 # For each microsecond. Choices, a few times below what one x86-64 core reaches, so that a busy machine looks healthy.
 _CPU_FLOPS, _CPU_BYTES = 10e3, 2e3
 # Operators that write no more than they read, and do little with each element.
-_ONLY_MOVES_MEMORY = re.compile(r"pool\dd|_norm|softmax|^aten::(sum|mean|cumsum|amax|max|min|copy_)$")
+_ONLY_MOVES_MEMORY = re.compile(r"pool\dd|_norm|softmax|^aten::(sum|mean|cumsum|amax|max|min)$")
 
 
 def find(evidence: Evidence) -> Iterator[Finding]:
@@ -61,7 +62,11 @@ def _off_the_fast_path(compute: Compute, group: list[Operator]) -> dict[Piece, f
     for pieces in alike.values():
         first, usual_us = pieces[0], median(piece.us for piece in pieces)
         needed_us = _needed_us(compute, first)
-        if needed_us and usual_us > max(_SHORTEST_US, _SLOW[first.counted.kind if first.counted else None] * needed_us):
+        if (
+            len(pieces) >= _FEWEST_CALLS
+            and needed_us
+            and usual_us > max(_SHORTEST_US, _SLOW[first.counted.kind if first.counted else None] * needed_us)
+        ):
             found |= dict.fromkeys(pieces, needed_us)
     return found
 
