@@ -19,7 +19,7 @@ _RATES = {
     (10, 0): (0.38, 5.0, 11.0, 42.0),
     (12, 0): (0.41, 0.56, 1.15, 8.4),
 }
-KERNEL_US = 2.5  # measured on an H100: what the smallest matrix product takes
+KERNEL_US = 2.5  # an estimate of what the smallest matrix product takes
 HALF = ("float16", "bfloat16")
 
 

@@ -14,9 +14,9 @@ _AS_GOOD = 1.02  # a choice: more workers are not worth a gain that is smaller t
 _MOST_WORKERS = 64  # a choice: beyond this many, the disk or the server is what sets the pace
 _MEMORY_SHARE = 0.5  # a choice: of what is free, as a forked worker's memory grows while it runs
 _WORKER_BYTES = 100 << 20  # an estimate of a forked worker's own memory, where none has been measured
-# Measured on two x86-64 cores: what handing over one tensor costs each side, and the speed of filling shared memory.
+# Estimates: what handing over one tensor costs each side, and the speed of filling shared memory.
 _TENSOR_MS, _SHARED_BYTES_PER_MS = 0.35, 1e6
-_FORK_MS = 15.0  # measured there too, for a process that has imported torch
+_FORK_MS = 15.0  # an estimate, for a process that has imported torch
 
 
 @dataclass(frozen=True, slots=True)

@@ -15,7 +15,7 @@ from lit_stallwatch._model.steps import COMPUTE, Part
 from lit_stallwatch._replay.changes import removing
 from lit_stallwatch._words import duration
 
-_BLOCKED_US = 9.0  # measured on an H100: what a launch that waits takes beyond its kernel
+_BLOCKED_US = 9.0  # from one job on an H100: what a launch that waits takes beyond its kernel
 _MOST = 0.9  # of a part. A choice: samples are taken in slowed steps, and may claim more than the part takes
 _FIRST = "Fix this first: until then, other findings about the step are left out."
 

@@ -1,4 +1,4 @@
-"""What other kernels would do to a step. The factors were measured on an H100, on ten library models."""
+"""What other kernels would do to a step. The factors are estimates, checked on library models on an H100."""
 
 import math
 import re

@@ -33,7 +33,7 @@ SUBJECTS = (
 _WORTH_OFFERING = 0.03  # of a step. A choice: about the error of these estimates
 _WORTH_A_TRIAL = 0.15  # a choice: a ceiling must be far higher, as no real change reaches it
 _MOST_TIMES, _MEMORY_TO_USE = 4, 0.8  # choices: a batch that is still like the job's own, and room for the allocator
-_FUSED_ON_CPU = 0.3  # measured for AdamW on an x86-64 core: the share of the optimizer's time that is left
+_FUSED_ON_CPU = 0.3  # an estimate of the share of the optimizer's time that is left
 # In a forward pass. A choice: each read breaks the compiler's graph, and a model with many can come out slower.
 _MOST_READS = 3
 _MEANING = "This is what it gains by itself, with the job as it is now."

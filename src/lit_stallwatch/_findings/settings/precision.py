@@ -1,4 +1,7 @@
-"""What TF32 and mixed precision would do to a step. The factors were measured on an H100, on ten library models."""
+"""What TF32 and mixed precision would do to a step.
+
+The factors are estimates, most of them from traces of library models on an H100, in float32 and in bfloat16.
+"""
 
 import math
 import re

@@ -10,8 +10,8 @@ from lit_stallwatch._record.machine import free_bytes, resident_bytes
 from lit_stallwatch._record.probe import LoopState, Probe, Stage, Wish
 from lit_stallwatch._record.timer import TimedRows
 
-# A reading takes about 0.15 ms. Choices: early steps are read often enough to show a trend in a short run, and later
-# ones in under 0.1% of the time.
+# A reading takes about 0.15 ms, by estimate. Choices: early steps are read often enough to show a trend in a short
+# run, and later ones in under 0.1% of the time.
 _EARLY_STEPS, _EARLY_STRIDE, _READ_EVERY_S = 120, 3, 0.25
 
 
