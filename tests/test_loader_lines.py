@@ -97,7 +97,7 @@ def test_an_iterator_made_at_each_step_is_named_and_gets_no_more_workers():
 
 
 def test_a_table_in_memory_is_told_to_fetch_whole_batches():
-    found = finding(watched(DataLoader(TensorDataset(torch.ones(200_000, 2)), batch_size=4096), active=1), "data_wait")
+    found = finding(watched(DataLoader(TensorDataset(torch.ones(200_000, 2)), batch_size=4096)), "data_wait")
 
     assert "BatchSampler" in found["sites"][0]["example"] and "num_workers" not in found["fix"]
 

@@ -75,7 +75,8 @@ def profile_batches(
         if not facts.workers or total_ms(own) > (1 - _EXPLAINED) * fetches.host_ms:
             return profile if total_ms(own) >= _EXPLAINED * fetches.host_ms else None
         return _with_workers(profile, facts, fetches, window, place_of)
-    if sampled_ms < _EXPLAINED * fetches.host_ms:
+    # The rows of a table cost the same in every batch, so any samples of them will do.
+    if sampled_ms <= (0 if facts and facts.tensor_rows else _EXPLAINED * fetches.host_ms):
         return None
     steps = window.steps * sampled_ms / max(fetches.host_ms, 1e-9)  # so that they add up to the measured fetch
     if facts and facts.loader.restarts_each_step:
