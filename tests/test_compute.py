@@ -1,5 +1,7 @@
 """Where compute goes, mistakes, slow operators and memory, in live runs on the CPU."""
 
+import ctypes
+import gc
 import itertools
 from pathlib import Path
 
@@ -180,7 +182,14 @@ def test_a_fused_optimizer_is_offered_in_a_note_unless_it_is_in_use(fused, caplo
     assert fused or report["loops"]["train"]["summary"].startswith("Compute sets the pace. A fused optimizer would")
 
 
-def test_a_loss_that_is_kept_with_its_graph_is_named():
+@pytest.fixture
+def no_spare_heap():
+    """A leak that fills what earlier tests have freed would not make the process grow."""
+    gc.collect()
+    getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
+
+
+def test_a_loss_that_is_kept_with_its_graph_is_named(no_spare_heap):
     model, inputs = perceptron(), torch.randn(1024, 512)
     totals = {"penalty": 0}
 
@@ -194,7 +203,7 @@ def test_a_loss_that_is_kept_with_its_graph_is_named():
 
 
 @pytest.mark.parametrize(("room", "grows"), [(1000, True), (45, False)])
-def test_a_cache_that_levels_off_is_no_finding(room, grows):
+def test_a_cache_that_levels_off_is_no_finding(room, grows, no_spare_heap):
     model, cache, keys = perceptron(16), {}, itertools.count()
 
     def remember(_):

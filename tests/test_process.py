@@ -255,7 +255,7 @@ def test_an_allocator_that_keeps_no_statistics(monkeypatch):
 )
 def test_a_window_has_a_ceiling_and_gives_its_memory_back(operations, steps, said):
     peak_mb, kept_mb, traced, recording, *caveats = printed(f"""
-import resource, torch
+import re, torch
 from lit_stallwatch import Watcher
 def used(): return int(open("/proc/self/statm").read().split()[1]) >> 8
 x = torch.ones(4)
@@ -268,7 +268,8 @@ with Watcher(wait=1, warmup=1, device="cpu") as watch:
 with torch.profiler.profile() as later:
     x * 1
 report = watch.report().to_dict()
-print((resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10) - before, kept)
+# Not ru_maxrss, which starts at the size of the process that started this one.
+print((int(re.search("VmHWM:(.*)kB", open("/proc/self/status").read())[1]) >> 10) - before, kept)
 print(sum(window["steps"] for window in report["windows"]), bool(later.events()), *report["caveats"])
 """)
 
