@@ -106,13 +106,14 @@ SHARED = {
     "min_saving": 0.05,
     "trace_ranks": (0,),
     "simulate_gpu": False,
+    "all_loggers": False,
 }
 
 
 @pytest.mark.parametrize(
     ("name", "own"),
     [
-        ("StallWatch", {"all_loggers": False}),
+        ("StallWatch", {}),
         ("Watcher", {"log_every_n_steps": 50, "device": None}),
         ("HFStallWatch", {}),
     ],

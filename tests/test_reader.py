@@ -15,8 +15,9 @@ from hypothesis import strategies as st
 from jobs import finding, python, warned
 from traces import Recorder, synced_step
 
-from lit_stallwatch import _cli, analyze
+from lit_stallwatch import analyze
 from lit_stallwatch._cli import main
+from lit_stallwatch._commands import progress
 from lit_stallwatch._traces import scanner, source
 
 seeded = settings(max_examples=150, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
@@ -94,7 +95,7 @@ def test_a_file_cut_short_is_read_as_far_as_it_goes(text, pack, capsys):
 
 @pytest.fixture
 def slow_machine(monkeypatch):
-    monkeypatch.setattr(_cli, "time", SimpleNamespace(monotonic=count(step=10).__next__))
+    monkeypatch.setattr(progress, "time", SimpleNamespace(monotonic=count(step=10).__next__))
 
 
 def test_a_long_read_shows_its_progress(text, capsys, slow_machine):

@@ -26,6 +26,7 @@ class OptionArguments(TypedDict, total=False):
     min_saving: float
     trace_ranks: Ranks
     simulate_gpu: bool
+    all_loggers: bool
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -40,6 +41,7 @@ class Options:
     min_saving: float = MIN_SAVING
     trace_ranks: Ranks = (0,)
     simulate_gpu: bool = False
+    all_loggers: bool = False  # new fields go last: a pickle holds the values in order
 
     def __post_init__(self) -> None:
         for name in ("wait", "warmup", "active", "repeat"):
@@ -51,7 +53,8 @@ class Options:
         ranks = self.trace_ranks
         are_ranks = ranks == "all" if isinstance(ranks, str) else isinstance(ranks, Sequence)
         require("trace_ranks", ranks, are_ranks and (ranks == "all" or all(map(_is_count, ranks))), 'ranks, or "all"')
-        require("simulate_gpu", self.simulate_gpu, isinstance(self.simulate_gpu, bool), "True or False")
+        for name in ("simulate_gpu", "all_loggers"):
+            require(name, getattr(self, name), isinstance(getattr(self, name), bool), "True or False")
 
     def traces(self, rank: int) -> bool:
         return self.active > 0 and (isinstance(self.trace_ranks, str) or rank in self.trace_ranks)

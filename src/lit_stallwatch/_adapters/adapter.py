@@ -40,6 +40,8 @@ class Adapter:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
+        if not hasattr(self._options, "all_loggers"):  # the first release kept it on the callback
+            object.__setattr__(self._options, "all_loggers", vars(self).pop("_all_loggers", False))
         self._reset()
 
     def _reset(self) -> None:

@@ -15,7 +15,7 @@ from typing_extensions import Unpack
 
 from lit_stallwatch._adapters.adapter import Adapter, takes_options
 from lit_stallwatch._adapters.lightning_internals import LoggedLines, Regions, is_a, loaders_of
-from lit_stallwatch._config import OptionArguments, require, switched_off
+from lit_stallwatch._config import OptionArguments, switched_off
 from lit_stallwatch._model.report import Results
 from lit_stallwatch._record.device import describe_loader
 from lit_stallwatch._record.schedule import LoopPlan
@@ -46,17 +46,15 @@ class StallWatch(Adapter, *_callback_bases()):  # type: ignore[misc]
         dirpath: Where files go. By default, `stallwatch/` in the trainer's log folder.
         min_saving: The share of the run that a fix must save to be worth a warning.
         trace_ranks: The ranks that open windows, or "all". Every rank is timed.
-        all_loggers: Send the scalars to the trainer's other loggers too, not only to TensorBoard.
         simulate_gpu: With no GPU, report all that would block on one. It can change which kernels run.
+        all_loggers: Send the scalars to the job's other loggers too, and the findings to W&B and MLflow.
     """
 
     _NOT_COPIED = ("_regions", "_trainer", "on_")
 
     @takes_options
-    def __init__(self, *, all_loggers: bool = False, **options: Unpack[OptionArguments]) -> None:
+    def __init__(self, **options: Unpack[OptionArguments]) -> None:
         super().__init__(**options)
-        require("all_loggers", all_loggers, isinstance(all_loggers, bool), "True or False")
-        self._all_loggers = all_loggers
         # A spawned rank works on a copy of this object. It leaves word here of where its report is.
         self._home, self._forwarding = os.getpid(), Path(tempfile.gettempdir()) / f"stallwatch-{uuid.uuid4().hex}"
         weakref.finalize(self, _remove_in, self._home, self._forwarding)
@@ -161,14 +159,9 @@ class StallWatch(Adapter, *_callback_bases()):  # type: ignore[misc]
             raise RuntimeError("this Trainer already has a StallWatch")
         boards = [logger for logger in trainer.loggers if is_a(logger, "TensorBoardLogger")]
         others = [logger for logger in trainer.loggers if logger not in boards]
-
-        def forward(scalars: dict[str, float], step: int) -> None:
-            for logger in others:
-                logger.log_metrics(dict(scalars), step)
-
         writer = boards[0].experiment if boards and trainer.is_global_zero else None
         every, device = trainer.log_every_n_steps or 50, trainer.strategy.root_device
-        session.start(_default_folder(trainer), device, every, writer, forward if self._all_loggers else None)
+        session.start(_default_folder(trainer), device, every, writer, others)
         if os.getpid() != self._home and trainer.is_global_zero and (output := session.output):
             with suppress(OSError):  # on another machine, where nobody will look
                 self._forwarding.write_bytes(os.fsencode(f"{output.location}/{output.folder.report.name}"))
@@ -186,6 +179,7 @@ class StallWatch(Adapter, *_callback_bases()):  # type: ignore[misc]
                 precision=str(trainer.precision),
                 loader=describe_loader(loaders_of(trainer, name)),
                 framework="lightning",
+                steps_from="trainer",
             )
             regions.loop = loop
 

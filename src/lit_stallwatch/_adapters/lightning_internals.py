@@ -10,7 +10,8 @@ import sys
 import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from types import FrameType
+from importlib import import_module
+from types import FrameType, ModuleType
 from typing import Any, cast
 
 from lit_stallwatch._model.journal import CallSite
@@ -50,6 +51,19 @@ def is_a(value: Any, class_name: str) -> bool:
 def loaders_of(trainer: Any, name: str) -> list[Any]:
     loop = trainer.fit_loop if name == "train" else trainer._active_loop
     return list(loop._combined_loader.flattened) if loop._combined_loader is not None else []
+
+
+def add_to_every_trainer(namespace: ModuleType, callback_for: Callable[[list[Any]], Any]) -> None:
+    """As each stage begins, `callback_for` is given its callbacks, the model's own too, and may give one more."""
+    connector = import_module(f"{namespace.__name__}.trainer.connectors.callback_connector")._CallbackConnector
+    attach = connector._attach_model_callbacks
+
+    def attach_ours_too(self: Any) -> None:
+        attach(self)
+        if callback := callback_for(self.trainer.callbacks):
+            self.trainer.callbacks = self._reorder_callbacks([*self.trainer.callbacks, callback])
+
+    connector._attach_model_callbacks = attach_ours_too
 
 
 class _Span:

@@ -14,6 +14,8 @@ from lit_stallwatch._model.steps import PART_KEYS, Part
 from lit_stallwatch._record.batches import Batch, stand_in_for
 from lit_stallwatch._record.plain_loop import PlainLoop
 
+_LOOPS = ("train", "validate", "test", "predict")
+
 
 class Watcher(Adapter):
     """Finds the lines that stall a loop of your own, and what fixing each would save.
@@ -55,10 +57,15 @@ class Watcher(Adapter):
 
     def steps(self, loader: Iterable[Batch], loop: str = "train") -> Iterable[Batch]:
         """`loader`, with each batch timed as a step of `loop`: "train", "validate", "test" or "predict"."""
-        names = ("train", "validate", "test", "predict")
-        require("loop", loop, loop in names, "one of " + ", ".join(map(repr, names)))
+        _check_loop(loop)
         require("loader", loader, hasattr(loader, "__iter__") or hasattr(loader, "__getitem__"), "an iterable")
         return stand_in_for(loader, loop, self._current_run)
+
+    def step(self, loop: str = "train") -> None:
+        """Begins a step of `loop`, where there is nothing to iterate over. It lasts until the next one begins."""
+        if not torch.compiler.is_compiling():
+            _check_loop(loop)
+            self._current_run().mark_step(loop)
 
     def part(self, name: str) -> AbstractContextManager[Any]:
         """Marks a part of the step, such as "logging". Any other name is timed under "callbacks", by that name."""
@@ -74,6 +81,11 @@ class Watcher(Adapter):
         if self._run.is_over:
             self._reset()
         return self._run
+
+
+def _check_loop(name: str) -> None:
+    if name not in _LOOPS:
+        require("loop", name, False, "one of " + ", ".join(map(repr, _LOOPS)))
 
 
 def _is_device(value: Any) -> bool:

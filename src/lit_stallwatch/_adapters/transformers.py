@@ -154,4 +154,5 @@ class HFStallWatch(Adapter, TrainerCallback):
             loader=describe_loader([loader]),
             precision="bf16-mixed" if args.bf16 else "16-mixed" if args.fp16 else "32-true",
             framework="transformers",
+            steps_from="trainer",
         )

@@ -28,12 +28,15 @@ def figures_of(
     """`windows` and `pauses` are as in `Series`."""
     entry, step_ms = loop.entry, loop.measured.sum(axis=1)
     has_modules = any(each.module not in (None, OPTIMIZER) for each in compute.operators)
+    breakdown = breakdown_of(loop.mean(loop.measured), entry.unmarked)
+    knows_hidden_wait = (entry.device_clock or entry.device == "cpu") and breakdown[Part.DATA_WAIT.key] is not None
     return Loop(
         steps=loop.steps,
         step_ms=loop.step_ms,
         verdict="unknown",
-        hidden_data_wait_ms=float(loop.mean(loop.hidden_wait)) if entry.device_clock or entry.device == "cpu" else None,
-        breakdown_ms=breakdown_of(loop.mean(loop.measured), entry.unmarked),
+        steps_from=entry.steps_from,
+        hidden_data_wait_ms=float(loop.mean(loop.hidden_wait)) if knows_hidden_wait else None,
+        breakdown_ms=breakdown,
         step_error_ms=standard_error(step_ms[loop.steady]),
         latency_ms=spread(step_ms[loop.timed], float(step_ms[0])),
         device_busy=traced.busy,

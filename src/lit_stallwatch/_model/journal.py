@@ -7,7 +7,7 @@ from typing import TypeVar
 import msgspec
 from msgspec import Struct, field
 
-from lit_stallwatch._model.steps import StepTable
+from lit_stallwatch._model.steps import StepsFrom, StepTable
 
 
 class Operand(Struct, frozen=True):
@@ -83,6 +83,7 @@ class LoopEntry(Struct, frozen=True, tag=True):
     framework: str | None = None  # "lightning" or "transformers"
     device_mib: float | None = None  # of memory
     batch_on_host: bool | None = None  # all its tensors were, when the step got them
+    steps_from: StepsFrom | None = None
 
     @property
     def workers(self) -> int:

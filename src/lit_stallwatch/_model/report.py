@@ -6,6 +6,7 @@ from typing import Literal, get_args
 from msgspec import Struct, field
 from msgspec.structs import replace
 
+from lit_stallwatch._model.steps import StepsFrom
 from lit_stallwatch._words import plain
 
 SCHEMA = 1  # the version of the stored format
@@ -160,6 +161,7 @@ class Loop(Struct, frozen=True, kw_only=True):
     step_ms: float | None
     verdict: Verdict
     summary: str = ""
+    steps_from: StepsFrom | None = None
     hidden_data_wait_ms: float | None
     breakdown_ms: Breakdown
     run_share: float | None = None  # of its stage's wall time

@@ -2,13 +2,16 @@
 
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
 MIB = 1 << 20  # bytes
+# What told a loop's steps: a Trainer's hooks; `watch.steps()` or `watch.step()`; or, under `stallwatch run`, batches
+# from a DataLoader, an optimizer's steps, or the calls of the outermost module.
+StepsFrom = Literal["trainer", "watcher", "loader", "optimizer", "module"]
 
 
 class Part(IntEnum):
@@ -44,7 +47,7 @@ WIDTH = RESIDENT + 1
 
 # Bits of FLAGS.
 GAP = 1  # no step: the time between two epochs or loops. Its loop is the one that follows.
-PROFILED = 2  # slowed by a window, or by looking for lines
+PROFILED = 2  # left out of the means: slowed by a window or by looking for lines, or not timed whole
 PAUSE = 4  # a gap that is not the job's steady cost: start-up, shut-down, or our own work
 FIRST = 8  # the first step of an epoch
 

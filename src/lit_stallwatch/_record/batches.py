@@ -7,7 +7,7 @@ from typing import Any, Generic, TypeVar
 
 from lit_stallwatch._model.steps import Part
 from lit_stallwatch._record.device import length_of
-from lit_stallwatch._record.plain_loop import AT_ONCE_S, PlainLoop
+from lit_stallwatch._record.plain_loop import PlainLoop
 from lit_stallwatch._record.probe import LoopState
 from lit_stallwatch._record.signals import raise_soon
 
@@ -55,7 +55,7 @@ class Batches(Generic[Batch]):
             batch: Batch = self._timed_as_data_wait(next, self._batches)
             run.last_batch_at = 0.0 if run.leader or index else time.perf_counter()
             return batch
-        self._loop = self._loop or run.begin_epoch(self._loader, self._name, self._length)
+        self._loop = self._loop or run.enter_loop(self._name, self._loader, "watcher", begins_epoch=True)
         if not (self._loop and run.driver.stage):
             return next(self._batches)
         batch = self._begin_step(self._loop, last=index == self._length)
@@ -70,7 +70,7 @@ class Batches(Generic[Batch]):
         run = self._run
         if run.leader is not self._key or threading.current_thread() is not run.thread:
             return
-        at_once = time.perf_counter() - self._first_batch_at < AT_ONCE_S and not self._interrupted_a_step
+        at_once = run.is_at_once(self._first_batch_at) and not self._interrupted_a_step
         run.last_batch_at = self._first_batch_at * at_once
         try:
             run.end_steps(one_batch=at_once)
@@ -92,9 +92,7 @@ class Batches(Generic[Batch]):
             run.leader, run.one_batch_iterators = None, 0
             driver.end_fetch(loop, None, put_off=put_off)
             raise
-        driver.end_fetch(loop, Part.FORWARD, put_off=put_off)
-        if driver.wants_batch:
-            driver.batch_ready(batch)
+        run.end_fetch(self._name, batch, put_off=put_off)
         return batch
 
 

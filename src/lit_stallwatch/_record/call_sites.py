@@ -67,7 +67,11 @@ class CallSites:
 
     def adopt(self, owners: Iterable[Any]) -> None:
         """The packages of these objects are the user's own code, even where they are installed."""
-        self._packages |= {type(owner).__module__.partition(".")[0] for owner in owners} - _LIBRARIES
+        for owner in owners:
+            self.adopt_package(type(owner).__module__.partition(".")[0])
+
+    def adopt_package(self, package: str) -> None:
+        self._packages |= {package} - _LIBRARIES
         self._kinds.clear()
 
     def adopt_caller(self) -> None:
@@ -75,8 +79,7 @@ class CallSites:
         frame: FrameType | None = sys._getframe()
         while frame and (package := _package(frame)) in ("lit_stallwatch", "tqdm", "rich"):
             frame = frame.f_back
-        self._packages |= {package} - _LIBRARIES
-        self._kinds.clear()
+        self.adopt_package(package)
 
     def mark_start(self) -> None:
         """The user's line that is running now only starts the loop: no sync is its fault."""

@@ -135,9 +135,9 @@ class StepDriver:
     def batch_ready(
         self, stage: Stage, batch: Any, on_device: Callable[[], Iterable[Any]] = tuple, devices: Iterable[Any] = ()
     ) -> None:
-        """Call it if `wants_batch`. The arguments are those of `Probe.batch`."""
+        """Call it if `wants_batch`. The arguments are those of `Probe.batch`. A step with no loader has None."""
         self.wants_batch = False
-        if (loop := self.loop) and loop.entry.batch_tensors is None:
+        if (loop := self.loop) and loop.entry.batch_tensors is None and batch is not None:
             tensors = tensors_in(batch)
             size = loop.entry.loader.batch_size if loop.entry.loader else None
             size = size or next((int(tensor.size(0)) for tensor in tensors if tensor.dim()), None)
@@ -149,6 +149,13 @@ class StepDriver:
     @_guarded
     def switch(self, stage: Stage, part: Part) -> None:
         stage.timer.switch(int(part))
+
+    @_guarded
+    def leave_out(self, stage: Stage, correction_ms: float = 0.0) -> None:
+        """The step or gap under way was not timed from its true start to its true end. A step still counts."""
+        stage.timer.correct(correction_ms)
+        if self.loop:
+            stage.timer.relabel(flags=PROFILED)
 
     def region(self, part: Part, name: str | None = None) -> AbstractContextManager[Any]:
         return self.stage.region(part, name) if self.stage else nullcontext()

@@ -5,7 +5,7 @@ import logging
 import os
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from typing import Any, TypeVar
 
@@ -22,7 +22,7 @@ from lit_stallwatch._record.patches import Patches
 from lit_stallwatch._record.probe import Stage
 from lit_stallwatch._record.reporting.log import logger, say
 from lit_stallwatch._record.reporting.reporter import Reporter
-from lit_stallwatch._record.reporting.tensorboard_writer import Forward
+from lit_stallwatch._record.reporting.trackers import Trackers
 from lit_stallwatch._record.sampling.worker import reach_workers
 from lit_stallwatch._record.signals import from_signal_handler, pass_on_signals
 from lit_stallwatch._record.timer import StepTimer
@@ -34,6 +34,7 @@ _R = TypeVar("_R")
 # failing, too little to matter to its scheduler.
 _PEER_WAIT_S, _HURRIED_PEER_WAIT_S = 20.0, 2.0
 _sessions: "weakref.WeakSet[Session]" = weakref.WeakSet()
+on_new_session: list[Callable[[], None]] = []  # by which `stallwatch run` learns that its script watches itself
 
 
 class Session:
@@ -45,7 +46,9 @@ class Session:
         self.output: RunOutput | None = None
         self._reporter: Reporter | None = None
         self._failure: str | None = None
-        self._prepared_at: float | None = None
+        self.prepared_at: float | None = None  # the run's start-up is counted from here
+        for notify in on_new_session:
+            notify()
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy, such as one that comes with a copied model, has measured nothing."""
@@ -62,32 +65,33 @@ class Session:
 
     def prepare(self) -> None:
         """Call it through `safely`, as early as the framework allows: workers that start before it can't be sampled."""
-        if self._prepared_at is None and not switched_off():
-            self._prepared_at = time.perf_counter()
-            self.patches.callback(setattr, self, "_prepared_at", None)
+        if self.prepared_at is None and not switched_off():
+            self.prepared_at = time.perf_counter()
+            self.patches.callback(setattr, self, "prepared_at", None)
             reach_workers(self.patches)
 
     def hand_over(self, successor: "Session") -> None:
         """For an adapter that finds, only after it has prepared, that a new run has begun."""
-        prepared_at = self._prepared_at
+        prepared_at = self.prepared_at
         self.patches.close()
         successor.prepare()
-        successor._prepared_at = prepared_at or successor._prepared_at
+        successor.prepared_at = prepared_at or successor.prepared_at
 
     def start(
-        self, base: str, device: torch.device, every: int, writer: Any = None, forward: Forward | None = None
+        self, base: str, device: torch.device, every: int, writer: Any = None, loggers: Sequence[Any] = ()
     ) -> None:
         """Starts a stage. Call it through `safely`.
 
         `base` is the folder for a user who has named none. Scalars are written for `every` steps, to the TensorBoard
-        `writer` or else to an event file of the run's own.
+        `writer` or else to an event file of the run's own. `loggers` are a Lightning Trainer's other loggers.
         """
         self.prepare()
-        set_up = SetUp((time.perf_counter() - (self._prepared_at or 0)) * 1e3)
+        set_up = SetUp((time.perf_counter() - (self.prepared_at or 0)) * 1e3)
         if not self.output or not self._reporter:
             self.output = RunOutput(os.fspath(self.options.dirpath or base), float(self.options.min_saving))
             self._reporter = Reporter(self.output)
-        self._reporter.open(writer, every, forward)
+        trackers = Trackers(loggers, self.output.warn, self._send_all) if self.options.all_loggers else None
+        self._reporter.open(writer, every, trackers)
         self.output.add(set_up)
         if device.type not in ("cpu", "cuda"):
             self.output.warn(
@@ -132,6 +136,11 @@ class Session:
         if is_the_jobs:
             raise error
 
+    def _send_all(self) -> None:
+        self.driver.analyse_now()
+        if self._reporter:
+            self.safely(self._reporter.send_all)
+
     def _attempt(self, action: Callable[..., Any], *args: Any) -> None:
         try:
             action(*args)
@@ -148,6 +157,11 @@ class Session:
                     logger.debug("StallWatch's traceback", exc_info=error)
                 if self.output:
                     self.output.caveat(self._failure)
+
+
+def stop_all() -> None:
+    for session in list(_sessions):
+        session.stop()
 
 
 def _abandon_in_child() -> None:

@@ -87,6 +87,7 @@ class StepTimer:
         self._rows_with_all_events = math.inf  # how many of the coming rows get every event
         self._kept_up_rows, self._needed_rows = 0, _KEPT_UP_ROWS
         self._pauses: list[tuple[int, str, int, float]] = []
+        self._corrections_ms: dict[int, float] = {}  # by row, counted from the start of the stage
 
     def slot(self, part: Part, name: str | None = None) -> int:
         """Returns the number of the slot for a part, or for a named region in it, and adds the slot if it is new."""
@@ -158,6 +159,11 @@ class StepTimer:
     def in_gap(self) -> bool:
         return bool(self.rows[-1][2] & steps.GAP)
 
+    def correct(self, ms: float) -> None:
+        """Adds time that passed before the current row began. Below 0, takes out time that was a later row's."""
+        row = self.rows_begun - 1
+        self._corrections_ms[row] = self._corrections_ms.get(row, 0.0) + ms
+
     def add_retries(self, count: int) -> None:
         self.rows[-1][4] += count
 
@@ -185,6 +191,8 @@ class StepTimer:
         values[:, steps.TIMING] = heads[:-1, 5] / 1e6
         for column, ms in ((steps.DEVICE, device_ms), (steps.HOST, host_ms)):
             values[:, column : column + len(Part)] = np.bincount(cell, ms, done * len(Part)).reshape(done, -1)
+        for number in [number for number in self._corrections_ms if number < self._drained + done]:
+            _correct(values[number - self._drained], self._corrections_ms.pop(number))
         pauses, self._pauses = self._pauses, []
         costs = self._named_costs(row, slots, device_ms) + [pause for pause in pauses if pause[0] < done]
 
@@ -256,3 +264,11 @@ class StepTimer:
             stored = steps.NOT_A_PAUSE * (name in steps.PAUSES) + str(name)
             costs.append((cell // len(self._keys), stored, int(part), float(totals[cell])))
         return costs
+
+
+def _correct(row: Array, ms: float) -> None:
+    for parts in (row[column : column + len(Part)] for column in (steps.DEVICE, steps.HOST)):
+        if ms > 0:
+            parts[Part.FORWARD] += ms
+        else:
+            parts *= max(1 + ms / max(float(parts.sum()), 1e-9), 0)

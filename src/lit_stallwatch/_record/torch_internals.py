@@ -5,7 +5,7 @@ import inspect
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
@@ -194,3 +194,14 @@ def eager() -> Iterator[None]:
             yield
     else:
         yield
+
+
+def is_compiled(module: torch.nn.Module) -> bool:
+    """Whether it came from `torch.compile`, or its own `compile` has been called."""
+    return "_orig_mod" in module._modules or getattr(module, "_compiled_call_impl", None) is not None
+
+
+def is_compilers(frame: FrameType) -> bool:
+    """Whether the frame is the compiler's own, as it looks at the job's code, and not that of a compiled module."""
+    module = str(frame.f_globals.get("__name__"))
+    return module.startswith("torch._dynamo.") and module != "torch._dynamo.eval_frame"

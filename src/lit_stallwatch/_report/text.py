@@ -20,6 +20,11 @@ _CHANGES: dict[str | None, str] = {
     "numerics": " This can change rounding or random numbers.",
     "training": " This can change what is trained, logged or saved.",
 }
+_STEPS_FROM: dict[str | None, str] = {
+    "loader": "A step is one batch from the DataLoader.",
+    "optimizer": "A step ends at each step of the optimizer.",
+    "module": "A step begins at each call of the model.",
+}
 
 
 def gain(finding: Finding, results: Results | None) -> str:
@@ -113,6 +118,11 @@ def step_time(loop: Loop) -> str:
     return "an unknown time" if loop.step_ms is None else duration(loop.step_ms)
 
 
+def steps_from(loop: Loop) -> str:
+    """How steps were told, where the user has not marked them."""
+    return _STEPS_FROM.get(loop.steps_from, "")
+
+
 def run_time(results: Results) -> str:
     """Where the whole run's time went."""
     split = results.run_time_ms or {}
@@ -194,6 +204,7 @@ def _body(results: Results, loops: list[str], *, in_full: bool) -> list[str]:
 
 def _loop_lines(name: str, loop: Loop, *, brief: bool) -> list[str]:
     lines = _wrapped(f"{name}: {counted(loop.steps, 'step')} of {step_time(loop)}. {loop.summary}", 0, 2)
+    lines += _wrapped(steps_from(loop), 2)
     for part, ms in loop.breakdown_ms.items() if loop.step_ms and not brief else ():
         if ms is not None and loop.step_ms and (ms >= 0.005 * loop.step_ms or part == "data_wait"):
             hidden = loop.hidden_data_wait_ms if part == "data_wait" else None

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from contextlib import suppress
+from contextlib import closing, nullcontext, suppress
 from itertools import count
 from typing import Any
 
@@ -12,7 +12,8 @@ from lit_stallwatch._model.report import Results
 from lit_stallwatch._record.output import RunOutput
 from lit_stallwatch._record.reporting.background_analysis import AnalysisRequest, BackgroundAnalysis
 from lit_stallwatch._record.reporting.log import say
-from lit_stallwatch._record.reporting.tensorboard_writer import Forward, TensorBoardWriter
+from lit_stallwatch._record.reporting.tensorboard_writer import TensorBoardWriter
+from lit_stallwatch._record.reporting.trackers import Trackers
 from lit_stallwatch._record.timer import TimedRows
 from lit_stallwatch._report import text
 from lit_stallwatch._report.markdown import to_markdown
@@ -28,6 +29,7 @@ class Reporter:
     def __init__(self, output: RunOutput) -> None:
         self._output, self._analysis = output, BackgroundAnalysis(output)
         self._writer: TensorBoardWriter | None = None
+        self._trackers: Trackers | None = None
         self._logdir = output.location
         self._shown: Results | None = None
         self._warned: set[Any] = set()
@@ -37,10 +39,14 @@ class Reporter:
         self._interval_s = _FIRST_ANALYSIS_S
         self._due: float | None = None
 
-    def open(self, writer: Any, every: int, forward: Forward | None) -> None:
+    def open(self, writer: Any, every: int, trackers: Trackers | None) -> None:
         if self._output.mirror:
             self._output.mirror.restore()
         if not self._output.rank:
+            self._trackers = trackers
+            if trackers:
+                trackers.find_runs()
+            forward = trackers.add_scalars if trackers else None
             self._writer = TensorBoardWriter(writer, self._output.folder.path, every, forward)
             self._logdir = text.common_folder(self._output.location, getattr(writer, "log_dir", None))
 
@@ -69,6 +75,13 @@ class Reporter:
     def analyse_now(self) -> None:
         self._analysis.submit(AnalysisRequest("asked", 0.0, awaited=True))
 
+    def send_all(self) -> None:
+        """Gives the trackers what they have not had yet, after `analyse_now`."""
+        if self._writer:
+            self._writer.write_open_intervals()
+        if self._trackers and self._analysis.results:
+            self._trackers.add_report(self._analysis.results)
+
     def results(self) -> Results | None:
         results, problem, folder = self._analysis.results, self._analysis.problem, self._output.location
         return (results or Results()).with_caveats(text.unanalysed(problem, folder)) if problem else results
@@ -82,9 +95,10 @@ class Reporter:
                 say(logging.WARNING, text.unanalysed(problem, self._output.location))
             self._show(final=True)
         finally:
-            writer, self._writer = self._writer, None
-            if writer:
-                writer.close()
+            writer, trackers, self._writer, self._trackers = self._writer, self._trackers, None, None
+            with closing(trackers) if trackers else nullcontext():
+                if writer:
+                    writer.close()
         if self._output.mirror:
             self._output.mirror.remove()
 
@@ -104,5 +118,7 @@ class Reporter:
         if final and (names := [name for name in results.loops if name not in self._summarised]):
             self._summarised.update(names)
             say(logging.INFO, text.closing_summary(results, names, self._output.location, self._logdir))
+        if self._trackers:
+            self._trackers.add_report(results)
         if self._writer:
             self._writer.show(to_markdown(results), max((loop.steps for loop in results.loops.values()), default=0))

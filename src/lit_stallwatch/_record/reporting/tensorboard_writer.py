@@ -62,9 +62,12 @@ class TensorBoardWriter:
 
     def close(self) -> None:
         with closing(self._writer) if self._is_ours else nullcontext():
-            for interval in self._open.values():
-                self._write(interval)
+            self.write_open_intervals()
             self._writer.flush()
+
+    def write_open_intervals(self) -> None:
+        while self._open:
+            self._write(self._open.pop(next(iter(self._open))))
 
     def show(self, markdown: str, step: int) -> None:
         if markdown != self._text:
@@ -83,7 +86,7 @@ class TensorBoardWriter:
         parts = means[DEVICE : DEVICE + len(Part)]
         figures = {part.key: parts[part] for part in Part if parts[part] or part.key not in loop.unmarked}
         figures |= {"step": sum(parts), "compute": sum(parts[part] for part in COMPUTE)}
-        if loop.device_clock or loop.device == "cpu":
+        if (loop.device_clock or loop.device == "cpu") and Part.DATA_WAIT.key in figures:
             figures["hidden_data_wait"] = means[WIDTH]
         scalars = {f"stallwatch/{loop.name}/{name}_ms": value for name, value in figures.items()}
         if interval.peak_mib and loop.device_mib:

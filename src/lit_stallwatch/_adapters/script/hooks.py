@@ -1,0 +1,158 @@
+"""The four places at which a script's own loop shows itself: loaders, backward passes, optimizers and modules."""
+
+import functools
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, get_worker_info
+from wrapt import ObjectProxy
+
+from lit_stallwatch._adapters.script.module_calls import ModuleCalls
+from lit_stallwatch._adapters.script.step_finder import Pass, StepFinder
+from lit_stallwatch._record.patches import Patches
+from lit_stallwatch._record.signals import raise_soon
+from lit_stallwatch._run.request import Request
+
+
+class ScriptHooks:
+    def __init__(self, request: Request) -> None:
+        self._request, self._patches = request, Patches()
+        self._modules = ModuleCalls(self._on_module)
+        self._is_open = True
+        self._is_fetching = (
+            False  # a loader that a dataset uses, and a module that a transform does, are not the loop's
+        )
+        self._new_finder()
+        self._patches.set(DataLoader, "__iter__", self._around_iter(DataLoader.__iter__))
+        self._patches.set(torch.autograd, "backward", self._around_backward(torch.autograd.backward))
+        # torch wraps the `step` of each optimizer class with this, as the first of the class is made. Unlike a step
+        # hook, our wrapper runs outside the optimizer's profiler region, where a window can safely open and close.
+        wrap = torch.optim.Optimizer.profile_hook_step
+        self._patches.set(
+            torch.optim.Optimizer, "profile_hook_step", staticmethod(lambda step: self._around_update(wrap(step)))
+        )
+
+    @property
+    def is_starting(self) -> bool:
+        """Whether the session that is being made is our own."""
+        return self._finder.is_starting
+
+    def what_was_missing(self) -> str:
+        if self._finder.has_fetched:
+            return "its DataLoaders gave batches, but no backward pass or module's call followed them"
+        if self._finder.has_optimizer:
+            return "it made an optimizer, but never stepped it on the main thread"
+        return "on its main thread it used no DataLoader and no optimizer, and called no module three times"
+
+    def close(self) -> None:
+        if self._is_open:
+            self._is_open = False
+            self._finder.finish()
+            self._patches.close()
+
+    def after_fork(self) -> None:
+        if self._is_open:
+            self._is_fetching = False
+            self._new_finder()
+
+    def _new_finder(self) -> None:
+        self._modules.stop()
+        # A helper process, such as an environment's or an actor's, may well call a model. It isn't the job.
+        self._finder = StepFinder(self._request, self._modules, only_training=not self._request.in_root)
+
+    def _is_the_loop(self) -> bool:
+        return (
+            not torch.compiler.is_compiling()
+            and self._is_open
+            and not self._is_fetching
+            and threading.current_thread() is threading.main_thread()
+            and get_worker_info() is None
+        )
+
+    def _tell(self, event: Callable[..., Any], *args: Any) -> Any:
+        try:
+            return event(*args)
+        except Exception as error:
+            self._is_open = False
+            self._finder.fail(error)
+
+    def _on_module(self, module: torch.nn.Module) -> None:
+        if self._is_the_loop():
+            self._tell(self._finder.on_module, module)
+
+    def _around_iter(self, start: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        @functools.wraps(start)
+        def iterate(loader: Any) -> Any:
+            if not (self._is_the_loop() and (one_pass := self._tell(self._finder.begin_pass, loader))):
+                return start(loader)
+            self._is_fetching = True
+            try:
+                return _Iterator(start(loader), self, one_pass)
+            finally:
+                self._is_fetching = False
+
+        return iterate
+
+    def fetch(self, iterator: Any, one_pass: Pass) -> Any:
+        finder = self._finder
+        if one_pass.finder is not finder or not self._is_the_loop():
+            return next(iterator)
+        self._tell(finder.begin_fetch, one_pass)
+        self._is_fetching = True
+        try:
+            batch = next(iterator)
+        except BaseException:  # the loader's end, or its failure
+            self._is_fetching = False
+            self._tell(finder.no_batch, one_pass)
+            raise
+        self._is_fetching = False
+        self._tell(finder.end_fetch, one_pass, batch)
+        return batch
+
+    def drop(self, one_pass: Pass) -> None:
+        if one_pass.finder is self._finder and self._is_the_loop():
+            self._tell(self._finder.drop_pass, one_pass)
+
+    def _around_backward(self, backward: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(backward)
+        def noted_backward(*args: Any, **kwargs: Any) -> Any:
+            if self._is_the_loop():
+                self._tell(self._finder.on_backward)
+            return backward(*args, **kwargs)
+
+        return noted_backward
+
+    def _around_update(self, step: Callable[..., Any]) -> Callable[..., Any]:
+        if self._is_the_loop():
+            self._tell(self._finder.on_new_optimizer)
+
+        @functools.wraps(step)
+        def noted_step(*args: Any, **kwargs: Any) -> Any:
+            result = step(*args, **kwargs)
+            if self._is_the_loop():
+                self._tell(self._finder.on_update, args[0])
+            return result
+
+        return noted_step
+
+
+class _Iterator(ObjectProxy):  # type: ignore[type-arg]
+    """A loader's iterator. The loop has been left when this is freed, even if the loader keeps the iterator itself."""
+
+    def __init__(self, iterator: Any, hooks: ScriptHooks, one_pass: Pass) -> None:
+        super().__init__(iterator)
+        self._self_hooks, self._self_pass = hooks, one_pass
+
+    def __iter__(self) -> Any:
+        return self
+
+    def __next__(self) -> Any:
+        return self._self_hooks.fetch(self.__wrapped__, self._self_pass)
+
+    def __del__(self) -> None:
+        try:
+            self._self_hooks.drop(self._self_pass)
+        except KeyboardInterrupt as error:  # while a window closes. Python would drop it here
+            raise_soon(error)

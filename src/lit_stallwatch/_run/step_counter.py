@@ -1,0 +1,42 @@
+"""The probe that a command adds to any run in its script: it leaves word of the first step, and stops at the last."""
+
+from contextlib import suppress
+
+from lit_stallwatch._model.steps import GAP
+from lit_stallwatch._record.probe import LoopState, Probe, Stage, Then, Wish
+from lit_stallwatch._run import ending
+from lit_stallwatch._run.request import Request
+
+
+class StepCounter(Probe):
+    _earlier_steps = 0  # of this process's earlier stages: a script may fit several times
+
+    def __init__(self, stage: Stage, request: Request) -> None:
+        super().__init__(stage)
+        self._request, self._has_stepped = request, False
+        self._training: LoopState | None = None
+
+    def step(self, loop: LoopState) -> Wish:
+        if not self._has_stepped:
+            self._has_stepped = True
+            with suppress(OSError):
+                self._request.mark(ending.STEPPED)
+        if loop.entry.name != "train" or not self._request.steps:
+            return Wish()
+        self._training = loop
+        return Wish(self._request.steps - self._earlier_steps)
+
+    def end_step(self, then: Then, *, whole: bool) -> None:
+        loop, limit = self._training, self._request.steps
+        if loop and limit and self._earlier_steps + loop.steps >= limit:
+            self._training = None
+            try:
+                from lit_stallwatch._record.session import stop_all  # that module imports the probes
+
+                self.stage.timer.begin(0, GAP)
+                stop_all()
+            finally:
+                ending.cut_short(self._request, self.stage.output.rank)
+
+    def close(self) -> None:
+        StepCounter._earlier_steps += self._training.steps if self._training else 0

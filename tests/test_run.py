@@ -1,0 +1,281 @@
+"""`stallwatch run`, on scripts in processes of their own."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+from jobs import python, script
+
+from lit_stallwatch import analyze
+from lit_stallwatch._cli import main
+
+RUN = ("-m", "lit_stallwatch", "run")
+PLAIN = """
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+class Rows(Dataset):
+    def __len__(self):
+        return 64
+
+    def __getitem__(self, index):
+        return torch.full((8,), index / 64) + torch.rand(8)
+
+def train(epochs=2, after_step=lambda model: None, wrap=lambda model: model, **options):
+    torch.manual_seed(0)
+    model = wrap(torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Dropout(0.1), torch.nn.Linear(8, 1)))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    loader = DataLoader(Rows(), batch_size=4, shuffle=True, **options)
+    for _ in range(epochs):
+        for batch in loader:
+            optimizer.zero_grad()
+            model(batch).square().mean().backward()
+            optimizer.step()
+            after_step(model)
+    return model
+"""
+LIGHTNING = """
+import sys, torch
+import {namespace} as pl
+
+class Net(pl.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.linear = torch.nn.Linear(8, 1)
+
+    def training_step(self, batch):
+        return self.linear(batch).mean()
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters())
+
+if __name__ == "__main__":
+    loader = torch.utils.data.DataLoader(torch.ones(48, 8), batch_size=2)
+    next(iter(loader))
+    {before}
+    pl.Trainer(max_epochs=1, accelerator="cpu", logger=False, {options}).fit(Net(), loader)
+    open("after", "w").close()
+"""
+
+
+def loops(folder="stallwatch"):
+    return json.loads(Path(folder, "report.json").read_text())["loops"]
+
+
+def test_a_script_sees_what_it_would_under_python():
+    Path("custom").mkdir()
+    Path("custom/sitecustomize.py").write_text("import builtins; builtins.customised = True")
+    code = """
+import os, sys
+print(__name__, __file__, sys.argv, sys.path, sys.flags, customised, {"torch", "numpy"} & set(sys.modules), input())
+os.environ["OMP_NUM_THREADS"] = "1"
+import torch
+print(torch.get_num_threads(), torch.__loader__.__class__, torch.__spec__.loader.__class__)
+sys.exit(7)
+"""
+    Path("job.py").write_text(code)
+    arguments = ["job.py", "--steps", "3", "--w", "-m", "--", "-h"]
+    options = {"input": "typed", "env": {"PYTHONPATH": "custom"}}
+
+    plain, watched = python("-O", *arguments, **options), python("-O", *RUN, *arguments, **options)
+
+    assert (watched.returncode, watched.stdout) == (7, plain.stdout)
+    assert re.fullmatch(r"stallwatch: No step was seen: .* no DataLoader .*watch\.step\(\).*\n", watched.stderr)
+
+
+def test_results_and_tracebacks_are_those_of_an_unwatched_run():
+    code = """
+if __name__ == "__main__":
+    import hashlib, os, pickle
+    os.makedirs("elsewhere", exist_ok=True)
+    os.chdir("elsewhere")
+    model = train(num_workers=1, multiprocessing_context="spawn", persistent_workers=True)
+    print([parameter.tolist() for parameter in model.parameters()], len(pickle.dumps(model)))
+    Rows.__getitem__ = lambda self, index: 1 / 0
+    train()
+"""
+    plain, watched = script(PLAIN + code), script(PLAIN + code, *RUN)
+
+    assert (watched.returncode, watched.stdout) == (1, plain.stdout)
+    assert plain.stderr[plain.stderr.index("Traceback") :] in watched.stderr
+    assert "train: 32 steps" in watched.stderr and "A step is one batch from the DataLoader." in watched.stderr
+    report = analyze("stallwatch").to_dict()
+    assert (len(report["windows"]), report["caveats"]) == (1, ["The job ended in ZeroDivisionError."])
+
+
+def test_ctrl_c_reaches_a_module_and_what_was_measured_is_kept():
+    Path("package").mkdir()
+    Path("package/job.py").write_text(
+        PLAIN + "import signal\nsignal.signal(2, signal.default_int_handler)\nsteps = iter(range(99))\n"
+        "train(after_step=lambda _: next(steps) == 18 and signal.raise_signal(2))"
+    )
+
+    result = python(*RUN, "--dirpath", "out", "--active", "0", "-m", "package.job")
+
+    assert (result.returncode, loops("out")["train"]["steps"]) == (-2, 19)
+    assert "KeyboardInterrupt" in result.stderr
+
+
+def test_a_script_that_is_cut_short_changes_no_file_that_was_there():
+    code = """
+import atexit, os, pathlib, shutil
+import numpy, safetensors.torch
+
+def save(model):
+    torch.save(model.state_dict(), "best.pt")
+    assert "0.weight" in torch.load("best.pt")
+    torch.save(model.state_dict(), "new.tmp")
+    os.replace("last.pt", "previous.pt")
+    os.replace("new.tmp", "last.pt")
+    safetensors.torch.save_file(model.state_dict(), "model.safetensors")
+    numpy.save("array.npy", numpy.ones(1))
+    pathlib.Path("old.pt").unlink()
+    with open("log.txt", "a") as log:
+        log.write("more")
+    pathlib.Path("new.txt").write_text("new")
+
+shutil.rmtree("out")
+os.makedirs("out")
+atexit.register(lambda: open("at_exit", "w"))
+try:
+    train(after_step=save, num_workers=1)
+finally:
+    open("finally", "w")
+"""
+    Path("out/deep").mkdir(parents=True)
+    kept = ["best.pt", "last.pt", "previous.pt", "old.pt", "model.safetensors", "array.npy", "log.txt", "out/deep/a"]
+    for name in kept:
+        Path(name).write_text(name)
+
+    result = script(PLAIN + code, *RUN, "--steps", "20", env={"TMPDIR": str(Path.cwd())})
+
+    assert (result.returncode, loops()["train"]["steps"]) == (0, 20), result.stderr
+    assert [Path(name).read_text() for name in kept] == kept
+    assert [Path(name).exists() for name in ("new.txt", "finally", "at_exit")] == [True, False, False]
+    copies = Path(re.search(r"went to (.*)\.\n", result.stderr)[1])
+    assert next(copies.rglob("log.txt")).read_text() == "log.txt" + "more" * 20
+    assert "Stopped the script after 20 training steps." in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("namespace", "before", "options", "folder"),
+    [
+        ("pytorch_lightning", "", "", "out"),
+        ("lightning.pytorch", "from lit_stallwatch import StallWatch", "callbacks=[StallWatch(dirpath='own')]", "own"),
+    ],
+)
+def test_a_trainer_is_watched_once(namespace, before, options, folder):
+    result = script(LIGHTNING.format(namespace=namespace, before=before, options=options), *RUN, "--dirpath", "out")
+
+    assert (loops(folder)["train"]["steps"], loops(folder)["train"]["steps_from"]) == (24, "trainer")
+    assert [path.parent.name for path in Path().rglob("report.json")] == [folder]
+    assert result.stderr.count("StallWatch summary") == 1 and "stopped measuring" not in result.stderr
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "ddp_spawn"])
+def test_lightnings_own_ranks_are_watched_and_stopped(strategy):
+    code = LIGHTNING.format(namespace="lightning.pytorch", before="", options=f"devices=2, strategy={strategy!r}")
+
+    result = script(code, *RUN, "--steps", "10", "--active", "0")
+
+    assert (result.returncode, Path("after").exists()) == (0, False), result.stderr
+    assert [rank["steps"] for rank in loops()["train"]["ranks"]] == [10, 10]
+
+
+def test_a_subclass_of_the_hugging_face_trainer_gets_the_callback():
+    code = """
+import torch, transformers
+
+class Model(torch.nn.Linear):
+    def forward(self, x, labels=None):
+        return {"loss": super().forward(x).mean()}
+
+class Mine(transformers.Trainer):
+    pass
+
+data = [{"x": torch.ones(4), "labels": 0}] * 48
+arguments = transformers.TrainingArguments(
+    "out", per_device_train_batch_size=2, num_train_epochs=1, report_to=[], use_cpu=True
+)
+trainer = Mine(Model(4, 1), arguments, train_dataset=data, eval_dataset=data)
+trainer.evaluate()
+trainer.train()
+"""
+
+    result = script(code, *RUN)
+
+    assert [str(path) for path in Path().rglob("report.json")] == ["out/stallwatch/report.json"], result.stderr
+    assert loops("out/stallwatch")["train"]["steps"] == 24
+
+
+def test_under_torchrun_the_ranks_make_one_report():
+    code = """
+torch.distributed.init_process_group("gloo")
+train(wrap=torch.nn.parallel.DistributedDataParallel)
+torch.distributed.destroy_process_group()
+"""
+    launcher = ("-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "2")
+
+    result = script(PLAIN + code, *launcher, *RUN, "--active", "0")
+
+    assert result.returncode == 0, result.stderr
+    assert [rank["steps"] for rank in loops()["train"]["ranks"]] == [32, 32]
+
+
+def test_an_accelerate_loop_is_watched_through_its_launcher():
+    code = """
+from accelerate import Accelerator
+
+accelerator, model = Accelerator(cpu=True), torch.nn.Linear(8, 1)
+loaders = DataLoader(Rows(), batch_size=4), DataLoader(Rows(), batch_size=16)
+model, optimizer, batches, validation = accelerator.prepare(model, torch.optim.SGD(model.parameters()), *loaders)
+for _ in range(2):
+    model.train()
+    for batch in batches:
+        accelerator.backward(model(batch).mean())
+        optimizer.step()
+    model.eval()
+    for batch in validation:
+        with torch.no_grad():
+            model(batch)
+"""
+    result = script(PLAIN + code, "-m", "accelerate.commands.launch", "--cpu", *RUN)
+
+    assert {name: loop["steps"] for name, loop in loops().items()} == {"train": 32, "validate": 8}, result.stderr
+
+
+def test_a_script_with_its_own_watcher_is_left_to_it_and_can_be_stopped():
+    code = """
+import torch
+from lit_stallwatch import Watcher
+
+model = torch.nn.Linear(2, 1)
+optimizer = torch.optim.SGD(model.parameters())
+with Watcher(dirpath="own") as watch:
+    while True:
+        watch.step()
+        model(torch.ones(2)).backward()
+        optimizer.step()
+"""
+    script(code, *RUN, "--steps", "25")
+
+    assert (loops("own")["train"]["steps"], sorted(map(str, Path().iterdir()))) == (25, ["job.py", "own"])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([], "Name a script"),
+        (["missing.py"], "There is no script missing.py."),
+        (["python", "job.py"], "Leave out `python`"),
+        (["--steps", "0", "job.py"], "--steps must be"),
+        (["--min-saving", "5", "job.py"], "min_saving must be"),
+        (["--trace-ranks", "some", "job.py"], "give ranks"),
+    ],
+)
+def test_a_bad_command_is_refused_in_one_line(arguments, message, capsys):
+    Path("job.py").touch()
+
+    assert main(["run", *arguments]) == 2
+    assert message in (error := capsys.readouterr().err) and error.count("\n") == 1
