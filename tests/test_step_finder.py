@@ -148,6 +148,14 @@ def wrapped_and_read_ahead(job):
         job.evaluate(read_ahead(validation))
 
 
+def one_batch_read_ahead(job):
+    train, validation = loader(1), loader(1)
+    for _ in range(12):
+        for batch in read_ahead(train):
+            job.train(batch)
+        job.evaluate(read_ahead(validation))
+
+
 def validation_inside_the_epoch(job):
     validation = loader(6)
     for index, batch in enumerate(loader(40)):
@@ -274,6 +282,7 @@ def actor_and_critic(job):
         (peeked_at, "loader", 20, 6),
         (statistics_first, "loader", 20, 0),
         (wrapped_and_read_ahead, "loader", 60, 18),
+        (one_batch_read_ahead, "loader", 12, 12),
         (validation_inside_the_epoch, "loader", 40, 24),
         (validation_between_fetch_and_forward, "loader", 40, 24),
         (loader_inside_a_dataset, "loader", 20, 0),

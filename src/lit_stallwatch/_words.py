@@ -1,6 +1,8 @@
 """Formats numbers and the user's text in the same way for every message."""
 
 import re
+from contextlib import suppress
+from pathlib import Path
 
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -53,6 +55,13 @@ def listed(items: list[str], most: int = 3) -> str:
 
 def file_name(path: str) -> str:
     return re.split(r"[/\\]", path)[-1]
+
+
+def nearby(path: str) -> str:
+    """Relative to the current folder, if it is inside that."""
+    with suppress(ValueError, OSError):
+        return str(Path(path).relative_to(Path.cwd()))
+    return path
 
 
 def sentence(text: str) -> str:

@@ -1,6 +1,5 @@
-"""The analysis of a live run, in a process that is given `FOLDER RANK now|idle disk|store`. It imports no torch."""
+"""The analysis of a live run, in a process that is given `FOLDER RANK disk|store`. It imports no torch."""
 
-import os
 import sys
 from pathlib import Path
 
@@ -42,7 +41,5 @@ def work(folder: RunFolder, rank: int, from_disk: bool) -> RankResults:
 
 
 def main() -> None:
-    path, rank, urgency, peers = sys.argv[1:]
-    if urgency == "idle" and hasattr(os, "nice"):
-        os.nice(10)
+    path, rank, peers = sys.argv[1:]
     sys.stdout.buffer.write(MARKER + pack(work(RunFolder(Path(path)), int(rank), peers == "disk")))

@@ -39,6 +39,7 @@ def join_small(findings: list[Finding], all_fixed: float | None, min_saving: flo
         message=" ".join(parts),
         fix=" ".join(dict.fromkeys(each.fix for each in small)),
         changes=most_changed(each.changes for each in small),
+        advised={name: value for each in small for name, value in each.advised.items()},
         timeline=None,
     )
     return [joined, *(each for each in findings if not any(each is other for other in small))]

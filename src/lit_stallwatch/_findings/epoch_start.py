@@ -38,6 +38,7 @@ def find(evidence: Evidence) -> Iterator[Finding]:
         if restarts
         else "Do less when an epoch starts (new loaders, shuffle buffers, opening files), or make epochs longer.",
         changes="numerics" if restarts else "training",
+        advised={"persistent_workers": True} if restarts else {},
     )
 
 

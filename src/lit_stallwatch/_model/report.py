@@ -85,6 +85,7 @@ class Finding(Struct, frozen=True, kw_only=True):
     fix: str
     example: str | None = None  # a pattern to adapt, for a fix that has no site
     changes: Effect | None = None  # the most that its fixes change
+    advised: dict[str, bool | int] = {}  # the values that `fix` names, such as {"num_workers": 4}
     timeline: StepDiagram | None = None  # for the page only
 
     @property

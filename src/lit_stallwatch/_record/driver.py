@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from lit_stallwatch._model.journal import LoopEntry
 from lit_stallwatch._model.steps import FIRST, GAP, OWN, PAUSE, PROFILED, Part
+from lit_stallwatch._record.cores import allowed_cores
 from lit_stallwatch._record.device import device_mib, device_name, tensors_in
 from lit_stallwatch._record.probe import LoopState, Probe, Stage, Then
 from lit_stallwatch._record.probes import PROBES
@@ -64,6 +65,8 @@ class StepDriver:
         self._stages += 1
         self._probed = False  # the probes were called for the step under way
         self._drain_rows, self._drain_at, self._probe_at = 4, 0.0, 0.0  # drained early too, in case the job is killed
+        # Its threads wait for each other at each operator, so a core that our analysis takes slows a step many times.
+        self._fills_the_cores = stage.device.type == "cpu" and torch.get_num_threads() >= max(len(allowed_cores()), 2)
         stage.timer.begin(0, GAP | PAUSE)
         for kind in PROBES:
             self._probes.append(kind(stage))
@@ -223,6 +226,8 @@ class StepDriver:
         for probe in self._probes:
             wish = probe.step(loop)
             self._wished_step, slowed = min(self._wished_step, wish.next_step), slowed or wish.slows
+        if self._fills_the_cores and self._reporter.is_analysing:
+            self._wished_step, slowed = 0, True
         # A probe that wants the very next step is at work in this one. A loop's first batch is always looked at.
         self._probed, self._probe_at = self._wished_step <= loop.steps + 1 or not loop.steps, now + _PROBE_S
         timer.own_s += time.perf_counter() - now

@@ -13,6 +13,7 @@ from lit_stallwatch._record.patches import Patches
 
 WORKER_LOOP = "_worker_loop"  # the function that a worker runs
 NEXT = _BaseDataLoaderIter, "__next__"
+NEXT_INDICES = _BaseDataLoaderIter, "_next_index"
 ITER = DataLoader, "__iter__"
 
 
@@ -30,7 +31,7 @@ def wrap_worker_init(patches: Patches, wrap: Callable[[Any, int, Any], Any]) -> 
 
 
 def wrap_fetch(around: Callable[..., Any]) -> None:
-    """For good, so only in a worker. `around` is given the function that makes a batch, and its arguments."""
+    """For good, so only in a worker or a trial. `around` gets the function that makes a batch, and its arguments."""
     for kind in (fetch._MapDatasetFetcher, fetch._IterableDatasetFetcher):
         kind.fetch = partialmethod(lambda fetcher, make, indices: around(make, fetcher, indices), kind.fetch)  # type: ignore[method-assign,assignment]
 

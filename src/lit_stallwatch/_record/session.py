@@ -159,9 +159,9 @@ class Session:
                     self.output.caveat(self._failure)
 
 
-def stop_all() -> None:
+def stop_all(*, whole: bool = True) -> None:
     for session in list(_sessions):
-        session.stop()
+        session.stop(whole=whole)
 
 
 def _abandon_in_child() -> None:

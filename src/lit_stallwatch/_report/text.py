@@ -3,7 +3,6 @@
 import os
 import shlex
 import textwrap
-from contextlib import suppress
 from difflib import SequenceMatcher
 from pathlib import Path
 
@@ -11,7 +10,7 @@ from lit_stallwatch._advice.switches import ADVICE
 from lit_stallwatch._findings import rule_of
 from lit_stallwatch._model.report import TRACE_LOOP, ComputeRow, Finding, Loop, Results, Run, Site
 from lit_stallwatch._model.steps import MIB
-from lit_stallwatch._words import counted, duration, file_name, gibibytes, listed, number, percent, plain, rate
+from lit_stallwatch._words import counted, duration, file_name, gibibytes, listed, nearby, number, percent, plain, rate
 
 _WIDTH, _BAR = 110, 30  # choices, in characters: a line of the log, and the bar of a whole step
 _MAX_SITES, _MAX_NOTES = 4, 8  # choices: what a reader takes in at a glance. The report has the rest
@@ -71,9 +70,9 @@ def _computing_and_waiting(site: Site) -> str:
 
 
 def site_lines(site: Site) -> list[str]:
-    lines = [f"{_nearby(site.place)}: {site.op or 'sync'}", *_indented(first_line(site), 4)]
+    lines = [f"{nearby(site.place)}: {site.op or 'sync'}", *_indented(first_line(site), 4)]
     return list(
-        map(plain, [*lines, *_wrapped(f"Fix: {fix_words(site)}", 2), *(f"    {line}" for line in fix_code(site))])
+        map(plain, [*lines, *wrapped(f"Fix: {fix_words(site)}", 2), *(f"    {line}" for line in fix_code(site))])
     )
 
 
@@ -154,8 +153,8 @@ def run_part(name: str) -> str:
 
 def closing_summary(results: Results, loops: list[str], folder: str, logdir: str) -> str:
     lines = ["StallWatch summary", *_body(results, loops, in_full=False)]
-    lines.append(f"Report: {_nearby(folder)}/report.html")
-    lines.append(f"Open with: tensorboard --logdir {shlex.quote(_nearby(logdir))}")
+    lines.append(f"Report: {nearby(folder)}/report.html")
+    lines.append(f"Open with: tensorboard --logdir {shlex.quote(nearby(logdir))}")
     return "\n".join(map(plain, lines))
 
 
@@ -164,7 +163,7 @@ def to_text(results: Results) -> str:
 
 
 def unanalysed(problem: str, folder: str) -> str:
-    command = f"stallwatch analyze {shlex.quote(_nearby(folder))}"
+    command = f"stallwatch analyze {shlex.quote(nearby(folder))}"
     return plain(f"StallWatch could not finish its report ({problem}). What was measured is kept: run `{command}`.")
 
 
@@ -179,7 +178,7 @@ def _body(results: Results, loops: list[str], *, in_full: bool) -> list[str]:
     lines = []
     for name in loops:
         lines += _loop_lines(name, results.loops[name], brief=not in_full and name == "validate" and len(loops) > 1)
-    lines += [*_wrapped(run_time(results), 0, 2), *_wrapped(memory(results.run), 0)]
+    lines += [*wrapped(run_time(results), 0, 2), *wrapped(memory(results.run), 0)]
     findings = [finding for finding in results.findings if finding.loop in loops]
     warnings = [finding for finding in findings if finding.severity == "warning"]
     for finding in warnings:
@@ -199,12 +198,12 @@ def _body(results: Results, loops: list[str], *, in_full: bool) -> list[str]:
     for name in loops if in_full else ():
         lines += _call_lines(results.loops[name])
     lines += [""] * in_full + ["Caveats:"] if results.caveats else []
-    return lines + [line for caveat in results.caveats for line in _wrapped(f"- {caveat}", 2, 4)]
+    return lines + [line for caveat in results.caveats for line in wrapped(f"- {caveat}", 2, 4)]
 
 
 def _loop_lines(name: str, loop: Loop, *, brief: bool) -> list[str]:
-    lines = _wrapped(f"{name}: {counted(loop.steps, 'step')} of {step_time(loop)}. {loop.summary}", 0, 2)
-    lines += _wrapped(steps_from(loop), 2)
+    lines = wrapped(f"{name}: {counted(loop.steps, 'step')} of {step_time(loop)}. {loop.summary}", 0, 2)
+    lines += wrapped(steps_from(loop), 2)
     for part, ms in loop.breakdown_ms.items() if loop.step_ms and not brief else ():
         if ms is not None and loop.step_ms and (ms >= 0.005 * loop.step_ms or part == "data_wait"):
             hidden = loop.hidden_data_wait_ms if part == "data_wait" else None
@@ -215,14 +214,14 @@ def _loop_lines(name: str, loop: Loop, *, brief: bool) -> list[str]:
             )
     if not brief:
         lines += [*_compute_lines("module", loop.modules), *_compute_lines("operator", loop.operators)]
-        lines += _wrapped(settings_in_use(loop), 2, 4)
+        lines += wrapped(settings_in_use(loop), 2, 4)
     if loop.exposed_communication_ms:
         lines.append(f"  Communication that nothing overlaps: {duration(loop.exposed_communication_ms)} a step.")
     if not loop.breakdown_ms.get("backward") and not brief and loop.latency_ms and loop.steps > 2:
         lines.append("  Latency: " + ", ".join(f"{key} {duration(ms)}" for key, ms in loop.latency_ms.items()))
     if loop.slowest_steps and not brief and loop.slowest_steps[0].step_ms > 2 * (loop.step_ms or 0):
         slowest = (f"{each.step} ({duration(each.step_ms)}, {each.cause})" for each in loop.slowest_steps[:3])
-        lines += _wrapped(f"Slowest steps: {', '.join(slowest)}", 2, 4)
+        lines += wrapped(f"Slowest steps: {', '.join(slowest)}", 2, 4)
     return lines
 
 
@@ -231,7 +230,7 @@ def _compute_lines(what: str, rows: list[ComputeRow]) -> list[str]:
     for row in rows[:_MAX_COMPUTE_ROWS]:
         facts = [row.file and f"{file_name(row.file)}:{row.line}", row.flops_per_s and speed(row.flops_per_s)]
         shown.append(f"{row.name} {row.share:.0%}" + f" ({', '.join(map(str, filter(None, facts)))})" * any(facts))
-    return _wrapped(f"Compute by {what}: {', '.join(shown)}", 2, 4) if shown else []
+    return wrapped(f"Compute by {what}: {', '.join(shown)}", 2, 4) if shown else []
 
 
 def _opportunity_lines(findings: list[Finding], results: Results, in_full: bool) -> list[str]:
@@ -241,7 +240,7 @@ def _opportunity_lines(findings: list[Finding], results: Results, in_full: bool)
             lines += [f"  {line}" for line in _finding_lines(finding, results)]
             continue
         site = finding.sites[0] if finding.sites else None
-        place = f" at {_nearby(site.place)}" if site else ""
+        place = f" at {nearby(site.place)}" if site else ""
         lines.append(
             f"  {short_gain(finding):>10}  {finding.title}{where(finding, results)}{place}, changes {finding.changes}"
         )
@@ -259,12 +258,12 @@ def _finding_lines(finding: Finding, results: Results | None) -> list[str]:
     sites = [site for site in sites if site.file] or sites
     for site in sites[:_MAX_SITES]:
         if (site.file or site.op) and (len(sites) > 1 or not site.text or not site.per_step):
-            lines += _indented(f"{_nearby(site.place)}: {site_facts(site)}".removesuffix(": "), 2)
+            lines += _indented(f"{nearby(site.place)}: {site_facts(site)}".removesuffix(": "), 2)
         lines += _indented(first_line(site), 4)
         if site.text and len(sites) == 1 and _other_library(site):
             lines += _indented(f"(through {site.library_frame})", 4)
     lines += [f"  and {len(sites) - _MAX_SITES} more, in the report"] * (len(sites) > _MAX_SITES)
-    lines += _wrapped(finding.message, 2)
+    lines += wrapped(finding.message, 2)
     # The saving is that of all the fixes, so each is given, also for the lines that aren't listed above.
     fixes: dict[str, dict[tuple[str, ...], None]] = {fix_words(site): {} for site in placed} or {fix_words(finding): {}}
     if finding.example:
@@ -272,7 +271,7 @@ def _finding_lines(finding: Finding, results: Results | None) -> list[str]:
     for site in placed:
         fixes[fix_words(site)][tuple(fix_code(site))] = None
     for fix, blocks in fixes.items():
-        lines += [*_wrapped(f"Fix: {fix}", 2), *(f"    {line}" for block in blocks for line in block)]
+        lines += [*wrapped(f"Fix: {fix}", 2), *(f"    {line}" for block in blocks for line in block)]
     return list(map(plain, lines))
 
 
@@ -280,8 +279,8 @@ def _time_lines(finding: Finding) -> list[str]:
     """For a finding whose sites show where its time goes. It has one fix, which speaks of the first of them."""
     lines = []
     for site in finding.sites[:_MAX_SITES]:
-        lines += [f"  {_nearby(site.place)}: {site_facts(site)}", *_indented(first_line(site), 4)]
-    lines += [*_wrapped(finding.message, 2), *_wrapped(f"Fix: {fix_words(finding)}", 2)]
+        lines += [f"  {nearby(site.place)}: {site_facts(site)}", *_indented(first_line(site), 4)]
+    lines += [*wrapped(finding.message, 2), *wrapped(f"Fix: {fix_words(finding)}", 2)]
     return lines + [f"    {line}" for line in fix_code(finding.sites[0])]
 
 
@@ -299,17 +298,17 @@ def _note_lines(finding: Finding, results: Results, in_full: bool) -> list[str]:
     line += f" ({', '.join(map(str, filter(None, facts)))})" if any(facts) else ""
     line += f": {first_line(site)}" if site and site.text else ""
     line += f" (through {frame.partition(':')[0]})" if (frame := site and _other_library(site)) else ""
-    lines = [line, *_wrapped(finding.message, 4) * in_full]
+    lines = [line, *wrapped(finding.message, 4) * in_full]
     if in_full and site and finding.saving is None:  # it may well matter, so it gets its fix
-        lines += [*_wrapped(f"Fix: {fix_words(finding)}", 4), *(f"      {code}" for code in fix_code(site))]
+        lines += [*wrapped(f"Fix: {fix_words(finding)}", 4), *(f"      {code}" for code in fix_code(site))]
     return lines
 
 
 def _library_lines(finding: Finding, results: Results, in_full: bool) -> list[str]:
-    lines = [f"  {finding.title}{where(finding, results)}", *_wrapped(finding.message, 4) * in_full]
+    lines = [f"  {finding.title}{where(finding, results)}", *wrapped(finding.message, 4) * in_full]
     for site in finding.sites[: _MAX_SITES * in_full]:
         lines += [f"    {site.place.rpartition('site-packages/')[2]}: {site.text or site.function}"]
-    return lines + _wrapped(finding.fix, 4)
+    return lines + wrapped(finding.fix, 4)
 
 
 def _call_lines(loop: Loop) -> list[str]:
@@ -317,7 +316,7 @@ def _call_lines(loop: Loop) -> list[str]:
     for call in loop.calls:
         behind = f", from {', '.join(call.ops)}" if call.ops else ""
         lines.append(f"  {call.name}: {duration(call.host_ms)} a step, {rate(call.per_step)}{behind}")
-        lines += _wrapped(call.meaning, 4)
+        lines += wrapped(call.meaning, 4)
     return lines
 
 
@@ -330,13 +329,7 @@ def _indented(text: str | None, by: int) -> list[str]:
     return [" " * by + str(text)] if text else []
 
 
-def _wrapped(text: str, indent: int, later: int | None = None) -> list[str]:
+def wrapped(text: str, indent: int, later: int | None = None) -> list[str]:
     first, rest = " " * indent, " " * (indent if later is None else later)
     wrapper = textwrap.TextWrapper(_WIDTH, first, rest, break_long_words=False, break_on_hyphens=False)
     return wrapper.wrap(plain(text))
-
-
-def _nearby(path: str) -> str:
-    with suppress(ValueError, OSError):
-        return str(Path(path).relative_to(Path.cwd()))
-    return path

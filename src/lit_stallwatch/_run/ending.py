@@ -49,8 +49,10 @@ def cut_short(request: Request, rank: int = 0) -> NoReturn:
 def wait_for_cut(request: Request) -> None:
     """Where children train, as with `mp.spawn`, the first process must not go on as if they had finished."""
 
+    parent = os.getppid()
+
     def wait() -> None:
-        while not request.is_marked(_CUT):
+        while not request.is_marked(_CUT) and not (request.trial and os.getppid() != parent):  # `tune` was killed
             time.sleep(_POLL_S)
         cut_short(request)
 

@@ -14,6 +14,7 @@ import re
 import shutil
 from collections.abc import Callable
 from functools import update_wrapper
+from itertools import chain
 from pathlib import Path
 from types import ModuleType
 from typing import Any, Literal
@@ -162,7 +163,9 @@ class FileGuard:
             if os.path.isdir(dst):
                 shutil.rmtree(dst)
         else:
-            self._note(target)
+            inside = [os.path.join(folder, name) for folder, *names in os.walk(source) for name in chain(*names)]
+            for entry in (source, *inside):
+                self._note(target + entry.removeprefix(source))
         if self._is_protected(source):
             self._removed.add(source)
             (shutil.copytree if os.path.isdir(source) else shutil.copyfile)(source, dst)

@@ -34,7 +34,7 @@ def install(fields: dict[str, Any]) -> None:
 
         FileGuard(request).start()
         ending.wait_for_cut(request)
-    if request.trial:
+    if request.trial is not None:
         from lit_stallwatch._tune.inside.start import start_trial
 
         start_trial(request)

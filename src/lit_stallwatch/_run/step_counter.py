@@ -1,6 +1,7 @@
 """The probe that a command adds to any run in its script: it leaves word of the first step, and stops at the last."""
 
 from contextlib import suppress
+from typing import NoReturn
 
 from lit_stallwatch._model.steps import GAP
 from lit_stallwatch._record.probe import LoopState, Probe, Stage, Then, Wish
@@ -30,13 +31,18 @@ class StepCounter(Probe):
         loop, limit = self._training, self._request.steps
         if loop and limit and self._earlier_steps + loop.steps >= limit:
             self._training = None
-            try:
-                from lit_stallwatch._record.session import stop_all  # that module imports the probes
-
-                self.stage.timer.begin(0, GAP)
-                stop_all()
-            finally:
-                ending.cut_short(self._request, self.stage.output.rank)
+            stop_script(self.stage, self._request)
 
     def close(self) -> None:
         StepCounter._earlier_steps += self._training.steps if self._training else 0
+
+
+def stop_script(stage: Stage, request: Request) -> NoReturn:
+    """Call it as a step ends. It reports, and ends the script."""
+    from lit_stallwatch._record.session import stop_all  # that module imports the probes
+
+    try:
+        stage.timer.begin(0, GAP)
+        stop_all()
+    finally:
+        ending.cut_short(request, stage.output.rank)

@@ -95,11 +95,11 @@ def _origins(tree: Tree, node: cst.CSTNode | None, hops: int) -> list[cst.Call |
     elif isinstance(node, cst.Name | cst.Attribute):
         sources += tree.values_of(node)
         parameters = [each for each in map(tree.parent, tree.mentions(node)) if isinstance(each, cst.Param)]
-        sources += [given for parameter in parameters for given in _arguments_passed_for(tree, parameter)]
+        sources += [given for parameter in parameters for given in arguments_passed_for(tree, parameter)]
     return [origin for source in sources for origin in _origins(tree, source, hops - 1)] if sources and hops else [None]
 
 
-def _arguments_passed_for(tree: Tree, parameter: cst.Param) -> list[cst.BaseExpression | None]:
+def arguments_passed_for(tree: Tree, parameter: cst.Param) -> list[cst.BaseExpression | None]:
     """Returns what each call in the file passes for a parameter, with None where that isn't known."""
     function = tree.enclosing(parameter, cst.FunctionDef)
     names = [each.name.value for each in function.params.params if each.name.value != "self"] if function else []

@@ -45,7 +45,7 @@ def find(tree: Tree, subject: str, framework: str | None, *, bfloat16: bool, opt
     elif subject == "fused_optimizer" and (own := tree.calls_to(optimizer)):
         yield from (Found(call, _fused(tree, call)) for call in own)
     elif keyword := _trainer_keywords(framework, bfloat16, optimizer).get(subject):
-        trainers = tree.calls_to("Trainer") if framework == "lightning" else _training_arguments(tree)
+        trainers = tree.calls_to("Trainer") if framework == "lightning" else training_arguments(tree)
         yield from (Found(call, _set(tree, call, *keyword) if keyword[1] else None) for call in trainers)
 
 
@@ -67,13 +67,13 @@ def _trainer_keywords(framework: str | None, bfloat16: bool, optimizer: str) -> 
     }
 
 
-def _training_arguments(tree: Tree) -> list[cst.Call]:
+def training_arguments(tree: Tree) -> list[cst.Call]:
     return [call for call in tree.find(cst.Call) if _TRAINING_ARGUMENTS.fullmatch(called(call))]
 
 
 def _set(tree: Tree, call: cst.Call, keyword: str, value: str) -> Edit | None:
     """A value that comes from a variable or a config is never written over."""
-    if (given := argument(call, keyword)) and not _is_literal(given):
+    if (given := argument(call, keyword)) and not is_literal(given):
         return None
     if argument(call, "plugins"):  # a precision plugin and `precision` can't both be given
         return None
@@ -84,7 +84,7 @@ def _set(tree: Tree, call: cst.Call, keyword: str, value: str) -> Edit | None:
     )
 
 
-def _is_literal(node: cst.CSTNode) -> bool:
+def is_literal(node: cst.CSTNode) -> bool:
     return last_name(node) in ("True", "False", "None") or string_in(node) is not None or number_in(node) is not None
 
 
@@ -101,7 +101,7 @@ def _switch_off(
         if any(re.search(f"{target}$", tree.code(each.target)) for each in assignment.targets):
             values.append((assignment, assignment.value))
     for node, value in values:
-        if value is None or not _is_literal(value):
+        if value is None or not is_literal(value):
             yield Found(node, None)
         elif tree.code(value) not in _OFF:
             yield Found(node, tree.replace(value, '"0"' if string_in(value) == "1" else "False"))

@@ -129,8 +129,6 @@ class StepFinder:
         one_pass.batches += 1
         if self._put_off is not None and self._loop:
             self._run.end_fetch(self._loop, batch, put_off=self._put_off)
-            if one_pass.batches == 1 and one_pass.known.is_read_ahead and self._loop != "train":
-                self._run.driver.leave_out()  # it has a fetch, and no work
         if one_pass.loop in (None, "train") and one_pass not in self._fetched:
             self._fetched.append(one_pass)
             # A loader that has been trained on may be evaluated too, so each pass is checked.
@@ -139,6 +137,13 @@ class StepFinder:
         one_pass.last_batch_s = time.perf_counter()
 
     def no_batch(self, one_pass: Pass) -> None:
+        if one_pass.batches == 1 and self._put_off is None and self._run.is_at_once(one_pass.last_batch_s):
+            return  # its one batch has been read ahead, and is still to be used
+        if self._put_off is not None and self._loop and self._loop != "train" and one_pass.known.is_read_ahead:
+            self._run.end_fetch(self._loop, None, put_off=self._put_off)  # the last batch's work is still to come
+            self._run.driver.leave_out()
+            one_pass.last_batch_s = 0.0
+            return
         if self._put_off is not None:
             self._run.driver.gap(whole=False)
             self._loop, self._idle_from_s = None, time.perf_counter()
@@ -225,6 +230,8 @@ class StepFinder:
         elif not self._is_looking:
             self._model_evaluates = not (module.training and torch.is_grad_enabled())
             self._modules.stop()
+            for one_pass in self._fetched:
+                one_pass.known.is_read_ahead = len(one_pass.unexplained_s) == 2
         else:
             (calls_s := self._calls_s[id(module)]).append(time.perf_counter())
             if len(calls_s) == _CALLS_OF_A_LOOP:
@@ -248,7 +255,8 @@ class StepFinder:
     def _begins_step(self, one_pass: Pass) -> bool:
         if one_pass.loop == "train":
             return self._steps_from == "loader" and (self._loop != "train" or self._has_worked)
-        return self._loop != one_pass.loop or not self._leader or one_pass in self._zipped
+        reads_ahead = one_pass.known.is_read_ahead and one_pass.batches == 1
+        return self._loop != one_pass.loop or not self._leader or (one_pass in self._zipped and not reads_ahead)
 
     def _is_evaluated(self, one_pass: Pass) -> bool:
         if not one_pass.unexplained_s or (self._only_training and not self._steps_from) or self._steps_from == "module":
@@ -259,7 +267,9 @@ class StepFinder:
 
     def _catch_up_with_evaluation(self, one_pass: Pass) -> None:
         name = "validate" if self.has_optimizer or self._steps_from else "predict"
-        began_s, one_pass.known.is_read_ahead = list(one_pass.unexplained_s), len(one_pass.unexplained_s) > 1
+        began_s = list(one_pass.unexplained_s)
+        if one_pass.known.is_read_ahead:
+            del began_s[1:2]
         for each in [each for each in self._fetched if each.unexplained_s and each.unexplained_s[0] >= began_s[0]]:
             each.loop, each.known.loop = name, each.known.loop or name  # with those that are zipped with it
             self._zipped.append(each)

@@ -47,7 +47,7 @@ def find(evidence: Evidence) -> Iterator[Finding | Replayed]:
                 " Part of that wait is a sync's doing, so this saving is what is left once that is fixed. "
                 f"Alone it would be {percent(replay.gain_ms(READY_FETCHES) / replay.step_ms())}."
             )
-    fix, changes = advise(fetches, entry, evidence.journal.header.cores if evidence.journal else 1, saved_ms)
+    fix, changes, advised = advise(fetches, entry, evidence.journal.header.cores if evidence.journal else 1, saved_ms)
     finding = Finding(
         kind="data_wait",
         saved_ms=saved_ms,
@@ -56,6 +56,7 @@ def find(evidence: Evidence) -> Iterator[Finding | Replayed]:
         message=message,
         fix=fix,
         changes=changes,
+        advised=advised,
         timeline=timeline,
     )
     found = Replayed(finding, READY_FETCHES, fetches.burst_ms)
@@ -81,6 +82,7 @@ def _with_causes(evidence: Evidence, profile: BatchProfile, found: Replayed) -> 
         message=" ".join(filter(None, [finding.message, describe_batch(profile), remedy.cause])),
         fix=remedy.fix,
         changes=remedy.changes,
+        advised=remedy.advised,
     )
     if remedy.step_ms is None or remedy.mistake:
         yield Replayed(replace(finding, basis="bound"))

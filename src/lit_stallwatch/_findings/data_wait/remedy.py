@@ -7,12 +7,14 @@ from lit_stallwatch._evidence.batch_profile import BatchProfile
 from lit_stallwatch._evidence.evidence import Evidence
 from lit_stallwatch._findings.data_wait.lines import advise_line, name_of
 from lit_stallwatch._findings.data_wait.settings import (
+    Advised,
     advise,
     before_more_workers,
     changed_by_workers,
     in_bursts,
     pinning,
     setting,
+    with_pinning,
 )
 from lit_stallwatch._findings.data_wait.workers import Plan, WorkerModel
 from lit_stallwatch._findings.sampled_sites import site_at
@@ -31,6 +33,7 @@ class Remedy(NamedTuple):
     batches_ms: float = 0.0  # how often a step's batches then come
     cause: str = ""  # what the message should add
     mistake: Finding | None = None  # a setting that crowds the cores. `step_ms` is then what its fix leaves
+    advised: Advised = {}
 
 
 def choose_remedy(evidence: Evidence, profile: BatchProfile, ready_ms: float, uncrowded_ms: float) -> Remedy:
@@ -38,11 +41,13 @@ def choose_remedy(evidence: Evidence, profile: BatchProfile, ready_ms: float, un
     facts, fetches, entry, first = profile.facts, evidence.fetches, evidence.times.entry, profile.spots[0]
     advice = advise_line(first)
     cheaper = Remedy(f"For {name_of(first)}: {advice.fix}", advice.changes, None)
-    if advice in (slow_code.TENSOR_ROWS, slow_code.KEEP_THE_ITERATOR):
-        return Remedy(advice.fix, advice.changes, ready_ms + fetches.ready_ms * (advice is not slow_code.TENSOR_ROWS))
+    if advice is slow_code.TENSOR_ROWS:
+        return Remedy(advice.fix, advice.changes, ready_ms, advised={"index_by_batch": True})
+    if advice is slow_code.KEEP_THE_ITERATOR:
+        return Remedy(advice.fix, advice.changes, ready_ms + fetches.ready_ms)
     if not facts or in_bursts(fetches, facts.loader.workers) or (facts.loader.workers and not fetches.starved):
-        fix, changes = advise(fetches, entry, int(profile.cores), fetches.step_ms - ready_ms)
-        return Remedy(f"{fix} {cheaper.fix}", most_changed([changes, advice.changes]), ready_ms)
+        fix, changes, advised = advise(fetches, entry, int(profile.cores), fetches.step_ms - ready_ms)
+        return Remedy(f"{fix} {cheaper.fix}", most_changed([changes, advice.changes]), ready_ms, advised=advised)
     if not profile.for_workers:
         return cheaper._replace(fix=f"{cheaper.fix} {pinning(entry) if facts.loader.workers else ''}".strip())
 
@@ -70,6 +75,7 @@ def choose_remedy(evidence: Evidence, profile: BatchProfile, ready_ms: float, un
         changed_by_workers(facts.loader),
         plan.step_ms,
         plan.batches_ms,
+        advised=with_pinning({"num_workers": plan.workers}, entry),
     )
 
 

@@ -1,6 +1,7 @@
 """Advice on a loader's settings, from the times of its fetches alone."""
 
 import math
+from typing import NamedTuple
 
 from lit_stallwatch._advice.slow_code import KEEP_THE_ITERATOR
 from lit_stallwatch._evidence.fetch_times import READY_FETCH_MS, FetchTimes
@@ -8,6 +9,14 @@ from lit_stallwatch._findings.data_wait.workers import SPARE
 from lit_stallwatch._model.journal import Loader, LoopEntry
 from lit_stallwatch._model.report import Effect
 from lit_stallwatch._words import counted
+
+Advised = dict[str, bool | int]
+
+
+class LoaderFix(NamedTuple):
+    fix: str
+    changes: Effect
+    advised: Advised
 
 
 def setting(name: str, entry: LoopEntry) -> str:
@@ -24,6 +33,10 @@ def pinning(entry: LoopEntry) -> str:
         return ""
     name = setting("pin_memory", entry)
     return f"Set {name}=True, if the dataset gives dense CPU tensors: another thread then unpacks the batches."
+
+
+def with_pinning(advised: Advised, entry: LoopEntry) -> Advised:
+    return advised | {"pin_memory": True} if pinning(entry) and entry.batch_on_host is not False else advised
 
 
 def in_bursts(fetches: FetchTimes, workers: int) -> bool:
@@ -45,23 +58,25 @@ def before_more_workers(loader: Loader | None) -> str:
     return words
 
 
-def advise(fetches: FetchTimes, entry: LoopEntry, cores: int, saved_ms: float) -> tuple[str, Effect]:
+def advise(fetches: FetchTimes, entry: LoopEntry, cores: int, saved_ms: float) -> LoaderFix:
     loader, fixed_ms = entry.loader, max(fetches.step_ms - saved_ms, READY_FETCH_MS)
     workers, changes = setting("num_workers", entry), changed_by_workers(loader)
     if loader is None:
         start = "Raise num_workers" if fetches.has_workers else "Load in worker processes (DataLoader's num_workers)"
-        return f"{start}, or do less for each sample: prepare it ahead of time.{before_more_workers(loader)}", changes
+        fix = f"{start}, or do less for each sample: prepare it ahead of time.{before_more_workers(loader)}"
+        return LoaderFix(fix, changes, {})
     if loader.restarts_each_step:
-        return KEEP_THE_ITERATOR.fix, "training"
+        return LoaderFix(KEEP_THE_ITERATOR.fix, "training", {})
     # Workers that set the pace take their number of steps for each batch.
     batch_ms = loader.workers * fetches.step_ms if loader.workers else fetches.host_ms
     room = max(cores - 1, 1)
     needed = max(math.ceil(SPARE * batch_ms / fixed_ms), loader.workers + 1, min(2, room))
+    advised: Advised = {"num_workers": needed}
     if in_bursts(fetches, loader.workers) and loader.workers:
         depth = math.ceil(fetches.burst_ms / fetches.burst_share / fixed_ms / loader.workers) + 2
         prefetch = setting("prefetch_factor", entry)
         fix = f"Keep more batches ready, with {prefetch}={depth}, or find what makes some batches slow."
-        changes = "nothing"
+        changes, advised = "nothing", {"prefetch_factor": depth}
     elif needed <= room:
         fix = (
             f"Set {workers}={needed} (it is {loader.workers}, and there are "
@@ -75,7 +90,8 @@ def advise(fetches: FetchTimes, entry: LoopEntry, cores: int, saved_ms: float) -
             f"computing, do less for each sample too: prepare it ahead of time.{before_more_workers(loader)}"
         )
     if not (pin := pinning(entry)):
-        return fix, changes
+        return LoaderFix(fix, changes, advised)
     # Several workers that are too slow make some steps wait. A short wait in every step is the unpacking.
     unpacking = loader.workers > 1 and not fetches.burst_ms and fetches.host_ms < fetches.step_ms / 4
-    return f"{pin} If a wait is left: {fix}" if unpacking else f"{fix} {pin}", changes
+    fix = f"{pin} If a wait is left: {fix}" if unpacking else f"{fix} {pin}"
+    return LoaderFix(fix, changes, with_pinning({} if unpacking else advised, entry))

@@ -90,7 +90,7 @@ def _threads(evidence: Evidence, settings: Settings) -> Iterator[Finding]:
     if large_enough(saved_ms, loop.step_ms):
         message = f"It has {counted(threads, 'thread')}, and this process {counted(cores, 'core')}. {effect}"
         advice = replace(ADVICE["threads"], fix=ADVICE["threads"].fix.format(wanted))
-        yield setting(evidence, "threads", title, message, saved_ms, "bound", advice)
+        yield setting(evidence, "threads", title, message, saved_ms, "bound", advice, advised={"threads": wanted})
 
 
 RULE = Rule(("setting",), find, subjects=("grad_in_eval", "unused_gpu"), needs_trace=True)

@@ -117,7 +117,8 @@ class _Offers:
         if (gain_ms := self.gain_ms(change)) >= least * self._replay.step_ms():
             title = sentence((advice or ADVICE[subject]).what)
             ending = "Only a trial can tell how near it comes to that." if basis == "bound" else _MEANING
-            yield setting(self._evidence, subject, title, f"{why} {ending}", gain_ms, basis, advice)
+            advised: dict[str, bool | int] = {"cuda_graphs": True} if advice is WITH_CUDA_GRAPHS else {}
+            yield setting(self._evidence, subject, title, f"{why} {ending}", gain_ms, basis, advice, advised=advised)
 
 
 def _with_tensor_cores(offers: _Offers, compute: Compute, speeds: GpuSpeeds, taken: list[str]) -> Iterator[Finding]:

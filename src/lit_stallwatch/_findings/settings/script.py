@@ -18,6 +18,7 @@ def setting(
     basis: Basis = "rough",
     advice: Advice | None = None,
     sites: list[Site] | None = None,
+    advised: dict[str, bool | int] | None = None,
 ) -> Finding:
     """Unless they are given, the advice is the subject's usual one, and the sites are looked for in the source."""
     advice = (script := _script_of(evidence)).adapted(subject, advice or ADVICE[subject])
@@ -33,6 +34,7 @@ def setting(
         fix=sites[0].fix if sites else advice.with_condition,
         example=None if sites else advice.example,
         changes=advice.changes,
+        advised=advised or {},
     )
 
 

@@ -27,6 +27,7 @@ _SMALL_JOURNAL_BYTES = 2 << 20
 # Once the process group has gone, rank 0 reads the other ranks' journals from the disk, and waits this long for them to
 # be written. A choice: ranks finish at nearly the same time, and this delays the job's exit.
 _LAST_STEPS_S = 1.0
+_NICE = "import os; os.nice(10); " * hasattr(os, "nice")  # before the imports, which are much of the work
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,6 +56,10 @@ class BackgroundAnalysis:
         self._hurry = threading.Event()
         self._next_request: AnalysisRequest | None = None
         self._thread: threading.Thread | None = None
+
+    @property
+    def is_running(self) -> bool:
+        return self._thread is not None
 
     def submit(self, job: AnalysisRequest) -> None:
         with self._lock:
@@ -118,10 +123,10 @@ class BackgroundAnalysis:
                     [
                         sys.executable,
                         "-c",
-                        f"import sys; sys.path[:] = {_import_path()!a}; import {_worker.__name__} as w; w.main()",
+                        f"{_NICE * (not job.awaited)}import sys; sys.path[:] = {_import_path()!a}; "
+                        f"import {_worker.__name__} as w; w.main()",
                         str(folder.path),
                         str(rank),
-                        "now" if job.awaited else "idle",
                         "disk" if from_disk else "store",
                     ],
                     env={**os.environ, "PYTHONPATH": "", "OPENBLAS_NUM_THREADS": "1"},

@@ -68,6 +68,10 @@ class Reporter:
         self._due += self._interval_s
         return f"timed{next(self._occasions)}"
 
+    @property
+    def is_analysing(self) -> bool:
+        return self._analysis.is_running
+
     def analyse_later(self, occasion: str) -> None:
         self._output.count_cores()
         self._analysis.submit(AnalysisRequest(occasion, _PEER_WAIT_S))

@@ -128,7 +128,8 @@ class SyncCounter(Probe):
         if self._real or (self._on_cpu and self.stage.options.simulate_gpu):
             return _Count(0, _STEPS if self._real else _SIMULATED_STEPS)
         # One step is observed: past the first step's one-off work, and with an optimizer step in it.
-        step = min(max(loop.plan.cycle - 1, 1), (loop.plan.end or _STEPS) - 1)
+        first = 2 if loop.entry.steps_from == "optimizer" else 1  # step 1 then holds the end of the first iteration
+        step = min(max(loop.plan.cycle - 1, first), (loop.plan.end or _STEPS) - 1)
         return _Count(step, step + 1) if self._on_cpu and CAN_OBSERVE and loop.entry.name == "train" else None
 
     def _save(self, loop: LoopState) -> None:

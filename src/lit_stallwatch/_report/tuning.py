@@ -1,0 +1,50 @@
+"""What `tune` has found, as text."""
+
+from lit_stallwatch._model.tuning import Left, Trial, Tuning
+from lit_stallwatch._report.text import wrapped
+from lit_stallwatch._words import counted, duration, listed, percent, plain
+
+_CHANGES = {"numerics": "changes rounding or random numbers", "nothing": "changes no result"}
+
+
+def tuning_text(tuning: Tuning) -> str:
+    lines = [f"  {'as written':<54}{duration(tuning.before_ms or 0):>9} a step"]
+    for trial in tuning.trials:
+        lines += _trial_lines(trial)
+    if tuning.left:
+        lines += ["", "Left for you:", *(line for each in tuning.left for line in _left_lines(each))]
+    lines.append("")
+    for paragraph in (*tuning.notes, *_conclusion(tuning)):
+        lines += wrapped(paragraph, 0)
+    return "\n".join(map(plain, lines + [f"Next: {tuning.apply_with}"] * bool(tuning.apply_with)))
+
+
+def _trial_lines(trial: Trial) -> list[str]:
+    verdict = "kept" if trial.kept else "to set" if trial.to_set else "dropped"
+    time = duration(trial.step_ms) if trial.step_ms else ""
+    why = f"{trial.why}; {_CHANGES[trial.changes]}" if trial.kept else trial.why
+    return [f"  {verdict:<9}{trial.title:<45}{time:>9}  {trial.place or ''}".rstrip(), *wrapped(why, 11)]
+
+
+def _left_lines(left: Left) -> list[str]:
+    worth = "" if left.saving is None else "up to " * left.is_ceiling + percent(left.saving)
+    return [f"  {worth:>9}  {left.title}" + f", at {left.place}" * bool(left.place), *wrapped(left.fix, 13)]
+
+
+def _conclusion(tuning: Tuning) -> list[str]:
+    if not (tuning.patch and tuning.before_ms and tuning.after_ms):
+        if any(trial.to_set for trial in tuning.trials):
+            return ["There is no patch: what pays is yours to set. Set it, and tune again to see what that uncovers."]
+        if tuning.trials:
+            return ["There is no patch: no fix that was tried both paid and left the training the same."]
+        if tuning.left or tuning.notes:
+            return ["There is no patch: no fix was tried."]
+        return ["There is no patch: the script is already fast, as far as StallWatch can tell."]
+    ranks = f" on {tuning.ranks} ranks" if (tuning.ranks or 1) > 1 else " in one process"
+    source = "confirmed by fresh runs" if tuning.confirmed else "in the trials, and not confirmed by fresh runs"
+    checked = f"These agree with the script as written: {listed(tuning.checked, len(tuning.checked))}."
+    return [
+        f"{tuning.before_ms / tuning.after_ms:.2f}x faster ({duration(tuning.before_ms)} -> "
+        f"{duration(tuning.after_ms)} a training step), {source} of {counted(tuning.steps or 0, 'step')}{ranks}.",
+        f"{checked if tuning.checked else 'No result could be checked.'} A short trial can't prove the final accuracy.",
+    ]

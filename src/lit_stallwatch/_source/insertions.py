@@ -1,0 +1,110 @@
+"""Edits that only `tune` makes: they need to know where the model and the loader are, and a trial to check them."""
+
+import libcst as cst
+
+from lit_stallwatch._model.edit import Edit
+from lit_stallwatch._source.tree import Tree, argument, called, last_name, positional, receiver
+from lit_stallwatch._source.values import origin_of
+
+
+def calls_at(tree: Tree, line: int) -> list[cst.Call]:
+    return [call for call in tree.find(cst.Call) if tree.start(call)[0] <= line <= tree.end(call)[0]]
+
+
+def call_on_model(tree: Tree, line: int, model: str, method: str) -> Edit | None:
+    """Adds `model.method` after the last assignment to the model that is called, as `model`, at `line`."""
+    variable = next((call.func for call in calls_at(tree, line) if tree.code(call.func) == model), None)
+    if model == "self":  # a LightningModule, which is made just before it is given to `fit`
+        fitted = [argument(call, "model", 0) for call in tree.calls_to("fit")]
+        variable = fitted[0] if len(fitted) == 1 else None
+    if variable and not tree.values_of(variable):
+        variable = origin_of(tree, variable, hops=1)
+    if not isinstance(variable, cst.Name | cst.Attribute):
+        return None
+    name = tree.code(variable)
+    targets = [each for each in tree.mentions(variable) if tree.assigned_value(each) and tree.code(each) == name]
+    if owner := tree.enclosing(variable, cst.ClassDef) if isinstance(variable, cst.Attribute) else None:
+        targets = [each for each in targets if tree.within(each, owner)] or targets
+    statements = [tree.enclosing(each, cst.SimpleStatementLine) for each in targets]
+    if not statements or not (last := statements[-1]):
+        return None
+    # After the whole `if`, where the model is made in one of its branches.
+    ends: cst.CSTNode = last
+    for outer in tree.ancestors(last):
+        if isinstance(outer, cst.FunctionDef) or tree.within(variable, outer):
+            break
+        ends = outer if isinstance(outer, cst.If) and not isinstance(tree.parent(outer), cst.If) else ends
+    return line_after(tree, ends, f"{name}.{method}")
+
+
+def line_after(tree: Tree, statement: cst.CSTNode, code: str) -> Edit:
+    end = tree.end(statement)[0], len(tree.lines[tree.end(statement)[0] - 1])
+    return Edit(end, end, f"\n{_indentation(tree, statement)}{code}")
+
+
+def after_importing_torch(tree: Tree, code: str) -> Edit | None:
+    """After all the imports that follow `import torch`."""
+    statements = [each for each in tree.find(cst.SimpleStatementLine) if isinstance(tree.parent(each), cst.Module)]
+    last = None
+    for statement in statements:
+        if last and not isinstance(statement.body[0], cst.Import | cst.ImportFrom):
+            break
+        if last or tree.code(statement.body[0]) == "import torch":
+            last = statement
+    return line_after(tree, last, code) if last else None
+
+
+def under_autocast(tree: Tree, backward_line: int, model_lines: list[int]) -> Edit | None:
+    """Puts the statements from the model's call to the loss under autocast, if they are in the block of `backward`."""
+    call = next((each for each in calls_at(tree, backward_line) if called(each) == "backward"), None)
+    loss, block = receiver(call), call and tree.enclosing(call, cst.IndentedBlock)
+    # NumPy has no bfloat16, and a line that needs it may run only long after a trial has ended.
+    if not (isinstance(loss, cst.Name) and block and tree.imports_torch()) or tree.has_name("numpy", "autocast"):
+        return None
+    before = [each for each in block.body if tree.end(each)[0] < backward_line]
+    assigned = [each for each in tree.mentions(loss) if tree.assigned_value(each)]
+    first = next((each for each in before if any(_spans(tree, each, line) for line in model_lines)), None)
+    last = next((each for each in reversed(before) if any(tree.within(name, each) for name in assigned)), None)
+    if not (first and last) or tree.start(first) > tree.start(last):
+        return None
+    start, end = tree.start(first)[0], tree.end(last)[0]
+    lines, indentation = tree.lines[start - 1 : end], _indentation(tree, first)
+    if any(quotes in line for line in lines for quotes in ('"""', "'''")):  # indenting would change the string
+        return None
+    deeper = indentation.removeprefix(_indentation(tree, tree.parent(block) or block))
+    opening = f'{indentation}with torch.autocast("cuda", dtype=torch.bfloat16):'
+    text = "\n".join([opening, *(line and deeper + line for line in lines)])
+    return Edit((start, 0), (end, len(lines[-1])), text)
+
+
+def index_by_batch(tree: Tree, loader: cst.Call) -> Edit | None:
+    """Has a DataLoader give its TensorDataset all of a batch's indices at once."""
+    dataset, size = argument(loader, "dataset", 0), argument(loader, "batch_size", 1)
+    keywords = {last_name(each.keyword): each.value for each in loader.args if each.keyword}
+    is_simple = len(positional(loader)) <= 2 and not any(each.star for each in loader.args)
+    is_simple &= keywords.keys() <= {"dataset", "batch_size", "shuffle", "drop_last", "pin_memory", "num_workers"}
+    shuffle = last_name(keywords["shuffle"]) if "shuffle" in keywords else "False"
+    if not (is_simple and isinstance(dataset, cst.Name | cst.Attribute) and size and shuffle in ("True", "False")):
+        return None
+    # The loader's own `batch_size` and `sampler` become something else.
+    read = [each for each in tree.find(cst.Attribute) if each.attr.value in ("batch_size", "sampler")]
+    if not tree.imports_torch() or any("loader" in tree.code(each.value).lower() for each in read):
+        return None
+    order = "RandomSampler" if shuffle == "True" else "SequentialSampler"
+    drop_last = tree.code(keywords["drop_last"]) if "drop_last" in keywords else "False"
+    kept = [f"{name}={tree.code(value)}" for name, value in keywords.items() if name in ("pin_memory", "num_workers")]
+    samples = f"torch.utils.data.{order}({tree.code(dataset)})"
+    sampler = f"sampler=torch.utils.data.BatchSampler({samples}, {tree.code(size)}, drop_last={drop_last})"
+    outer = _indentation(tree, loader)
+    inner = outer + ("\t" if "\t" in outer else "    ")
+    lines = [f"{inner}{each},\n" for each in (tree.code(dataset), sampler, "batch_size=None", *kept)]
+    return tree.replace(loader, f"{tree.code(loader.func)}(\n{''.join(lines)}{outer})")
+
+
+def _spans(tree: Tree, node: cst.CSTNode, line: int) -> bool:
+    return tree.start(node)[0] <= line <= tree.end(node)[0]
+
+
+def _indentation(tree: Tree, node: cst.CSTNode) -> str:
+    line = tree.lines[tree.start(node)[0] - 1]
+    return line[: len(line) - len(line.lstrip())]

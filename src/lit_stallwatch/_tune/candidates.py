@@ -1,0 +1,104 @@
+"""The fixes to try, from a run's findings, the most promising first."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import reduce
+
+from lit_stallwatch._model.report import Effect, Finding, most_changed
+from lit_stallwatch._tune.editor import Change, Editor
+from lit_stallwatch._tune.trials import Measured
+
+LEAST_GAIN = 0.03  # a choice: a smaller gain is not worth a change to someone's source, nor can a short run show it
+_REDUCE_OVERHEAD = 'mode="reduce-overhead"'
+_LOADER_KEYWORDS = ("num_workers", "prefetch_factor", "persistent_workers", "pin_memory")
+
+
+@dataclass(frozen=True, slots=True)
+class Candidate:
+    title: str
+    finding: Finding
+    predicted: float  # the share of a step that it should save
+    changes: Effect
+    change: Change
+
+    @property
+    def rounds(self) -> bool:
+        """A loader's settings change which random numbers are drawn, but a trial takes that out."""
+        return self.changes == "numerics" and self.finding.kind not in ("data_wait", "epoch_start")
+
+    @property
+    def compiles(self) -> bool:
+        return self.finding.subject == "compile"
+
+
+def candidates(run: Measured, editor: Editor) -> list[Candidate]:
+    found = []
+    for finding in run.results.findings:
+        predicted = (finding.saved_ms or 0) / run.step_ms
+        if finding.loop == "train" and predicted >= LEAST_GAIN:
+            for title, changes, change in _fixes(finding, run, editor):
+                found.append(Candidate(title, finding, predicted, changes, change))
+    # A ceiling is seldom reached. Compiling is slow to try, and hides the operators that other fixes are found in.
+    return sorted(
+        found, key=lambda each: (each.compiles, -each.predicted / (2 if each.finding.basis == "bound" else 1))
+    )
+
+
+def _fixes(finding: Finding, run: Measured, editor: Editor) -> Iterator[tuple[str, Effect, Change]]:
+    if finding.subject == "mixed_precision" and not run.record.has_bfloat16:
+        return  # float16 can overflow long after a trial has ended
+    pasted = [(site, change) for site in finding.sites if site.changes != "training" and (change := editor.paste(site))]
+    if pasted:
+        changes = most_changed(site.changes for site, _ in pasted) or "nothing"
+        yield _title(finding), changes, reduce(Change.__add__, [change for _, change in pasted])
+    elif finding.kind == "setting" and (change := _setting(finding, run, editor)):
+        yield _title(finding), finding.changes or "numerics", change
+    yield from _loader_fixes(finding, editor)
+
+
+def _title(finding: Finding) -> str:
+    titles: dict[str | None, str] = {
+        "anomaly_mode": "No anomaly detection",
+        "launch_blocking": "No CUDA_LAUNCH_BLOCKING",
+        "cudnn_benchmark": "No cudnn.benchmark",
+        "threads": f"torch.set_num_threads({finding.advised.get('threads')})",
+    }
+    if finding.kind == "setting":
+        return titles.get(finding.subject, finding.title)
+    return "No waits for copies" if finding.kind == "blocking_copy" else "No waits for the GPU"
+
+
+def _loader_fixes(finding: Finding, editor: Editor) -> Iterator[tuple[str, Effect, Change]]:
+    if finding.advised.get("index_by_batch") and (change := editor.index_by_batch()):
+        yield "Index the tensors once for each batch", "numerics", change
+    values = {name: finding.advised[name] for name in _LOADER_KEYWORDS if name in finding.advised}
+    made = {name: change for name, value in values.items() if (change := editor.set_on_loader(name, value))}
+    in_source = [name for name, change in made.items() if not change.to_set]
+    for names in filter(None, [in_source, *([name] for name in made if name not in in_source)]):
+        draws = {"num_workers", "persistent_workers"} & set(names)
+        change = reduce(Change.__add__, [made[name] for name in names])
+        title = ", ".join(f"{name}={values[name]}" for name in names)
+        yield title, (finding.changes or "numerics") if draws else "nothing", change
+
+
+def _setting(finding: Finding, run: Measured, editor: Editor) -> Change | None:
+    """For one whose finding has no drop-in line."""
+    framework = run.record.framework
+    match finding.subject, framework:
+        case "launch_blocking", _ if os.environ.get("CUDA_LAUNCH_BLOCKING") == "1":
+            return Change(unset=("CUDA_LAUNCH_BLOCKING",), to_set="Unset CUDA_LAUNCH_BLOCKING")
+        case "threads", _ if "threads" in finding.advised:
+            return editor.set_threads(finding.advised["threads"])
+        case "mixed_precision", "lightning" if not editor.mentions("plugins="):
+            return editor.set_on_trainer("precision", '"bf16-mixed"')
+        case "mixed_precision", None:
+            return editor.set_on_trainer("mixed_precision", '"bf16"') or editor.autocast()
+        case (("mixed_precision" | "tf32" | "compile"), "transformers"):
+            keywords = {"mixed_precision": "bf16", "tf32": "tf32", "compile": "torch_compile"}
+            return editor.set_on_trainer(keywords[finding.subject or ""], "True")
+        case "compile", _:
+            return editor.call_on_model(f"compile({_REDUCE_OVERHEAD * bool(finding.advised.get('cuda_graphs'))})")
+        case "channels_last", _:
+            return editor.call_on_model("to(memory_format=torch.channels_last)")
+    return None

@@ -1,0 +1,129 @@
+"""The probe of a trial: it notes the first losses and gradients, and where things are in the source."""
+
+import argparse
+import os
+import sys
+import threading
+import time
+from collections import Counter
+from pathlib import Path
+from types import FrameType
+
+import msgspec
+import torch
+
+from lit_stallwatch._adapters.script.module_calls import ModuleCalls
+from lit_stallwatch._model.samples import Line
+from lit_stallwatch._record.probe import LoopState, Probe, Stage, Then, Wish
+from lit_stallwatch._record.sampling.stacks import stack_of
+from lit_stallwatch._record.source_search import users_files
+from lit_stallwatch._run.request import Request
+from lit_stallwatch._run.step_counter import stop_script
+from lit_stallwatch._store.folder import whole_file
+from lit_stallwatch._tune import record
+from lit_stallwatch._tune.inside.loaders import loaders
+from lit_stallwatch._tune.inside.training import training
+from lit_stallwatch._tune.record import Flag, Layout, Place, TrialRecord
+
+_MODEL_STEP = 2  # the first that is sure to be seen from its start
+_FEWEST_STEPS = 24  # a choice: a window, and some steps on each side of it
+
+
+class Recorder(Probe):
+    def __init__(self, stage: Stage, request: Request, parsers: list[argparse.ArgumentParser]) -> None:
+        super().__init__(stage)
+        self._request, self._parsers, self._plan = request, parsers, request.trial or {}
+        self._loop: LoopState | None = None
+        self._layout, self._modules = Layout(), ModuleCalls(self._note_model)
+        self._largest_model, self._began_s = 0, 0.0
+        self._fetches_before: Counter[int] = Counter()
+        self._fetches: Counter[int] = Counter()  # in the step in which the model is looked for
+        self._is_closed = False
+
+    def step(self, loop: LoopState) -> Wish:
+        if loop.entry.name != "train":
+            return Wish()
+        self._loop = loop
+        if loop.steps == _MODEL_STEP:
+            self._began_s, self._fetches_before = time.monotonic(), loaders.fetches.copy()
+            self._modules.watch_all()
+        last = loop.plan.end if loop.entry.framework else None
+        return Wish(loop.steps + 1 if loop.steps <= _MODEL_STEP else last or Wish().next_step)
+
+    def end_step(self, then: Then, *, whole: bool) -> None:
+        self._modules.stop()
+        if not (loop := self._loop) or self._is_closed:
+            return
+        if not self._layout.loop:
+            stack = self._users_lines(stack_of(threading.get_ident()))
+            line = next((each for each in reversed(stack) if each.loop_line), next(iter(stack), None))
+            self._layout.loop = _place(line) if line and not loop.entry.framework else None
+        if loop.steps == _MODEL_STEP + 1 and not self._fetches:
+            self._fetches = loaders.fetches - self._fetches_before
+        if whole and self._is_over(loop):
+            self._loop = None
+            self._write(loop)
+            stop_script(self.stage, self._request)
+
+    def save(self) -> None:
+        if self._loop:
+            self._write(self._loop)
+
+    def close(self) -> None:
+        self._is_closed = True
+        self._modules.stop()
+
+    def _is_over(self, loop: LoopState) -> bool:
+        """A Trainer's last step ends the trial, as its hooks for the end of training may publish the model."""
+        if loop.entry.framework and loop.plan.end and loop.steps >= loop.plan.end:
+            return True
+        enough_s = self._plan.get("enough_s")  # ranks would not agree on the time
+        is_timed = enough_s and loop.steps >= _FEWEST_STEPS and self.stage.output.ranks.world_size == 1
+        return bool(is_timed and time.monotonic() - self._began_s > (enough_s or 0))
+
+    def _note_model(self, module: torch.nn.Module) -> None:
+        if (size := sum(weight.numel() for weight in module.parameters())) > self._largest_model:
+            self._largest_model, frame = size, sys._getframe()
+            is_users = self.stage.sites.is_users
+            while frame.f_back and not is_users(str(frame.f_globals.get("__name__")), frame.f_code.co_filename):
+                frame = frame.f_back
+            self._layout.model = _name_of(module, frame)
+            self._layout.model_stack = list(map(_place, self._users_lines(stack_of(threading.get_ident()))))
+
+    def _users_lines(self, stack: list[Line]) -> list[Line]:
+        sites = self.stage.sites
+        lines = [line for line in stack if sites.is_users(line.module, line.file) and Path(line.file).is_file()]
+        return list(map(sites.complete, lines))
+
+    def _write(self, loop: LoopState) -> None:
+        if self.stage.output.rank:
+            return
+        layout, behaviour = self._layout, training.behaviour
+        layout.files = list(map(os.path.realpath, users_files(self.stage.sites)))
+        layout.backward = next(map(_place, self._users_lines(training.backward_stack)), None)
+        made = [stack for number, _ in self._fetches.most_common(1) for stack in loaders.stacks_that_made(number)]
+        layout.loaders = [_place(lines[0]) for lines in map(self._users_lines, made) if lines]
+        layout.flags = {
+            action.dest: Flag(list(action.option_strings), action.nargs != 0)
+            for parser in self._parsers
+            for action in reversed(parser._actions)
+            if action.option_strings
+        }
+        behaviour.indices, behaviour.batches = dict(loaders.indices), dict(loaders.batches)
+        device = self.stage.device
+        has_bfloat16 = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
+        found = TrialRecord(self.stage.output.location, loop.entry.framework, has_bfloat16, behaviour, layout)
+        with whole_file(Path(self._request.scratch, record.FILE)) as file:
+            file.write(msgspec.msgpack.encode(found))
+
+
+def _place(line: Line) -> Place:
+    return os.path.realpath(line.file), line.number
+
+
+def _name_of(module: torch.nn.Module, frame: FrameType) -> str | None:
+    names = {name: frame.f_globals.get(name) for name in frame.f_code.co_names} | dict(frame.f_locals)
+    if hasattr(owner := names.get("self"), "__dict__"):
+        members = {**vars(owner), **(dict(owner.named_children()) if isinstance(owner, torch.nn.Module) else {})}
+        names |= {f"self.{name}": value for name, value in members.items()}
+    return next((name for name, value in names.items() if value is module), None)

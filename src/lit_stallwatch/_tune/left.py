@@ -1,0 +1,38 @@
+"""What `tune` leaves for a person."""
+
+import os
+
+from lit_stallwatch._findings import rule_of
+from lit_stallwatch._model.report import Finding, Results
+from lit_stallwatch._model.tuning import Left
+from lit_stallwatch._report.text import fix_words
+from lit_stallwatch._tune.candidates import LEAST_GAIN
+from lit_stallwatch._tune.sources import Variant
+from lit_stallwatch._words import nearby
+
+
+def place_of(variant: Variant, path: str, line: int) -> str:
+    """As the line is numbered without the patch."""
+    return f"{nearby(path)}:{variant.original_line(path, line)}"
+
+
+def left_to_do(results: Results, variant: Variant, tried: list[Finding]) -> list[Left]:
+    """`results` are of that form of the script. Advice that a trial has settled is not given again."""
+    left = []
+    for finding in results.findings:
+        rule, site = rule_of(finding), next((site for site in finding.sites if site.file and site.line), None)
+        matters = finding.severity == "warning" or (rule.is_opportunity and (finding.saving or 0) >= LEAST_GAIN)
+        was_tried = any((each.kind, each.subject) == (finding.kind, finding.subject) for each in tried)
+        if not (matters and rule.has_fix) or (was_tried and (finding.kind == "setting" or not site)):
+            continue
+        only_the_line = was_tried and site and not finding.own_sites
+        left.append(
+            Left(
+                title=finding.title,
+                place=place_of(variant, os.path.realpath(site.file or ""), site.line or 0) if site else None,
+                saving=finding.saving,
+                is_ceiling=finding.basis == "bound" or bool(only_the_line),
+                fix=fix_words(site if site and only_the_line else finding),
+            )
+        )
+    return left

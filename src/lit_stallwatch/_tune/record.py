@@ -1,0 +1,43 @@
+"""What a trial's process tells `tune`, beyond its report."""
+
+from msgspec import Struct
+
+FILE = "record.msgpack"  # in the scratch folder
+Place = tuple[str, int]  # a file's real path, and a line
+
+
+class Flag(Struct, frozen=True):
+    names: list[str]  # such as ["-j", "--workers"]
+    takes_value: bool
+
+
+class Behaviour(Struct):
+    """What the training did, to be set against another run's."""
+
+    indices: dict[str, list[int]] = {}  # for each pass over each loader, a checksum of each batch's indices
+    batches: dict[int, list[float]] = {}  # for each loader, a checksum of the values in each of its first batches
+    losses: list[float] = []
+    # Of the optimizer's first step: a sample of the gradients, their norm, and that of the sampled weights' change.
+    gradients: list[float] = []
+    gradient_norm: float | None = None
+    update_norm: float | None = None
+
+
+class Layout(Struct):
+    """Where things are in the user's source."""
+
+    files: list[str] = []
+    loop: Place | None = None  # inside the outermost loop that trains, or else at the call that does
+    loaders: list[Place] = []  # where the training's DataLoader may have been made, the likeliest first
+    model: str | None = None  # as the line that calls it names it, such as `self.net`
+    model_stack: list[Place] = []  # innermost first
+    backward: Place | None = None
+    flags: dict[str, Flag] = {}  # of argparse, by the name of the value
+
+
+class TrialRecord(Struct):
+    folder: str  # of its report
+    framework: str | None
+    has_bfloat16: bool
+    behaviour: Behaviour
+    layout: Layout

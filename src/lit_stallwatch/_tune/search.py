@@ -1,0 +1,270 @@
+"""Tries fixes best first, each on top of those kept, and keeps what is faster beyond the noise and trains the same."""
+
+import math
+import time
+from collections.abc import Callable
+from pathlib import Path
+from statistics import fmean, stdev
+from typing import Any
+
+from msgspec.structs import replace
+
+from lit_stallwatch._errors import StallWatchError
+from lit_stallwatch._model.tuning import Trial, Tuning
+from lit_stallwatch._tune import sameness
+from lit_stallwatch._tune.candidates import LEAST_GAIN, Candidate, candidates
+from lit_stallwatch._tune.editor import Editor
+from lit_stallwatch._tune.left import left_to_do, place_of
+from lit_stallwatch._tune.patch import write_patch
+from lit_stallwatch._tune.record import Behaviour
+from lit_stallwatch._tune.sources import Variant
+from lit_stallwatch._tune.trials import Measured, TimedOut, TrialFailed, Trials
+from lit_stallwatch._words import counted, duration, listed
+
+# Choices. A run has steps for about this long, within these bounds, as a few seconds even out a host's hiccups.
+_RUN_MS, _USUAL_STEPS, _MOST_STEPS = 3000, 40, 2000
+_FEWEST_STEPS = 8  # a choice: with fewer, start-up is most of what is timed
+_RUNS_IN_THE_LIMIT = 40  # a choice: slow steps are cut short, so that there is time for about ten fixes
+_PAST_ANY_DRIFT = 0.3  # a choice: the speed of a shared host drifts by up to a fifth
+_NOISE_ERRORS = 2.5  # standard errors, which chance exceeds about once in a hundred
+_MOST_TURNS = 3  # a choice: a gain that three runs of each form can't show is not worth more of the time
+_HANG_TIMES, _HANG_S = 5, 30.0  # choices: a run that takes that many times as long, and that much more, has hung
+_ONCE_MS = 2000  # a choice: start-up differs by up to a second or so from run to run
+
+
+class _OutOfTime(Exception):
+    pass
+
+
+def gain_of(before: list[Measured], after: list[Measured]) -> float:
+    return 1 - fmean(run.step_ms for run in after) / fmean(run.step_ms for run in before)
+
+
+def clears_noise(before: list[Measured], after: list[Measured]) -> bool:
+    """A run's time is as unsure as its steps' own scatter makes it, or as runs of one form differ, if that is more."""
+    errors_ms = []
+    for runs in (before, after):
+        scatter_ms = stdev(run.step_ms for run in runs) if len(runs) > 1 else 0.0
+        errors_ms.append(max(scatter_ms, fmean(run.loop.step_error_ms or 0 for run in runs)) / math.sqrt(len(runs)))
+    noise = _NOISE_ERRORS * math.hypot(*errors_ms) / fmean(run.step_ms for run in before)
+    return gain_of(before, after) > max(noise, LEAST_GAIN)
+
+
+class Search:
+    def __init__(self, trials: Trials, limit_s: float, tell: Callable[[str], None], *, exact: bool) -> None:
+        self._trials, self._limit_s, self._tell = trials, limit_s, tell
+        self._allowed = ("nothing",) if exact else ("nothing", "numerics")
+        self._deadline = time.monotonic() + limit_s
+        self._original = self._best = Variant()
+        self._steps = _USUAL_STEPS
+        self._first: Measured | None = None  # of the original, with as many steps as all later runs
+        self._latest: Measured  # of the best form so far
+        self._reruns: list[Behaviour] = []
+        self._redrawn: list[Behaviour] = []  # of the original with other random numbers, once that is needed
+        self._rounds = False  # a fix that has been kept changes rounding
+        self._tried: list[tuple[Candidate, Trial]] = []
+        self._checked: list[str] = []
+        self._confirming: tuple[list[Measured], list[Measured]] = [], []
+        self._notes: list[str] = []
+
+    def run(self, patch: Path) -> Tuning:
+        try:
+            if self._measure_original():
+                self._try_candidates()
+                self._confirm()
+        except KeyboardInterrupt:
+            if not self._first:
+                raise
+            self._notes.append("It was interrupted, so more may be gained.")
+        return self._outcome(patch)
+
+    def _measure_original(self) -> bool:
+        """Says whether it has enough steps to go on with."""
+        trials = self._trials
+        try:
+            self._tell("running the script for one step, to find its loop")
+            loop = trials.run(self._original, 1, self._left_s, diagnoses=False).record.layout.loop
+            trials.loop = loop if loop and Path(loop[0]).suffix == ".py" else None
+            self._tell("timing it as written")
+            first = trials.run(self._original, _USUAL_STEPS, self._left_s, enough_s=self._limit_s / _RUNS_IN_THE_LIMIT)
+        except TimedOut:
+            raise StallWatchError("The script made too few steps in the time allowed. Raise --minutes.") from None
+        except TrialFailed as failure:
+            raise StallWatchError(f"The script {str(failure).rstrip('.')}.") from None
+        self._first = self._latest = first
+        self._steps = first.loop.steps
+        if first.loop.steps < _FEWEST_STEPS:
+            self._notes.append(f"It trains for only {counted(first.loop.steps, 'step')}, which is too few to time.")
+            return False
+        if first.loop.steps == _USUAL_STEPS:
+            self._steps = min(max(round(_RUN_MS / first.step_ms), _USUAL_STEPS), _MOST_STEPS)
+        try:
+            self._first = self._latest = self._run(self._original)
+        except (TrialFailed, _OutOfTime) as failure:
+            self._notes.append(_why_stopped(failure))
+            return False
+        self._reruns = [first.record.behaviour]
+        self._tell(f"as written: {duration(self._latest.step_ms)} a step")
+        return True
+
+    def _try_candidates(self) -> None:
+        while candidate := self._next_candidate():
+            self._tell(f"trying {candidate.title}")
+            try:
+                trial = self._try(candidate)
+            except (TrialFailed, _OutOfTime) as failure:
+                self._notes.append(_why_stopped(failure))
+                return
+            self._tell(f"{'kept' if trial.kept else 'left out'}: {trial.why}")
+
+    def _next_candidate(self) -> Candidate | None:
+        done = {_key(candidate) for candidate, _ in self._tried}
+        found = candidates(self._latest, Editor(self._best, self._latest.record, self._trials.script))
+        return next((each for each in found if each.changes in self._allowed and _key(each) not in done), None)
+
+    def _try(self, candidate: Candidate) -> Trial:
+        change, variant, before = candidate.change, candidate.change.applied_to(self._best), [self._latest]
+        place = next((place_of(self._best, path, edit.start[0]) for path, edit in change.edits), None)
+        trial = Trial(
+            title=candidate.title,
+            changes=candidate.changes,
+            predicted=candidate.predicted,
+            measured=None,
+            kept=False,
+            why="",
+            place=place,
+        )
+        after: list[Measured] = []
+        try:
+            after.append(self._run(variant, may_be_slow=candidate.compiles))
+            why = self._why_not_the_same(after[0], rounds=self._rounds or candidate.rounds)
+        except TrialFailed as failure:
+            why = f"it {failure}"
+        if not why and not self._pays(variant, before, after, may_be_slow=candidate.compiles):
+            gain = gain_of(before, after)
+            why = "it is slower" if gain < -LEAST_GAIN else "no gain" + " beyond the noise" * (gain > LEAST_GAIN)
+        if after:
+            trial = replace(trial, measured=gain_of(before, after), step_ms=fmean(run.step_ms for run in after))
+        trial = replace(trial, why=why) if why else _that_pays(trial, candidate, before[0], after[0])
+        if trial.kept:
+            self._best, self._latest, self._rounds = variant, after[-1], self._rounds or candidate.rounds
+            self._checked = [check.what for check in self._checks(after[0], rounds=self._rounds)]
+        self._tried.append((candidate, trial))
+        return trial
+
+    def _pays(self, variant: Variant, before: list[Measured], after: list[Measured], *, may_be_slow: bool) -> bool:
+        """Adds runs of the two forms in turns, so that a drift in the host's speed shows as noise."""
+        while not (clears_noise(before, after) and (len(after) > 1 or gain_of(before, after) > _PAST_ANY_DRIFT)):
+            if len(after) == _MOST_TURNS:
+                return False
+            self._latest = self._run(self._best)
+            before.append(self._latest)
+            if gain_of(before, after) <= LEAST_GAIN:
+                return False
+            after.append(self._run(variant, may_be_slow=may_be_slow))
+        return True
+
+    def _checks(self, run: Measured, *, rounds: bool) -> list[sameness.Check]:
+        assert self._first
+        reruns = self._reruns + self._redrawn * rounds
+        return sameness.checks(run.record.behaviour, self._first.record.behaviour, reruns, rounds=rounds)
+
+    def _why_not_the_same(self, run: Measured, *, rounds: bool) -> str:
+        assert self._first
+        if run.loop.steps != self._first.loop.steps:
+            return f"it made {counted(run.loop.steps, 'step')}, and the script as written {self._first.loop.steps:,}"
+        if rounds and not self._redrawn and not all(check.passes for check in self._checks(run, rounds=True)):
+            # Compiled code and half precision draw dropout's masks in another way.
+            self._redrawn.append(self._run(self._original, redraws=True, diagnoses=False).record.behaviour)
+        failed = [check for check in self._checks(run, rounds=rounds) if not check.passes]
+        return sameness.describe_failure(failed[0]) if failed else ""
+
+    def _confirm(self) -> None:
+        if not self._best.edited:
+            return
+        self._tell("confirming: the original and the patched source, in turns")
+        before, after = self._confirming
+        try:
+            # One pair is enough for a gain that no drift could give, and that the trials agree with.
+            while len(after) < 2 and not (after and self._agrees_with_trials()):
+                before.append(self._run(self._original, diagnoses=False, is_last=True))
+                after.append(self._run(self._best, diagnoses=False, is_last=True, may_be_slow=True))
+        except (TrialFailed, _OutOfTime) as failure:
+            self._notes += [] if after else [_why_stopped(failure)]
+
+    def _agrees_with_trials(self) -> bool:
+        fresh, tried = gain_of(*self._confirming), self._gain_in_trials()
+        return fresh > _PAST_ANY_DRIFT and abs((1 - fresh) / (1 - tried) - 1) < LEAST_GAIN
+
+    def _gain_in_trials(self) -> float:
+        return 1 - math.prod(1 - (trial.measured or 0) for _, trial in self._tried if trial.kept)
+
+    @property
+    def _left_s(self) -> float:
+        return self._deadline - time.monotonic()
+
+    def _run(self, variant: Variant, *, may_be_slow: bool = False, is_last: bool = False, **options: Any) -> Measured:
+        """Until the last runs, time is kept back to confirm what has been kept."""
+        assert self._first
+        usual_s = self._first.took_s
+        left_s = self._left_s - (0 if is_last or not self._best.edited else usual_s + self._latest.took_s)
+        hang_s = math.inf if may_be_slow else _HANG_TIMES * usual_s + _HANG_S
+        if left_s < min(usual_s, self._latest.took_s):
+            raise _OutOfTime
+        try:
+            return self._trials.run(variant, self._steps, min(left_s, hang_s), **options)
+        except TimedOut:
+            if left_s < hang_s:
+                raise _OutOfTime from None
+            raise
+
+    def _outcome(self, patch: Path) -> Tuning:
+        assert self._first
+        trials, (before, after) = [trial for _, trial in self._tried], self._confirming
+        before_ms = fmean(run.step_ms for run in before[: len(after)] or [self._first])
+        saving = gain_of(before[: len(after)], after) if after else self._gain_in_trials()
+        best, latest = self._best, self._latest
+        if after and saving < LEAST_GAIN:
+            trials = [
+                replace(each, kept=False, why="fresh runs showed no gain") if each.kept else each for each in trials
+            ]
+            best, latest, saving = self._original, self._first, 0.0
+        if downloads := sorted(self._trials.downloads):
+            self._notes.append(f"The script made {listed(downloads)} before training and read from it, so that stays.")
+        tried = [candidate.finding for candidate, _ in self._tried]
+        return Tuning(
+            saving=saving,
+            before_ms=before_ms,
+            after_ms=before_ms * (1 - saving),
+            patch=str(patch) if best.edited else None,
+            apply_with=write_patch(best, patch) if best.edited else None,
+            confirmed=bool(after and best.edited),
+            trials=trials,
+            left=left_to_do(latest.results, best, tried),
+            checked=self._checked if best.edited else [],
+            ranks=self._first.results.run.world_size,
+            steps=self._first.loop.steps,
+            notes=self._notes,
+        )
+
+
+def _key(candidate: Candidate) -> object:
+    """The same for the same fix in a later run, where its lines may have moved."""
+    return candidate.title, tuple(edit.text for _, edit in candidate.change.edits)
+
+
+def _that_pays(trial: Trial, candidate: Candidate, before: Measured, after: Measured) -> Trial:
+    why = f"{trial.measured:.0%} less time"
+    if (once_ms := after.start_up_ms - before.start_up_ms) > _ONCE_MS:
+        steps = math.ceil(once_ms / ((trial.measured or 0) * before.step_ms))
+        trial = replace(trial, pays_after_steps=steps)
+        why += f"; it costs {duration(once_ms)} once, and has paid after {counted(steps, 'step')}"
+    if to_set := candidate.change.to_set:
+        return replace(trial, to_set=to_set, why=f"{why}, but it is yours to set. {to_set}")
+    return replace(trial, kept=True, why="; ".join(filter(None, [why, candidate.change.note])))
+
+
+def _why_stopped(failure: Exception) -> str:
+    if isinstance(failure, _OutOfTime):
+        return "The time ran out, so more may be gained: raise --minutes."
+    return f"It stopped early: a run that had worked before {failure}."

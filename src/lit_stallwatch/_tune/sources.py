@@ -1,0 +1,67 @@
+"""The user's files, as they are and as a trial sees them. Texts have "\\n" for each line's end."""
+
+import os
+import re
+import sysconfig
+import tokenize
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from difflib import SequenceMatcher
+from pathlib import Path
+
+from lit_stallwatch._model.edit import Edit, apply_edits
+
+_INSTALLED = re.compile(r"[/\\](site|dist)-packages[/\\]")
+
+
+class Originals(dict[str, str]):
+    """By real path. Each is read once, so that the patch is of what was tried."""
+
+    def __init__(self) -> None:
+        self.saved: dict[str, bytes] = {}
+
+    def __missing__(self, path: str) -> str:
+        self.saved[path] = Path(path).read_bytes()
+        with tokenize.open(path) as file:
+            self[path] = file.read()
+        return self[path]
+
+
+def is_editable(path: str) -> bool:
+    is_installed = _INSTALLED.search(path) or path.startswith(os.path.realpath(sysconfig.get_paths()["stdlib"]))
+    return path.endswith(".py") and not is_installed and Path(path).is_file()
+
+
+@dataclass(frozen=True)
+class Variant:
+    """One form of the script."""
+
+    originals: Originals = field(default_factory=Originals)
+    edited: dict[str, str] = field(default_factory=dict)
+    arguments: tuple[str, ...] = ()  # added to the command
+    unset: tuple[str, ...] = ()  # variables that are taken out of the environment
+
+    def text(self, path: str) -> str:
+        return self.edited[path] if path in self.edited else self.originals[path]
+
+    def with_edits(self, edits: Iterable[tuple[str, Edit]]) -> "Variant":
+        edits = list(edits)
+        texts = {
+            path: apply_edits(self.text(path).split("\n"), [edit for its, edit in edits if its == path])
+            for path, _ in edits
+        }
+        return replace(self, edited=self.edited | texts)
+
+    def line_here(self, path: str, original_line: int) -> int:
+        return _same_line(self.originals[path], self.text(path), original_line)
+
+    def original_line(self, path: str, line: int) -> int:
+        return _same_line(self.edited[path], self.originals[path], line) if path in self.edited else line
+
+
+def _same_line(text: str, other: str, line: int) -> int:
+    lines, others = ([each.strip() for each in whole.split("\n")] for whole in (text, other))
+    for _, start, end, other_start, other_end in SequenceMatcher(None, lines, others, autojunk=False).get_opcodes():
+        if start < line <= end:
+            return max(min(other_start + line - start, other_end), 1)
+    return line

@@ -1,0 +1,143 @@
+"""The edits that `tune` makes, and the patch that holds them."""
+
+import subprocess
+from pathlib import Path
+
+import pytest
+import torch
+
+from lit_stallwatch._tune.editor import Editor
+from lit_stallwatch._tune.patch import write_patch
+from lit_stallwatch._tune.record import Behaviour, Flag, Layout, TrialRecord
+from lit_stallwatch._tune.sources import Variant
+
+FLAG = 'parser.add_argument("-j", "--workers", default=0)\n'
+
+
+def editor_of(source, *, framework=None, command=(), flags=None, **layout):
+    """The loader is made on the last line."""
+    Path("train.py").write_text(source)
+    path = str(Path("train.py").resolve())
+    layout = Layout([path], loaders=[(path, len(source.splitlines()))], flags=flags or {}, **layout)
+    return Editor(Variant(), TrialRecord("", framework, True, Behaviour(), layout), list(command))
+
+
+def edited(change):
+    (text,) = change.applied_to(Variant()).edited.values()
+    return text
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ("DataLoader(rows)", "DataLoader(rows, num_workers=4)"),
+        ("DataLoader(rows, num_workers=0)", "DataLoader(rows, num_workers=4)"),
+        ("N = 0\nDataLoader(rows, num_workers=N)", "N = 4\nDataLoader(rows, num_workers=N)"),
+        ("N = 1\nPool(N)\nDataLoader(rows, num_workers=N)", "N = 1\nPool(N)\nDataLoader(rows, num_workers=4)"),
+        (
+            "make(0)\ndef make(count):\n    return DataLoader(rows, num_workers=count)",
+            "make(4)\ndef make(count):\n    return DataLoader(rows, num_workers=count)",
+        ),
+        (
+            FLAG + "DataLoader(rows, num_workers=args.workers)",
+            FLAG.replace("0", "4") + "DataLoader(rows, num_workers=args.workers)",
+        ),
+    ],
+)
+def test_a_value_is_changed_where_it_is_written(before, after):
+    change = editor_of(before, flags={"workers": Flag(["-j", "--workers"], True)}).set_on_loader("num_workers", 4)
+
+    assert (edited(change), change.to_set) == (after, None)
+
+
+@pytest.mark.parametrize("call", ["DataLoader(rows, num_workers=args.workers)", "DataLoader(rows, **options)"])
+def test_a_flag_that_the_command_gives_is_the_users_to_set(call):
+    editor = editor_of(FLAG + call, command=["train.py", "-j0"], flags={"workers": Flag(["-j", "--workers"], True)})
+
+    change = editor.set_on_loader("num_workers", 4)
+
+    assert (change.edits, change.arguments, change.to_set) == ([], ("--workers", "4"), "Pass --workers 4")
+
+
+def test_a_configs_key_is_named_and_written_over_only_for_the_trial():
+    change = editor_of('DataLoader(rows, num_workers=config["data"]["workers"])').set_on_loader("num_workers", 4)
+
+    assert change.to_set == 'Set config["data"]["workers"] to 4, for train.py:1'
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_setting_that_needs_workers_holds_whatever_their_number_turns_out_to_be(workers):
+    editor = editor_of("loader = DataLoader([1], num_workers=int(workers))")
+    change = editor.set_on_loader("persistent_workers", True) + editor.set_on_loader("prefetch_factor", 5)
+
+    exec(edited(change), names := {"DataLoader": torch.utils.data.DataLoader, "workers": workers})
+
+    assert (names["loader"].persistent_workers, names["loader"].prefetch_factor) == (bool(workers), 5 * workers or None)
+
+
+def test_workers_do_not_stay_where_the_dataset_changes_between_epochs():
+    source = "train_dataset.set_epoch(1)\nDataLoader(train_dataset, num_workers=2)"
+
+    assert editor_of(source).set_on_loader("persistent_workers", True) is None
+    assert editor_of(source.replace("train_dataset.", "sampler.")).set_on_loader("persistent_workers", True)
+
+
+def test_the_hugging_face_trainers_loader_is_set_in_its_arguments():
+    change = editor_of('TrainingArguments("out")', framework="transformers").set_on_loader("num_workers", 4)
+
+    assert edited(change) == 'TrainingArguments("out", dataloader_num_workers=4)'
+
+
+def test_indexing_by_batch_gives_the_same_batches():
+    source = (
+        "import torch\nrows = torch.utils.data.TensorDataset(torch.arange(10))\n"
+        "loader = torch.utils.data.DataLoader(rows, batch_size=4, shuffle=True)"
+    )
+    batches = []
+    for code in (source, edited(editor_of(source).index_by_batch())):
+        torch.manual_seed(0)
+        exec(code, names := {})
+        batches.append([batch[0].tolist() for batch in names["loader"]])
+
+    assert batches[0] == batches[1] and names["loader"].batch_size is None
+
+
+def test_a_model_that_is_made_in_a_branch_is_compiled_after_all_of_them():
+    source = "if big:\n    model = Big()\nelif small:\n    model = Small()\nfor batch in loader:\n    model(batch)\n"
+    editor = editor_of(source, model="model", model_stack=[(str(Path("train.py").resolve()), 6)])
+
+    assert "Small()\nmodel.compile()\nfor batch" in edited(editor.call_on_model("compile()"))
+
+
+def test_no_autocast_where_numpy_would_meet_bfloat16():
+    source = "import torch\nwhile True:\n\tout = model(x)\n\tloss = out.sum()\n\tloss.backward()\n"
+    path = str(Path("train.py").resolve())
+    layout = {"backward": (path, 5), "model_stack": [(path, 3)]}
+
+    assert "bfloat16):\n\t\tout = model(x)\n\t\tloss" in edited(editor_of(source, **layout).autocast())
+    assert editor_of(source + "\tout.numpy()\n", **layout).autocast() is None
+
+
+SOURCE = "# coding: {}\nname = 'caf\xe9'\nloader = DataLoader(\n    rows,\n)\nlast = 1\n"
+
+
+@pytest.mark.parametrize("name", ["train.py", "my job/tr\xe4in.py", "../outside.py"])
+@pytest.mark.parametrize(
+    ("encoding", "line_end", "ends"),
+    [("utf-8", "\n", True), ("utf-8-sig", "\r\n", True), ("latin-1", "\r\n", False), ("utf-8", "\n", False)],
+)
+def test_git_applies_the_patch_and_the_file_keeps_its_form(monkeypatch, name, encoding, line_end, ends):
+    def saved(text):
+        text = text.format(encoding.removesuffix("-sig"))
+        return (text if ends else text.rstrip()).replace("\n", line_end).encode(encoding)
+
+    subprocess.run(["git", "init", "-q"], check=True)
+    Path("inner/my job").mkdir(parents=True)
+    monkeypatch.chdir("inner")
+    Path(name).write_bytes(saved(SOURCE))
+    variant, path = Variant(), str(Path(name).resolve())
+    variant.edited[path] = variant.text(path).replace("rows,", "rows,\n    num_workers=4,").replace("= 1", "= 1\nmore")
+
+    subprocess.run(write_patch(variant, Path("a.patch")), shell=True, check=True)
+
+    assert Path(name).read_bytes() == saved(SOURCE.replace("rows,", "rows,\n    num_workers=4,") + "more\n")

@@ -1,0 +1,156 @@
+"""The search, on made-up trials whose step times follow from the source that they are given."""
+
+import itertools
+from pathlib import Path
+
+import pytest
+from msgspec.structs import replace
+
+from lit_stallwatch._model.report import Finding, Loop, Results, Run, Site
+from lit_stallwatch._report.tuning import tuning_text
+from lit_stallwatch._tune import search
+from lit_stallwatch._tune.record import Behaviour, Layout, TrialRecord
+from lit_stallwatch._tune.trials import Measured, TimedOut, TrialFailed
+
+SAME = Behaviour({"0.1": [1, 2]}, {0: [5.0]}, [2.0, 1.9], [0.1, 0.2], 1.0, 0.5)
+
+
+class Fix:
+    """Its line is `name = False`, and the edit makes that True."""
+
+    def __init__(self, name, factor, *, predicted_ms=30, changes="numerics", hidden_by=None, once_ms=0, does=None):
+        vars(self).update(locals())
+
+
+class FakeTrials:
+    """Each run takes 10 s of a clock of its own."""
+
+    script, loop, downloads = [], None, ()
+
+    def __init__(self, fixes, drift):
+        self.fixes, self.drift, self.now, self.path = fixes, itertools.cycle(drift), 0, str(Path("train.py").resolve())
+        Path(self.path).write_text("".join(f"{fix.name} = False\n" for fix in fixes))
+
+    def run(self, variant, steps, limit_s, *, redraws=False, **_):
+        self.now += min(10, limit_s)
+        if limit_s < 10:
+            raise TimedOut("had not ended")
+        made = [fix for fix in self.fixes if f"{fix.name} = True" in variant.text(self.path)]
+        step_ms, behaviour = 100 * next(self.drift), replace(SAME, losses=[2.0, 1.9 + 0.2 * redraws])
+        for fix in made:
+            step_ms, behaviour = step_ms * fix.factor, fix.does() if fix.does else behaviour
+        showing = [fix for fix in self.fixes if fix not in made and fix.hidden_by in (None, *(f.name for f in made))]
+        loop = Loop(steps=steps, step_ms=step_ms, verdict="unknown", hidden_data_wait_ms=None, breakdown_ms={})
+        results = Results(
+            run=Run(world_size=2),
+            loops={"train": loop},
+            findings=list(map(self.finding, showing)),
+            run_time_ms={"start_up": sum(fix.once_ms for fix in made)},
+        )
+        return Measured(results, TrialRecord("", None, True, behaviour, Layout([self.path])), 10)
+
+    def finding(self, fix):
+        line, text = self.fixes.index(fix) + 1, f"{fix.name} = "
+        site = Site(
+            file=self.path, line=line, text=text + "False", replacement=text + "True", fix="", changes=fix.changes
+        )
+        words = {"subject": fix.name, "title": fix.name, "message": "", "fix": "Do it."}
+        return Finding(
+            kind="setting",
+            severity="warning",
+            loop="train",
+            saved_ms=fix.predicted_ms,
+            saving=0.3,
+            sites=[site],
+            **words,
+        )
+
+
+@pytest.fixture
+def tune(monkeypatch):
+    def run(*fixes, drift=(1,), limit_s=6000, exact=False):
+        trials = FakeTrials(fixes, drift)
+        monkeypatch.setattr(search, "time", type("Clock", (), {"monotonic": lambda: trials.now}))
+        tuning = search.Search(trials, limit_s, lambda _: None, exact=exact).run(Path("a.patch"))
+        assert trials.now <= limit_s and Path("a.patch").exists() == bool(tuning.patch)
+        return tuning
+
+    return run
+
+
+def verdicts(tuning):
+    return [(trial.title, trial.kept or trial.why) for trial in tuning.trials]
+
+
+def fail(error):
+    raise error
+
+
+def test_fixes_are_tried_best_first_and_one_uncovers_the_next(tune):
+    tuning = tune(Fix("small", 0.9, predicted_ms=10), Fix("large", 0.5), Fix("later", 0.8, hidden_by="large"))
+
+    assert verdicts(tuning) == [("large", True), ("later", True), ("small", True)]
+    assert (tuning.saving, tuning.after_ms, tuning.confirmed) == (pytest.approx(0.64), pytest.approx(36), True)
+    assert [round(trial.measured, 2) for trial in tuning.trials] == [0.5, 0.2, 0.1]
+    assert "2.78x faster" in (text := tuning_text(tuning)) and "on 2 ranks" in text
+    assert text.endswith("Next: git apply a.patch")
+
+
+@pytest.mark.parametrize(
+    ("fix", "why"),
+    [
+        (Fix("a", 1), "no gain"),
+        (Fix("a", 1.2), "it is slower"),
+        (Fix("a", 0.5, does=lambda: fail(TrialFailed("failed: OutOfMemoryError"))), "it failed: OutOfMemoryError"),
+        (Fix("a", 0.5, does=lambda: fail(TimedOut("had not ended after 80 s"))), "it had not ended after 80 s"),
+        (Fix("a", 0.5, does=lambda: replace(SAME, indices={"0.1": [1, 1]})), "it changes the samples and their order"),
+        (Fix("a", 0.5, does=lambda: replace(SAME, losses=[float("nan")] * 2)), "it changes the first loss"),
+        (Fix("a", 0.5, does=lambda: replace(SAME, gradient_norm=2.0)), "it changes the first gradients by 100%"),
+        (Fix("a", 0.5, changes="nothing", does=lambda: replace(SAME, losses=[2.0, 1.901])), "it changes the early"),
+    ],
+)
+def test_a_fix_is_dropped_with_its_reason(tune, fix, why):
+    tuning = tune(fix)
+
+    assert (tuning.trials[0].why[: len(why)], tuning.saving, tuning.patch, tuning.left) == (why, 0, None, [])
+
+
+@pytest.mark.parametrize("losses", [[2.0, 1.901], [2.0, 2.15]], ids=["rounding", "other dropout masks"])
+def test_a_fix_that_changes_numerics_may_change_them(tune, losses):
+    assert verdicts(tune(Fix("a", 0.5, does=lambda: replace(SAME, losses=losses)))) == [("a", True)]
+
+
+@pytest.mark.parametrize("drift", [(1, 1, 1, 0.85, 0.85, 0.85, 0.85, 0.85, 0.85), (1, 1.1, 1.15, 0.95, 0.9)])
+def test_a_host_that_drifts_gives_no_gain(tune, drift):
+    assert tune(Fix("a", 1), drift=drift).patch is None
+
+
+def test_only_what_is_allowed_is_tried_and_the_rest_is_left(tune):
+    fixes = Fix("exact", 0.5, changes="nothing"), Fix("rounds", 0.5), Fix("trains", 0.5, changes="training")
+
+    tuning = tune(*fixes, exact=True)
+
+    assert verdicts(tuning) == [("exact", True)]
+    assert [(left.title, left.place) for left in tuning.left] == [("rounds", "train.py:2"), ("trains", "train.py:3")]
+
+
+def test_a_cost_that_comes_once_is_set_against_the_gain(tune):
+    assert tune(Fix("compiled", 0.5, once_ms=30_000)).trials[0].pays_after_steps == 600
+
+
+def test_the_time_limit_leaves_a_confirmed_patch(tune):
+    tuning = tune(Fix("first", 0.5), Fix("second", 0.5, predicted_ms=10), limit_s=65)
+
+    assert (verdicts(tuning), tuning.confirmed, tuning.saving) == ([("first", True)], True, 0.5)
+    assert "raise --minutes" in tuning.notes[0]
+
+
+def test_ctrl_c_leaves_the_best_patch_so_far(tune):
+    tuning = tune(Fix("first", 0.5), Fix("second", 0.5, predicted_ms=10, does=lambda: fail(KeyboardInterrupt())))
+
+    assert (tuning.patch, tuning.saving) == ("a.patch", 0.5)
+    assert "not confirmed by fresh runs" in " ".join(tuning_text(tuning).split())
+
+
+def test_a_script_that_is_fast_is_told_so(tune):
+    assert "already fast" in tuning_text(tune())
