@@ -201,3 +201,24 @@ def test_the_gate_does_not_pass_a_run_that_crashed_or_is_far_slower_between_step
     paths = edited_report(lambda report: report["loops"]["train"].update(change))
 
     assert compared(capsys, *paths, "--fail-if-slower", "5")[0] == status
+
+
+def test_a_partial_fix_has_its_prediction(capsys):
+    before = analyze(DATA / "runs" / "graphs").to_dict()
+    after = json.loads(json.dumps(before))
+    finding = after["findings"][0]
+    finding.update(sites=finding["sites"][-1:], saved_ms=finding["saved_ms"] * 0.75)
+    for name, report in (("before.json", before), ("after.json", after)):
+        Path(name).write_text(json.dumps(report))
+
+    _, found = compared(capsys, "before.json", "after.json")
+
+    assert (found["gone"], found["predicted_saving"]) == ([], pytest.approx(before["findings"][0]["saving"] / 4))
+    assert compared(capsys, "before.json", "before.json")[1]["predicted_saving"] is None
+
+
+def test_the_findings_of_a_report_from_the_first_release_are_matched(capsys):
+    _, found = compared(capsys, str(DATA / "formats" / "report-1.json"), str(DATA / "runs" / "timer_callback"))
+
+    assert (found["gone"], [each["kind"] for each in found["kept"]]) == ([], ["sync"])
+    assert {each["kind"] for each in found["new"]} == {"setting"}  # that release looked for none

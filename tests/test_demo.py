@@ -13,6 +13,7 @@ def test_the_demo_finds_its_planted_stalls():
     report = json.loads(Path("stallwatch-demo/version_0/stallwatch/report.json").read_text())
     assert [site["text"] for site in sites(report)][:1] == ["time.sleep(_DECODE_S)  # stands for reading and decoding"]
     assert 'self.losses.append(outputs["loss"].item())' in [site["text"] for site in sites(report)]
+    assert {"fused_optimizer", "tf32"} & {finding["subject"] for finding in report["findings"]}
 
 
 @pytest.mark.parametrize("name", sorted(path.name for path in (ROOT / "examples" / "questions").glob("*.py")))

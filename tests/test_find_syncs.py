@@ -144,7 +144,7 @@ def test_the_marker_and_the_fixture(pytester):
 
     result.assert_outcomes(passed=1, failed=2)
     result.stdout.fnmatch_lines(
-        ["test_guard.py:10: aten::item", "*Fix: Keep the tensor*", "*total = model(x).sum().detach().double()"]
+        ["test_guard.py:10: aten::item", "*+ total = model(x).sum().detach().double()", "*Fix: Keep the tensor*"]
     )
 
 

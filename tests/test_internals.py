@@ -1,6 +1,8 @@
 """Notices when a private call of torch's or Lightning's changes. The rest are used by every test that fits."""
 
+import argparse
 import inspect
+import runpy
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -8,6 +10,7 @@ from pathlib import Path
 import torch
 from jobs import Net, loader, trainer
 from lightning.pytorch.profilers import SimpleProfiler
+from lightning.pytorch.trainer.connectors.callback_connector import _CallbackConnector
 from lightning.pytorch.trainer.connectors.logger_connector.result import _ResultCollection
 from torch._subclasses import FakeTensorMode
 from torch.profiler import profile
@@ -127,3 +130,27 @@ def test_the_functions_by_which_a_fetch_is_told_apart_are_still_there():
 
 def test_saving_goes_through_its_writer():
     assert f"with {torch_internals.SAVE_WRITER[1]}(" in inspect.getsource(torch.save)
+
+
+def test_a_compiled_module_is_known_in_both_of_its_forms():
+    plain, in_place = torch.nn.Linear(1, 1), torch.nn.Linear(1, 1)
+    in_place.compile(backend="eager")
+
+    forms = [plain, torch.compile(plain, backend="eager"), in_place]
+    assert list(map(torch_internals.is_compiled, forms)) == [False, True, True]
+
+
+def test_each_optimizers_step_is_wrapped_by_the_function_that_we_replace():
+    assert "self.profile_hook_step(" in inspect.getsource(torch.optim.Optimizer._patch_step_function)
+
+
+def test_each_stage_of_a_trainer_attaches_its_callbacks_through_the_connector():
+    assert "_callback_connector._attach_model_callbacks()" in inspect.getsource(type(trainer())._run)
+    assert _CallbackConnector._reorder_callbacks([]) == []
+
+
+def test_a_main_script_can_be_run_from_its_code_and_a_parser_shows_its_flags():
+    (parser := argparse.ArgumentParser(add_help=False)).add_argument("--workers")
+
+    assert runpy._run_module_code(compile("x = __file__", "a.py", "exec"), None, "m", script_name="a.py")["x"] == "a.py"
+    assert [action.option_strings for action in parser._actions] == [["--workers"]]

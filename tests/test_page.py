@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from boards import get, tensorboard
+from clocks import sleep
 from jobs import DATA, loader
 from markdown import markdown
 from traces import Recorder, synced_step
@@ -17,7 +18,7 @@ from lit_stallwatch import Watcher
 from lit_stallwatch._analysis.paths import analyse_paths
 from lit_stallwatch._cli import main
 from lit_stallwatch._model.journal import Header, LoopEntry
-from lit_stallwatch._model.steps import DEVICE, WIDTH, Part
+from lit_stallwatch._model.steps import DEVICE, GC, NUMBER, WIDTH, Part
 from lit_stallwatch._report.markdown import to_markdown
 from lit_stallwatch._store.journal import Journal
 
@@ -55,6 +56,7 @@ def page(browser):
     )
     page.on("pageerror", problems.append)
     page.on("dialog", problems.append)
+    page.problems = problems
     yield page
     page.close()
     # TensorBoard asks for its own fonts without the path prefix.
@@ -74,8 +76,8 @@ def test_a_sync_is_shown_with_its_line_its_fix_and_both_timelines(page):
     assert "torch.cuda.synchronize()" in page.inner_text(".warning pre.source")
     assert "Event(" in page.inner_text(".warning pre.fix")
     assert page.locator(".warning .track").count() == 4
-    assert "waits for the GPU" in page.inner_text(".track .wait >> nth=0")
-    assert page.locator(".track .idle", has_text="idle").count() == 1
+    page.locator(".track .wait", has_text="waits for the GPU").first.wait_for()
+    page.locator(".track .idle", has_text="idle").wait_for()
 
 
 @pytest.mark.parametrize(("scheme", "background"), [("light", "rgb(245, 246, 248)"), ("dark", "rgb(21, 24, 29)")])
@@ -151,18 +153,19 @@ def test_the_tab_says_what_to_do_then_follows_a_job_under_a_path_prefix(page):
         page.goto("about:blank")
 
 
-def test_the_tab_serves_only_what_is_under_its_log_folder():
+def test_the_tab_serves_only_the_runs_that_are_in_its_log_folder_or_linked_from_it():
     shutil.copytree(DATA / "runs" / "timer_callback", "outside")
     shutil.copytree("outside", "logs/inside")
     Path("logs/link").symlink_to(Path("outside").absolute())
+    Path("logs/circle").symlink_to(Path("logs").absolute())
     Path("logs/linked/records").mkdir(parents=True)
     Path("logs/linked/records/rank0.journal").symlink_to(Path("outside/records/rank0.journal").absolute())
     Path("logs/report.json").write_text(json.dumps({"someone": "else's"}))
 
     with tensorboard("logs") as url:
         route = f"{url}data/plugin/stallwatch"
-        assert [run["name"] for run in get(f"{route}/runs")["runs"]] == ["inside"]
-        for name in ("../outside", "link", "linked", Path("outside").absolute()):
+        assert sorted(run["name"] for run in get(f"{route}/runs")["runs"]) == ["inside", "link"]
+        for name in ("../outside", "linked", Path("outside").absolute()):
             with pytest.raises(urllib.error.HTTPError, match="404"):
                 get(f"{route}/report?run={name}")
 
@@ -174,3 +177,126 @@ def test_opportunities_and_compute_have_their_own_sections(page):
     assert page.locator("#opportunities h2").nth(1).inner_text().endswith("Mixed precision")
     assert 'attn_implementation="sdpa"' in page.locator("#opportunities pre.fix").last.inner_text()
     assert all(each in page.inner_text("#compute") for each in ("Linear", "library_jobs.py:113", "47.4 TFLOP/s"))
+
+
+def test_it_opens_on_the_largest_fix_whichever_loop_that_is_in(page, fake_clock):
+    with Watcher(dirpath="run", active=0) as watch:
+        for _ in watch.steps(loader(40, fetch_ms=2)):
+            sleep(10)
+        list(watch.steps(loader(40, fetch_ms=10), "validate"))
+    show(page, "run")
+
+    assert page.input_value("#loop") == "validate"
+    assert "would cut the run's time by 45%" in page.inner_text("#verdict") and "saves 45%" in page.inner_text(".badge")
+    page.select_option("#loop", "train")
+    assert page.inner_text("h1") == "Some time is lost to data loading."
+    page.reload()
+    assert "Fix first: The loop waits for the data loader, in the validate loop" in page.inner_text("#verdict")
+
+
+def test_each_line_has_its_own_fix_and_a_button_that_copies_it(page):
+    show(page, DATA / "runs" / "graphs")
+    page.evaluate("navigator.clipboard.writeText = async (text) => void (window.copied = text)")
+
+    first, second = page.locator(".warning .site").all()
+    second.locator("button").click()
+
+    assert "pin_memory=True" in first.inner_text() and "Drop prog_bar" in second.inner_text()
+    assert page.evaluate("window.copied") == 'self.log("loss", loss, prog_bar=False, batch_size=1)'
+    assert page.locator(".warning .track").first.locator(".wait").count() > 0
+    assert page.locator(".warning .track").first.locator(".other_wait").count() > 0
+
+
+@pytest.mark.parametrize(
+    ("run", "drawn"),
+    [("color_jitter", ".site .computing"), ("bert", "#compute .backward"), ("kept_outputs", "#memory .columns i")],
+)
+def test_what_a_finding_knows_is_drawn(page, run, drawn):
+    show(page, DATA / "runs" / run)
+
+    assert page.locator(drawn).first.bounding_box()["width"] > 1
+    assert "training" in page.inner_text("#run-time")
+
+
+def test_steps_have_the_users_own_numbers_and_a_spike_its_cause(page):
+    journal = Journal(Path("run/records/rank0.journal"), Header(0, 1, "2", 0.05, 1))
+    journal.add(LoopEntry("train", "0", "cpu", False))
+    values = np.zeros((40, WIDTH), np.float32)
+    values[:, DEVICE + Part.FORWARD], values[:, NUMBER] = 10, 1 + 500 + np.arange(40) // 2  # resumed, and accumulating
+    values[30, DEVICE + Part.FORWARD] += 90
+    journal.add_rows(values, [(30, GC, int(Part.FORWARD), 90.0)])
+    show(page, "run")
+
+    page.locator(".readout", has_text="Steps 500 to 519.").wait_for()
+    width = page.locator("canvas").bounding_box()["width"]
+    page.click("canvas", position={"x": 56 + (width - 56) * 30.5 / 40, "y": 80})
+    page.reload()
+
+    page.locator(".readout", has_text="Step 515: 100 ms, slow because of garbage collection").wait_for()
+    assert page.inner_text("#steps td >> nth=0") == "515"
+
+
+CUT_OR_FAINT = """() => {
+  const light = (css) => {
+    const linear = (v) => (v <= 10 ? v / 3294.6 : ((v / 255 + 0.055) / 1.055) ** 2.4);
+    const [r, g, b] = css.match(/[0-9.]+/g).map(linear);
+    return 0.2126 * r + 0.7152 * g + 0.0722 * b + 0.05;
+  };
+  return [...document.querySelectorAll("span.piece")].filter((node) => {
+    const style = getComputedStyle(node);
+    const [a, b] = [light(style.color), light(style.backgroundColor)];
+    return node.textContent && (node.scrollWidth > node.clientWidth || Math.max(a / b, b / a) < 4.5);
+  }).map((node) => node.className);
+}"""
+
+
+@pytest.mark.parametrize("scheme", ["light", "dark"])
+@pytest.mark.parametrize("run", ["graphs", "color_jitter", "bert"])
+def test_in_a_narrow_window_no_label_is_cut_or_faint(page, run, scheme):
+    page.set_viewport_size({"width": 420, "height": 800})
+    page.emulate_media(color_scheme=scheme)
+    show(page, DATA / "runs" / run)
+    page.locator("#run-time .piece", has_text="training").wait_for()
+
+    assert page.evaluate(CUT_OR_FAINT) == []
+    assert page.evaluate("document.documentElement.scrollWidth") <= 420
+
+
+@pytest.mark.usefixtures("fake_clock")
+def test_with_two_live_runs_the_tab_keeps_its_place_and_says_when_its_server_is_lost(page):
+    first, second = (Watcher(dirpath=f"logs/{name}", active=0, device="cpu") for name in "ab")
+
+    def train(watch, steps):
+        list(watch.steps(loader(steps, fetch_ms=10)))
+        watch.report()
+
+    train(second, 30)
+    train(first, 20)
+    with tensorboard("logs") as url:
+        page.goto(f"{url}?stallwatch.run=a#stallwatch")
+        tab = page.frame_locator("iframe[src*=stallwatch]")
+        tab.locator("nav", has_text="20 steps").wait_for()
+        (canvas := tab.locator("canvas")).drag_to(
+            canvas, source_position={"x": 60, "y": 80}, target_position={"x": 400, "y": 80}
+        )
+        zoomed = tab.locator("button", has_text="Show all steps")
+        zoomed.wait_for()
+
+        tab.locator("h1").select_text()
+        train(first, 5)
+        train(second, 30)
+        tab.locator("#held").wait_for()
+        assert tab.locator("h1").evaluate("() => String(getSelection())") == "Data loading sets the pace."
+        tab.locator("h1").evaluate("() => getSelection().removeAllRanges()")
+        tab.locator("nav", has_text="25 steps").wait_for()
+
+        page.reload()
+        zoomed.wait_for()
+        assert (tab.locator("#run").input_value(), "stallwatch.zoom=0-" in page.url) == ("a", True)
+
+    tab.locator("#banner", has_text="may be stale").wait_for()
+    tab.locator("#run").select_option("b")
+    tab.locator("h1", has_text="could not be loaded").wait_for()
+    page.goto("about:blank")
+    with second, first:
+        page.problems[:] = [each for each in page.problems if not str(each).startswith(url)]  # its failed requests

@@ -87,7 +87,7 @@ def test_syncs_that_pay_only_together_are_one_finding():
     (sync,) = [each for each in report_of(step)["findings"] if each["sites"]]
 
     assert (len(sync["sites"]), sync["saving"]) == (2, about(10 / 40))
-    assert "only together" in sync["message"]
+    assert "Fix both" in sync["message"]
 
 
 def test_many_syncs_on_an_empty_queue_gain_nothing():
@@ -346,7 +346,7 @@ def test_the_figures_of_a_saving_start_from_the_step_with_no_profiler():
     text = str(analyze(Recorder().steps(step).save()))
 
     assert "5 steps of 42.0 ms" in text
-    assert "by 25% (40.0 -> 30.0 ms)" in text
+    assert "by 25% (40.0 -> 30.0 ms a step)" in text
 
 
 times = st.floats(0.001, 5)

@@ -1,4 +1,4 @@
-"""`stallwatch demo`: a small job with two planted stalls. Its lines count as the user's own."""
+"""`stallwatch demo`: a job with a slow line in its loader, a sync and an opportunity. Its lines count as the user's."""
 
 import logging
 import time
@@ -14,12 +14,13 @@ from torch.utils.data import DataLoader, Dataset
 from lit_stallwatch._adapters.lightning import StallWatch
 
 _STEPS = 80  # a choice: enough for a default window, and still over in seconds
-_DECODE_S = 0.008  # a choice: long enough to be a clear share of the demo's step
+_WORDS = 30_000  # a choice: with this many weights, the optimizer is a clear share of the step on a CPU
+_DECODE_S = 0.03  # a choice: long enough to be a clear share of the demo's step
 
 
 class SlowBatches(Dataset[tuple[torch.Tensor, torch.Tensor]]):
     def __init__(self, size: int) -> None:
-        tokens, labels = torch.randint(1000, (size, 64)), torch.randint(10, (size,))
+        tokens, labels = torch.randint(_WORDS, (size, 64)), torch.randint(10, (size,))
         self.batch = (tokens.pin_memory(), labels.pin_memory()) if torch.cuda.is_available() else (tokens, labels)
 
     def __len__(self) -> int:
@@ -34,7 +35,7 @@ class Classifier(pl.LightningModule):
     def __init__(self, width: int) -> None:
         super().__init__()
         blocks = [layer for _ in range(4) for layer in (nn.Linear(width, width), nn.GELU())]
-        self.body, self.head = nn.Sequential(nn.Embedding(1000, width), *blocks), nn.Linear(width, 10)
+        self.body, self.head = nn.Sequential(nn.Embedding(_WORDS, width), *blocks), nn.Linear(width, 10)
         self.losses: list[float] = []
 
     def training_step(self, batch: Any) -> torch.Tensor:
@@ -50,6 +51,7 @@ class Classifier(pl.LightningModule):
 
 def run_demo() -> None:
     gpu = torch.cuda.is_available()
+    torch.manual_seed(0)
     logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
     warnings.filterwarnings("ignore", module="lightning")
     trainer = pl.Trainer(

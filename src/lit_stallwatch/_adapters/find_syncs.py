@@ -23,7 +23,7 @@ from lit_stallwatch._record.probes.syncs import cuda_warnings
 from lit_stallwatch._record.probes.syncs.blocking_ops import operation_of, operation_of_subscript
 from lit_stallwatch._record.probes.syncs.cpu_emulator import SyncEmulator
 from lit_stallwatch._record.probes.syncs.placement import Placement
-from lit_stallwatch._report.text import site_lines
+from lit_stallwatch._report.finding_text import site_lines
 
 _SUBSCRIPTS = ("__getitem__", "__setitem__")
 

@@ -44,7 +44,7 @@ def pytest_runtest_call(item: pytest.Item) -> None:
 @contextmanager
 def _fail_on_syncs(config: pytest.Config, on_device: Any = None) -> Iterator[None]:
     from lit_stallwatch._adapters.find_syncs import find_syncs
-    from lit_stallwatch._report.text import site_lines
+    from lit_stallwatch._report.finding_text import site_lines
 
     with find_syncs(on_device) as found:
         yield

@@ -1,6 +1,7 @@
 """The `stallwatch` tab. It analyses a run's journal when asked, so it follows a job at no cost to the job."""
 
 import threading
+import time
 from pathlib import Path
 from typing import Any
 
@@ -42,7 +43,7 @@ class Tab(TBPlugin):
         return Respond(request, f"{script()}\n{asset('tab.js')}", "text/javascript")
 
     def _serve_runs(self, request: Request) -> Any:
-        runs = [{"name": name, "version": _version(run)} for name, run in self._runs().items()]
+        runs = [{"name": name, "version": _version(run), "age_s": _age_s(run)} for name, run in self._runs().items()]
         return Respond(
             request, {"runs": runs, "remote": any("://" in root for _, root in self._roots)}, "application/json"
         )
@@ -64,7 +65,8 @@ class Tab(TBPlugin):
         for name, location in self._roots:
             root = Path(location).expanduser().resolve()
             for run in find_runs(root) if location and "://" not in location else ():
-                if all(path.resolve().is_relative_to(root) for path in _files(run)):
+                # A link to a run is followed, but not one from a run's own file to somewhere else.
+                if all(path.resolve().is_relative_to(run.path.resolve()) for path in _files(run)):
                     found[(name / run.path.relative_to(root)).as_posix()] = run
         return found
 
@@ -76,6 +78,10 @@ def _files(run: RunFolder) -> list[Path]:
 def _version(run: RunFolder) -> str:
     """Returns a value that changes as the run's files grow, so that the tab knows when to reload."""
     return str(sum(path.stat().st_size for path in _files(run) if path.exists()))
+
+
+def _age_s(run: RunFolder) -> float:
+    return time.time() - max((path.stat().st_mtime for path in _files(run) if path.exists()), default=0)
 
 
 def _analyse(run: RunFolder) -> Results:

@@ -34,7 +34,7 @@ class LibraryFrame:
 
 
 BATCH_TRANSFER = Advice(
-    "the batch is copied to the GPU from memory that isn't pinned, so the copy waits for the queue",
+    "the batch is copied to the GPU from memory that isn't pinned",
     "Give the DataLoader pin_memory=True.",
     "nothing",
     "loader = DataLoader(dataset, pin_memory=True)",
@@ -73,7 +73,7 @@ _SETTINGS = {
         "trainer = Trainer(log_every_n_steps=200)",
     ),
     r".*core/module\.py in __to_tensor": Advice(
-        "Lightning copies a logged Python number to the GPU, and that copy waits for the queue",
+        "Lightning copies a logged Python number to the GPU",
         "Log a tensor, not a Python number: the tensor that the number came from, or one made with torch.full.",
         "nothing",
         'module.log("rate", torch.full((), float(rate), dtype=torch.float32, device=module.device))',

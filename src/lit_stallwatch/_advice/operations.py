@@ -89,7 +89,7 @@ TO_LIST = Advice(
     _COPY_LATER.format("tolist()"),
 )
 DOWNLOAD = Advice(
-    "a copy to the host waits for the queue",
+    "a tensor is copied to the CPU",
     "Keep copies of the tensors on the GPU, if they fit there, and move them at the end. Don't just add "
     "non_blocking=True: the host would read the result before it has arrived.",
     "nothing",
@@ -97,7 +97,7 @@ DOWNLOAD = Advice(
     copy=True,
 )
 UPLOAD = Advice(
-    "a copy to the GPU waits for the queue",
+    "a tensor is copied to the GPU",
     "Copy with non_blocking=True. Past about 2 MB the source must also be pinned (pin_memory=True on the DataLoader).",
     "nothing",
     "batch = batch.to(device, non_blocking=True)",
@@ -107,7 +107,7 @@ UPLOAD = Advice(
     copy=True,
 )
 FROM_PYTHON = Advice(
-    "a tensor made from Python data is copied to the GPU, and the copy waits for the queue",
+    "a tensor made from Python data is copied to the GPU",
     "Fill a single number in on the GPU with torch.full. Copy other data with non_blocking=True, or make it once if "
     "it never changes.",
     "nothing",
@@ -116,7 +116,7 @@ FROM_PYTHON = Advice(
     copy=True,
 )
 HOST_INDEX = Advice(
-    "an index or a value that lives on the host is copied to the GPU, and the copy waits for the queue",
+    "an index or a value that lives on the host is copied to the GPU",
     "Make the index a GPU tensor: once if it never changes, or else copy it with non_blocking=True. A boolean mask "
     "syncs on the GPU too, so use torch.where for that.",
     "nothing",
@@ -124,7 +124,7 @@ HOST_INDEX = Advice(
     copy=True,
 )
 ASSIGN = Advice(
-    "what is assigned here is copied to the GPU, and the copy waits for the queue",
+    "what is assigned here is copied to the GPU",
     "Fill the element on the GPU, or move the value there first with non_blocking=True.",
     "nothing",
     "x[0].fill_(number)",

@@ -13,6 +13,7 @@ _NOISE_ERRORS = 2.5  # standard errors of the difference, which chance exceeds a
 _MOST_NOISE = 0.25  # a choice: the most that a gate allows for. Noisier runs can't show that nothing has changed
 # Of a run, as a choice. What runs between steps runs seldom, so its noise is not known.
 _MOST_DRIFT_BETWEEN_STEPS = 0.5
+_PARTLY_FIXED = 0.3  # a choice: the cost of a finding that no one has touched differs by less from run to run
 
 
 def compare(earlier: ComparedRun, later: ComparedRun) -> Comparison:
@@ -50,7 +51,8 @@ def compare(earlier: ComparedRun, later: ComparedRun) -> Comparison:
             finding for finding in new if finding not in came and (finding.own_sites or finding.severity == "warning")
         ],
         predicted_saving=_predicted(
-            before, [finding for finding in old if finding in gone or _all_but_gone(finding, new)]
+            before,
+            [(each, 1.0 if each in gone else _share_fixed(each, new, pairs[each.loop])) for each in old],
         ),
         measured_saving=1 - wall[1] / wall[0] if all(wall) else None,
         differences=differences,
@@ -102,15 +104,29 @@ def _loop_change(before: Loop, after: Loop) -> LoopChange:
 
 def _lives_on(finding: Finding, others: list[Finding]) -> bool:
     """A warning that has shrunk to a note has gone, unless its line still syncs."""
-    if finding.own_sites and not rule_of(finding).subjects:
-        return any(_same_site(site, its) for site in finding.own_sites for other in others for its in other.own_sites)
-    alike = [other for other in others if (other.kind, other.subject) == (finding.kind, finding.subject)]
-    return any(finding.severity in ("note", other.severity) for other in alike)
+    alike = [other for other in others if _is_alike(finding, other)]
+    return any(_goes_by_its_lines(finding) or finding.severity in ("note", other.severity) for other in alike)
 
 
-def _all_but_gone(finding: Finding, others: list[Finding]) -> bool:
-    left = [other.saved_ms for other in others if other.identity == finding.identity and other.saved_ms is not None]
-    return bool(left) and left[0] < (finding.saved_ms or 0) / 4
+def _is_alike(finding: Finding, other: Finding) -> bool:
+    if _goes_by_its_lines(finding):
+        return any(_same_site(site, its) for site in finding.own_sites for its in other.own_sites)
+    return (other.kind, other.subject) == (finding.kind, finding.subject)
+
+
+def _goes_by_its_lines(finding: Finding) -> bool:
+    return bool(finding.own_sites) and not rule_of(finding).subjects
+
+
+def _share_fixed(finding: Finding, later: list[Finding], loop: str) -> float:
+    """Of a finding that is still there: how much of its cost has gone, where that is more than chance."""
+    left = [other for other in later if other.loop == loop and _is_alike(finding, other)]
+    if not finding.saved_ms or not left or any(other.saved_ms is None for other in left):
+        return 0.0
+    share = max(1 - sum(other.saved_ms or 0 for other in left) / finding.saved_ms, 0.0)
+    its_sites = [site for other in left for site in other.own_sites]
+    lost_a_line = any(not any(_same_site(site, its) for its in its_sites) for site in finding.own_sites)
+    return share if lost_a_line or (finding.severity == "warning" and share > _PARTLY_FIXED) else 0.0
 
 
 def _same_site(one: Site, other: Site) -> bool:
@@ -126,10 +142,13 @@ def _first_line(text: str) -> list[str]:
     return text.split("\n")[0].split("#")[0].split()
 
 
-def _predicted(before: Results, gone: list[Finding]) -> float | None:
-    """Savings don't add, so the sum is held to what fixing everything would save."""
-    # Taking one opportunity ends others, so only the largest counts.
-    priced = [finding for finding in gone if finding.saving is not None and finding.basis != "bound"]
-    savings = [finding.saving or 0 for finding in priced if not rule_of(finding).is_opportunity]
-    savings = savings or sorted(finding.saving or 0 for finding in priced)[-1:]
+def _predicted(before: Results, fixed: list[tuple[Finding, float]]) -> float | None:
+    """`fixed` has the share of each finding that has gone. Savings don't add, so the sum is held to that of all."""
+    priced = [
+        (each, each.saving * share)
+        for each, share in fixed
+        if share and each.saving is not None and each.basis != "bound"
+    ]
+    savings = [saving for each, saving in priced if not rule_of(each).is_opportunity]
+    savings = savings or sorted(saving for _, saving in priced)[-1:]  # taking one opportunity ends others
     return min(sum(savings), max(before.saving_if_all_fixed or 0, *savings)) if savings else None

@@ -88,8 +88,9 @@ def _results(loops: list[Evidence], run: Run, windows: list[Window], caveats: li
         caveats += evidence.traced.caveats
         if times.lone_pause is not None:
             caveats.append(
-                f"Step {times.lone_pause} of the {name} loop took {duration(times.measured[times.lone_pause].sum())}, "
-                "far longer than any other. It is taken for a pause, and is left out of the means."
+                f"Step {times.numbers[times.lone_pause]} of the {name} loop took "
+                f"{duration(times.measured[times.lone_pause].sum())}, far longer than any other. It is taken for a "
+                "pause, and is left out of the means."
             )
         caveats += evidence.caveats
     results = Results(

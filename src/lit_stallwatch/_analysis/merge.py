@@ -139,6 +139,7 @@ def _merge_findings(name: str, ranks: list[RankResults], straggler: Finding | No
                 sites=its_own.sites,
                 fix=its_own.fix,
                 changes=its_own.changes,
+                why=straggler.message,
                 advised=its_own.advised,
             )
         elif not straggler or straggler.rank in found or lines:

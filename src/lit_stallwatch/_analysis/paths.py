@@ -1,5 +1,7 @@
 """From the paths that a user gives to results: run folders, reports, traces, and folders of traces."""
 
+import fnmatch
+import os
 import re
 import shutil
 import tempfile
@@ -130,7 +132,12 @@ def _last_written(folder: RunFolder) -> Results:
 
 def find_runs(root: Path) -> list[RunFolder]:
     """The runs under a folder, the oldest first."""
-    marks = [*(path.parent for path in root.rglob(f"{RECORDS}/rank*.journal")), *root.rglob("report.json")]
+    marks, seen = [], set()
+    for folder, inside, files in os.walk(root, followlinks=True):  # as TensorBoard does
+        seen.add(Path(folder).resolve())
+        inside[:] = [name for name in sorted(inside) if Path(folder, name).resolve() not in seen]
+        marks += [Path(folder)] * (Path(folder).name == RECORDS and bool(fnmatch.filter(files, "rank*.journal")))
+        marks += [Path(folder, "report.json")] * ("report.json" in files)
     folders = {
         mark.parent: mark.stat().st_mtime for mark in marks if mark.exists() and (mark.is_dir() or _is_report(mark))
     }

@@ -37,6 +37,7 @@ def join_small(findings: list[Finding], all_fixed: float | None, min_saving: flo
         title=f"Small stalls add up ({listed([each.title for each in small])})",
         sites=[site for each in small for site in each.own_sites] or largest.sites,
         message=" ".join(parts),
+        why="Each is too small for a warning by itself.",
         fix=" ".join(dict.fromkeys(each.fix for each in small)),
         changes=most_changed(each.changes for each in small),
         advised={name: value for each in small for name, value in each.advised.items()},

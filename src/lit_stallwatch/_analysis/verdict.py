@@ -3,12 +3,13 @@
 from msgspec.structs import replace
 
 from lit_stallwatch._findings import rule_of
-from lit_stallwatch._model.report import HEADLINES, Finding, Loop, Verdict
+from lit_stallwatch._model.report import HEADLINES, LESSER_HEADLINES, Finding, Loop, Verdict
 from lit_stallwatch._model.steps import COMPUTE
 from lit_stallwatch._words import duration, percent
 
 # Choices, as shares of a step: a GPU this busy sets the pace; and so do ranks that wait, or work in no known part.
 _BUSY, _COMMUNICATION, _OTHER_SHARE = 0.7, 0.2, 0.25
+_SETS_THE_PACE = 0.2  # of a step. A choice: with less, the step would be much the same without it
 MOST_SAVED = 0.99  # no fix makes a job take no time
 
 
@@ -46,7 +47,11 @@ def _weight(finding: Finding, saving: float | None) -> float:
 
 
 def judged(loop: Loop, findings: list[Finding], *, on_gpu: bool) -> Loop:
-    verdict = _verdict(loop, [finding for finding in findings if finding.severity == "warning"], on_gpu)
+    warnings = [finding for finding in findings if finding.severity == "warning"]
+    verdict = _verdict(loop, warnings, on_gpu)
+    if verdict == "host_bound" and (loop.breakdown_ms.get("data_wait") or 0) > (loop.step_ms or 0) / 2:
+        verdict = "data_bound"
+    headline = _headline(loop, verdict, warnings)
     details = []
     if verdict == "host_bound" and _mostly_other(loop) and not any(each.severity == "warning" for each in findings):
         other = percent((loop.breakdown_ms["other"] or 0) / (loop.step_ms or 1))
@@ -62,7 +67,15 @@ def judged(loop: Loop, findings: list[Finding], *, on_gpu: bool) -> Loop:
         if not loop.operators:
             details.append("With no trace of its operators, what could be gained inside compute is not known.")
     detail = " ".join(details)
-    return replace(loop, verdict=verdict, summary=f"{HEADLINES[verdict]}. {detail}".strip(), detail=detail)
+    return replace(loop, verdict=verdict, summary=f"{headline}. {detail}".strip(), headline=headline, detail=detail)
+
+
+def _headline(loop: Loop, verdict: Verdict, warnings: list[Finding]) -> str:
+    """Only a cause that takes much of the step is said to set the pace."""
+    costs_ms = [each.saved_ms or 0 for each in warnings if rule_of(each).verdict == verdict]
+    waits_ms = (loop.breakdown_ms.get("data_wait") or 0) * (verdict == "data_bound")
+    is_lesser = costs_ms and max(sum(costs_ms), waits_ms) < _SETS_THE_PACE * (loop.step_ms or 0)
+    return LESSER_HEADLINES.get(verdict, HEADLINES[verdict]) if is_lesser else HEADLINES[verdict]
 
 
 def _best_opportunity(findings: list[Finding], *, always: bool) -> list[str]:

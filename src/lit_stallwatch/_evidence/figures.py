@@ -15,6 +15,7 @@ from lit_stallwatch._statistics import SLOW_RATIO, spread, standard_error
 
 _MAX_BUCKETS = 10_000  # a choice: enough to zoom in on, in a page that stays small
 _MAX_PAUSES = 500  # a choice: more marks than this can't be told apart on a chart
+_MEMORY_POINTS = 80  # a choice: enough to show whether it grows
 _MOST_SLOW_STEPS = 5  # a choice: as many as a reader will look at
 
 
@@ -55,18 +56,26 @@ def breakdown_of(parts_ms: Array, unmarked: tuple[str, ...]) -> Breakdown:
 
 
 def slowest_steps(loop: LoopTimes) -> list[SlowStep]:
+    return [
+        SlowStep(int(loop.numbers[step]), float(loop.measured[step].sum()), cause)
+        for step, cause in _slow_steps(loop, _MOST_SLOW_STEPS)
+    ]
+
+
+def _slow_steps(loop: LoopTimes, most: int) -> list[tuple[int, str]]:
+    """The slowest first, each with its cause."""
     step_ms = np.where(loop.timed, loop.measured.sum(axis=1), 0)
     usual = np.median(loop.base[loop.steady], axis=0)
     slow = np.flatnonzero(step_ms > SLOW_RATIO * np.median(step_ms[loop.steady]))
     found = []
-    for step in slow[np.argsort(-step_ms[slow])[:_MOST_SLOW_STEPS]].tolist():
+    for step in slow[np.argsort(-step_ms[slow])[:most]].tolist():
         excess = loop.base[step] - usual
         part = int(excess.argmax())
         causes = {name: float(pause.exposed_ms[step]) for name, pause in loop.pauses.items()}
         named = [(ms[step], cost.name) for cost, ms, _ in loop.named if cost.part == part != Part.CHECKPOINT]
         name = max([(excess[part] / 2, PART_KEYS[part].replace("_", " ")), *named])[1]  # a region with over half of it
         causes["allocator retry" if loop.retries[step] else name] = float(excess[part])
-        found.append(SlowStep(step, float(step_ms[step]), max(causes, key=lambda cause: causes[cause])))
+        found.append((step, max(causes, key=lambda cause: causes[cause])))
     return found
 
 
@@ -74,11 +83,24 @@ def _series(loop: LoopTimes, windows: list[tuple[int, int]], pauses: list[tuple[
     """Every step, thinned out for the page without losing a spike."""
     steps, stride = loop.steps, math.ceil(loop.steps / _MAX_BUCKETS)
     table, starts = np.column_stack([loop.measured, loop.hidden_wait]), np.arange(0, steps, stride)
-    mean = np.add.reduceat(table, starts) / np.diff(np.r_[starts, steps])[:, None]
+    ends = np.r_[starts[1:], steps]
+    mean = np.add.reduceat(table, starts) / (ends - starts)[:, None]
     totals = np.pad(loop.measured.sum(axis=1), (0, len(starts) * stride - steps), constant_values=-1)
     worst = starts + totals.reshape(-1, stride).argmax(axis=1)
-    longest = sorted(sorted(pauses, key=lambda pause: -pause[1])[:_MAX_PAUSES])
-    return Series(stride, _packed(mean), _packed(np.c_[worst, table[worst]]) if stride > 1 else "", windows, longest)
+    read = np.flatnonzero(loop.memory_mib.any(axis=1))
+    return Series(
+        stride,
+        _packed(mean),
+        _packed(np.c_[worst, table[worst]]) if stride > 1 else "",
+        windows,
+        sorted(sorted(pauses, key=lambda pause: -pause[1])[:_MAX_PAUSES]),
+        _packed(loop.numbers[np.c_[starts, worst, ends - 1]]),
+        _slow_steps(loop, _MAX_PAUSES),
+        [
+            (int(loop.numbers[step]), float(loop.memory_mib[step, 0]), float(loop.memory_mib[step, 2]))
+            for step in read[:: math.ceil(len(read) / _MEMORY_POINTS) or 1].tolist()
+        ],
+    )
 
 
 def _packed(values: Array) -> str:

@@ -79,7 +79,7 @@ def _evidence(journal: RankJournal, loop: LoopTimes, window: TracedWindow | None
     figures, caveats = figures_of(loop, traced, compute, spans, _pauses(journal, loop)), []
     if not loop.trusted:
         caveats.append(
-            f"Every step of the {entry.name} loop was start-up or was being traced, so its times are too long."
+            f"Every step of the {entry.name} loop was start-up or slowed by StallWatch, so its times are too long."
         )
     elif entry.device_clock and not (len(window.layout.work) if window else header.rank):
         what = "loop's window holds no GPU work" if window else "loop had no window"

@@ -13,10 +13,10 @@ from lit_stallwatch._evidence.runtime_calls import first_use_costs
 from lit_stallwatch._evidence.trace_analysis import MAX_STEP_EVENTS, TraceAnalysis, analyse_steps, sample_steps
 from lit_stallwatch._model.journal import LoopEntry
 from lit_stallwatch._model.report import TRACE_LOOP, Loop
-from lit_stallwatch._model.steps import DEVICE, PART_KEYS, RETRIES, WIDTH, Part, StepTable
+from lit_stallwatch._model.steps import DEVICE, NUMBER, PART_KEYS, RETRIES, WIDTH, Part, StepTable
 from lit_stallwatch._model.trace import Role, Trace
 from lit_stallwatch._replay.host import DEFAULT_EVENT_US
-from lit_stallwatch._replay.layout import Layout
+from lit_stallwatch._replay.layout import Layout, step_numbers
 from lit_stallwatch._replay.replay import UnprofiledTimes
 from lit_stallwatch._replay.traced_times import TracedTimes, observe
 
@@ -26,6 +26,7 @@ def evidence_in(trace: Trace, layout: Layout, step_ms: float | None) -> Evidence
     observed, on_gpu, whole = observe(trace, layout), bool(len(layout.work)), layout.source == "whole"
     values = np.zeros((len(layout.start), WIDTH))
     values[:, DEVICE:RETRIES] = np.hstack([observed.device_ms, observed.host_ms])
+    values[:, NUMBER] = step_numbers(trace, layout) + 1
     unseen = tuple(PART_KEYS[part] for part in np.flatnonzero(~observed.host_ms.any(axis=0)))
     # A trace with no GPU work may still be of a GPU job, unless it shows operators and names no device.
     on_cpu = not (on_gpu or observed.fault or trace.device) and len(trace.rows(Role.OP))

@@ -31,6 +31,8 @@ class LoopTimes:
         mine = table.values[:, columns.LOOP] == number
         self.rows = np.flatnonzero(mine & ~table.flagged(columns.GAP))
         self.steps = len(self.rows)
+        stored = table.values[self.rows, columns.NUMBER].astype(np.int64)
+        self.numbers = stored - 1 if stored.all() else np.arange(self.steps)  # as the user's own scalars have them
         self.measured = table.device_ms[self.rows]  # as it happened, less our own work
         self.host = table.host_ms[self.rows]
         self.retries = table.values[self.rows, columns.RETRIES]

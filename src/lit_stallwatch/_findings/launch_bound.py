@@ -18,8 +18,8 @@ from lit_stallwatch._words import duration, listed
 _LEAST_GAIN = 0.15  # of a step. A choice: this saving is only a ceiling, so it must be large to be worth a mention
 _STARVED = 1.2  # a choice: a host that waits this much for a core is slow for that reason
 _LESSON = (
-    "The host (your Python code, on the CPU) queues one kernel at a time. These kernels are so short that the GPU "
-    "finishes each before the next arrives."
+    "Python hands work to the GPU one piece, or kernel, at a time. These kernels are so short that the GPU finishes "
+    "each before the next arrives."
 )
 
 
@@ -53,7 +53,9 @@ def find(evidence: Evidence) -> Iterator[Replayed]:
         kind="launch_bound",
         saved_ms=gain,
         basis="bound",
-        title="The host can't launch kernels as fast as the GPU runs them",
+        title="The GPU finishes its work faster than Python can give it more",
+        why=f"A step is {len(launches) / graph.steps:,.0f} small pieces of work (kernels), and starting each takes "
+        "longer than running it.",
         sites=sites_of(tally(in_loops, sampled.steps), lambda _: LAUNCHES, total_ms(computing) / sampled.steps),
         message=f"A step has {len(launches) / graph.steps:,.0f} launches, whose kernels take "
         f"{sum(work.us for work in launches) / len(launches):,.0f} µs each on average, so the GPU works for only "

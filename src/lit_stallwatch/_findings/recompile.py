@@ -24,7 +24,7 @@ def find(evidence: Evidence) -> Iterator[Finding]:
         basis="measured" if recurs else None,
         title="torch.compile compiles again in the middle of the run",
         message=f"There were {counted(len(steps), 'recompile')} after start-up, which took "
-        f"{duration(pause.ms[steps].sum())}. The last was in step {steps[-1]} of {loop.steps}.",
+        f"{duration(pause.ms[steps].sum())}. The last was in step {loop.numbers[steps[-1]]}.",
         fix="Run once with TORCH_LOGS=recompiles to see what changes. For sizes that vary, compile with "
         "dynamic=True, or pad them to a few values if the model masks its padding.",
         changes="numerics",

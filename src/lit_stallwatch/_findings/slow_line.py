@@ -27,8 +27,8 @@ from lit_stallwatch._words import duration, rate
 _WORTH_NAMING = 0.02  # of a step. A choice: about what the gaps of a few traced steps can be off by
 _NEARBY_LINES = 3  # a choice: an upload this close below the work is taken to be that of its result
 _LESSON = (
-    "The host (your Python code, on the CPU) only queues work, and the GPU runs it later. While the host is busy with "
-    "this line it queues nothing, and once the GPU has run what it had, it stands idle."
+    "Python only hands work to the GPU, which runs it later. While Python is busy with this line it hands over "
+    "nothing, and once the GPU has run what it had, it stands idle."
 )
 
 
@@ -84,9 +84,7 @@ def _on_gpu(evidence: Evidence, replay: Replay, work: HostWork) -> Replayed:
     last = _action_at(replay, max(work.gaps, key=lambda gap: gap.us).end_us)
     upload = _upload_after(evidence, replay, work, last)
     gain = replay.gain_ms(changes := changes | upload)
-    message = (
-        f"It takes the host {duration(took_ms)} a step, and for want of queued work the GPU loses {duration(gain)}."
-    )
+    message = f"It takes the host {duration(took_ms)} a step, and the GPU stands idle for {duration(gain)} of that."
     message += " That includes the copy of its result to the GPU." * bool(upload)
     return Replayed(_describe(work.spots, message, gain, evidence.traced.basis, draw(replay, changes, last)), changes)
 

@@ -37,8 +37,8 @@ def find(evidence: Evidence) -> Iterator[Finding]:
         saved_ms=rise * int(later.sum()) / loop.steps,
         basis="measured",
         subject=part.key,
-        title=f"The {loop.entry.name} loop has been slower since step {since}",
-        message=f"At step {since} a step went from {duration(before.sum())} to {duration(after.sum())} "
+        title=f"The {loop.entry.name} loop has been slower since step {loop.numbers[since]}",
+        message=f"At step {loop.numbers[since]} a step went from {duration(before.sum())} to {duration(after.sum())} "
         f"(+{percent(rise / before.sum())}), and stayed there. Most of that is {part.key}, which went from "
         f"{duration(before[part])} to {duration(after[part])}.",
         fix=_FIXES.get(part, _COMPUTE_FIX),

@@ -40,7 +40,7 @@ class Comparison(Struct, frozen=True, kw_only=True):
     gone: list[Finding]
     new: list[Finding]
     kept: list[Finding]
-    predicted_saving: float | None  # the saving that was predicted for the findings in `gone`
+    predicted_saving: float | None  # the saving that was predicted for what has been fixed, in whole or in part
     measured_saving: float | None
     differences: list[str]
     before: Side

@@ -19,10 +19,16 @@ HEADLINES: dict[Verdict, str] = {
     "compute_bound": "Compute sets the pace",
     "data_bound": "Data loading sets the pace",
     "sync_bound": "Syncs leave the GPU idle",
-    "launch_bound": "The GPU waits for the host to launch its kernels",
+    "launch_bound": "The GPU waits for Python to give it work",
     "host_bound": "Work on the host sets the pace",
     "communication_bound": "The ranks spend their time waiting for each other",
     "unknown": "No stall was found, but what sets the pace is not known",
+}
+# For a verdict whose cause takes only a small part of the step.
+LESSER_HEADLINES: dict[Verdict, str] = {
+    "data_bound": "Some time is lost to data loading",
+    "sync_bound": "Some time is lost to syncs",
+    "host_bound": "Some time is lost to work on the host",
 }
 Basis = Literal["replay", "measured", "rough", "bound"]
 # What a fix does to the results: none; rounding or random numbers; or what is trained, logged or saved.
@@ -57,7 +63,10 @@ class Site(Struct, frozen=True, kw_only=True):
 
 
 class Lanes(Struct, frozen=True):
-    """One step as the replay runs it: (start, end, what) in milliseconds from its start."""
+    """One step as the replay runs it: (start, end, what) in milliseconds from its start.
+
+    `what` is a part, or on the host "wait" for one of the finding's own waits and "other_wait" for any other.
+    """
 
     step_ms: float
     host: list[tuple[float, float, str]]
@@ -82,6 +91,7 @@ class Finding(Struct, frozen=True, kw_only=True):
     title: str
     sites: list[Site] = []
     message: str
+    why: str | None = None  # one sentence for the log, where `message` has more
     fix: str
     example: str | None = None  # a pattern to adapt, for a fix that has no site
     changes: Effect | None = None  # the most that its fixes change
@@ -145,6 +155,10 @@ class Series(Struct, frozen=True):
     worst: str  # per bucket: the slowest step's number, then the same columns
     windows: list[tuple[int, int]]
     pauses: list[tuple[int, float, str]]  # (before which step, milliseconds, what ran)
+    # Steps are counted from 0 above. These are the numbers that the user knows them by.
+    numbers: str = ""  # per bucket: of its first step, its slowest and its last
+    causes: list[tuple[int, str]] = []  # of the slowest steps
+    memory: list[tuple[int, float, float]] = []  # (step's number, MiB on the device, MiB on the host); 0 is unknown
 
 
 class RankFigures(Struct, frozen=True, kw_only=True):
@@ -178,7 +192,9 @@ class Loop(Struct, frozen=True, kw_only=True):
     settings_in_use: list[str] = []  # the subjects of the opportunities that the job has taken already
     ranks: list[RankFigures] | None = None
     series: Series | None = None  # for the page only
-    detail: str | None = None  # for the page only: what `summary` says after the verdict's headline
+    # For the page only: the two parts of `summary`.
+    headline: str | None = None
+    detail: str | None = None
 
 
 class Run(Struct, frozen=True):

@@ -43,7 +43,8 @@ POWER = RETRIES + 1  # as a share of the GPU's limit; 0 where it was not read
 TIMING = POWER + 1  # what timing the step took of the host's time, spread over its parts; 0 with no device clock
 # Memory as the step began, in MiB; 0 where it was not read: the device's in use, its peak so far, and the host's.
 ALLOCATED, PEAK, RESIDENT = TIMING + 1, TIMING + 2, TIMING + 3
-WIDTH = RESIDENT + 1
+NUMBER = RESIDENT + 1  # the step's place on the logger's step axis, plus 1; 0 where that is not known
+WIDTH = NUMBER + 1
 
 # Bits of FLAGS.
 GAP = 1  # no step: the time between two epochs or loops. Its loop is the one that follows.

@@ -2,6 +2,7 @@
 
 import math
 import os
+import time
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,8 @@ from typing import Any
 _CGROUPS = Path("/sys/fs/cgroup")
 _OWN_CGROUPS = Path("/proc/self/cgroup")
 _WORKER_NAME = "pt_data_worker"  # as torch names its workers' processes
+
+_SEVERAL_CORES = 1.3  # a choice: more than one thread and its helpers use
 
 
 def allowed_cores() -> frozenset[int]:
@@ -83,3 +86,15 @@ def worker_processes() -> list[Any]:
         with suppress(psutil.Error):  # the process has just ended
             workers += [child] if child.name() == _WORKER_NAME else []
     return workers
+
+
+class BusyCores:
+    """How many cores this process has kept busy since now."""
+
+    def __init__(self) -> None:
+        self._began = time.process_time(), time.monotonic()
+
+    def are_all(self) -> bool:
+        """Whether it has used several, and left less than one of its own free."""
+        busy = (time.process_time() - self._began[0]) / max(time.monotonic() - self._began[1], 1e-9)
+        return busy > max(len(allowed_cores()) - 1, _SEVERAL_CORES)

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from lit_stallwatch._model.journal import LoopEntry
 from lit_stallwatch._model.steps import FIRST, GAP, OWN, PAUSE, PROFILED, Part
-from lit_stallwatch._record.cores import allowed_cores
+from lit_stallwatch._record.cores import BusyCores
 from lit_stallwatch._record.device import device_mib, device_name, tensors_in
 from lit_stallwatch._record.probe import LoopState, Probe, Stage, Then
 from lit_stallwatch._record.probes import PROBES
@@ -65,8 +65,7 @@ class StepDriver:
         self._stages += 1
         self._probed = False  # the probes were called for the step under way
         self._drain_rows, self._drain_at, self._probe_at = 4, 0.0, 0.0  # drained early too, in case the job is killed
-        # Its threads wait for each other at each operator, so a core that our analysis takes slows a step many times.
-        self._fills_the_cores = stage.device.type == "cpu" and torch.get_num_threads() >= max(len(allowed_cores()), 2)
+        self._busy_cores, self._fills_the_cores = BusyCores(), False
         stage.timer.begin(0, GAP | PAUSE)
         for kind in PROBES:
             self._probes.append(kind(stage))
@@ -254,6 +253,8 @@ class StepDriver:
         self._reporter.add(rows, [loop.entry for loop in self.loops.values()])
         if self.stage and (occasion := self._reporter.occasion(stage.last_window)):
             self._save()
+            # Such a job's threads wait for each other, so a core that the analysis takes slows a step many times.
+            self._fills_the_cores = stage.device.type == "cpu" and self._busy_cores.are_all()
             self._reporter.analyse_later(occasion)
 
     def _save(self) -> None:

@@ -105,6 +105,11 @@ class StepTimer:
     def rows_begun(self) -> int:
         return self._drained + len(self.rows)
 
+    @property
+    def step_number(self) -> int:
+        """The current row's place on the logger's step axis."""
+        return self.rows[-1][3]
+
     def key_of(self, slot: int) -> tuple[Part, str | None]:
         return self._keys[slot]
 
@@ -188,7 +193,7 @@ class StepTimer:
 
         values = np.zeros((done, steps.WIDTH), np.float32)
         values[:, [steps.LOOP, steps.FLAGS, steps.RETRIES]] = heads[:-1, [1, 2, 4]]
-        values[:, steps.TIMING] = heads[:-1, 5] / 1e6
+        values[:, steps.TIMING], values[:, steps.NUMBER] = heads[:-1, 5] / 1e6, heads[:-1, 3] + 1
         for column, ms in ((steps.DEVICE, device_ms), (steps.HOST, host_ms)):
             values[:, column : column + len(Part)] = np.bincount(cell, ms, done * len(Part)).reshape(done, -1)
         for number in [number for number in self._corrections_ms if number < self._drained + done]:

@@ -23,19 +23,24 @@ def draw(replay: Replay, changes: Changes, action: int, after: Changes = AS_IT_I
     start = now[action + len(graph.actions)].released - _LEAD * now_ms * 1e3 if graph.looped else 0.0
     first = next(index for index, moment in enumerate(now) if moment.released >= start)
     return StepDiagram(
-        _lanes(replay, now, max(start, now[first].began), now_ms, after),
-        _lanes(replay, fixed, fixed[first].began, fixed_ms, changes),
+        _lanes(replay, now, max(start, now[first].began), now_ms, after, changes),
+        _lanes(replay, fixed, fixed[first].began, fixed_ms, changes, changes),
         now_ms < _UNCHANGED * replay.step_ms(),
     )
 
 
-def _lanes(replay: Replay, moments: list[Moment], start: float, step_ms: float, changes: Changes) -> Lanes:
+def _lanes(
+    replay: Replay, moments: list[Moment], start: float, step_ms: float, changes: Changes, fix: Changes
+) -> Lanes:
+    """The step with `changes` made. The waits that `fix` removes are the finding's own."""
+    own = {change.stall for change in fix}
     actions, removed, host, device = replay.graph.actions, {change.stall for change in changes}, [], []
     for index, moment in enumerate(moments):
         action = actions[index % len(actions)]
         waits = action.wait and action.stall not in removed
+        wait = "wait" if action.stall in own else "other_wait"
         host += [(moment.began, moment.issued, PART_KEYS[action.part])]
-        host += [(moment.issued, moment.released, "wait" if waits else PART_KEYS[action.part])]
+        host += [(moment.issued, moment.released, wait if waits else PART_KEYS[action.part])]
         if action.work:
             device.append((moment.work_start, moment.work_end, PART_KEYS[action.part]))
     return Lanes(step_ms, _merged(host, start, step_ms), _merged(sorted(device), start, step_ms))

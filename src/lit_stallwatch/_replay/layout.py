@@ -40,6 +40,16 @@ class Layout:
         return np.where((step >= 0) & (times < self.end[step]), step, -1)
 
 
+def step_numbers(trace: Trace, layout: Layout) -> Array:
+    """Returns the numbers that the profiler gave the steps, or else counts them from 0."""
+    rows = trace.rows(Role.STEP)
+    by_start = {
+        start: trace.labels[label].number for start, label in zip(trace.start[rows], trace.label[rows], strict=True)
+    }
+    numbers = [by_start.get(start) for start in layout.start]
+    return np.arange(len(numbers)) if layout.source != "marked" or None in numbers else np.array(numbers)
+
+
 def lay_out(trace: Trace) -> Layout:
     work, calls = trace.rows(*DEVICE_ROLES), trace.rows(*CALL_ROLES)
     main = _main_lane(trace, calls)

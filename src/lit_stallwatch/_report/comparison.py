@@ -3,7 +3,7 @@
 import msgspec
 
 from lit_stallwatch._model.comparison import BeforeAfter, Comparison
-from lit_stallwatch._report.text import short_gain, where
+from lit_stallwatch._report.phrases import short_gain, where
 from lit_stallwatch._words import number, percent, plain
 
 

@@ -9,8 +9,11 @@ import jinja2
 import msgspec
 
 from lit_stallwatch._findings import rule_of
-from lit_stallwatch._model.report import HEADLINES, Results
-from lit_stallwatch._report import text
+from lit_stallwatch._model.report import HEADLINES, Results, Site
+from lit_stallwatch._report import phrases
+from lit_stallwatch._report.finding_text import diff_lines, sites_to_fix
+
+_SCRIPTS = ("base.js", "chart.js", "timeline.js", "findings.js", "figures.js", "page.js")
 
 
 def asset(name: str) -> str:
@@ -20,24 +23,32 @@ def asset(name: str) -> str:
 def script() -> str:
     """One module, so that the page needs no build step and no second file."""
     style = f"const STYLE = {msgspec.json.encode(asset('page.css')).decode()};"
-    return "\n".join([style, *map(asset, ("base.js", "chart.js", "timeline.js", "page.js"))])
+    return "\n".join([style, *map(asset, _SCRIPTS)])
 
 
 def page_data(results: Results) -> dict[str, Any]:
+    """The results, with the phrases that the page shows for them."""
     data: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(results))
     for loop, shown in zip(results.loops.values(), data["loops"].values(), strict=True):
-        shown.update(headline=HEADLINES[loop.verdict], in_use=text.settings_in_use(loop))
+        shown.update(headline=loop.headline or HEADLINES[loop.verdict], in_use=phrases.settings_in_use(loop))
+        shown.update(steps_told=phrases.steps_from(loop), communication=phrases.communication(loop))
         for row in (*shown["modules"], *shown["operators"]):
-            row.update(speed=row["flops_per_s"] and text.speed(row["flops_per_s"]))
-    data["run_time"] = f"{text.run_time(results)} {text.memory(results.run)}".strip()
+            row.update(speed=row["flops_per_s"] and phrases.speed(row["flops_per_s"]))
+    data.update(together=phrases.saving_together(results), memory=phrases.memory(results.run))
+    data["run_parts"] = [(phrases.run_part(name), ms) for name, ms in (results.run_time_ms or {}).items()]
     for finding, shown in zip(results.findings, data["findings"], strict=True):
-        shown.update(gain=text.gain(finding, results), short_gain=text.short_gain(finding), fix=text.fix_words(finding))
-        shown.update(is_opportunity=rule_of(finding).is_opportunity, code="\n".join(text.example_code(finding)))
-        shown.update(lesson=rule_of(finding).lesson, names_rank=rule_of(finding).names_rank)
-        shown.update(cost_unknown=finding.saving is None and bool(finding.own_sites) and rule_of(finding).has_saving)
-        for site, shown_site in zip(finding.sites, shown["sites"], strict=True):
-            shown_site.update(place=site.place, facts=text.site_facts(site), code="\n".join(text.fix_code(site)))
+        rule = rule_of(finding)
+        shown.update(gain=phrases.gain(finding, results), short_gain=phrases.short_gain(finding))
+        shown.update(fix=phrases.fix_words(finding), is_opportunity=rule.is_opportunity, lesson=rule.lesson)
+        shown.update(names_rank=rule.names_rank, fixes_by_line=bool(finding.own_sites) and rule.has_fix)
+        shown.update(cost_unknown=finding.saving is None and bool(finding.own_sites) and rule.has_saving)
+        shown["sites"] = list(map(_site_data, sites_to_fix(finding) if shown["fixes_by_line"] else finding.sites))
     return data
+
+
+def _site_data(site: Site) -> dict[str, Any]:
+    words = {"place": phrases.place(site), "facts": phrases.site_facts(site), "fix": phrases.fix_words(site)}
+    return msgspec.structs.asdict(site) | words | {"diff": diff_lines(site) if site.replacement else []}
 
 
 def to_html(results: Results) -> str:

@@ -1,7 +1,7 @@
 """Findings as a table, for an experiment tracker."""
 
 from lit_stallwatch._model.report import Results
-from lit_stallwatch._report.text import fix_words
+from lit_stallwatch._report.phrases import fix_words
 
 COLUMNS = ("severity", "kind", "loop", "title", "saving", "line", "fix")
 

@@ -1,7 +1,7 @@
 """What `tune` has found, as text."""
 
 from lit_stallwatch._model.tuning import Left, Trial, Tuning
-from lit_stallwatch._report.text import wrapped
+from lit_stallwatch._report.phrases import wrapped
 from lit_stallwatch._words import counted, duration, listed, percent, plain
 
 _CHANGES = {"numerics": "changes rounding or random numbers", "nothing": "changes no result"}

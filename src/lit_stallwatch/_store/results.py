@@ -19,7 +19,7 @@ def to_plain(results: Results) -> dict[str, Any]:
     plain: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(results))
     del plain["skipped"]
     for loop in plain["loops"].values():
-        del loop["series"], loop["detail"]
+        del loop["series"], loop["headline"], loop["detail"]
     for finding in plain["findings"]:
         del finding["timeline"]
     return plain

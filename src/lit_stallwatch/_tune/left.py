@@ -5,7 +5,7 @@ import os
 from lit_stallwatch._findings import rule_of
 from lit_stallwatch._model.report import Finding, Results
 from lit_stallwatch._model.tuning import Left
-from lit_stallwatch._report.text import fix_words
+from lit_stallwatch._report.phrases import fix_words
 from lit_stallwatch._tune.candidates import LEAST_GAIN
 from lit_stallwatch._tune.sources import Variant
 from lit_stallwatch._words import nearby

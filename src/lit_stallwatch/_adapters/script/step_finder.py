@@ -137,8 +137,11 @@ class StepFinder:
         one_pass.last_batch_s = time.perf_counter()
 
     def no_batch(self, one_pass: Pass) -> None:
-        if one_pass.batches == 1 and self._put_off is None and self._run.is_at_once(one_pass.last_batch_s):
-            return  # its one batch has been read ahead, and is still to be used
+        if (
+            one_pass.batches == 1 and self._put_off is None
+        ):  # its one batch has been read ahead, and is still to be used
+            one_pass.last_batch_s = time.perf_counter()
+            return
         if self._put_off is not None and self._loop and self._loop != "train" and one_pass.known.is_read_ahead:
             self._run.end_fetch(self._loop, None, put_off=self._put_off)  # the last batch's work is still to come
             self._run.driver.leave_out()

@@ -21,8 +21,8 @@ from lit_stallwatch._replay.diagram import draw
 from lit_stallwatch._words import duration, percent
 
 _LESSON = (
-    "The host (your Python code, on the CPU) only queues work, and the GPU runs it later. While the host loads a "
-    "batch, the GPU has what was queued to get on with. When that runs out, it stands idle."
+    "Python only hands work to the GPU, which runs it later. While Python loads a batch, the GPU gets on with what it "
+    "has been given. When that runs out, it stands idle."
 )
 
 
@@ -45,7 +45,7 @@ def find(evidence: Evidence) -> Iterator[Finding | Replayed]:
         if after:
             message += (
                 " Part of that wait is a sync's doing, so this saving is what is left once that is fixed. "
-                f"Alone it would be {percent(replay.gain_ms(READY_FETCHES) / replay.step_ms())}."
+                f"Alone it would be {percent(replay.gain_ms(READY_FETCHES) / replay.step_ms())} of a step."
             )
     fix, changes, advised = advise(fetches, entry, evidence.journal.header.cores if evidence.journal else 1, saved_ms)
     finding = Finding(
@@ -54,6 +54,7 @@ def find(evidence: Evidence) -> Iterator[Finding | Replayed]:
         basis=evidence.traced.basis if replay else "measured",
         title=f"{who} waits for the data loader",
         message=message,
+        why=f"{who} waits {duration(fetches.exposed_ms)} a step for its next batch.",
         fix=fix,
         changes=changes,
         advised=advised,
@@ -80,6 +81,7 @@ def _with_causes(evidence: Evidence, profile: BatchProfile, found: Replayed) -> 
         finding,
         sites=sites_of(profile.spots, advise_line),
         message=" ".join(filter(None, [finding.message, describe_batch(profile), remedy.cause])),
+        why=describe_batch(profile),
         fix=remedy.fix,
         changes=remedy.changes,
         advised=remedy.advised,
@@ -103,7 +105,7 @@ def _what_happens(fetches: FetchTimes, entry: LoopEntry, who: str) -> str:
     message = f"{who} waits {duration(fetches.exposed_ms)} a step for data."
     if (hidden := fetches.host_ms - fetches.exposed_ms) > 0.05 * fetches.host_ms:
         message += (
-            f" A fetch takes {duration(fetches.host_ms)}, of which {duration(hidden)} is hidden behind queued work."
+            f" A fetch takes {duration(fetches.host_ms)}, and the GPU is still busy for {duration(hidden)} of that."
         )
     if in_bursts(fetches, entry.workers):
         message += (

@@ -11,9 +11,8 @@ from lit_stallwatch._findings.sync.untraced import find_untraced
 from lit_stallwatch._model.report import Finding
 
 _LESSON = (
-    "The host (your Python code, on the CPU) only queues work, and the GPU runs it later. Where the host waits for the "
-    "GPU, the queue runs empty, and the GPU stands idle until the host has queued more. Without the wait, the host "
-    "stays ahead."
+    "Python only hands work to the GPU, which runs it later. A sync is a point where Python waits until the GPU has "
+    "finished, and the GPU then stands idle until it is given more. Without the wait, Python stays ahead."
 )
 
 

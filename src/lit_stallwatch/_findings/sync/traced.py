@@ -2,8 +2,6 @@
 
 from collections.abc import Iterator
 
-import numpy as np
-
 from lit_stallwatch._advice.sites import site_of
 from lit_stallwatch._evidence.evidence import Evidence
 from lit_stallwatch._evidence.op_loops import OpLoop
@@ -16,7 +14,7 @@ from lit_stallwatch._model.steps import Part
 from lit_stallwatch._replay.changes import Changes, ShortenHost
 from lit_stallwatch._replay.diagram import draw
 from lit_stallwatch._replay.replay import Replay
-from lit_stallwatch._words import duration, listed, percent
+from lit_stallwatch._words import duration, percent
 
 _MOST_TRIED_ALONE = 16  # a limit on the replays that are run for one group
 
@@ -60,11 +58,9 @@ def _describe_group(evidence: Evidence, replay: Replay, group: list[SyncStall], 
     fixes, step_ms = now | _fixing(group, loops), replay.step_ms(now)
     gain = replay.gain_ms(fixes, now)
     idle = replay.parts_ms(now) - replay.parts_ms(fixes)
-    parts = [Part(part).key.replace("_", " ") for part in np.argsort(-idle)[:2].tolist() if idle[part] > gain / 5]
     notes = []
     if any(stall.drains for stall in group):
-        during = f", in {listed(parts)}" if parts else ""
-        notes.append(f"Nothing is queued when it returns, so the GPU loses {duration(gain)} a step{during}.")
+        notes.append(f"After that the GPU has nothing to do, and stands idle for {duration(gain)} a step.")
     if loops:
         launches = sum(loop.launches for loop in loops)
         notes.append(
@@ -78,20 +74,20 @@ def _describe_group(evidence: Evidence, replay: Replay, group: list[SyncStall], 
         best = max(group[:_MOST_TRIED_ALONE], key=lambda stall: replay.gain_ms(now | without([stall]), now))
         alone = percent(replay.gain_ms(now | without([best]), now) / step_ms)
         notes.append(
-            f"They pay in full only together, so fix {'both' if len(group) == 2 else f'all {len(group)}'}: "
-            f"{place_of(site_of(best.ranked[0]))} alone would save {alone}."
+            f"Fix {'both' if len(group) == 2 else 'them all'}, or the GPU waits at another in its place: "
+            f"{place_of(site_of(best.ranked[0]))} alone would save {alone} of a step."
         )
     if (held := replay.held_by_workers_ms(fixes)) > 2 * NEGLIGIBLE * step_ms:
         notes.append(f"The loader's workers would then set the pace: faster loading would save {duration(held)} more.")
     if evidence.traced.groups.expose_fetch and idle[Part.DATA_WAIT] > OVERLAP * gain:
         notes.append(
-            f"This sync is why your loader's time shows: without it, the GPU would have queued work to get on with "
+            f"This sync is why your loader's time shows: without it, the GPU would have work to get on with "
             f"during each {duration(fetches.host_ms)} fetch."
         )
     syncs = [sync for stall in group for sync in stall.ranked]
     if fetches.starved:
         notes.append(
-            f"The loader sets the pace for now. Once it keeps up, this fix would save {percent(gain / step_ms)}."
+            f"The loader sets the pace for now. Once it keeps up, this would save {percent(gain / step_ms)} of a step."
         )
         return describe(syncs, notes, 0.0, basis)
     longest = max(group[0].actions.values(), key=len)
@@ -105,7 +101,7 @@ def _describe_minor(evidence: Evidence, replay: Replay, stall: SyncStall) -> Fin
     if replay.held_by_workers_ms(without([stall])) > NEGLIGIBLE * step_ms:
         why = "The loader's workers only just keep up, so removing it would gain little until they are faster."
     elif stall.blocked_ms > 0.05 * step_ms:
-        why = "That time belongs to the work queued before it: the GPU is busy all through the wait, so little is lost."
+        why = "That time belongs to the GPU's earlier work: the GPU is busy all through the wait, so little is lost."
     else:
         why = "Removing it would gain next to nothing."
     return describe(stall.ranked, [why], gain, evidence.traced.basis, warn_ms=evidence.warn_ms)

@@ -9,6 +9,8 @@ from lit_stallwatch._replay.graph import ALLOCATIONS, Wait
 from lit_stallwatch._words import duration, file_name, listed, rate, sentence
 
 _QUEUED = ("transfer", "forward", "backward", "optimizer")
+_WAITS = "Python has to wait for the GPU, which then stands idle until Python catches up, because {}."
+_WOULD_WAIT = "On a GPU, Python would have to wait until all its work is done, because {}."
 _MOST_FIXES = 3  # a choice: what one paragraph can hold. Each site has its own fix too
 
 
@@ -52,6 +54,7 @@ def describe(
         title=title,
         sites=[*sites, *loaders.values()],
         message=" ".join([_what_happens(main, simulated), *notes]),
+        why=(_WOULD_WAIT if simulated else _WAITS).format(advise(main).what),
         fix=fixes_of(fixed),
         changes=most_changed(site.changes for site in fixed),
         timeline=timeline,
@@ -68,12 +71,12 @@ def _what_happens(sync: Sync, simulated: bool) -> str:
     when = f"{rate(sync.per_step)}, " if sync.per_step else ""
     text = sentence(f"{when}{where}{advise(sync).what}")
     if simulated:
-        return f"{text}: on a GPU that would sync, so that the host waits for all queued work."
+        return f"{text}: on a GPU, Python would wait there until the GPU has finished all its work."
     if sync.blocked_ms is None:
         return f"{text}."
     for_what = f" for {sync.waited_for} to finish" if sync.waited_for in _QUEUED else ""
-    text += f". The host waits there{for_what}, {duration(sync.blocked_ms)} a step."
+    text += f". Python waits there{for_what}, {duration(sync.blocked_ms)} a step."
     if sync.in_a_loop and sync.longest_ms and sync.longest_ms > sync.blocked_ms / 2:
-        text += f" The first pass takes {duration(sync.longest_ms)} of that, which belongs to the work queued before it"
+        text += f" The first pass takes {duration(sync.longest_ms)} of that, which belongs to the GPU's earlier work"
         text += " and would be spent anyway."
     return text

@@ -16,7 +16,7 @@ from lit_stallwatch._record.reporting.log import logger, say
 from lit_stallwatch._record.sampling import worker
 from lit_stallwatch._record.sampling.stacks import stack_of
 from lit_stallwatch._record.timer import TimedRows
-from lit_stallwatch._report.text import live_finding
+from lit_stallwatch._report.finding_text import warning
 
 # Choices: longer than any ordinary hiccup of a disk or a network, and far beyond the scatter of a loop's steps.
 _STUCK_S, _TIMES_USUAL = 60.0, 10
@@ -93,7 +93,7 @@ class HangWatch(Probe):
             return
         answers = [stack for mailbox in mailboxes for stack in mailbox.stacks() if stack != []]
         workers = [stack and list(map(complete, stack)) for stack in answers]
-        name, step = loop.entry.name if loop else "train", None if timer.in_gap or not loop else loop.steps - 1
+        name, step = loop.entry.name if loop else "train", None if timer.in_gap or not loop else timer.step_number
         hang = Hang(len(self._reported), name, step, stuck_s * 1e3, self._usual_ms(), int(part), stack, workers)
         finding = describe(hang, output.rank if output.ranks.world_size > 1 else None)
         if timer.rows[-1] is row and finding.identity not in self._reported and len(self._reported) < _MOST_REPORTS:
@@ -101,4 +101,4 @@ class HangWatch(Probe):
             self._open = hang, began
             with suppress(OSError):  # the disk may be the very thing that has failed
                 output.add(hang)
-            say(logging.WARNING if finding.severity == "warning" else logging.INFO, live_finding(finding))
+            say(logging.WARNING if finding.severity == "warning" else logging.INFO, warning(finding, None))

@@ -51,19 +51,16 @@ class BackgroundAnalysis:
     def __init__(self, output: RunOutput) -> None:
         self.results: Results | None = None
         self.problem: str | None = None
+        self.is_running = False  # or about to: it has been asked for
         self._output, self._ranks = output, output.ranks
         self._lock = threading.Lock()
         self._hurry = threading.Event()
         self._next_request: AnalysisRequest | None = None
         self._thread: threading.Thread | None = None
 
-    @property
-    def is_running(self) -> bool:
-        return self._thread is not None
-
     def submit(self, job: AnalysisRequest) -> None:
         with self._lock:
-            self._next_request = job
+            self._next_request, self.is_running = job, True
             if job.awaited:
                 self._hurry.set()
             thread = self._thread
@@ -84,7 +81,7 @@ class BackgroundAnalysis:
                 job, self._next_request = self._next_request, None
                 self._hurry.clear()
                 if job is None:
-                    self._thread = None
+                    self._thread, self.is_running = None, False
                     return
             try:
                 self._handle_request(job)

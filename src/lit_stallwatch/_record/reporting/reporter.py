@@ -8,15 +8,17 @@ from typing import Any
 
 from lit_stallwatch._findings import rule_of
 from lit_stallwatch._model.journal import LoopEntry
-from lit_stallwatch._model.report import Results
+from lit_stallwatch._model.report import Finding, Results
 from lit_stallwatch._record.output import RunOutput
 from lit_stallwatch._record.reporting.background_analysis import AnalysisRequest, BackgroundAnalysis
 from lit_stallwatch._record.reporting.log import say
 from lit_stallwatch._record.reporting.tensorboard_writer import TensorBoardWriter
 from lit_stallwatch._record.reporting.trackers import Trackers
+from lit_stallwatch._record.reporting.whereabouts import common_folder, script_command
 from lit_stallwatch._record.timer import TimedRows
-from lit_stallwatch._report import text
+from lit_stallwatch._report.finding_text import warning
 from lit_stallwatch._report.markdown import to_markdown
+from lit_stallwatch._report.summary import Whereabouts, closing_summary, unanalysed
 from lit_stallwatch._statistics import MAX_START_UP_STEPS
 
 # Choices: a warning comes while the user is still watching, and a long job is analysed four times an hour.
@@ -33,6 +35,7 @@ class Reporter:
         self._logdir = output.location
         self._shown: Results | None = None
         self._warned: set[Any] = set()
+        self._logged: dict[object, Finding] = {}  # each warning as it was last given, by identity
         self._summarised: set[str] = set()
         self._window: str | None = None  # the latest that was analysed
         self._occasions, self._stages = count(), count(1)
@@ -48,7 +51,7 @@ class Reporter:
                 trackers.find_runs()
             forward = trackers.add_scalars if trackers else None
             self._writer = TensorBoardWriter(writer, self._output.folder.path, every, forward)
-            self._logdir = text.common_folder(self._output.location, getattr(writer, "log_dir", None))
+            self._logdir = common_folder(self._output.location, getattr(writer, "log_dir", None))
 
     def add(self, rows: TimedRows, loops: list[LoopEntry]) -> None:
         self._show(final=False)
@@ -88,7 +91,7 @@ class Reporter:
 
     def results(self) -> Results | None:
         results, problem, folder = self._analysis.results, self._analysis.problem, self._output.location
-        return (results or Results()).with_caveats(text.unanalysed(problem, folder)) if problem else results
+        return (results or Results()).with_caveats(unanalysed(problem, folder)) if problem else results
 
     def close(self, peer_wait_s: float) -> None:
         try:
@@ -96,7 +99,7 @@ class Reporter:
                 self._output.count_cores()
             self._analysis.submit(AnalysisRequest(f"end{next(self._stages)}", peer_wait_s, awaited=True))
             if problem := self._analysis.problem:
-                say(logging.WARNING, text.unanalysed(problem, self._output.location))
+                say(logging.WARNING, unanalysed(problem, self._output.location))
             self._show(final=True)
         finally:
             writer, trackers, self._writer, self._trackers = self._writer, self._trackers, None, None
@@ -118,10 +121,12 @@ class Reporter:
             fresh = not self._warned & {key, (finding.identity, True)} and not rule_of(finding).logged_at_once
             if finding.severity == "warning" and ripe and fresh:
                 self._warned.add(key)
-                say(logging.WARNING, text.warning(finding, results))
+                self._logged[finding.identity] = finding
+                say(logging.WARNING, warning(finding, results))
         if final and (names := [name for name in results.loops if name not in self._summarised]):
             self._summarised.update(names)
-            say(logging.INFO, text.closing_summary(results, names, self._output.location, self._logdir))
+            files = Whereabouts(self._output.location, self._logdir, script_command())
+            say(logging.INFO, closing_summary(results, names, files, self._logged))
         if self._trackers:
             self._trackers.add_report(results)
         if self._writer:

@@ -24,3 +24,55 @@ function duration(ms) {
 }
 
 const key = (background, text) => h("span", null, h("i", { style: { background } }), text);
+const percent = (part) => `${(100 * part).toFixed(Math.abs(part) >= 0.0995 || !part ? 0 : 1)}%`;
+const counted = (count, thing) => `${count.toLocaleString("en")} ${thing}${count === 1 ? "" : "s"}`;
+const gibibytes = (mib) => (mib >= 1024 ? `${(mib / 1024).toFixed(1)} GiB` : `${mib.toFixed(0)} MiB`);
+
+/** A coloured piece of a bar. It shows the longest of its `labels` that fits, and all of it when pointed at. */
+function piece(kind, style, title, labels) {
+  const node = h(`span.piece.${kind}`, { style, title });
+  new ResizeObserver(() => {
+    for (const text of [...labels, ""]) {
+      node.textContent = text;
+      if (node.scrollWidth <= node.clientWidth) break;
+    }
+  }).observe(node);
+  return node;
+}
+
+/** `pieces` are [kind, name, milliseconds]. The bar is as wide as their sum is of `whole`. */
+function bar(pieces, whole) {
+  const shown = pieces.filter(([, , ms]) => ms > 0);
+  const total = sum(shown.map(([, , ms]) => ms));
+  const nodes = shown.map(([kind, name, ms]) => piece(kind, { width: share(ms, total) }, `${name}: ${duration(ms)}`, [name]));
+  return h("div", null, h("div.bar", { style: { width: share(total, whole) } }, nodes));
+}
+
+function table(heads, rows) {
+  const line = (tag, cells) => h("tr", null, cells.map((cell) => h(tag, null, cell)));
+  return h("div.scrolls", null, h("table", null, line("th", heads), rows.map((cells) => line("td", cells))));
+}
+
+/** What the reader has chosen, in the URL of the page or of the TensorBoard around it. */
+class Choices {
+  constructor(owner = window) {
+    this.owner = owner;
+    this.values = Object.fromEntries(new URLSearchParams(owner.location.search));
+  }
+
+  get(name) {
+    return this.values[`stallwatch.${name}`];
+  }
+
+  /** A value of null removes the choice. */
+  set(changes) {
+    const url = new URL(this.owner.location.href);
+    for (const [name, value] of Object.entries(changes)) this.values[`stallwatch.${name}`] = value ?? undefined;
+    for (const [name, value] of Object.entries(this.values).filter(([name]) => name.startsWith("stallwatch."))) {
+      if (value === undefined) url.searchParams.delete(name);
+      else url.searchParams.set(name, value);
+    }
+    // A notebook's frame has no URL to keep them in.
+    if (url.protocol !== "about:") this.owner.history.replaceState(this.owner.history.state, "", url);
+  }
+}

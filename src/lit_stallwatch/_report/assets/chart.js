@@ -1,6 +1,7 @@
 const COLUMNS = PARTS.length + 1; // the parts, then hidden data wait
 const MARGIN = { left: 56, top: 16, bottom: 58 };
 const HIDDEN_HEIGHT = 26;
+const LABEL_WIDTH = 60;
 
 function floats(packed) {
   return new Float32Array(Uint8Array.from(atob(packed), (letter) => letter.charCodeAt(0)).buffer);
@@ -8,21 +9,26 @@ function floats(packed) {
 
 /** Every step as a stacked bar. Where a pixel holds many, it shows their mean, and the slowest as a spike. */
 class StepChart {
-  constructor(loop, zoom, onZoom) {
-    Object.assign(this, { loop, series: loop.series, onZoom, mean: floats(loop.series.mean), drag: null });
+  /** `zoom` and `selected` count the loop's steps from 0. What the reader sees has the steps' own numbers. */
+  constructor(loop, zoom, selected, onChange) {
+    Object.assign(this, { loop, series: loop.series, selected, onChange, mean: floats(loop.series.mean), drag: null });
+    this.numbers = floats(loop.series.numbers);
+    this.causes = new Map(loop.series.causes);
     this.worst = floats(loop.series.worst);
     this.buckets = this.mean.length / COLUMNS;
     this.canvas = h("canvas", { role: "img", ariaLabel: "The time of every step, by part" });
     this.readout = h("div.dim.readout");
     this.reset = h("button", { onclick: () => this.zoomTo(null) }, "Show all steps");
     this.node = h("div", null, this.canvas, this.readout, this.reset);
-    this.zoom = zoom;
+    this.zoom = zoom && zoom[0] < loop.steps ? zoom : null;
     this.canvas.onpointerdown = (event) => {
       this.drag = [event.offsetX, event.offsetX];
       this.canvas.setPointerCapture(event.pointerId);
     };
     this.canvas.onpointermove = (event) => this.point(event.offsetX);
     this.canvas.onpointerup = () => this.endDrag();
+    this.canvas.onpointercancel = () => (this.drag = null);
+    this.canvas.onpointerleave = () => this.draw();
     this.canvas.ondblclick = () => this.zoomTo(null);
     new ResizeObserver(() => this.draw()).observe(this.canvas);
   }
@@ -49,21 +55,26 @@ class StepChart {
       const at = bucket * (COLUMNS + 1);
       const [step, parts] = this.worst.length ? [this.worst[at], this.worst.subarray(at + 1, at + COLUMNS + 1)] : [bucket, own];
       const total = sum(parts.subarray(0, PARTS.length));
-      if (total > worst.total) worst = { step, total, parts };
+      if (total > worst.total) worst = { step, number: this.numbers[3 * bucket + 1], total, parts };
     }
     return { from, to, mean, total: sum(mean.slice(0, PARTS.length)), worst };
   }
 
   zoomTo(zoom) {
     this.zoom = zoom;
-    this.onZoom(zoom);
+    this.onChange(zoom, this.selected);
     this.draw();
   }
 
   endDrag() {
     const drag = this.drag?.toSorted((a, b) => a - b);
     this.drag = null;
-    if (!drag || drag[1] - drag[0] < 5) return this.draw();
+    if (!drag) return;
+    if (drag[1] - drag[0] < 5) {
+      const { step } = this.barAt(this.bucketAt(drag[0])).worst;
+      this.selected = step === this.selected ? null : step;
+      return this.zoomTo(this.zoom);
+    }
     this.zoomTo([this.bucketAt(drag[0]), this.bucketAt(drag[1]) + 1].map((bucket) => bucket * this.series.stride));
   }
 
@@ -72,12 +83,19 @@ class StepChart {
       this.drag[1] = x;
       this.draw();
     }
-    const bucket = this.bucketAt(x);
-    const { worst, from, to } = this.bars.find((bar) => bucket < bar.to);
+    this.describe(this.barAt(this.bucketAt(x)));
+  }
+
+  barAt(bucket) {
+    return this.bars.find((bar) => bar.from <= bucket && bucket < bar.to);
+  }
+
+  describe({ worst, from, to }) {
     const steps = (to - from) * this.series.stride;
     const parts = PARTS.map((part, at) => worst.parts[at] > worst.total / 100 && `${label(part)} ${duration(worst.parts[at])}`);
     const among = steps > 1 ? `, the slowest of ${steps.toLocaleString("en")} here` : "";
-    this.readout.textContent = `Step ${worst.step}${among}: ${duration(worst.total)} (${parts.filter(Boolean).join(", ")})`;
+    const cause = this.causes.has(worst.step) ? `, slow because of ${this.causes.get(worst.step)}` : "";
+    this.readout.textContent = `Step ${worst.number}${among}: ${duration(worst.total)}${cause} (${parts.filter(Boolean).join(", ")})`;
   }
 
   draw() {
@@ -107,19 +125,23 @@ class StepChart {
     ink("dim").textAlign = "right";
     for (const ms of [0, top / 2, top]) pen.fillText(ms ? duration(ms) : "0", MARGIN.left - 6, y(ms) + 4);
     if (this.loop.hidden_data_wait_ms !== null) pen.fillText("hidden", MARGIN.left - 6, floor + 20);
-    const [first, last] = [from * this.series.stride, Math.min(to * this.series.stride, this.loop.steps) - 1];
+    const [first, last] = [this.numbers[3 * from], this.numbers[3 * to - 1]];
     pen.fillText(`step ${last.toLocaleString("en")}`, width, height - 8);
     pen.textAlign = "left";
     pen.fillText(`step ${first.toLocaleString("en")}`, MARGIN.left, height - 8);
     if (this.drag) ink("dim", 0.25).fillRect(this.drag[0], 0, this.drag[1] - this.drag[0], floor);
     this.reset.hidden = !this.zoom;
-    this.readout.textContent = `Steps ${first} to ${last}. Drag to zoom, and point at a step for its parts.`;
+    this.readout.textContent = `Steps ${first} to ${last}. Drag to zoom. Point at a step for its parts, and click to keep it.`;
+    const selected = this.barAt(Math.floor((this.selected ?? -1) / this.series.stride));
+    if (!selected) return;
+    ink("text").fillRect((x(selected.from) + x(selected.to)) / 2 - 1, MARGIN.top, 2, floor - MARGIN.top + 4);
+    this.describe(selected);
   }
 
   drawBars(pen, ink, x, y, top, floor) {
     const usual = this.loop.latency_ms?.median ?? this.loop.step_ms;
     const mostHidden = Math.max(...this.bars.map((bar) => bar.mean[PARTS.length]), top / 4);
-    let labelled = -Infinity;
+    const spikes = [];
     for (const bar of this.bars) {
       const left = x(bar.from);
       const room = x(bar.to) - left;
@@ -135,10 +157,15 @@ class StepChart {
       ink("data_wait", 0.45).fillRect(left, floor + 4, wide, (HIDDEN_HEIGHT * bar.mean[PARTS.length]) / mostHidden);
       if (!spike) continue;
       ink("bad").fillRect(left + wide / 2 - 2, y(bar.worst.total) - 7, 4, 4);
-      if (bar.worst.total > top && left > labelled + 60) {
-        pen.fillText(duration(bar.worst.total), left + wide / 2 + 5, MARGIN.top - 4);
-        labelled = left;
-      }
+      if (bar.worst.total > top) spikes.push([bar.worst.total, left + wide / 2 + 5]);
+    }
+    // Where labels would overlap, the larger spike has its own.
+    const taken = [];
+    for (const [ms, beside] of spikes.sort((a, b) => b[0] - a[0])) {
+      const left = beside + LABEL_WIDTH > this.canvas.clientWidth ? beside - 10 - pen.measureText(duration(ms)).width : beside;
+      if (taken.some((other) => Math.abs(other - left) < LABEL_WIDTH)) continue;
+      ink("bad").fillText(duration(ms), left, MARGIN.top - 4);
+      taken.push(left);
     }
   }
 

@@ -1,18 +1,25 @@
 const REFRESH_MS = 5000;
+const TIMEOUT_MS = 120000; // a limit: a server that has hung is as good as lost
+const QUIET_S = 120; // a choice: a running job writes every second, unless a step takes longer
 
 async function get(route) {
-  const response = await fetch(new URL(route, import.meta.url));
+  const response = await fetch(new URL(route, import.meta.url), { signal: AbortSignal.timeout(TIMEOUT_MS) });
   if (!response.ok) throw new Error(`TensorBoard answered ${response.status}`);
   return response.json();
 }
 
-/** TensorBoard calls this once. The tab then follows the chosen run, or the latest until one is chosen. */
+function ago(seconds) {
+  const [size, unit] = [[86400, "day"], [3600, "hour"], [60, "minute"]].find(([size]) => seconds >= 2 * size);
+  return `${counted(Math.floor(seconds / size), unit)} ago`;
+}
+
+/** TensorBoard calls this once. The tab opens on the latest run, and stays with it until another is chosen. */
 export async function render() {
-  let chosen = null;
-  let shown = null;
-  const picker = h("select", { id: "run", onchange: () => refresh((chosen = picker.value)) });
+  const choices = new Choices(window.parent);
+  let shown = null; // { name, version, at }
+  const picker = h("select", { id: "run", onchange: () => choose(picker.value) });
   const control = h("label", { hidden: true }, "Run ", picker);
-  const page = new Page(document.body, control);
+  const page = new Page(document.body, choices, control);
 
   const board = window.parent.document.body;
   const followTheme = () => page.setDark(board.classList.contains("dark-mode"));
@@ -21,37 +28,60 @@ export async function render() {
     followTheme();
   }
 
-  async function refresh() {
+  function choose(run) {
+    choices.set({ run, loop: null, zoom: null, step: null });
+    shown = null;
+    page.banner.textContent = "";
+    page.say(`Loading ${run}.`);
+    return refresh();
+  }
+
+  async function load() {
     const { runs, remote } = await get("runs");
-    const run = runs.find((each) => each.name === chosen) ?? runs.at(-1);
+    const run = runs.find((each) => each.name === choices.get("run")) ?? runs.at(-1);
     control.hidden = !run;
-    if (runs.map((each) => each.name).join("\n") !== [...picker.options].map((option) => option.value).join("\n")) {
-      picker.replaceChildren(...runs.map((each) => h("option", { value: each.name }, each.name)));
+    const names = runs.map((each) => each.name).sort();
+    if (names.join("\n") !== [...picker.options].map((option) => option.value).join("\n")) {
+      picker.replaceChildren(...names.map((name) => h("option", { value: name }, name)));
     }
     if (!run) {
       shown = null;
+      page.banner.textContent = "";
       return page.say(
         "No StallWatch run was found under this log folder.",
         remote && h("p", null, "This tab reads local folders only. Open the run's report.html, or copy the folder here."),
-        h("p", null, "Add the callback to a job, and start TensorBoard on the folder that it logs to. This page fills in by itself."),
+        h("p", null, "Run a job with StallWatch, and start TensorBoard on the folder that it logs to. This page fills in by itself."),
         h("pre", null, "from lit_stallwatch import StallWatch\n\ntrainer = Trainer(callbacks=[StallWatch()])"),
       );
     }
-    picker.value = run.name;
-    if (shown === `${run.name}@${run.version}`) return;
-    const data = await get(`report?run=${encodeURIComponent(run.name)}`);
-    if (picker.value !== run.name) return;
-    if (!shown?.startsWith(`${run.name}@`)) page.zooms = {};
-    shown = `${run.name}@${run.version}`;
-    page.show(data);
+    choices.set({ run: (picker.value = run.name) });
+    if (shown?.name !== run.name || shown.version !== run.version) {
+      const data = await get(`report?run=${encodeURIComponent(run.name)}`);
+      if (choices.get("run") !== run.name) return;
+      if (shown?.name === run.name && page.isInUse) {
+        page.banner.textContent = "";
+        return picker.parentNode.after(held);
+      }
+      page.show(data);
+    }
+    held.remove();
+    shown = { name: run.name, version: run.version, at: new Date() };
+    page.banner.textContent = run.age_s > QUIET_S ? `This run last wrote ${ago(run.age_s)}.` : "";
+  }
+
+  const held = h("span", { id: "held" }, "Newer figures will show once nothing is selected.");
+
+  async function refresh() {
+    try {
+      await load();
+    } catch (error) {
+      if (!shown) return page.say("The run could not be loaded.", h("p", null, `${error.message}. This page keeps trying.`));
+      page.banner.textContent = `TensorBoard doesn't answer. These figures are from ${shown.at.toLocaleTimeString()}, and may be stale.`;
+    }
   }
 
   for (;;) {
-    try {
-      if (!document.hidden) await refresh();
-    } catch (error) {
-      if (!shown) page.say("The run could not be loaded.", h("p", null, String(error)));
-    }
+    if (!document.hidden) await refresh();
     await new Promise((resolve) => setTimeout(resolve, REFRESH_MS));
   }
 }

@@ -1,10 +1,6 @@
-function block(start, end, whole, kind, text) {
-  const wide = (end - start) / whole;
+function block(start, end, whole, kind, labels) {
   const style = { left: share(start, whole), width: share(end - start, whole) };
-  if (PARTS.includes(kind)) style.background = colour(kind);
-  const fitting = [text].flat().find((each) => wide > each.length * 0.0075) ?? "";
-  const classes = PARTS.includes(kind) ? "" : `.${kind}${wide > 0.01 ? ".wide" : ""}`;
-  return h(`span${classes}`, { style, title: `${[text].flat()[0]}: ${duration(end - start)}` }, fitting);
+  return piece(`${kind}${(end - start) / whole > 0.01 ? ".wide" : ""}`, style, `${labels[0]}: ${duration(end - start)}`, labels);
 }
 
 function gaps(spans, until) {
@@ -19,8 +15,9 @@ function gaps(spans, until) {
 
 function hostBlock([start, end, what], whole, place) {
   if (what === "wait") return block(start, end, whole, "wait", [`waits for the GPU${place}`, "waits for the GPU", "waits"]);
+  if (what === "other_wait") return block(start, end, whole, "other_wait", ["waits for another reason", "other wait"]);
   const launches = ["forward", "backward", "optimizer"].includes(what);
-  const names = what === "data_wait" ? ["loads the next batch", "loads"] : [...(launches ? [`queues ${what}`] : []), what];
+  const names = what === "data_wait" ? ["loads the next batch", "loads"] : [...(launches ? [`starts ${what}`] : []), what];
   return block(start, end, whole, PARTS.includes(what) ? what : "other", names);
 }
 
@@ -30,22 +27,26 @@ function lanes(step, whole, place) {
   const work = step.device.map(([start, end, what]) => block(start, end, whole, PARTS.includes(what) ? what : "other", [`runs ${what}`, what]));
   const visible = step.device.filter(([start, end]) => end - start > whole / 400);
   const idle = gaps(visible, step.step_ms).map(([start, end]) => block(start, end, whole, "idle", [`idle ${duration(end - start)}`, "idle"]));
-  return [lane("Host", step.host.map((span) => hostBlock(span, whole, place))), lane("GPU", work, idle, saved())];
+  return [lane("Python", step.host.map((span) => hostBlock(span, whole, place))), lane("GPU", work, idle, saved())];
 }
 
-/** One step as it runs now, and the same step as the replay says that it will run. */
-function timeline(finding, othersFirst) {
-  const { now, fixed } = finding.timeline;
+/** One traced step as it runs now, and as it will run. Its length isn't given: a card's figures are of all steps. */
+function timeline(finding) {
+  const { now, fixed, after_others: othersFirst } = finding.timeline;
   const whole = Math.max(now.step_ms, fixed.step_ms);
   const place = finding.sites.length === 1 && finding.sites[0].file ? ` at ${finding.sites[0].place.split(/[\\/]/).pop()}` : "";
-  const idle = sum(gaps(now.device, now.step_ms).map(([start, end]) => end - start));
+  const kinds = new Set([now, fixed].flatMap((step) => [...step.host, ...step.device]).map(([, , what]) => what));
+  const names = { ...Object.fromEntries(PARTS.map((part) => [part, label(part)])), wait: "this finding's wait", other_wait: "another wait" };
+  const swatch = (kind, text) => h("span", null, h(`i.piece.${kind}`), text);
+  const legend = Object.entries(names).filter(([kind]) => kinds.has(kind)).map(([kind, text]) => swatch(kind, text));
   return h(
     "div.picture",
     null,
-    h("b", null, `${othersFirst ? "With the other findings fixed" : "Now"}: ${duration(now.step_ms)} a step, with the GPU idle for ${duration(idle)}`),
+    h("b", null, othersFirst ? "One step, with the other findings fixed" : "One step, now"),
     lanes(now, whole, place),
-    h("b", null, `${finding.basis === "bound" ? "At the very best" : "Once fixed"}: ${duration(fixed.step_ms)}`),
+    h("b", null, finding.basis === "bound" ? "At the very best" : "Once fixed"),
     lanes(fixed, whole, ""),
+    h("div.legend", null, legend, swatch("idle.wide", "the GPU is idle")),
     h("p.dim", null, finding.lesson),
   );
 }

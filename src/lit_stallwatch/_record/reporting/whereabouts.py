@@ -1,0 +1,30 @@
+"""Where a run's files are, and how its job was started, for the commands that the summary ends with."""
+
+import os
+import re
+import shlex
+import sys
+from pathlib import Path
+
+from lit_stallwatch._words import nearby
+
+_INSTALLED = re.compile(r"[/\\]((site|dist)-packages|bin|Scripts|lit_stallwatch)[/\\]")
+_SECRET = re.compile(r"(?<![a-z])(token|key|secret|password)(?![a-z])|://[^/]*@", re.IGNORECASE)
+
+
+def common_folder(folder: str, logdir: str | None) -> str:
+    """The one to give TensorBoard, so that it shows both the scalars and the traces."""
+    if not logdir or "://" in folder or "://" in logdir:
+        return logdir or folder
+    return os.path.commonpath([folder, Path(logdir).absolute()])
+
+
+def script_command() -> str | None:
+    """None for a notebook, a test or a launcher's rank. Arguments that may hold a secret stay out of the log."""
+    main = sys.modules["__main__"]
+    file, module = getattr(main, "__file__", None), getattr(getattr(main, "__spec__", None), "name", None)
+    if not file or _INSTALLED.search(file) or not Path(file).is_file() or "TORCHELASTIC_RUN_ID" in os.environ:
+        return None
+    start = shlex.join(["-m", module.removesuffix(".__main__")] if module else [nearby(file)])
+    arguments = shlex.join(map(str, sys.argv[1:]))
+    return f"{start} {'...' if _SECRET.search(arguments) else arguments}".strip()

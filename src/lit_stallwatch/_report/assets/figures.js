@@ -1,0 +1,93 @@
+const MOST_RANKS = 16;
+const ALIKE = 1.1; // a choice: totals within a tenth of each other read as the same
+const RUN_COLOURS = { training: "backward", validation: "optimizer", checkpoints: "checkpoint", "epoch boundaries": "data_wait", "start-up": "callbacks", other: "other" };
+
+const partsBar = (breakdown, whole) => bar(PARTS.map((part) => [part, label(part), breakdown[part]]), whole);
+
+function verdict(data, name) {
+  const loop = data.loops[name];
+  const top = data.findings.find((finding) => finding.severity === "warning");
+  const first = top && h("p", null, h("b", null, "Fix first: "), `${top.title}${top.loop === name ? "" : `, in the ${top.loop} loop`}. ${top.gain}`);
+  const together = data.together && h("p", null, `Fixing them all would cut the run's time by ${percent(data.together)}.`);
+  const rows = [h("div.row", null, "A step", partsBar(loop.breakdown_ms, loop.step_ms), duration(loop.step_ms))];
+  if (loop.fixed_step_ms !== null && data.findings.some((each) => each.loop === name && each.severity === "warning" && each.basis !== "bound")) {
+    rows.push(h("div.row", null, "All fixed", bar([["fixed", "the step, once fixed", loop.fixed_step_ms]], loop.step_ms), duration(loop.fixed_step_ms)));
+  }
+  const shown = PARTS.filter((part) => loop.breakdown_ms[part] > loop.step_ms / 500 || part === "data_wait");
+  const legend = shown.map((part) => key(colour(part), `${label(part)} ${duration(loop.breakdown_ms[part])}`));
+  if (loop.hidden_data_wait_ms > loop.step_ms / 100) legend.push(h("span", null, `and ${duration(loop.hidden_data_wait_ms)} of loading while the GPU is busy`));
+  const detail = loop.detail ?? loop.summary; // a stored report has only the summary
+  const base = "Every saving is a share of the run's time, start-up aside.";
+  return h(
+    "section",
+    { id: "verdict" },
+    h("h1", null, `${loop.steps ? loop.headline : "No step has been timed"}.`),
+    first,
+    together,
+    detail && h("p", null, detail),
+    rows,
+    h("div.legend", null, legend),
+    h("p.dim", null, [loop.steps_told, loop.communication, data.findings.some((each) => each.saving) && base].filter(Boolean).join(" ")),
+  );
+}
+
+function runCard(data) {
+  const whole = sum(data.run_parts.map(([, ms]) => ms));
+  const parts = data.run_parts.filter(([, ms]) => ms > whole / 200).map(([name, ms]) => [RUN_COLOURS[name] ?? "forward", name, ms]);
+  const legend = parts.map(([kind, name, ms]) => key(colour(kind), `${name} ${percent(ms / whole)}`));
+  return h("section", { id: "run-time" }, h("h2", null, "Where the run's time goes"), h("div.row", null, "The run", bar(parts, whole), duration(whole)), h("div.legend", null, legend));
+}
+
+function computeCard(loop) {
+  const by = (what, rows) => {
+    const most = Math.max(...rows.map((row) => row.ms));
+    const cells = (row) => {
+      const line = row.file && h("span", { title: row.text ?? "" }, `${row.file.split(/[/\\]/).pop()}:${row.line}`);
+      const passes = bar([["forward", "forward", row.ms - row.backward_ms], ["backward", "backward", row.backward_ms]], most);
+      return [row.name, h("div.small", null, passes), percent(row.share), duration(row.ms), line, row.speed];
+    };
+    return rows.length > 0 && table([what, "", "Share", "A step", "Line", "Speed"], rows.map(cells));
+  };
+  const legend = h("div.legend", null, key(colour("forward"), "forward, or the optimizer"), key(colour("backward"), "backward"));
+  return h("section", { id: "compute" }, h("h2", null, "Where compute goes"), by("Module", loop.modules), by("Operator", loop.operators), legend);
+}
+
+function memoryCard(data, loop) {
+  const { peak_memory_bytes: peak, device_memory_bytes: all } = data.run;
+  const gauge = peak && all && h("div.row", null, "GPU peak", h("div.gauge", null, h("div", { style: { width: share(peak, all) } })), percent(peak / all));
+  const history = (name, column) => {
+    const points = (loop.series?.memory ?? []).filter((point) => point[column]);
+    const most = Math.max(...points.map((point) => point[column]));
+    const columns = points.map((point) => h("i", { style: { height: share(point[column], most) }, title: `Step ${point[0]}: ${gibibytes(point[column])}` }));
+    const [first, last] = [points[0], points.at(-1)];
+    return (
+      points.length > 2 && [
+        h("div.row", null, name, h("div.columns", null, columns), gibibytes(last[column])),
+        h("p.dim", null, `From ${gibibytes(first[column])} at step ${first[0]} to ${gibibytes(last[column])} at step ${last[0]}.`),
+      ]
+    );
+  };
+  const rows = [gauge, history("GPU", 1), history("Host", 2)].filter(Boolean);
+  return rows.length > 0 && h("section", { id: "memory" }, h("h2", null, "Memory"), data.memory && h("p", null, data.memory), rows);
+}
+
+function ranksCard(loop, findings) {
+  const slow = findings.find((finding) => finding.names_rank && finding.subject);
+  const totals = loop.ranks.map((rank) => rank.step_ms ?? 0);
+  const whole = Math.max(...totals);
+  const shown = loop.ranks.filter((rank, at) => at < MOST_RANKS || rank.rank === slow?.rank);
+  const rows = shown.map((rank) =>
+    h(rank.rank === slow?.rank ? "div.row.slow" : "div.row", null, `Rank ${rank.rank}`, partsBar(rank.breakdown_ms, whole), duration(rank.step_ms)),
+  );
+  const alike = whole <= ALIKE * Math.min(...totals) ? "Ranks keep in step, so their totals are alike. " : "";
+  const waits = shown.filter((rank) => rank.exposed_communication_ms).map((rank) => `rank ${rank.rank} ${duration(rank.exposed_communication_ms)}`);
+  return h(
+    "section",
+    { id: "ranks" },
+    h("h2", null, "Ranks"),
+    rows,
+    slow && h("p.dim", null, `${alike}Rank ${slow.rank} is slow in ${label(slow.subject)}, and the others wait for it.`),
+    waits.length > 0 && h("p.dim", null, `Communication that nothing overlaps, in each step: ${waits.join(", ")}.`),
+    shown.length < loop.ranks.length && h("p.dim", null, `report.json has ${counted(loop.ranks.length - shown.length, "more rank")}.`),
+  );
+}

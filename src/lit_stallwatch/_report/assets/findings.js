@@ -1,0 +1,74 @@
+function copyButton(text, source) {
+  const button = h("button.copy", null, "Copy");
+  button.onclick = async () => {
+    try {
+      await navigator.clipboard.writeText(text);
+      button.textContent = "Copied";
+    } catch {
+      // The browser refuses, as it does in a notebook's frame or over plain HTTP.
+      source.textContent = text;
+      getSelection().selectAllChildren(source);
+      button.textContent = "Selected: press Ctrl-C";
+    }
+  };
+  return button;
+}
+
+function code(lines, toCopy) {
+  const added = (line) => /^(\d+ )?\+/.test(line);
+  const block = h("pre.fix", null, lines.map((line) => h(/^(\d+ )?- /.test(line) ? "del" : added(line) ? "ins" : "span", null, `${line}\n`)));
+  return h("div.code", null, copyButton(toCopy, block), block);
+}
+
+const example = (of) => of.example && code(["# for example:", ...of.example.split("\n")], of.example);
+const fixWords = (of) => h("p", null, h("b", null, "Fix: "), of.fix);
+
+function siteLines(site) {
+  const heading = (site.file || site.op) && h("div.place", null, h("b", null, site.place), site.facts && h("span.dim", null, ` ${site.facts}`));
+  return [heading, site.replacement ? code(site.diff, site.replacement) : site.text && h("pre.source", null, site.text)];
+}
+
+/** Each line, then its fix. Lines in a row that share a fix have it once. */
+function linesToFix(finding) {
+  const rows = finding.sites.map((site, at) => {
+    const next = finding.sites[at + 1];
+    const shared = next && next.fix === site.fix && next.example === site.example;
+    return h("div.site", null, siteLines(site), !shared && [fixWords(site), example(site)]);
+  });
+  return [...rows, example(finding)];
+}
+
+/** The lines that the finding's time goes to, computing against waiting. Its own fix speaks of the first. */
+function linesThatTakeTheTime(finding) {
+  const most = Math.max(...finding.sites.map((site) => site.cpu_ms + site.waiting_ms));
+  const rows = finding.sites.map((site, at) => {
+    const times = most > 0 && bar([["computing", "computing", site.cpu_ms], ["waiting", "waiting", site.waiting_ms]], most);
+    const fix = at === 0 ? [fixWords(finding), example(site)] : !finding.fix.includes(site.fix) && [fixWords(site), example(site)];
+    return h("div.site", null, siteLines(site), times, fix);
+  });
+  return rows.length ? rows : [fixWords(finding), example(finding)];
+}
+
+function findingCard(finding, loop) {
+  const rank = loop.ranks && finding.rank !== null && !finding.names_rank && h("span.dim", null, ` on rank ${finding.rank}`);
+  const badge = finding.short_gain && h("span.badge", { title: finding.gain }, finding.saving === null ? finding.short_gain : `saves ${finding.short_gain}`);
+  return h(
+    finding.severity === "warning" ? "section.finding.warning" : "div.finding.note",
+    null,
+    h("h2", null, badge, finding.title, rank),
+    finding.fixes_by_line ? linesToFix(finding) : linesThatTakeTheTime(finding),
+    h("p", null, h("b", null, "Why: "), finding.message),
+    finding.timeline && timeline(finding),
+  );
+}
+
+function notesTitle(notes) {
+  const unpriced = notes.filter((each) => each.cost_unknown);
+  if (!unpriced.length) return "Harmless syncs and other notes";
+  const inLibraries = unpriced.every((each) => each.subject);
+  return `${inLibraries ? "Syncs inside libraries" : "Syncs of unknown cost"}, and other notes`;
+}
+
+function opportunitiesCard(cards, loop) {
+  return h("section", { id: "opportunities" }, h("h2", null, "Opportunities, each by itself"), loop.in_use && h("p.dim", null, loop.in_use), cards);
+}

@@ -1,0 +1,138 @@
+"""The phrases that the log, the report and the pages share, so that one thing is said in one way everywhere."""
+
+import textwrap
+
+from lit_stallwatch._advice.switches import ADVICE
+from lit_stallwatch._findings import rule_of
+from lit_stallwatch._model.report import TRACE_LOOP, ComputeRow, Finding, Loop, Results, Run, Site
+from lit_stallwatch._model.steps import MIB
+from lit_stallwatch._words import duration, file_name, gibibytes, listed, nearby, number, percent, plain, rate
+
+WIDTH = 100  # characters in a line. A choice: it fits half of a laptop's screen
+_ALL_OF_THE_RUN = 0.98  # a choice: with so little outside its steps, a share of the run is one of the step too
+_CHANGES: dict[str | None, str] = {
+    "numerics": " This can change rounding or random numbers.",
+    "training": " This can change what is trained, logged or saved.",
+}
+_STEPS_FROM: dict[str | None, str] = {
+    "loader": "A step is one batch from the DataLoader.",
+    "optimizer": "A step ends at each step of the optimizer.",
+    "module": "A step begins at each call of the model.",
+}
+
+
+def gain(finding: Finding, results: Results | None) -> str:
+    """What fixing it is worth, as a sentence."""
+    if finding.saving is None or not results:
+        return ""
+    loop, rule = results.loops[finding.loop], rule_of(finding)
+    step_ms, figures = loop.step_ms or 0, ""
+    if finding.loop == TRACE_LOOP and finding.saved_ms and finding.saving:
+        step_ms = finding.saved_ms / finding.saving  # the saving is a share of the step with no profiler
+    if (loop.run_share or 0) >= _ALL_OF_THE_RUN and rule.shortens_steps and finding.basis != "bound":
+        figures = f" ({number(step_ms)} -> {number(step_ms * (1 - finding.saving))} ms a step)"
+    return f"{'It' if rule.is_opportunity else 'Fixing it'} would cut the run's time by {short_gain(finding)}{figures}."
+
+
+def short_gain(finding: Finding) -> str:
+    if finding.saving is None:
+        return "cost unknown" if finding.own_sites and rule_of(finding).has_saving and not finding.in_library else ""
+    return {"rough": "about ", "bound": "up to "}.get(finding.basis or "", "") + percent(finding.saving)
+
+
+def where(finding: Finding, results: Results | None = None) -> str:
+    """The loop and rank, where there is more than one that it could be."""
+    many_ranks = bool(results and results.loops[finding.loop].ranks) and not rule_of(finding).names_rank
+    names = [finding.loop] * (finding.loop not in ("train", TRACE_LOOP))
+    names += [f"rank {finding.rank}"] * (many_ranks and finding.rank is not None)
+    return f" [{', '.join(names)}]" if names else ""
+
+
+def place(site: Site) -> str:
+    """Short: from the current folder, or for a library from its own."""
+    return nearby(site.place.rpartition("site-packages/")[2]) if site.file else site.place
+
+
+def site_facts(site: Site) -> str:
+    facts = [site.file and site.op, site.per_step and rate(site.per_step)]
+    facts += [f"{percent(site.share)} of the time{_computing_and_waiting(site)}" if site.share is not None else None]
+    facts += [f"waits {duration(site.blocked_ms)}" if site.blocked_ms else None]
+    facts += [f"through {site.library_frame}" if site.library_frame else None]
+    return ", ".join(str(fact) for fact in facts if fact)
+
+
+def _computing_and_waiting(site: Site) -> str:
+    times = {"computing": site.cpu_ms or 0, "waiting": site.waiting_ms or 0}
+    shown = [f"{duration(ms)} {what}" for what, ms in times.items() if ms > 0.1 * sum(times.values())]
+    return f" ({', '.join(shown)})" if shown else ""
+
+
+def fix_words(of: Site | Finding) -> str:
+    return of.fix + _CHANGES.get(of.changes, "")
+
+
+def step_time(loop: Loop) -> str:
+    return "an unknown time" if loop.step_ms is None else duration(loop.step_ms)
+
+
+def steps_from(loop: Loop) -> str:
+    """How steps were told, where the user has not marked them."""
+    return _STEPS_FROM.get(loop.steps_from, "")
+
+
+def run_time(results: Results) -> str:
+    """Where the whole run's time went. Savings are shares of it, less start-up and `other`."""
+    split = results.run_time_ms or {}
+    whole_ms = sum(split.values())
+    shown = [f"{run_part(name)} {ms / whole_ms:.0%}" for name, ms in split.items() if ms > 0.005 * whole_ms]
+    return f"The run took {duration(whole_ms)}: {', '.join(shown)}." if shown else ""
+
+
+def memory(run: Run) -> str:
+    if not (run.peak_memory_bytes and run.device_memory_bytes):
+        return ""
+    return (
+        f"GPU memory peaked at {gibibytes(run.peak_memory_bytes / MIB)} of {gibibytes(run.device_memory_bytes / MIB)}."
+    )
+
+
+def settings_in_use(loop: Loop) -> str:
+    names = [ADVICE[subject].what if subject in ADVICE else subject for subject in loop.settings_in_use]
+    return f"Already in use: {listed(names, len(names))}." if names else ""
+
+
+def speed(flops_per_s: float) -> str:
+    return f"{number(flops_per_s / 1e12)} TFLOP/s" if flops_per_s >= 1e12 else f"{number(flops_per_s / 1e9)} GFLOP/s"
+
+
+def run_part(name: str) -> str:
+    return "start-up" if name == "start_up" else name.replace("_", " ")
+
+
+def saving_together(results: Results) -> float | None:
+    """Only where it says more than one warning's own saving."""
+    priced = [each for each in results.findings if each.severity == "warning" and each.basis != "bound"]
+    return results.saving_if_all_fixed if len(priced) > 1 else None
+
+
+def communication(loop: Loop) -> str:
+    ms = loop.exposed_communication_ms
+    return f"Communication that nothing overlaps: {duration(ms)} a step." if ms else ""
+
+
+def latency(loop: Loop) -> str:
+    """For a loop that doesn't train."""
+    if loop.breakdown_ms.get("backward") or not loop.latency_ms or loop.steps <= 2:
+        return ""
+    return "Latency: " + ", ".join(f"{key} {duration(ms)}" for key, ms in loop.latency_ms.items())
+
+
+def compute_row(row: ComputeRow) -> str:
+    facts = [row.file and f"{file_name(row.file)}:{row.line}", row.flops_per_s and speed(row.flops_per_s)]
+    return f"{row.name} {row.share:.0%}" + f" ({', '.join(map(str, filter(None, facts)))})" * any(facts)
+
+
+def wrapped(text: str, indent: int, later: int | None = None) -> list[str]:
+    first, rest = " " * indent, " " * (indent if later is None else later)
+    wrapper = textwrap.TextWrapper(WIDTH, first, rest, break_long_words=False, break_on_hyphens=False)
+    return wrapper.wrap(plain(text))

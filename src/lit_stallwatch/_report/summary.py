@@ -1,0 +1,170 @@
+"""The summary that ends a run: one screen, in the order in which to act."""
+
+import shlex
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from lit_stallwatch._findings import rule_of
+from lit_stallwatch._model.report import Finding, Loop, Results
+from lit_stallwatch._report import phrases
+from lit_stallwatch._report.finding_text import first_line
+from lit_stallwatch._report.phrases import WIDTH, place, short_gain, where, wrapped
+from lit_stallwatch._words import counted, nearby, percent, plain
+
+_HEIGHT = 24  # the lines of a terminal
+_GAIN_WIDTH = 13  # a choice: "up to 12%" and "about 4.6%" line up within it
+_HAS_CHANGED = 0.02  # a choice: a saving that has moved by less is the same figure to a reader
+_LEAST_NOTE = 0.01  # a choice: a note that is worth less of the run can wait for the report
+_BASE = "with the share of the run's time that it saves"
+# What is given up first, where the screen is full: the highest.
+_ALWAYS, _FIRST_FEW, _CAVEATS, _FIGURES, _THE_REST, _ASIDE = range(6)
+
+
+class Whereabouts(NamedTuple):
+    folder: str  # of the run's files
+    logdir: str  # to give TensorBoard
+    script: str | None  # the arguments with which `stallwatch tune` would run this job, if it can
+
+
+class _Piece(NamedTuple):
+    rank: int
+    lines: list[str]
+    heading: str | None = None
+
+
+def closing_summary(results: Results, loops: list[str], files: Whereabouts, logged: dict[object, Finding]) -> str:
+    """`logged` has the warnings as they were when the log gave them, by identity."""
+    findings = [finding for finding in results.findings if finding.loop in loops]
+    warnings = [finding for finding in findings if finding.severity == "warning"]
+    opportunities = [finding for finding in findings if rule_of(finding).is_opportunity]
+    notes = [each for each in findings if each not in warnings and each not in opportunities and _is_notable(each)]
+    pieces = [_Piece(_ALWAYS, ["StallWatch summary"])]
+    pieces += [_Piece(_ALWAYS, _verdict_lines(name, results.loops[name])) for name in loops]
+    fixes = [*_listed(f"Worth fixing, {_BASE}:", warnings, 3, results, logged)]
+    if together := phrases.saving_together(results) if len(warnings) > 1 else None:
+        fixes.append(_Piece(_FIRST_FEW, _row(percent(together), "with all of them fixed")))
+    offers = [*_listed(f"Opportunities, each by itself, {_BASE}:", opportunities, 2, results, logged)]
+    pieces += offers + fixes if _beats_every_fix(opportunities, warnings) else fixes + offers
+    pieces += _listed("Notes:", notes, 1, results, logged)
+    for key, old in logged.items():
+        if old.loop in loops and old.saving and key not in {each.identity for each in (*warnings, *notes)}:
+            pieces.append(_Piece(_CAVEATS, _row("", f"No longer worth fixing by itself: {old.title}"), "Notes:"))
+    pieces += _figures(results, results.loops[loops[0]])
+    pieces += [_Piece(_CAVEATS, wrapped(f"Caveat: {caveat}", 0, 2)) for caveat in results.caveats]
+    return "\n".join(map(plain, _fitted(pieces, _last_lines(files, [*warnings, *opportunities]))))
+
+
+def unanalysed(problem: str, folder: str) -> str:
+    command = f"stallwatch analyze {shlex.quote(nearby(folder))}"
+    return plain(f"StallWatch could not finish its report ({problem}). What was measured is kept: run `{command}`.")
+
+
+def _beats_every_fix(opportunities: list[Finding], warnings: list[Finding]) -> bool:
+    """A ceiling promises nothing, and a warning with no saving is of something worse than lost time."""
+    best = max((each.saving or 0 for each in opportunities if each.basis != "bound"), default=0)
+    return all(each.saving is not None and each.saving < best for each in warnings)
+
+
+def _is_notable(note: Finding) -> bool:
+    return rule_of(note).in_summary and (note.saving is None or note.saving >= _LEAST_NOTE)
+
+
+def _verdict_lines(name: str, loop: Loop) -> list[str]:
+    verdict = f"{loop.headline}." if loop.headline and loop.verdict != "host_bound" else loop.summary
+    opening = f"{name}: {counted(loop.steps, 'step')} of {phrases.step_time(loop)}."
+    return wrapped(f"{opening} {verdict} {phrases.steps_from(loop) * (name != 'validate')}", 0, 2)
+
+
+def _listed(
+    heading: str, findings: list[Finding], few: int, results: Results, logged: dict[object, Finding]
+) -> Iterable[_Piece]:
+    for at, finding in enumerate(findings):
+        site, words = next(iter(finding.sites), None), finding.title + where(finding, results)
+        if site and site.file and (finding.kind in ("setting", "data_wait")):  # the others' titles name their lines
+            words += f", at {place(site)}"
+        if rule_of(finding).is_opportunity and finding.changes != "nothing":
+            words += f" (changes {'rounding' if finding.changes == 'numerics' else 'the training'})"
+        earlier = logged[finding.identity].saving if finding.identity in logged else None
+        if earlier is not None and abs(earlier - (finding.saving or 0)) >= _HAS_CHANGED:
+            words += f" (its warning said {percent(earlier)}; the run has changed since)"
+        lines = _row(short_gain(finding), words)
+        if (code := _one_line_of_code(finding)) and len(line := f"{'':{_GAIN_WIDTH + 2}}{code}") <= WIDTH:
+            lines.append(line)
+        yield _Piece(_FIRST_FEW if at < few else _THE_REST, lines, heading)
+
+
+def _one_line_of_code(finding: Finding) -> str | None:
+    """A warning has had its lines in the log. An opportunity shows its edit, and a note on a sync its line."""
+    site = next(iter(finding.sites), None)
+    if rule_of(finding).is_opportunity:
+        code = (site and site.replacement) or (site or finding).example or ""
+        return None if "\n" in code else code
+    is_sync_note = finding.severity == "note" and site and site.per_step and not finding.in_library
+    return f"| {first_line(site)}" if is_sync_note and site and site.text else None
+
+
+def _row(worth: str, words: str) -> list[str]:
+    first, *rest = wrapped(words, _GAIN_WIDTH + 2)
+    return [f"{worth:>{_GAIN_WIDTH}}{first[_GAIN_WIDTH:]}", *rest]
+
+
+def _figures(results: Results, loop: Loop) -> Iterable[_Piece]:
+    whole_ms = loop.step_ms or 0
+    shown = [
+        f"{part.replace('_', ' ')} {ms / whole_ms:.0%}"
+        for part, ms in loop.breakdown_ms.items()
+        if ms is not None and whole_ms and (ms >= 0.01 * whole_ms or part == "data_wait")
+    ]
+    computing = [phrases.compute_row(row) for row in (loop.modules or loop.operators)[:3]]
+    while len(computing) > 1 and len(", ".join(computing)) > WIDTH - len("  Compute: ."):
+        computing.pop()
+    for rank, text in (
+        (_FIGURES, phrases.run_time(results)),
+        (_FIGURES, f"A step: {', '.join(shown)}." * bool(shown)),
+        (_FIGURES, f"Compute: {', '.join(computing)}." * bool(computing)),
+        (_THE_REST, phrases.communication(loop)),
+        (_ASIDE, phrases.latency(loop)),
+        (_THE_REST, phrases.memory(results.run)),
+        (_THE_REST, phrases.settings_in_use(loop)),
+    ):
+        if text:
+            yield _Piece(rank, wrapped(text, 2, 4), "Where the time goes:")
+
+
+def _last_lines(files: Whereabouts, to_act_on: list[Finding]) -> list[str]:
+    report, board = (
+        f"Report: {nearby(files.folder)}/report.html",
+        f"tensorboard --logdir {shlex.quote(nearby(files.logdir))}",
+    )
+    if files.script and any(map(_can_be_tried, to_act_on)):
+        return [
+            report,
+            f"Charts: {board}",
+            "Next, to try these fixes and get a patch:",
+            f"  stallwatch tune {files.script}",
+        ]
+    if to_act_on and "://" not in files.folder:
+        command = f"stallwatch analyze {shlex.quote(nearby(files.folder))}"
+        return [report, f"Charts: {board}", "Next, to read each fix in full:", f"  {command}"]
+    return [report, "Next, for the charts:", f"  {board}"]
+
+
+def _can_be_tried(finding: Finding) -> bool:
+    has_edit = finding.advised or any(site.replacement for site in finding.sites)
+    has_edit = has_edit or finding.subject in ("compile", "mixed_precision", "channels_last")
+    return bool(has_edit) and finding.loop == "train" and finding.changes != "training"
+
+
+def _fitted(pieces: list[_Piece], last_lines: list[str]) -> list[str]:
+    """Leaves out what matters least, from the end, until the screen holds it all."""
+    kept = list(range(len(pieces)))
+    while True:
+        lines, heading = [], None
+        for piece in (pieces[at] for at in kept):
+            lines += [piece.heading] if piece.heading and piece.heading != heading else []
+            lines, heading = lines + piece.lines, piece.heading or heading
+        lines += ["The report has more."] * any(at not in kept and each.rank < _ASIDE for at, each in enumerate(pieces))
+        least = max(kept, key=lambda at: (pieces[at].rank, at))
+        if len(lines) + len(last_lines) <= _HEIGHT or pieces[least].rank == _ALWAYS:
+            return lines + last_lines
+        kept.remove(least)

@@ -1,0 +1,97 @@
+"""What a person reads in the training log."""
+
+import re
+import sys
+from types import SimpleNamespace
+
+import pytest
+from jobs import DATA
+from msgspec.structs import replace
+
+from lit_stallwatch._analysis.paths import analyse_paths
+from lit_stallwatch._record.reporting.whereabouts import script_command
+from lit_stallwatch._report.finding_text import warning
+from lit_stallwatch._report.page import page_data
+from lit_stallwatch._report.phrases import short_gain
+from lit_stallwatch._report.summary import Whereabouts, closing_summary
+from lit_stallwatch._report.text import to_text
+
+FILES = Whereabouts("logs/stallwatch", "logs", "train.py --epochs 3")
+
+
+def results_of(name):
+    return analyse_paths([DATA / "runs" / name])
+
+
+def summary_of(results, files=FILES, logged=None):
+    return closing_summary(results, list(results.loops), files, logged or {})
+
+
+@pytest.mark.parametrize("name", sorted(path.name for path in (DATA / "runs").iterdir()))
+def test_it_fits_a_screen_and_a_finding_has_one_figure_everywhere(name):
+    results = results_of(name)
+    summary = summary_of(results)
+
+    assert len(summary.splitlines()) <= 24 and max(map(len, summary.splitlines())) <= 100
+    assert re.search(r"\nNext, .*:\n  (stallwatch|tensorboard) .*$", summary)
+    for finding, shown in zip(results.findings, page_data(results)["findings"], strict=True):
+        if finding.severity == "warning":
+            text = warning(finding, results)
+            assert all(len(line) <= 100 or re.match(r" +(\d+ )?[-+] ", line) for line in text.splitlines())
+            assert "queue" not in text
+            places = [text, summary, to_text(results), shown["gain"]]
+            assert all(short_gain(finding) in " ".join(each.split()) for each in places)
+
+
+def test_a_warning_gives_each_line_its_own_edit_and_then_why():
+    results = results_of("graphs")
+
+    lines = [line.strip() for line in warning(results.findings[0], results).splitlines()]
+
+    assert lines[1] == "Fixing it would cut the run's time by 39% (38.6 -> 23.6 ms a step)."
+    starts = ["library_jobs.py:30", "- return", "+ return", "Fix: Give", "library_jobs.py:40", "- self", "+ self"]
+    assert [line[: len(start)] for line, start in zip(lines[2:], starts, strict=False)] == starts
+    assert lines[-2].startswith("Why: ")
+
+
+def test_every_one_of_many_lines_has_its_fix_in_the_report():
+    results = results_of("graphs")
+    site = results.findings[0].sites[0]
+    sites = [replace(site, line=line, fix=f"Do number {line}.") for line in range(1, 29)]
+    results = replace(results, findings=[replace(results.findings[0], sites=sites)])
+
+    assert "The saving includes 25 more lines" in warning(results.findings[0], results)
+    assert all(f"Fix: Do number {line}." in to_text(results) for line in range(1, 29))
+
+
+def test_the_summary_says_where_the_run_has_changed_a_figure():
+    results = results_of("graphs")
+    found, gone = results.findings[0], replace(results.findings[0], kind="gc", title="Collections pause it")
+    logged = {found.identity: replace(found, saving=0.66), gone.identity: gone}
+
+    words = " ".join(summary_of(results, logged=logged).split())
+
+    assert "(its warning said 66%; the run has changed since)" in words
+    assert "No longer worth fixing by itself: Collections pause it" in words
+    assert "changed since" not in summary_of(results, logged={found.identity: found})
+
+
+def test_the_summary_leads_with_what_gains_most_and_ends_with_the_next_command():
+    bert, healthy = summary_of(results_of("bert")), replace(results_of("bert"), findings=[])
+
+    assert bert.index("Mixed precision") < bert.index("makes the GPU wait")
+    assert bert.endswith("  stallwatch tune train.py --epochs 3")
+    assert summary_of(results_of("bert"), FILES._replace(script=None)).endswith("stallwatch analyze logs/stallwatch")
+    assert summary_of(healthy).endswith("  tensorboard --logdir logs")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "shown"),
+    [(["--name", "a b", "--tokenizer", "t"], "--name 'a b' --tokenizer t"), (["--hub_token=hf_123"], "...")],
+)
+def test_the_next_command_can_be_pasted_and_shows_no_secret(monkeypatch, tmp_path, arguments, shown):
+    (script := tmp_path / "train.py").touch()
+    monkeypatch.setitem(sys.modules, "__main__", SimpleNamespace(__file__=str(script)))
+    monkeypatch.setattr(sys, "argv", [str(script), *arguments])
+
+    assert script_command() == f"train.py {shown}"
