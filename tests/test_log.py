@@ -12,7 +12,7 @@ from lit_stallwatch._analysis.paths import analyse_paths
 from lit_stallwatch._record.reporting.whereabouts import script_command
 from lit_stallwatch._report.finding_text import warning
 from lit_stallwatch._report.page import page_data
-from lit_stallwatch._report.phrases import short_gain
+from lit_stallwatch._report.phrases import saving_together, short_gain
 from lit_stallwatch._report.summary import Whereabouts, closing_summary
 from lit_stallwatch._report.text import to_text
 
@@ -85,9 +85,21 @@ def test_the_summary_leads_with_what_gains_most_and_ends_with_the_next_command()
     assert summary_of(healthy).endswith("  tensorboard --logdir logs")
 
 
+def test_no_joint_saving_is_given_for_warnings_that_it_does_not_cover():
+    results = results_of("resnet50")
+    first = replace(results.findings[0], severity="warning", basis="replay")
+    both = {loop: replace(results, findings=[first, replace(first, loop=loop)]) for loop in ("validate", "test")}
+
+    assert saving_together(both["validate"]) == results.saving_if_all_fixed > 0
+    assert saving_together(both["test"]) is None
+
+
 @pytest.mark.parametrize(
     ("arguments", "shown"),
-    [(["--name", "a b", "--tokenizer", "t"], "--name 'a b' --tokenizer t"), (["--hub_token=hf_123"], "...")],
+    [
+        (["--name", "a b", "--tokenizer", "t"], "--name 'a b' --tokenizer t"),
+        *(([f"--{name}=a"], "...") for name in ("hub_token", "apiKey", "passwd")),
+    ],
 )
 def test_the_next_command_can_be_pasted_and_shows_no_secret(monkeypatch, tmp_path, arguments, shown):
     (script := tmp_path / "train.py").touch()

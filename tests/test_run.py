@@ -119,7 +119,7 @@ def test_ctrl_c_reaches_a_module_and_what_was_measured_is_kept():
 
 def test_a_script_that_is_cut_short_changes_no_file_that_was_there():
     code = """
-import atexit, os, pathlib, shutil
+import atexit, bz2, os, pathlib, shutil
 import numpy, safetensors.torch
 
 def save(model):
@@ -131,6 +131,9 @@ def save(model):
     safetensors.torch.save_file(model.state_dict(), "model.safetensors")
     numpy.save("array.npy", numpy.ones(1))
     pathlib.Path("old.pt").unlink()
+    open("old.pt", "x").close()
+    bz2.open("packed.bz2", "wb").close()
+    torch.save({}, ".cache/mine/best.pt")
     with open("log.txt", "a") as log:
         log.write("more")
     pathlib.Path("new.txt").write_text("new")
@@ -143,12 +146,14 @@ try:
 finally:
     open("finally", "w")
 """
-    Path("out/deep").mkdir(parents=True)
     kept = ["best.pt", "last.pt", "previous.pt", "old.pt", "model.safetensors", "array.npy", "log.txt", "out/deep/a"]
+    kept += ["packed.bz2", ".cache/mine/best.pt"]
     for name in kept:
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
         Path(name).write_text(name)
+    here = dict.fromkeys(("TMPDIR", "HF_HOME", "TORCH_HOME", "HF_HUB_CACHE"), str(Path.cwd()))
 
-    result = script(PLAIN + code, *RUN, "--steps", "20", env={"TMPDIR": str(Path.cwd())})
+    result = script(PLAIN + code, *RUN, "--steps", "20", env=here)
 
     assert (result.returncode, loops()["train"]["steps"]) == (0, 20), result.stderr
     assert [Path(name).read_text() for name in kept] == kept
@@ -156,6 +161,26 @@ finally:
     copies = Path(re.search(r"went to (.*)\.\n", result.stderr)[1])
     assert next(copies.rglob("log.txt")).read_text() == "log.txt" + "more" * 20
     assert "Stopped the script after 20 training steps." in result.stderr
+
+
+NO_SESSION = "import sys; sys.modules['lit_stallwatch._record.session'] = None\n"
+NO_TIMER = "from lit_stallwatch._record.timer import StepTimer; StepTimer.begin = None\n"
+
+
+@pytest.mark.parametrize(
+    ("broken", "job", "steps", "status"),
+    [
+        (NO_SESSION, PLAIN + "train()\nopen('after', 'w')", [], 0),
+        (NO_SESSION, LIGHTNING.format(namespace="lightning.pytorch", before="", options=""), [], 0),
+        (NO_TIMER, PLAIN + "train()\nopen('after', 'w')", ["--steps", "20"], 1),
+    ],
+    ids=["loop", "trainer", "steps"],
+)
+def test_after_a_failure_of_ours_a_script_goes_on_unless_its_steps_were_to_be_counted(broken, job, steps, status):
+    result = script(broken + job, *RUN, *steps)
+
+    assert (result.returncode, Path("after").exists()) == (status, not status), result.stderr
+    assert ("can no longer be counted" if steps else "can't be watched") in result.stderr
 
 
 @pytest.mark.parametrize(

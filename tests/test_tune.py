@@ -98,9 +98,9 @@ def files():
     return sorted(str(path) for path in Path().rglob("*") if "__pycache__" not in path.parts)
 
 
-def failures(tried, original, *, rounds=False):
+def failures(tried, original, *, changes_rounding=False):
     behaviour = original.record.behaviour
-    found = sameness.checks(tried.record.behaviour, behaviour, [behaviour], rounds=rounds)
+    found = sameness.checks(tried.record.behaviour, behaviour, [behaviour], changes_rounding=changes_rounding)
     assert len(found) >= 5
     return [check.what for check in found if not check.passes]
 
@@ -178,9 +178,10 @@ def test_a_trial_opens_no_run_keeps_a_download_and_leaves_no_process():
     assert wandb.init(mode="offline").settings.mode == "disabled"
     os.makedirs("data/raw")
     os.makedirs("logs/1")
-    for name in ("data/raw/a", "data/raw/b", "logs/1/config"):
+    for name in ("data/raw/a", "data/raw/b", "logs/1/config", "vocabulary", "log"):
         open(name, "w").close()
     open("data/raw/a").close()
+    open("vocabulary").close()
     daemon = "trap '' TERM; (sleep 600; true) & echo $! > data/pid"
     open("data/pid", "w").close()
     subprocess.run(["sh", "-c", daemon], start_new_session=True)"""
@@ -189,8 +190,8 @@ def test_a_trial_opens_no_run_keeps_a_download_and_leaves_no_process():
 
     trials.run(Variant(), 3, LIMIT_S, diagnoses=False)
 
-    assert files() == ["data", "data/pid", "data/raw", "data/raw/a", "data/raw/b", "train.py"]
-    assert trials.downloads == {str(Path("data").resolve())}
+    assert files() == ["data", "data/pid", "data/raw", "data/raw/a", "data/raw/b", "train.py", "vocabulary"]
+    assert trials.downloads == {str(Path(name).resolve()) for name in ("data", "vocabulary")}
     pid = int(Path("data/pid").read_text())
     assert not psutil.pid_exists(pid) or psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
 

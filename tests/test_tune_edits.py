@@ -1,5 +1,6 @@
 """The edits that `tune` makes, and the patch that holds them."""
 
+import argparse
 import subprocess
 from pathlib import Path
 
@@ -7,6 +8,7 @@ import pytest
 import torch
 
 from lit_stallwatch._tune.editor import Editor
+from lit_stallwatch._tune.inside.recorder import _names_that_set
 from lit_stallwatch._tune.patch import write_patch
 from lit_stallwatch._tune.record import Behaviour, Flag, Layout, TrialRecord
 from lit_stallwatch._tune.sources import Variant
@@ -100,6 +102,37 @@ def test_indexing_by_batch_gives_the_same_batches():
         batches.append([batch[0].tolist() for batch in names["loader"]])
 
     assert batches[0] == batches[1] and names["loader"].batch_size is None
+
+
+@pytest.mark.parametrize(
+    ("use", "is_edited"),
+    [
+        ("len(train_dl.sampler)", False),
+        ("each.batch_size", False),
+        ("loaders[0].batch_size", False),
+        ("args.batch_size", True),
+        ("torch.utils.data.sampler", True),
+    ],
+)
+def test_no_indexing_by_batch_where_the_loaders_own_settings_may_be_read(use, is_edited):
+    editor = editor_of(f"import torch\n{use}\ntrain_dl = DataLoader(rows, batch_size=4)")
+
+    assert bool(editor.index_by_batch()) == is_edited
+
+
+@pytest.mark.parametrize(("body", "is_edited"), [("pass", False), ("worker = get_worker_info()", True)])
+def test_no_workers_beside_a_stream_that_each_of_them_would_repeat(body, is_edited):
+    editor = editor_of(f"class Held(IterableDataset): {body}\nDataLoader(rows)")
+
+    assert bool(editor.set_on_loader("num_workers", 4)) == is_edited
+
+
+def test_a_flag_that_turns_a_setting_off_is_never_passed_to_turn_it_on():
+    parser = argparse.ArgumentParser()
+    both = parser.add_argument("--pin", action=argparse.BooleanOptionalAction)
+    off = parser.add_argument("--unpinned", action="store_false")
+
+    assert [_names_that_set(both), _names_that_set(off)] == [["--pin"], []]
 
 
 def test_a_model_that_is_made_in_a_branch_is_compiled_after_all_of_them():

@@ -31,12 +31,12 @@ class FakeTrials:
         self.fixes, self.drift, self.now, self.path = fixes, itertools.cycle(drift), 0, str(Path("train.py").resolve())
         Path(self.path).write_text("".join(f"{fix.name} = False\n" for fix in fixes))
 
-    def run(self, variant, steps, limit_s, *, redraws=False, **_):
+    def run(self, variant, steps, limit_s, *, other_dropout=False, **_):
         self.now += min(10, limit_s)
         if limit_s < 10:
             raise TimedOut("had not ended")
         made = [fix for fix in self.fixes if f"{fix.name} = True" in variant.text(self.path)]
-        step_ms, behaviour = 100 * next(self.drift), replace(SAME, losses=[2.0, 1.9 + 0.2 * redraws])
+        step_ms, behaviour = 100 * next(self.drift), replace(SAME, losses=[2.0, 1.9 + 0.2 * other_dropout])
         for fix in made:
             step_ms, behaviour = step_ms * fix.factor, fix.does() if fix.does else behaviour
         showing = [fix for fix in self.fixes if fix not in made and fix.hidden_by in (None, *(f.name for f in made))]
@@ -150,6 +150,13 @@ def test_ctrl_c_leaves_the_best_patch_so_far(tune):
 
     assert (tuning.patch, tuning.saving) == ("a.patch", 0.5)
     assert "not confirmed by fresh runs" in " ".join(tuning_text(tuning).split())
+
+
+def test_a_patch_that_fails_in_its_last_run_is_not_called_confirmed(tune):
+    runs = itertools.count(1)
+    tuning = tune(Fix("fix", 0.8, does=lambda: SAME if next(runs) < 4 else fail(TrialFailed("was killed"))))
+
+    assert (next(runs), tuning.confirmed) == (5, False) and "was killed" in tuning.notes[0]
 
 
 def test_a_script_that_is_fast_is_told_so(tune):

@@ -8,6 +8,7 @@ from typing import Literal, TypedDict
 
 from lit_stallwatch._errors import StallWatchError
 
+LOG_EVERY = 50  # steps in a TensorBoard point, as in Lightning's Trainer
 MIN_SAVING = 0.05  # a choice: well above the point or so by which a saving can be off
 OFF_SWITCH = "STALLWATCH_DISABLE"
 

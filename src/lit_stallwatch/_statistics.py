@@ -22,6 +22,8 @@ MAX_START_UP_STEPS = 10
 SLOW_RATIO = 1.5  # a choice: a step this much longer than the others is slow, beyond the usual scatter
 # A cost that comes now and then must be this long to be a finding. A choice: more than Lightning's own bookkeeping.
 EVENT_FLOOR_MS = 20.0
+NOISE_ERRORS = 2.5  # standard errors of a difference, which chance exceeds about once in a hundred
+GOLDEN_RATIO = 0.6180339887  # its multiples fall in no regular pattern, so they keep in step with no period of a job's
 _REFERENCE_STEPS = 100  # a choice: enough to know the usual step, and near enough to the start to be like it
 # A slowdown is judged on blocks of steps, so that no spike passes for one. These are choices: the shortest block whose
 # median is steady, the fewest blocks on each side, and the most, which bounds the work on a long run.

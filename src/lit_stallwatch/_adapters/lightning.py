@@ -15,7 +15,7 @@ from typing_extensions import Unpack
 
 from lit_stallwatch._adapters.adapter import Adapter, takes_options
 from lit_stallwatch._adapters.lightning_internals import LoggedLines, Regions, is_a, loaders_of
-from lit_stallwatch._config import OptionArguments, switched_off
+from lit_stallwatch._config import LOG_EVERY, OptionArguments, switched_off
 from lit_stallwatch._model.report import Results
 from lit_stallwatch._record.device import describe_loader
 from lit_stallwatch._record.schedule import LoopPlan
@@ -160,7 +160,7 @@ class StallWatch(Adapter, *_callback_bases()):  # type: ignore[misc]
         boards = [logger for logger in trainer.loggers if is_a(logger, "TensorBoardLogger")]
         others = [logger for logger in trainer.loggers if logger not in boards]
         writer = boards[0].experiment if boards and trainer.is_global_zero else None
-        every, device = trainer.log_every_n_steps or 50, trainer.strategy.root_device
+        every, device = trainer.log_every_n_steps or LOG_EVERY, trainer.strategy.root_device
         session.start(_default_folder(trainer), device, every, writer, others)
         if os.getpid() != self._home and trainer.is_global_zero and (output := session.output):
             with suppress(OSError):  # on another machine, where nobody will look

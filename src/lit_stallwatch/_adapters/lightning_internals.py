@@ -17,7 +17,7 @@ from typing import Any, cast
 from lit_stallwatch._model.journal import CallSite
 from lit_stallwatch._model.steps import Part
 from lit_stallwatch._record.patches import Patches
-from lit_stallwatch._record.probe import LoopState, Then
+from lit_stallwatch._record.probe import AfterStep, LoopState
 from lit_stallwatch._record.session import Session
 
 _NAME = re.compile(r"(?:\[(\w+)\](.*)\.)?(\w+)", re.DOTALL)
@@ -140,7 +140,7 @@ class Regions:
             training = self.loop and self.loop.entry.name == "train"  # then the step axis is that of its loggers
             self._driver.step(self.loop, self._epochs._batches_that_stepped if training else None, slot)
 
-    def _end_steps(self, then: Then) -> None:
+    def _end_steps(self, then: AfterStep) -> None:
         self._driver.gap(then, whole=self._has_batch)
         self.in_batch = False
 
@@ -180,7 +180,9 @@ class Regions:
         region = self._hook_region(kind, owner, hook)
         if _ENDS_STEPS.fullmatch(hook):
             # A window goes on into the next epoch, unless it would trace code of the user's, which may run for long.
-            then = Then.SHORT_GAP if hook == "on_train_epoch_end" and not self._has_epoch_hooks() else Then.GAP
+            then = (
+                AfterStep.SHORT_GAP if hook == "on_train_epoch_end" and not self._has_epoch_hooks() else AfterStep.GAP
+            )
             return _Span(lambda: self._end_steps(then), region)
         return region
 

@@ -9,7 +9,7 @@ import torch
 from typing_extensions import Unpack
 
 from lit_stallwatch._adapters.adapter import Adapter, takes_options
-from lit_stallwatch._config import OptionArguments, require
+from lit_stallwatch._config import LOG_EVERY, OptionArguments, require
 from lit_stallwatch._model.steps import PART_KEYS, Part
 from lit_stallwatch._record.batches import Batch, stand_in_for
 from lit_stallwatch._record.plain_loop import PlainLoop
@@ -35,7 +35,7 @@ class Watcher(Adapter):
     def __init__(
         self,
         *,
-        log_every_n_steps: int = 50,
+        log_every_n_steps: int = LOG_EVERY,
         device: torch.device | str | None = None,
         **options: Unpack[OptionArguments],
     ) -> None:

@@ -11,7 +11,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from lit_stallwatch._adapters.adapter import Adapter
-from lit_stallwatch._config import switched_off
+from lit_stallwatch._config import LOG_EVERY, switched_off
 from lit_stallwatch._model.steps import Part
 from lit_stallwatch._record.device import describe_loader, length_of
 from lit_stallwatch._record.probe import LoopState
@@ -74,7 +74,7 @@ class HFStallWatch(Adapter, TrainerCallback):
         session, frames = self._session, (info.frame for info in inspect.stack(0))
         owners = (frame.f_locals.get("self") for frame in frames)
         trainer = self._trainer = next(owner for owner in owners if isinstance(owner, Trainer))
-        every = int(trainer.state.logging_steps or 50)
+        every = int(trainer.state.logging_steps or LOG_EVERY)
         session.start(f"{args.output_dir}/stallwatch", args.device, every)
         session.sites.adopt([trainer, trainer.model])
         session.sites.mark_start()

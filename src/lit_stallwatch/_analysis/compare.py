@@ -6,10 +6,9 @@ from lit_stallwatch._errors import StallWatchError
 from lit_stallwatch._findings import rule_of
 from lit_stallwatch._model.comparison import BeforeAfter, ComparedRun, Comparison, LoopChange, Side
 from lit_stallwatch._model.report import TRACE_LOOP, Finding, Loop, Results, Site
-from lit_stallwatch._statistics import MAX_START_UP_STEPS
+from lit_stallwatch._statistics import MAX_START_UP_STEPS, NOISE_ERRORS
 from lit_stallwatch._words import counted, encodable, file_name
 
-_NOISE_ERRORS = 2.5  # standard errors of the difference, which chance exceeds about once in a hundred
 _MOST_NOISE = 0.25  # a choice: the most that a gate allows for. Noisier runs can't show that nothing has changed
 # Of a run, as a choice. What runs between steps runs seldom, so its noise is not known.
 _MOST_DRIFT_BETWEEN_STEPS = 0.5
@@ -97,7 +96,7 @@ def _loop_change(before: Loop, after: Loop) -> LoopChange:
     return LoopChange(
         step_ms=BeforeAfter(old, new),
         change=new / old - 1 if old and new else None,
-        noise=_NOISE_ERRORS * math.hypot(*errors) / old if old and errors else None,
+        noise=NOISE_ERRORS * math.hypot(*errors) / old if old and errors else None,
         breakdown_ms={part: BeforeAfter(ms, after.breakdown_ms.get(part)) for part, ms in before.breakdown_ms.items()},
     )
 

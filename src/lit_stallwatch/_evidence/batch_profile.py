@@ -16,7 +16,7 @@ _NOT_A_DATASET = ("torch", "lit_stallwatch", "functools", "contextlib")
 _TRAINERS = ("lightning", "pytorch_lightning", "accelerate", "transformers", "tqdm")
 
 
-class Stage(str, Enum):
+class LoaderPhase(str, Enum):
     """What a DataLoader does by itself."""
 
     ROWS = "fetching samples"
@@ -68,9 +68,9 @@ def profile_batches(
     loop_cores = max(sum(tick.process_cpu_ms for tick in computing) / max(sum(tick.ms for tick in computing), 1e-9), 1)
     profile = BatchProfile([], [], facts, loop_cores, facts.machine.cores if facts else 1)
     if facts and workers and not facts.loader.restarts_each_step:
-        own = [spot for spot in tally(fetching, window.steps, place_of) if spot.name != Stage.WAITING.value]
+        own = [spot for spot in tally(fetching, window.steps, place_of) if spot.name != LoaderPhase.WAITING.value]
         # A worker that is busy in Python is slow to answer for a batch's shared memory. That wait is its work's doing.
-        own = [replace(spot, ms=spot.cpu_ms) if spot.name == Stage.RECEIVING.value else spot for spot in own]
+        own = [replace(spot, ms=spot.cpu_ms) if spot.name == LoaderPhase.RECEIVING.value else spot for spot in own]
         profile = replace(profile, in_loop=own)
         if not facts.workers or total_ms(own) > (1 - _EXPLAINED) * fetches.host_ms:
             return profile if total_ms(own) >= _EXPLAINED * fetches.host_ms else None
@@ -122,7 +122,9 @@ def _with_workers(
         # A worker is then mostly waiting for a core, and how long for says nothing of its work.
         factor = min(process_ms / steps / total_ms(spots), 1)
         spots = [replace(spot, cpu_ms=spot.ms).scaled(factor) for spot in spots]
-    spots.append(Spot(None, Stage.SENDING.value, sending_ms / steps, sending_ms / steps, CallStack((), Part.DATA_WAIT)))
+    spots.append(
+        Spot(None, LoaderPhase.SENDING.value, sending_ms / steps, sending_ms / steps, CallStack((), Part.DATA_WAIT))
+    )
     launching = [
         tick for tick in window.samples.ticks if _part_of(tick.stack, window) in (Part.FORWARD, Part.OPTIMIZER)
     ]
@@ -157,7 +159,11 @@ def _place_of(stack: CallStack) -> tuple[Line | None, str | None]:
         return user, None
     dataset = [line for line in inside if line.package not in (*_NOT_A_DATASET, *_TRAINERS)]
     stage = _stage_of(inside)
-    if dataset and stage in (Stage.ROWS, Stage.OTHER) and (_in_fetcher(stack) or inside == list(stack.lines)):
+    if (
+        dataset
+        and stage in (LoaderPhase.ROWS, LoaderPhase.OTHER)
+        and (_in_fetcher(stack) or inside == list(stack.lines))
+    ):
         return next(line for line in dataset if line.package == dataset[-1].package), None
     return None, stage.value
 
@@ -165,13 +171,17 @@ def _place_of(stack: CallStack) -> tuple[Line | None, str | None]:
 def _place_in_table(stack: CallStack) -> tuple[Line | None, str | None]:
     """Making the rows of a TensorDataset, stacking them and freeing them are one cause, with one fix."""
     line, name = _place_of(stack)
-    return (None, Stage.TENSOR_ROWS.value) if name in (Stage.ROWS, Stage.COLLATE, Stage.OTHER) else (line, name)
+    return (
+        (None, LoaderPhase.TENSOR_ROWS.value)
+        if name in (LoaderPhase.ROWS, LoaderPhase.COLLATE, LoaderPhase.OTHER)
+        else (line, name)
+    )
 
 
 def _place_in_restart(stack: CallStack) -> tuple[Line | None, str | None]:
     """All of it is the doing of the line that makes the iterator."""
     outside = stack.lines[len(_inside_loader(stack)) :] or stack.lines
-    return next((line for line in outside if line.is_users), None), Stage.STARTING.value
+    return next((line for line in outside if line.is_users), None), LoaderPhase.STARTING.value
 
 
 def _inside_loader(stack: CallStack) -> list[Line]:
@@ -184,16 +194,16 @@ def _in_fetcher(stack: CallStack) -> bool:
     return any(line.module == "torch.utils.data._utils.fetch" for line in stack.lines)
 
 
-def _stage_of(lines: list[Line]) -> Stage:
+def _stage_of(lines: list[Line]) -> LoaderPhase:
     modules, functions = {line.module for line in lines}, {line.function for line in lines if line.module == _LOADER}
     tests = {
-        Stage.COLLATE: "torch.utils.data._utils.collate" in modules,
-        Stage.PINNING: "torch.utils.data._utils.pin_memory" in modules,
-        Stage.ROWS: "torch.utils.data._utils.fetch" in modules,
-        Stage.STARTING: functions & {"__iter__", "__del__", "_shutdown_workers"},
-        Stage.SAMPLER: "_next_index" in functions,
-        Stage.RECEIVING: "torch.multiprocessing.reductions" in modules
+        LoaderPhase.COLLATE: "torch.utils.data._utils.collate" in modules,
+        LoaderPhase.PINNING: "torch.utils.data._utils.pin_memory" in modules,
+        LoaderPhase.ROWS: "torch.utils.data._utils.fetch" in modules,
+        LoaderPhase.STARTING: functions & {"__iter__", "__del__", "_shutdown_workers"},
+        LoaderPhase.SAMPLER: "_next_index" in functions,
+        LoaderPhase.RECEIVING: "torch.multiprocessing.reductions" in modules
         or any("loads(" in (each.text or "") for each in lines),
-        Stage.WAITING: "_get_data" in functions,
+        LoaderPhase.WAITING: "_get_data" in functions,
     }
-    return next((stage for stage, applies in tests.items() if applies), Stage.OTHER)
+    return next((stage for stage, applies in tests.items() if applies), LoaderPhase.OTHER)

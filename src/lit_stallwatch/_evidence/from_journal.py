@@ -11,12 +11,13 @@ from lit_stallwatch._evidence.evidence import Evidence
 from lit_stallwatch._evidence.fetch_times import FetchTimes, measure_fetches
 from lit_stallwatch._evidence.figures import figures_of, slowest_steps
 from lit_stallwatch._evidence.loop_times import LoopTimes
-from lit_stallwatch._evidence.sampled import latest_loader, read_sampled
+from lit_stallwatch._evidence.sampled import read_sampled
 from lit_stallwatch._evidence.stalls import WindowLines
 from lit_stallwatch._evidence.sync_rates import count_syncs
 from lit_stallwatch._evidence.trace_analysis import TraceAnalysis, analyse_steps
 from lit_stallwatch._evidence.traced_window import TracedWindow
 from lit_stallwatch._model.journal import LoopEntry, RankJournal, WindowEntry
+from lit_stallwatch._model.samples import LoaderProfile
 from lit_stallwatch._model.settings import Settings
 from lit_stallwatch._model.steps import GAP, LOOP, PAUSE, Part
 from lit_stallwatch._model.trace import Role
@@ -38,7 +39,7 @@ def evidence_of(journal: RankJournal, latest: dict[str, TracedWindow]) -> list[E
 
 def _with_seen_loader(journal: RankJournal, entry: LoopEntry) -> LoopEntry:
     """The DataLoader that the time goes to may be hidden in a generator, or be a second one inside the step."""
-    seen = latest_loader(journal, entry.name)
+    seen = journal.latest(LoaderProfile, entry.name)
     if not seen or (entry.loader and entry.loader.restarts_each_step):
         return entry
     return replace(entry, loader=seen.loader)
@@ -61,7 +62,7 @@ def _evidence(journal: RankJournal, loop: LoopTimes, window: TracedWindow | None
     if window and entry.device_clock:
         lines = WindowLines(journal.call_sites, window.entry, rates, window.steps, code)
         warn_share = header.min_saving / max(share_per_ms * loop.step_ms, 1e-9)
-        workers_ms = batch_interval_ms(latest_loader(journal, entry.name)) or window.entry.workers_ms
+        workers_ms = batch_interval_ms(journal.latest(LoaderProfile, entry.name)) or window.entry.workers_ms
         traced = _analyse_window(loop, window, lines, fetches, warn_share, workers_ms)
 
     compute = Compute()
@@ -73,7 +74,7 @@ def _evidence(journal: RankJournal, loop: LoopTimes, window: TracedWindow | None
         and len(window.trace.rows(Role.EVENT_RECORD))
     )
     if window and (on_cpu or len(window.layout.work)):
-        settings = next((each for each in reversed(journal.entries(Settings)) if each.loop == entry.name), None)
+        settings = journal.latest(Settings, entry.name)
         compute = read_compute(window.trace, window.layout, window.steps, window.entry, journal.call_sites, settings)
 
     figures, caveats = figures_of(loop, traced, compute, spans, _pauses(journal, loop)), []

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from lit_stallwatch._evidence.work import Counted
+from lit_stallwatch._evidence.work import OpCost
 from lit_stallwatch._model.trace import Trace
 
 # By compute capability, for one multiprocessor: TFLOP/s in float32, TF32 and half precision, and GB/s. The row for 9.0
@@ -31,7 +31,7 @@ class GpuSpeeds:
     bytes: float
     has_bfloat16: bool
 
-    def us_for(self, work: Counted, precision: str) -> float:
+    def us_for(self, work: OpCost, precision: str) -> float:
         """A kernel overlaps its arithmetic with its reading and writing, though not fully."""
         size = work.elements * (2 if precision == "half" else 4)
         return KERNEL_US + math.hypot(work.flops / self.flops[precision], size / self.bytes)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from lit_stallwatch._evidence.work import Counted, can_count, count
+from lit_stallwatch._evidence.work import OpCost, can_count, count
 from lit_stallwatch._model.journal import CallSite, WindowEntry
 from lit_stallwatch._model.steps import Part
 from lit_stallwatch._model.trace import CALL_ROLES, HOST_ROLES, Inputs, Role, Trace
@@ -24,7 +24,7 @@ class Piece:
 
     name: str  # of that inner operator
     inputs: Inputs | None
-    counted: Counted | None
+    counted: OpCost | None
     caller: str | None = None  # the operator that it is in
     us: float = 0.0
     launches: list[tuple[int, str, float]] = field(default_factory=list)  # each call's row, its kernel and its time

@@ -33,26 +33,21 @@ class Sampled:
     rare_work: list[RareWork] = field(default_factory=list)
 
 
-def latest_loader(journal: RankJournal, loop: str) -> LoaderProfile | None:
-    """With what its workers did, from the latest window."""
-    return next((each for each in reversed(journal.entries(LoaderProfile)) if each.loop == loop), None)
-
-
 def read_sampled(
     journal: RankJournal, loop: LoopTimes, fetches: FetchTimes, traced: TracedWindow | None, replay: Replay | None
 ) -> Sampled:
     name, found = loop.entry.name, Sampled()
-    if spikes := next((each for each in reversed(journal.entries(SpikeSamples)) if each.loop == name), None):
+    if spikes := journal.latest(SpikeSamples, name):
         counted = {count.location for each in journal.sync_counts if not each.simulated for count in each.counts}
         samples, syncs = read_samples(spikes.samples), [journal.call_sites[number] for number in counted]
         found = Sampled(
             in_spikes=samples,
             rare_work=find_rare_work(loop, samples, read_samples(spikes.usual), spikes.excess_ms, syncs),
         )
-    window = next((each for each in reversed(journal.entries(LoopSamples)) if each.loop == name), None)
+    window = journal.latest(LoopSamples, name)
     if not window or window.steps < 1:
         return found
-    samples, facts = read_samples(window.samples), latest_loader(journal, name)
+    samples, facts = read_samples(window.samples), journal.latest(LoaderProfile, name)
     found = replace(found, samples=samples, steps=window.steps)
     if not (traced and traced.entry.first_step == window.first_step and traced.steps and samples):
         return replace(found, batches=profile_batches(window, samples, facts, fetches))

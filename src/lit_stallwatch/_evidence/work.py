@@ -20,7 +20,7 @@ class Kind(Enum):
     ATTENTION = "attention"
 
 
-class Counted(NamedTuple):
+class OpCost(NamedTuple):
     kind: Kind
     dtype: str
     flops: float
@@ -37,7 +37,7 @@ def can_count(name: str) -> bool:
     return _counter(name) is not None
 
 
-def count(name: str, inputs: Inputs | None) -> Counted | None:
+def count(name: str, inputs: Inputs | None) -> OpCost | None:
     """None where the arguments were not recorded, or are not those that the operator is known to take."""
     try:
         return counter(name, inputs) if inputs and (counter := _counter(name)) else None
@@ -51,18 +51,18 @@ def input_bytes(inputs: Inputs) -> float:
     )
 
 
-def _counter(name: str) -> Callable[[str, Inputs], Counted] | None:
+def _counter(name: str) -> Callable[[str, Inputs], OpCost] | None:
     if name in ("aten::convolution", "aten::convolution_backward"):
         return _convolution
     return _product if name in _PRODUCTS else _attention if _ATTENTION.fullmatch(name) else None
 
 
-def _product(name: str, inputs: Inputs) -> Counted:
+def _product(name: str, inputs: Inputs) -> OpCost:
     at = _PRODUCTS[name]
     (*batches, rows, inner), columns = inputs.sizes[at], inputs.sizes[at + 1][-1]
     batch = math.prod(batches)
     elements = batch * (rows * inner + inner * columns + rows * columns)
-    return Counted(
+    return OpCost(
         Kind.PRODUCT,
         inputs.dtypes[at] or "",
         2.0 * batch * rows * inner * columns,
@@ -71,7 +71,7 @@ def _product(name: str, inputs: Inputs) -> Counted:
     )
 
 
-def _convolution(name: str, inputs: Inputs) -> Counted:
+def _convolution(name: str, inputs: Inputs) -> OpCost:
     at = int(name.endswith("_backward"))  # which is first given the output's gradient
     image, weight = inputs.sizes[at], inputs.sizes[at + 1]
     stride, padding, dilation, (transposed,), _, (groups,) = inputs.values[at + 3 : at + 9]
@@ -90,14 +90,14 @@ def _convolution(name: str, inputs: Inputs) -> Counted:
     positions = image[0] * math.prod((image if transposed else output)[2:])
     elements = passes * sum(map(math.prod, (image, weight, output)))
     kind = Kind.GROUPED_CONVOLUTION if groups > 1 else Kind.CONVOLUTION
-    return Counted(
+    return OpCost(
         kind, inputs.dtypes[at] or "", 2.0 * passes * positions * math.prod(weight), elements, weights=math.prod(weight)
     )
 
 
-def _attention(name: str, inputs: Inputs) -> Counted:
+def _attention(name: str, inputs: Inputs) -> OpCost:
     at = int(name.endswith("_backward"))
     query, key = inputs.sizes[at], inputs.sizes[at + 1]
     products = 5 if at else 2  # the backward pass makes the scores again
     elements = 2 * (1 + at) * (math.prod(query) + math.prod(key))
-    return Counted(Kind.ATTENTION, inputs.dtypes[at] or "", 2.0 * products * math.prod(query) * key[-2], elements)
+    return OpCost(Kind.ATTENTION, inputs.dtypes[at] or "", 2.0 * products * math.prod(query) * key[-2], elements)

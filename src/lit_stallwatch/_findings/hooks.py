@@ -12,11 +12,10 @@ from lit_stallwatch._evidence.spots import tally, total_ms
 from lit_stallwatch._findings.rule import Rule, large_enough
 from lit_stallwatch._findings.sampled_sites import sites_of
 from lit_stallwatch._model.report import Effect, Finding, Site
-from lit_stallwatch._model.steps import Array, Part
+from lit_stallwatch._model.steps import NAMED_FLOOR_MS, Array, Part
 from lit_stallwatch._statistics import EVENT_FLOOR_MS, without_one_off
 from lit_stallwatch._words import counted, duration
 
-_CALL_FLOOR_MS = 0.25  # the timer keeps no name for a region that takes less in a step
 _LOG_INTERVAL: dict[str | None, str] = {"lightning": " (log_every_n_steps)", "transformers": " (logging_steps)"}
 
 
@@ -37,7 +36,7 @@ def find_loggers(evidence: Evidence) -> Iterator[Finding]:
 
 def _if_slow(evidence: Evidence, name: str, part: Part, in_steps: Array, in_gaps: Array) -> Iterator[Finding]:
     loop, replay, syncs_removed = evidence.times, evidence.traced.replay, evidence.traced.groups.all_removed
-    calls = in_steps[loop.steady & (in_steps > _CALL_FLOOR_MS)]
+    calls = in_steps[loop.steady & (in_steps > NAMED_FLOOR_MS)]
     if len(calls) + len(in_gaps) < 2:
         return
     if replay and syncs_removed:  # time that would go once the syncs are fixed is theirs

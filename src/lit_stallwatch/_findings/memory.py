@@ -30,8 +30,8 @@ _KEEP_LESS = Advice(
 
 
 def find(evidence: Evidence) -> Iterator[Finding]:
-    loop, entries = evidence.times, evidence.journal.entries(MemoryLimits) if evidence.journal else []
-    if not (limits := next((each for each in reversed(entries) if each.loop == loop.entry.name), None)):
+    loop = evidence.times
+    if not (limits := evidence.journal and evidence.journal.latest(MemoryLimits, loop.entry.name)):
         return
     allocated, peak, resident = loop.memory_mib.T
     # A step needs room for its own peak, beyond what it begins with.

@@ -2,13 +2,12 @@
 
 from collections.abc import Iterator
 
+from lit_stallwatch._config import MIN_SAVING
 from lit_stallwatch._evidence.evidence import Evidence
 from lit_stallwatch._evidence.trace_analysis import ROUGH
 from lit_stallwatch._findings.rule import Rule
 from lit_stallwatch._model.report import Finding
 from lit_stallwatch._words import duration, listed, percent
-
-_INFLATION = 0.05  # as for the default `min_saving`
 
 
 def find(evidence: Evidence) -> Iterator[Finding]:
@@ -16,10 +15,10 @@ def find(evidence: Evidence) -> Iterator[Finding]:
     if not (replay and replay.graph.looped):
         return
     true_ms, about = max(traced.unprofiled_ms or replay.step_ms(), 1e-9), "" if traced.unprofiled_ms else "about "
-    trivial = [call for call in traced.bookkeeping if call.host_ms > _INFLATION / 2 * traced.traced_ms]
+    trivial = [call for call in traced.bookkeeping if call.host_ms > MIN_SAVING / 2 * traced.traced_ms]
     inflation = traced.traced_ms / true_ms - 1
     # If its fetches took another time, the window's steps were unlike the timed ones, and can't be set against them.
-    if (inflation < _INFLATION and not trivial) or abs(replay.times.fetch_change_ms) >= ROUGH * true_ms:
+    if (inflation < MIN_SAVING and not trivial) or abs(replay.times.fetch_change_ms) >= ROUGH * true_ms:
         return
     message = (
         f"A step takes {duration(traced.traced_ms)} under the profiler, and {about}{duration(true_ms)} without it. "

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from lit_stallwatch._config import MIN_SAVING
 from lit_stallwatch._evidence.evidence import Evidence
 from lit_stallwatch._findings.rule import Rule
 from lit_stallwatch._model.report import Finding
@@ -10,13 +11,12 @@ from lit_stallwatch._statistics import spread
 from lit_stallwatch._words import counted, duration, listed
 
 _FLOOR_MS = 50.0  # a choice: nobody wonders about a start-up that is shorter
-_MUCH_OF_A_TRACE = 0.05  # as for the default `min_saving`
 
 
 def find(evidence: Evidence) -> Iterator[Finding]:
     loop, latency = evidence.times, evidence.figures.latency_ms
     causes = listed([f"{duration(ms)} {what}" for what, ms in evidence.first_use_ms.items()])
-    if latency is None and sum(evidence.first_use_ms.values()) >= _MUCH_OF_A_TRACE * loop.step_ms:  # it has no steps
+    if latency is None and sum(evidence.first_use_ms.values()) >= MIN_SAVING * loop.step_ms:  # it has no steps
         yield Finding(
             kind="warm_up",
             title="Much of this trace is first-use cost",

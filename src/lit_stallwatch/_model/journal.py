@@ -192,3 +192,7 @@ class RankJournal:
             with suppress(msgspec.DecodeError):
                 found.append(msgspec.msgpack.decode(data, type=kind))
         return found
+
+    def latest(self, kind: type[OtherEntry], loop: str) -> OtherEntry | None:
+        """For a type that has a `loop`."""
+        return next((each for each in reversed(self.entries(kind)) if getattr(each, "loop", None) == loop), None)

@@ -15,7 +15,7 @@ from lit_stallwatch._model.journal import LoopEntry
 from lit_stallwatch._model.steps import FIRST, GAP, OWN, PAUSE, PROFILED, Part
 from lit_stallwatch._record.cores import BusyCores
 from lit_stallwatch._record.device import device_mib, device_name, tensors_in
-from lit_stallwatch._record.probe import LoopState, Probe, Stage, Then
+from lit_stallwatch._record.probe import AfterStep, LoopState, Probe, Stage
 from lit_stallwatch._record.probes import PROBES
 from lit_stallwatch._record.reporting.reporter import Reporter
 from lit_stallwatch._record.schedule import NEVER, LoopPlan
@@ -120,7 +120,7 @@ class StepDriver:
         if not (loop and (last or loop.starts_workers)):
             self.step(loop, axis)
             return False
-        self.gap(Then.SHORT_GAP if loop.fresh else Then.GAP)
+        self.gap(AfterStep.SHORT_GAP if loop.fresh else AfterStep.GAP)
         self.switch(Part.DATA_WAIT)
         return True
 
@@ -163,7 +163,7 @@ class StepDriver:
         return self.stage.region(part, name) if self.stage else nullcontext()
 
     @_guarded
-    def gap(self, stage: Stage, then: Then = Then.GAP, *, whole: bool = True) -> None:
+    def gap(self, stage: Stage, then: AfterStep = AfterStep.GAP, *, whole: bool = True) -> None:
         """The steps stop for now. One that is not `whole` has had no batch, or was cut off, and is no step."""
         self._end_steps(stage, then, whole)
 
@@ -192,7 +192,7 @@ class StepDriver:
         stage, self.stage, probes = self.stage, None, self._probes[::-1]
         if not stage:
             return []
-        end_steps = functools.partial(self._end_steps, stage, Then.GAP, whole)
+        end_steps = functools.partial(self._end_steps, stage, AfterStep.GAP, whole)
         return [end_steps, *(probe.close for probe in probes), self._save, functools.partial(self._finish, stage)]
 
     def abandon(self) -> None:
@@ -208,7 +208,7 @@ class StepDriver:
         """Does all that not every step needs, and gives the coming step's flags."""
         timer = stage.timer
         for probe in reversed(self._probes):
-            probe.end_step(Then.STEP, whole=True)
+            probe.end_step(AfterStep.STEP, whole=True)
         due = now > self._drain_at or len(timer.rows) > self._drain_rows
         if len(timer.rows) >= 2 * _DRAIN_ROWS if stage.window else due:  # a window would trace it as part of a step
             if stage.events and not stage.events.capturing():
@@ -232,7 +232,7 @@ class StepDriver:
         timer.own_s += time.perf_counter() - now
         return PROFILED if slowed else 0
 
-    def _end_steps(self, stage: Stage, then: Then, whole: bool) -> None:
+    def _end_steps(self, stage: Stage, then: AfterStep, whole: bool) -> None:
         loop, self.loop, window = self.loop, None, stage.window
         if loop and not whole:
             stage.timer.on_switch = None

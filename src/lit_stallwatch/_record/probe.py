@@ -57,12 +57,12 @@ class Stage:
         return _Region(self, part, name)
 
 
-class Wish(NamedTuple):
+class NextCall(NamedTuple):
     next_step: int = NEVER  # the probe wants to be called for this step, at the latest
     slows: bool = False  # it slows the coming step, whose time is then left out of the means
 
 
-class Then(Enum):
+class AfterStep(Enum):
     """What follows a step."""
 
     STEP = auto()
@@ -79,14 +79,14 @@ class Probe:
     def __init__(self, stage: Stage) -> None:
         self.stage = stage
 
-    def step(self, loop: LoopState) -> Wish:
+    def step(self, loop: LoopState) -> NextCall:
         """Step number `loop.steps` is about to begin."""
-        return Wish()
+        return NextCall()
 
     def batch(self, batch: Any, on_device: Callable[[], Iterable[Any]], devices: list[Any]) -> None:
         """The step has its batch. `on_device` gives what else would be on a GPU, and `devices` what would name it."""
 
-    def end_step(self, then: Then, *, whole: bool) -> None:
+    def end_step(self, then: AfterStep, *, whole: bool) -> None:
         """A step that is not `whole` had no batch, or was cut off. This may be called again during a gap."""
 
     def drain(self, rows: TimedRows) -> None:

@@ -35,6 +35,7 @@ _R = TypeVar("_R")
 _PEER_WAIT_S, _HURRIED_PEER_WAIT_S = 20.0, 2.0
 _sessions: "weakref.WeakSet[Session]" = weakref.WeakSet()
 on_new_session: list[Callable[[], None]] = []  # by which `stallwatch run` learns that its script watches itself
+on_failure: list[Callable[[], None]] = []  # and that its steps are no longer counted
 
 
 class Session:
@@ -135,6 +136,8 @@ class Session:
         self.stop(whole=False, hurried=True)
         if is_the_jobs:
             raise error
+        for notify in on_failure:
+            notify()
 
     def _send_all(self) -> None:
         self.driver.analyse_now()

@@ -41,8 +41,6 @@ _KEPT_UP_ROWS = 50
 # The clocks agree if they differ by no more than this noise for each part, plus this share of the time. Both are
 # choices: a little more than recording an event takes, and well below the 5% from which a stall gets a warning.
 _CLOCK_NOISE_MS, _CLOCKS_AGREE = 0.05, 0.02
-# A named region is stored only in the rows where it takes this long. A choice, to keep the journal small.
-_NAMED_FLOOR_MS = 0.25
 _OTHER = int(Part.OTHER)
 
 
@@ -264,9 +262,9 @@ class StepTimer:
         named = slots >= len(Part)
         totals = np.bincount(row[named] * len(self._keys) + slots[named], device_ms[named])
         costs = []
-        for cell in np.flatnonzero(totals >= _NAMED_FLOOR_MS).tolist():
+        for cell in np.flatnonzero(totals >= steps.NAMED_FLOOR_MS).tolist():
             part, name = self._keys[cell % len(self._keys)]
-            stored = steps.NOT_A_PAUSE * (name in steps.PAUSES) + str(name)
+            stored = steps.NOT_A_PAUSE * (name in steps.HOST_PAUSES) + str(name)
             costs.append((cell // len(self._keys), stored, int(part), float(totals[cell])))
         return costs
 

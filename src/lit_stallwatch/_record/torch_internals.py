@@ -201,7 +201,7 @@ def is_compiled(module: torch.nn.Module) -> bool:
     return "_orig_mod" in module._modules or getattr(module, "_compiled_call_impl", None) is not None
 
 
-def is_compilers(frame: FrameType) -> bool:
+def is_dynamo_frame(frame: FrameType) -> bool:
     """Whether the frame is the compiler's own, as it looks at the job's code, and not that of a compiled module."""
     module = str(frame.f_globals.get("__name__"))
     return module.startswith("torch._dynamo.") and module != "torch._dynamo.eval_frame"

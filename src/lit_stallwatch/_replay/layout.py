@@ -79,7 +79,7 @@ def _main_lane(trace: Trace, calls: Array) -> int:
     """Returns the thread that runs the training loop."""
     marks = trace.rows(Role.STEP, Role.OPTIMIZER)
     steps = marks[trace.role[marks] == Role.STEP]
-    others = trace.rows(Role.OP, Role.OP) if not len(calls) else calls[trace.role[calls] != Role.CALL]
+    others = trace.rows(Role.OP) if not len(calls) else calls[trace.role[calls] != Role.CALL]
     forward = others[~np.isin(trace.lane[others], trace.lane[trace.rows(Role.BACKWARD)])]
     rows = next((rows for rows in (steps, marks, forward, others) if len(rows)), np.zeros(1, int))
     return int(np.bincount(trace.lane[rows]).argmax())

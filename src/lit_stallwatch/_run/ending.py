@@ -21,7 +21,7 @@ _POLL_S = 0.1  # a choice: too short a delay to notice
 _ROOT_WAIT_S = 120.0  # a limit on the wait for the first process to end: far longer than its report takes
 
 
-def last_words(request: Request, why_no_step: Callable[[], str]) -> None:
+def report_at_exit(request: Request, why_no_step: Callable[[], str]) -> None:
     if not request.in_root:  # a fork that exits as Python does
         return
     if not request.is_marked(STEPPED):
@@ -44,6 +44,19 @@ def cut_short(request: Request, rank: int = 0) -> NoReturn:
         _end_children()
     finally:
         os._exit(0)
+
+
+def after_failure(request: Request) -> None:
+    """A script that was to run for only some steps must not train to its end because they can't be counted."""
+    if request.steps:
+        try:
+            tell("Stopped the script early, as its steps can no longer be counted.")
+            if request.in_root:
+                _tidy_up(request)
+            _flush()
+            _end_children()
+        finally:
+            os._exit(1)
 
 
 def wait_for_cut(request: Request) -> None:

@@ -12,6 +12,7 @@ import os
 import pathlib
 import re
 import shutil
+import sys
 from collections.abc import Callable
 from functools import update_wrapper
 from itertools import chain
@@ -28,12 +29,19 @@ from lit_stallwatch._run.request import Request
 Event = Literal["made", "made later", "read"]
 _LEDGER = "files.jsonl"
 _WRITES = os.O_WRONLY | os.O_RDWR
-# Devices, caches and locks, which are no one's results and must stay shared; and our own half-written files.
+# Devices, libraries' caches and locks, which are no one's results and must stay shared; and our own half-written files.
 _LEFT_ALONE = re.compile(
-    r"^/(dev|proc|sys)/(?!shm/)|/(__pycache__|\.cache|\.triton|\.nv|\.config|torchinductor_[^/]*|pymp-[^/]*)(/|$)"
+    r"^/(dev|proc|sys)/(?!shm/)|/(__pycache__|\.triton|\.nv|torchinductor_[^/]*|pymp-[^/]*)(/|$)"
+    r"|/\.(cache|config)(/(huggingface|torch|matplotlib|wandb)(/|$)|$)"
     r"|\.lock$|/\.[^/]+\.\d+\.partial$"
 )
-_CACHE_VARIABLES = ("HF_HOME", "HF_HUB_CACHE", "TORCH_HOME", "TORCHINDUCTOR_CACHE_DIR", "PYTHONPYCACHEPREFIX")
+# The caches in the folder that each variable names. People keep their own work in the first two as well.
+_CACHES = {
+    "HF_HOME": ("hub", "datasets", "modules", "xet"),
+    "TORCH_HOME": ("hub",),
+    **dict.fromkeys(("HF_HUB_CACHE", "HF_DATASETS_CACHE", "TORCHINDUCTOR_CACHE_DIR", "PYTHONPYCACHEPREFIX"), ("",)),
+}
+_OPEN_UNDER_ANOTHER_NAME = {"bz2": "_builtin_open", "tarfile": "bltn_open"}  # bound as those modules are imported
 _open, _remove, _rmdir, _replace = io.open, os.remove, os.rmdir, os.replace
 
 
@@ -70,8 +78,9 @@ class FileGuard:
         self._unread: set[str] = set()  # made by this process before the first step
         self._copies: dict[str, str] = {}
         self._removed: set[str] = set()  # folders that the script believes it has removed
-        caches = filter(None, map(os.environ.get, _CACHE_VARIABLES))
-        self._ours = tuple(os.path.realpath(folder) + os.sep for folder in (request.scratch, *caches))
+        caches = [Path(os.environ[name], each) for name in _CACHES if os.environ.get(name) for each in _CACHES[name]]
+        caches = [cache for cache in caches if not Path(_real(request.folder)).is_relative_to(_real(cache))]
+        self._ours = tuple(_real(folder) + os.sep for folder in (request.scratch, *caches))
 
     def start(self) -> None:
         guards: list[tuple[Callable[..., Any], list[tuple[ModuleType, str]]]] = [
@@ -92,6 +101,9 @@ class FileGuard:
                 if accessor and getattr(accessor, name, None) is original:
                     setattr(accessor, name, getattr(owner, name))
         io.open = builtins.open  # they are one object
+        for module, name in _OPEN_UNDER_ANOTHER_NAME.items():
+            if module in sys.modules:
+                setattr(sys.modules[module], name, builtins.open)
         # Not `when_imported`: where a writer can't be guarded, the script had better not run.
         register_post_import_hook(self._on_torch, "torch")
         for module in ("safetensors.torch", "safetensors.numpy"):
@@ -109,6 +121,8 @@ class FileGuard:
         module.serialize_file = _Guarded(serialize, module.serialize_file)
 
     def _open(self, original: Callable[..., Any], file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
+        if "x" in mode and isinstance(file, str | os.PathLike) and _entry(file) in self._removed:
+            mode = mode.replace("x", "w")
         if "x" in mode:
             self._note_if_new(file)
         elif "w" in mode or "a" in mode or "+" in mode:

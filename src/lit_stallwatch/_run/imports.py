@@ -15,6 +15,10 @@ def when_imported(name: str, change: Callable[[ModuleType], None]) -> None:
         try:
             change(module)
         except Exception as error:
-            tell(f"{name} can't be watched ({type(error).__name__}: {error}). The script goes on.")
+            cannot_watch(name, error)
 
     register_post_import_hook(attempt, name)
+
+
+def cannot_watch(what: str, error: Exception) -> None:
+    tell(f"{what} can't be watched ({type(error).__name__}: {error}).")

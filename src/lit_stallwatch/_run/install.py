@@ -28,7 +28,7 @@ def install(fields: dict[str, Any]) -> None:
     when_imported("lit_stallwatch._record.probes", partial(_add_probes, request))
     sys.excepthook = partial(_without_our_frames, sys.excepthook)
     if request.in_root:
-        atexit.register(ending.last_words, request, watching.why_no_step)  # first in, so it runs last
+        atexit.register(ending.report_at_exit, request, watching.why_no_step)  # first in, so it runs last
     if request.steps:
         from lit_stallwatch._run.files import FileGuard
 

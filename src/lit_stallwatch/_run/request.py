@@ -22,7 +22,7 @@ def _new_scratch() -> str:
 class Request:
     options: dict[str, Any]  # of `Options`
     steps: int | None = None  # the training steps after which the script is stopped
-    trial: dict[str, Any] | None = None  # under `tune`. It may have `enough_s` and `redraws`, as `Trials.run` has
+    trial: dict[str, Any] | None = None  # under `tune`. It may have `enough_s` and `other_dropout`, as `Trials.run` has
     scratch: str = field(default_factory=_new_scratch)  # a folder that the processes share, made once it is needed
     folder: str = field(default_factory=os.getcwd)  # that the command was given in
     python: str = sys.prefix  # a script may start another Python, which is left alone
@@ -49,9 +49,13 @@ class Request:
         return Path(self.scratch, name).exists()
 
 
+def python_flags() -> list[str]:
+    return sys.orig_argv[1 : len(sys.orig_argv) - len(sys.argv)]
+
+
 def python_command(script: list[str]) -> list[str]:
     """This Python, with the flags that it was given, such as the `-u` of torchrun."""
-    flags = sys.orig_argv[1 : len(sys.orig_argv) - len(sys.argv)]
+    flags = python_flags()
     if flags and flags[-1].startswith("-") and flags[-1][-1] in "mc":  # it named us, and may end a group: `-um`
         flags[-1] = flags[-1][:-1]
     return [sys.executable, *(flag for flag in flags if flag not in ("-", *_WOULD_HIDE_US)), *script]

@@ -4,7 +4,7 @@ from contextlib import suppress
 from typing import NoReturn
 
 from lit_stallwatch._model.steps import GAP
-from lit_stallwatch._record.probe import LoopState, Probe, Stage, Then, Wish
+from lit_stallwatch._record.probe import AfterStep, LoopState, NextCall, Probe, Stage
 from lit_stallwatch._run import ending
 from lit_stallwatch._run.request import Request
 
@@ -17,17 +17,17 @@ class StepCounter(Probe):
         self._request, self._has_stepped = request, False
         self._training: LoopState | None = None
 
-    def step(self, loop: LoopState) -> Wish:
+    def step(self, loop: LoopState) -> NextCall:
         if not self._has_stepped:
             self._has_stepped = True
             with suppress(OSError):
                 self._request.mark(ending.STEPPED)
         if loop.entry.name != "train" or not self._request.steps:
-            return Wish()
+            return NextCall()
         self._training = loop
-        return Wish(self._request.steps - self._earlier_steps)
+        return NextCall(self._request.steps - self._earlier_steps)
 
-    def end_step(self, then: Then, *, whole: bool) -> None:
+    def end_step(self, then: AfterStep, *, whole: bool) -> None:
         loop, limit = self._training, self._request.steps
         if loop and limit and self._earlier_steps + loop.steps >= limit:
             self._training = None

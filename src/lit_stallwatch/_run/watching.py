@@ -2,11 +2,13 @@
 
 import os
 import sys
-from functools import wraps
+from functools import partial, wraps
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from lit_stallwatch._run.imports import when_imported
+import lit_stallwatch
+from lit_stallwatch._run import ending
+from lit_stallwatch._run.imports import cannot_watch, when_imported
 from lit_stallwatch._run.request import Request
 
 if TYPE_CHECKING:
@@ -46,6 +48,7 @@ class Watching:
 
     def _on_session(self, session: ModuleType) -> None:
         session.on_new_session.append(self._make_way)
+        session.on_failure.append(partial(ending.after_failure, self._request))
 
     def _make_way(self) -> None:
         """A callback or a `Watcher` knows the steps better than we can tell them from outside."""
@@ -57,13 +60,7 @@ class Watching:
     def _on_lightning(self, namespace: ModuleType) -> None:
         from lit_stallwatch._adapters.lightning_internals import add_to_every_trainer
 
-        def callback_for(callbacks: list[Any]) -> Any:
-            from lit_stallwatch._adapters.lightning import StallWatch
-
-            has_one = any(isinstance(callback, StallWatch) for callback in callbacks)
-            return None if has_one else StallWatch(**self._request.options)
-
-        add_to_every_trainer(namespace, callback_for)
+        add_to_every_trainer(namespace, partial(self._callback_to_add, "StallWatch"))
 
     def _on_transformers(self, module: ModuleType) -> None:
         init, begin = module.Trainer.__init__, module.CallbackHandler.on_train_begin
@@ -75,10 +72,18 @@ class Watching:
 
         @wraps(begin)
         def on_train_begin(handler: Any, *args: Any, **kwargs: Any) -> Any:
-            from lit_stallwatch._adapters.transformers import HFStallWatch
-
-            if not any(isinstance(callback, HFStallWatch) for callback in handler.callbacks):
-                handler.add_callback(HFStallWatch(**self._request.options))
+            if callback := self._callback_to_add("HFStallWatch", handler.callbacks):
+                handler.add_callback(callback)
             return begin(handler, *args, **kwargs)
 
         module.Trainer.__init__, module.CallbackHandler.on_train_begin = make_trainer, on_train_begin
+
+    def _callback_to_add(self, name: str, callbacks: list[Any]) -> Any:
+        """None for a Trainer that has one of that class."""
+        try:
+            kind = getattr(lit_stallwatch, name)
+            return None if any(isinstance(each, kind) for each in callbacks) else kind(**self._request.options)
+        except Exception as error:
+            cannot_watch("The Trainer", error)
+            ending.after_failure(self._request)
+            return None

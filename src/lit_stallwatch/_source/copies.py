@@ -37,9 +37,6 @@ def upload_in_background(
         return None
     if any(last_name(each) in ("True", "False") for each in positional(call)):
         return None
-    if not call.args:
-        line, column = tree.end(call)
-        return [Edit((line, column - 1), (line, column - 1), "non_blocking=True")]
     return [edit] if (edit := tree.set_keyword(call, "non_blocking", "True")) else None
 
 

@@ -78,7 +78,10 @@ def under_autocast(tree: Tree, backward_line: int, model_lines: list[int]) -> Ed
 
 
 def index_by_batch(tree: Tree, loader: cst.Call) -> Edit | None:
-    """Has a DataLoader give its TensorDataset all of a batch's indices at once."""
+    """Has a DataLoader give its TensorDataset all of a batch's indices at once.
+
+    The loader's own `batch_size`, `sampler` and `batch_sampler` become something else.
+    """
     dataset, size = argument(loader, "dataset", 0), argument(loader, "batch_size", 1)
     keywords = {last_name(each.keyword): each.value for each in loader.args if each.keyword}
     is_simple = len(positional(loader)) <= 2 and not any(each.star for each in loader.args)
@@ -86,9 +89,7 @@ def index_by_batch(tree: Tree, loader: cst.Call) -> Edit | None:
     shuffle = last_name(keywords["shuffle"]) if "shuffle" in keywords else "False"
     if not (is_simple and isinstance(dataset, cst.Name | cst.Attribute) and size and shuffle in ("True", "False")):
         return None
-    # The loader's own `batch_size` and `sampler` become something else.
-    read = [each for each in tree.find(cst.Attribute) if each.attr.value in ("batch_size", "sampler")]
-    if not tree.imports_torch() or any("loader" in tree.code(each.value).lower() for each in read):
+    if not tree.imports_torch():
         return None
     order = "RandomSampler" if shuffle == "True" else "SequentialSampler"
     drop_last = tree.code(keywords["drop_last"]) if "drop_last" in keywords else "False"

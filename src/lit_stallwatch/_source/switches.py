@@ -77,11 +77,7 @@ def _set(tree: Tree, call: cst.Call, keyword: str, value: str) -> Edit | None:
         return None
     if argument(call, "plugins"):  # a precision plugin and `precision` can't both be given
         return None
-    return (
-        tree.set_keyword(call, keyword, value)
-        if call.args
-        else tree.replace(call, f"{tree.code(call.func)}({keyword}={value})")
-    )
+    return tree.set_keyword(call, keyword, value)
 
 
 def is_literal(node: cst.CSTNode) -> bool:

@@ -43,7 +43,10 @@ class Tree:
         """Returns the edit that sets a keyword argument, or None if that is unsafe, as beside `*args` or `**kwargs`."""
         if given := argument(call, keyword):
             return self.replace(given, value)
-        if not call.args or any(each.star for each in call.args):
+        if not call.args:
+            line, column = self.end(call)
+            return Edit((line, column - 1), (line, column - 1), f"{keyword}={value}")
+        if any(each.star for each in call.args):
             return None
         last = call.args[-1]
         if isinstance(last.value, cst.GeneratorExp) and not last.value.lpar:

@@ -17,9 +17,8 @@ def origin_of(tree: Tree, node: cst.BaseExpression, hops: int = _MAX_HOPS) -> cs
     sources: list[cst.BaseExpression | None] = [*tree.values_of(node)]
     for bound in (each for each in mentions if tree.is_bound_unseen(each)):
         parameter = tree.parent(bound)
-        is_parameter = isinstance(parameter, cst.Param)
         passed = arguments_passed_for(tree, parameter) if isinstance(parameter, cst.Param) else [None]
-        sources += [each or (getattr(parameter, "default", None) if is_parameter else None) for each in passed]
+        sources += [each or getattr(parameter, "default", None) for each in passed]
     if any(isinstance(tree.parent(each), cst.AugAssign) for each in mentions):
         return node
     return origin_of(tree, sources[0], hops - 1) if sources and sources[0] and len(set(sources)) == 1 else node

@@ -16,7 +16,7 @@ import numpy as np
 from lit_stallwatch._errors import StallWatchError
 from lit_stallwatch._model import journal as entries
 from lit_stallwatch._model.journal import CallSite, Header, RankJournal
-from lit_stallwatch._model.steps import NOT_A_PAUSE, PAUSES, POWER, WIDTH, Array, Cost, Part, StepTable
+from lit_stallwatch._model.steps import HOST_PAUSES, NOT_A_PAUSE, POWER, WIDTH, Array, Cost, Part, StepTable
 
 VERSION = 1  # of the stored format
 _MAGIC = b"stallwatch journal "
@@ -128,4 +128,6 @@ def _fits(count: entries.SyncCount, call_sites: int) -> bool:
 
 def _cost(name: str, part: int, found: list[tuple[int, float]]) -> Cost:
     table = np.array(found)
-    return Cost(name.removeprefix(NOT_A_PAUSE), Part(part), table[:, 0].astype(np.int64), table[:, 1], name in PAUSES)
+    return Cost(
+        name.removeprefix(NOT_A_PAUSE), Part(part), table[:, 0].astype(np.int64), table[:, 1], name in HOST_PAUSES
+    )

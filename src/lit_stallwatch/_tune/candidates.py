@@ -23,7 +23,7 @@ class Candidate:
     change: Change
 
     @property
-    def rounds(self) -> bool:
+    def changes_rounding(self) -> bool:
         """A loader's settings change which random numbers are drawn, but a trial takes that out."""
         return self.changes == "numerics" and self.finding.kind not in ("data_wait", "epoch_start")
 

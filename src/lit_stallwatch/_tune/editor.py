@@ -21,6 +21,12 @@ _OTHER_NAMES = {"num_workers": ("workers", "n_workers")}  # that scripts often g
 _MOST_POSITIONAL = 3  # DataLoader's dataset, batch_size and shuffle. With more, a keyword might be given twice
 # Workers that stay keep their copy of the dataset, and would miss such a change.
 _CHANGES_A_DATASET = re.compile(r"(data_?set|_ds|_set|\bds)\w*\.(set_\w+\(|\w+\s*[-+*]?=[^=])", re.IGNORECASE)
+# What may be a loader's own attribute: any such read but that of a batch size among the script's settings.
+_READS_A_LOADER = re.compile(
+    r"(?<!\bdata)\.(batch_)?sampler\b|\b(?!(args?|opts?|options|cfg|conf|config|h?params|flags|self)\.)\w+\.batch_size\b"
+    r"|[])]\.batch_size\b",
+    re.IGNORECASE,
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,9 +68,10 @@ class Editor:
         return Change([(path, Edit(start, (site.line + len(lines) - 1, len(lines[-1].rstrip())), site.replacement))])
 
     def set_on_loader(self, keyword: str, value: bool | int) -> Change | None:
-        if keyword == "persistent_workers" and any(
-            map(_CHANGES_A_DATASET.search, map(self._variant.text, self._files))
-        ):
+        if keyword == "persistent_workers" and self._has(_CHANGES_A_DATASET):
+            return None
+        # The call or its value may serve another loader too, which a trial may never reach.
+        if keyword == "num_workers" and self.mentions("IterableDataset") and not self.mentions("get_worker_info"):
             return None
         if self._record.framework == "transformers":
             return self.set_on_trainer(f"dataloader_{keyword}", str(value))
@@ -90,7 +97,7 @@ class Editor:
         if not self._loader or self._record.framework or any(self._trees_with("Accelerator")):
             return None  # they replace a loader's sampler to share it among ranks
         path, tree, call = self._loader
-        return _of(path, insertions.index_by_batch(tree, call))
+        return None if self._has(_READS_A_LOADER) else _of(path, insertions.index_by_batch(tree, call))
 
     def call_on_model(self, method: str) -> Change | None:
         if not (self._layout.model and self._layout.model_stack and (tree := self._tree(self._layout.model_stack[0]))):
@@ -123,6 +130,9 @@ class Editor:
     def mentions(self, text: str) -> bool:
         return any(text in self._variant.text(path) for path in self._files)
 
+    def _has(self, pattern: re.Pattern[str]) -> bool:
+        return any(pattern.search(self._variant.text(path)) for path in self._files)
+
     @cached_property
     def _loader(self) -> _Call | None:
         for place in self._layout.loaders:
@@ -145,8 +155,6 @@ class Editor:
             path, tree, call = at
             if given := argument(call, keyword):
                 return self._replace_value(path, tree, given, keyword, value, code)
-            if not call.args:
-                return _of(path, tree.replace(call, f"{tree.code(call.func)}({keyword}={code})"))
             if len(positional(call)) <= _MOST_POSITIONAL and (edit := tree.set_keyword(call, keyword, code)):
                 return _of(path, edit)
         return next(

@@ -24,11 +24,16 @@ class Check(NamedTuple):
         return self.difference <= self.allowed
 
 
-def checks(tried: Behaviour, original: Behaviour, reruns: Sequence[Behaviour], *, rounds: bool) -> list[Check]:
-    """`rounds` says that a fix in `tried` changes rounding. What even a rerun does otherwise is left out."""
+def checks(
+    tried: Behaviour, original: Behaviour, reruns: Sequence[Behaviour], *, changes_rounding: bool
+) -> list[Check]:
+    """`changes_rounding` says that a fix in `tried` changes rounding. What even a rerun does otherwise is left out."""
     found = []
-    scatters = [{what: difference for what, difference, _ in _differences(rerun, original, rounds)} for rerun in reruns]
-    for what, difference, floor in _differences(tried, original, rounds):
+    scatters = [
+        {what: difference for what, difference, _ in _differences(rerun, original, changes_rounding)}
+        for rerun in reruns
+    ]
+    for what, difference, floor in _differences(tried, original, changes_rounding):
         scatter = max(each.get(what, 0.0) for each in scatters)
         if math.isfinite(scatter):
             found.append(Check(what, difference, floor + _TIMES_SCATTER * scatter))
@@ -45,7 +50,7 @@ def _percent(share: float) -> str:
     return f"{share * 100:.2g}%" if share < 0.1 else f"{share:.0%}"
 
 
-def _differences(one: Behaviour, other: Behaviour, rounds: bool) -> Iterator[tuple[str, float, float]]:
+def _differences(one: Behaviour, other: Behaviour, changes_rounding: bool) -> Iterator[tuple[str, float, float]]:
     """Each with the least that it may be. Infinite means that they are not the same at all."""
     if other.indices:
         yield "the samples and their order", 0.0 if _start_alike(one.indices, other.indices) else math.inf, 0.0
@@ -56,17 +61,17 @@ def _differences(one: Behaviour, other: Behaviour, rounds: bool) -> Iterator[tup
         same = bool(pairs) and all(math.isclose(*pair, rel_tol=_EXACT) for pair in pairs)
         yield "the values in the first batches", 0.0 if same else math.inf, 0.0
     if other.losses:
-        if rounds:
+        if changes_rounding:
             yield "the first loss", _distance(one.losses[:1], other.losses[:1], other.losses), _FIRST_LOSS
         distance = _distance(one.losses, other.losses)
-        yield "the early losses", distance, _EARLY_LOSSES if rounds else _EXACT
-    if other.gradient_norm is not None and rounds:
+        yield "the early losses", distance, _EARLY_LOSSES if changes_rounding else _EXACT
+    if other.gradient_norm is not None and changes_rounding:
         yield "the first gradients", _distance([one.gradient_norm or 0], [other.gradient_norm]), _NORMS
     elif other.gradients:
         yield "the first gradients", _distance(one.gradients, other.gradients), _EXACT_GRADIENTS
     if other.update_norm is not None:
         distance = _distance([one.update_norm or 0], [other.update_norm])
-        yield "the weights' first changes", distance, _NORMS if rounds else _EXACT_GRADIENTS
+        yield "the weights' first changes", distance, _NORMS if changes_rounding else _EXACT_GRADIENTS
 
 
 def _start_alike(one: dict[str, list[int]], other: dict[str, list[int]]) -> bool:

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from lit_stallwatch._errors import StallWatchError
 from lit_stallwatch._model.tuning import Trial, Tuning
+from lit_stallwatch._statistics import NOISE_ERRORS
 from lit_stallwatch._tune import sameness
 from lit_stallwatch._tune.candidates import LEAST_GAIN, Candidate, candidates
 from lit_stallwatch._tune.editor import Editor
@@ -26,7 +27,6 @@ _RUN_MS, _USUAL_STEPS, _MOST_STEPS = 3000, 40, 2000
 _FEWEST_STEPS = 8  # a choice: with fewer, start-up is most of what is timed
 _RUNS_IN_THE_LIMIT = 40  # a choice: slow steps are cut short, so that there is time for about ten fixes
 _PAST_ANY_DRIFT = 0.3  # a choice: the speed of a shared host drifts by up to a fifth
-_NOISE_ERRORS = 2.5  # standard errors, which chance exceeds about once in a hundred
 _MOST_TURNS = 3  # a choice: a gain that three runs of each form can't show is not worth more of the time
 _HANG_TIMES, _HANG_S = 5, 30.0  # choices: a run that takes that many times as long, and that much more, has hung
 _ONCE_MS = 2000  # a choice: start-up differs by up to a second or so from run to run
@@ -46,7 +46,7 @@ def clears_noise(before: list[Measured], after: list[Measured]) -> bool:
     for runs in (before, after):
         scatter_ms = stdev(run.step_ms for run in runs) if len(runs) > 1 else 0.0
         errors_ms.append(max(scatter_ms, fmean(run.loop.step_error_ms or 0 for run in runs)) / math.sqrt(len(runs)))
-    noise = _NOISE_ERRORS * math.hypot(*errors_ms) / fmean(run.step_ms for run in before)
+    noise = NOISE_ERRORS * math.hypot(*errors_ms) / fmean(run.step_ms for run in before)
     return gain_of(before, after) > max(noise, LEAST_GAIN)
 
 
@@ -60,8 +60,8 @@ class Search:
         self._first: Measured | None = None  # of the original, with as many steps as all later runs
         self._latest: Measured  # of the best form so far
         self._reruns: list[Behaviour] = []
-        self._redrawn: list[Behaviour] = []  # of the original with other random numbers, once that is needed
-        self._rounds = False  # a fix that has been kept changes rounding
+        self._with_other_dropout: list[Behaviour] = []  # of the original with other random numbers, once that is needed
+        self._changes_rounding = False  # a fix that has been kept changes rounding
         self._tried: list[tuple[Candidate, Trial]] = []
         self._checked: list[str] = []
         self._confirming: tuple[list[Measured], list[Measured]] = [], []
@@ -137,7 +137,9 @@ class Search:
         after: list[Measured] = []
         try:
             after.append(self._run(variant, may_be_slow=candidate.compiles))
-            why = self._why_not_the_same(after[0], rounds=self._rounds or candidate.rounds)
+            why = self._why_not_the_same(
+                after[0], changes_rounding=self._changes_rounding or candidate.changes_rounding
+            )
         except TrialFailed as failure:
             why = f"it {failure}"
         if not why and not self._pays(variant, before, after, may_be_slow=candidate.compiles):
@@ -147,8 +149,12 @@ class Search:
             trial = replace(trial, measured=gain_of(before, after), step_ms=fmean(run.step_ms for run in after))
         trial = replace(trial, why=why) if why else _that_pays(trial, candidate, before[0], after[0])
         if trial.kept:
-            self._best, self._latest, self._rounds = variant, after[-1], self._rounds or candidate.rounds
-            self._checked = [check.what for check in self._checks(after[0], rounds=self._rounds)]
+            self._best, self._latest, self._changes_rounding = (
+                variant,
+                after[-1],
+                self._changes_rounding or candidate.changes_rounding,
+            )
+            self._checked = [check.what for check in self._checks(after[0], changes_rounding=self._changes_rounding)]
         self._tried.append((candidate, trial))
         return trial
 
@@ -164,19 +170,27 @@ class Search:
             after.append(self._run(variant, may_be_slow=may_be_slow))
         return True
 
-    def _checks(self, run: Measured, *, rounds: bool) -> list[sameness.Check]:
+    def _checks(self, run: Measured, *, changes_rounding: bool) -> list[sameness.Check]:
         assert self._first
-        reruns = self._reruns + self._redrawn * rounds
-        return sameness.checks(run.record.behaviour, self._first.record.behaviour, reruns, rounds=rounds)
+        reruns = self._reruns + self._with_other_dropout * changes_rounding
+        return sameness.checks(
+            run.record.behaviour, self._first.record.behaviour, reruns, changes_rounding=changes_rounding
+        )
 
-    def _why_not_the_same(self, run: Measured, *, rounds: bool) -> str:
+    def _why_not_the_same(self, run: Measured, *, changes_rounding: bool) -> str:
         assert self._first
         if run.loop.steps != self._first.loop.steps:
             return f"it made {counted(run.loop.steps, 'step')}, and the script as written {self._first.loop.steps:,}"
-        if rounds and not self._redrawn and not all(check.passes for check in self._checks(run, rounds=True)):
+        if (
+            changes_rounding
+            and not self._with_other_dropout
+            and not all(check.passes for check in self._checks(run, changes_rounding=True))
+        ):
             # Compiled code and half precision draw dropout's masks in another way.
-            self._redrawn.append(self._run(self._original, redraws=True, diagnoses=False).record.behaviour)
-        failed = [check for check in self._checks(run, rounds=rounds) if not check.passes]
+            self._with_other_dropout.append(
+                self._run(self._original, other_dropout=True, diagnoses=False).record.behaviour
+            )
+        failed = [check for check in self._checks(run, changes_rounding=changes_rounding) if not check.passes]
         return sameness.describe_failure(failed[0]) if failed else ""
 
     def _confirm(self) -> None:
@@ -189,8 +203,11 @@ class Search:
             while len(after) < 2 and not (after and self._agrees_with_trials()):
                 before.append(self._run(self._original, diagnoses=False, is_last=True))
                 after.append(self._run(self._best, diagnoses=False, is_last=True, may_be_slow=True))
-        except (TrialFailed, _OutOfTime) as failure:
+        except _OutOfTime as failure:
             self._notes += [] if after else [_why_stopped(failure)]
+        except TrialFailed as failure:
+            self._notes.append(_why_stopped(failure))
+            after.clear()
 
     def _agrees_with_trials(self) -> bool:
         fresh, tried = gain_of(*self._confirming), self._gain_in_trials()

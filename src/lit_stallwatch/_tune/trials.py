@@ -76,11 +76,11 @@ class Trials:
         *,
         diagnoses: bool = True,
         enough_s: float | None = None,
-        redraws: bool = False,
+        other_dropout: bool = False,
     ) -> Measured:
-        """It stops sooner once its steps have taken `enough_s`. If it `redraws`, dropout has other random numbers."""
+        """It stops sooner once its steps have taken `enough_s`. `other_dropout` seeds dropout in another way."""
         request = Request(
-            {**_WINDOW} if diagnoses else {"active": 0}, steps, {"enough_s": enough_s, "redraws": redraws}
+            {**_WINDOW} if diagnoses else {"active": 0}, steps, {"enough_s": enough_s, "other_dropout": other_dropout}
         )
         scratch = Path(request.scratch)
         request.options["dirpath"] = str(scratch / "run")
@@ -120,7 +120,8 @@ class Trials:
         made = {Path(path) for event, path in events if event != "read"}
 
         def group_of(path: Path) -> Path:
-            return next((folder for folder in reversed(path.parents) if folder in made), path.parent)
+            beside = path if path.parent == Path(request.folder).resolve() else path.parent  # not the whole project
+            return next((folder for folder in reversed(path.parents) if folder in made), beside)
 
         read = {group_of(Path(path)) for event, path in events if event == "read" and Path(path).exists()}
         early = [Path(path) for event, path in events if event == "made" and request.is_marked(ending.STEPPED)]

@@ -36,7 +36,7 @@ class ModuleCalls:
 
     def follow(self, followed: torch.nn.Module) -> None:
         def notice(module: Any, caller: FrameType) -> None:
-            if module is followed and not torch_internals.is_compilers(caller):
+            if module is followed and not torch_internals.is_dynamo_frame(caller):
                 self._on_call(module)
 
         self._watch(type(followed), notice)
@@ -53,7 +53,7 @@ class ModuleCalls:
         while frame and frame.f_code is not torch_internals.MODULE_CALL:
             frame = frame.f_back
         # A loss or a transform is a module too, but has no parameters.
-        if frame or torch_internals.is_compilers(caller) or next(module.parameters(), None) is None:
+        if frame or torch_internals.is_dynamo_frame(caller) or next(module.parameters(), None) is None:
             return
         if torch_internals.is_compiled(module):
             self.follow(module)  # so that the compiler never meets us

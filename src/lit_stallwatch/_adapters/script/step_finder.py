@@ -24,8 +24,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from lit_stallwatch._adapters.script.module_calls import ModuleCalls
-from lit_stallwatch._config import Options
+from lit_stallwatch._config import LOG_EVERY, Options
 from lit_stallwatch._model.steps import StepsFrom
+from lit_stallwatch._run import ending
+from lit_stallwatch._run.imports import cannot_watch
 from lit_stallwatch._run.request import Request
 
 if TYPE_CHECKING:
@@ -34,7 +36,6 @@ if TYPE_CHECKING:
 # A choice: after this many batches with no backward pass, or optimizer steps with no batch, none is coming.
 _PATIENCE = 10
 _CALLS_OF_A_LOOP = 3  # a choice: a model is often called once or twice only to check its shapes
-_LOG_EVERY = 50  # as Lightning's Trainer
 
 
 @dataclass(slots=True)
@@ -68,7 +69,7 @@ class StepFinder:
         self._loop: str | None = None
         self._leader: Pass | None = None  # that began it, while that lasts
         self._zipped: list[Pass] = []  # that have given an evaluation step a batch
-        self._has_worked = False  # there has been a backward pass since the last fetch
+        self._had_backward = False  # there has been a backward pass since the last fetch
         self._has_no_batch = False  # it began with a backward pass, after its loader had ended
         self._put_off: bool | None = None  # as `begin_fetch` has said, if the fetch under way begins a step
         self._idle_from_s: float | None = None
@@ -77,9 +78,9 @@ class StepFinder:
         self._model_evaluates: bool | None = None  # at its first call since the first of those batches
         self._calls_s: dict[int, list[float]] = defaultdict(list)  # by the id of an outermost module
         self._optimizer: int | None = None  # the id of the one whose steps count
-        self._other_updates = self._fed_updates = 0  # in a row: of other optimizers, and each after a new batch
-        self._was_fed = False
-        self._unfed_updates_s: list[float] = []
+        self._other_updates = self._updates_with_batch = 0  # in a row: of other optimizers, and each after a new batch
+        self._got_batch = False
+        self._batchless_updates_s: list[float] = []
         self._look_for_module_loop()
 
     @cached_property
@@ -95,16 +96,16 @@ class StepFinder:
         session.safely(session.prepare)
         session.prepared_at = time.perf_counter() - (time.time() - self._request.began)
         main = getattr(sys.modules["__main__"].__spec__, "name", "__main__")
-        run = PlainLoop(session, _LOG_EVERY, None, str(Path(self._request.folder, "stallwatch")), main.split(".")[0])
+        run = PlainLoop(session, LOG_EVERY, None, str(Path(self._request.folder, "stallwatch")), main.split(".")[0])
         run.claim_thread()
         return run
 
     def begin_pass(self, loader: Any) -> Pass:
         run, known = self._run, self._loaders.setdefault(loader, _KnownLoader())
         one_pass = Pass(self, loader, known, known.loop)
-        if self._loop == one_pass.loop == "train" and self._has_worked and run.one_batch_iterators > 1:
+        if self._loop == one_pass.loop == "train" and self._had_backward and run.one_batch_iterators > 1:
             run.driver.step(run.driver.loop)  # starting the loader is part of each step's fetch
-            self._leader, self._has_worked, one_pass.has_begun_a_step = one_pass, False, True
+            self._leader, self._had_backward, one_pass.has_begun_a_step = one_pass, False, True
         elif one_pass.loop and self._begins_step(one_pass):
             self._leave_step()  # starting its workers is part of no step
         return one_pass
@@ -119,7 +120,7 @@ class StepFinder:
                 self._enter(one_pass.loop, one_pass)
             self._leader, self._zipped, one_pass.has_begun_a_step = one_pass, [], True
             self._put_off = self._run.begin_fetch(one_pass.loop, one_pass.batches)
-            self._has_worked = False
+            self._had_backward = False
         if one_pass.loop in (None, "train"):
             one_pass.unexplained_s.append(now)
         else:
@@ -150,7 +151,7 @@ class StepFinder:
         if self._put_off is not None:
             self._run.driver.gap(whole=False)
             self._loop, self._idle_from_s = None, time.perf_counter()
-        elif self._loop and self._steps_from != "optimizer" and not (self._loop == "train" and self._has_worked):
+        elif self._loop and self._steps_from != "optimizer" and not (self._loop == "train" and self._had_backward):
             self._leave_step(whole=False)  # the shorter of two zipped loaders has ended
         self._forget(one_pass)
         self._run.one_batch_iterators = 0
@@ -168,13 +169,13 @@ class StepFinder:
         if self._is_evaluated(one_pass):
             self._catch_up_with_evaluation(one_pass)
         if one_pass is self._leader:
-            self._leave_step(whole=self._has_worked if self._loop == "train" else not at_once)
+            self._leave_step(whole=self._had_backward if self._loop == "train" else not at_once)
             run.one_batch_iterators = 0
         self._forget(one_pass)
 
     def on_backward(self) -> None:
-        if self._steps_from == "module" or (self._has_worked and not self._fetched):
-            self._has_worked = True
+        if self._steps_from == "module" or (self._had_backward and not self._fetched):
+            self._had_backward = True
             return
         if (misread := self._leader) and self._loop != "train" and misread.batches <= 1 + misread.known.is_read_ahead:
             misread.unexplained_s.append(misread.last_batch_s)  # it was evaluated before, and is trained on now
@@ -182,7 +183,7 @@ class StepFinder:
             self._leave_step(whole=False)
         fetched, self._fetched = self._fetched, deque(maxlen=_PATIENCE)
         began_s = next((each.unexplained_s[0] for each in reversed(fetched) if each.unexplained_s), self._idle_from_s)
-        is_new = self._loop != "train" or (self._has_worked and self._steps_from == "loader")
+        is_new = self._loop != "train" or (self._had_backward and self._steps_from == "loader")
         for one_pass in fetched:
             one_pass.loop = one_pass.known.loop = "train"
             one_pass.unexplained_s.clear()
@@ -193,7 +194,7 @@ class StepFinder:
                 self._add_late_steps("train", [began_s or time.perf_counter()], fetched[-1] if fetched else None)
                 self._has_no_batch = not fetched
         self._idle_from_s = self._idle_from_s or time.perf_counter()
-        self._was_fed, self._has_worked, self._model_evaluates = self._was_fed or bool(fetched), True, None
+        self._got_batch, self._had_backward, self._model_evaluates = self._got_batch or bool(fetched), True, None
 
     def on_new_optimizer(self) -> None:
         self.has_optimizer = True
@@ -207,16 +208,19 @@ class StepFinder:
         self._other_updates = 0 if self._optimizer in (None, id(optimizer)) else self._other_updates + 1
         if 0 < self._other_updates <= _PATIENCE:
             return
-        self._optimizer, was_fed, self._was_fed = id(optimizer), self._was_fed, False
-        self._fed_updates = self._fed_updates + 1 if was_fed else 0
-        if self._steps_from == "optimizer" and self._fed_updates > 1:  # what came before was only a warm-up
+        self._optimizer, got_batch, self._got_batch = id(optimizer), self._got_batch, False
+        self._updates_with_batch = self._updates_with_batch + 1 if got_batch else 0
+        if self._steps_from == "optimizer" and self._updates_with_batch > 1:  # what came before was only a warm-up
             self._cut_by("loader")
         elif self._steps_from == "loader":
             # A loader that is read ahead has ended before its last step, and nothing else would end that.
-            ends_epoch, self._has_no_batch = self._has_no_batch and self._loop == "train" and not was_fed, False
-            self._unfed_updates_s = [*([] if was_fed or ends_epoch else self._unfed_updates_s), time.perf_counter()]
-            if len(self._unfed_updates_s) > _PATIENCE:
-                self._add_late_steps("train", self._unfed_updates_s[:-1])
+            ends_epoch, self._has_no_batch = self._has_no_batch and self._loop == "train" and not got_batch, False
+            self._batchless_updates_s = [
+                *([] if got_batch or ends_epoch else self._batchless_updates_s),
+                time.perf_counter(),
+            ]
+            if len(self._batchless_updates_s) > _PATIENCE:
+                self._add_late_steps("train", self._batchless_updates_s[:-1])
                 self._cut_by("optimizer")
             elif ends_epoch:
                 self._leave_step()
@@ -225,7 +229,7 @@ class StepFinder:
             self._add_late_steps("train", [self._idle_from_s or time.perf_counter()])
         if self._steps_from == "optimizer":
             self._run.step_without_batch("train")
-            self._leader, self._has_worked = None, False
+            self._leader, self._had_backward = None, False
 
     def on_module(self, module: torch.nn.Module) -> None:
         if self._steps_from == "module":
@@ -240,7 +244,7 @@ class StepFinder:
             if len(calls_s) == _CALLS_OF_A_LOOP:
                 self._steps_from = "module"
                 self._fetched.clear()
-                self._add_late_steps("train" if self._has_worked else "predict", calls_s)
+                self._add_late_steps("train" if self._had_backward else "predict", calls_s)
                 self._modules.follow(module)
 
     def finish(self) -> None:
@@ -253,11 +257,15 @@ class StepFinder:
 
     def fail(self, error: Exception) -> None:
         self._modules.stop()
-        self._run.session.fail(error)
+        if "_run" in vars(self):
+            self._run.session.fail(error)
+        else:  # making the session is what failed
+            cannot_watch("The loop", error)
+            ending.after_failure(self._request)
 
     def _begins_step(self, one_pass: Pass) -> bool:
         if one_pass.loop == "train":
-            return self._steps_from == "loader" and (self._loop != "train" or self._has_worked)
+            return self._steps_from == "loader" and (self._loop != "train" or self._had_backward)
         reads_ahead = one_pass.known.is_read_ahead and one_pass.batches == 1
         return self._loop != one_pass.loop or not self._leader or (one_pass in self._zipped and not reads_ahead)
 
@@ -307,13 +315,13 @@ class StepFinder:
             return
         if whole is None:
             by_update = self._steps_from == "optimizer"  # such a step ends only with the next update
-            whole = self._loop != "train" or self._steps_from == "module" or (self._has_worked and not by_update)
+            whole = self._loop != "train" or self._steps_from == "module" or (self._had_backward and not by_update)
         self._run.driver.gap(whole=whole)
-        self._has_worked &= self._loop == "train" and whole
+        self._had_backward &= self._loop == "train" and whole
         self._loop, self._leader, self._idle_from_s = None, None, time.perf_counter()
 
     def _cut_by(self, steps_from: StepsFrom) -> None:
-        self._steps_from, self._unfed_updates_s = steps_from, []
+        self._steps_from, self._batchless_updates_s = steps_from, []
         self._run.describe("train", steps_from=steps_from)
 
     def _forget(self, one_pass: Pass) -> None:

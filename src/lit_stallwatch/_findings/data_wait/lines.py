@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from lit_stallwatch._advice import slow_code
 from lit_stallwatch._advice.operations import Advice
-from lit_stallwatch._evidence.batch_profile import BatchProfile, Stage
+from lit_stallwatch._evidence.batch_profile import BatchProfile, LoaderPhase
 from lit_stallwatch._evidence.spots import Spot, total_ms
 from lit_stallwatch._findings.sampled_sites import place_of
 from lit_stallwatch._words import duration, percent
@@ -13,13 +13,13 @@ from lit_stallwatch._words import duration, percent
 _SHRINKS = re.compile("Crop|Resize")
 _CONVERTS = re.compile("^To|Convert|Normalize|Decode|Load|Read")  # these have their place in a pipeline
 _BY_STAGE: dict[str | None, Advice] = {
-    Stage.TENSOR_ROWS.value: slow_code.TENSOR_ROWS,
-    Stage.COLLATE.value: slow_code.COLLATES,
-    Stage.SAMPLER.value: slow_code.SAMPLES,
-    Stage.PINNING.value: slow_code.HANDS_OVER,
-    Stage.SENDING.value: slow_code.HANDS_OVER,
-    Stage.RECEIVING.value: slow_code.HANDS_OVER,
-    Stage.STARTING.value: slow_code.KEEP_THE_ITERATOR,
+    LoaderPhase.TENSOR_ROWS.value: slow_code.TENSOR_ROWS,
+    LoaderPhase.COLLATE.value: slow_code.COLLATES,
+    LoaderPhase.SAMPLER.value: slow_code.SAMPLES,
+    LoaderPhase.PINNING.value: slow_code.HANDS_OVER,
+    LoaderPhase.SENDING.value: slow_code.HANDS_OVER,
+    LoaderPhase.RECEIVING.value: slow_code.HANDS_OVER,
+    LoaderPhase.STARTING.value: slow_code.KEEP_THE_ITERATOR,
 }
 
 
@@ -50,7 +50,7 @@ def describe_batch(profile: BatchProfile) -> str:
     spots, per_step = profile.spots, profile.facts.per_step if profile.facts else 1
     whole_ms, cpu_ms, first = total_ms(spots), sum(spot.cpu_ms for spot in spots), spots[0]
     words = f"A batch takes {duration(whole_ms / max(per_step, 1e-9))}"
-    if first.name != Stage.STARTING.value:
+    if first.name != LoaderPhase.STARTING.value:
         words += f": {percent(cpu_ms / whole_ms)} computing and {percent(1 - cpu_ms / whole_ms)} waiting"
     words += f". The largest part is {name_of(first)}, with {percent(first.ms / whole_ms)}"
     if size := first.stack.image_size:

@@ -10,7 +10,7 @@ from collections import Counter
 from lit_stallwatch._evidence.compute import Compute
 from lit_stallwatch._evidence.gpu_speeds import HALF, KERNEL_US, GpuSpeeds
 from lit_stallwatch._evidence.operators import Operator, Piece
-from lit_stallwatch._evidence.work import Counted, Kind, can_count
+from lit_stallwatch._evidence.work import Kind, OpCost, can_count
 from lit_stallwatch._findings.estimate import Estimate
 from lit_stallwatch._model.steps import Part
 
@@ -32,7 +32,7 @@ _FACTORS = [
 ]
 _BATCH_NORM = {False: 1.25, True: 0.75}  # by whether channels come last
 # What the host spends, as multiples of its mean time for a launch: more for a product, and for each cast.
-_USUAL_SIZE, _NEW_SIZE, _CAST = 0.15, 0.8, 0.65
+_HOST_FOR_SEEN_SHAPE, _HOST_FOR_NEW_SHAPE, _CAST = 0.15, 0.8, 0.65
 _CAST_BYTES = 6  # to read an element in float32, and write it in half precision
 _CASTS = {Kind.PRODUCT: 2.3, Kind.CONVOLUTION: 1.2, Kind.GROUPED_CONVOLUTION: 1.2, Kind.ATTENTION: 0.0}  # for each call
 
@@ -70,10 +70,12 @@ def _choose_kernels(compute: Compute, estimate: Estimate) -> None:
     steps_with = Counter(sizes for _, sizes in {(step, sizes) for step, _, sizes in products})
     launch_us = estimate.launch_us(Part.FORWARD, Part.BACKWARD)
     for _, piece, sizes in products:
-        estimate.add_host(piece, launch_us * (_USUAL_SIZE if steps_with[sizes] == compute.steps else _NEW_SIZE))
+        estimate.add_host(
+            piece, launch_us * (_HOST_FOR_SEEN_SHAPE if steps_with[sizes] == compute.steps else _HOST_FOR_NEW_SHAPE)
+        )
 
 
-def _tf32_penalty(work: Counted) -> float:
+def _tf32_penalty(work: OpCost) -> float:
     return 2.0 if any(size % 4 for size in work.sizes[2:]) else 1.0
 
 
@@ -99,7 +101,7 @@ def with_mixed_precision(compute: Compute, speeds: GpuSpeeds, estimate: Estimate
             )
 
 
-def _half_us(work: Counted, now_us: float, speeds: GpuSpeeds) -> float:
+def _half_us(work: OpCost, now_us: float, speeds: GpuSpeeds) -> float:
     if work.kind is Kind.PRODUCT:
         us = speeds.us_for(work, "half")
         return min(us * (_UNALIGNED if any(size % 8 for size in work.sizes[2:]) and work.sizes[0] == 1 else 1), now_us)
@@ -113,7 +115,7 @@ def _half_us(work: Counted, now_us: float, speeds: GpuSpeeds) -> float:
     return now_us * _CONVOLUTION
 
 
-def _cast_elements(work: Counted, operator: Operator) -> float:
+def _cast_elements(work: OpCost, operator: Operator) -> float:
     """The weight, and for a product half of its inputs: the others come from a product, and are in half precision."""
     if work.kind is not Kind.PRODUCT:
         return work.weights

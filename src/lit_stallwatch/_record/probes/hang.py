@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from lit_stallwatch._findings.hang import describe
 from lit_stallwatch._model.samples import Hang
 from lit_stallwatch._model.steps import DEVICE, FLAGS, GAP, HOST, LOOP, Part
-from lit_stallwatch._record.probe import LoopState, Probe, Stage, Then, Wish
+from lit_stallwatch._record.probe import AfterStep, LoopState, NextCall, Probe, Stage
 from lit_stallwatch._record.reporting.log import logger, say
 from lit_stallwatch._record.sampling import worker
 from lit_stallwatch._record.sampling.stacks import stack_of
@@ -38,11 +38,11 @@ class HangWatch(Probe):
         with suppress(RuntimeError):  # no thread can be started
             threading.Thread(target=self._watch, name="stallwatch-hang", daemon=True).start()
 
-    def step(self, loop: LoopState) -> Wish:
+    def step(self, loop: LoopState) -> NextCall:
         self._loop = loop
-        return Wish()
+        return NextCall()
 
-    def end_step(self, then: Then, *, whole: bool) -> None:
+    def end_step(self, then: AfterStep, *, whole: bool) -> None:
         if whole and (stuck := self._open):
             self._open = None
             self.stage.output.add(replace(stuck[0], waited_ms=(time.monotonic() - stuck[1]) * 1e3, ended=True))

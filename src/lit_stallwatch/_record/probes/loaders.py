@@ -19,7 +19,7 @@ from lit_stallwatch._record import loader_internals
 from lit_stallwatch._record.device import length_of, tensors_in
 from lit_stallwatch._record.machine import describe_machine
 from lit_stallwatch._record.patches import Patches
-from lit_stallwatch._record.probe import LoopState, Probe, Stage, Then, Wish
+from lit_stallwatch._record.probe import AfterStep, LoopState, NextCall, Probe, Stage
 from lit_stallwatch._record.sampled_lines import completed
 from lit_stallwatch._record.sampling.worker import Mailbox, mailboxes
 from lit_stallwatch._record.source_search import find_calls
@@ -55,16 +55,16 @@ class LoaderProbe(Probe):
         self._as_data_wait(*loader_internals.ITER, noted=False)
         self._as_data_wait(*loader_internals.NEXT, noted=True)
 
-    def step(self, loop: LoopState) -> Wish:
+    def step(self, loop: LoopState) -> NextCall:
         window = (loop.entry.name, self.stage.window.first) if self.stage.window else None
         if window != self._window:
             self._end_window()
             self._window, self._steps = window, 0
         self._steps += 1
-        return Wish()
+        return NextCall()
 
-    def end_step(self, then: Then, *, whole: bool) -> None:
-        if then is Then.GAP:
+    def end_step(self, then: AfterStep, *, whole: bool) -> None:
+        if then is AfterStep.GAP:
             self._end_window()
 
     def save(self) -> None:

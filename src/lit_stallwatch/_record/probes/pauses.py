@@ -9,7 +9,7 @@ from typing import Any
 
 from lit_stallwatch._model.steps import COMPILE, GC
 from lit_stallwatch._record import torch_internals
-from lit_stallwatch._record.probe import LoopState, Probe, Stage, Then, Wish
+from lit_stallwatch._record.probe import AfterStep, LoopState, NextCall, Probe, Stage
 
 _GC_FLOOR_S = 0.0005  # a choice: collections of the young generations take less, and come too often to list
 _MAX_TIMES = 100_000  # a limit on memory, for a step that never ends
@@ -35,16 +35,16 @@ class PauseTimer(Probe):
         self._hidden: set[str] = set()
         gc.callbacks.append(self._on_collection)
 
-    def step(self, loop: LoopState) -> Wish:
+    def step(self, loop: LoopState) -> NextCall:
         """The compiler may be imported late, and its `reset()` drops every callback."""
         if lists := torch_internals.compile_callbacks():
             for callbacks, ours in zip(lists, (self._on_compile_start, self._on_compile_end), strict=True):
                 if ours not in callbacks:
                     callbacks.append(ours)
                     torch_internals.hide_from_compiler(self._hidden)
-        return Wish()
+        return NextCall()
 
-    def end_step(self, then: Then, *, whole: bool) -> None:
+    def end_step(self, then: AfterStep, *, whole: bool) -> None:
         self._report_collections()
 
     def _report_collections(self) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from lit_stallwatch._model.steps import POWER, Array
-from lit_stallwatch._record.probe import LoopState, Probe, Stage, Wish
+from lit_stallwatch._record.probe import LoopState, NextCall, Probe, Stage
 from lit_stallwatch._record.signals import pass_on_signals
 from lit_stallwatch._record.timer import TimedRows
 
@@ -24,9 +24,9 @@ class PowerProbe(Probe):
         self._meter = PowerMeter(stage.device) if stage.events and stage.options.traces(stage.output.rank) else None
         self._early = False
 
-    def step(self, loop: LoopState) -> Wish:
+    def step(self, loop: LoopState) -> NextCall:
         self._early = loop.steps < _FIRST_STEPS
-        return Wish()
+        return NextCall()
 
     def drain(self, rows: TimedRows) -> None:
         if self._meter and (self._early or self.stage.window):

@@ -2,7 +2,7 @@
 
 import time
 
-from lit_stallwatch._record.probe import LoopState, Probe, Stage, Then, Wish
+from lit_stallwatch._record.probe import AfterStep, LoopState, NextCall, Probe, Stage
 
 _READ_EVERY_S = 0.1  # a reading was measured to cost 80 µs, which this keeps under 0.1% of the time
 
@@ -13,10 +13,10 @@ class RetryCounter(Probe):
         self._retries = stage.events.retries() if stage.events else 0
         self._read_at = 0.0
 
-    def step(self, loop: LoopState) -> Wish:
-        return Wish(loop.steps + 1) if self._retries else Wish()  # once there are any, it matters in which step
+    def step(self, loop: LoopState) -> NextCall:
+        return NextCall(loop.steps + 1) if self._retries else NextCall()  # once there are any, it matters in which step
 
-    def end_step(self, then: Then, *, whole: bool) -> None:
+    def end_step(self, then: AfterStep, *, whole: bool) -> None:
         if self.stage.events and (self._retries or time.perf_counter() > self._read_at):
             before, self._retries = self._retries, self.stage.events.retries()
             self.stage.timer.add_retries(max(self._retries - before, 0))

@@ -6,7 +6,7 @@ import numpy as np
 
 from lit_stallwatch._model.samples import Line, LoopSamples, Transform
 from lit_stallwatch._model.steps import FLAGS, GAP, HOST, LOOP, RETRIES, Part
-from lit_stallwatch._record.probe import LoopState, Probe, Stage, Then, Wish
+from lit_stallwatch._record.probe import AfterStep, LoopState, NextCall, Probe, Stage
 from lit_stallwatch._record.sampled_lines import completed
 from lit_stallwatch._record.sampling.stacks import FINE_S, SPARSE_S
 from lit_stallwatch._record.sampling.switching import restore_in_child
@@ -30,7 +30,7 @@ class LoopSampler(Probe):
         self._fetches_are_short: dict[int, bool] = {}  # by loop
         self._transforms: dict[Transform, Line | None] = {}
 
-    def step(self, loop: LoopState) -> Wish:
+    def step(self, loop: LoopState) -> NextCall:
         window = self.stage.window
         if self._run and not (window and (self._run.loop, self._run.first_step) == (loop, window.first)):
             self.close()
@@ -45,7 +45,7 @@ class LoopSampler(Probe):
                 )
             except RuntimeError:
                 self.stage.output.caveat("No thread could be started to sample Python, so slow lines are not named.")
-        return Wish()
+        return NextCall()
 
     def drain(self, rows: TimedRows) -> None:
         steps = rows.values[rows.values[:, FLAGS].astype(int) & GAP == 0]
@@ -58,8 +58,8 @@ class LoopSampler(Probe):
         little_to_split = loop.entry.workers or self._fetches_are_short.get(loop.number)
         return SPARSE_S if self.stage.events and little_to_split else FINE_S
 
-    def end_step(self, then: Then, *, whole: bool) -> None:
-        if then is Then.GAP:
+    def end_step(self, then: AfterStep, *, whole: bool) -> None:
+        if then is AfterStep.GAP:
             self.close()
 
     def close(self) -> None:

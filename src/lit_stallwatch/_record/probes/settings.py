@@ -10,7 +10,7 @@ import torch
 from lit_stallwatch._model.settings import Settings, SettingSources
 from lit_stallwatch._record.cores import cores_per_rank
 from lit_stallwatch._record.device import idle_gpu
-from lit_stallwatch._record.probe import LoopState, Probe, Stage, Wish
+from lit_stallwatch._record.probe import LoopState, NextCall, Probe, Stage
 from lit_stallwatch._record.sampling.stacks import stack_of
 from lit_stallwatch._record.source_search import users_files
 
@@ -27,7 +27,7 @@ class SettingsProbe(Probe):
         self._window: object = None
         self._kept_sources = False
 
-    def step(self, loop: LoopState) -> Wish:
+    def step(self, loop: LoopState) -> NextCall:
         stage = self.stage
         if stage.window and stage.window is not self._window and stage.options.traces(stage.output.rank):
             self._window = stage.window
@@ -35,7 +35,7 @@ class SettingsProbe(Probe):
             if not self._kept_sources:
                 self._kept_sources = True
                 stage.output.add(SettingSources(self._sources()))
-        return Wish()
+        return NextCall()
 
     def _settings(self, loop: LoopState) -> Settings:
         backends, device = torch.backends, self.stage.device

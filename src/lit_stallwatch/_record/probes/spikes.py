@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from lit_stallwatch._model.samples import SpikeSamples
 from lit_stallwatch._model.steps import FLAGS, HOST, LOOP, RETRIES, Array, Part
-from lit_stallwatch._record.probe import LoopState, Probe, Stage, Wish
+from lit_stallwatch._record.probe import LoopState, NextCall, Probe, Stage
 from lit_stallwatch._record.sampled_lines import completed
 from lit_stallwatch._record.sampling.stacks import COARSE_S, compacted
 from lit_stallwatch._record.sampling.thread import SamplingThread
@@ -47,9 +47,9 @@ class SpikeSampler(Probe):
         self._thread: SamplingThread | None = None
         self._began_s, self._closed, self._done = 0.0, False, not stage.options.traces(stage.output.rank)
 
-    def step(self, loop: LoopState) -> Wish:
+    def step(self, loop: LoopState) -> NextCall:
         self._loops.setdefault(loop, _Seen())
-        return Wish()
+        return NextCall()
 
     def drain(self, rows: TimedRows) -> None:
         if self._done:

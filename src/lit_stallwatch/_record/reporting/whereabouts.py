@@ -9,7 +9,7 @@ from pathlib import Path
 from lit_stallwatch._words import nearby
 
 _INSTALLED = re.compile(r"[/\\]((site|dist)-packages|bin|Scripts|lit_stallwatch)[/\\]")
-_SECRET = re.compile(r"(?<![a-z])(token|key|secret|password)(?![a-z])|://[^/]*@", re.IGNORECASE)
+_SECRET = re.compile(r"(token|key|secret|passw(or)?d|credentials?)(?![a-z])|://[^/]*@", re.IGNORECASE)
 
 
 def common_folder(folder: str, logdir: str | None) -> str:

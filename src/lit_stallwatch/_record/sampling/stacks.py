@@ -21,13 +21,13 @@ from lit_stallwatch._record import torch_internals
 from lit_stallwatch._record.sampling.pipelines import Pipelines
 from lit_stallwatch._record.sampling.snapshot import Frame, snapshot
 from lit_stallwatch._record.sampling.switching import Promptness, quick_switching
+from lit_stallwatch._statistics import GOLDEN_RATIO
 from lit_stallwatch._words import encodable
 
 # Intervals, as choices. Each sample stops the thread for up to 0.2 ms. Fine samples split a batch among its lines,
 # sparse ones name the gaps of a trace without distorting it, and coarse ones show what takes tens of milliseconds.
 FINE_S, SPARSE_S, COARSE_S = 0.001, 0.003, 0.01
 _GROWTH = 500  # a limit on the samples of long steps: the interval grows to this fraction of the time sampled so far
-_GOLDEN = 0.6180339887  # its multiples fall in no regular pattern, so the samples keep in step with no loop
 _MAX_DEPTH = 200  # a limit for deep recursion. The outer frames are dropped
 
 # From the thread's state, the part and the region that it is in. None leaves the sample out.
@@ -59,7 +59,7 @@ class StackSampler:
             sampled_s, before, collections = 0.0, [clock() for clock in self._clocks], _full_collections()
             for count in itertools.count():
                 interval_s = every_s if coarse else max(every_s, sampled_s / _GROWTH)
-                nap = partial(sleep, interval_s * (0.5 + count * _GOLDEN % 1))
+                nap = partial(sleep, interval_s * (0.5 + count * GOLDEN_RATIO % 1))
                 (_, state, *now), threads = snapshot(nap, self._state, *self._clocks)
                 wall_ms, cpu_ms, all_ms, own_ms = ((new - old) * 1e3 for new, old in zip(now, before, strict=True))
                 before, collected_before, collections = now, collections, _full_collections()

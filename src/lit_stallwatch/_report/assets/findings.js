@@ -1,5 +1,5 @@
-function copyButton(text, source) {
-  const button = h("button.copy", null, "Copy");
+function copyButton(text, source, label) {
+  const button = h("button.copy", null, label);
   button.onclick = async () => {
     try {
       await navigator.clipboard.writeText(text);
@@ -14,18 +14,20 @@ function copyButton(text, source) {
   return button;
 }
 
-function code(lines, toCopy) {
+function code(lines, toCopy, label = "Copy") {
   const added = (line) => /^(\d+ )?\+/.test(line);
   const block = h("pre.fix", null, lines.map((line) => h(/^(\d+ )?- /.test(line) ? "del" : added(line) ? "ins" : "span", null, `${line}\n`)));
-  return h("div.code", null, copyButton(toCopy, block), block);
+  return h("div.code", null, copyButton(toCopy, block, label), block);
 }
 
 const example = (of) => of.example && code(["# for example:", ...of.example.split("\n")], of.example);
 const fixWords = (of) => h("p", null, h("b", null, "Fix: "), of.fix);
 
 function siteLines(site) {
-  const heading = (site.file || site.op) && h("div.place", null, h("b", null, site.place), site.facts && h("span.dim", null, ` ${site.facts}`));
-  return [heading, site.replacement ? code(site.diff, site.replacement) : site.text && h("pre.source", null, site.text)];
+  const heading = (site.file || site.op) && h("div", null, h("b", null, site.place), site.facts && h("span.dim", null, ` ${site.facts}`));
+  const more = (site.text ?? "").split("\n").length - 1; // the diff shows only those lines that change
+  const label = more ? `Copy, to replace lines ${site.line} to ${site.line + more}` : "Copy";
+  return [heading, site.replacement ? code(site.diff, site.replacement, label) : site.text && h("pre.source", null, site.text)];
 }
 
 /** Each line, then its fix. Lines in a row that share a fix have it once. */

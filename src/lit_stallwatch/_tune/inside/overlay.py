@@ -16,7 +16,7 @@ from types import CodeType
 from typing import Any
 
 from lit_stallwatch._run import ending
-from lit_stallwatch._run.request import Request
+from lit_stallwatch._run.request import Request, python_flags
 
 FILE = "overlay.json"  # in the scratch folder: {"sources": {real path: text}, "loop": [real path, line] or null}
 _THIS = f"__import__('sys').modules[{__name__!r}]"
@@ -26,8 +26,7 @@ _overlay: dict[str, Any] = {}
 def install(request: Request) -> None:
     _overlay.update(json.loads(Path(request.scratch, FILE).read_bytes()), request=request)
     if _is_edited(sys.argv[0]):  # Python reads a main script by itself, so it is started again to run ours
-        flags = sys.orig_argv[1 : len(sys.orig_argv) - len(sys.argv)]
-        os.execv(sys.executable, [sys.executable, *flags, "-c", f"{_THIS}.run_main()", *sys.argv])
+        os.execv(sys.executable, [sys.executable, *python_flags(), "-c", f"{_THIS}.run_main()", *sys.argv])
     get_code, run_path = SourceFileLoader.get_code, runpy.run_path
 
     def get_edited_code(loader: SourceFileLoader, name: str) -> CodeType | None:

@@ -14,7 +14,7 @@ import torch
 
 from lit_stallwatch._adapters.script.module_calls import ModuleCalls
 from lit_stallwatch._model.samples import Line
-from lit_stallwatch._record.probe import LoopState, Probe, Stage, Then, Wish
+from lit_stallwatch._record.probe import AfterStep, LoopState, NextCall, Probe, Stage
 from lit_stallwatch._record.sampling.stacks import stack_of
 from lit_stallwatch._record.source_search import users_files
 from lit_stallwatch._run.request import Request
@@ -40,17 +40,17 @@ class Recorder(Probe):
         self._fetches: Counter[int] = Counter()  # in the step in which the model is looked for
         self._is_closed = False
 
-    def step(self, loop: LoopState) -> Wish:
+    def step(self, loop: LoopState) -> NextCall:
         if loop.entry.name != "train":
-            return Wish()
+            return NextCall()
         self._loop = loop
         if loop.steps == _MODEL_STEP:
             self._began_s, self._fetches_before = time.monotonic(), loaders.fetches.copy()
             self._modules.watch_all()
         last = loop.plan.end if loop.entry.framework else None
-        return Wish(loop.steps + 1 if loop.steps <= _MODEL_STEP else last or Wish().next_step)
+        return NextCall(loop.steps + 1 if loop.steps <= _MODEL_STEP else last or NextCall().next_step)
 
-    def end_step(self, then: Then, *, whole: bool) -> None:
+    def end_step(self, then: AfterStep, *, whole: bool) -> None:
         self._modules.stop()
         if not (loop := self._loop) or self._is_closed:
             return
@@ -104,10 +104,10 @@ class Recorder(Probe):
         made = [stack for number, _ in self._fetches.most_common(1) for stack in loaders.stacks_that_made(number)]
         layout.loaders = [_place(lines[0]) for lines in map(self._users_lines, made) if lines]
         layout.flags = {
-            action.dest: Flag(list(action.option_strings), action.nargs != 0)
+            action.dest: Flag(names, action.nargs != 0)
             for parser in self._parsers
             for action in reversed(parser._actions)
-            if action.option_strings
+            if (names := _names_that_set(action))
         }
         behaviour.indices, behaviour.batches = dict(loaders.indices), dict(loaders.batches)
         device = self.stage.device
@@ -115,6 +115,11 @@ class Recorder(Probe):
         found = TrialRecord(self.stage.output.location, loop.entry.framework, has_bfloat16, behaviour, layout)
         with whole_file(Path(self._request.scratch, record.FILE)) as file:
             file.write(msgspec.msgpack.encode(found))
+
+
+def _names_that_set(action: argparse.Action) -> list[str]:
+    """Without those that turn the value off."""
+    return [] if action.const is False else [name for name in action.option_strings if not name.startswith("--no-")]
 
 
 def _place(line: Line) -> Place:

@@ -43,7 +43,7 @@ def _on_torch(request: Request, torch: Any) -> None:
     torch.manual_seed(0)
     loaders.start()
     training.start()
-    if (request.trial or {}).get("redraws"):
+    if (request.trial or {}).get("other_dropout"):
         # The weights are drawn by the time that an optimizer is made, so only dropout and the like come out otherwise.
         init = torch.optim.Optimizer.__init__
         torch.optim.Optimizer.__init__ = lambda *args, **kwargs: (init(*args, **kwargs), torch.manual_seed(1))[0]

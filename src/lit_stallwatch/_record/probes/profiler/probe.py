@@ -10,7 +10,7 @@ from lit_stallwatch._model.journal import TracedCalls, WindowEntry
 from lit_stallwatch._model.steps import DEVICE, FLAGS, GAP, HOST, LOOP, PAUSE
 from lit_stallwatch._record import torch_internals
 from lit_stallwatch._record.cores import WorkerClock
-from lit_stallwatch._record.probe import LoopState, Probe, Stage, Then, Wish
+from lit_stallwatch._record.probe import AfterStep, LoopState, NextCall, Probe, Stage
 from lit_stallwatch._record.probes.profiler.call_tracer import CallTracer
 from lit_stallwatch._record.probes.profiler.requests import WindowRequests
 from lit_stallwatch._record.probes.profiler.window import AnotherProfiler, ProfilerWindow, open_window, why_cupti_stays
@@ -50,7 +50,7 @@ class Profiler(Probe):
         self._recorded_steps = self._whole_steps = self._opened_at = 0
         self._in_step = False
 
-    def step(self, loop: LoopState) -> Wish:
+    def step(self, loop: LoopState) -> NextCall:
         stage, windows = self.stage, self._loops[loop]
         windows.schedule.check_cycle(loop.plan)
         if loop.plan.other_profiler and stage.options.active:
@@ -62,11 +62,11 @@ class Profiler(Probe):
         if stage.window:
             self._begin_step(loop.steps, stage.window)
         slows = bool(stage.window) or loop.steps < windows.settled_from
-        return Wish(0 if slows else window.warm_from if window else NEVER, slows)
+        return NextCall(0 if slows else window.warm_from if window else NEVER, slows)
 
-    def end_step(self, then: Then, *, whole: bool) -> None:
+    def end_step(self, then: AfterStep, *, whole: bool) -> None:
         self._end_step(whole=whole)
-        if then is Then.GAP:
+        if then is AfterStep.GAP:
             self.close()
 
     def drain(self, rows: TimedRows) -> None:

@@ -14,16 +14,16 @@ from lit_stallwatch._model.steps import OWN, PROFILED
 from lit_stallwatch._model.trace import LOOKUP_MARK, SITE_MARK
 from lit_stallwatch._record import torch_internals
 from lit_stallwatch._record.device import tensors_in
-from lit_stallwatch._record.probe import LoopState, Probe, Stage, Then, Wish
+from lit_stallwatch._record.probe import AfterStep, LoopState, NextCall, Probe, Stage
 from lit_stallwatch._record.probes.syncs import cuda_warnings
 from lit_stallwatch._record.probes.syncs.cpu_emulator import SyncEmulator
 from lit_stallwatch._record.probes.syncs.placement import Placement
 from lit_stallwatch._record.probes.syncs.read_observer import CAN_OBSERVE, ReadObserver
+from lit_stallwatch._statistics import GOLDEN_RATIO
 
 _STEPS = 300  # a choice: enough to see a sync that comes once in a hundred steps three times
 _SIMULATED_STEPS = 110  # a choice: emulating is slow, and this covers two of Lightning's default logging intervals
 _CROWD = 12  # a choice: hearing of this many syncs slows a step by more than can be measured and taken off
-_GOLDEN = 0.6180339887  # its multiples fall in no regular pattern, so they keep in step with no period of the job's
 _BUDGET_S = 1.0  # a choice: a job that syncs hundreds of times a step is counted over fewer steps
 
 
@@ -53,7 +53,7 @@ class SyncCounter(Probe):
             self._real = False
             stage.output.caveat("torch's sync debug mode was already on, so syncs could not be traced to their lines.")
 
-    def step(self, loop: LoopState) -> Wish:
+    def step(self, loop: LoopState) -> NextCall:
         window, count = self.stage.window, self._counts[loop] if loop in self._counts else self._first_count(loop)
         if window and self._real:  # it needs the lines of its syncs
             count = count or _Count(loop.steps, window.end)
@@ -68,17 +68,17 @@ class SyncCounter(Probe):
         if (
             not count
             or loop.steps < count.first_step
-            or (count.crowded and not window and loop.steps * _GOLDEN % 1 < 0.5)
+            or (count.crowded and not window and loop.steps * GOLDEN_RATIO % 1 < 0.5)
         ):
             self.close()
-            return Wish(loop.steps + 1) if count else Wish()
+            return NextCall(loop.steps + 1) if count else NextCall()
         if not self._loop and self._sites.resolver:
             self._sites.resolver.follow(True)
         self._loop, self._in_step = loop, 0
         count.steps += 1
         if self._real:
             cuda_warnings.listen(self._on_sync)
-        return Wish(loop.steps + 1, slows=count.crowded)
+        return NextCall(loop.steps + 1, slows=count.crowded)
 
     def batch(self, batch: Any, on_device: Callable[[], Iterable[Any]], devices: list[Any]) -> None:
         """Fetching is over: from here on, with no GPU, tensors are followed."""
@@ -97,14 +97,14 @@ class SyncCounter(Probe):
         self._emulator.stop()
         self._emulator.start()
 
-    def end_step(self, then: Then, *, whole: bool) -> None:
+    def end_step(self, then: AfterStep, *, whole: bool) -> None:
         if self._emulator:
             self._emulator.stop()
             if self._emulator.error:
                 self.stage.output.caveat(f"Some tensors could not be followed on the CPU: {self._emulator.error!r}")
         if not whole and self._loop and (count := self._counts[self._loop]):
             count.steps -= 1
-        if then is not Then.STEP:
+        if then is not AfterStep.STEP:
             self.close()
 
     def save(self) -> None:
