@@ -76,7 +76,9 @@ def measure(path, steps, turns):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("scripts", nargs="*", type=Path, default=sorted(Path(__file__).with_name("scripts").glob("*.py")))
+    parser.add_argument(
+        "scripts", nargs="*", type=Path, default=sorted(Path(__file__).with_name("scripts").glob("*.py"))
+    )
     parser.add_argument("--steps", type=int, help="to time (default: as many as a trial had)")
     parser.add_argument("--turns", type=int, default=3, help="runs of each form")
     parser.add_argument("--time", action="store_true", help=argparse.SUPPRESS)

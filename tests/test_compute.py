@@ -231,6 +231,13 @@ def test_growth(value_at, growth):
     assert steady_growth(steps, [value_at(step) for step in steps]) == growth
 
 
+def test_growth_is_seen_through_the_memory_that_a_window_gives_back():
+    steps = torch.arange(0, 100, 3).numpy()
+    values = 2 * steps - 90 * (steps > 80)
+
+    assert (steady_growth(steps, values), steady_growth(steps, values, unknown_at=[79])) == (None, 2)
+
+
 def test_the_backward_pass_of_an_autograd_function_is_not_put_down_to_the_operator_before_it():
     class Costly(torch.autograd.Function):
         forward = staticmethod(lambda context, values: values.clone())

@@ -2,6 +2,8 @@
 
 import signal
 import sys
+import threading
+import time
 from itertools import islice
 
 import pytest
@@ -11,6 +13,8 @@ from slow_data import PIPELINE, RandomRows, Rows, Stream, note_worker, slow_coll
 from torch.utils.data import DataLoader, TensorDataset
 
 from lit_stallwatch import StallWatch, Watcher
+from lit_stallwatch._model.steps import Part
+from lit_stallwatch._record.sampling.stacks import COARSE_S, StackSampler
 
 SOON = {"wait": 6, "warmup": 2, "active": 4}
 
@@ -175,3 +179,29 @@ print(gc.isenabled())
 """)
 
     assert (done.returncode, done.stdout) == (0, "True\n"), done.stderr
+
+
+def test_the_time_in_which_the_sampler_is_held_up_goes_to_the_line_that_it_saw_last():
+    may_go_on, has_gone_on = threading.Semaphore(0), threading.Semaphore(0)
+    sampler, rounds = StackSampler(int, lambda _: (Part.FORWARD, None), None), iter([False, True])
+
+    def held_up():
+        is_over = next(rounds)
+        may_go_on.release()
+        time.sleep(0.5 * (not is_over))
+        return is_over
+
+    def seen_first():
+        thread.start()
+        has_gone_on.release()
+        may_go_on.acquire()
+
+    thread = threading.Thread(target=sampler.run, args=(lambda _: has_gone_on.acquire(), held_up, COARSE_S))
+    seen_first()
+    has_gone_on.release()
+    thread.join()
+
+    samples = sampler.samples()
+    first, held, _ = samples.ticks
+    assert held.stack == first.stack and held.ms >= 500
+    assert "seen_first" in [samples.lines[line].function for line in samples.stacks[held.stack].lines]

@@ -21,7 +21,11 @@ class Classifier(pl.LightningModule):
 
 
 augment = transforms.Compose(
-    [transforms.ColorJitter(0.4, 0.4, 0.4, 0.1), transforms.RandomResizedCrop(224 if GPU else 32), transforms.ToTensor()]
+    [
+        transforms.ColorJitter(0.4, 0.4, 0.4, 0.1),
+        transforms.RandomResizedCrop(224 if GPU else 32),
+        transforms.ToTensor(),
+    ]
 )
 photos = datasets.FakeData(100_000, (3, 256, 256), transform=augment)
 pl.Trainer(max_epochs=1, devices=1).fit(Classifier(), DataLoader(photos, batch_size=64 if GPU else 8, shuffle=True))

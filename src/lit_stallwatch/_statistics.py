@@ -3,6 +3,8 @@
 Times are in milliseconds. Traces, journals and the running job all go through these same rules.
 """
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from lit_stallwatch._model.steps import Array, Part
@@ -110,8 +112,13 @@ def lasting_slowdown(step_ms: Array) -> int | None:
     return (at - 1) * size + int(np.argmin(np.r_[0, np.cumsum(slower - 0.5)][:-1]))
 
 
-def steady_growth(steps: Array, values: Array) -> float | None:
-    """The rise for each step, if the values read at those steps have risen all along and are rising still."""
+def steady_growth(steps: Array, values: Array, unknown_at: Sequence[int] = ()) -> float | None:
+    """The rise for each step, if the values read at those steps have risen all along and are rising still.
+
+    The change between two readings is left out where one of the steps `unknown_at` lies between them.
+    """
+    known = np.diff(np.searchsorted(np.sort(unknown_at), steps)) == 0
+    steps, values = (np.cumsum(np.r_[0, np.diff(each)[known]]) for each in (steps, values))
     if len(steps) < _GROWTH_BLOCKS * 3:
         return None
     # The first block is left out: allocators are still filling their pools then.

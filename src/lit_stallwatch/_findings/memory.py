@@ -30,8 +30,8 @@ _KEEP_LESS = Advice(
 
 
 def find(evidence: Evidence) -> Iterator[Finding]:
-    loop = evidence.times
-    if not (limits := evidence.journal and evidence.journal.latest(MemoryLimits, loop.entry.name)):
+    loop, journal = evidence.times, evidence.journal
+    if not (journal and (limits := journal.latest(MemoryLimits, loop.entry.name))):
         return
     allocated, peak, resident = loop.memory_mib.T
     # A step needs room for its own peak, beyond what it begins with.
@@ -39,9 +39,11 @@ def find(evidence: Evidence) -> Iterator[Finding]:
     device_free = (
         None if limits.device_free is None else max(limits.device_free - float(peak[last] - allocated[last]), 0)
     )
+    # A window takes memory, and gives back more than it took.
+    windows = [each.first_step for each in journal.windows if each.loop == loop.entry.name]
     for place, used, free in (("GPU", allocated, device_free), ("host", resident, limits.host_free)):
         steps = np.flatnonzero((used > 0) & loop.past_start)
-        growth = steady_growth(steps, used[steps])
+        growth = steady_growth(steps, used[steps], unknown_at=windows)
         if growth and free is not None and growth * np.ptp(steps) >= _FLOOR_MIB:
             yield _describe(evidence, place, growth, free, limits.steps_left)
 

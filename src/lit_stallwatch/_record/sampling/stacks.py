@@ -28,6 +28,10 @@ from lit_stallwatch._words import encodable
 # sparse ones name the gaps of a trace without distorting it, and coarse ones show what takes tens of milliseconds.
 FINE_S, SPARSE_S, COARSE_S = 0.001, 0.003, 0.01
 _GROWTH = 500  # a limit on the samples of long steps: the interval grows to this fraction of the time sampled so far
+# Where cores are short, the sampler may get through its own work only once the thread waits, and the next sample would
+# give all that time to the line that waits. So past this long, it goes to the sample before. Of 3 and 20 ms, measured
+# on a busy machine, 3 gave the truer shares.
+_HELD_UP_S = 0.003
 _MAX_DEPTH = 200  # a limit for deep recursion. The outer frames are dropped
 
 # From the thread's state, the part and the region that it is in. None leaves the sample out.
@@ -57,20 +61,26 @@ class StackSampler:
         with nullcontext() if coarse else quick_switching():
             promptness = None if coarse else Promptness()
             sampled_s, before, collections = 0.0, [clock() for clock in self._clocks], _full_collections()
+            stack: int | None = None
             for count in itertools.count():
                 interval_s = every_s if coarse else max(every_s, sampled_s / _GROWTH)
                 nap = partial(sleep, interval_s * (0.5 + count * GOLDEN_RATIO % 1))
-                (_, state, *now), threads = snapshot(nap, self._state, *self._clocks)
-                wall_ms, cpu_ms, all_ms, own_ms = ((new - old) * 1e3 for new, old in zip(now, before, strict=True))
-                before, collected_before, collections = now, collections, _full_collections()
-                where, frames = self._where(state), _frames_of(threads, self._thread, self._outermost)
+                readings, threads = snapshot(*self._clocks, nap, self._state, *self._clocks)
+                ready, (_, state, *now) = readings[: len(before)], readings[len(before) :]
+                collected_before, collections = collections, _full_collections()
                 # A full collection has a finding of its own, and is not the doing of the line that it stops.
-                if where and frames and collections == collected_before:
-                    stack = self._number(frames, *where)
-                    self._ticks.append(Tick(now[0], stack, wall_ms, cpu_ms, max(all_ms - own_ms, cpu_ms)))
-                    sampled_s += wall_ms / 1e3
-                    if promptness and cpu_ms > wall_ms / 2:
-                        promptness.note(wall_ms - 1.5e3 * interval_s)
+                counts = collections == collected_before
+                if counts and stack is not None and ready[0] - before[0] > _HELD_UP_S:
+                    self._ticks.append(_tick(stack, before, ready))
+                    sampled_s, before = sampled_s + ready[0] - before[0], ready
+                where, frames = self._where(state), _frames_of(threads, self._thread, self._outermost)
+                stack = self._number(frames, *where) if counts and where and frames else None
+                if stack is not None:
+                    self._ticks.append(tick := _tick(stack, before, now))
+                    sampled_s += tick.ms / 1e3
+                    if promptness and tick.cpu_ms > tick.ms / 2:
+                        promptness.note(tick.ms - 1.5e3 * interval_s)
+                before = now
                 if is_over():
                     return
                 if not where:  # `is_over` may have waited for the thread to have work again
@@ -102,6 +112,11 @@ class StackSampler:
             self._pipelines.running([frame[0] for frame in frames]) if part == Part.DATA_WAIT else (None, None)
         )
         return self._stacks.setdefault(Stack(lines, part, region, transform, size), len(self._stacks))
+
+
+def _tick(stack: int, before: list[float], now: list[float]) -> Tick:
+    wall_ms, cpu_ms, all_ms, own_ms = ((new - old) * 1e3 for new, old in zip(now, before, strict=True))
+    return Tick(now[0], stack, wall_ms, cpu_ms, max(all_ms - own_ms, cpu_ms))
 
 
 def _full_collections() -> int:
