@@ -2,7 +2,7 @@
 
     python benchmarks/run_cost.py [--turns N]
 
-The forms take turns, each in a new process, and the figures are medians. Start-up lasts until the end of the first step.
+The forms take turns, each in a new process, and the figures are medians. Start-up lasts until the first step ends.
 """
 
 import argparse
