@@ -217,6 +217,27 @@ def test_a_partial_fix_has_its_prediction(capsys):
     assert compared(capsys, "before.json", "before.json")[1]["predicted_saving"] is None
 
 
+@pytest.mark.parametrize(
+    ("kinds_gone", "left_out"),
+    [
+        ({"blocking_copy", "sync", "setting"}, "the opportunities"),
+        ({"setting"}, "all but the largest opportunity"),
+        ({"blocking_copy", "sync"}, None),
+    ],
+)
+def test_a_prediction_says_which_savings_it_leaves_out(capsys, kinds_gone, left_out):
+    report = analyze(DATA / "runs" / "resnet50").to_dict()
+    Path("before.json").write_text(json.dumps(report))
+    report["findings"] = [each for each in report["findings"] if each["kind"] not in kinds_gone]
+    Path("after.json").write_text(json.dumps(report))
+
+    main(["compare", "before.json", "after.json"])
+
+    text = capsys.readouterr().out
+    assert "Saving predicted" in text
+    assert (f"leaves out {left_out}," in text) if left_out else ("leaves out" not in text)
+
+
 def test_the_findings_of_a_report_from_the_first_release_are_matched(capsys):
     _, found = compared(capsys, str(DATA / "formats" / "report-1.json"), str(DATA / "runs" / "timer_callback"))
 

@@ -2,6 +2,7 @@
 
 import msgspec
 
+from lit_stallwatch._findings import rule_of
 from lit_stallwatch._model.comparison import BeforeAfter, Comparison
 from lit_stallwatch._report.phrases import short_gain, where
 from lit_stallwatch._words import number, percent, plain
@@ -31,6 +32,11 @@ def comparison_text(comparison: Comparison) -> str:
             f"Saving predicted: {percent(comparison.predicted_saving)}. Measured: "
             f"{percent(comparison.measured_saving)}."
         )
+        priced = [each for each in comparison.gone if each.saving is not None and each.basis != "bound"]
+        opportunities = sum(rule_of(each).is_opportunity for each in priced)
+        if opportunities and len(priced) > 1:
+            left_out = "the opportunities" if len(priced) > opportunities else "all but the largest opportunity"
+            lines.append(f"The prediction leaves out {left_out}, as their savings can't be added to others.")
     if abs((saving := comparison.measured_saving or 0) + (next(iter(comparison.loops.values())).change or 0)) > 0.02:
         lines.append(
             f"With validation and epoch boundaries: {percent(abs(saving))} {'less' if saving > 0 else 'more'} time."
