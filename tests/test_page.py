@@ -80,6 +80,20 @@ def test_a_sync_is_shown_with_its_line_its_fix_and_both_timelines(page):
     page.locator(".track .idle", has_text="idle").wait_for()
 
 
+def test_a_gap_full_of_tiny_kernels_is_not_all_called_idle(page):
+    show(page, DATA / "runs" / "launch_bound")  # the GPU works for 1.4 ms of 26.5
+
+    label = page.locator(".track .idle", has_text="ms").first.inner_text()
+    assert float(label.split()[1]) == pytest.approx(26.5 - 1.4, abs=0.5)
+
+
+def test_a_fix_that_saves_no_time_draws_no_shorter_step(page):
+    show(page, DATA / "runs" / "kept_outputs")
+
+    assert "Memory on the GPU grows" in page.inner_text("#verdict")
+    assert "All fixed" not in page.inner_text("#verdict")
+
+
 @pytest.mark.parametrize(("scheme", "background"), [("light", "rgb(245, 246, 248)"), ("dark", "rgb(21, 24, 29)")])
 def test_a_healthy_job_has_its_harmless_sync_folded_away(page, scheme, background):
     page.emulate_media(color_scheme=scheme)

@@ -274,3 +274,23 @@ def test_a_leak_on_the_gpu_has_its_rate_and_its_line():
 
     assert (found["severity"], found["subject"]) == ("warning", "device") and "16.0 MiB" in found["title"]
     assert "about 4,900 steps" in found["message"] and found["sites"][0]["text"].endswith("# stall: kept_outputs")
+
+
+@pytest.mark.parametrize("name", ["color_jitter", "workers_share_cores", "graphs"])
+def test_all_fixes_together_save_no_less_than_the_first(name):
+    report = recorded(name)
+
+    loop = report["loops"]["train"]
+    assert loop["fixed_step_ms"] <= loop["step_ms"] - report["findings"][0]["saved_ms"] + 0.01
+
+
+@pytest.mark.parametrize(
+    ("name", "offered"),
+    [
+        ("slow_backward_hook", []),
+        ("numpy_noise", ["Compiling with torch.compile"]),
+        ("launch_bound", ["Compiling with CUDA graphs"]),
+    ],
+)
+def test_a_slow_line_is_no_reason_to_compile(name, offered):
+    assert [each["title"] for each in recorded(name)["findings"] if each["subject"] == "compile"] == offered

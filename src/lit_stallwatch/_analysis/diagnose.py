@@ -122,6 +122,8 @@ def _diagnose(evidence: Evidence) -> tuple[Loop, list[Finding], float | None]:
                 saved_ms += (found.saved_ms or 0) * promises(found)
         distorted |= rule.distorts_step and any((each.saved_ms or 0) >= evidence.warn_ms for each in findings)
     saved_ms += evidence.traced.replay.gain_ms(changes) if evidence.traced.replay else 0
+    # A finding may have been priced outside the replay. All fixes together never save less than one of them.
+    saved_ms = max([saved_ms, *(each.saved_ms or 0 for each in findings if promises(each))])
     saving = None
     if saved_ms or (evidence.sound and evidence.complete):
         saving, left = saved_ms * evidence.run_share_per_ms, 1 - min(saved_ms * evidence.loop_share_per_ms, MOST_SAVED)

@@ -51,10 +51,12 @@ def find(evidence: Evidence) -> Iterator[Finding | Replayed]:
 
 def without_slow_lines(evidence: Evidence, replay: Replay) -> Changes:
     """All that takes the host's time at a line of the user's, whether or not it holds the GPU up now."""
-    sampled = evidence.sampled
-    return AS_IT_IS.union(
-        *(_shortened(replay, work) for work in sampled.host_work), *(loop.changes for loop in sampled.op_loops)
-    )
+    return without_host_work(evidence, replay).union(*(loop.changes for loop in evidence.sampled.op_loops))
+
+
+def without_host_work(evidence: Evidence, replay: Replay) -> Changes:
+    """The part of that which launches nothing, such as NumPy's work or a request."""
+    return AS_IT_IS.union(*(_shortened(replay, work) for work in evidence.sampled.host_work))
 
 
 def advise_line(spot: Spot) -> Advice:

@@ -13,9 +13,10 @@ from lit_stallwatch._findings.estimate import Estimate
 from lit_stallwatch._findings.rule import Rule, large_enough
 from lit_stallwatch._findings.settings import kernels, precision
 from lit_stallwatch._findings.settings.script import setting
+from lit_stallwatch._findings.slow_line import without_host_work
 from lit_stallwatch._model.report import Basis, Finding
 from lit_stallwatch._model.steps import Part
-from lit_stallwatch._replay.changes import ShortenHost
+from lit_stallwatch._replay.changes import AS_IT_IS, Changes, ShortenHost
 from lit_stallwatch._replay.graph import Wait
 from lit_stallwatch._replay.replay import Replay
 from lit_stallwatch._words import duration, file_name, gibibytes, percent, sentence
@@ -78,7 +79,7 @@ def find(evidence: Evidence) -> Iterator[Finding]:
         and in_one_graph
         and (not compute.settings or compute.settings.compiles)
     ):
-        yield from _compile(offers, compute)
+        yield from _compile(offers, compute, without_host_work(evidence, replay), replay.step_ms())
     yield from _larger_batch(evidence, replay)
 
 
@@ -100,9 +101,9 @@ class _Offers:
     def __init__(self, evidence: Evidence, replay: Replay) -> None:
         self._evidence, self._replay = evidence, replay
 
-    def gain_ms(self, change: Callable[[Estimate], None]) -> float:
+    def gain_ms(self, change: Callable[[Estimate], None], after: Changes = AS_IT_IS) -> float:
         change(estimate := Estimate(self._replay))
-        return self._replay.gain_ms(estimate.changes)
+        return self._replay.gain_ms(estimate.changes | after, after)
 
     def make(
         self,
@@ -145,7 +146,7 @@ def _with_tensor_cores(offers: _Offers, compute: Compute, speeds: GpuSpeeds, tak
         yield from offers.make("attention", why, lambda it: kernels.with_fused_attention(compute, speeds, it))
 
 
-def _compile(offers: _Offers, compute: Compute) -> Iterator[Finding]:
+def _compile(offers: _Offers, compute: Compute, lines_fixed: Changes, step_ms: float) -> Iterator[Finding]:
     """The ceiling is that of CUDA graphs in either case, as compiled code has little Python around its launches."""
 
     def at_best(estimate: Estimate) -> None:
@@ -155,7 +156,10 @@ def _compile(offers: _Offers, compute: Compute) -> Iterator[Finding]:
         for part in (Part.FORWARD, Part.BACKWARD):
             estimate.scale_host(part, 0)
 
-    for_graphs = offers.gain_ms(only_launches) > offers.gain_ms(at_best) / 2
+    # The ceiling has a slow line's time in it, which is no reason to compile.
+    if (own_gain_ms := offers.gain_ms(at_best, lines_fixed)) < _WORTH_A_TRIAL * step_ms:
+        return
+    for_graphs = offers.gain_ms(only_launches, lines_fixed) > own_gain_ms / 2
     why = "The GPU waits for the host's launches." if for_graphs else "Much of the GPU's time goes to small operators."
     yield from offers.make("compile", why, at_best, "bound", WITH_CUDA_GRAPHS if for_graphs else None, _WORTH_A_TRIAL)
 

@@ -10,7 +10,8 @@ function verdict(data, name) {
   const first = top && h("p", null, h("b", null, "Fix first: "), `${top.title}${top.loop === name ? "" : `, in the ${top.loop} loop`}. ${top.gain}`);
   const together = data.together && h("p", null, `Fixing them all would cut the run's time by ${percent(data.together)}.`);
   const rows = [h("div.row", null, "A step", partsBar(loop.breakdown_ms, loop.step_ms), duration(loop.step_ms))];
-  if (loop.fixed_step_ms !== null && data.findings.some((each) => each.loop === name && each.severity === "warning" && each.basis !== "bound")) {
+  const gains = loop.fixed_step_ms !== null && loop.fixed_step_ms < loop.step_ms * 0.99;
+  if (gains && data.findings.some((each) => each.loop === name && each.severity === "warning" && each.basis !== "bound")) {
     rows.push(h("div.row", null, "All fixed", bar([["fixed", "the step, once fixed", loop.fixed_step_ms]], loop.step_ms), duration(loop.fixed_step_ms)));
   }
   const shown = PARTS.filter((part) => loop.breakdown_ms[part] > loop.step_ms / 500 || part === "data_wait");

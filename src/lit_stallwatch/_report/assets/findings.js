@@ -72,5 +72,5 @@ function notesTitle(notes) {
 }
 
 function opportunitiesCard(cards, loop) {
-  return h("section", { id: "opportunities" }, h("h2", null, "Opportunities, each by itself"), loop.in_use && h("p.dim", null, loop.in_use), cards);
+  return h("section", { id: "opportunities" }, h("h2", null, cards.length ? "Opportunities, each by itself" : "Settings"), loop.in_use && h("p.dim", null, loop.in_use), cards);
 }

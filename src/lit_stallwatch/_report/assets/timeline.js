@@ -21,12 +21,18 @@ function hostBlock([start, end, what], whole, place) {
   return block(start, end, whole, PARTS.includes(what) ? what : "other", names);
 }
 
+/** A gap may hold kernels that are too short to see. Its idle time leaves them out. */
+function idleBlock(start, end, whole, device) {
+  const working = device.filter(([from, to]) => from >= start && to <= end).reduce((sum, [from, to]) => sum + to - from, 0);
+  return block(start, end, whole, "idle", [`idle ${duration(end - start - working)}`, "idle"]);
+}
+
 function lanes(step, whole, place) {
   const saved = () => step.step_ms < whole * 0.99 && block(step.step_ms, whole, whole, "saved", [`${duration(whole - step.step_ms)} saved`, "saved"]);
   const lane = (name, ...blocks) => h("div.lane", null, name, h("div.track", null, blocks));
   const work = step.device.map(([start, end, what]) => block(start, end, whole, PARTS.includes(what) ? what : "other", [`runs ${what}`, what]));
   const visible = step.device.filter(([start, end]) => end - start > whole / 400);
-  const idle = gaps(visible, step.step_ms).map(([start, end]) => block(start, end, whole, "idle", [`idle ${duration(end - start)}`, "idle"]));
+  const idle = gaps(visible, step.step_ms).map(([start, end]) => idleBlock(start, end, whole, step.device));
   return [lane("Python", step.host.map((span) => hostBlock(span, whole, place))), lane("GPU", work, idle, saved())];
 }
 
