@@ -125,6 +125,13 @@ def test_a_host_that_drifts_gives_no_gain(tune, drift):
     assert tune(Fix("a", 1), drift=drift).patch is None
 
 
+@pytest.mark.parametrize(("predicted_ms", "verdict"), [(30, True), (10, "it is slower")])
+def test_a_promising_fix_outlives_one_run_on_a_busy_host(tune, predicted_ms, verdict):
+    tuning = tune(Fix("a", 0.7, predicted_ms=predicted_ms), drift=(1, 1, 1, 2, *[1] * 20))
+
+    assert verdicts(tuning) == [("a", verdict)]
+
+
 def test_only_what_is_allowed_is_tried_and_the_rest_is_left(tune):
     fixes = Fix("exact", 0.5, changes="nothing"), Fix("rounds", 0.5), Fix("trains", 0.5, changes="training")
 

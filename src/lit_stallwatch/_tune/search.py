@@ -28,6 +28,7 @@ _FEWEST_STEPS = 8  # a choice: with fewer, start-up is most of what is timed
 _RUNS_IN_THE_LIMIT = 40  # a choice: slow steps are cut short, so that there is time for about ten fixes
 _PAST_ANY_DRIFT = 0.3  # a choice: the speed of a shared host drifts by up to a fifth
 _MOST_TURNS = 3  # a choice: a gain that three runs of each form can't show is not worth more of the time
+_PROMISING = 0.15  # of a step. A choice: a fix that should save this much is not dropped on one run's word
 _HANG_TIMES, _HANG_S = 5, 30.0  # choices: a run that takes that many times as long, and that much more, has hung
 _ONCE_MS = 2000  # a choice: start-up differs by up to a second or so from run to run
 
@@ -115,7 +116,7 @@ class Search:
             except (TrialFailed, _OutOfTime) as failure:
                 self._notes.append(_why_stopped(failure))
                 return
-            self._tell(f"{'kept' if trial.kept else 'left out'}: {trial.why}")
+            self._tell(f"{'kept' if trial.kept else 'to set' if trial.to_set else 'dropped'}: {trial.why}")
 
     def _next_candidate(self) -> Candidate | None:
         done = {_key(candidate) for candidate, _ in self._tried}
@@ -142,7 +143,12 @@ class Search:
             )
         except TrialFailed as failure:
             why = f"it {failure}"
-        if not why and not self._pays(variant, before, after, may_be_slow=candidate.compiles):
+        pays = not why and self._pays(variant, before, after, may_be_slow=candidate.compiles)
+        if not (why or pays) and len(after) == 1 and _is_promising(candidate):
+            # Its only run may have met a busy moment of the host.
+            before, after = [self._latest], [self._run(variant)]
+            pays = self._pays(variant, before, after, may_be_slow=False)
+        if not (why or pays):
             gain = gain_of(before, after)
             why = "it is slower" if gain < -LEAST_GAIN else "no gain" + " beyond the noise" * (gain > LEAST_GAIN)
         if after:
@@ -268,6 +274,10 @@ class Search:
 def _key(candidate: Candidate) -> object:
     """The same for the same fix in a later run, where its lines may have moved."""
     return candidate.title, tuple(edit.text for _, edit in candidate.change.edits)
+
+
+def _is_promising(candidate: Candidate) -> bool:
+    return candidate.finding.basis != "bound" and not candidate.compiles and candidate.predicted >= _PROMISING
 
 
 def _that_pays(trial: Trial, candidate: Candidate, before: Measured, after: Measured) -> Trial:
