@@ -81,6 +81,24 @@ def test_a_transform_is_named_at_the_line_that_builds_it(workers):
     assert "on 64x48 images before Crop" in found["message"] and "put it after Crop" in found["fix"]
 
 
+def test_a_librarys_transform_is_named_with_no_pipeline_around_it():
+    blur = torch.nn.AvgPool2d(41, stride=1)  # slow
+
+    class Images(Rows):
+        def __getitem__(self, index):
+            return self.transform(torch.ones(1, 200, 200))
+
+    site = first_site(DataLoader(Images(transform=blur)))
+
+    assert site["op"] == "AvgPool2d"
+
+
+def test_a_lone_transform_of_ones_own_has_its_slow_line():
+    site = first_site(DataLoader(Rows(transform=PIPELINE.transforms[0])))
+
+    assert (site["op"], site["function"]) in [(None, "__call__"), (None, "compute")]
+
+
 def test_under_lightning_workers_are_reached_though_they_start_before_training_does():
     report = fit(Net(products=4), loader(26, fetch_ms=80, num_workers=1), watch=StallWatch(**SOON))
 

@@ -304,3 +304,14 @@ def test_a_bad_command_is_refused_in_one_line(arguments, message, capsys):
 
     assert main(["run", *arguments]) == 2
     assert message in (error := capsys.readouterr().err) and error.count("\n") == 1
+
+
+def test_a_plain_loop_that_runs_to_its_end_is_told_the_command_that_tunes_it():
+    slow = PLAIN.replace(
+        "        return torch.full", "        __import__('time').sleep(0.02)\n        return torch.full"
+    )
+    Path("train.py").write_text(f"{slow}\ntrain(epochs=3)")
+
+    result = python(*RUN, "train.py", "--size", "3")
+
+    assert result.stderr.endswith("  stallwatch tune train.py --size 3\n")

@@ -347,6 +347,23 @@ def test_inference_is_cut_at_the_outermost_modules_calls(compiled):
     assert loop["breakdown_ms"]["data_wait"] is None
 
 
+def test_a_script_with_no_optimizer_has_its_evaluation_told_from_its_training():
+    with watched():
+        model = Model()
+        for _ in range(2):
+            for _ in range(15):
+                model.train()(BATCH[0]).sum().backward()
+            with torch.no_grad():
+                for _ in range(5):
+                    model.eval()(BATCH[0])
+
+    loops = analyze("stallwatch").to_dict()["loops"]
+    assert {name: (loop["steps"], round(loop["step_ms"])) for name, loop in loops.items()} == {
+        "train": (30, 10),
+        "validate": (10, 4),
+    }
+
+
 def test_a_compiled_function_is_compiled_once_and_whole():
     with watched(), torch._dynamo.config.patch(error_on_recompile=True):
         torch.compiler.reset()

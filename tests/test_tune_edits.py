@@ -61,6 +61,16 @@ def test_a_flag_that_the_command_gives_is_the_users_to_set(call):
     assert (change.edits, change.arguments, change.to_set) == ([], ("--workers", "4"), "Pass --workers 4")
 
 
+@pytest.mark.parametrize("unpacked", ["options", "options or {}", '{"num_workers": 1, **options}'])
+@pytest.mark.parametrize(("options", "workers"), [({"batch_size": 2}, 2), ({"num_workers": 0}, 0)])
+def test_unpacked_options_get_a_default_and_keep_their_own_value(unpacked, options, workers):
+    change = editor_of(f"loader = DataLoader([1], **{unpacked})").set_on_loader("num_workers", 2)
+
+    exec(edited(change), names := {"DataLoader": torch.utils.data.DataLoader, "options": options})
+
+    assert (names["loader"].num_workers, edited(change).count("num_workers")) == (workers, 1)
+
+
 def test_a_configs_key_is_named_and_written_over_only_for_the_trial():
     change = editor_of('DataLoader(rows, num_workers=config["data"]["workers"])').set_on_loader("num_workers", 4)
 

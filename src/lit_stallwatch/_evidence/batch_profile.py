@@ -153,7 +153,8 @@ def _place_of(stack: CallStack) -> tuple[Line | None, str | None]:
     """A transform at the line that builds it, or else the innermost line that the loader runs."""
     inside = _inside_loader(stack)
     user = next((line for line in inside if line.is_users), None)
-    if stack.transform:
+    # Of a lone transform of the user's own, the slow line says more than the name.
+    if stack.transform and not (len(stack.transform.pipeline) == 1 and user and user.function != "__getitem__"):
         return stack.built_at or user, stack.transform.name
     if user:
         return user, None

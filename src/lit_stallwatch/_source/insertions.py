@@ -3,12 +3,25 @@
 import libcst as cst
 
 from lit_stallwatch._model.edit import Edit
-from lit_stallwatch._source.tree import Tree, argument, called, last_name, positional, receiver
+from lit_stallwatch._source.switches import is_literal
+from lit_stallwatch._source.tree import Tree, argument, called, last_name, positional, receiver, string_in
 from lit_stallwatch._source.values import origin_of
 
 
 def calls_at(tree: Tree, line: int) -> list[cst.Call]:
     return [call for call in tree.find(cst.Call) if tree.start(call)[0] <= line <= tree.end(call)[0]]
+
+
+def default_for_unpacked(tree: Tree, call: cst.Call, keyword: str, code: str) -> Edit | None:
+    """Turns `**options` into `**{"keyword": code, **options}`, so that a value which is in the options still wins."""
+    unpacked = [each for each in call.args if each.star]
+    if [each.star for each in unpacked] != ["**"]:
+        return None
+    options = unpacked[0].value
+    for element in options.elements if isinstance(options, cst.Dict) else ():
+        if isinstance(element, cst.DictElement) and string_in(element.key) == keyword:
+            return tree.replace(element.value, code) if is_literal(element.value) else None
+    return tree.replace(options, f'{{"{keyword}": {code}, **{tree.operand(options)}}}')
 
 
 def call_on_model(tree: Tree, line: int, model: str, method: str) -> Edit | None:

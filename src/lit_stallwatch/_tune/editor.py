@@ -81,7 +81,12 @@ class Editor:
             if (workers := argument(call, "num_workers")) and not is_literal(workers):
                 has_workers = f"{tree.operand(workers)} > 0"
                 code = has_workers if value is True else f"{value} if {has_workers} else None"
-        return self._set(self._loader, keyword, str(value), code)
+        change = self._set(self._loader, keyword, str(value), code)
+        if not change and self._loader and keyword == "num_workers":
+            path, tree, call = self._loader
+            if len(positional(call)) <= _MOST_POSITIONAL:
+                return _of(path, insertions.default_for_unpacked(tree, call, keyword, code))
+        return change
 
     def set_on_trainer(self, keyword: str, code: str) -> Change | None:
         framework = self._record.framework

@@ -13,7 +13,7 @@ from lit_stallwatch._words import nearby
 
 def place_of(variant: Variant, path: str, line: int) -> str:
     """As the line is numbered without the patch."""
-    return f"{nearby(path)}:{variant.original_line(path, line)}"
+    return f"{nearby(path.rpartition('site-packages/')[2])}:{variant.original_line(path, line)}"
 
 
 def left_to_do(results: Results, variant: Variant, tried: list[Finding]) -> list[Left]:

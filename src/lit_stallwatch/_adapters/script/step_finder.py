@@ -233,7 +233,12 @@ class StepFinder:
 
     def on_module(self, module: torch.nn.Module) -> None:
         if self._steps_from == "module":
-            self._run.step_without_batch(self._loop or "predict")
+            name = self._loop or "predict"
+            if name != "predict":
+                name = "train" if module.training or torch.is_grad_enabled() else "validate"
+                if name != self._loop:
+                    self._enter(name, None)
+            self._run.step_without_batch(name)
         elif not self._is_looking:
             self._model_evaluates = not (module.training and torch.is_grad_enabled())
             self._modules.stop()

@@ -22,7 +22,9 @@ def common_folder(folder: str, logdir: str | None) -> str:
 def script_command() -> str | None:
     """None for a notebook, a test or a launcher's rank. Arguments that may hold a secret stay out of the log."""
     main = sys.modules["__main__"]
-    file, module = getattr(main, "__file__", None), getattr(getattr(main, "__spec__", None), "name", None)
+    # Python removes `__file__` once the script has ended, and a plain loop's summary comes after that.
+    file = getattr(main, "__file__", None) or getattr(getattr(main, "__loader__", None), "path", None)
+    module = getattr(getattr(main, "__spec__", None), "name", None)
     if not file or _INSTALLED.search(file) or not Path(file).is_file() or "TORCHELASTIC_RUN_ID" in os.environ:
         return None
     start = shlex.join(["-m", module.removesuffix(".__main__")] if module else [nearby(file)])

@@ -1,7 +1,8 @@
 """Finds which transform of a pipeline a stack is in, and the size of the image that it was given.
 
 A pipeline is an object that is being called and has a list named `transforms`, as in torchvision, Albumentations and
-MONAI, or a `torch.nn.Sequential`. None of the user's code is run to find that out.
+MONAI, or a `torch.nn.Sequential`. A dataset's `transform` that is none counts as a pipeline of one. None of the user's
+code is run to find that out.
 
 Reading the variables of a frame that another thread is running can crash the interpreter. So the thread that makes a
 batch follows its first sample call by call, and the sampler then knows each transform by its code alone.
@@ -30,6 +31,7 @@ class Pipelines:
     def __init__(self) -> None:
         self._pipeline_codes: set[CodeType] = set()
         self._transforms: dict[CodeType, Transform] = {}  # by the code of each of its methods
+        self._lone_transforms: dict[CodeType, Transform] = {}  # likewise
         self._sizes: dict[Transform, tuple[int, int]] = {}
 
     def running(self, codes: list[CodeType]) -> tuple[Transform | None, tuple[int, int] | None]:
@@ -37,6 +39,7 @@ class Pipelines:
         codes = codes[::-1]
         inside = codes[next((at for at, code in enumerate(codes) if code in self._pipeline_codes), len(codes)) :]
         transform = next(filter(None, map(self._transforms.get, inside)), None)
+        transform = transform or next(filter(None, map(self._lone_transforms.get, codes)), None)
         return transform, self._sizes.get(transform) if transform else None
 
     @contextmanager
@@ -49,6 +52,8 @@ class Pipelines:
             events_left -= 1
             if events_left < 0 or (event == "return" and frame is pipeline):
                 hook.stop()
+            elif event == "call" and frame.f_code.co_name == "__getitem__":
+                self._add_lone(next(iter(_arguments(frame)), None))
             elif event == "call" and (frame.f_code.co_name in _CALLS or id(frame.f_code) in steps):
                 given = _arguments(frame)
                 if not pipeline and given and _steps_of(given[0]):
@@ -65,6 +70,12 @@ class Pipelines:
         finally:
             hook.stop()
             pipeline = None
+
+    def _add_lone(self, dataset: object) -> None:
+        step = _attributes(dataset).get("transform")
+        if step is not None and not _steps_of(step):
+            transform = Transform(_name(step), (_name(step),), 0)
+            self._lone_transforms.update(dict.fromkeys(_codes_of(step), transform))
 
     def _add(self, code: CodeType, pipeline: object) -> dict[int, Transform]:
         """Returns its transforms, by the id of each object, or of a plain function's code."""
@@ -103,12 +114,16 @@ def _arguments(frame: FrameType) -> list[Any]:
     return [each[0] if type(each) is tuple and each else each for each in found]
 
 
-def _steps_of(owner: object) -> list[Any]:
+def _attributes(owner: object) -> dict[str, Any]:
     try:
-        attributes = object.__getattribute__(owner, "__dict__")
+        return dict(object.__getattribute__(owner, "__dict__"))
     except AttributeError:
-        return []
-    steps = attributes.get("transforms")
+        return {}
+
+
+def _steps_of(owner: object) -> list[Any]:
+    attributes = _attributes(owner)
+    steps: Any = attributes.get("transforms")
     if type(steps) in (list, tuple) and not issubclass(type(owner), torch.utils.data.Dataset):
         return list(steps)
     return list(attributes["_modules"].values()) if issubclass(type(owner), torch.nn.Sequential) else []
