@@ -5,10 +5,11 @@ from types import SimpleNamespace
 import pytest
 from msgspec.structs import replace
 
-from lit_stallwatch._evidence.batch_profile import profile_batches
+from lit_stallwatch._evidence.batch_profile import BatchProfile, profile_batches
 from lit_stallwatch._evidence.fetch_times import FetchTimes
-from lit_stallwatch._evidence.spots import read_samples
+from lit_stallwatch._evidence.spots import CallStack, Spot, read_samples
 from lit_stallwatch._findings.data_wait.remedy import choose_remedy
+from lit_stallwatch._findings.data_wait.workers import WorkerModel
 from lit_stallwatch._model.journal import Loader, LoopEntry
 from lit_stallwatch._model.samples import Line, LoaderProfile, LoopSamples, Machine, Samples, Stack, Tick, WorkerSamples
 from lit_stallwatch._model.steps import Part
@@ -73,3 +74,27 @@ def test_a_mask_with_a_core_for_each_worker_is_left_alone():
 
 def test_workers_with_too_many_threads_are_told_so():
     assert "OMP_NUM_THREADS=1" in remedy(4, 4, computing=100, threads=4).mistake.fix
+
+
+@pytest.mark.parametrize(
+    ("loop_cores", "cores", "computing", "waiting", "least", "most"),
+    [
+        (2, 2, 20, 0, -0.1, 0.02),  # measured: none
+        (2, 2, 160, 0, 0.2, 0.35),  # measured: a quarter
+        (2, 2, 0, 20, 0.4, 0.5),
+        (1, 2, 20, 0, 0.4, 0.5),
+        (2, 4, 20, 0, 0.4, 0.5),
+    ],
+)
+def test_workers_gain_little_beside_a_cpu_loop_whose_threads_fill_the_cores(
+    loop_cores, cores, computing, waiting, least, most
+):
+    loader, batch_ms = Loader(0, False, False, 32, iterable=False), computing + waiting
+    facts = LoaderProfile("train", 0, loader, 2, None, 1000, False, Machine(cores, cores, cores, 100 * GB, 100 * GB), 1)
+    spot = Spot(LINE, None, batch_ms, computing, CallStack((LINE,), Part.DATA_WAIT))
+    fetches = FetchTimes(20 + batch_ms, batch_ms, batch_ms, has_workers=False)
+    entry = LoopEntry("train", "", "cpu", False, loader=loader)
+
+    plan = WorkerModel(BatchProfile([], [spot], facts, loop_cores, cores), facts, fetches, entry, 20).best(cores)
+
+    assert least <= 1 - plan.step_ms / fetches.step_ms <= most

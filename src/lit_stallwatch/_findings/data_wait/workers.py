@@ -16,6 +16,7 @@ _MEMORY_SHARE = 0.5  # a choice: of what is free, as a forked worker's memory gr
 _WORKER_BYTES = 100 << 20  # an estimate of a forked worker's own memory, where none has been measured
 # Estimates: what handing over one tensor costs each side, and the speed of filling shared memory.
 _TENSOR_MS, _SHARED_BYTES_PER_MS = 0.35, 1e6
+_SEVERAL_THREADS = 1.5  # cores that the loop keeps busy. A choice: halfway between one thread and two
 _FORK_MS = 15.0  # an estimate, for a process that has imported torch
 
 
@@ -36,6 +37,8 @@ class WorkerModel:
         self._facts, self._loop_cores = facts, profile.loop_cores
         self._computing_ms, self._batch_ms = profile.computing_ms, profile.computing_ms + profile.waiting_ms
         in_loop_ms, workers = total_ms(profile.in_loop), facts.loader.workers
+        # With workers, the loop's time has been measured beside them already.
+        self._shares_out_operators = entry.device == "cpu" and not workers and profile.loop_cores > _SEVERAL_THREADS
         if not workers:
             tensors_ms = _TENSOR_MS * (entry.batch_tensors or 1) * facts.per_step
             sending_ms = tensors_ms + facts.batch_bytes * facts.per_step / _SHARED_BYTES_PER_MS
@@ -64,7 +67,17 @@ class WorkerModel:
 
     def _step_ms(self, workers: int, cores: float, spare: float = 1.0) -> float:
         all_cores_ms = (self._loop_cores * self._loop_ms + self._computing_ms) / cores
-        return max(self._loop_ms, spare * self._batch_ms / workers, all_cores_ms)
+        return max(self._loop_ms, spare * self._batch_ms / workers, all_cores_ms, self._crowded_ms(workers, cores))
+
+    def _crowded_ms(self, workers: int, cores: float) -> float:
+        """The threads of a CPU operator all wait for one that a worker has pushed off its core.
+
+        On two cores, the loop and the workers were measured to run at about a third of their speed while they overlap.
+        """
+        if not self._shares_out_operators or round(self._loop_cores) + workers <= cores:
+            return 0.0
+        working_ms = self._computing_ms / min(workers, cores)
+        return self._loop_ms + working_ms + min(self._loop_ms, working_ms)
 
     def _restart_ms(self, workers: int) -> float:
         """What each step pays for the start of its epoch, when no batch is ready yet."""
