@@ -15,7 +15,7 @@ from lit_stallwatch._adapters.lightning import StallWatch
 
 _STEPS = 80  # a choice: enough for a default window, and still over in seconds
 _WORDS = 30_000  # a choice: with this many weights, the optimizer is a clear share of the step on a CPU
-_DECODE_S = 0.03  # a choice: long enough to be a clear share of the demo's step
+_DECODE_S = 0.06  # a choice: long enough to be the largest finding in every run
 
 
 class SlowBatches(Dataset[tuple[torch.Tensor, torch.Tensor]]):
