@@ -73,6 +73,15 @@ def test_a_line_that_is_slow_too_seldom_for_the_window_is_named():
     assert found["saved_ms"] == pytest.approx(20, rel=0.5)
 
 
+def test_a_line_of_every_step_that_is_slower_in_some_is_not_taken_for_a_rare_one():
+    def uneven(module, loss, step):
+        time.sleep(0.25 if step % 10 == 5 else 0.08)
+
+    found = finding(with_extra(uneven, steps=70), "slow_line")
+
+    assert found["saved_ms"] > 60, "the slower steps alone lose 17 ms a step"
+
+
 def test_tensor_work_that_comes_now_and_then_is_no_slow_line():
     report = with_extra(lambda module, loss, step: multiply(400 * (step % 20 == 5)), steps=130)
 

@@ -35,6 +35,7 @@ class HostWork:
 
     spots: list[Spot]
     gaps: list[Gap]  # the parts of them that are its own
+    every_step_ms: float  # the least that it took in a traced step; 0 where only one was traced
 
 
 def trace_times(entry: WindowEntry, layout: Layout, samples: list[Sample]) -> Array:
@@ -101,7 +102,8 @@ def _if_in_most_steps(samples: list[Sample], gaps: list[Gap], steps: list[int]) 
         return None
     kept = dict(zip(steps, steady / np.maximum(by_step, 1e-9), strict=True))
     spots = tally(samples, len(steps) * by_step.sum() / steady.sum())
-    return HostWork(spots, [gap._replace(us=gap.us * kept[gap.step]) for gap in gaps])
+    every_step_ms = float(by_step.min()) / 1e3 if len(steps) > 1 else 0.0
+    return HostWork(spots, [gap._replace(us=gap.us * kept[gap.step]) for gap in gaps], every_step_ms)
 
 
 def _gaps(trace: Trace, layout: Layout, steps: list[int]) -> tuple[Array, Array, list[tuple[int, ...]]]:

@@ -51,12 +51,23 @@ def read_sampled(
     found = replace(found, samples=samples, steps=window.steps)
     if not (traced and traced.entry.first_step == window.first_step and traced.steps and samples):
         return replace(found, batches=profile_batches(window, samples, facts, fetches))
-    times, rare = trace_times(traced.entry, traced.layout, samples), [each.spots[0].line for each in found.rare_work]
+    times = trace_times(traced.entry, traced.layout, samples)
     unprofiled = _fetches_without_profiler(samples, times, traced.trace, fetches.host_ms * window.steps)
     found = replace(found, batches=profile_batches(window, unprofiled, facts, fetches))
     work = find_host_work(traced.trace, traced.layout, traced.steps, samples, times, on_cpu=loop.entry.device == "cpu")
     loops = find_op_loops(traced.trace, replay, samples, times) if replay else []
-    return replace(found, host_work=[each for each in work if each.spots[0].line not in rare], op_loops=loops)
+    work, rare = _each_line_once(loop, work, found.rare_work)
+    return replace(found, host_work=work, rare_work=rare, op_loops=loops)
+
+
+def _each_line_once(
+    loop: LoopTimes, in_window: list[HostWork], in_spikes: list[RareWork]
+) -> tuple[list[HostWork], list[RareWork]]:
+    """A rare line may fall in the window, and a line of every step is slower in some. The larger cost stands."""
+    every_step_ms = {work.spots[0].line: work.every_step_ms for work in in_window}
+    rare = [work for work in in_spikes if loop.mean(work.lost_ms) >= every_step_ms.get(work.spots[0].line, 0)]
+    rare_lines = [work.spots[0].line for work in rare]
+    return [work for work in in_window if work.spots[0].line not in rare_lines], rare
 
 
 def _fetches_without_profiler(samples: list[Sample], times: Array, trace: Trace, measured_ms: float) -> list[Sample]:
