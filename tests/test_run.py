@@ -163,6 +163,16 @@ finally:
     assert "Stopped the script after 20 training steps." in result.stderr
 
 
+def test_a_loop_that_waits_for_a_protected_file_to_go_ends_with_the_reason():
+    Path("out").mkdir()
+    Path("out/old.pt").write_text("good")
+
+    result = script("import os\nwhile os.listdir('out'):\n    os.remove('out/old.pt')", *RUN, "--steps", "20")
+
+    assert (result.returncode, Path("out/old.pt").read_text()) == (1, "good")
+    assert "Give the script an empty output folder." in result.stderr
+
+
 NO_SESSION = "import sys; sys.modules['lit_stallwatch._record.session'] = None\n"
 NO_TIMER = "from lit_stallwatch._record.timer import StepTimer; StepTimer.begin = None\n"
 

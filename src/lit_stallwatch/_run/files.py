@@ -13,6 +13,7 @@ import pathlib
 import re
 import shutil
 import sys
+from collections import Counter
 from collections.abc import Callable
 from functools import update_wrapper
 from itertools import chain
@@ -28,6 +29,7 @@ from lit_stallwatch._run.request import Request
 # "made" before the first step, "made later", and "read" for a file that was made before it and then read back.
 Event = Literal["made", "made later", "read"]
 _LEDGER = "files.jsonl"
+_MOST_REMOVALS = 5000  # of one file, beyond one in each step. A choice: a loop that spins gets there in a second or so
 _WRITES = os.O_WRONLY | os.O_RDWR
 # Devices, libraries' caches and locks, which are no one's results and must stay shared; and our own half-written files.
 _LEFT_ALONE = re.compile(
@@ -78,6 +80,7 @@ class FileGuard:
         self._unread: set[str] = set()  # made by this process before the first step
         self._copies: dict[str, str] = {}
         self._removed: set[str] = set()  # folders that the script believes it has removed
+        self._removals: Counter[str] = Counter()
         caches = [Path(os.environ[name], each) for name in _CACHES if os.environ.get(name) for each in _CACHES[name]]
         caches = [cache for cache in caches if not Path(_real(request.folder)).is_relative_to(_real(cache))]
         self._ours = tuple(_real(folder) + os.sep for folder in (request.scratch, *caches))
@@ -156,8 +159,18 @@ class FileGuard:
     def _remove(self, original: Callable[..., Any], path: Any, **_: None) -> None:
         if self._is_protected(entry := _entry(path)):
             self._removed.add(entry)
+            self._check_not_stuck(entry)
         else:
             original(path)
+
+    def _check_not_stuck(self, entry: str) -> None:
+        """A loop that removes old checkpoints until few are listed would never end."""
+        self._removals[entry] += 1
+        if self._removals[entry] > _MOST_REMOVALS + (self._request.steps or 0):
+            raise RuntimeError(
+                f"The script keeps removing {entry}, which StallWatch protects in a run that it cuts short. "
+                "Give the script an empty output folder."
+            )
 
     def _remove_tree(self, original: Callable[..., Any], path: Any, *args: Any, **kwargs: Any) -> None:
         if not (self._is_protected(_entry(path)) and os.path.isdir(path)):
