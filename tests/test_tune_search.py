@@ -45,7 +45,7 @@ class FakeTrials:
             run=Run(world_size=2),
             loops={"train": loop},
             findings=list(map(self.finding, showing)),
-            run_time_ms={"start_up": sum(fix.once_ms for fix in made)},
+            run_time_ms={"start_up": 8000 + sum(fix.once_ms for fix in made)},
         )
         return Measured(results, TrialRecord("", None, True, behaviour, Layout([self.path])), 10)
 
@@ -143,6 +143,10 @@ def test_only_what_is_allowed_is_tried_and_the_rest_is_left(tune):
 
 def test_a_cost_that_comes_once_is_set_against_the_gain(tune):
     assert tune(Fix("compiled", 0.5, once_ms=30_000)).trials[0].pays_after_steps == 600
+
+
+def test_a_start_up_that_is_a_little_slower_by_chance_is_no_cost_of_the_fix(tune):
+    assert tune(Fix("fused", 0.5, once_ms=3000)).trials[0].pays_after_steps is None
 
 
 def test_the_time_limit_leaves_a_confirmed_patch(tune):

@@ -30,7 +30,8 @@ _PAST_ANY_DRIFT = 0.3  # a choice: the speed of a shared host drifts by up to a 
 _MOST_TURNS = 3  # a choice: a gain that three runs of each form can't show is not worth more of the time
 _PROMISING = 0.15  # of a step. A choice: a fix that should save this much is not dropped on one run's word
 _HANG_TIMES, _HANG_S = 5, 30.0  # choices: a run that takes that many times as long, and that much more, has hung
-_ONCE_MS = 2000  # a choice: start-up differs by up to a second or so from run to run
+# Choices: start-up differs from run to run by a second or so, and where imports are slow by up to half of itself.
+_ONCE_MS, _ONCE_SHARE = 2000, 0.5
 
 
 class _OutOfTime(Exception):
@@ -282,7 +283,8 @@ def _is_promising(candidate: Candidate) -> bool:
 
 def _that_pays(trial: Trial, candidate: Candidate, before: Measured, after: Measured) -> Trial:
     why = f"{trial.measured:.0%} less time"
-    if (once_ms := after.start_up_ms - before.start_up_ms) > _ONCE_MS:
+    chance_ms = _ONCE_MS if candidate.compiles else max(_ONCE_MS, _ONCE_SHARE * before.start_up_ms)
+    if (once_ms := after.start_up_ms - before.start_up_ms) > chance_ms:
         steps = math.ceil(once_ms / ((trial.measured or 0) * before.step_ms))
         trial = replace(trial, pays_after_steps=steps)
         why += f"; it costs {duration(once_ms)} once, and has paid after {counted(steps, 'step')}"

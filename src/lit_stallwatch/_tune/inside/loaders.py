@@ -4,6 +4,7 @@ A loader's workers change which random numbers go where, and so would hide any r
 first batches are drawn and made with random streams of their own, seeded by their place in the run.
 """
 
+import pickle
 import random
 import threading
 import zlib
@@ -102,7 +103,7 @@ class _Loaders:
         )  # a shuffle is drawn with the first
         with _own_random_numbers(name, len(drawn)) if is_seeded else nullcontext():
             indices = draw(iterator)
-        drawn.append(zlib.crc32(repr(indices).encode()))
+        drawn.append(_checksum(indices))
         return indices
 
     def _make_batch(self, make: Callable[..., Any], fetcher: Any, indices: Any) -> Any:
@@ -118,6 +119,12 @@ class _Loaders:
                 tensors = [each for each in tensors_in(batch) if is_plain(each) and each.is_cpu]
                 self.batches[number].append(float(sum(sample_of(each).nan_to_num().sum() for each in tensors)))
         return batch
+
+
+def _checksum(indices: Any) -> int:
+    """The text of a thousand numbers takes 0.3 ms to write, which would show in a short step."""
+    are_numbers = type(indices) is list and set(map(type, indices)) == {int}
+    return zlib.crc32(pickle.dumps(indices) if are_numbers else repr(indices).encode())
 
 
 def _wrapped(method: Callable[..., Any], around: Callable[..., Any]) -> Callable[..., Any]:
