@@ -9,7 +9,7 @@ import lightning.pytorch as pl
 import numpy as np
 import pytest
 import torch
-from jobs import Net, finding, fit, loader, multiply, sleep, warned
+from jobs import Net, finding, fit, loader, multiply, script, sleep, warned
 from slow_data import compute
 
 from lit_stallwatch import StallWatch, Watcher
@@ -53,13 +53,24 @@ def test_a_hook_of_a_module_is_named():
     "extra",
     [
         lambda *_: multiply(100),
-        lambda *_: torch.ones(2000, 2000).exp().sum(),
         lambda module, *_: [module.net(torch.ones(1, 8)).shape for _ in range(150)],
     ],
-    ids=["products", "large tensors", "many small calls"],
+    ids=["products", "many small calls"],
 )
 def test_on_a_cpu_tensor_work_is_no_slow_line(extra):
     assert "slow_line" not in warned(with_extra(extra))
+
+
+def test_on_a_cpu_work_on_large_tensors_is_no_slow_line():
+    """In a process of its own: what earlier tests left in the heap decides which line pays for freeing them."""
+    result = script("""
+import torch
+from test_slow_lines import warned, with_extra
+
+assert "slow_line" not in warned(with_extra(lambda *_: torch.ones(2000, 2000).exp().sum()))
+""")
+
+    assert result.returncode == 0, result.stderr
 
 
 def test_a_line_that_is_slow_too_seldom_for_the_window_is_named():
