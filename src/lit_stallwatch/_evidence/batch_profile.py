@@ -4,14 +4,18 @@ from dataclasses import dataclass, replace
 from enum import Enum
 from itertools import takewhile
 
+import numpy as np
+
 from lit_stallwatch._evidence.fetch_times import FetchTimes
 from lit_stallwatch._evidence.spots import CallStack, PlaceOf, Sample, Spot, read_samples, tally, total_ms
 from lit_stallwatch._model.samples import Line, LoaderProfile, LoopSamples, WorkerSamples
 from lit_stallwatch._model.steps import Part
+from lit_stallwatch._statistics import spikes
 
 _EXPLAINED = 0.4  # a choice: samples that hold less of the measured fetch than this are of other batches than it is
 _SATURATED = 0.8  # a choice: cores that are this busy have no room to spare, as work never spreads over them evenly
 _LOADER = "torch.utils.data.dataloader"
+_PROBES = "lit_stallwatch._record.probes."
 _NOT_A_DATASET = ("torch", "lit_stallwatch", "functools", "contextlib")
 _TRAINERS = ("lightning", "pytorch_lightning", "accelerate", "transformers", "tqdm")
 
@@ -61,7 +65,7 @@ def profile_batches(
     window: LoopSamples, samples: list[Sample], facts: LoaderProfile | None, fetches: FetchTimes
 ) -> BatchProfile | None:
     """`samples` are the window's. It is None where they don't show the wait that was measured."""
-    fetching = [sample for sample in samples if sample.stack.part == Part.DATA_WAIT]
+    fetching = _samples_of_fetches(samples, fetches)
     place_of = _place_in_table if facts and facts.tensor_rows else _place_of
     workers, sampled_ms = facts.loader.workers if facts else 0, total_ms(fetching) / max(window.steps, 1)
     computing = [tick for tick in window.samples.ticks if _part_of(tick.stack, window) != Part.DATA_WAIT]
@@ -96,6 +100,27 @@ def batch_interval_ms(facts: LoaderProfile | None) -> float | None:
     making_ms = sum(tick.ms for each in facts.workers for tick in each.samples.ticks)
     busy_ms = max(making_ms, sum(each.sending_ms for each in facts.workers), 1e-6)
     return busy_ms / max(sum(each.batches for each in facts.workers), 1) * facts.per_step / facts.loader.workers
+
+
+def _samples_of_fetches(samples: list[Sample], fetches: FetchTimes) -> list[Sample]:
+    """Without StallWatch's own work around a fetch, and without pauses of the whole process.
+
+    A sample stands for all the time since the one before it, so a pause goes to whichever line it happens to stop.
+    Where the run has no bursts, a sample that is several times as long as both a whole fetch and the usual sample is
+    such a pause.
+    """
+    fetching = [each for each in samples if each.stack.part == Part.DATA_WAIT and not _is_watching(each.stack)]
+    if fetches.burst_ms or not fetching:
+        return fetching
+    usual_ms = max(fetches.host_ms, float(np.median([each.ms for each in samples])))
+    paused = spikes(np.array([each.ms for each in fetching]), np.array([usual_ms]))
+    return [each for each, is_pause in zip(fetching, paused, strict=True) if not is_pause]
+
+
+def _is_watching(stack: CallStack) -> bool:
+    """Whether a probe is at work, and has not yet called the loader, or is back from it."""
+    in_probe = any(line.module.startswith(_PROBES) for line in stack.called)
+    return in_probe and all(line.module != _LOADER for line in stack.lines)
 
 
 def _part_of(stack: int, window: LoopSamples) -> int | None:
