@@ -2,9 +2,16 @@
 
 It stands in for `time.perf_counter`, which times the steps. Time limits use `time.monotonic` and a trace has the
 profiler's own clock, so both stay real.
+
+Samples of Python stacks are left empty. They are in real time, where a stall that is planted on this clock takes none,
+and any pause of the machine would pass for it. Test them in real time, or from written samples.
 """
 
 import time
+from unittest.mock import patch
+
+from lit_stallwatch._model.samples import Samples
+from lit_stallwatch._record.sampling.stacks import StackSampler
 
 _REAL = time.perf_counter
 _TICK_S = 1e-6  # for each reading: no part of a step takes no time at all
@@ -14,6 +21,7 @@ class FakeClock:
     def __init__(self):
         self.began = self.now = _REAL()
         self.running = False
+        self._no_samples = patch.object(StackSampler, "samples", lambda _: Samples([], [], []))
 
     def __call__(self):
         if not self.running:  # a module that was imported during a test may have kept it
@@ -23,10 +31,12 @@ class FakeClock:
 
     def start(self):
         time.perf_counter, self.running = self, True
+        self._no_samples.start()
         return self
 
     def stop(self):
         time.perf_counter, self.running = _REAL, False
+        self._no_samples.stop()
 
 
 def sleep(ms):
