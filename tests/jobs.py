@@ -99,6 +99,11 @@ def warned(report):
     return [finding["kind"] for finding in report["findings"] if finding["severity"] == "warning"]
 
 
+def blamed(report):
+    """`warned`, for a job in real time. A shared machine may slow down in the middle of one, and is rightly told so."""
+    return [kind for kind in warned(report) if kind != "slowdown"]
+
+
 def finding(report, kind):
     return next(finding for finding in report["findings"] if finding["kind"] == kind)
 

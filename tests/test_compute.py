@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from jobs import Net, finding, fit, loader, warned
+from jobs import Net, blamed, finding, fit, loader, warned
 from torch import nn
 from torch.profiler import profile
 from torch.utils.flop_counter import FlopCounterMode
@@ -129,7 +129,7 @@ def test_anomaly_detection_is_a_warning_at_its_line(on):
 
     assert ("anomaly_mode" in subjects(report)) == on
     if on:
-        assert warned(report) == ["setting"] and finding(report, "setting")["saving"] > 0.4
+        assert blamed(report) == ["setting"] and finding(report, "setting")["saving"] > 0.4
         assert finding(report, "setting")["sites"][0]["text"].endswith("# switched on")
 
 

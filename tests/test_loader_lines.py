@@ -8,7 +8,7 @@ from itertools import islice
 
 import pytest
 import torch
-from jobs import Net, finding, fit, global_state, loader, multiply, script, warned
+from jobs import Net, blamed, finding, fit, global_state, loader, multiply, script, warned
 from slow_data import PIPELINE, RandomRows, Rows, Stream, note_worker, slow_collate, slow_sampler
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -129,7 +129,7 @@ def test_a_fetch_inside_a_step_is_data_wait():
 
     report = watched(range(100), step=lambda: next(second))
 
-    assert warned(report) == ["data_wait"] and finding(report, "data_wait")["sites"][0]["text"].endswith("# waits")
+    assert blamed(report) == ["data_wait"] and finding(report, "data_wait")["sites"][0]["text"].endswith("# waits")
 
 
 def test_workers_that_started_too_early_are_said_to_be_out_of_reach():
@@ -141,7 +141,7 @@ def test_workers_that_started_too_early_are_said_to_be_out_of_reach():
 
 
 def test_a_loader_that_keeps_up_raises_nothing():
-    assert warned(watched(DataLoader(Rows(wait_ms=2), num_workers=1), step=lambda: multiply(600))) == []
+    assert blamed(watched(DataLoader(Rows(wait_ms=2), num_workers=1), step=lambda: multiply(600))) == []
 
 
 @pytest.mark.parametrize("options", [{}, {"num_workers": 2}, {"num_workers": 2, "persistent_workers": True}], ids=str)

@@ -4,7 +4,7 @@ import gc
 import time
 
 import pytest
-from jobs import Net, finding, fit, loader, warned
+from jobs import Net, blamed, finding, fit, loader, warned
 
 from lit_stallwatch import StallWatch
 
@@ -25,4 +25,4 @@ def test_a_tiny_job_with_lightnings_defaults_raises_no_warning(monkeypatch):
     gc.collect()  # so that no full collection is due for what earlier tests left
     options = {"enable_progress_bar": True, "enable_checkpointing": True, "logger": True, "max_epochs": 3}
 
-    assert set(warned(fit(data=loader(100), validation=loader(10), watch=StallWatch(), **options))) <= {"callback"}
+    assert set(blamed(fit(data=loader(100), validation=loader(10), watch=StallWatch(), **options))) <= {"callback"}

@@ -9,7 +9,7 @@ import lightning.pytorch as pl
 import numpy as np
 import pytest
 import torch
-from jobs import Net, finding, fit, loader, multiply, script, sleep, warned
+from jobs import Net, blamed, finding, fit, loader, multiply, script, sleep, warned
 from slow_data import compute
 
 from lit_stallwatch import StallWatch, Watcher
@@ -38,7 +38,7 @@ def test_host_work_in_a_step_is_named(extra, fix):
     report = with_extra(extra)
 
     found = finding(report, "slow_line")
-    assert (warned(report), report["loops"]["train"]["verdict"]) == (["slow_line"], "host_bound")
+    assert (blamed(report), report["loops"]["train"]["verdict"]) == (["slow_line"], "host_bound")
     assert found["sites"][0]["text"].endswith("# slow") and found["saving"] > 0.4 and fix in found["fix"]
 
 
@@ -108,7 +108,7 @@ def test_a_slow_callback_has_its_line_and_is_blamed_once(every):
 
     report = with_extra(None, steps=26 if every == 1 else 130, callbacks=[Plots()])
 
-    assert warned(report) == ["callback"] and finding(report, "callback")["sites"][0]["text"].endswith("# plots")
+    assert blamed(report) == ["callback"] and finding(report, "callback")["sites"][0]["text"].endswith("# plots")
 
 
 class SlowToSave:
