@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from edited import DEVICE, pasted
-from jobs import sites
+from jobs import sites, sync_sites
 from lightning.fabric.utilities import move_data_to_device
 
 from lit_stallwatch import analyze
@@ -82,7 +82,7 @@ with Watcher(wait=2, simulate_gpu=device.type == "cpu") as watch:
 def run(source, name):
     Path(name).write_text(source)
     variables = runpy.run_path(str(Path(name).absolute()))
-    return variables["result"], sites(variables["watch"].report().to_dict())
+    return variables["result"], sync_sites(variables["watch"].report().to_dict())
 
 
 def obeyed(source, found):

@@ -22,7 +22,7 @@ def settings_put_back(monkeypatch):
 
 def sites(subject, source, ran=(), **facts):
     return Script({"train.py": source}, {"train.py": set(ran)}, **{"optimizer": "AdamW"} | facts).sites(
-        subject, ADVICE[subject]
+        subject, ADVICE.get(subject, WITH_CUDA_GRAPHS)
     )
 
 
@@ -84,6 +84,7 @@ def test_an_edit_makes_the_setting(subject, source, holds):
         ("tf32", "tf32=True"),
         ("mixed_precision", "bf16=True"),
         ("compile", "torch_compile=True"),
+        ("cuda_graphs", 'torch_compile_mode="reduce-overhead"'),
         ("fused_optimizer", 'optim="adamw_torch_fused"'),
     ],
 )
@@ -174,3 +175,15 @@ def test_fused_attention_gives_what_the_written_out_one_does():
     exec(ADVICE["attention"].example, names)
 
     assert torch.allclose(names["mixed"], (query @ key.mT / 8**0.5 + mask).softmax(-1) @ value, atol=1e-5)
+
+
+def test_the_hugging_face_trainers_compile_mode_turns_compiling_on():
+    arguments = pytest.importorskip("transformers").TrainingArguments
+
+    assert eval(FOR_TRANSFORMERS["cuda_graphs"], {"TrainingArguments": arguments, "output_dir": "out"}).torch_compile
+
+
+def test_the_line_for_tf32_goes_after_the_imports():
+    (site,) = sites("tf32", "import torch\nfrom torch import nn  # layers\n\nmodel = nn.Identity()\n")
+
+    assert site.replacement == 'from torch import nn  # layers\n\ntorch.set_float32_matmul_precision("high")'

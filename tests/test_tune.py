@@ -156,6 +156,29 @@ def test_workers_pass_the_checks_unless_the_dataset_has_a_state_that_they_would_
     assert failed == ["the values in the first batches", "the early losses"] * changed
 
 
+def test_workers_that_a_dictionary_sets_are_changed_there():
+    write_plain(options=", **options", before='options = {"num_workers": 1}')
+    trials, original = Trials(["train.py"]), Variant()
+    first = trials.run(original, 5, LIMIT_S, diagnoses=False)
+
+    edited = Editor(original, first.record, []).set_on_loader("num_workers", 2).applied_to(original)
+
+    assert trials.run(edited, 5, LIMIT_S, diagnoses=False).record.layout.given_workers == 2
+
+
+@pytest.mark.gpu
+def test_a_trial_finds_no_sync_of_its_own():
+    Path("train.py").write_text(
+        "import torch\nnet = torch.nn.Linear(8, 8, device='cuda')\nupdate = torch.optim.SGD(net.parameters(), 0.1)\n"
+        "while True:\n    net(torch.ones(8, device='cuda')).sum().backward()\n    update.step()\n"
+    )
+
+    run = Trials(["train.py"]).run(Variant(), 30, LIMIT_S)
+
+    assert len(run.record.behaviour.losses) == 6
+    assert [each.title for each in run.results.findings if each.kind in ("sync", "blocking_copy")] == []
+
+
 def test_a_trainers_loader_is_edited_in_its_own_file_and_its_last_hooks_never_run():
     Path("train.py").write_text(LIGHTNING)
     Path("data.py").write_text(DATA)

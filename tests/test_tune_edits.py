@@ -7,11 +7,15 @@ from pathlib import Path
 import pytest
 import torch
 
+from lit_stallwatch._model.report import Finding, Loop, Results, Run, Site
+from lit_stallwatch._tune.candidates import candidates
 from lit_stallwatch._tune.editor import Editor
 from lit_stallwatch._tune.inside.recorder import _names_that_set
+from lit_stallwatch._tune.left import left_to_do
 from lit_stallwatch._tune.patch import write_patch
 from lit_stallwatch._tune.record import Behaviour, Flag, Layout, TrialRecord
 from lit_stallwatch._tune.sources import Variant
+from lit_stallwatch._tune.trials import Measured
 
 FLAG = 'parser.add_argument("-j", "--workers", default=0)\n'
 
@@ -61,14 +65,54 @@ def test_a_flag_that_the_command_gives_is_the_users_to_set(call):
     assert (change.edits, change.arguments, change.to_set) == ([], ("--workers", "4"), "Pass --workers 4")
 
 
-@pytest.mark.parametrize("unpacked", ["options", "options or {}", '{"num_workers": 1, **options}'])
-@pytest.mark.parametrize(("options", "workers"), [({"batch_size": 2}, 2), ({"num_workers": 0}, 0)])
-def test_unpacked_options_get_a_default_and_keep_their_own_value(unpacked, options, workers):
+def workers_after(change, **names):
+    exec(edited(change), names := {"DataLoader": torch.utils.data.DataLoader, **names})
+    return names["loader"].num_workers
+
+
+@pytest.mark.parametrize("unpacked", ["options", "options or {}"])
+@pytest.mark.parametrize(("later_options", "workers"), [({"batch_size": 2}, 2), ({"num_workers": 0}, 0)])
+def test_unpacked_options_with_no_workers_get_a_default(unpacked, later_options, workers):
     change = editor_of(f"loader = DataLoader([1], **{unpacked})").set_on_loader("num_workers", 2)
 
-    exec(edited(change), names := {"DataLoader": torch.utils.data.DataLoader, "options": options})
+    assert (workers_after(change, options=later_options), change.to_set) == (workers, None)
 
-    assert (names["loader"].num_workers, edited(change).count("num_workers")) == (workers, 1)
+
+@pytest.mark.parametrize(
+    ("making", "to_set"),
+    [
+        ("options = {}\noptions.update({'num_workers': 1})", None),
+        ("options = dict(num_workers=1)", None),
+        ("options = config", "Set num_workers to 2 in options, for train.py:2"),
+        ("options = config or {'num_workers': 0}", "Set num_workers to 2 in options, for train.py:2"),
+    ],
+)
+def test_workers_that_are_in_the_options_are_really_changed(making, to_set):
+    editor = editor_of(f"{making}\nloader = DataLoader([1], **options)", given_workers=1)
+
+    change = editor.set_on_loader("num_workers", 2)
+
+    assert (workers_after(change, config={"num_workers": 1}), change.to_set) == (2, to_set)
+
+
+def test_a_value_that_leaves_the_progress_bar_is_mentioned():
+    text = "self.log('loss', loss, prog_bar=True)"
+    site = Site(file="train.py", line=1, text=text, replacement=text.replace("True", "False"), fix="")
+
+    assert "progress bar" in editor_of(text).paste(site).note
+
+
+def test_what_is_left_has_the_line_numbers_of_the_source_without_the_patch():
+    Path("train.py").write_text("first = 1\nslow()\n")
+    path = str(Path("train.py").resolve())
+    patched = Variant(edited={path: "first = 1\nadded = 2\nslow()\n"})
+    words = {"title": "train.py:3 is slow", "message": "", "fix": "Mend train.py:3, but not pretrain.py:3."}
+    finding = Finding(kind="slow_line", severity="warning", sites=[Site(file=path, line=3, fix="")], **words)
+
+    (left,) = left_to_do(Results(run=Run(), loops={}, findings=[finding]), patched, [])
+
+    assert (left.title, left.place) == ("train.py:2 is slow", "train.py:2")
+    assert left.fix == "Mend train.py:2, but not pretrain.py:3."
 
 
 def test_a_configs_key_is_named_and_written_over_only_for_the_trial():
@@ -184,3 +228,23 @@ def test_git_applies_the_patch_and_the_file_keeps_its_form(monkeypatch, name, en
     subprocess.run(write_patch(variant, Path("a.patch")), shell=True, check=True)
 
     assert Path(name).read_bytes() == saved(SOURCE.replace("rows,", "rows,\n    num_workers=4,") + "more\n")
+
+
+@pytest.mark.parametrize(
+    ("in_use", "busy", "is_tried"),
+    [
+        (["compile"], 0.9, True),
+        (["compile"], 0.3, False),
+        (["compile", "mixed_precision"], 0.9, False),
+        ([], 0.9, False),
+    ],
+)
+def test_mixed_precision_gets_a_trial_in_compiled_code_that_keeps_the_gpu_busy(in_use, busy, is_tried):
+    editor = editor_of("Trainer(max_epochs=1)", framework="lightning")
+    figures = {"steps": 40, "step_ms": 30, "verdict": "unknown", "hidden_data_wait_ms": None, "breakdown_ms": {}}
+    loop = Loop(settings_in_use=in_use, device_busy=busy, **figures)
+    run = Measured(Results(run=Run(), loops={"train": loop}, findings=[]), editor._record, 10)
+
+    found = [edited(each.change) for each in candidates(run, editor)]
+
+    assert found == ['Trainer(max_epochs=1, precision="bf16-mixed")'] * is_tried

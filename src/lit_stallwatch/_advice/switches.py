@@ -22,6 +22,7 @@ MIXED_PRECISION = {
 FOR_TRANSFORMERS = {
     "tf32": "TrainingArguments(output_dir, tf32=True)",
     "compile": "TrainingArguments(output_dir, torch_compile=True)",
+    "cuda_graphs": 'TrainingArguments(output_dir, torch_compile_mode="reduce-overhead")',
 }
 
 # `what` names the setting.
@@ -126,13 +127,13 @@ class Script:
             for file, tree in trees.items()
             for each in switches.find(tree, subject, self.framework, bfloat16=self.bfloat16, optimizer=self.optimizer)
         ]
-        imports = [each for each in found if each[1].code(each[2].node).strip().endswith("import torch")]
-        # A line for TF32 can follow any one `import torch`, but only if no other line would undo it.
+        imports = [each for each in found if each[2].is_new_line]
+        # A line for TF32 can follow any one file's imports, but only if no other line would undo it.
         found = switches.likeliest([each for each in found if each not in imports], self.ran) or imports[:1]
         # Only a switch that is on may be switched off at several lines.
         is_sure = (len(found) == 1 or subject == "deterministic") and not self._clashes(subject)
         sites = []
-        for file, tree, (node, edit) in found if len(found) <= _MOST_LINES else ():
+        for file, tree, (node, edit, _) in found if len(found) <= _MOST_LINES else ():
             first, last = tree.start(node)[0], tree.end(node)[0]
             lines, edit = tree.lines[first - 1 : last], edit if is_sure else None
             sites.append(

@@ -28,7 +28,8 @@ def _trial_lines(trial: Trial) -> list[str]:
 
 def _left_lines(left: Left) -> list[str]:
     worth = "" if left.saving is None else "up to " * left.is_ceiling + percent(left.saving)
-    return [f"  {worth:>9}  {left.title}" + f", at {left.place}" * bool(left.place), *wrapped(left.fix, 13)]
+    place = f", at {left.place}" if left.place and left.place not in left.title else ""
+    return [f"  {worth:>9}  {left.title}{place}", *wrapped(left.fix, 13)]
 
 
 def _conclusion(tuning: Tuning) -> list[str]:
@@ -41,10 +42,12 @@ def _conclusion(tuning: Tuning) -> list[str]:
             return ["There is no patch: no fix was tried."]
         return ["There is no patch: the script is already fast, as far as StallWatch can tell."]
     ranks = f" on {tuning.ranks} ranks" if (tuning.ranks or 1) > 1 else " in one process"
-    source = "confirmed by fresh runs" if tuning.confirmed else "in the trials, and not confirmed by fresh runs"
+    source = "confirmed by fresh runs" if tuning.confirmed else "in trials"
+    doubt = "" if tuning.confirmed else " That is not confirmed by fresh runs."
     checked = f"These agree with the script as written: {listed(tuning.checked, len(tuning.checked))}."
+    steps = counted(tuning.steps or 0, "step")
     return [
         f"{tuning.before_ms / tuning.after_ms:.2f}x faster ({duration(tuning.before_ms)} -> "
-        f"{duration(tuning.after_ms)} a training step), {source} of {counted(tuning.steps or 0, 'step')}{ranks}.",
+        f"{duration(tuning.after_ms)} a training step), {source} of {steps}{ranks}.{doubt}",
         f"{checked if tuning.checked else 'No result could be checked.'} A short trial can't prove the final accuracy.",
     ]

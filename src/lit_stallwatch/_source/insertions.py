@@ -3,8 +3,8 @@
 import libcst as cst
 
 from lit_stallwatch._model.edit import Edit
-from lit_stallwatch._source.switches import is_literal
-from lit_stallwatch._source.tree import Tree, argument, called, last_name, positional, receiver, string_in
+from lit_stallwatch._source.switches import last_import_with_torch
+from lit_stallwatch._source.tree import Tree, argument, called, last_name, positional, receiver
 from lit_stallwatch._source.values import origin_of
 
 
@@ -12,16 +12,10 @@ def calls_at(tree: Tree, line: int) -> list[cst.Call]:
     return [call for call in tree.find(cst.Call) if tree.start(call)[0] <= line <= tree.end(call)[0]]
 
 
-def default_for_unpacked(tree: Tree, call: cst.Call, keyword: str, code: str) -> Edit | None:
-    """Turns `**options` into `**{"keyword": code, **options}`, so that a value which is in the options still wins."""
+def unpacked_in(call: cst.Call) -> cst.BaseExpression | None:
+    """The `options` of `**options`, if the call unpacks nothing else."""
     unpacked = [each for each in call.args if each.star]
-    if [each.star for each in unpacked] != ["**"]:
-        return None
-    options = unpacked[0].value
-    for element in options.elements if isinstance(options, cst.Dict) else ():
-        if isinstance(element, cst.DictElement) and string_in(element.key) == keyword:
-            return tree.replace(element.value, code) if is_literal(element.value) else None
-    return tree.replace(options, f'{{"{keyword}": {code}, **{tree.operand(options)}}}')
+    return unpacked[0].value if [each.star for each in unpacked] == ["**"] else None
 
 
 def call_on_model(tree: Tree, line: int, model: str, method: str) -> Edit | None:
@@ -56,14 +50,7 @@ def line_after(tree: Tree, statement: cst.CSTNode, code: str) -> Edit:
 
 
 def after_importing_torch(tree: Tree, code: str) -> Edit | None:
-    """After all the imports that follow `import torch`."""
-    statements = [each for each in tree.find(cst.SimpleStatementLine) if isinstance(tree.parent(each), cst.Module)]
-    last = None
-    for statement in statements:
-        if last and not isinstance(statement.body[0], cst.Import | cst.ImportFrom):
-            break
-        if last or tree.code(statement.body[0]) == "import torch":
-            last = statement
+    last = last_import_with_torch(tree)
     return line_after(tree, last, code) if last else None
 
 

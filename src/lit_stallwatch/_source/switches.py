@@ -27,10 +27,11 @@ _SWITCHES = {
 class Found(NamedTuple):
     node: cst.CSTNode
     edit: Edit | None  # None if none is safe
+    is_new_line: bool = False  # the node is only where the setting would go
 
 
 def find(tree: Tree, subject: str, framework: str | None, *, bfloat16: bool, optimizer: str) -> Iterator[Found]:
-    """`optimizer` is the name of the class that the job was seen to use."""
+    """`subject` is a finding's, or "cuda_graphs". `optimizer` names the class that the job was seen to use."""
     if subject in _SWITCHES:
         yield from _switch_off(tree, *_SWITCHES[subject])
     elif subject == "threads":
@@ -44,12 +45,12 @@ def find(tree: Tree, subject: str, framework: str | None, *, bfloat16: bool, opt
         yield from _tf32(tree)
     elif subject == "fused_optimizer" and (own := tree.calls_to(optimizer)):
         yield from (Found(call, _fused(tree, call)) for call in own)
-    elif keyword := _trainer_keywords(framework, bfloat16, optimizer).get(subject):
+    elif keyword := trainer_keywords(framework, bfloat16, optimizer).get(subject):
         trainers = tree.calls_to("Trainer") if framework == "lightning" else training_arguments(tree)
         yield from (Found(call, _set(tree, call, *keyword) if keyword[1] else None) for call in trainers)
 
 
-def _trainer_keywords(framework: str | None, bfloat16: bool, optimizer: str) -> dict[str, tuple[str, str]]:
+def trainer_keywords(framework: str | None, bfloat16: bool, optimizer: str) -> dict[str, tuple[str, str]]:
     """The keyword and its value. With no value, the line is only shown."""
     if framework == "lightning":
         return {
@@ -63,6 +64,7 @@ def _trainer_keywords(framework: str | None, bfloat16: bool, optimizer: str) -> 
         "mixed_precision": ("bf16" if bfloat16 else "fp16", "True"),
         "fused_optimizer": ("optim", '"adamw_torch_fused"' * (optimizer == "AdamW")),
         "compile": ("torch_compile", "True"),
+        "cuda_graphs": ("torch_compile_mode", '"reduce-overhead"'),  # which turns compiling on too
         "unused_gpu": ("use_cpu", ""),
     }
 
@@ -115,10 +117,20 @@ def _tf32(tree: Tree) -> Iterator[Found]:
             is_false = last_name(assignment.value) == "False"
             against.append(Found(assignment, tree.replace(assignment.value, "True") if is_false else None))
     yield from against
-    for line in tree.find(cst.SimpleStatementLine) if not against else ():
-        if isinstance(tree.parent(line), cst.Module) and tree.lines[tree.start(line)[0] - 1].rstrip() == "import torch":
-            yield Found(line, Edit(tree.end(line), tree.end(line), '\ntorch.set_float32_matmul_precision("high")'))
-            return
+    if not against and (line := last_import_with_torch(tree)):
+        end = tree.end(line)[0], len(tree.lines[tree.end(line)[0] - 1])
+        yield Found(line, Edit(end, end, '\n\ntorch.set_float32_matmul_precision("high")'), is_new_line=True)
+
+
+def last_import_with_torch(tree: Tree) -> cst.SimpleStatementLine | None:
+    """The last of the imports that follow `import torch` at the top level, with nothing else between them."""
+    last = None
+    for statement in (each for each in tree.find(cst.SimpleStatementLine) if isinstance(tree.parent(each), cst.Module)):
+        if last and not isinstance(statement.body[0], cst.Import | cst.ImportFrom):
+            break
+        if last or tree.code(statement.body[0]) == "import torch":
+            last = statement
+    return last
 
 
 def _fused(tree: Tree, call: cst.Call) -> Edit | None:

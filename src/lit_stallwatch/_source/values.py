@@ -44,3 +44,9 @@ def default_of_flag(tree: Tree, flag: str) -> cst.BaseExpression | None:
     calls = [call for call in tree.calls_to("add_argument") if flag in map(string_in, positional(call))]
     default = argument(calls[0], "default") if len(calls) == 1 else None
     return default if default and is_literal(default) else None
+
+
+def values_under_key(tree: Tree, key: str) -> list[cst.BaseExpression]:
+    """What the file puts under that key of any dictionary, as in `{"key": 1}` and `dict(key=1)`."""
+    in_braces = [each.value for each in tree.find(cst.DictElement) if string_in(each.key) == key]
+    return in_braces + [value for call in tree.calls_to("dict") if (value := argument(call, key))]

@@ -5,11 +5,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import reduce
 
+from lit_stallwatch._advice.switches import ADVICE
 from lit_stallwatch._model.report import Effect, Finding, most_changed
+from lit_stallwatch._source.switches import trainer_keywords
 from lit_stallwatch._tune.editor import Change, Editor
 from lit_stallwatch._tune.trials import Measured
 
 LEAST_GAIN = 0.03  # a choice: a smaller gain is not worth a change to someone's source, nor can a short run show it
+_MOSTLY_BUSY = 0.7  # of a step. A choice: a GPU that works less waits for the host, and faster kernels gain little
 _REDUCE_OVERHEAD = 'mode="reduce-overhead"'
 _LOADER_KEYWORDS = ("num_workers", "prefetch_factor", "persistent_workers", "pin_memory")
 
@@ -34,7 +37,7 @@ class Candidate:
 
 def candidates(run: Measured, editor: Editor) -> list[Candidate]:
     found = []
-    for finding in run.results.findings:
+    for finding in _findings_of(run):
         predicted = (finding.saved_ms or 0) / run.step_ms
         if finding.loop == "train" and predicted >= LEAST_GAIN:
             for title, changes, change in _fixes(finding, run, editor):
@@ -43,6 +46,29 @@ def candidates(run: Measured, editor: Editor) -> list[Candidate]:
     return sorted(
         found, key=lambda each: (each.compiles, -each.predicted / (2 if each.finding.basis == "bound" else 1))
     )
+
+
+def _findings_of(run: Measured) -> list[Finding]:
+    """Mixed precision is worth a trial in compiled code, whatever it was priced at or has gained without compiling.
+
+    Compiling makes casts cheap, and hides the operators from which a saving could be estimated.
+    """
+    findings, busy = run.results.findings, run.loop.device_busy or 0
+    if not run.is_compiled or "mixed_precision" in run.loop.settings_in_use or busy < _MOSTLY_BUSY:
+        return findings
+    advice = ADVICE["mixed_precision"]
+    worth_a_trial = Finding(
+        kind="setting",
+        subject="mixed_precision",
+        loop="train",
+        saved_ms=busy * run.step_ms,
+        basis="bound",
+        title="Mixed precision in the compiled code",
+        message="",
+        fix=advice.fix,
+        changes=advice.changes,
+    )
+    return [*(each for each in findings if each.subject != "mixed_precision"), worth_a_trial]
 
 
 def _fixes(finding: Finding, run: Measured, editor: Editor) -> Iterator[tuple[str, Effect, Change]]:
@@ -84,21 +110,21 @@ def _loader_fixes(finding: Finding, editor: Editor) -> Iterator[tuple[str, Effec
 
 def _setting(finding: Finding, run: Measured, editor: Editor) -> Change | None:
     """For one whose finding has no drop-in line."""
-    framework = run.record.framework
+    framework, with_graphs = run.record.framework, bool(finding.advised.get("cuda_graphs"))
     match finding.subject, framework:
         case "launch_blocking", _ if os.environ.get("CUDA_LAUNCH_BLOCKING") == "1":
             return Change(unset=("CUDA_LAUNCH_BLOCKING",), to_set="Unset CUDA_LAUNCH_BLOCKING")
         case "threads", _ if "threads" in finding.advised:
             return editor.set_threads(finding.advised["threads"])
-        case "mixed_precision", "lightning" if not editor.mentions("plugins="):
-            return editor.set_on_trainer("precision", '"bf16-mixed"')
         case "mixed_precision", None:
             return editor.set_on_trainer("mixed_precision", '"bf16"') or editor.autocast()
-        case (("mixed_precision" | "tf32" | "compile"), "transformers"):
-            keywords = {"mixed_precision": "bf16", "tf32": "tf32", "compile": "torch_compile"}
-            return editor.set_on_trainer(keywords[finding.subject or ""], "True")
+        case "mixed_precision", "lightning" if editor.mentions("plugins="):
+            return None
+        case ("mixed_precision", _) | ("tf32" | "compile", "transformers"):
+            switch = "cuda_graphs" if with_graphs else finding.subject or ""
+            return editor.set_on_trainer(*trainer_keywords(framework, bfloat16=True, optimizer="")[switch])
         case "compile", _:
-            return editor.call_on_model(f"compile({_REDUCE_OVERHEAD * bool(finding.advised.get('cuda_graphs'))})")
+            return editor.call_on_model(f"compile({_REDUCE_OVERHEAD * with_graphs})")
         case "channels_last", _:
             return editor.call_on_model("to(memory_format=torch.channels_last)")
     return None

@@ -65,7 +65,9 @@ class Editor:
         if "\n".join(lines).strip() != site.text:
             return None
         start = site.line, len(lines[0]) - len(lines[0].lstrip())
-        return Change([(path, Edit(start, (site.line + len(lines) - 1, len(lines[-1].rstrip())), site.replacement))])
+        edit = Edit(start, (site.line + len(lines) - 1, len(lines[-1].rstrip())), site.replacement)
+        hides_value = site.replacement.count("prog_bar=False") > site.text.count("prog_bar=False")
+        return Change([(path, edit)], note="the progress bar no longer shows that value" if hides_value else None)
 
     def set_on_loader(self, keyword: str, value: bool | int) -> Change | None:
         if keyword == "persistent_workers" and self._has(_CHANGES_A_DATASET):
@@ -83,10 +85,24 @@ class Editor:
                 code = has_workers if value is True else f"{value} if {has_workers} else None"
         change = self._set(self._loader, keyword, str(value), code)
         if not change and self._loader and keyword == "num_workers":
-            path, tree, call = self._loader
-            if len(positional(call)) <= _MOST_POSITIONAL:
-                return _of(path, insertions.default_for_unpacked(tree, call, keyword, code))
+            return self._set_workers_in_options(*self._loader, code)
         return change
+
+    def _set_workers_in_options(self, path: str, tree: Tree, call: cst.Call, code: str) -> Change | None:
+        """For a loader that is made with `**options`."""
+        options, given = insertions.unpacked_in(call), self._layout.given_workers
+        if not options or len(positional(call)) > _MOST_POSITIONAL:
+            return None
+        if given is None:  # a default, so that a value which is put in the options later still wins
+            return _of(path, tree.replace(options, f'{{"num_workers": {code}, **{tree.operand(options)}}}'))
+        written = values.values_under_key(tree, "num_workers")
+        if len(written) == 1 and tree.code(written[0]) == str(given):
+            return _of(path, tree.replace(written[0], code))
+        where = f"{file_name(path)}:{self._variant.original_line(path, tree.start(call)[0])}"
+        return Change(
+            [(path, tree.replace(options, f'{{**{tree.operand(options)}, "num_workers": {code}}}'))],
+            to_set=f"Set num_workers to {code} in {tree.code(options)}, for {where}",
+        )
 
     def set_on_trainer(self, keyword: str, code: str) -> Change | None:
         framework = self._record.framework

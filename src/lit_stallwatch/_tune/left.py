@@ -1,6 +1,7 @@
 """What `tune` leaves for a person."""
 
 import os
+import re
 
 from lit_stallwatch._findings import rule_of
 from lit_stallwatch._model.report import Finding, Results
@@ -8,12 +9,23 @@ from lit_stallwatch._model.tuning import Left
 from lit_stallwatch._report.phrases import fix_words
 from lit_stallwatch._tune.candidates import LEAST_GAIN
 from lit_stallwatch._tune.sources import Variant
-from lit_stallwatch._words import nearby
+from lit_stallwatch._words import file_name, nearby
 
 
 def place_of(variant: Variant, path: str, line: int) -> str:
     """As the line is numbered without the patch."""
     return f"{nearby(path.rpartition('site-packages/')[2])}:{variant.original_line(path, line)}"
+
+
+def _without_the_patch(variant: Variant, text: str) -> str:
+    """Renumbers each `train.py:12` in it."""
+    paths = {file_name(path): path for path in variant.edited}
+
+    def renumbered(place: re.Match[str]) -> str:
+        name, line = place.groups()
+        return f"{name}:{variant.original_line(paths[name], int(line))}"
+
+    return re.sub(rf"\b({'|'.join(map(re.escape, paths))}):(\d+)", renumbered, text) if paths else text
 
 
 def left_to_do(results: Results, variant: Variant, tried: list[Finding]) -> list[Left]:
@@ -28,11 +40,11 @@ def left_to_do(results: Results, variant: Variant, tried: list[Finding]) -> list
         only_the_line = was_tried and site and not finding.own_sites
         left.append(
             Left(
-                title=finding.title,
+                title=_without_the_patch(variant, finding.title),
                 place=place_of(variant, os.path.realpath(site.file or ""), site.line or 0) if site else None,
                 saving=finding.saving,
                 is_ceiling=finding.basis == "bound" or bool(only_the_line),
-                fix=fix_words(site if site and only_the_line else finding),
+                fix=_without_the_patch(variant, fix_words(site if site and only_the_line else finding)),
             )
         )
     return left

@@ -29,6 +29,7 @@ class Layout(Struct):
     files: list[str] = []
     loop: Place | None = None  # inside the outermost loop that trains, or else at the call that does
     loaders: list[Place] = []  # where the training's DataLoader may have been made, the likeliest first
+    given_workers: int | None = None  # its `num_workers`, if that was given by keyword
     model: str | None = None  # as the line that calls it names it, such as `self.net`
     model_stack: list[Place] = []  # innermost first
     backward: Place | None = None

@@ -29,6 +29,7 @@ _RUNS_IN_THE_LIMIT = 40  # a choice: slow steps are cut short, so that there is 
 _PAST_ANY_DRIFT = 0.3  # a choice: the speed of a shared host drifts by up to a fifth
 _MOST_TURNS = 3  # a choice: a gain that three runs of each form can't show is not worth more of the time
 _PROMISING = 0.15  # of a step. A choice: a fix that should save this much is not dropped on one run's word
+_SPARE = 1.3  # a choice: the time that is kept back for the last runs allows for a host that has slowed down
 _HANG_TIMES, _HANG_S = 5, 30.0  # choices: a run that takes that many times as long, and that much more, has hung
 # Choices: start-up differs from run to run by a second or so, and where imports are slow by up to half of itself.
 _ONCE_MS, _ONCE_SHARE = 2000, 0.5
@@ -122,7 +123,8 @@ class Search:
     def _next_candidate(self) -> Candidate | None:
         done = {_key(candidate) for candidate, _ in self._tried}
         found = candidates(self._latest, Editor(self._best, self._latest.record, self._trials.script))
-        return next((each for each in found if each.changes in self._allowed and _key(each) not in done), None)
+        untried = (each for each in found if each.changes in self._allowed and _key(each) not in done)
+        return next((each for each in untried if each.change.applied_to(self._best) != self._best), None)
 
     def _try(self, candidate: Candidate) -> Trial:
         change, variant, before = candidate.change, candidate.change.applied_to(self._best), [self._latest]
@@ -137,14 +139,15 @@ class Search:
             place=place,
         )
         after: list[Measured] = []
+        compiles = candidate.compiles or self._latest.is_compiled
         try:
-            after.append(self._run(variant, may_be_slow=candidate.compiles))
+            after.append(self._run(variant, may_be_slow=compiles))
             why = self._why_not_the_same(
                 after[0], changes_rounding=self._changes_rounding or candidate.changes_rounding
             )
         except TrialFailed as failure:
             why = f"it {failure}"
-        pays = not why and self._pays(variant, before, after, may_be_slow=candidate.compiles)
+        pays = not why and self._pays(variant, before, after, may_be_slow=compiles)
         if not (why or pays) and len(after) == 1 and _is_promising(candidate):
             # Its only run may have met a busy moment of the host.
             before, after = [self._latest], [self._run(variant)]
@@ -231,8 +234,8 @@ class Search:
         """Until the last runs, time is kept back to confirm what has been kept."""
         assert self._first
         usual_s = self._first.took_s
-        left_s = self._left_s - (0 if is_last or not self._best.edited else usual_s + self._latest.took_s)
-        hang_s = math.inf if may_be_slow else _HANG_TIMES * usual_s + _HANG_S
+        left_s = self._left_s - (0 if is_last or not self._best.edited else _SPARE * (usual_s + self._latest.took_s))
+        hang_s = math.inf if may_be_slow else _HANG_TIMES * max(usual_s, self._latest.took_s) + _HANG_S
         if left_s < min(usual_s, self._latest.took_s):
             raise _OutOfTime
         try:
@@ -268,7 +271,7 @@ class Search:
             checked=self._checked if best.edited else [],
             ranks=self._first.results.run.world_size,
             steps=self._first.loop.steps,
-            notes=self._notes,
+            notes=list(dict.fromkeys(self._notes)),
         )
 
 

@@ -55,6 +55,10 @@ class Measured:
         return (self.loop.step_ms or 0) + self._spent_ms("epoch_boundaries") / self.loop.steps
 
     @property
+    def is_compiled(self) -> bool:
+        return "compile" in self.loop.settings_in_use
+
+    @property
     def start_up_ms(self) -> float:
         return self._spent_ms("start_up")
 

@@ -3,7 +3,7 @@
 from collections import defaultdict
 
 from lit_stallwatch._advice.operations import Advice
-from lit_stallwatch._advice.switches import ADVICE, Script
+from lit_stallwatch._advice.switches import ADVICE, WITH_CUDA_GRAPHS, Script
 from lit_stallwatch._evidence.evidence import Evidence
 from lit_stallwatch._model.report import Basis, Finding, Site
 from lit_stallwatch._model.settings import SettingSources
@@ -21,8 +21,9 @@ def setting(
     advised: dict[str, bool | int] | None = None,
 ) -> Finding:
     """Unless they are given, the advice is the subject's usual one, and the sites are looked for in the source."""
-    advice = (script := _script_of(evidence)).adapted(subject, advice or ADVICE[subject])
-    sites = script.sites(subject, advice) if sites is None else sites
+    script, switch = _script_of(evidence), "cuda_graphs" if advice is WITH_CUDA_GRAPHS else subject
+    advice = script.adapted(switch, advice or ADVICE[subject])
+    sites = script.sites(switch, advice) if sites is None else sites
     return Finding(
         kind="setting",
         subject=subject,

@@ -12,7 +12,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import wraps
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -51,6 +51,13 @@ def is_plain(tensor: Any) -> bool:
     return is_dense and not (tensor.is_nested or tensor.is_complex() or tensor.is_quantized)
 
 
+class MadeLoader(NamedTuple):
+    loader_id: int
+    dataset_id: int
+    stack: list[Line]
+    given_workers: int | None
+
+
 class _Loaders:
     """Datasets are numbered in the order of their first pass."""
 
@@ -62,7 +69,7 @@ class _Loaders:
         self._datasets: list[Any] = []  # kept, so that no id is used twice
         self._passes: Counter[int] = Counter()
         self._made: Counter[int] = Counter()  # batches, by the dataset's id
-        self._made_at: list[tuple[int, int, list[Line]]] = []  # the ids of a loader and its dataset, and its stack
+        self._made_at: list[MadeLoader] = []
         self._latest: dict[int, int] = {}  # the id of each dataset's latest loader
 
     def start(self) -> None:
@@ -75,15 +82,16 @@ class _Loaders:
             setattr(owner, name, _wrapped(getattr(owner, name), around))
         loader_internals.wrap_fetch(self._make_batch)
 
-    def stacks_that_made(self, number: int) -> list[list[Line]]:
-        """The loader's own comes first, and then those of others with its dataset: Accelerate makes a loader again."""
+    def made_for(self, number: int) -> list[MadeLoader]:
+        """The loader in use comes first, and then others with its dataset: Accelerate makes a loader again."""
         dataset = id(self._datasets[number])
-        made = [each for each in self._made_at if each[1] == dataset]
-        return [stack for _, _, stack in sorted(made, key=lambda each: each[0] != self._latest[dataset])]
+        made = [each for each in self._made_at if each.dataset_id == dataset]
+        return sorted(made, key=lambda each: each.loader_id != self._latest[dataset])
 
     def _make_loader(self, init: Callable[..., None], loader: Any, *args: Any, **kwargs: Any) -> None:
         init(loader, *args, **kwargs)
-        self._made_at.append((id(loader), id(loader.dataset), stack_of(threading.get_ident())))
+        workers = int(loader.num_workers) if "num_workers" in kwargs else None
+        self._made_at.append(MadeLoader(id(loader), id(loader.dataset), stack_of(threading.get_ident()), workers))
 
     def _begin_pass(self, start: Callable[[Any], Any], loader: Any) -> Any:
         if id(loader.dataset) not in self._numbers:

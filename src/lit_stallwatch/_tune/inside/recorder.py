@@ -101,14 +101,16 @@ class Recorder(Probe):
         layout, behaviour = self._layout, training.behaviour
         layout.files = list(map(os.path.realpath, users_files(self.stage.sites)))
         layout.backward = next(map(_place, self._users_lines(training.backward_stack)), None)
-        made = [stack for number, _ in self._fetches.most_common(1) for stack in loaders.stacks_that_made(number)]
-        layout.loaders = [_place(lines[0]) for lines in map(self._users_lines, made) if lines]
+        made = [each for number, _ in self._fetches.most_common(1) for each in loaders.made_for(number)]
+        layout.loaders = [_place(lines[0]) for each in made if (lines := self._users_lines(each.stack))]
+        layout.given_workers = next((each.given_workers for each in made if each.given_workers is not None), None)
         layout.flags = {
             action.dest: Flag(names, action.nargs != 0)
             for parser in self._parsers
             for action in reversed(parser._actions)
             if (names := _names_that_set(action))
         }
+        behaviour.losses = training.read_losses()
         behaviour.indices, behaviour.batches = dict(loaders.indices), dict(loaders.batches)
         device = self.stage.device
         has_bfloat16 = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)

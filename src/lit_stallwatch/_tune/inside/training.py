@@ -20,6 +20,7 @@ class _Training:
 
     def __init__(self) -> None:
         self.behaviour, self.backward_stack = Behaviour(), list[Line]()
+        self._losses: list[torch.Tensor] = []  # read only at the end, or a trial would find a sync of our own
         self._weights: tuple[Any, torch.Tensor] | None = None  # of the first optimizer to step, before it did
 
     def start(self) -> None:
@@ -27,7 +28,7 @@ class _Training:
 
         @wraps(backward)
         def noted_backward(tensors: Any, *args: Any, **kwargs: Any) -> Any:
-            if not torch.compiler.is_compiling() and len(self.behaviour.losses) < _LOSSES:
+            if not torch.compiler.is_compiling() and len(self._losses) < _LOSSES:
                 self._note_loss(tensors)
             return backward(tensors, *args, **kwargs)
 
@@ -35,10 +36,13 @@ class _Training:
         register_optimizer_step_pre_hook(self._before)
         register_optimizer_step_post_hook(self._after)
 
+    def read_losses(self) -> list[float]:
+        return list(map(float, self._losses))
+
     def _note_loss(self, tensors: Any) -> None:
         self.backward_stack = stack_of(threading.get_ident())
         if is_plain(tensors):
-            self.behaviour.losses.append(float(tensors.detach().double().sum()))
+            self._losses.append(tensors.detach().double().sum())
 
     def _before(self, optimizer: Any, *_: Any) -> None:
         if not (torch.compiler.is_compiling() or self._weights):
