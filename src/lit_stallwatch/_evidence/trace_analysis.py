@@ -94,9 +94,10 @@ def analyse_steps(
     error = off if replay.error is None else abs(replay.error)
     measure_waits(stalls, graph, replay.moments(), as_traced=error > _USELESS or not graph.looped)
     if error > ROUGH:
-        verdict = "no saving is given" if error > _USELESS or cut else "savings are rough"
+        verdict = "no saving is given for it" if error > _USELESS or cut else "its savings are rough"
         against = f"measured step of {duration(step_ms)}" if step_ms else "traced step"
-        found.caveats.append(f"The replay is {percent(error)} off the {against}, so {verdict}.")
+        of_loop = f" of the {lines.window.loop} loop" if lines else ""
+        found.caveats.append(f"The replay{of_loop} is {percent(error)} off the {against}, so {verdict}.")
     syncs = [sync for stall in stalls for sync in stall.syncs.values()]
     found.seen = {key_of(sync.location) for sync in syncs if sync.location}
     found.seen_backward = any(sync.node for sync in syncs)

@@ -17,6 +17,7 @@ from lit_stallwatch._words import duration, listed
 
 _LEAST_GAIN = 0.15  # of a step. A choice: this saving is only a ceiling, so it must be large to be worth a mention
 _STARVED = 1.2  # a choice: a host that waits this much for a core is slow for that reason
+_IN_LOOPS = 0.25  # of the host's compute time. A choice: loops that take less are not where to start
 _LESSON = (
     "Python hands work to the GPU one piece, or kernel, at a time. These kernels are so short that the GPU finishes "
     "each before the next arrives."
@@ -49,6 +50,8 @@ def find(evidence: Evidence) -> Iterator[Replayed]:
         for each in computing
         if (line := each.stack.user) and line.loop_line and (line.file, line.loop_line) not in outer
     ]
+    if total_ms(in_loops) < _IN_LOOPS * total_ms(computing):
+        in_loops = []
     finding = Finding(
         kind="launch_bound",
         saved_ms=gain,

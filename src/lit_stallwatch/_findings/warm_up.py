@@ -35,7 +35,7 @@ def find(evidence: Evidence) -> Iterator[Finding]:
     latency = spread(step_ms[loop.steady], float(step_ms[0]))
     yield Finding(
         kind="warm_up",
-        title=f"Start-up took {duration(excess.sum())}, once",
+        title=f"Warming up took {duration(excess.sum())}, once",
         message=f"The first {counted(loop.start_up, 'step').removeprefix('1 ')} took {duration(first_ms.sum())}"
         f"{why}. After that a step takes {duration(latency['median'])} (from {duration(latency['min'])} to "
         f"{duration(latency['max'])}; nine in ten are under {duration(latency['p90'])}).",

@@ -1,5 +1,6 @@
 """The device, or a CPU job's loop, waits for the data loader."""
 
+import math
 from collections.abc import Iterator
 
 from msgspec.structs import replace
@@ -7,6 +8,7 @@ from msgspec.structs import replace
 from lit_stallwatch._evidence.batch_profile import BatchProfile
 from lit_stallwatch._evidence.evidence import Evidence
 from lit_stallwatch._evidence.fetch_times import FetchTimes
+from lit_stallwatch._evidence.spots import total_ms
 from lit_stallwatch._evidence.stall_groups import NEGLIGIBLE
 from lit_stallwatch._findings.data_wait.lines import advise_line, describe_batch
 from lit_stallwatch._findings.data_wait.remedy import choose_remedy
@@ -77,11 +79,12 @@ def _with_causes(evidence: Evidence, profile: BatchProfile, found: Replayed) -> 
     elif not replay:
         uncrowded_ms /= profile.loop_crowding
     remedy = choose_remedy(evidence, profile, ready_ms, uncrowded_ms)
+    batch = describe_batch(profile, _longest_batches_ms(evidence, profile))
     finding = replace(
         finding,
         sites=sites_of(profile.spots, advise_line),
-        message=" ".join(filter(None, [finding.message, describe_batch(profile), remedy.cause])),
-        why=describe_batch(profile),
+        message=" ".join(filter(None, [finding.message, batch, remedy.cause])),
+        why=batch,
         fix=remedy.fix,
         changes=remedy.changes,
         advised=remedy.advised,
@@ -99,6 +102,14 @@ def _with_causes(evidence: Evidence, profile: BatchProfile, found: Replayed) -> 
         yield Replayed(
             replace(finding, basis="bound", saved_ms=min(step_ms - ready_ms, step_ms * (1 - 1 / profile.threads)))
         )
+
+
+def _longest_batches_ms(evidence: Evidence, profile: BatchProfile) -> float:
+    """Being sampled can double the time of a worker that makes many tiny calls. A steady run shows the true limit."""
+    fetches, workers = evidence.fetches, evidence.times.entry.workers
+    if not (workers and profile.for_workers) or evidence.times.slower_from or in_bursts(fetches, workers):
+        return math.inf
+    return workers * fetches.step_ms + total_ms(profile.in_loop)
 
 
 def _what_happens(fetches: FetchTimes, entry: LoopEntry, who: str) -> str:

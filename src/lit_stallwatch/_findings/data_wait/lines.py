@@ -45,11 +45,11 @@ def advise_line(spot: Spot) -> Advice:
     return next((advice for advice, applies in tests.items() if applies), slow_code.FOR_EACH_SAMPLE)
 
 
-def describe_batch(profile: BatchProfile) -> str:
-    """How long a batch takes, and its largest part."""
+def describe_batch(profile: BatchProfile, most_ms: float) -> str:
+    """How long a batch takes, and its largest part. A step's batches are known to take no longer than `most_ms`."""
     spots, per_step = profile.spots, profile.facts.per_step if profile.facts else 1
     whole_ms, cpu_ms, first = total_ms(spots), sum(spot.cpu_ms for spot in spots), spots[0]
-    words = f"A batch takes {duration(whole_ms / max(per_step, 1e-9))}"
+    words = f"A batch takes {duration(min(whole_ms, most_ms) / max(per_step, 1e-9))}"
     if first.name != LoaderPhase.STARTING.value:
         words += f": {percent(cpu_ms / whole_ms)} computing and {percent(1 - cpu_ms / whole_ms)} waiting"
     words += f". The largest part is {name_of(first)}, with {percent(first.ms / whole_ms)}"
