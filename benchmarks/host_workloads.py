@@ -103,6 +103,22 @@ class PenaltyLoop(Text):
         return F.cross_entropy(logits, batch[1]) + penalties.mean()
 
 
+class BoxLoop(Images):
+    """Each image's boxes are scaled and clipped by themselves, with no gradient."""
+
+    kind = "slow_line"
+
+    def training_step(self, batch, batch_idx):
+        boxes = torch.rand(600, 16, 4, device=self.device)
+        if self.fixed:
+            self.areas = (boxes * 224).round().clamp(0, 200).prod(-1)
+        else:
+            self.areas = []
+            for each in boxes:
+                self.areas.append((each * 224).round().clamp(0, 200).prod(-1))  # stall: box_loop
+        return self.loss(batch)
+
+
 HOST_WORKLOADS = {
     "numpy_noise": NumpyNoise,
     "row_mask_loop": RowMaskLoop,
@@ -113,5 +129,6 @@ HOST_WORKLOADS = {
     "hidden_line": HiddenLine,
     "slow_backward_hook": SlowBackwardHook,
     "penalty_loop": PenaltyLoop,
+    "box_loop": BoxLoop,
     "workers_share_cores": WorkersShareCores,
 }

@@ -3,7 +3,7 @@
     python benchmarks/mistakes.py [NAME...] [--keep FOLDER]
 
 Each form is watched, and the saving that is given for the first is set against the two step times. A line to blame
-ends in `# stall: NAME`. `launch_blocking` must be set before CUDA starts, so it gets its own processes.
+has `# stall: NAME`. `launch_blocking` must be set before CUDA starts, so it gets its own processes.
 """
 
 import argparse
@@ -22,6 +22,7 @@ from torch import nn
 from lit_stallwatch import Watcher, analyze
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+CORES = len(os.sched_getaffinity(0))
 JOBS = {}
 
 
@@ -73,6 +74,24 @@ def grad_in_eval(watch, fixed):
 def unused_gpu(watch, fixed):
     model, inputs = encoder(width=256, rows=2, device=DEVICE if fixed else "cpu")
     train(watch, model, lambda _: model(inputs).square().mean(), steps=30)
+
+
+def with_threads(watch, count):
+    model, inputs = encoder(width=256, rows=4, device="cpu")
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)  # stall: few_threads # stall: many_threads
+    train(watch, model, lambda _: model(inputs).square().mean(), steps=26)
+    torch.set_num_threads(before)
+
+
+@job("setting", "threads")
+def few_threads(watch, fixed):
+    with_threads(watch, CORES if fixed else 1)
+
+
+@job("setting", "threads")
+def many_threads(watch, fixed):
+    with_threads(watch, CORES if fixed else 4 * CORES)
 
 
 def convolutions(width=64):
@@ -143,7 +162,7 @@ def row(name, root):
     )
     before, after = (next(iter(report["loops"].values()))["step_ms"] for report in (slow, fixed))
     first = found[0] if found else {"sites": [], "saving": None, "severity": "none"}
-    named = any((site["text"] or "").endswith(f"# stall: {name}") for site in first["sites"])
+    named = any(f"# stall: {name}" in (site["text"] or "") for site in first["sites"])
     given = f"{'≤' * (first['basis'] == 'bound')}{100 * first['saving']:.0f}" if first["saving"] else ""
     cells = [first["severity"], "yes" if named else "no", given, f"{100 * (1 - after / before):.0f}"]
     return f"| `{name}` | {' | '.join(cells)} | {'no' if twins else 'yes'} |"

@@ -1,6 +1,6 @@
 """What `stallwatch tune` reports, against what its patch gains when it is applied and timed with no StallWatch.
 
-    python benchmarks/tune.py [SCRIPT...] [--steps N] [--turns N]
+    python benchmarks/tune.py ["SCRIPT [ARG...]"...] [--steps N] [--turns N] [--keep FOLDER]
 
 A script is tuned in a copy of its folder, and then once more with the patch. By default the scripts are those in
 `scripts/`, which need torchvision, timm and transformers. With no GPU they shrink.
@@ -10,6 +10,7 @@ import argparse
 import json
 import os
 import runpy
+import shlex
 import shutil
 import signal
 import subprocess
@@ -38,54 +39,59 @@ def print_step_time(script, steps):
             os.killpg(0, signal.SIGKILL)  # with its workers
 
     register_optimizer_step_post_hook(note_step)
-    sys.argv, sys.path[0] = [script], str(Path.cwd())
-    runpy.run_path(script, run_name="__main__")
+    sys.argv, sys.path[0] = script, str(Path.cwd())
+    runpy.run_path(script[0], run_name="__main__")
 
 
 def step_ms(folder, script, steps):
-    command = [sys.executable, str(Path(__file__).resolve()), "--time", "--steps", str(steps), script]
+    command = [sys.executable, str(Path(__file__).resolve()), "--time", "--steps", str(steps), shlex.join(script)]
     result = subprocess.run(command, cwd=folder, capture_output=True, text=True, start_new_session=True, check=False)
     if result.returncode != -signal.SIGKILL:
         sys.exit(f"{script} ended before {steps} steps had been timed:\n{result.stderr}")
     return float(result.stdout.splitlines()[-1])
 
 
-def tune(folder, script):
-    command = [sys.executable, "-m", "lit_stallwatch", "tune", "--json", script]
-    return json.loads(subprocess.run(command, cwd=folder, stdout=subprocess.PIPE, check=True).stdout)
+def tune(folder, script, kept):
+    command = [sys.executable, "-m", "lit_stallwatch", "tune", "--json", "--patch", kept.with_suffix(".patch"), *script]
+    kept.write_bytes(subprocess.run(command, cwd=folder, stdout=subprocess.PIPE, check=True).stdout)
+    return json.loads(kept.read_bytes())
 
 
-def measure(path, steps, turns):
+def measure(command, steps, turns, keep):
     """Prints the script's row, and returns its speed-up."""
+    path = Path(command[0]).resolve()
+    script, name = [path.name, *command[1:]], path.parent.name if path.stem == "main" else path.stem
     with tempfile.TemporaryDirectory() as scratch:
-        original, patched = (shutil.copytree(path.parent, Path(scratch, name)) for name in ("original", "patched"))
+        original, patched = (shutil.copytree(path.parent, Path(scratch, form)) for form in ("original", "patched"))
         began = time.monotonic()
-        tuning = tune(patched, path.name)
+        tuning = tune(patched, script, keep / f"{name}.json")
         minutes, timed, again = (time.monotonic() - began) / 60, 1.0, ""
         if tuning["patch"]:
             subprocess.run(["git", "apply", tuning["patch"]], cwd=patched, check=True)
             steps = steps or tuning["steps"]
-            times = [[step_ms(folder, path.name, steps) for folder in (original, patched)] for _ in range(turns)]
+            times = [[step_ms(folder, script, steps) for folder in (original, patched)] for _ in range(turns)]
             timed = fmean(before for before, _ in times) / fmean(after for _, after in times)
-            again = f"{1 / (1 - tune(patched, path.name)['saving']):.2f}x"
+            saving_again = tune(patched, script, keep / f"{name}_again.json")["saving"]
+            again = f"{1 / (1 - saving_again):.2f}x"
     kept = "; ".join(trial["title"] for trial in tuning["trials"] if trial["kept"]) or "nothing"
     speed_ups = f"{1 / (1 - tuning['saving']):.2f}x | {timed:.2f}x" if tuning["patch"] else " | "
-    print(f"| `{path.stem}` | {kept} | {tuning['before_ms']:.1f} | {speed_ups} | {minutes:.1f} | {again} |", flush=True)
+    print(f"| `{name}` | {kept} | {tuning['before_ms']:.1f} | {speed_ups} | {minutes:.1f} | {again} |", flush=True)
     return timed
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument(
-        "scripts", nargs="*", type=Path, default=sorted(Path(__file__).with_name("scripts").glob("*.py"))
-    )
+    own_scripts = [[path] for path in sorted(Path(__file__).with_name("scripts").glob("*.py"))]
+    parser.add_argument("scripts", nargs="*", type=shlex.split, default=own_scripts)
+    parser.add_argument("--keep", type=Path, help="a folder for each result and patch")
     parser.add_argument("--steps", type=int, help="to time (default: as many as a trial had)")
     parser.add_argument("--turns", type=int, default=3, help="runs of each form")
     parser.add_argument("--time", action="store_true", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.time:
-        print_step_time(str(arguments.scripts[0]), arguments.steps)
+        print_step_time(arguments.scripts[0], arguments.steps)
     else:
         print("| Script | Kept | Step, ms | Reported | Timed apart | Minutes | A second tune |\n" + "|---" * 7 + "|")
-        found = [measure(path.resolve(), arguments.steps, arguments.turns) for path in arguments.scripts]
+        (keep := (arguments.keep or Path(tempfile.mkdtemp())).resolve()).mkdir(exist_ok=True)
+        found = [measure(command, arguments.steps, arguments.turns, keep) for command in arguments.scripts]
         print(f"\nGeometric mean: {geometric_mean(found):.2f}x")
