@@ -139,10 +139,10 @@ def tiny_transforms(folder):
 
 def launches_beside_a_small_loop(folder):
     def top_k(module, _):
-        for count in (1, 2, 3, 5):
-            module.inputs.topk(count).values.float().sum()
+        for count in range(1, 13):
+            module.inputs.topk(count).values.square().sum(0).sqrt().mean()
 
-    fit(folder, Net(top_k, rows=64, layers=8), rows(60))
+    fit(folder, Net(top_k, rows=64, layers=24), rows(50))
 
 
 def hang(folder):

@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -294,3 +295,39 @@ def test_all_fixes_together_save_no_less_than_the_first(name):
 )
 def test_a_slow_line_is_no_reason_to_compile(name, offered):
     assert [each["title"] for each in recorded(name)["findings"] if each["subject"] == "compile"] == offered
+
+
+def test_a_line_that_turned_slow_halfway_saves_only_what_the_later_steps_lost():
+    report = recorded("slowdown")
+
+    line, slowdown = finding(report, "slow_line"), finding(report, "slowdown")
+    assert line["saving"] == pytest.approx(slowdown["saving"], abs=0.03)
+    assert report["saving_if_all_fixed"] == pytest.approx(slowdown["saving"], abs=0.03)
+    assert any("only the steps since it became slower, at step 90" in caveat for caveat in report["caveats"])
+
+
+def test_a_loop_that_takes_little_of_a_launch_bound_step_is_not_named():
+    assert finding(recorded("launches_beside_a_small_loop"), "launch_bound")["sites"] == []
+
+
+def test_too_few_threads_for_a_job_on_16_cores_are_named_with_a_true_ceiling():
+    (found,) = [each for each in recorded("few_threads")["findings"] if each["subject"] == "threads"]
+
+    assert (found["advised"], found["basis"], found["saving"] > 0.63) == ({"threads": 16}, "bound", True)
+
+
+def test_launches_are_no_warning_beside_a_line_that_takes_most_of_the_step():
+    assert "launch_bound" not in warned(recorded("slowdown"))
+
+
+def test_the_ceiling_for_a_larger_batch_is_above_what_it_was_measured_to_gain():
+    (found,) = [each for each in recorded("mobilenet")["findings"] if each["subject"] == "batch_size"]
+
+    assert found["saved_ms"] / recorded("mobilenet")["loops"]["train"]["step_ms"] > 0.695
+
+
+def test_a_batch_is_not_said_to_take_longer_than_its_one_worker_was_seen_to_need():
+    report = recorded("tiny_transforms")
+
+    batch_ms = float(re.search(r"A batch takes ([\d.]+) ms", finding(report, "data_wait")["message"])[1])
+    assert batch_ms == pytest.approx(report["loops"]["train"]["step_ms"], rel=0.1)

@@ -13,6 +13,7 @@ from jobs import Net, blamed, finding, fit, loader, multiply, script, sleep, war
 from slow_data import compute
 
 from lit_stallwatch import StallWatch, Watcher
+from lit_stallwatch._record.probes import spikes
 
 SOON = {"wait": 6, "warmup": 2, "active": 4}
 
@@ -82,6 +83,21 @@ def test_a_line_that_is_slow_too_seldom_for_the_window_is_named():
 
     assert found["sites"][0]["text"].endswith("# rare") and found["severity"] == "warning"
     assert found["saved_ms"] == pytest.approx(20, rel=0.5)
+
+
+@pytest.mark.parametrize(
+    ("pauses_ms", "every_s"), [([], None), ([50], 0.01), ([800], 0.05), ([9000], 0.1), ([9000, 320], 0.02)]
+)
+def test_a_loop_is_sampled_no_more_often_than_its_slow_steps_need(fake_clock, monkeypatch, pauses_ms, every_s):
+    threads, start = [], spikes.SamplingThread
+    monkeypatch.setattr(spikes, "SamplingThread", lambda *args: threads.append(start(*args)) or threads[-1])
+    pause_ms = dict(zip((60, 90), pauses_ms, strict=False))
+
+    with Watcher() as watch:
+        for step in watch.steps(range(300)):
+            sleep(10 + pause_ms.get(step, 0))
+
+    assert [thread.sampler.every_s for thread in threads] == pytest.approx([every_s] * bool(every_s), rel=0.01)
 
 
 def test_a_line_of_every_step_that_is_slower_in_some_is_not_taken_for_a_rare_one():

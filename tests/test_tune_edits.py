@@ -196,6 +196,19 @@ def test_a_model_that_is_made_in_a_branch_is_compiled_after_all_of_them():
     assert "Small()\nmodel.compile()\nfor batch" in edited(editor.call_on_model("compile()"))
 
 
+def test_one_of_torchs_own_modules_is_really_compiled_and_keeps_its_keys():
+    source = "import torch\nnet = torch.nn.Sequential(torch.nn.Linear(2, 2))\nout = net(torch.ones(2))\n"
+    layout = {"model": "net", "model_is_torchs": True, "model_stack": [(str(Path("train.py").resolve()), 3)]}
+    graphs = []
+
+    change = editor_of(source, **layout).compile_model("backend=note")
+    torch.compiler.reset()
+    exec(edited(change), names := {"note": lambda graph, _: graphs.append(graph) or graph.forward})
+
+    assert (len(graphs), list(names["net"].state_dict())) == (1, ["0.weight", "0.bias"])
+    assert editor_of(source + "net = other\n", **layout).compile_model("") is None
+
+
 def test_no_autocast_where_numpy_would_meet_bfloat16():
     source = "import torch\nwhile True:\n\tout = model(x)\n\tloss = out.sum()\n\tloss.backward()\n"
     path = str(Path("train.py").resolve())

@@ -1,6 +1,8 @@
 """The search, on made-up trials whose step times follow from the source that they are given."""
 
 import itertools
+import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -147,6 +149,13 @@ def test_a_cost_that_comes_once_is_set_against_the_gain(tune):
 
 def test_a_start_up_that_is_a_little_slower_by_chance_is_no_cost_of_the_fix(tune):
     assert tune(Fix("fused", 0.5, once_ms=3000)).trials[0].pays_after_steps is None
+
+
+@pytest.mark.parametrize(("in_use", "verdict"), [(["compile"], True), ([], "torch compiled nothing")])
+def test_a_gain_is_not_put_down_to_compiling_that_did_not_happen(tune, monkeypatch, in_use, verdict):
+    monkeypatch.setattr(sys.modules[__name__], "Loop", partial(Loop, operators=["linear"], settings_in_use=in_use))
+
+    assert verdicts(tune(Fix("compile", 0.9))) == [("compile", verdict)]
 
 
 def test_the_time_limit_leaves_a_confirmed_patch(tune):

@@ -25,6 +25,11 @@ FOR_TRANSFORMERS = {
     "cuda_graphs": 'TrainingArguments(output_dir, torch_compile_mode="reduce-overhead")',
 }
 
+_FOR_TORCHS_MODULES = (
+    "Before torch 2.14, .compile() skips torch's own modules, such as nn.Sequential: for those, call what "
+    "torch.compile(model) returns."
+)
+
 # `what` names the setting.
 ADVICE = {
     "anomaly_mode": Advice("anomaly detection", "Switch it off, except while you look for a NaN.", "nothing"),
@@ -93,6 +98,7 @@ ADVICE = {
         "Compile the module that your step calls, which joins its small operators. The first steps can take minutes.",
         "numerics",
         "model.compile()",
+        condition=_FOR_TORCHS_MODULES,
     ),
     "batch_size": Advice("a larger batch", "Try a larger batch.", "training"),
 }
@@ -102,7 +108,7 @@ WITH_CUDA_GRAPHS = Advice(
     "can take minutes.",
     "numerics",
     'model.compile(mode="reduce-overhead")',
-    condition="The inputs must keep their sizes, and an output is overwritten by the next call.",
+    condition=f"The inputs must keep their sizes, and an output is overwritten by the next call. {_FOR_TORCHS_MODULES}",
 )
 
 

@@ -113,15 +113,17 @@ def _diagnose(evidence: Evidence) -> tuple[Loop, list[Finding], float | None]:
     for rule in (rule for rule in RULES if not (distorted and rule.needs_true_step)):
         for found in rule.find(evidence):
             if isinstance(found, Replayed):
-                findings.append(found.finding)
+                findings.append(found.finding if found.is_of_all_steps else _over_all_steps(found.finding, evidence))
                 changes, saved_ms = changes | found.changes, saved_ms + found.beyond_replay_ms
             elif (
                 evidence.sound or (found.own_sites and not rule.is_opportunity) or not rule.has_fix
             ):  # the others rest on step times alone
+                if rule.needs_trace and evidence.traced.replay and found.basis != "measured":
+                    found = _over_all_steps(found, evidence)
                 findings.append(found)
                 saved_ms += (found.saved_ms or 0) * promises(found)
         distorted |= rule.distorts_step and any((each.saved_ms or 0) >= evidence.warn_ms for each in findings)
-    saved_ms += evidence.traced.replay.gain_ms(changes) if evidence.traced.replay else 0
+    saved_ms += evidence.traced.replay.gain_ms(changes) * evidence.window_share if evidence.traced.replay else 0
     # A finding may have been priced outside the replay. All fixes together never save less than one of them.
     saved_ms = max([saved_ms, *(each.saved_ms or 0 for each in findings if promises(each))])
     saving = None
@@ -132,3 +134,8 @@ def _diagnose(evidence: Evidence) -> tuple[Loop, list[Finding], float | None]:
     findings = join_small(findings, saving, evidence.min_saving)
     loop = replace(loop, settings_in_use=settings_in_use(evidence.compute))
     return judged(loop, findings, on_gpu=entry.device != "cpu"), findings, saving
+
+
+def _over_all_steps(finding: Finding, evidence: Evidence) -> Finding:
+    """Turns the saving in a step like the window's into a mean over the loop."""
+    return replace(finding, saved_ms=finding.saved_ms and finding.saved_ms * evidence.window_share)

@@ -24,6 +24,7 @@ class Evidence:
     run_share_per_ms: float
     loop_share_per_ms: float
     caveats: list[str]
+    window_share: float = 1.0  # of the steps, those that the window stands for: only the later ones after a slowdown
     sound: bool = True  # the step times can be trusted
     complete: bool = True  # every stall that was seen can be priced
     journal: RankJournal | None = None  # for the process's facts, and any probe's own entries. A trace file has none

@@ -85,6 +85,13 @@ def _evidence(journal: RankJournal, loop: LoopTimes, window: TracedWindow | None
     elif entry.device_clock and not (len(window.layout.work) if window else header.rank):
         what = "loop's window holds no GPU work" if window else "loop had no window"
         caveats.append(f"The {entry.name} {what}, so its syncs are not priced and the GPU's idle time is not known.")
+    window_share = 1.0
+    if window and loop.slower_from is not None and window.entry.first_step >= loop.slower_from:
+        window_share = float(loop.mean(np.arange(loop.steps) >= loop.slower_from))
+        caveats.append(
+            f"Savings from the {entry.name} loop's window count only the steps since it became slower, at step "
+            f"{loop.numbers[loop.slower_from]}."
+        )
     return Evidence(
         times=loop,
         fetches=fetches,
@@ -94,6 +101,7 @@ def _evidence(journal: RankJournal, loop: LoopTimes, window: TracedWindow | None
         run_share_per_ms=share_per_ms,
         loop_share_per_ms=loop.steps / max(loop.wall_ms, 1e-9),
         caveats=caveats,
+        window_share=window_share,
         sound=loop.trusted,
         complete=not entry.device_clock or bool(traced.replay) or all(rate.rare for rate in rates.values()),
         journal=journal,

@@ -15,7 +15,7 @@ from lit_stallwatch._replay.changes import FREE_LAUNCHES, READY_FETCHES
 from lit_stallwatch._replay.diagram import draw
 from lit_stallwatch._words import duration, listed
 
-_LEAST_GAIN = 0.15  # of a step. A choice: this saving is only a ceiling, so it must be large to be worth a mention
+_LEAST_GAIN = 0.15  # of the step as it is. A choice: this saving is only a ceiling, so it must be large to matter
 _STARVED = 1.2  # a choice: a host that waits this much for a core is slow for that reason
 _IN_LOOPS = 0.25  # of the host's compute time. A choice: loops that take less are not where to start
 _LESSON = (
@@ -33,7 +33,7 @@ def find(evidence: Evidence) -> Iterator[Replayed]:
     step_ms, gain = replay.step_ms(others_fixed), replay.gain_ms(others_fixed | FREE_LAUNCHES, others_fixed)
     launches = [action.work for action in graph.actions if action.work]
     # Where most of the idle time would stay, it is other work on the host that sets the pace.
-    if not launches or gain < max(_LEAST_GAIN * step_ms, (step_ms - replay.device_ms) / 2):
+    if not launches or gain < max(_LEAST_GAIN * replay.step_ms(), (step_ms - replay.device_ms) / 2):
         return
     who, unit = launching_modules(graph, evidence.traced.lines)
     most = listed([f"{name} ({count:,})" for name, count in who.most_common(3)])

@@ -20,6 +20,7 @@ class Replayed(NamedTuple):
     finding: Finding
     changes: Changes = AS_IT_IS  # none, if its fix is no part of the saving with everything fixed
     beyond_replay_ms: float = 0.0  # what its fix also saves in each step, which the replay doesn't hold
+    is_of_all_steps: bool = False  # its saving is a mean over the whole loop already, and not over the window's steps
 
 
 @dataclass(frozen=True, slots=True)

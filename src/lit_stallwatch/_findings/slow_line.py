@@ -75,7 +75,8 @@ def _matters(evidence: Evidence, saved_ms: float) -> bool:
 def _on_cpu(evidence: Evidence, work: HostWork) -> Finding:
     # It can't take more of a step than its parts were measured to take with no profiler.
     parts = list({spot.stack.part for spot in work.spots} & set(Part))
-    saved_ms = min(total_ms(work.spots), float(evidence.times.mean(evidence.times.base)[parts].sum()))
+    parts_ms = float(evidence.times.mean(evidence.times.base)[parts].sum())
+    saved_ms = min(total_ms(work.spots) * evidence.window_share, parts_ms)
     return _describe(
         work.spots, f"It takes {duration(saved_ms)} a step, outside torch's operators.", saved_ms, "measured"
     )

@@ -28,6 +28,27 @@ def call_on_model(tree: Tree, line: int, model: str, method: str) -> Edit | None
         variable = origin_of(tree, variable, hops=1)
     if not isinstance(variable, cst.Name | cst.Attribute):
         return None
+    ends = _end_of_making(tree, variable)
+    return line_after(tree, ends, f"{tree.code(variable)}.{method}") if ends else None
+
+
+def call_compiled(tree: Tree, line: int, model: str, options: str) -> list[Edit]:
+    """Has `line` call a compiled stand-in. The model keeps its name, so that it is saved with the same keys."""
+    variable = next((call.func for call in calls_at(tree, line) if tree.code(call.func) == model), None)
+    stand_in = f"compiled_{model}"
+    if not (isinstance(variable, cst.Name) and tree.imports_torch()) or tree.has_name(stand_in):
+        return []
+    # A model that is assigned twice may be replaced after the stand-in has been made.
+    if len(tree.values_of(variable)) != 1 or any(map(tree.is_bound_unseen, tree.mentions(variable))):
+        return []
+    if not (ends := _end_of_making(tree, variable)):
+        return []
+    arguments = ", ".join(filter(None, [model, options]))
+    return [line_after(tree, ends, f"{stand_in} = torch.compile({arguments})"), tree.replace(variable, stand_in)]
+
+
+def _end_of_making(tree: Tree, variable: cst.Name | cst.Attribute) -> cst.CSTNode | None:
+    """The statement after which the variable has its last value."""
     name = tree.code(variable)
     targets = [each for each in tree.mentions(variable) if tree.assigned_value(each) and tree.code(each) == name]
     if owner := tree.enclosing(variable, cst.ClassDef) if isinstance(variable, cst.Attribute) else None:
@@ -41,7 +62,7 @@ def call_on_model(tree: Tree, line: int, model: str, method: str) -> Edit | None
         if isinstance(outer, cst.FunctionDef) or tree.within(variable, outer):
             break
         ends = outer if isinstance(outer, cst.If) and not isinstance(tree.parent(outer), cst.If) else ends
-    return line_after(tree, ends, f"{name}.{method}")
+    return ends
 
 
 def line_after(tree: Tree, statement: cst.CSTNode, code: str) -> Edit:

@@ -124,7 +124,7 @@ def _setting(finding: Finding, run: Measured, editor: Editor) -> Change | None:
             switch = "cuda_graphs" if with_graphs else finding.subject or ""
             return editor.set_on_trainer(*trainer_keywords(framework, bfloat16=True, optimizer="")[switch])
         case "compile", _:
-            return editor.call_on_model(f"compile({_REDUCE_OVERHEAD * with_graphs})")
+            return editor.compile_model(_REDUCE_OVERHEAD * with_graphs)
         case "channels_last", _:
             return editor.call_on_model("to(memory_format=torch.channels_last)")
     return None

@@ -126,6 +126,16 @@ class Editor:
         path, line = self._layout.model_stack[0]
         return _of(path, insertions.call_on_model(tree, line, self._layout.model, method))
 
+    def compile_model(self, options: str) -> Change | None:
+        """Before torch 2.14, `.compile()` skips torch's own modules. Those get a compiled stand-in to call."""
+        if not self._layout.model_is_torchs:
+            return self.call_on_model(f"compile({options})")
+        if not (self._layout.model and self._layout.model_stack and (tree := self._tree(self._layout.model_stack[0]))):
+            return None
+        path, line = self._layout.model_stack[0]
+        edits = insertions.call_compiled(tree, line, self._layout.model, options)
+        return Change([(path, edit) for edit in edits]) if edits else None
+
     def autocast(self) -> Change | None:
         if not (self._layout.backward and (tree := self._tree(self._layout.backward))):
             return None

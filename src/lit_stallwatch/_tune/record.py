@@ -31,6 +31,7 @@ class Layout(Struct):
     loaders: list[Place] = []  # where the training's DataLoader may have been made, the likeliest first
     given_workers: int | None = None  # its `num_workers`, if that was given by keyword
     model: str | None = None  # as the line that calls it names it, such as `self.net`
+    model_is_torchs: bool = False  # its class is one of torch's own, such as `nn.Sequential`
     model_stack: list[Place] = []  # innermost first
     backward: Place | None = None
     flags: dict[str, Flag] = {}  # of argparse, by the name of the value

@@ -145,6 +145,8 @@ class Search:
             why = self._why_not_the_same(
                 after[0], changes_rounding=self._changes_rounding or candidate.changes_rounding
             )
+            if candidate.compiles and after[0].loop.operators and not after[0].is_compiled:
+                why = "torch compiled nothing"
         except TrialFailed as failure:
             why = f"it {failure}"
         pays = not why and self._pays(variant, before, after, may_be_slow=compiles)

@@ -39,7 +39,7 @@ def find(evidence: Evidence) -> Iterator[Finding | Replayed]:
     if replay:
         # Where syncs are the main reason that a fetch shows, that time is theirs, and the loader has only the rest.
         after = groups.all_removed if groups.expose_fetch else AS_IT_IS
-        saved_ms = replay.gain_ms(after | READY_FETCHES, after) + fetches.burst_ms
+        saved_ms = replay.gain_ms(after | READY_FETCHES, after) * evidence.window_share + fetches.burst_ms
         if saved_ms < NEGLIGIBLE * replay.step_ms():
             return
         fetch = next((index for index, action in enumerate(replay.graph.actions) if action.part == Part.DATA_WAIT), 0)
@@ -62,7 +62,7 @@ def find(evidence: Evidence) -> Iterator[Finding | Replayed]:
         advised=advised,
         timeline=timeline,
     )
-    found = Replayed(finding, READY_FETCHES, fetches.burst_ms)
+    found = Replayed(finding, READY_FETCHES, fetches.burst_ms, is_of_all_steps=True)
     profile = evidence.sampled.batches
     for each in _with_causes(evidence, profile, found) if profile and profile.spots else [found]:
         yield each if replay else each.finding
@@ -90,7 +90,7 @@ def _with_causes(evidence: Evidence, profile: BatchProfile, found: Replayed) -> 
         advised=remedy.advised,
     )
     if remedy.step_ms is None or remedy.mistake:
-        yield Replayed(replace(finding, basis="bound"))
+        yield Replayed(replace(finding, basis="bound"), is_of_all_steps=True)
     if remedy.mistake:
         finding = replace(remedy.mistake, saved_ms=finding.saved_ms, basis=finding.basis)
     if remedy.step_ms is not None:
@@ -99,9 +99,8 @@ def _with_causes(evidence: Evidence, profile: BatchProfile, found: Replayed) -> 
         finding = replace(finding, saved_ms=max(step_ms - remedy.step_ms, 0.0), timeline=timeline)
         yield found._replace(finding=finding, changes=changes)
     elif remedy.mistake:
-        yield Replayed(
-            replace(finding, basis="bound", saved_ms=min(step_ms - ready_ms, step_ms * (1 - 1 / profile.threads)))
-        )
+        saved_ms = min(step_ms - ready_ms, step_ms * (1 - 1 / profile.threads))
+        yield Replayed(replace(finding, basis="bound", saved_ms=saved_ms), is_of_all_steps=True)
 
 
 def _longest_batches_ms(evidence: Evidence, profile: BatchProfile) -> float:

@@ -187,7 +187,7 @@ def _larger_batch(evidence: Evidence, replay: Replay) -> Iterator[Finding]:
     if gain_ms < _WORTH_A_TRIAL * replay.step_ms():
         return
     trains = any(operator.is_node for operator in evidence.compute.operators)
-    # At best, all but the fetch and the copy take no longer for the larger batch.
+    # At best, all but the making of the batch takes no longer for the larger batch.
     gain_ms = (replay.step_ms() - _per_sample_ms(evidence)) * (1 - 1 / times)
     fix = f"Try a batch of {entry.batch_size * times}, in place of {entry.batch_size}."
     fix += (
@@ -204,8 +204,9 @@ def _larger_batch(evidence: Evidence, replay: Replay) -> Iterator[Finding]:
 
 
 def _per_sample_ms(evidence: Evidence) -> float:
-    """What a step spends on fetching and copying, which grows with the batch."""
-    return float(evidence.times.mean(evidence.times.base)[[Part.DATA_WAIT, Part.TRANSFER]].sum())
+    """What surely grows with the batch. Much of a copy, and of the hand-over from a worker, does not."""
+    times = evidence.times
+    return 0.0 if times.entry.workers else float(times.mean(times.base)[Part.DATA_WAIT])
 
 
 RULE = Rule(

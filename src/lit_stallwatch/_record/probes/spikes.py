@@ -23,6 +23,9 @@ from lit_stallwatch._statistics import long_events
 
 # Limits on what a job pays for this, in all: the slow steps that are sampled, and the time spent looking out for them.
 _ENOUGH_SPIKES, _LONGEST_S = 8, 120.0
+# Each sample holds the loop up, so there are only as many as the shortest slow step needs. Choices: enough to find its
+# line, and an interval at which they cost a tenth of what coarse samples do.
+_SAMPLES_OF_A_SPIKE, _LONGEST_INTERVAL_S = 16, 10 * COARSE_S
 _FEWEST_STEPS, _REMEMBERED_STEPS = 5, 100  # choices: the fewest and the most that the usual step is taken from
 
 
@@ -45,6 +48,7 @@ class SpikeSampler(Probe):
         super().__init__(stage)
         self._loops: dict[LoopState, _Seen] = defaultdict(_Seen)
         self._thread: SamplingThread | None = None
+        self._every_s = _LONGEST_INTERVAL_S
         self._began_s, self._closed, self._done = 0.0, False, not stage.options.traces(stage.output.rank)
 
     def step(self, loop: LoopState) -> NextCall:
@@ -55,10 +59,14 @@ class SpikeSampler(Probe):
         if self._done:
             return
         spikes = {loop: self._spikes_in(rows, loop) for loop in self._loops}
+        for spike in (spike for found in spikes.values() for spike in found):
+            needed_s = max(spike.excess_ms.values()) / 1e3 / _SAMPLES_OF_A_SPIKE
+            self._every_s = min(self._every_s, max(needed_s, COARSE_S))
         if not self._thread:
             if any(spikes.values()) and not self._closed:
                 self._start()
             return
+        self._thread.sampler.every_s = self._every_s
         for loop, seen in self._loops.items():
             if new := [spike for spike in spikes[loop] if spike.began_s > self._began_s]:
                 seen.spikes += new
@@ -78,7 +86,7 @@ class SpikeSampler(Probe):
         for loop, seen in self._loops.items():
             seen.sampled_from = loop.steps
         with suppress(RuntimeError):  # no thread can be started
-            self._thread = SamplingThread(self.stage.timer, self.stage.pipelines, COARSE_S)
+            self._thread = SamplingThread(self.stage.timer, self.stage.pipelines, self._every_s)
         self._began_s = time.monotonic()
 
     def _spikes_in(self, rows: TimedRows, loop: LoopState) -> list[_Spike]:

@@ -46,6 +46,7 @@ class StackSampler:
 
     def __init__(self, state: Callable[[], Any], where: Where, pipelines: Pipelines, outermost: str = "") -> None:
         self._state, self._where, self._pipelines, self._outermost = state, where, pipelines, outermost
+        self.every_s = FINE_S  # a coarse interval may be changed while it runs
         self._thread = threading.get_ident()
         self._clocks = time.monotonic, cpu_clock(self._thread), time.process_time, time.thread_time
         self._scheduler_file = Path(f"/proc/self/task/{threading.get_native_id()}/schedstat")
@@ -55,15 +56,15 @@ class StackSampler:
         self._ticks: list[Tick] = []
         self._scheduled_before = self._scheduled_ns()
 
-    def run(self, sleep: Callable[[float], Any], is_over: Callable[[], bool], every_s: float = FINE_S) -> None:
+    def run(self, sleep: Callable[[float], Any], is_over: Callable[[], bool]) -> None:
         """Call it on another thread. `sleep` is a C function, and is given seconds."""
-        coarse = every_s >= COARSE_S
+        coarse = self.every_s >= COARSE_S
         with nullcontext() if coarse else quick_switching():
             promptness = None if coarse else Promptness()
             sampled_s, before, collections = 0.0, [clock() for clock in self._clocks], _full_collections()
             stack: int | None = None
             for count in itertools.count():
-                interval_s = every_s if coarse else max(every_s, sampled_s / _GROWTH)
+                interval_s = self.every_s if coarse else max(self.every_s, sampled_s / _GROWTH)
                 nap = partial(sleep, interval_s * (0.5 + count * GOLDEN_RATIO % 1))
                 readings, threads = snapshot(*self._clocks, nap, self._state, *self._clocks)
                 ready, (_, state, *now) = readings[: len(before)], readings[len(before) :]

@@ -16,11 +16,12 @@ class SamplingThread:
     def __init__(self, timer: StepTimer, pipelines: Pipelines, every_s: float) -> None:
         self._timer, self._gaps = timer, timer.gaps
         self.sampler = StackSampler(timer.slot_reader(), self._where, pipelines)
+        self.sampler.every_s = every_s
         self.error: Exception | None = None
         self._stopped = False
         self._running = threading.Lock()  # waiting for a plain lock runs no Python, which an Event's wait does
         self._running.acquire()
-        self._thread = threading.Thread(target=self._sample, args=(every_s,), name="stallwatch-sampler", daemon=True)
+        self._thread = threading.Thread(target=self._sample, name="stallwatch-sampler", daemon=True)
         self._thread.start()
 
     def stop(self) -> None:
@@ -34,8 +35,8 @@ class SamplingThread:
         before, self._gaps = self._gaps, self._timer.gaps
         return None if self._timer.in_gap or before != self._gaps else self._timer.key_of(slot)
 
-    def _sample(self, every_s: float) -> None:
+    def _sample(self) -> None:
         try:
-            self.sampler.run(partial(self._running.acquire, True), lambda: self._stopped, every_s)
+            self.sampler.run(partial(self._running.acquire, True), lambda: self._stopped)
         except Exception as error:
             self.error = error

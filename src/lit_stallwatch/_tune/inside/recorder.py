@@ -88,6 +88,7 @@ class Recorder(Probe):
             while frame.f_back and not is_users(str(frame.f_globals.get("__name__")), frame.f_code.co_filename):
                 frame = frame.f_back
             self._layout.model = _name_of(module, frame)
+            self._layout.model_is_torchs = type(module).__module__.startswith("torch.nn.")
             self._layout.model_stack = list(map(_place, self._users_lines(stack_of(threading.get_ident()))))
 
     def _users_lines(self, stack: list[Line]) -> list[Line]:
