@@ -187,3 +187,13 @@ def test_the_line_for_tf32_goes_after_the_imports():
     (site,) = sites("tf32", "import torch\nfrom torch import nn  # layers\n\nmodel = nn.Identity()\n")
 
     assert site.replacement == 'from torch import nn  # layers\n\ntorch.set_float32_matmul_precision("high")'
+
+
+@pytest.mark.parametrize(
+    ("source", "optimizer", "example"),
+    [("", "AdamW", "TrainingArguments("), ("AdamW(weights)", "AdamW", "optimizer ="), ("", "SGD", "optimizer =")],
+)
+def test_the_example_for_a_fused_optimizer_is_for_whoever_makes_it(source, optimizer, example):
+    script = Script({"train.py": source}, framework="transformers", optimizer=optimizer)
+
+    assert script.adapted("fused_optimizer", ADVICE["fused_optimizer"]).example.startswith(example)

@@ -22,6 +22,7 @@ MIXED_PRECISION = {
 FOR_TRANSFORMERS = {
     "tf32": "TrainingArguments(output_dir, tf32=True)",
     "compile": "TrainingArguments(output_dir, torch_compile=True)",
+    "fused_optimizer": 'TrainingArguments(output_dir, optim="adamw_torch_fused")',
     "cuda_graphs": 'TrainingArguments(output_dir, torch_compile_mode="reduce-overhead")',
 }
 
@@ -159,11 +160,10 @@ class Script:
         """With the example for this script's framework and GPU."""
         if subject == "mixed_precision":
             return replace(advice, example=MIXED_PRECISION.get((self.framework, self.bfloat16)))
-        return (
-            replace(advice, example=FOR_TRANSFORMERS.get(subject, advice.example))
-            if self.framework == "transformers"
-            else advice
-        )
+        is_trainers_adamw = self.optimizer == "AdamW" and not any("AdamW(" in text for text in self.files.values())
+        if self.framework != "transformers" or (subject == "fused_optimizer" and not is_trainers_adamw):
+            return advice
+        return replace(advice, example=FOR_TRANSFORMERS.get(subject, advice.example))
 
     def _clashes(self, subject: str) -> bool:
         """Lightning raises for gradient clipping with both mixed precision and a fused optimizer."""
