@@ -141,6 +141,7 @@ def test_workers_that_start_again_at_each_epoch(stalled):
 
     assert warned(report) == ["epoch_start"] * stalled
     assert report["loops"]["train"]["breakdown_ms"]["data_wait"] < 150 / 6
+    assert report["loops"]["train"]["fixed_step_ms"] == pytest.approx(report["loops"]["train"]["step_ms"], rel=0.02)
     assert not stalled or "persistent_workers=True" in finding(report, "epoch_start")["fix"]
 
 

@@ -301,6 +301,7 @@ def test_a_line_that_turned_slow_halfway_saves_only_what_the_later_steps_lost():
     report = recorded("slowdown")
 
     line, slowdown = finding(report, "slow_line"), finding(report, "slowdown")
+    assert warned(report) == ["slow_line", "slowdown"]
     assert line["saving"] == pytest.approx(slowdown["saving"], abs=0.03)
     assert report["saving_if_all_fixed"] == pytest.approx(slowdown["saving"], abs=0.03)
     assert any("only the steps since it became slower, at step 90" in caveat for caveat in report["caveats"])
@@ -331,3 +332,18 @@ def test_a_batch_is_not_said_to_take_longer_than_its_one_worker_was_seen_to_need
 
     batch_ms = float(re.search(r"A batch takes ([\d.]+) ms", finding(report, "data_wait")["message"])[1])
     assert batch_ms == pytest.approx(report["loops"]["train"]["step_ms"], rel=0.1)
+
+
+def test_a_window_that_is_cut_among_its_launches_does_not_look_idle():
+    shutil.copytree(DATA / "runs" / "print_while_compute_bound", "run")
+    (path,) = Path("run").glob("raw/*/*.gz")
+    events = json.loads(gzip.decompress(path.read_bytes()))["traceEvents"]
+    operators = [event for event in events if event["cat"] in ("cpu_op", "user_annotation")]
+    calls = [event for event in events if event["cat"].startswith(("cuda_", "kernel", "gpu_"))]
+    calls.sort(key=lambda event: event["args"].get("correlation", 0))
+    path.write_text(json.dumps(operators + calls[: len(calls) // 3])[:-20])
+
+    report = analyze("run").to_dict()
+
+    assert (warned(report), report["loops"]["train"]["device_busy"]) == ([], None)
+    assert any("launches of its last steps" in caveat for caveat in report["caveats"])

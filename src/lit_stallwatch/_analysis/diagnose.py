@@ -13,7 +13,7 @@ from lit_stallwatch._evidence.from_journal import evidence_of
 from lit_stallwatch._evidence.from_trace import evidence_in
 from lit_stallwatch._evidence.run_time import split_run
 from lit_stallwatch._evidence.traced_window import read_windows
-from lit_stallwatch._findings import RULES
+from lit_stallwatch._findings import RULES, rule_of
 from lit_stallwatch._findings.hang import find_hangs
 from lit_stallwatch._findings.rule import Replayed
 from lit_stallwatch._findings.settings.opportunities import settings_in_use
@@ -128,8 +128,10 @@ def _diagnose(evidence: Evidence) -> tuple[Loop, list[Finding], float | None]:
     saved_ms = max([saved_ms, *(each.saved_ms or 0 for each in findings if promises(each))])
     saving = None
     if saved_ms or (evidence.sound and evidence.complete):
-        saving, left = saved_ms * evidence.run_share_per_ms, 1 - min(saved_ms * evidence.loop_share_per_ms, MOST_SAVED)
-        loop = replace(loop, fixed_step_ms=(loop.step_ms or 0) * left)
+        saving = saved_ms * evidence.run_share_per_ms
+        between_ms = sum(each.saved_ms or 0 for each in findings if rule_of(each).is_between_steps)
+        of_a_step = (saved_ms - between_ms) / max(1 / max(evidence.loop_share_per_ms, 1e-12) - between_ms, 1e-9)
+        loop = replace(loop, fixed_step_ms=(loop.step_ms or 0) * (1 - min(of_a_step, MOST_SAVED)))
     findings = [priced(each, entry.name, evidence.run_share_per_ms, evidence.min_saving) for each in findings]
     findings = join_small(findings, saving, evidence.min_saving)
     loop = replace(loop, settings_in_use=settings_in_use(evidence.compute))

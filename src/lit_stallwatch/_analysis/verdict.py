@@ -42,8 +42,9 @@ def ranked(findings: list[Finding]) -> list[Finding]:
 
 
 def _weight(finding: Finding, saving: float | None) -> float:
-    """A bound is a ceiling, so it leads only where it is far above the rest."""
-    return (saving or 0) / (2 if finding.basis == "bound" else 1)
+    """A ceiling, or a symptom whose cause may be another finding, leads only where it is far above the rest."""
+    is_symptom = not (rule_of(finding).adds_up or rule_of(finding).is_opportunity)
+    return (saving or 0) / (2 if finding.basis == "bound" or is_symptom else 1)
 
 
 def judged(loop: Loop, findings: list[Finding], *, on_gpu: bool) -> Loop:

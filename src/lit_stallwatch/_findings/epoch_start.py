@@ -42,4 +42,4 @@ def find(evidence: Evidence) -> Iterator[Finding]:
     )
 
 
-RULE = Rule(("epoch_start",), find, "data_bound")
+RULE = Rule(("epoch_start",), find, "data_bound", is_between_steps=True)

@@ -42,6 +42,7 @@ class Rule:
     # How it is shown.
     bound_ranks_last: bool = False  # no fix comes near its ceiling
     shortens_steps: bool = True  # False if the saving is spread too unevenly to be given as a step time
+    is_between_steps: bool = False  # the time that it saves is in no step
     in_summary: bool = True  # of the training log
     logged_at_once: bool = False  # the running job has logged it already
     lesson: str | None = None  # the caption of its diagram

@@ -87,7 +87,8 @@ def _on_gpu(evidence: Evidence, replay: Replay, work: HostWork) -> Replayed:
     last = _action_at(replay, max(work.gaps, key=lambda gap: gap.us).end_us)
     upload = _upload_after(evidence, replay, work, last)
     gain = replay.gain_ms(changes := changes | upload)
-    message = f"It takes the host {duration(took_ms)} a step, and the GPU stands idle for {duration(gain)} of that."
+    idle_ms = gain if upload else min(gain, took_ms)
+    message = f"It takes the host {duration(took_ms)} a step, and the GPU stands idle for {duration(idle_ms)} of that."
     message += " That includes the copy of its result to the GPU." * bool(upload)
     return Replayed(_describe(work.spots, message, gain, evidence.traced.basis, draw(replay, changes, last)), changes)
 

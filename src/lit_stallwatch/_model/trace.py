@@ -134,6 +134,7 @@ class Trace:
     rank: int | None = None
     world_size: int | None = None
     caveats: tuple[str, ...] = ()
+    is_cut_short: bool = False
 
     def rows(self, first: Role, last: Role | None = None) -> Array:
         """Returns the rows whose role is `first`, or lies between `first` and `last` inclusive."""

@@ -84,6 +84,9 @@ def _device_clock(trace: Trace, layout: Layout, times: Array) -> Array:
 def _fault(trace: Trace, layout: Layout) -> str | None:
     launches = trace.rows(Role.LAUNCH)
     launches = launches[layout.step_at(trace.start[launches]) >= 0]
+    # The profiler writes all the operators first, so a cut leaves whole steps that seem to launch nothing.
+    if trace.is_cut_short and len(launches) and layout.step_at(trace.start[launches]).max() < len(layout.start) - 1:
+        return "the cut has taken the launches of its last steps"
     missing = int((~np.isin(launches, layout.launch)).sum())
     if missing > max(2, 0.1 * len(launches)) or (missing and not len(layout.work)):
         return f"{missing} of its {len(launches)} launches have no kernel"

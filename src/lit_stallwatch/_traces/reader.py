@@ -134,6 +134,7 @@ def read_trace(path: Path, progress: Progress | None = None) -> Trace:
         rank=_get(metadata.get("distributedInfo"), "rank", int),
         world_size=_get(metadata.get("distributedInfo"), "world_size", int),
         caveats=tuple(caveats),
+        is_cut_short=not scanner.complete,
     )
 
 
