@@ -28,7 +28,7 @@ MAY_IMPORT = {
     "_record": {"_findings", "_store", "_report", "_worker"},
     "_adapters": {"_advice", "_analysis", "_record", "_report", "_run", "_store"},
     "_run": {"_adapters", "_console", "_record", "_tune"},
-    "_tune": {"_adapters", "_findings", "_record", "_report", "_run", "_source", "_store"},
+    "_tune": {"_adapters", "_advice", "_findings", "_record", "_report", "_run", "_source", "_store"},
 }
 
 

@@ -214,7 +214,8 @@ def test_the_time_in_which_the_sampler_is_held_up_goes_to_the_line_that_it_saw_l
         has_gone_on.release()
         may_go_on.acquire()
 
-    thread = threading.Thread(target=sampler.run, args=(lambda _: has_gone_on.acquire(), held_up, COARSE_S))
+    sampler.every_s = COARSE_S
+    thread = threading.Thread(target=sampler.run, args=(lambda _: has_gone_on.acquire(), held_up))
     seen_first()
     has_gone_on.release()
     thread.join()
