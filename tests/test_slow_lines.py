@@ -9,7 +9,7 @@ import lightning.pytorch as pl
 import numpy as np
 import pytest
 import torch
-from jobs import Net, blamed, finding, fit, loader, multiply, script, sleep, warned
+from jobs import Net, blamed, finding, fit, loader, multiply, sleep, warned
 from slow_data import compute
 
 from lit_stallwatch import StallWatch, Watcher
@@ -43,6 +43,13 @@ def test_host_work_in_a_step_is_named(extra, fix):
     assert found["sites"][0]["text"].endswith("# slow") and found["saving"] > 0.4 and fix in found["fix"]
 
 
+def frees_on_lines_of_their_own(*_):
+    first, second = torch.ones(2, 3000, 3000).unbind()[0], torch.ones(4000, 4000)
+    del first
+    second = None
+    return second
+
+
 def test_a_hook_of_a_module_is_named():
     model = Net(products=4)
     model.net.register_forward_hook(requests)
@@ -54,24 +61,14 @@ def test_a_hook_of_a_module_is_named():
     "extra",
     [
         lambda *_: multiply(100),
+        lambda *_: torch.ones(2000, 2000).exp().sum(),
+        frees_on_lines_of_their_own,
         lambda module, *_: [module.net(torch.ones(1, 8)).shape for _ in range(150)],
     ],
-    ids=["products", "many small calls"],
+    ids=["products", "large tensors", "freeing", "many small calls"],
 )
 def test_on_a_cpu_tensor_work_is_no_slow_line(extra):
     assert "slow_line" not in warned(with_extra(extra))
-
-
-def test_on_a_cpu_work_on_large_tensors_is_no_slow_line():
-    """In a process of its own: what earlier tests left in the heap decides which line pays for freeing them."""
-    result = script("""
-import torch
-from test_slow_lines import warned, with_extra
-
-assert "slow_line" not in warned(with_extra(lambda *_: torch.ones(2000, 2000).exp().sum()))
-""")
-
-    assert result.returncode == 0, result.stderr
 
 
 def test_a_line_that_is_slow_too_seldom_for_the_window_is_named():

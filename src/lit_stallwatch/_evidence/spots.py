@@ -27,6 +27,7 @@ class CallStack:
     transform: Transform | None = None
     image_size: tuple[int, int] | None = None
     built_at: Line | None = None  # the user's line that makes `transform`
+    frees: bool = False
 
     @cached_property
     def users(self) -> list[Line]:
@@ -44,7 +45,9 @@ class CallStack:
 
     @property
     def in_framework(self) -> bool:
-        """Whether this is what torch or a trainer needs for the user's line, such as calling a module."""
+        """Whether this is what torch or a trainer needs for the user's line: calling a module, or freeing a tensor."""
+        if self.frees and not self.called:
+            return True
         if any(line.module.startswith(_NOT_THE_MODEL) for line in self.called):
             return False
         return bool(self.called) and (self.called[0].package in _FRAMEWORKS or self.in_module)
@@ -105,6 +108,7 @@ def read_samples(samples: Samples, *, alone: bool = False) -> list[Sample]:
             stack.transform,
             stack.image_size,
             samples.built_at.get(stack.transform.name) if stack.transform else None,
+            stack.frees,
         )
         for number, stack in enumerate(samples.stacks)
     }

@@ -46,6 +46,7 @@ class Stack(Struct, frozen=True, array_like=True):
     region: str | None = None  # the callback or hook that was running
     transform: Transform | None = None
     image_size: tuple[int, int] | None = None  # the width and height of the transform's input
+    frees: bool = False  # its innermost line is letting go of a value, such as a tensor
 
 
 class Tick(NamedTuple):

@@ -14,8 +14,8 @@ from operator import attrgetter, methodcaller
 from types import CodeType, FrameType
 from typing import Any
 
-Frame = tuple[CodeType, int | None, dict[str, Any]]  # its code, its line and its globals
-_READ_FRAME = attrgetter("f_code", "f_lineno", "f_globals")
+Frame = tuple[CodeType, int | None, dict[str, Any], int]  # its code, line, globals, and the offset of its instruction
+_READ_FRAME = attrgetter("f_code", "f_lineno", "f_globals", "f_lasti")
 
 
 def snapshot(*first: Callable[[], Any]) -> tuple[list[Any], dict[int, list[Frame]]]:

@@ -3,6 +3,7 @@
 It takes no signal, timer or tracing hook from the job.
 """
 
+import dis
 import gc
 import itertools
 import threading
@@ -33,6 +34,12 @@ _GROWTH = 500  # a limit on the samples of long steps: the interval grows to thi
 # on a busy machine, 3 gave the truer shares.
 _HELD_UP_S = 0.003
 _MAX_DEPTH = 200  # a limit for deep recursion. The outer frames are dropped
+# Instructions that let go of a value. Python never pauses a thread at one, but torch does while it frees a tensor.
+_FREEING = {
+    number
+    for name, number in dis.opmap.items()
+    if name.startswith(("POP_TOP", "STORE_", "DELETE_")) and not name.endswith(("SUBSCR", "SLICE"))
+}
 
 # From the thread's state, the part and the region that it is in. None leaves the sample out.
 Where = Callable[[Any], tuple[int, str | None] | None]
@@ -101,18 +108,19 @@ class StackSampler:
         return [0, 0]
 
     def _number(self, frames: list[Frame], part: int, region: str | None) -> int:
-        codes, numbers, _ = zip(*frames, strict=True)
-        key = (part, region, numbers, *map(id, codes))  # hashing code itself is slow, and the job is waiting
+        codes, numbers, _, offsets = zip(*frames, strict=True)
+        frees = codes[0].co_code[max(offsets[0], 0)] in _FREEING
+        key = (part, region, frees, numbers, *map(id, codes))  # hashing code itself is slow, and the job is waiting
         if key not in self._seen or part == Part.DATA_WAIT:  # its transforms may not have been known before
-            self._seen[key] = self._describe(frames, part, region), codes  # which keeps their ids in use
+            self._seen[key] = self._describe(frames, part, region, frees), codes  # which keeps their ids in use
         return self._seen[key][0]
 
-    def _describe(self, frames: list[Frame], part: int, region: str | None) -> int:
+    def _describe(self, frames: list[Frame], part: int, region: str | None, frees: bool) -> int:
         lines = tuple(self._lines.setdefault(_key(frame), len(self._lines)) for frame in frames)
         transform, size = (
             self._pipelines.running([frame[0] for frame in frames]) if part == Part.DATA_WAIT else (None, None)
         )
-        return self._stacks.setdefault(Stack(lines, part, region, transform, size), len(self._stacks))
+        return self._stacks.setdefault(Stack(lines, part, region, transform, size, frees), len(self._stacks))
 
 
 def _tick(stack: int, before: list[float], now: list[float]) -> Tick:
@@ -162,7 +170,7 @@ def _frames_of(threads: dict[int, list[Frame]], thread: int, outermost: str) -> 
 
 
 def _key(frame: Frame) -> tuple[str, int, str, object]:
-    code, number, names = frame
+    code, number, names, _ = frame
     return code.co_filename, number or code.co_firstlineno, code.co_name, names.get("__name__")
 
 
