@@ -18,7 +18,9 @@ def encodable(text: str) -> str:
 
 
 def number(value: float) -> str:
-    """Formats a number with fewer decimals the larger it is: 0.25, 2.5, 250."""
+    """Formats a number with fewer decimals the larger it is: 0.25, 2.5, 250. Only 0 is shown as 0."""
+    if 0 < value < 0.005:
+        return "<0.01"
     size = abs(value)
     return f"{value:,.0f}" if size >= 100 else f"{value:.1f}" if size >= 1 or not size else f"{value:.2f}"
 
@@ -33,6 +35,8 @@ def gibibytes(mib: float) -> str:
 
 
 def percent(share: float) -> str:
+    if 0 < share < 0.0005:
+        return "<0.1%"
     # Whatever rounds to 10% or more has no decimal.
     return f"{share:.0%}" if abs(share) >= 0.0995 or not share else f"{share:.1%}"
 

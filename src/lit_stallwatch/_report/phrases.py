@@ -102,7 +102,8 @@ def settings_in_use(loop: Loop) -> str:
 
 
 def speed(flops_per_s: float) -> str:
-    return f"{number(flops_per_s / 1e12)} TFLOP/s" if flops_per_s >= 1e12 else f"{number(flops_per_s / 1e9)} GFLOP/s"
+    prefix, size = ("T", 1e12) if flops_per_s >= 1e12 else ("G", 1e9) if flops_per_s >= 1e8 else ("M", 1e6)
+    return f"{number(flops_per_s / size)} {prefix}FLOP/s"
 
 
 def run_part(name: str) -> str:

@@ -19,12 +19,17 @@ const share = (value, whole) => `${(100 * value) / whole}%`;
 
 function duration(ms) {
   if (ms === null || ms === undefined) return "unknown";
+  if (ms > 0 && ms < 0.005) return "<0.01 ms";
   if (ms >= 2000) return `${(ms / 1000).toFixed(1)} s`;
   return `${ms.toFixed(ms >= 100 ? 0 : ms >= 1 ? 1 : 2)} ms`;
 }
 
+function percent(part) {
+  if (part > 0 && part < 0.0005) return "<0.1%";
+  return `${(100 * part).toFixed(Math.abs(part) >= 0.0995 || !part ? 0 : 1)}%`;
+}
+
 const key = (background, text) => h("span", null, h("i", { style: { background } }), text);
-const percent = (part) => `${(100 * part).toFixed(Math.abs(part) >= 0.0995 || !part ? 0 : 1)}%`;
 const counted = (count, thing) => `${count.toLocaleString("en")} ${thing}${count === 1 ? "" : "s"}`;
 const gibibytes = (mib) => (mib >= 1024 ? `${(mib / 1024).toFixed(1)} GiB` : `${mib.toFixed(0)} MiB`);
 
