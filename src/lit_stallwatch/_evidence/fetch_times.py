@@ -7,9 +7,9 @@ import numpy as np
 from lit_stallwatch._config import MIN_SAVING
 from lit_stallwatch._evidence.loop_times import LoopTimes
 from lit_stallwatch._model.steps import Array, Part
+from lit_stallwatch._replay.changes import READY_FETCH_MS
 from lit_stallwatch._statistics import SPIKE_FLOOR_MS, without_one_off
 
-READY_FETCH_MS = 0.1  # a choice: about what a DataLoader takes to hand out a batch that is waiting
 # Ceilings, as choices, on taking a batch from a worker: for each tensor, and for mapping a large batch's shared memory.
 _HAND_OVER_MS, _MAPPING_MS = 1.0, 5.0
 _STARVED_SHARE = MIN_SAVING  # of a step. A smaller wait is no reason to hold other fixes back

@@ -8,7 +8,7 @@ import numpy as np
 from lit_stallwatch._model.steps import COMPUTE, Array, Part
 from lit_stallwatch._replay.graph import Graph
 
-_READY_FETCH_US = 150.0  # a choice: about what a DataLoader takes to hand out a batch that is waiting
+READY_FETCH_MS = 0.15  # a choice: about what a DataLoader takes to hand out a batch that is waiting
 _LAUNCH_US_PER_EVENT = 30.0  # a choice: several times what a launch costs. Host time beyond it is the user's Python
 
 
@@ -66,7 +66,7 @@ class BatchesEvery(Change):
 class _ReadyFetches(Change):
     def host_us_saved(self, graph: Graph, host_us: Array) -> Array:
         fetch_us = host_us * [action.part == Part.DATA_WAIT for action in graph.actions]
-        return np.asarray(fetch_us * max(1 - _READY_FETCH_US * graph.steps / max(fetch_us.sum(), 1e-9), 0))
+        return np.asarray(fetch_us * max(1 - READY_FETCH_MS * 1e3 * graph.steps / max(fetch_us.sum(), 1e-9), 0))
 
 
 class _FreeLaunches(Change):

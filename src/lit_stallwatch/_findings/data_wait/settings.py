@@ -4,10 +4,11 @@ import math
 from typing import NamedTuple
 
 from lit_stallwatch._advice.slow_code import KEEP_THE_ITERATOR
-from lit_stallwatch._evidence.fetch_times import READY_FETCH_MS, FetchTimes
+from lit_stallwatch._evidence.fetch_times import FetchTimes
 from lit_stallwatch._findings.data_wait.workers import SPARE
 from lit_stallwatch._model.journal import Loader, LoopEntry
 from lit_stallwatch._model.report import Effect
+from lit_stallwatch._replay.changes import READY_FETCH_MS
 from lit_stallwatch._words import counted
 
 Advised = dict[str, bool | int]
