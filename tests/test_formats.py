@@ -3,14 +3,23 @@
 import json
 import pickle
 
+import msgspec
 import pytest
 from jobs import DATA, fit
 
 from lit_stallwatch import analyze
+from lit_stallwatch._model import samples, settings
 from lit_stallwatch._model.report import SCHEMA
+from lit_stallwatch._model.tuning import Tuning
 from lit_stallwatch._store.journal import VERSION, read_journal
 
 FORMATS = DATA / "formats"
+PROBE_ENTRIES = [
+    kind
+    for module in (samples, settings)
+    for kind in vars(module).values()
+    if hasattr(kind, "__struct_config__") and kind.__struct_config__.tag
+]
 
 
 def holds(new, old):
@@ -34,6 +43,31 @@ def test_a_run_opens_whole_with_the_rank_that_shared_no_disk(version):
     assert (report["findings"][0]["kind"], report["findings"][0]["rank"]) == ("straggler", 1)
     assert [site["line"] for finding in report["findings"] for site in finding["sites"]] == [7, 9]
     assert (len(report["windows"]), report["caveats"]) == (1, [])
+
+
+@pytest.mark.parametrize("kind", PROBE_ENTRIES)
+def test_each_entry_of_a_probe_has_a_sample_that_opens_whole(kind):
+    """The reader skips an entry that no longer fits its type, so nothing else would show that loss."""
+    journals = map(read_journal, FORMATS.glob("journal-*/records/rank0.journal"))
+    stored = [data for each in journals for data in each.undecoded.get(kind.__struct_config__.tag, ())]
+
+    assert stored
+    for data in stored:
+        written_again = msgspec.msgpack.encode(msgspec.msgpack.decode(data, type=kind))
+        assert holds(msgspec.msgpack.decode(written_again), msgspec.msgpack.decode(data))
+
+
+def test_a_run_with_samples_gives_its_lines():
+    findings = analyze(FORMATS / "journal-1-probes").to_dict()["findings"]
+
+    lines = {each["kind"]: each["sites"][0]["line"] for each in findings if each["sites"]}
+    assert holds(lines, {"slow_line": 26, "data_wait": 15, "hang": 30})
+
+
+def test_the_json_of_tune_keeps_its_fields():
+    stored = (FORMATS / "tuning-1.json").read_bytes()
+
+    assert holds(msgspec.to_builtins(msgspec.json.decode(stored, type=Tuning)), json.loads(stored))
 
 
 def test_a_journal_cut_or_damaged_anywhere_is_read_as_far_as_it_goes(tmp_path):
