@@ -1,10 +1,10 @@
 """What watching costs a tiny job, beside other tools, on a GPU if there is one.
 
-    python benchmarks/overhead.py [--steps N] [--copies N] [--window [--rounds N]]
+    python benchmarks/overhead.py [--steps N] [--copies N] [--unedited | --window [--rounds N]]
 
 A machine's speed drifts by more than is to be measured. So each tool's fit has a process of its own, and they all
-take turns of 100 steps. TraceML is among them if it is installed (`pip install traceml-ai`). `--window` times a
-window instead.
+take turns of 100 steps. TraceML is among them if it is installed (`pip install traceml-ai`). `--unedited` sets
+`stallwatch run` beside the callback and a `Watcher`, and `--window` times a window.
 """
 
 import argparse
@@ -31,6 +31,13 @@ TURN_STEPS = 100
 PATIENCE_S = 300
 OURS = {"StallWatch": {"active": 0}, "StallWatch, after its window": {}}
 PROFILERS = {"SimpleProfiler": "simple", "PyTorchProfiler": "pytorch"}
+RUN = ["-m", "lit_stallwatch", "run", __file__]
+LAUNCHERS = {
+    "TraceML": ["-c", "from traceml_ai.launcher.cli import main; main()", "run", __file__, "--args"],
+    "run, Lightning": RUN,
+    "run, plain loop": RUN,
+}
+PLAIN_LOOPS = ["bare plain loop", "Watcher", "run, plain loop"]
 
 
 class Perceptron(pl.LightningModule):
@@ -52,19 +59,37 @@ class Perceptron(pl.LightningModule):
         return torch.optim.AdamW(self.parameters())
 
 
-def play(tool, steps, address):
+def fit_with_lightning(tool, model, loader):
     options = {"profiler": PROFILERS.get(tool)}
     if tool in OURS:
         from lit_stallwatch import StallWatch
 
         options["callbacks"] = [StallWatch(**OURS[tool])]
     quiet = {"enable_progress_bar": False, "enable_checkpointing": False, "enable_model_summary": False}
+    pl.Trainer(max_epochs=1, devices=1, logger=TensorBoardLogger("logs"), **quiet, **options).fit(model, loader)
+
+
+def fit_in_a_plain_loop(tool, model, loader):
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    optimizer = model.to(device).configure_optimizers()
+    with ExitStack() as stack:
+        if tool == "Watcher":
+            from lit_stallwatch import Watcher
+
+            loader = stack.enter_context(Watcher()).steps(loader)
+        for index, batch in enumerate(loader):
+            optimizer.zero_grad()
+            model.training_step([each.to(device) for each in batch], index).backward()
+            optimizer.step()
+
+
+def play(tool, steps, address):
     batches = [(torch.randn(32, 64), torch.randint(10, (32,)))] * (TURN_STEPS + steps + 1)
-    trainer = pl.Trainer(max_epochs=1, devices=1, logger=TensorBoardLogger("logs"), **quiet, **options)
+    fit = fit_in_a_plain_loop if tool in PLAIN_LOOPS else fit_with_lightning
     with socket.socket(socket.AF_UNIX) as connection:
         connection.connect(address)
         print(tool, file=(line := connection.makefile("rw")), flush=True)
-        trainer.fit(Perceptron(line), torch.utils.data.DataLoader(batches, batch_size=None))
+        fit(tool, Perceptron(line), torch.utils.data.DataLoader(batches, batch_size=None))
 
 
 def in_turns(tools, steps):
@@ -77,9 +102,8 @@ def in_turns(tools, steps):
         socket.setdefaulttimeout(PATIENCE_S)
         server.settimeout(PATIENCE_S)
         for tool in tools:
-            traceml = ["-c", "from traceml_ai.launcher.cli import main; main()", "run", __file__, "--args"]
             options = ["--play", tool, "--steps", str(steps), "--address", address]
-            command = [sys.executable, *(traceml if tool == "TraceML" else [__file__]), *options]
+            command = [sys.executable, *LAUNCHERS.get(tool, [__file__]), *options]
             stack.enter_context(subprocess.Popen(command, cwd=tempfile.mkdtemp(dir=folder), stdout=subprocess.DEVNULL))
         players = []
         for _ in tools:
@@ -96,12 +120,11 @@ def in_turns(tools, steps):
     return {tool: np.array(times[tool]) for tool in tools}
 
 
-def compare_tools(steps, copies):
-    tools = ["bare", *OURS] * copies + [*PROFILERS] + ["TraceML"] * bool(importlib.util.find_spec("traceml_ai"))
+def compare(tools, steps):
     times = in_turns(tools, steps)
-    bare = times["bare"].mean(axis=0)
     print("| Tool | Step, µs | Added, µs ± standard error | Added | Each process's step, µs |\n" + "|---" * 5 + "|")
     for tool, us in times.items():
+        bare = times["bare plain loop" if tool in PLAIN_LOOPS else "bare"].mean(axis=0)
         added, each = us.mean(axis=0) - bare, ", ".join(f"{mean:.0f}" for mean in us.mean(axis=1))
         cost = f"{added.mean():.0f} ± {added.std() / len(added) ** 0.5:.0f} | {added.mean() / bare.mean():.1%}"
         print(f"| {tool} | {us.mean():.0f} | {cost} | {each} |")
@@ -132,6 +155,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--steps", type=int, default=3000)
     parser.add_argument("--copies", type=int, default=3, help="processes for bare Lightning and for StallWatch")
+    parser.add_argument("--unedited", action="store_true")
     parser.add_argument("--window", action="store_true")
     parser.add_argument("--rounds", type=int, default=3, help="of --window")
     parser.add_argument("--play", help=argparse.SUPPRESS)
@@ -144,5 +168,9 @@ if __name__ == "__main__":
         play(arguments.play, arguments.steps, arguments.address)
     elif arguments.window:
         time_windows(arguments.rounds)
+    elif arguments.unedited:
+        tools = ["bare", "StallWatch, after its window", "run, Lightning", *PLAIN_LOOPS]
+        compare(tools * arguments.copies, arguments.steps)
     else:
-        compare_tools(arguments.steps, arguments.copies)
+        others = [*PROFILERS] + ["TraceML"] * bool(importlib.util.find_spec("traceml_ai"))
+        compare(["bare", *OURS] * arguments.copies + others, arguments.steps)
