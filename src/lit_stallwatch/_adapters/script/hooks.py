@@ -21,9 +21,9 @@ class ScriptHooks:
         self._request, self._patches = request, Patches()
         self._modules = ModuleCalls(self._on_module)
         self._is_open = True
-        self._is_fetching = (
-            False  # a loader that a dataset uses, and a module that a transform does, are not the loop's
-        )
+        # A loader that a dataset uses, and a module that a transform does, are not the loop's.
+        self._is_fetching = False
+        self._main_thread_id = threading.main_thread().ident
         self._new_finder()
         self._patches.set(DataLoader, "__iter__", self._around_iter(DataLoader.__iter__))
         self._patches.set(torch.autograd, "backward", self._around_backward(torch.autograd.backward))
@@ -54,7 +54,7 @@ class ScriptHooks:
 
     def after_fork(self) -> None:
         if self._is_open:
-            self._is_fetching = False
+            self._is_fetching, self._main_thread_id = False, threading.get_ident()
             self._new_finder()
 
     def _new_finder(self) -> None:
@@ -67,7 +67,7 @@ class ScriptHooks:
             not torch.compiler.is_compiling()
             and self._is_open
             and not self._is_fetching
-            and threading.current_thread() is threading.main_thread()
+            and threading.get_ident() == self._main_thread_id
             and get_worker_info() is None
         )
 

@@ -138,9 +138,7 @@ class StepFinder:
         one_pass.last_batch_s = time.perf_counter()
 
     def no_batch(self, one_pass: Pass) -> None:
-        if (
-            one_pass.batches == 1 and self._put_off is None
-        ):  # its one batch has been read ahead, and is still to be used
+        if one_pass.batches == 1 and self._put_off is None:  # its one batch was read ahead, and is still to be used
             one_pass.last_batch_s = time.perf_counter()
             return
         if self._put_off is not None and self._loop and self._loop != "train" and one_pass.known.is_read_ahead:
@@ -182,9 +180,11 @@ class StepFinder:
             self._fetched.append(misread)
             self._leave_step(whole=False)
         fetched, self._fetched = self._fetched, deque(maxlen=_PATIENCE)
-        began_s = next((each.unexplained_s[0] for each in reversed(fetched) if each.unexplained_s), self._idle_from_s)
+        began_s = self._idle_from_s
         is_new = self._loop != "train" or (self._had_backward and self._steps_from == "loader")
         for one_pass in fetched:
+            if one_pass.unexplained_s:
+                began_s = one_pass.unexplained_s[0]
             one_pass.loop = one_pass.known.loop = "train"
             one_pass.unexplained_s.clear()
         if fetched or self._steps_from:
