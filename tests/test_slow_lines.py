@@ -97,6 +97,19 @@ def test_a_loop_is_sampled_no_more_often_than_its_slow_steps_need(fake_clock, mo
     assert [thread.sampler.every_s for thread in threads] == pytest.approx([every_s] * bool(every_s), rel=0.01)
 
 
+def test_a_rare_line_stays_rare_when_one_falls_in_the_window_among_other_slow_steps():
+    with Watcher(wait=16, warmup=1, active=4) as watch:
+        for step in watch.steps(range(80)):
+            with watch.part("logging"):
+                time.sleep(0.1 * (step % 5 < 2))
+            multiply(4)
+            if step in (17, 18, 19, 24, 50, 60, 70):
+                time.sleep(0.5)  # rare
+
+    found = finding(watch.report().to_dict(), "slow_line")
+    assert found["sites"][0]["text"].endswith("# rare") and "once in" in found["message"]
+
+
 def test_a_line_of_every_step_that_is_slower_in_some_is_not_taken_for_a_rare_one():
     def uneven(module, loss, step):
         time.sleep(0.25 if step % 10 == 5 else 0.08)

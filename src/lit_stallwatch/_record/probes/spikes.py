@@ -5,7 +5,7 @@ have passed, and only those from the slow parts of those steps are kept.
 """
 
 import time
-from collections import Counter, defaultdict
+from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass, field
 
@@ -30,17 +30,12 @@ _FEWEST_STEPS, _REMEMBERED_STEPS = 5, 100  # choices: the fewest and the most th
 
 
 @dataclass(slots=True)
-class _Spike:
-    began_s: float  # of its step, on the clock of the samples
-    ended_s: float
-    excess_ms: dict[int, float]
-
-
-@dataclass(slots=True)
 class _Seen:
     recent_ms: Array = field(default_factory=lambda: np.zeros((0, len(Part))))
-    spikes: list[_Spike] = field(default_factory=list)
-    sampled_from: int = 0  # a step
+    # A row for each step since sampling began: its start and end on the clock of the samples, and by part, what it
+    # took beyond the usual time if that made it slow.
+    spans_s: list[Array] = field(default_factory=list)
+    excess_ms: list[Array] = field(default_factory=list)
 
 
 class SpikeSampler(Probe):
@@ -48,7 +43,7 @@ class SpikeSampler(Probe):
         super().__init__(stage)
         self._loops: dict[LoopState, _Seen] = defaultdict(_Seen)
         self._thread: SamplingThread | None = None
-        self._every_s = _LONGEST_INTERVAL_S
+        self._every_s, self._spikes_sampled = _LONGEST_INTERVAL_S, 0
         self._began_s, self._closed, self._done = 0.0, False, not stage.options.traces(stage.output.rank)
 
     def step(self, loop: LoopState) -> NextCall:
@@ -58,21 +53,22 @@ class SpikeSampler(Probe):
     def drain(self, rows: TimedRows) -> None:
         if self._done:
             return
-        spikes = {loop: self._spikes_in(rows, loop) for loop in self._loops}
-        for spike in (spike for found in spikes.values() for spike in found):
-            needed_s = max(spike.excess_ms.values()) / 1e3 / _SAMPLES_OF_A_SPIKE
-            self._every_s = min(self._every_s, max(needed_s, COARSE_S))
-        if not self._thread:
-            if any(spikes.values()) and not self._closed:
-                self._start()
-            return
-        self._thread.sampler.every_s = self._every_s
         for loop, seen in self._loops.items():
-            if new := [spike for spike in spikes[loop] if spike.began_s > self._began_s]:
-                seen.spikes += new
-                self.stage.output.add(self._entry(loop, seen, self._thread))
-        caught = sum(len(seen.spikes) for seen in self._loops.values())
-        if caught >= _ENOUGH_SPIKES or time.monotonic() > self._began_s + _LONGEST_S:
+            spans_s, excess_ms = self._steps_in(rows, loop)
+            if (is_slow := excess_ms.any(axis=1)).any():
+                needed_s = float(excess_ms[is_slow].max(axis=1).min()) / 1e3 / _SAMPLES_OF_A_SPIKE
+                self._every_s = min(self._every_s, max(needed_s, COARSE_S))
+                if not (self._thread or self._closed):
+                    self._start()
+            if self._thread:
+                self._thread.sampler.every_s = self._every_s
+                sampled = spans_s[:, 0] > self._began_s
+                seen.spans_s.append(spans_s[sampled])
+                seen.excess_ms.append(excess_ms[sampled])
+                if new_spikes := int(np.count_nonzero(is_slow & sampled)):
+                    self._spikes_sampled += new_spikes
+                    self.stage.output.add(self._entry(loop, seen, self._thread))
+        if self._thread and (self._spikes_sampled >= _ENOUGH_SPIKES or time.monotonic() > self._began_s + _LONGEST_S):
             self.close()
             self._done = True
 
@@ -83,43 +79,38 @@ class SpikeSampler(Probe):
         self._closed = True
 
     def _start(self) -> None:
-        for loop, seen in self._loops.items():
-            seen.sampled_from = loop.steps
         with suppress(RuntimeError):  # no thread can be started
             self._thread = SamplingThread(self.stage.timer, self.stage.pipelines, self._every_s)
         self._began_s = time.monotonic()
 
-    def _spikes_in(self, rows: TimedRows, loop: LoopState) -> list[_Spike]:
+    def _steps_in(self, rows: TimedRows, loop: LoopState) -> tuple[Array, Array]:
+        """The loop's ordinary steps, as rows for `_Seen.spans_s` and `_Seen.excess_ms`."""
         seen = self._loops[loop]
         mine = np.flatnonzero((rows.values[:, FLAGS] == 0) & (rows.values[:, LOOP] == loop.number))
         host_ms = rows.values[mine, HOST:RETRIES]
         seen.recent_ms = np.r_[seen.recent_ms, host_ms][-_REMEMBERED_STEPS:]
         if len(seen.recent_ms) < _FEWEST_STEPS or not len(mine):
-            return []
+            return np.zeros((0, 2)), np.zeros((0, len(Part)))
         # Checkpoints have their lines already, and a wait for workers has none in this process.
         looked_at = ~np.isin(np.arange(len(Part)), [Part.CHECKPOINT, *[Part.DATA_WAIT] * bool(loop.entry.workers)])
         long = long_events(host_ms, seen.recent_ms) & looked_at
-        excess, edges = host_ms - np.median(seen.recent_ms, axis=0), rows.edges + time.monotonic() - time.perf_counter()
-        return [
-            _Spike(
-                edges[mine[at]],
-                edges[mine[at] + 1],
-                {part: float(excess[at, part]) for part in np.flatnonzero(long[at]).tolist()},
-            )
-            for at in np.flatnonzero(long.any(axis=1))[:_ENOUGH_SPIKES]
-        ]
+        edges_s = rows.edges + time.monotonic() - time.perf_counter()
+        return np.c_[edges_s[mine], edges_s[mine + 1]], long * (host_ms - np.median(seen.recent_ms, axis=0))
 
     def _entry(self, loop: LoopState, seen: _Seen, thread: SamplingThread) -> SpikeSamples:
-        samples, excess_ms = thread.sampler.samples(), Counter[int]()
-        for spike in seen.spikes:
-            excess_ms.update(spike.excess_ms)
-        scale = len(seen.spikes) / max(loop.steps - seen.sampled_from - len(seen.spikes), 1)
+        samples, spans_s, excess_ms = thread.sampler.samples(), np.vstack(seen.spans_s), np.vstack(seen.excess_ms)
+        spikes = np.count_nonzero(excess_ms, axis=0).tolist()  # by part
+        total_excess_ms = {part: float(excess_ms[:, part].sum()) for part, count in enumerate(spikes) if count}
+        steps = np.searchsorted(spans_s[:, 0], [tick.at_s for tick in samples.ticks]) - 1
         slow, usual = [], []
-        for tick in samples.ticks:
+        for tick, step in zip(samples.ticks, steps.tolist(), strict=True):
             part = samples.stacks[tick.stack].part
-            if any(spike.began_s < tick.at_s < spike.ended_s and part in spike.excess_ms for spike in seen.spikes):
+            # A sample from outside these steps, as from a window, may be of a slow step or of a usual one.
+            if part not in total_excess_ms or step < 0 or tick.at_s > spans_s[step, 1]:
+                continue
+            if excess_ms[step, part]:
                 slow.append(tick)
-            elif part in excess_ms:
-                usual.append(tick._replace(ms=tick.ms * scale))
+            else:
+                usual.append(tick._replace(ms=tick.ms * spikes[part] / (len(spans_s) - spikes[part])))
         both = (completed(compacted(replace(samples, ticks=ticks)), self.stage.sites, {}) for ticks in (slow, usual))
-        return SpikeSamples(loop.entry.name, dict(excess_ms), *both)
+        return SpikeSamples(loop.entry.name, total_excess_ms, *both)
