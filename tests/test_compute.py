@@ -15,6 +15,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from lit_stallwatch import StallWatch, Watcher, analyze
 from lit_stallwatch._evidence.operators import find_operators
 from lit_stallwatch._record.probes import settings
+from lit_stallwatch._record.sampling.stacks import StackSampler
 from lit_stallwatch._replay.layout import lay_out
 from lit_stallwatch._statistics import steady_growth
 from lit_stallwatch._traces.reader import read_trace
@@ -100,8 +101,7 @@ def test_a_trace_file_gives_operators_and_with_stacks_modules():
     )
 
 
-@pytest.mark.parametrize("slow", [True, False])
-def test_a_cheap_forward_with_a_costly_backward_is_named(slow):
+def train_on_rows(slow):
     model, inputs = perceptron(64), torch.randn(12, 150, 256)
     model.weights = nn.Parameter(torch.ones(()))
 
@@ -113,7 +113,21 @@ def test_a_cheap_forward_with_a_costly_backward_is_named(slow):
             total = total + row.sum()
         return total
 
-    report = train(model, loss_of).to_dict()
+    return train(model, loss_of).to_dict()
+
+
+@pytest.mark.parametrize(("threads", "crowding", "named"), [(2, 5, False), (2, 1, True), (1, 5, True)])
+def test_no_operator_is_blamed_while_its_threads_lack_cores(monkeypatch, threads, crowding, named):
+    readings = itertools.count(step=1000)
+    monkeypatch.setattr(StackSampler, "_scheduled_ns", lambda _: [ran := next(readings), ran * (crowding - 1)])
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+
+    assert bool(subjects(train_on_rows(slow=True), "slow_op")) == named
+
+
+@pytest.mark.parametrize("slow", [True, False])
+def test_a_cheap_forward_with_a_costly_backward_is_named(slow):
+    report = train_on_rows(slow)
 
     assert bool(subjects(report, "slow_op")) == slow
     assert not slow or ("slow_op" in warned(report) and "unbind()" in finding(report, "slow_op")["fix"])

@@ -26,6 +26,7 @@ class Sampled:
 
     samples: list[Sample] = field(default_factory=list)  # of the loop's own thread, in its latest window
     steps: int = 1  # that those cover
+    crowding: float = 1.0  # how much longer that thread's work took, for want of a core
     batches: BatchProfile | None = None
     host_work: list[HostWork] = field(default_factory=list)
     op_loops: list[OpLoop] = field(default_factory=list)
@@ -48,7 +49,7 @@ def read_sampled(
     if not window or window.steps < 1:
         return found
     samples, facts = read_samples(window.samples), journal.latest(LoaderProfile, name)
-    found = replace(found, samples=samples, steps=window.steps)
+    found = replace(found, samples=samples, steps=window.steps, crowding=window.samples.crowding)
     if not (traced and traced.entry.first_step == window.first_step and traced.steps and samples):
         return replace(found, batches=profile_batches(window, samples, facts, fetches))
     times = trace_times(traced.entry, traced.layout, samples)
