@@ -22,7 +22,8 @@ class Rows(Dataset):
         return 10_000
 
     def __getitem__(self, index):
-        time.sleep(self.wait_ms / 1e3)  # waits
+        if self.wait_ms:  # on a busy machine, even a sleep of no time gives the core away
+            time.sleep(self.wait_ms / 1e3)  # waits
         compute(self.compute_ms)  # computes
         return self.transform(np.zeros((48, 64, 3))) if self.transform else torch.ones(2)
 

@@ -7,7 +7,8 @@ from jobs import ROOT, python, sites
 
 @pytest.mark.observes
 def test_the_demo_finds_its_planted_stalls():
-    done = python("-m", "lit_stallwatch", "demo")
+    # On a busy machine, threads that wait for each other would dwarf the stalls.
+    done = python("-m", "lit_stallwatch", "demo", env={"OMP_NUM_THREADS": "1"})
 
     assert done.returncode == 0, done.stderr
     report = json.loads(Path("stallwatch-demo/version_0/stallwatch/report.json").read_text())
