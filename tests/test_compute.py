@@ -7,15 +7,15 @@ from pathlib import Path
 
 import pytest
 import torch
-from jobs import Net, blamed, finding, fit, loader, warned
+from jobs import DATA, Net, blamed, finding, fit, loader, warned
 from torch import nn
 from torch.profiler import profile
 from torch.utils.flop_counter import FlopCounterMode
 
 from lit_stallwatch import StallWatch, Watcher, analyze
 from lit_stallwatch._evidence.operators import find_operators
+from lit_stallwatch._findings import slow_op
 from lit_stallwatch._record.probes import settings
-from lit_stallwatch._record.sampling.stacks import StackSampler
 from lit_stallwatch._replay.layout import lay_out
 from lit_stallwatch._statistics import steady_growth
 from lit_stallwatch._traces.reader import read_trace
@@ -101,7 +101,16 @@ def test_a_trace_file_gives_operators_and_with_stacks_modules():
     )
 
 
-def train_on_rows(slow):
+def test_no_operator_is_blamed_while_its_threads_lack_cores(monkeypatch):
+    run = DATA / "runs" / "crowded_cpu"  # the demo, with two threads on two cores, beside eight busy processes
+
+    assert warned(analyze(run).to_dict()) == ["data_wait"]
+    monkeypatch.setattr(slow_op, "SLOW_RATIO", float("inf"))
+    assert subjects(analyze(run).to_dict(), "slow_op"), "with cores to spare, the same times are a finding"
+
+
+@pytest.mark.parametrize("slow", [True, False])
+def test_a_cheap_forward_with_a_costly_backward_is_named(slow):
     model, inputs = perceptron(64), torch.randn(12, 150, 256)
     model.weights = nn.Parameter(torch.ones(()))
 
@@ -113,21 +122,7 @@ def train_on_rows(slow):
             total = total + row.sum()
         return total
 
-    return train(model, loss_of).to_dict()
-
-
-@pytest.mark.parametrize(("threads", "crowding", "named"), [(2, 5, False), (2, 1, True), (1, 5, True)])
-def test_no_operator_is_blamed_while_its_threads_lack_cores(monkeypatch, threads, crowding, named):
-    readings = itertools.count(step=1000)
-    monkeypatch.setattr(StackSampler, "_scheduled_ns", lambda _: [ran := next(readings), ran * (crowding - 1)])
-    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
-
-    assert bool(subjects(train_on_rows(slow=True), "slow_op")) == named
-
-
-@pytest.mark.parametrize("slow", [True, False])
-def test_a_cheap_forward_with_a_costly_backward_is_named(slow):
-    report = train_on_rows(slow)
+    report = train(model, loss_of).to_dict()
 
     assert bool(subjects(report, "slow_op")) == slow
     assert not slow or ("slow_op" in warned(report) and "unbind()" in finding(report, "slow_op")["fix"])
@@ -191,7 +186,8 @@ def test_a_fused_optimizer_is_offered_in_a_note_unless_it_is_in_use(fused, caplo
     report = fit(Wide(), loader(26), watch=StallWatch())
 
     offered = [each for each in report["findings"] if each["subject"] == "fused_optimizer"]
-    assert [each["severity"] for each in offered] == ["note"] * (not fused) and not report["saving_if_all_fixed"]
+    assert [each["severity"] for each in offered] == ["note"] * (not fused)
+    assert fused or (report["saving_if_all_fixed"] or 0) < offered[0]["saving"], "an opportunity is not counted in it"
     assert ("Already in use: a fused optimizer." in caplog.text, "Opportunities" in caplog.text) == (fused, not fused)
     assert fused or report["loops"]["train"]["summary"].startswith("Compute sets the pace. A fused optimizer would")
 

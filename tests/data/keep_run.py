@@ -66,7 +66,7 @@ def keep_trace(source, target):
         span["args"] = {key: value for key, value in span.get("args", {}).items() if key in KEPT_ARGS}
         span["name"], span["ts"] = span["name"][:100], round(span["ts"] - origin, 2)
     target.parent.mkdir(parents=True, exist_ok=True)
-    text = json.dumps({"deviceProperties": trace["deviceProperties"][:1], "traceEvents": spans})
+    text = json.dumps({"deviceProperties": trace.get("deviceProperties", [])[:1], "traceEvents": spans})
     target.write_bytes(gzip.compress(text.encode(), mtime=0))
 
 
