@@ -53,21 +53,13 @@ class SpikeSampler(Probe):
     def drain(self, rows: TimedRows) -> None:
         if self._done:
             return
-        for loop, seen in self._loops.items():
+        for loop in self._loops:
             spans_s, excess_ms = self._steps_in(rows, loop)
-            if (is_slow := excess_ms.any(axis=1)).any():
-                needed_s = float(excess_ms[is_slow].max(axis=1).min()) / 1e3 / _SAMPLES_OF_A_SPIKE
-                self._every_s = min(self._every_s, max(needed_s, COARSE_S))
-                if not (self._thread or self._closed):
-                    self._start()
+            if excess_ms.any():
+                self._sample_often_enough_for(excess_ms)
             if self._thread:
-                self._thread.sampler.every_s = self._every_s
                 sampled = spans_s[:, 0] > self._began_s
-                seen.spans_s.append(spans_s[sampled])
-                seen.excess_ms.append(excess_ms[sampled])
-                if new_spikes := int(np.count_nonzero(is_slow & sampled)):
-                    self._spikes_sampled += new_spikes
-                    self.stage.output.add(self._entry(loop, seen, self._thread))
+                self._keep(loop, spans_s[sampled], excess_ms[sampled], self._thread)
         if self._thread and (self._spikes_sampled >= _ENOUGH_SPIKES or time.monotonic() > self._began_s + _LONGEST_S):
             self.close()
             self._done = True
@@ -77,6 +69,24 @@ class SpikeSampler(Probe):
         if self._thread and not self._closed:
             self._thread.stop()
         self._closed = True
+
+    def _sample_often_enough_for(self, excess_ms: Array) -> None:
+        spikes_ms = excess_ms[excess_ms.any(axis=1)].max(axis=1)
+        needed_s = float(spikes_ms.min()) / 1e3 / _SAMPLES_OF_A_SPIKE
+        self._every_s = min(self._every_s, max(needed_s, COARSE_S))
+        if self._thread:
+            self._thread.sampler.every_s = self._every_s
+        elif not self._closed:
+            self._start()
+
+    def _keep(self, loop: LoopState, spans_s: Array, excess_ms: Array, thread: SamplingThread) -> None:
+        """Remembers steps that were sampled, and writes the loop's entry anew if any was slow."""
+        seen = self._loops[loop]
+        seen.spans_s.append(spans_s)
+        seen.excess_ms.append(excess_ms)
+        if new_spikes := int(np.count_nonzero(excess_ms.any(axis=1))):
+            self._spikes_sampled += new_spikes
+            self.stage.output.add(self._entry(loop, seen, thread))
 
     def _start(self) -> None:
         with suppress(RuntimeError):  # no thread can be started
