@@ -8,6 +8,7 @@ import torch
 
 from lit_stallwatch._record.call_sites import CallSites
 from lit_stallwatch._record.probes.syncs import cuda_warnings
+from lit_stallwatch._record.warning_filters import filters_in_force
 
 
 @pytest.fixture
@@ -44,7 +45,7 @@ def test_every_repeat_is_heard_and_none_is_shown_whatever_the_filters(heard, cha
 def test_the_filters_can_be_copied_as_scikit_learn_copies_them(heard):
     cuda_warnings.listen(heard.append)
     try:
-        filters = getattr(*cuda_warnings._filters_in_force())
+        filters = getattr(*filters_in_force())
         assert pickle.loads(pickle.dumps(filters))[0][1].pattern == cuda_warnings.SYNC_WARNING
     finally:
         cuda_warnings.unlisten(heard.append)

@@ -4,6 +4,7 @@ import functools
 import threading
 import time
 from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -173,13 +174,17 @@ class PlainLoop:
         if device.type == "cuda" and device.index is None:
             device = torch.device("cuda", torch.cuda.current_device())
         session.start(self._folder, device, self._log_every)
-        assert self.driver.stage
-        timer = self.driver.stage.timer
         if self._package:
             session.sites.adopt_package(self._package)
         else:
             session.sites.adopt_caller()
-        backward, in_backward = torch.autograd.backward, self.driver.region(Part.BACKWARD)
+        session.patches.wrap(torch.autograd, "backward", self._timed_backward)
+        session.patches.callback(register_optimizer_step_pre_hook(self._before_optimizer).remove)
+        session.patches.callback(register_optimizer_step_post_hook(self._after_optimizer).remove)
+
+    def _timed_backward(self, backward: Callable[..., Any]) -> Callable[..., Any]:
+        assert self.driver.stage
+        timer, in_backward = self.driver.stage.timer, self.driver.region(Part.BACKWARD)
 
         @functools.wraps(backward)
         def timed_backward(*args: Any, **kwargs: Any) -> Any:
@@ -192,9 +197,7 @@ class PlainLoop:
             finally:
                 timer.recast(Part.FORWARD, Part.OTHER)
 
-        session.patches.set(torch.autograd, "backward", timed_backward)
-        session.patches.callback(register_optimizer_step_pre_hook(self._before_optimizer).remove)
-        session.patches.callback(register_optimizer_step_post_hook(self._after_optimizer).remove)
+        return timed_backward
 
     def _in_step(self) -> bool:
         return (

@@ -3,11 +3,11 @@
 import ast
 import linecache
 import sys
-import warnings
 from collections.abc import Iterator
 
 from lit_stallwatch._model.samples import Line
 from lit_stallwatch._record.call_sites import CallSites
+from lit_stallwatch._record.warning_filters import ignoring_warnings
 
 _MAX_FILES = 500  # a limit on the user's modules that are searched, so that it takes milliseconds
 
@@ -37,8 +37,7 @@ def _files_with(text: str, sites: CallSites) -> Iterator[tuple[str, str, ast.Mod
         if text not in (source := "".join(linecache.getlines(file))):
             continue
         try:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")  # the job has had any warning about its own source already
+            with ignoring_warnings():  # the job has had any warning about its own source already
                 tree = ast.parse(source)
         except (SyntaxError, ValueError):  # it has been edited since it was imported
             continue

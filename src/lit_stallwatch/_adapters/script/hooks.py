@@ -25,8 +25,8 @@ class ScriptHooks:
         self._is_fetching = False
         self._main_thread_id = threading.main_thread().ident
         self._new_finder()
-        self._patches.set(DataLoader, "__iter__", self._around_iter(DataLoader.__iter__))
-        self._patches.set(torch.autograd, "backward", self._around_backward(torch.autograd.backward))
+        self._patches.wrap(DataLoader, "__iter__", self._around_iter)
+        self._patches.wrap(torch.autograd, "backward", self._around_backward)
         # torch wraps the `step` of each optimizer class with this, as the first of the class is made. Unlike a step
         # hook, our wrapper runs outside the optimizer's profiler region, where a window can safely open and close.
         wrap = torch.optim.Optimizer.profile_hook_step

@@ -52,8 +52,8 @@ class LoaderProbe(Probe):
         self._uses: dict[int, _Use] = defaultdict(_Use)  # by the id of the dataset
         self._profiles: dict[str, tuple[LoaderProfile, list[Mailbox]]] = {}  # each loop's latest
         self._transforms: dict[Transform, Line | None] = {}
-        self._as_data_wait(*loader_internals.ITER, noted=False)
-        self._as_data_wait(*loader_internals.NEXT, noted=True)
+        self._patches.wrap(*loader_internals.ITER, functools.partial(self._as_data_wait, noted=False))
+        self._patches.wrap(*loader_internals.NEXT, functools.partial(self._as_data_wait, noted=True))
 
     def step(self, loop: LoopState) -> NextCall:
         window = (loop.entry.name, self.stage.window.first) if self.stage.window else None
@@ -84,8 +84,8 @@ class LoaderProbe(Probe):
     def after_fork(self) -> None:
         self._patches.close()
 
-    def _as_data_wait(self, owner: Any, name: str, *, noted: bool) -> None:
-        original, timer, region = getattr(owner, name), self.stage.timer, self.stage.region(Part.DATA_WAIT)
+    def _as_data_wait(self, original: Callable[[Any], Any], *, noted: bool) -> Callable[[Any], Any]:
+        timer, region = self.stage.timer, self.stage.region(Part.DATA_WAIT)
 
         @functools.wraps(original)
         def timed(loader: Any) -> Any:
@@ -97,7 +97,7 @@ class LoaderProbe(Probe):
             with region:
                 return call(loader)
 
-        self._patches.set(owner, name, timed)
+        return timed
 
     def _fetch_in_window(self, fetch: Callable[[Any], Any], iterator: Any) -> Any:
         use, began = self._guarded(self._note_use, iterator), time.monotonic()

@@ -4,6 +4,7 @@ import gc
 import time
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -54,9 +55,11 @@ class PauseTimer(Probe):
                 self._report(GC, start, end)
 
     def close(self) -> None:
+        lists = (gc.callbacks, *(torch_internals.compile_callbacks() or ()))
         ours = (self._on_collection, self._on_compile_start, self._on_compile_end)
-        for callbacks in (gc.callbacks, *(torch_internals.compile_callbacks() or ())):
-            callbacks[:] = [callback for callback in callbacks if callback not in ours]
+        for callbacks, callback in zip(lists, ours, strict=False):
+            with suppress(ValueError):
+                callbacks.remove(callback)  # in one step, as another thread may be changing the list
 
     after_fork = close
 

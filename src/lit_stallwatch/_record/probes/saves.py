@@ -3,8 +3,9 @@
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from lit_stallwatch._model.samples import Line, SavedAt
@@ -24,9 +25,7 @@ class SaveTimer(Probe):
         self._thread, self._patches = threading.get_ident(), Patches()
         self._ms: dict[Line, float] = defaultdict(float)
         self._region = stage.region(Part.CHECKPOINT)
-        owner, name = torch_internals.SAVE_WRITER
-        self._open_writer = getattr(owner, name)
-        self._patches.set(owner, name, self._open)
+        self._patches.wrap(*torch_internals.SAVE_WRITER, lambda open_writer: partial(self._open, open_writer))
 
     def save(self) -> None:
         for line, ms in self._ms.items():
@@ -38,8 +37,8 @@ class SaveTimer(Probe):
 
     after_fork = close
 
-    def _open(self, *args: Any, **kwargs: Any) -> Any:
-        writer = self._open_writer(*args, **kwargs)
+    def _open(self, open_writer: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        writer = open_writer(*args, **kwargs)
         is_the_loops = threading.get_ident() == self._thread and self.stage.timer.running[0] not in _LEFT_ALONE
         return self._timed(writer) if is_the_loops else writer
 

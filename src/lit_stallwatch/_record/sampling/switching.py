@@ -11,6 +11,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from lit_stallwatch._record.patches import process_lock
+
 _AT_ONCE_US = 1  # the least that Python takes. An interval that the job sets meanwhile is left alone
 _LATE_MS, _LATE_SHARE = 1.0, 0.05  # choices: more than waking a thread takes, and more often than a machine hiccups
 _usual_us: list[int] = []  # one for each sampler that is running; the first is the job's own
@@ -18,8 +20,9 @@ _usual_us: list[int] = []  # one for each sampler that is running; the first is 
 
 @contextmanager
 def quick_switching() -> Iterator[None]:
-    _usual_us.append(_interval_us())
-    _set(_AT_ONCE_US)
+    with process_lock():
+        _usual_us.append(_interval_us())
+        _set(_AT_ONCE_US)
     try:
         yield
     finally:
@@ -54,11 +57,12 @@ def restore_in_child() -> None:
 
 
 def _leave(samplers: int) -> None:
-    if _usual_us:
-        usual_us = _usual_us[0]
-        del _usual_us[-samplers:]
-        if not _usual_us and _interval_us() == _AT_ONCE_US:
-            _set(usual_us)
+    with process_lock():
+        if _usual_us:
+            usual_us = _usual_us[0]
+            del _usual_us[-samplers:]
+            if not _usual_us and _interval_us() == _AT_ONCE_US:
+                _set(usual_us)
 
 
 def _interval_us() -> int:

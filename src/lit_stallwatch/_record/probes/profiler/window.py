@@ -8,9 +8,9 @@ import atexit
 import os
 import threading
 import time
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +23,7 @@ from lit_stallwatch._record import torch_internals
 from lit_stallwatch._record.patches import Patches
 from lit_stallwatch._record.probes.profiler.memory_ceiling import MemoryCeiling
 from lit_stallwatch._record.signals import pass_on_signals
+from lit_stallwatch._record.warning_filters import ignoring_warnings
 
 _TEARDOWN = "TEARDOWN_CUPTI"
 # How often to wait for CUPTI's teardown. A choice: one try is enough on an idle machine, and six take under half a
@@ -89,7 +90,7 @@ class ProfilerWindow:
         patches = undo.enter_context(Patches())
         with self._own_call():
             for owner, name in torch_internals.PROFILER_STARTS:
-                patches.set(owner, name, _with_prelude(self._on_profiler_start, getattr(owner, name)))
+                patches.wrap(owner, name, partial(_with_prelude, self._on_profiler_start))
             if any(name in os.environ for name in _OUTSIDE_TOOLS) or torch_internals.profiler_in_use():
                 raise AnotherProfiler
             self._profiler = torch_internals.new_profiler(activities, sync_records=self._cuda)
@@ -125,13 +126,14 @@ class ProfilerWindow:
 
     def close(self, target: Path | None) -> bool:
         """Stops the profiler, and says whether a trace was written to `target`."""
-        with self._own_call():
+        # `undo` lets the next profiler start, so it comes after the environment has been put back.
+        with self._lock, ExitStack() as undo, self._own_call():
             if self._closed.is_set() or os.getpid() != self._process:
                 return False
             self.end_step()
             self.ceiling.stop()
             if threading.current_thread() is not self._thread:
-                self._leave_to_its_thread()
+                self._leave_to_its_thread(undo)
                 return False
             if self._recording and not all(map(torch_internals.has_finished, self._other_profilers)):
                 # Stopping ours now would stop the other profiler too. So ours stays idle, until another profiler starts
@@ -141,12 +143,12 @@ class ProfilerWindow:
                 atexit.register(self.close, None)
                 return False
             self._has_session = False
-            with self._undo:
-                if self._recording or not self._other_profilers:
-                    self._stop(target if self.sequence_starts and not self._other_profilers else None)
+            undo.push(self._undo)
+            if self._recording or not self._other_profilers:
+                self._stop(target if self.sequence_starts and not self._other_profilers else None)
         return bool(target and target.exists())
 
-    def _leave_to_its_thread(self) -> None:
+    def _leave_to_its_thread(self, undo: ExitStack) -> None:
         """Closes what another thread can: the session, which would crash the process if it were still open at exit.
 
         Only the window's own thread can stop the recording.
@@ -155,7 +157,7 @@ class ProfilerWindow:
         if self._recording and self._thread.is_alive():
             self._closing = True
         else:
-            self._undo.close()
+            undo.push(self._undo)
 
     def _take_session(self, profiler: Any) -> None:
         """Ends our session, so that `profiler` can start its own."""
@@ -225,8 +227,7 @@ class ProfilerWindow:
     def _own_call(self) -> Iterator[None]:
         """Wraps our calls to the profiler: takes the lock, hides warnings, and sets the variables it reads."""
         on_device = torch.cuda.device(self._device) if self._cuda else nullcontext()
-        with self._lock, Patches() as patches, warnings.catch_warnings(), on_device:
-            warnings.simplefilter("ignore")
+        with self._lock, Patches() as patches, ignoring_warnings(), on_device:
             patches.set(self, "_in_own_call", True)
             # Level 6 silences the lines that Kineto prints for each window.
             patches.set_variable("KINETO_LOG_LEVEL", os.environ.get("KINETO_LOG_LEVEL", "6"))

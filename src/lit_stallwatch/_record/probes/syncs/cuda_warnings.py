@@ -7,8 +7,6 @@ that it is never shown, never remembered as a repeat, and never turned into an e
 import functools
 import re
 import sys
-import threading
-import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
 from types import FrameType
@@ -16,9 +14,10 @@ from typing import Any
 
 import torch
 
-from lit_stallwatch._record.patches import Patches
+from lit_stallwatch._record.patches import Patches, process_lock
 from lit_stallwatch._record.probes.syncs.operator_warnings import GATHERER, with_python_warnings
 from lit_stallwatch._record.torch_internals import OPERATOR_CALLS, SILENT_WAITS
+from lit_stallwatch._record.warning_filters import filters_in_force
 
 # A listener is given the frame, and the operation if that is known. It may return a context to enter around the wait.
 Listener = Callable[[FrameType, str | None], AbstractContextManager[Any] | None]
@@ -27,7 +26,6 @@ SYNC_WARNING = "called a synchronizing CUDA operation"
 _MODE_WARNING = "Synchronization debug mode is a prototype"
 _listeners: list[Listener] = []
 _patches = Patches()
-_lock = threading.RLock()  # jobs on several threads share all of this
 
 
 def in_use_by_user() -> bool:
@@ -37,8 +35,8 @@ def in_use_by_user() -> bool:
 
 def listen(listener: Listener) -> None:
     """Adds a listener. Calling it again is harmless, and puts our filter back in front of the other warning filters."""
-    with _lock:
-        holder, name = _filters_in_force()
+    with process_lock():
+        holder, name = filters_in_force()
         if not isinstance(filters := getattr(holder, name), _Filters):
             _patches.callback(_restore_filters, holder, name, filters)
             setattr(holder, name, _Filters([_FILTER, *filters]))
@@ -55,7 +53,7 @@ def listen(listener: Listener) -> None:
 
 
 def unlisten(listener: Listener) -> None:
-    with _lock:
+    with process_lock():
         if listener in _listeners:
             try:
                 if len(_listeners) == 1:
@@ -65,22 +63,7 @@ def unlisten(listener: Listener) -> None:
 
 
 def forget_in_child() -> None:
-    """Drops the listeners in a forked child, and replaces the lock, which may have been held during the fork."""
-    global _lock
-    _lock = threading.RLock()
     _listeners.clear()
-
-
-def _filters_in_force() -> tuple[Any, str]:
-    """Returns the object and attribute name that hold the active warning filters.
-
-    From Python 3.14 on, `catch_warnings` may keep them in a context.
-    """
-    if getattr(sys.flags, "context_aware_warnings", False):
-        context = warnings._get_context()  # type: ignore[attr-defined]
-        if context._filters is not warnings.filters:
-            return context, "_filters"
-    return warnings, "filters"
 
 
 class _Pattern:
