@@ -11,6 +11,7 @@ from jobs import python
 from lit_stallwatch._cli import main
 from lit_stallwatch._tune import sameness
 from lit_stallwatch._tune.editor import Editor
+from lit_stallwatch._tune.record import Behaviour
 from lit_stallwatch._tune.sources import Variant
 from lit_stallwatch._tune.trials import TimedOut, TrialFailed, Trials
 
@@ -163,7 +164,21 @@ def test_workers_that_a_dictionary_sets_are_changed_there():
 
     edited = Editor(original, first.record, []).set_on_loader("num_workers", 2).applied_to(original)
 
-    assert trials.run(edited, 5, LIMIT_S, diagnoses=False).record.layout.given_workers == 2
+    layout = trials.run(edited, 5, LIMIT_S, diagnoses=False).record.layout
+    assert (layout.given_workers, layout.prefetched, first.record.layout.prefetched) == (2, 4, 2)
+
+
+@pytest.mark.observes
+def test_a_run_that_is_only_timed_notes_nothing_else():
+    write_plain()
+    Path("train.py").write_text(Path("train.py").read_text().replace("loss.backward()", "loss.backward(), loss.item()"))
+    trials = Trials(["train.py"])
+
+    full, timed = trials.run(Variant(), 30, LIMIT_S), trials.run(Variant(), 30, LIMIT_S, diagnoses=False, checks=False)
+
+    assert (full.loop.steps, timed.loop.steps) == (30, 30)
+    assert full.record.behaviour.losses and timed.record.behaviour == Behaviour()
+    assert [any(each.kind == "sync" for each in run.results.findings) for run in (full, timed)] == [True, False]
 
 
 @pytest.mark.gpu

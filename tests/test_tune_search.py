@@ -20,7 +20,9 @@ SAME = Behaviour({"0.1": [1, 2]}, {0: [5.0]}, [2.0, 1.9], [0.1, 0.2], 1.0, 0.5)
 class Fix:
     """Its line is `name = False`, and the edit makes that True."""
 
-    def __init__(self, name, factor, *, predicted_ms=30, changes="numerics", hidden_by=None, once_ms=0, does=None):
+    def __init__(
+        self, name, factor, *, predicted_ms=30, changes="numerics", hidden_by=None, once_ms=0, does=None, prefetched=0
+    ):
         vars(self).update(locals())
 
 
@@ -41,6 +43,8 @@ class FakeTrials:
         step_ms, behaviour = 100 * next(self.drift), replace(SAME, losses=[2.0, 1.9 + 0.2 * other_dropout])
         for fix in made:
             step_ms, behaviour = step_ms * fix.factor, fix.does() if fix.does else behaviour
+        prefetched = sum(fix.prefetched for fix in made)
+        step_ms *= 1 - prefetched / steps
         showing = [fix for fix in self.fixes if fix not in made and fix.hidden_by in (None, *(f.name for f in made))]
         loop = Loop(steps=steps, step_ms=step_ms, verdict="unknown", hidden_data_wait_ms=None, breakdown_ms={})
         results = Results(
@@ -49,7 +53,7 @@ class FakeTrials:
             findings=list(map(self.finding, showing)),
             run_time_ms={"start_up": 8000 + sum(fix.once_ms for fix in made)},
         )
-        return Measured(results, TrialRecord("", None, True, behaviour, Layout([self.path])), 10)
+        return Measured(results, TrialRecord("", None, True, behaviour, Layout([self.path], prefetched=prefetched)), 10)
 
     def finding(self, fix):
         line, text = self.fixes.index(fix) + 1, f"{fix.name} = "
@@ -141,6 +145,16 @@ def test_only_what_is_allowed_is_tried_and_the_rest_is_left(tune):
 
     assert verdicts(tuning) == [("exact", True)]
     assert [(left.title, left.place) for left in tuning.left] == [("rounds", "train.py:2"), ("trains", "train.py:3")]
+
+
+def test_batches_that_workers_made_during_start_up_are_no_gain(tune):
+    tuning = tune(Fix("workers", 0.2, prefetched=24))
+
+    assert (tuning.trials[0].step_ms, tuning.after_ms) == (pytest.approx(8), pytest.approx(20, rel=0.051))
+
+
+def test_the_longer_last_run_of_workers_fits_the_time_limit(tune):
+    assert tune(Fix("workers", 0.2, prefetched=24), limit_s=65).confirmed
 
 
 def test_a_cost_that_comes_once_is_set_against_the_gain(tune):

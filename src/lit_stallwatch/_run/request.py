@@ -22,7 +22,7 @@ def _new_scratch() -> str:
 class Request:
     options: dict[str, Any]  # of `Options`
     steps: int | None = None  # the training steps after which the script is stopped
-    trial: dict[str, Any] | None = None  # under `tune`. It may have `enough_s` and `other_dropout`, as `Trials.run` has
+    trial: dict[str, Any] | None = None  # under `tune`: the `checks`, `enough_s` and `other_dropout` of `Trials.run`
     scratch: str = field(default_factory=_new_scratch)  # a folder that the processes share, made once it is needed
     folder: str = field(default_factory=os.getcwd)  # that the command was given in
     python: str = sys.prefix  # a script may start another Python, which is left alone

@@ -30,6 +30,7 @@ class Layout(Struct):
     loop: Place | None = None  # inside the outermost loop that trains, or else at the call that does
     loaders: list[Place] = []  # where the training's DataLoader may have been made, the likeliest first
     given_workers: int | None = None  # its `num_workers`, if that was given by keyword
+    prefetched: int = 0  # the batches that its workers may make ahead
     model: str | None = None  # as the line that calls it names it, such as `self.net`
     model_is_torchs: bool = False  # its class is one of torch's own, such as `nn.Sequential`
     model_stack: list[Place] = []  # innermost first

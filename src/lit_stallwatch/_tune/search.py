@@ -26,6 +26,9 @@ from lit_stallwatch._words import counted, duration, listed
 _RUN_MS, _USUAL_STEPS, _MOST_STEPS = 3000, 40, 2000
 _FEWEST_STEPS = 8  # a choice: with fewer, start-up is most of what is timed
 _RUNS_IN_THE_LIMIT = 40  # a choice: slow steps are cut short, so that there is time for about ten fixes
+# Workers get ahead while the first step starts up, and the steps that use those batches wait for nothing. So a last run
+# has this many steps for each such batch. A choice: they are then at most 5% of it.
+_STEPS_FOR_A_PREFETCHED_BATCH = 20
 _PAST_ANY_DRIFT = 0.3  # a choice: the speed of a shared host drifts by up to a fifth
 _MOST_TURNS = 3  # a choice: a gain that three runs of each form can't show is not worth more of the time
 _PROMISING = 0.15  # of a step. A choice: a fix that should save this much is not dropped on one run's word
@@ -206,20 +209,38 @@ class Search:
         return sameness.describe_failure(failed[0]) if failed else ""
 
     def _confirm(self) -> None:
-        if not self._best.edited:
+        if not (self._best.edited and self._first):
             return
         self._tell("confirming: the original and the patched source, in turns")
         before, after = self._confirming
         try:
             # One pair is enough for a gain that no drift could give, and that the trials agree with.
             while len(after) < 2 and not (after and self._agrees_with_trials()):
-                before.append(self._run(self._original, diagnoses=False, is_last=True))
-                after.append(self._run(self._best, diagnoses=False, is_last=True, may_be_slow=True))
+                before.append(self._run_last(self._original, self._first))
+                after.append(self._run_last(self._best, self._latest))
         except _OutOfTime as failure:
             self._notes += [] if after else [_why_stopped(failure)]
         except TrialFailed as failure:
             self._notes.append(_why_stopped(failure))
             after.clear()
+
+    def _run_last(self, variant: Variant, earlier: Measured) -> Measured:
+        """Only timed, as the script would run by itself. `earlier` is a run of the same form."""
+        if self._left_s < earlier.took_s:
+            raise _OutOfTime
+        # Where the time is short, a shorter run is better than none.
+        steps = self._last_steps(earlier) if self._left_s > self._last_run_s(earlier) else self._steps
+        try:
+            return self._trials.run(variant, steps, self._left_s, diagnoses=False, checks=False)
+        except TimedOut:
+            raise _OutOfTime from None
+
+    def _last_steps(self, earlier: Measured) -> int:
+        affordable = int(self._limit_s / _RUNS_IN_THE_LIMIT * 1e3 / earlier.step_ms)
+        return max(self._steps, min(_STEPS_FOR_A_PREFETCHED_BATCH * earlier.record.layout.prefetched, affordable))
+
+    def _last_run_s(self, earlier: Measured) -> float:
+        return earlier.took_s + (self._last_steps(earlier) - self._steps) * earlier.step_ms / 1e3
 
     def _agrees_with_trials(self) -> bool:
         fresh, tried = gain_of(*self._confirming), self._gain_in_trials()
@@ -232,11 +253,12 @@ class Search:
     def _left_s(self) -> float:
         return self._deadline - time.monotonic()
 
-    def _run(self, variant: Variant, *, may_be_slow: bool = False, is_last: bool = False, **options: Any) -> Measured:
-        """Until the last runs, time is kept back to confirm what has been kept."""
+    def _run(self, variant: Variant, *, may_be_slow: bool = False, **options: Any) -> Measured:
+        """Time is kept back to confirm what has been kept."""
         assert self._first
         usual_s = self._first.took_s
-        left_s = self._left_s - (0 if is_last or not self._best.edited else _SPARE * (usual_s + self._latest.took_s))
+        last_runs_s = self._last_run_s(self._first) + self._last_run_s(self._latest) if self._best.edited else 0
+        left_s = self._left_s - _SPARE * last_runs_s
         hang_s = math.inf if may_be_slow else _HANG_TIMES * max(usual_s, self._latest.took_s) + _HANG_S
         if left_s < min(usual_s, self._latest.took_s):
             raise _OutOfTime

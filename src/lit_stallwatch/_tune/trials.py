@@ -79,13 +79,16 @@ class Trials:
         limit_s: float,
         *,
         diagnoses: bool = True,
+        checks: bool = True,
         enough_s: float | None = None,
         other_dropout: bool = False,
     ) -> Measured:
-        """It stops sooner once its steps have taken `enough_s`. `other_dropout` seeds dropout in another way."""
-        request = Request(
-            {**_WINDOW} if diagnoses else {"active": 0}, steps, {"enough_s": enough_s, "other_dropout": other_dropout}
-        )
+        """It stops sooner once its steps have taken `enough_s`. `other_dropout` seeds dropout in another way.
+
+        A run that `diagnoses` gives findings, and one that `checks` gives its `Behaviour`. Both slow its steps.
+        """
+        plan = {"checks": checks, "enough_s": enough_s, "other_dropout": other_dropout}
+        request = Request({**_WINDOW} if diagnoses else {"active": 0}, steps, plan)
         scratch = Path(request.scratch)
         request.options["dirpath"] = str(scratch / "run")
         scratch.mkdir(mode=0o700)

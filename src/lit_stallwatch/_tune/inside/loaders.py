@@ -65,6 +65,7 @@ class _Loaders:
         self.indices: dict[str, list[int]] = defaultdict(list)
         self.batches: dict[int, list[float]] = defaultdict(list)
         self.fetches: Counter[int] = Counter()
+        self.prefetched: dict[int, int] = {}  # the batches that workers may make ahead
         self._numbers: dict[int, int] = {}  # by the dataset's id
         self._datasets: list[Any] = []  # kept, so that no id is used twice
         self._passes: Counter[int] = Counter()
@@ -99,6 +100,7 @@ class _Loaders:
             self._datasets.append(loader.dataset)
         number, self._latest[id(loader.dataset)] = self._numbers[id(loader.dataset)], id(loader)
         self._passes[number] += 1
+        self.prefetched[number] = loader.num_workers * (loader.prefetch_factor or 0)
         with _own_random_numbers("start", number, self._passes[number]):
             return start(loader)
 

@@ -105,6 +105,7 @@ class Recorder(Probe):
         made = [each for number, _ in self._fetches.most_common(1) for each in loaders.made_for(number)]
         layout.loaders = [_place(lines[0]) for each in made if (lines := self._users_lines(each.stack))]
         layout.given_workers = next((each.given_workers for each in made if each.given_workers is not None), None)
+        layout.prefetched = max((loaders.prefetched[number] for number in self._fetches), default=0)
         layout.flags = {
             action.dest: Flag(names, action.nargs != 0)
             for parser in self._parsers

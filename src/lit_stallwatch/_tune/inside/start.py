@@ -41,9 +41,11 @@ def _on_torch(request: Request, torch: Any) -> None:
     from lit_stallwatch._tune.inside.training import training
 
     torch.manual_seed(0)
-    loaders.start()
-    training.start()
-    if (request.trial or {}).get("other_dropout"):
+    plan = request.trial or {}
+    if plan["checks"]:
+        loaders.start()
+        training.start()
+    if plan["other_dropout"]:
         # The weights are drawn by the time that an optimizer is made, so only dropout and the like come out otherwise.
         init = torch.optim.Optimizer.__init__
         torch.optim.Optimizer.__init__ = lambda *args, **kwargs: (init(*args, **kwargs), torch.manual_seed(1))[0]
@@ -52,8 +54,12 @@ def _on_torch(request: Request, torch: Any) -> None:
 def _on_session(request: Request, module: ModuleType) -> None:
     """A script's own callback runs with the trial's options too."""
     from lit_stallwatch._record.probes import PROBES
+    from lit_stallwatch._record.probes.spikes import SpikeSampler
+    from lit_stallwatch._record.probes.syncs.probe import SyncCounter
     from lit_stallwatch._tune.inside.recorder import Recorder
 
+    if not request.options["active"]:  # no finding is wanted, and these slow the steps that they look at
+        PROBES[:] = [probe for probe in PROBES if probe not in (SyncCounter, SpikeSampler)]
     PROBES.append(partial(Recorder, request=request, parsers=parsers))  # type: ignore[arg-type]
     module.Reporter.occasion = lambda *_: None  # an analysis during the run would take a core from it
     init = module.Session.__init__
