@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from clocks import eventually
+from clocks import eventually, sleep
 from jobs import finding, warned
 from torch.utils.data import DataLoader, Dataset
 
@@ -43,6 +43,18 @@ def test_a_stuck_step_is_reported_once_while_it_is_stuck(caplog, stuck_at):
     assert meanwhile["findings"][0]["sites"][0]["function"] == "eventually"
     report = watch.report().to_dict()
     assert report["loops"]["train"]["steps"] == 20 and finding(report, "hang")["severity"] == "note"
+
+
+def test_a_hang_that_has_ended_has_the_length_of_its_step(fake_clock, monkeypatch):
+    monkeypatch.setattr(hang, "_STUCK_S", 1e6)
+    with Watcher(active=0) as watch:
+        for step in watch.steps(range(20)):
+            sleep(90_000 if step == 12 else 10)
+        watch._session.output.add(Hang(0, "train", 12, 88_000, 10, Part.FORWARD, [], [], ended=True))
+
+    report = watch.report().to_dict()
+    assert finding(report, "hang")["title"] == "Step 12 of the train loop took 90.0 s"
+    assert "Step 12 of the train loop took 90.0 s" in report["caveats"][0]
 
 
 class Stuck(Dataset):

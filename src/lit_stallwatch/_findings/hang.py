@@ -2,12 +2,14 @@
 
 from collections import Counter
 
+from msgspec.structs import replace
+
 from lit_stallwatch._findings.rule import Rule
 from lit_stallwatch._findings.sampled_sites import place_of, site_at
 from lit_stallwatch._model.journal import RankJournal
 from lit_stallwatch._model.report import Finding, Site
 from lit_stallwatch._model.samples import Hang, Line
-from lit_stallwatch._model.steps import Part
+from lit_stallwatch._model.steps import GAP, LOOP, NUMBER, Part
 from lit_stallwatch._words import counted, duration
 
 _COMPILERS = (
@@ -26,7 +28,18 @@ _LOOK = "Look at what this line is waiting for. StallWatch only reports it, and 
 
 def find_hangs(journal: RankJournal) -> list[Finding]:
     latest = {hang.number: hang for hang in journal.entries(Hang)}
-    return [describe(hang, journal.header.rank if journal.header.world_size > 1 else None) for hang in latest.values()]
+    rank = journal.header.rank if journal.header.world_size > 1 else None
+    return [describe(_as_timed(hang, journal), rank) for hang in latest.values()]
+
+
+def _as_timed(hang: Hang, journal: RankJournal) -> Hang:
+    """A stuck step is noticed only at a poll. Once it has ended, the timer has its whole length."""
+    names, table = [loop.name for loop in journal.loops], journal.table
+    if not hang.ended or hang.step is None or hang.loop not in names:
+        return hang
+    is_its_step = (table.values[:, LOOP] == names.index(hang.loop)) & (table.values[:, NUMBER] == hang.step + 1)
+    timed_ms = table.device_ms[is_its_step & ~table.flagged(GAP)].sum(axis=1)
+    return replace(hang, waited_ms=float(timed_ms.max(initial=hang.waited_ms)))
 
 
 def describe(hang: Hang, rank: int | None) -> Finding:
