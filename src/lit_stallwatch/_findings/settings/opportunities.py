@@ -160,7 +160,7 @@ def _compile(offers: _Offers, compute: Compute, lines_fixed: Changes, step_ms: f
     if (own_gain_ms := offers.gain_ms(at_best, lines_fixed)) < _WORTH_A_TRIAL * step_ms:
         return
     for_graphs = offers.gain_ms(only_launches, lines_fixed) > own_gain_ms / 2
-    why = "The GPU waits for the host's launches." if for_graphs else "Much of the GPU's time goes to small operators."
+    why = "The GPU waits for the host's launches." if for_graphs else "Compiling can merge the small operators."
     yield from offers.make("compile", why, at_best, "bound", WITH_CUDA_GRAPHS if for_graphs else None, _WORTH_A_TRIAL)
 
 
