@@ -13,8 +13,8 @@ from torch.profiler import profile
 from torch.utils.flop_counter import FlopCounterMode
 
 from lit_stallwatch import StallWatch, Watcher, analyze
+from lit_stallwatch._evidence import from_journal
 from lit_stallwatch._evidence.operators import find_operators
-from lit_stallwatch._findings import slow_op
 from lit_stallwatch._record.probes import settings
 from lit_stallwatch._replay.layout import lay_out
 from lit_stallwatch._statistics import steady_growth
@@ -104,9 +104,12 @@ def test_a_trace_file_gives_operators_and_with_stacks_modules():
 def test_no_operator_is_blamed_while_its_threads_lack_cores(monkeypatch):
     run = DATA / "runs" / "crowded_cpu"  # the demo, with two threads on two cores, beside eight busy processes
 
-    assert warned(analyze(run).to_dict()) == ["data_wait"]
-    monkeypatch.setattr(slow_op, "SLOW_RATIO", float("inf"))
-    assert subjects(analyze(run).to_dict(), "slow_op"), "with cores to spare, the same times are a finding"
+    crowded = analyze(run).to_dict()
+    monkeypatch.setattr(from_journal, "SLOW_RATIO", float("inf"))
+    with_cores = analyze(run).to_dict()
+
+    assert warned(crowded) == ["data_wait"] and "loop had a core for only" in str(crowded["caveats"])
+    assert subjects(with_cores, "slow_op") and "had a core" not in str(with_cores["caveats"])
 
 
 @pytest.mark.parametrize("slow", [True, False])

@@ -11,7 +11,7 @@ from lit_stallwatch._evidence.evidence import Evidence
 from lit_stallwatch._evidence.fetch_times import FetchTimes, measure_fetches
 from lit_stallwatch._evidence.figures import figures_of, slowest_steps
 from lit_stallwatch._evidence.loop_times import LoopTimes
-from lit_stallwatch._evidence.sampled import read_sampled
+from lit_stallwatch._evidence.sampled import Sampled, read_sampled
 from lit_stallwatch._evidence.stalls import WindowLines
 from lit_stallwatch._evidence.sync_rates import count_syncs
 from lit_stallwatch._evidence.trace_analysis import TraceAnalysis, analyse_steps
@@ -24,6 +24,7 @@ from lit_stallwatch._model.trace import Role
 from lit_stallwatch._replay.changes import READY_FETCHES
 from lit_stallwatch._replay.replay import UnprofiledTimes
 from lit_stallwatch._replay.traced_times import observe
+from lit_stallwatch._statistics import SLOW_RATIO
 
 _NEARBY_STEPS = 200  # a choice: enough for a steady mean, and near enough to the window to be like it
 _METERED_MS = 200.0  # ten of the driver's power samples
@@ -92,6 +93,13 @@ def _evidence(journal: RankJournal, loop: LoopTimes, window: TracedWindow | None
             f"Savings from the {entry.name} loop's window count only the steps since it became slower, at step "
             f"{loop.numbers[loop.slower_from]}."
         )
+    sampled = read_sampled(journal, loop, fetches, window, traced.replay)
+    if threads_lack_cores := _threads_lack_cores(compute, sampled):
+        caveats.append(
+            f"The {entry.name} loop had a core for only {1 / sampled.crowding:.0%} of the time that it wanted one. "
+            "Other programs or workers share its cores, which slows every operator: free the cores, or lower "
+            "torch.set_num_threads."
+        )
     return Evidence(
         times=loop,
         fetches=fetches,
@@ -112,8 +120,15 @@ def _evidence(journal: RankJournal, loop: LoopTimes, window: TracedWindow | None
         ],
         code=code,
         compute=compute,
-        sampled=read_sampled(journal, loop, fetches, window, traced.replay),
+        sampled=sampled,
+        threads_lack_cores=threads_lack_cores,
     )
+
+
+def _threads_lack_cores(compute: Compute, sampled: Sampled) -> bool:
+    """An operator's threads all wait for the one that has lost its core, which can slow any operator many times."""
+    has_threads = compute.settings is not None and compute.settings.threads > 1
+    return not compute.on_gpu and has_threads and sampled.crowding > SLOW_RATIO
 
 
 def _analyse_window(

@@ -18,7 +18,6 @@ from lit_stallwatch._findings.sampled_sites import site_of
 from lit_stallwatch._model.journal import CallSite
 from lit_stallwatch._model.report import Finding
 from lit_stallwatch._model.steps import Part
-from lit_stallwatch._statistics import SLOW_RATIO
 from lit_stallwatch._words import duration, file_name
 
 # How many times longer than it need be. Choices, above what healthy kernels were seen to take on an H100: products come
@@ -36,7 +35,7 @@ _ONLY_MOVES_MEMORY = re.compile(r"pool\dd|_norm|softmax|^aten::(sum|mean|cumsum|
 
 
 def find(evidence: Evidence) -> Iterator[Finding]:
-    if _threads_lack_cores(evidence):
+    if evidence.threads_lack_cores:
         return
     compute = evidence.compute
     groups: dict[tuple[str, str | None, CallSite | None], list[Operator]] = defaultdict(list)
@@ -54,13 +53,6 @@ def find(evidence: Evidence) -> Iterator[Finding]:
             yield _describe(
                 compute, " in ".join(filter(None, [name, module])), line, group, needed_us, costly_backward, saved_ms
             )
-
-
-def _threads_lack_cores(evidence: Evidence) -> bool:
-    """An operator's threads all wait for the one that has lost its core, which can slow any operator many times."""
-    compute = evidence.compute
-    has_threads = compute.settings is not None and compute.settings.threads > 1
-    return not compute.on_gpu and has_threads and evidence.sampled.crowding > SLOW_RATIO
 
 
 def _off_the_fast_path(compute: Compute, group: list[Operator]) -> dict[Piece, float]:
