@@ -1,5 +1,6 @@
 """Where a batch's time goes. Samples need real time, so each stall is far longer than the step around it."""
 
+import gc
 import signal
 import sys
 import threading
@@ -224,3 +225,32 @@ def test_the_time_in_which_the_sampler_is_held_up_goes_to_the_line_that_it_saw_l
     first, held, _ = samples.ticks
     assert held.stack == first.stack and held.ms >= 500
     assert "seen_first" in [samples.lines[line].function for line in samples.stacks[held.stack].lines]
+
+
+@pytest.mark.parametrize(("generation", "counted"), [(2, False), (0, True)], ids=["full", "young"])
+def test_a_full_collection_is_no_lines_time_though_a_finaliser_lets_the_sampler_in(generation, counted):
+    is_waiting, may_sample = threading.Semaphore(0), threading.Semaphore(0)
+    sampler = StackSampler(int, lambda _: (Part.FORWARD, None), None)
+    sampler.every_s = COARSE_S
+    thread = threading.Thread(
+        target=sampler.run, args=(lambda _: (is_waiting.release(), may_sample.acquire()), lambda: True)
+    )
+
+    class Garbage:
+        def __del__(self):
+            may_sample.release()
+            thread.join()
+
+    gc.disable()
+    try:
+        gc.collect(1)  # as there always is before a full one that starts by itself
+        thread.start()
+        is_waiting.acquire()
+        cycle = [Garbage()]
+        cycle.append(cycle)
+        del cycle
+        gc.collect(generation)
+    finally:
+        gc.enable()
+
+    assert bool(sampler.samples().ticks) == counted

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
@@ -45,6 +45,20 @@ _FREEING = {
 Where = Callable[[Any], tuple[int, str | None] | None]
 
 
+class _Collector(NamedTuple):
+    """The garbage collector's counters at one moment."""
+
+    stats: list[dict[str, Any]]
+    pending: tuple[int, ...]
+
+    def ran_in_full_since(self, earlier: "_Collector") -> bool:
+        """A full collection is counted only as it ends, but resets `pending` as it begins.
+
+        Both matter: a finaliser lets the sampler in half way through.
+        """
+        return bool(self.stats[-1] != earlier.stats[-1] or self.pending[-1] < earlier.pending[-1])
+
+
 class StackSampler:
     """Made on the thread that is to be sampled. A stack is cut off at the function named `outermost`.
 
@@ -68,16 +82,17 @@ class StackSampler:
         coarse = self.every_s >= COARSE_S
         with nullcontext() if coarse else quick_switching():
             promptness = None if coarse else Promptness()
-            sampled_s, before, collections = 0.0, [clock() for clock in self._clocks], _full_collections()
+            sampled_s, before = 0.0, [clock() for clock in self._clocks]
+            collector = _Collector(gc.get_stats(), gc.get_count())
             stack: int | None = None
             for count in itertools.count():
                 interval_s = self.every_s if coarse else max(self.every_s, sampled_s / _GROWTH)
                 nap = partial(sleep, interval_s * (0.5 + count * GOLDEN_RATIO % 1))
-                readings, threads = snapshot(*self._clocks, nap, self._state, *self._clocks)
-                ready, (_, state, *now) = readings[: len(before)], readings[len(before) :]
-                collected_before, collections = collections, _full_collections()
+                readings, threads = snapshot(*self._clocks, nap, gc.get_stats, gc.get_count, self._state, *self._clocks)
+                ready, (_, stats, pending, state, *now) = readings[: len(before)], readings[len(before) :]
+                earlier, collector = collector, _Collector(stats, pending)
                 # A full collection has a finding of its own, and is not the doing of the line that it stops.
-                counts = collections == collected_before
+                counts = not collector.ran_in_full_since(earlier)
                 if counts and stack is not None and ready[0] - before[0] > _HELD_UP_S:
                     self._ticks.append(_tick(stack, before, ready))
                     sampled_s, before = sampled_s + ready[0] - before[0], ready
@@ -126,10 +141,6 @@ class StackSampler:
 def _tick(stack: int, before: list[float], now: list[float]) -> Tick:
     wall_ms, cpu_ms, all_ms, own_ms = ((new - old) * 1e3 for new, old in zip(now, before, strict=True))
     return Tick(now[0], stack, wall_ms, cpu_ms, max(all_ms - own_ms, cpu_ms))
-
-
-def _full_collections() -> int:
-    return int(gc.get_stats()[-1]["collections"])
 
 
 def compacted(samples: Samples) -> Samples:
