@@ -4,6 +4,7 @@ import gc
 import io
 import time
 import weakref
+from types import SimpleNamespace
 
 import lightning.pytorch as pl
 import numpy as np
@@ -95,6 +96,30 @@ def test_a_loop_is_sampled_no_more_often_than_its_slow_steps_need(fake_clock, mo
             sleep(10 + pause_ms.get(step, 0))
 
     assert [thread.sampler.every_s for thread in threads] == pytest.approx([every_s] * bool(every_s), rel=0.01)
+
+
+@pytest.mark.parametrize(("late_ms", "intervals_s"), [(100, [0.01]), (800, [0.01, 0.05])])
+def test_after_enough_hiccups_only_a_far_slower_step_is_sampled(fake_clock, monkeypatch, late_ms, intervals_s):
+    threads, start = [], spikes.SamplingThread
+    monkeypatch.setattr(spikes, "SamplingThread", lambda *args: threads.append(start(*args)) or threads[-1])
+    monkeypatch.setattr(spikes, "time", SimpleNamespace(monotonic=time.perf_counter, perf_counter=time.perf_counter))
+
+    with Watcher() as watch:
+        for step in watch.steps(range(900)):
+            sleep(10 + 50 * (step % 20 == 0) + (late_ms - 50) * (step in (700, 800)))
+
+    assert [thread.sampler.every_s for thread in threads] == pytest.approx(intervals_s, rel=0.01)
+
+
+def test_a_rare_line_is_named_after_many_smaller_hiccups():
+    with Watcher(**SOON) as watch:
+        for step in watch.steps(range(260)):
+            multiply(4)
+            time.sleep(0.1 * (step % 5 == 0))
+            if step in (180, 210, 240):
+                time.sleep(2.5)  # rare
+
+    assert any(site["text"].endswith("# rare") for site in finding(watch.report().to_dict(), "slow_line")["sites"])
 
 
 def test_a_rare_line_stays_rare_when_one_falls_in_the_window_among_other_slow_steps():

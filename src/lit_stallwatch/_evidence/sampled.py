@@ -37,14 +37,7 @@ class Sampled:
 def read_sampled(
     journal: RankJournal, loop: LoopTimes, fetches: FetchTimes, traced: TracedWindow | None, replay: Replay | None
 ) -> Sampled:
-    name, found = loop.entry.name, Sampled()
-    if spikes := journal.latest(SpikeSamples, name):
-        counted = {count.location for each in journal.sync_counts if not each.simulated for count in each.counts}
-        samples, syncs = read_samples(spikes.samples), [journal.call_sites[number] for number in counted]
-        found = Sampled(
-            in_spikes=samples,
-            rare_work=find_rare_work(loop, samples, read_samples(spikes.usual), spikes.excess_ms, syncs),
-        )
+    name, found = loop.entry.name, _in_slow_steps(journal, loop)
     window = journal.latest(LoopSamples, name)
     if not window or window.steps < 1:
         return found
@@ -59,6 +52,17 @@ def read_sampled(
     loops = find_op_loops(traced.trace, replay, samples, times) if replay else []
     work, rare = _each_line_once(loop, work, found.rare_work)
     return replace(found, host_work=work, rare_work=rare, op_loops=loops)
+
+
+def _in_slow_steps(journal: RankJournal, loop: LoopTimes) -> Sampled:
+    stretches = {each.least_ms: each for each in journal.entries(SpikeSamples) if each.loop == loop.entry.name}.values()
+    slow = [sample for each in stretches for sample in read_samples(each.samples)]
+    usual = [sample for each in stretches for sample in read_samples(each.usual)]
+    parts = {part for each in stretches for part in each.excess_ms}
+    excess_ms = {part: sum(each.excess_ms.get(part, 0) for each in stretches) for part in parts}
+    counted = {count.location for each in journal.sync_counts if not each.simulated for count in each.counts}
+    syncs = [journal.call_sites[number] for number in counted]
+    return Sampled(in_spikes=slow, rare_work=find_rare_work(loop, slow, usual, excess_ms, syncs))
 
 
 def _each_line_once(

@@ -114,12 +114,16 @@ class LoaderProfile(Struct, frozen=True, tag=True):
 
 
 class SpikeSamples(Struct, frozen=True, tag=True):
-    """The loop's own thread, in the parts of some steps that took far longer than usual."""
+    """The loop's own thread, in the parts of some steps that took far longer than usual.
+
+    A later entry for the loop replaces an earlier one with the same `least_ms`.
+    """
 
     loop: str
     excess_ms: dict[int, float]  # by part: what those took beyond their usual time
     samples: Samples
     usual: Samples  # of the same parts in the other steps, scaled to as many steps
+    least_ms: float = 0.0  # the spikes that were looked out for were longer. It rises with each stretch of sampling
 
 
 class SavedAt(Struct, frozen=True, tag=True):
