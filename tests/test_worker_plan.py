@@ -98,3 +98,21 @@ def test_workers_gain_little_beside_a_cpu_loop_whose_threads_fill_the_cores(
     plan = WorkerModel(BatchProfile([], [spot], facts, loop_cores, cores), facts, fetches, entry, 20).best(cores)
 
     assert least <= 1 - plan.step_ms / fetches.step_ms <= most
+
+
+@pytest.mark.parametrize(("dataset_ms", "advises_workers"), [(12, False), (80, True)])
+def test_a_small_gain_from_workers_does_not_hide_a_slow_sampler(dataset_ms, advises_workers):
+    loader, fetch_ms = Loader(0, False, False, 32, iterable=False), 100 + dataset_ms
+    facts = LoaderProfile("train", 0, loader, 2, None, 1000, False, Machine(8, 8, 8, 100 * GB, 100 * GB), 1)
+    line = Line("sampler.py", 3, "__iter__", "sampler", True, "yield draw()")
+    sampler = Spot(line, None, 100, 100, CallStack((line,), Part.DATA_WAIT))
+    dataset = Spot(LINE, None, dataset_ms, dataset_ms, CallStack((LINE,), Part.DATA_WAIT))
+    fetches = FetchTimes(20 + fetch_ms, fetch_ms, fetch_ms, has_workers=False)
+    times = SimpleNamespace(entry=LoopEntry("train", "", "H100", True, loader=loader))
+    evidence = SimpleNamespace(fetches=fetches, times=times, warn_ms=0.05 * fetches.step_ms)
+
+    found = choose_remedy(evidence, BatchProfile([sampler], [dataset], facts, 1, 8), 20, 20)
+
+    assert "For sampler.py:3" in found.fix
+    assert ("num_workers" in found.fix, found.step_ms is not None) == (advises_workers, advises_workers)
+    assert ("would gain only 1" in found.cause) != advises_workers

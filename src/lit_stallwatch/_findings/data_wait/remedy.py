@@ -24,6 +24,7 @@ from lit_stallwatch._words import duration, number, percent
 
 _WIDER = 1.5  # a choice: a mask that leaves out fewer cores than this is someone's deliberate reserve
 _MANY_THREADS = 1.5  # a choice: the threads of ours and of torch's in a worker add far less than half a core
+_SIDE_ISSUE = 0.2  # a choice: a gain under this share of the slowest line's time must not stand for the whole finding
 
 
 class Remedy(NamedTuple):
@@ -58,9 +59,13 @@ def choose_remedy(evidence: Evidence, profile: BatchProfile, ready_ms: float, un
     if profile.saturated and profile.threads > _MANY_THREADS:
         return _fewer_threads(profile, workers, cheaper)
     plan = model.best(cores)
-    if plan.workers == workers or fetches.step_ms - plan.step_ms < evidence.warn_ms or not model.has_room:
+    gain_ms = fetches.step_ms - plan.step_ms
+    if plan.workers == workers or gain_ms < evidence.warn_ms or not model.has_room:
         limit = _limit(plan.limit if model.has_room else "shared memory", cores)
         return cheaper._replace(cause=f"More workers would gain next to nothing{limit}.")
+    if first in profile.in_loop and gain_ms < _SIDE_ISSUE * first.ms:
+        cause = f"More workers would gain only {duration(gain_ms)} a step, as the loop does most of this work itself."
+        return cheaper._replace(cause=cause)
     fix = f"Set {setting('num_workers', entry)}={plan.workers} (it is {workers})."
     if plan.workers > cores:
         fix += f" That is more than your {_cores(cores)}, as they mostly wait, and holds if the storage keeps up."
