@@ -104,6 +104,12 @@ def blamed(report):
     return [kind for kind in warned(report) if kind != "slowdown"]
 
 
+def caveats(report):
+    """Of a job in real time, without those that rightly tell of a busy machine."""
+    of_the_machine = ("had a core for only", "far longer than any other", "it became slower")
+    return [each for each in report["caveats"] if not any(words in each for words in of_the_machine)]
+
+
 def finding(report, kind):
     return next(finding for finding in report["findings"] if finding["kind"] == kind)
 

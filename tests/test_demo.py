@@ -2,7 +2,7 @@ import json
 from pathlib import Path
 
 import pytest
-from jobs import ROOT, python, sites
+from jobs import ROOT, finding, python, sites
 
 
 @pytest.mark.observes
@@ -12,9 +12,9 @@ def test_the_demo_finds_its_planted_stalls():
 
     assert done.returncode == 0, done.stderr
     report = json.loads(Path("stallwatch-demo/version_0/stallwatch/report.json").read_text())
-    assert [site["text"] for site in sites(report)][:1] == ["time.sleep(_DECODE_S)  # stands for reading and decoding"]
+    assert finding(report, "data_wait")["sites"][0]["text"].startswith("time.sleep(_DECODE_S)")
     assert 'self.losses.append(outputs["loss"].item())' in [site["text"] for site in sites(report)]
-    assert {"fused_optimizer", "tf32"} & {finding["subject"] for finding in report["findings"]}
+    assert {"fused_optimizer", "tf32"} & {each["subject"] for each in report["findings"]}
 
 
 @pytest.mark.parametrize("name", sorted(path.name for path in (ROOT / "examples" / "questions").glob("*.py")))

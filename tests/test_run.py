@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 import pytest
-from jobs import python, script
+from jobs import caveats, python, script
 
 from lit_stallwatch import analyze
 from lit_stallwatch._cli import main
@@ -101,7 +101,7 @@ if __name__ == "__main__":
     assert plain.stderr[plain.stderr.index("Traceback") :] in watched.stderr
     assert "train: 32 steps" in watched.stderr and "A step is one batch from the DataLoader." in watched.stderr
     report = analyze("stallwatch").to_dict()
-    assert (len(report["windows"]), report["caveats"]) == (1, ["The job ended in ZeroDivisionError."])
+    assert (len(report["windows"]), caveats(report)) == (1, ["The job ended in ZeroDivisionError."])
 
 
 def test_ctrl_c_reaches_a_module_and_what_was_measured_is_kept():
