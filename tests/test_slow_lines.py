@@ -41,7 +41,8 @@ def test_host_work_in_a_step_is_named(extra, fix):
 
     found = finding(report, "slow_line")
     assert (blamed(report), report["loops"]["train"]["verdict"]) == (["slow_line"], "host_bound")
-    assert found["sites"][0]["text"].endswith("# slow") and found["saving"] > 0.4 and fix in found["fix"]
+    assert found["sites"][0]["text"].endswith("# slow") and fix in found["fix"]
+    assert found["saved_ms"] > 10  # not a share: a busy machine stretches the rest of the step more than a sleep
 
 
 def frees_on_lines_of_their_own(*_):
