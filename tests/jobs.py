@@ -119,7 +119,6 @@ def sites(report):
 
 
 def sync_sites(report):
-    """Operators take real time even on the fake clock, so a busy machine may add a setting's note to all `sites`."""
     kinds = ("sync", "blocking_copy", "allocator")
     return [site for finding in report["findings"] if finding["kind"] in kinds for site in finding["sites"]]
 

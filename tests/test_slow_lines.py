@@ -37,12 +37,19 @@ def requests(*_):
 
 @pytest.mark.parametrize(("extra", "fix"), [(draws, "with torch"), (counts, "cheaper"), (requests, "background")])
 def test_host_work_in_a_step_is_named(extra, fix):
-    report = with_extra(extra)
+    took_ms = []
+
+    def timed(*_):
+        began = time.perf_counter()
+        extra()
+        took_ms.append((time.perf_counter() - began) * 1e3)
+
+    report = with_extra(timed)
 
     found = finding(report, "slow_line")
     assert (blamed(report), report["loops"]["train"]["verdict"]) == (["slow_line"], "host_bound")
     assert found["sites"][0]["text"].endswith("# slow") and fix in found["fix"]
-    assert found["saved_ms"] > 10  # not a share: a busy machine stretches the rest of the step more than a sleep
+    assert 0.7 * min(took_ms) < found["saved_ms"] < 1.5 * max(took_ms)
 
 
 def frees_on_lines_of_their_own(*_):

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from jobs import global_state, sites, sleep, sync_sites, warned
+from jobs import global_state, sites, sleep, warned
 
 transformers = pytest.importorskip("transformers")
 
@@ -53,7 +53,7 @@ def test_its_healthy_twin_is_silent_and_a_step_is_an_optimizer_step():
     train(watch := HFStallWatch(), logging_nan_inf_filter=False, gradient_accumulation_steps=2)
 
     report = watch.report().to_dict()
-    assert (report["loops"]["train"]["steps"], warned(report), sync_sites(report)) == (14, [], [])
+    assert (report["loops"]["train"]["steps"], warned(report), sites(report)) == (14, [], [])
 
 
 def test_an_exception_in_a_window_puts_everything_back():

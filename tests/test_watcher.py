@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from jobs import Net, events, finding, global_state, loader, sites, sleep, sync_sites, warned
+from jobs import Net, events, finding, global_state, loader, sites, sleep, warned
 from lightning.fabric import Fabric
 from tqdm import tqdm
 
@@ -31,8 +31,9 @@ def train_step(model, optimizer, batch):
 
 @pytest.fixture
 def job():
+    """Fused, since operators take real time even on the fake clock: a busy machine would make fusing look worth it."""
     model = Net(forward_ms=5)
-    return model, model.configure_optimizers()
+    return model, torch.optim.Adam(model.parameters(), fused=True)
 
 
 @pytest.mark.observes
@@ -57,7 +58,7 @@ def test_two_lines_give_breakdown_window_lines_and_files(job):
     assert [loop["steps"] for loop in report["loops"].values()] == [50, 10]
     assert [window["loop"] for window in report["windows"]] == ["train", "validate"]
     assert warned(report) == ["data_wait"]
-    assert [site["text"] for site in sync_sites(report)] == ["train_step(model, optimizer, batch).item()"]
+    assert [site["text"] for site in sites(report)] == ["train_step(model, optimizer, batch).item()"]
     assert events("runs/a").Scalars("stallwatch/train/compute_ms")[0].value >= 16
     assert json.loads(Path("runs/a/report.json").read_text()) == report
     assert global_state() == before
@@ -158,7 +159,7 @@ def test_fabric(job):
     report = watch.report().to_dict()
     assert "worker" in finding(report, "data_wait")["fix"]
     assert report["loops"]["train"]["breakdown_ms"]["backward"] > 0
-    assert sync_sites(report) == []
+    assert sites(report) == []
 
 
 def test_in_a_notebook_a_site_is_its_cell_and_the_report_is_html():
