@@ -3,8 +3,10 @@
 import ctypes
 import gc
 import itertools
+import time
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from jobs import DATA, Net, blamed, finding, fit, loader, warned
@@ -134,14 +136,15 @@ def test_a_cheap_forward_with_a_costly_backward_is_named(slow):
 
 @pytest.mark.parametrize("on", [True, False])
 def test_anomaly_detection_is_a_warning_at_its_line(on):
-    model, inputs = perceptron(16, depth=30), torch.randn(8, 16)
+    model, inputs, ended_s = perceptron(16, depth=30), torch.randn(8, 16), []
 
     with torch.autograd.set_detect_anomaly(on):  # switched on
-        report = train(model, lambda: model(inputs).mean()).to_dict()
+        report = train(model, lambda: model(inputs).mean(), after=lambda _: ended_s.append(time.monotonic())).to_dict()
 
     assert ("anomaly_mode" in subjects(report)) == on
     if on:
-        assert blamed(report) == ["setting"] and finding(report, "setting")["saving"] > 0.4
+        fastest_ms = np.diff(ended_s).min() * 1e3  # not the mean: the machine may slow down after the window
+        assert blamed(report) == ["setting"] and finding(report, "setting")["saved_ms"] > 0.4 * fastest_ms
         assert finding(report, "setting")["sites"][0]["text"].endswith("# switched on")
 
 
