@@ -130,6 +130,22 @@ def test_a_rare_line_is_named_after_many_smaller_hiccups():
     assert any(site["text"].endswith("# rare") for site in finding(watch.report().to_dict(), "slow_line")["sites"])
 
 
+def test_two_rare_lines_of_different_lengths_are_both_named():
+    def often():
+        time.sleep(0.25)
+
+    def now_and_then(module, loss, step):
+        if step % 3 == 0:
+            often()
+        if step % 21 == 19:
+            time.sleep(1.5)
+
+    report = with_extra(now_and_then, steps=150)
+
+    saved_ms = {each["subject"]: each["saved_ms"] for each in report["findings"] if each["kind"] == "slow_line"}
+    assert saved_ms == pytest.approx({"often": 250 / 3, "now_and_then": 1500 / 21}, rel=0.5)
+
+
 def test_a_rare_line_stays_rare_when_one_falls_in_the_window_among_other_slow_steps():
     with Watcher(wait=16, warmup=1, active=4) as watch:
         for step in watch.steps(range(80)):

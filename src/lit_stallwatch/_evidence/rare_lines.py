@@ -9,6 +9,7 @@ from lit_stallwatch._evidence.host_lines import HAVE_OWN_FINDINGS
 from lit_stallwatch._evidence.loop_times import LoopTimes
 from lit_stallwatch._evidence.spots import Sample, Spot, tally, total_ms
 from lit_stallwatch._model.journal import CallSite
+from lit_stallwatch._model.samples import Spike
 from lit_stallwatch._model.steps import Array
 from lit_stallwatch._statistics import SLOW_RATIO, long_events, without_one_off
 
@@ -24,9 +25,14 @@ class RareWork:
 
 
 def find_rare_work(
-    loop: LoopTimes, samples: list[Sample], usual: list[Sample], excess_ms: dict[int, float], syncs: list[CallSite]
+    loop: LoopTimes,
+    samples: list[Sample],
+    usual: list[Sample],
+    excess_ms: dict[int, float],
+    spikes: list[Spike],
+    syncs: list[CallSite],
 ) -> list[RareWork]:
-    """`samples` are from slow steps, whose parts took `excess_ms` more than those of `usual`."""
+    """`samples` are from the `spikes` of slow steps, whose parts took `excess_ms` more than those of `usual`."""
     syncing = {(site.file, site.line) for site in syncs}
     functions: dict[tuple[int, str, str], list[Sample]] = defaultdict(list)
     for sample in samples:
@@ -45,17 +51,37 @@ def find_rare_work(
             for spot in tally(own, 1)
             if _is_no_tensor_work(spot) and spot.ms > SLOW_RATIO * usual_ms.get(spot.line, 0)
         ]
-        share = min(total_ms(spots) / max(excess_ms.get(part, np.inf), 1e-9), 1)
+        in_part = [spike for spike in spikes if spike.part == part]
+        least_ms, most_ms = _sizes_like_its_own(own, in_part)
+        of_other_causes_ms = sum(spike.excess_ms for spike in in_part if not least_ms <= spike.excess_ms <= most_ms)
+        share = min(total_ms(spots) / max(excess_ms.get(part, np.inf) - of_other_causes_ms, 1e-9), 1)
         if share < _MOST_OF_IT:
             continue
         host_ms, device_ms = loop.host[:, part], loop.base[:, part]
-        slow = loop.steady & long_events(host_ms, host_ms[loop.steady])
+        extra_ms = host_ms - np.median(host_ms[loop.steady])
+        slow = loop.steady & long_events(host_ms, host_ms[loop.steady]) & (least_ms <= extra_ms) & (extra_ms <= most_ms)
         if slow.sum() > 1:
             lost_ms = np.zeros(loop.steps)
             lost_ms[slow] = share * without_one_off(np.maximum(device_ms[slow] - np.median(device_ms[loop.steady]), 0))
-            each_ms = share * float(np.median(host_ms[slow]) - np.median(host_ms[loop.steady]))
+            each_ms = share * float(np.median(extra_ms[slow]))
             found.append(RareWork([spot.scaled(each_ms / total_ms(spots)) for spot in spots], lost_ms))
     return found
+
+
+def _sizes_like_its_own(own: list[Sample], spikes: list[Spike]) -> tuple[float, float]:
+    """The least and the most extra time of a spike that may be this function's. The rest have other causes.
+
+    Any size may, unless the function was most of two spikes or more, since one pause can fall on any line.
+    """
+    own_ms: dict[float, float] = defaultdict(float)
+    for sample in own:
+        own_ms[sample.at_s] += sample.ms
+    caused_ms = [spike.excess_ms for spike in spikes if own_ms[spike.end_s] > _MOST_OF_IT * spike.excess_ms]
+    if len(caused_ms) < 2:
+        return 0.0, np.inf
+    least_ms, most_ms = min(caused_ms) / SLOW_RATIO, max(caused_ms) * SLOW_RATIO
+    # With no sign of a longer cause, a longer step that was not sampled is most likely its own too.
+    return least_ms, most_ms if any(spike.excess_ms > most_ms for spike in spikes) else np.inf
 
 
 def _is_no_tensor_work(spot: Spot) -> bool:

@@ -60,9 +60,10 @@ def _in_slow_steps(journal: RankJournal, loop: LoopTimes) -> Sampled:
     usual = [sample for each in stretches for sample in read_samples(each.usual)]
     parts = {part for each in stretches for part in each.excess_ms}
     excess_ms = {part: sum(each.excess_ms.get(part, 0) for each in stretches) for part in parts}
+    spikes = [spike for each in stretches for spike in each.spikes]
     counted = {count.location for each in journal.sync_counts if not each.simulated for count in each.counts}
     syncs = [journal.call_sites[number] for number in counted]
-    return Sampled(in_spikes=slow, rare_work=find_rare_work(loop, slow, usual, excess_ms, syncs))
+    return Sampled(in_spikes=slow, rare_work=find_rare_work(loop, slow, usual, excess_ms, spikes, syncs))
 
 
 def _each_line_once(

@@ -113,6 +113,14 @@ class LoaderProfile(Struct, frozen=True, tag=True):
     affinity_lines: list[Line] = []  # the user's lines that set an affinity mask, where that is narrow
 
 
+class Spike(NamedTuple):
+    """A part of one step that took far longer than usual."""
+
+    part: int
+    end_s: float  # of the step. The ticks of its samples have this as their time
+    excess_ms: float
+
+
 class SpikeSamples(Struct, frozen=True, tag=True):
     """The loop's own thread, in the parts of some steps that took far longer than usual.
 
@@ -124,6 +132,7 @@ class SpikeSamples(Struct, frozen=True, tag=True):
     samples: Samples
     usual: Samples  # of the same parts in the other steps, scaled to as many steps
     least_ms: float = 0.0  # the spikes that were looked out for were longer. It rises with each stretch of sampling
+    spikes: list[Spike] = []  # that make up `excess_ms`, in order
 
 
 class SavedAt(Struct, frozen=True, tag=True):

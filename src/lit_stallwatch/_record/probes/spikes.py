@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from msgspec.structs import replace
 
-from lit_stallwatch._model.samples import SpikeSamples
+from lit_stallwatch._model.samples import Spike, SpikeSamples
 from lit_stallwatch._model.steps import FLAGS, HOST, LOOP, RETRIES, Array, Part
 from lit_stallwatch._record.probe import LoopState, NextCall, Probe, Stage
 from lit_stallwatch._record.sampled_lines import completed
@@ -141,10 +141,13 @@ class SpikeSampler(Probe):
             if part not in total_excess_ms or step < 0 or tick.at_s > spans_s[step, 1]:
                 continue
             if excess_ms[step, part]:
-                slow.append(tick)
+                slow.append(tick._replace(at_s=float(spans_s[step, 1])))
             else:
                 usual.append(tick._replace(ms=tick.ms * spikes[part] / (len(spans_s) - spikes[part])))
-        in_slow, in_usual = (
-            completed(compacted(replace(samples, ticks=ticks)), self.stage.sites, {}) for ticks in (slow, usual)
-        )
-        return SpikeSamples(loop.entry.name, total_excess_ms, in_slow, in_usual, self._least_ms)
+        in_slow = completed(compacted(replace(samples, ticks=slow), by_time=True), self.stage.sites, {})
+        in_usual = completed(compacted(replace(samples, ticks=usual)), self.stage.sites, {})
+        each_spike = [
+            Spike(part, float(spans_s[step, 1]), float(excess_ms[step, part]))
+            for step, part in np.argwhere(excess_ms).tolist()
+        ]
+        return SpikeSamples(loop.entry.name, total_excess_ms, in_slow, in_usual, self._least_ms, each_spike)

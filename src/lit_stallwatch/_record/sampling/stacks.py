@@ -143,18 +143,19 @@ def _tick(stack: int, before: list[float], now: list[float]) -> Tick:
     return Tick(now[0], stack, wall_ms, cpu_ms, max(all_ms - own_ms, cpu_ms))
 
 
-def compacted(samples: Samples) -> Samples:
-    """With one tick for each different stack, and only the lines and stacks that those need."""
-    totals: dict[Stack, list[float]] = {}
+def compacted(samples: Samples, *, by_time: bool = False) -> Samples:
+    """With one tick for each different stack, or stack and time, and only the lines and stacks that those need."""
+    stacks: dict[Stack, int] = {}
+    totals: dict[tuple[float, int], list[float]] = {}
     for tick in samples.ticks:
-        before = totals.get(stack := samples.stacks[tick.stack], [0.0] * 3)
-        totals[stack] = [old + new for old, new in zip(before, tick[2:], strict=True)]
-    places = {line: at for at, line in enumerate(dict.fromkeys(line for stack in totals for line in stack.lines))}
+        key = (tick.at_s if by_time else 0.0, stacks.setdefault(samples.stacks[tick.stack], len(stacks)))
+        totals[key] = [old + new for old, new in zip(totals.get(key, [0.0] * 3), tick[2:], strict=True)]
+    places = {line: at for at, line in enumerate(dict.fromkeys(line for stack in stacks for line in stack.lines))}
     return replace(
         samples,
         lines=[samples.lines[line] for line in places],
-        stacks=[replace(stack, lines=tuple(places[line] for line in stack.lines)) for stack in totals],
-        ticks=[Tick(0.0, at, *times) for at, times in enumerate(totals.values())],
+        stacks=[replace(stack, lines=tuple(places[line] for line in stack.lines)) for stack in stacks],
+        ticks=[Tick(*key, *times) for key, times in totals.items()],
     )
 
 
