@@ -13,7 +13,7 @@ from lit_stallwatch._model.steps import Part
 from lit_stallwatch._statistics import spikes
 
 _EXPLAINED = 0.4  # a choice: samples that hold less of the measured fetch than this are of other batches than it is
-_SATURATED = 0.8  # a choice: cores that are this busy have no room to spare, as work never spreads over them evenly
+_SATURATED = 0.8  # a choice: cores or workers this busy have no room to spare, as work never spreads evenly
 _LOADER = "torch.utils.data.dataloader"
 _PROBES = "lit_stallwatch._record.probes."
 _NOT_A_DATASET = ("torch", "lit_stallwatch", "functools", "contextlib")
@@ -76,7 +76,8 @@ def profile_batches(
         # A worker that is busy in Python is slow to answer for a batch's shared memory. That wait is its work's doing.
         own = [replace(spot, ms=spot.cpu_ms) if spot.name == LoaderPhase.RECEIVING.value else spot for spot in own]
         profile = replace(profile, in_loop=own)
-        if not facts.workers or total_ms(own) > (1 - _EXPLAINED) * fetches.host_ms:
+        workers_keep_up = _interval_ms(facts, _making_ms(facts)) < _SATURATED * fetches.step_ms
+        if not facts.workers or (workers_keep_up and total_ms(own) > (1 - _EXPLAINED) * fetches.host_ms):
             return profile if total_ms(own) >= _EXPLAINED * fetches.host_ms else None
         return _with_workers(profile, facts, fetches, window, place_of)
     # The rows of a table cost the same in every batch, so any samples of them will do.
@@ -97,8 +98,15 @@ def batch_interval_ms(facts: LoaderProfile | None) -> float | None:
     """
     if not (facts and facts.workers and facts.loader.workers):
         return None
-    making_ms = sum(tick.ms for each in facts.workers for tick in each.samples.ticks)
-    busy_ms = max(making_ms, sum(each.sending_ms for each in facts.workers), 1e-6)
+    return _interval_ms(facts, max(_making_ms(facts), sum(each.sending_ms for each in facts.workers), 1e-6))
+
+
+def _making_ms(facts: LoaderProfile) -> float:
+    return sum(tick.ms for each in facts.workers for tick in each.samples.ticks)
+
+
+def _interval_ms(facts: LoaderProfile, busy_ms: float) -> float:
+    """The time between one step's batches and the next's, where all that were sampled took `busy_ms`."""
     return busy_ms / max(sum(each.batches for each in facts.workers), 1) * facts.per_step / facts.loader.workers
 
 
