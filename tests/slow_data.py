@@ -31,7 +31,7 @@ class Rows(Dataset):
 class Stream(IterableDataset):
     def __iter__(self):
         while True:
-            time.sleep(0.06)  # streams
+            time.sleep(0.2)  # streams
             yield torch.ones(2)
 
 
@@ -52,13 +52,13 @@ def note_worker(worker):
 
 
 def slow_collate(rows):
-    time.sleep(0.06)  # collates
+    time.sleep(0.2)  # collates
     return torch.stack(rows)
 
 
 def slow_sampler():
     while True:
-        time.sleep(0.06)  # samples
+        time.sleep(0.2)  # samples
         yield [0]
 
 
