@@ -101,8 +101,8 @@ class StackSampler:
                 if stack is not None:
                     self._ticks.append(tick := _tick(stack, before, now))
                     sampled_s += tick.ms / 1e3
-                    if promptness and tick.cpu_ms > tick.ms / 2:
-                        promptness.note(tick.ms - 1.5e3 * interval_s)
+                    if promptness:
+                        promptness.note(late_ms=tick.ms - 1.5e3 * interval_s, own_cpu_ms=(now[-1] - ready[-1]) * 1e3)
                 before = now
                 if is_over():
                     return

@@ -7,6 +7,7 @@ made as short as it can be.
 
 import sys
 import threading
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -14,7 +15,8 @@ from pathlib import Path
 from lit_stallwatch._record.patches import process_lock
 
 _AT_ONCE_US = 1  # the least that Python takes. An interval that the job sets meanwhile is left alone
-_LATE_MS, _LATE_SHARE = 1.0, 0.05  # choices: more than waking a thread takes, and more often than a machine hiccups
+_SPIN_MS, _SPIN_SHARE = 1.0, 0.05  # choices: more than waking a thread takes, and more often than a machine hiccups
+_RECENT = 40  # samples. A choice: few enough that a calm stretch can't outweigh the spins after it
 _usual_us: list[int] = []  # one for each sampler that is running; the first is the job's own
 
 
@@ -32,18 +34,20 @@ def quick_switching() -> Iterator[None]:
 class Promptness:
     """Linux lengthens a thread's short waits by 50 µs, which hides lines that take about that long each time.
 
-    Without that, a sampler spins for as long as a call keeps the lock. So it is off only until such calls are met.
+    Without that, a sampler spins for as long as the lock is kept: by a long call, or by a thread that is waiting for a
+    core. Where cores are short it then loses its own with the lock in hand, and the job's computing looks like waiting.
+    So the 50 µs are off only until the sampler finds itself spinning.
     """
 
     def __init__(self) -> None:
-        self._late = self._samples = 0
+        self._spun: deque[bool] = deque(maxlen=_RECENT)
         self._file = Path(f"/proc/{threading.get_native_id()}/timerslack_ns")
         self._set_slack(1)
 
-    def note(self, late_ms: float) -> None:
-        self._samples += 1
-        self._late += late_ms > _LATE_MS
-        if late_ms > _LATE_MS and self._late > 1 + _LATE_SHARE * self._samples:
+    def note(self, *, late_ms: float, own_cpu_ms: float) -> None:
+        """Of one sample. Processor time alone won't show a spin, as some systems count it in steps of 10 ms."""
+        self._spun.append(spun := min(late_ms, own_cpu_ms) > _SPIN_MS)
+        if spun and sum(self._spun) > 1 + _SPIN_SHARE * len(self._spun):
             self._set_slack(0)  # which is the default
 
     def _set_slack(self, ns: int) -> None:
