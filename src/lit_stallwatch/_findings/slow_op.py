@@ -5,6 +5,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 from statistics import median
 
+import numpy as np
+
 from lit_stallwatch._advice import slow_code
 from lit_stallwatch._advice.operations import Advice
 from lit_stallwatch._evidence.compute import Compute, line_of
@@ -18,6 +20,7 @@ from lit_stallwatch._findings.sampled_sites import site_of
 from lit_stallwatch._model.journal import CallSite
 from lit_stallwatch._model.report import Finding
 from lit_stallwatch._model.steps import Part
+from lit_stallwatch._statistics import without_one_off
 from lit_stallwatch._words import duration, file_name
 
 # How many times longer than it need be. Choices, above what healthy kernels were seen to take on an H100: products come
@@ -98,14 +101,14 @@ def _costly_backward(group: list[Operator]) -> dict[Piece, float]:
         by_step[operator.step][operator.is_node] += operator.us
     nodes = [each for each in group if each.is_node and each.forward]
     pieces = [piece for each in nodes for piece in each.pieces]
-    if (
-        not nodes
-        or any(piece.counted for piece in pieces)
-        or any(back < _COSTLY_BACKWARD * forth for forth, back in by_step.values())
-    ):
+    if not nodes or any(piece.counted for piece in pieces):
         return {}
-    forward_us, backward_us = (sum(times[at] for times in by_step.values()) for at in (0, 1))
-    return {piece: piece.us * forward_us / backward_us for piece in pieces}
+    forward_us, backward_us = np.array(list(by_step.values())).T
+    forward_us = without_one_off(forward_us)  # so short that one lost time slice can be most of it
+    if (backward_us < _COSTLY_BACKWARD * forward_us).any():
+        return {}
+    forward_share = float(forward_us.sum()) / float(backward_us.sum())
+    return {piece: piece.us * forward_share for piece in pieces}
 
 
 def _saving_ms(evidence: Evidence, needed_us: dict[Piece, float]) -> float:
