@@ -17,9 +17,10 @@ from lit_stallwatch import StallWatch, Watcher
 from lit_stallwatch._record.probes import spikes
 
 SOON = {"wait": 6, "warmup": 2, "active": 4}
+STEPS = 50  # enough outside the window to tell a single pause of the machine from a loader's bursts
 
 
-def with_extra(extra, steps=26, **options):
+def with_extra(extra, steps=STEPS, **options):
     return fit(Net(products=4, extra=extra), loader(steps), watch=StallWatch(**SOON), **options)
 
 
@@ -181,7 +182,7 @@ def test_a_slow_callback_has_its_line_and_is_blamed_once(every):
             if step % every == 5 % every:
                 compute(15 * every + 30)  # plots
 
-    report = with_extra(None, steps=26 if every == 1 else 130, callbacks=[Plots()])
+    report = with_extra(None, steps=STEPS if every == 1 else 130, callbacks=[Plots()])
 
     assert blamed(report) == ["callback"] and finding(report, "callback")["sites"][0]["text"].endswith("# plots")
 
