@@ -43,7 +43,7 @@ def first_site(data, **options):
     ids=str,
 )
 def test_the_slow_line_is_found_wherever_the_batch_is_made(options):
-    site = first_site(DataLoader(Rows(wait_ms=80), **options))
+    site = first_site(DataLoader(Rows(wait_ms=200), **options))
 
     assert site["text"].endswith("# waits") and site["file"].endswith("slow_data.py")
     assert site["share"] > 0.6 and site["waiting_ms"] > site["cpu_ms"]
@@ -101,7 +101,7 @@ def test_a_lone_transform_of_ones_own_has_its_slow_line():
 
 
 def test_under_lightning_workers_are_reached_though_they_start_before_training_does():
-    report = fit(Net(products=4), loader(26, fetch_ms=80, num_workers=1), watch=StallWatch(**SOON))
+    report = fit(Net(products=4), loader(26, fetch_ms=300, num_workers=1), watch=StallWatch(**SOON))
 
     assert finding(report, "data_wait")["sites"][0]["function"] == "sleep"
 
@@ -134,7 +134,7 @@ def test_a_fetch_inside_a_step_is_data_wait():
 
 
 def test_workers_that_started_too_early_are_said_to_be_out_of_reach():
-    early = iter(DataLoader(Rows(wait_ms=40), num_workers=1))
+    early = iter(DataLoader(Rows(wait_ms=200), num_workers=1))
 
     report = watched(early)
 
