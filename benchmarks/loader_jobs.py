@@ -1,4 +1,4 @@
-"""Slow loaders, each with exact timers around its parts. They need torchvision, pandas and tokenizers.
+"""Slow loaders, each with exact timers around its parts. They need torchvision, pandas and `tokenizers<1`.
 
 A line that is timed ends in `# part: NAME`, and a transform is timed under its own name.
 """

@@ -1,6 +1,7 @@
 """`find_syncs`: the syncs that a block of code makes, or would make on a GPU."""
 
 import sys
+from collections import Counter
 from collections.abc import Iterable
 from contextlib import ExitStack
 from types import FrameType
@@ -45,7 +46,7 @@ class find_syncs:
         is_single = isinstance(on_device, torch.nn.Module | torch.Tensor | dict)
         self._owners = None if on_device is None else [on_device] if is_single else list(on_device)  # type: ignore[arg-type]
         self._sites = CallSites()
-        self._counts: dict[int, int] = {}
+        self._counts: Counter[int] = Counter()  # by call site
         self._calls: list[tuple[str, Operand | None]] = []  # the torch calls that are running now, innermost last
         self._stack = ExitStack()
         self._emulator: SyncEmulator | None = None
@@ -93,11 +94,7 @@ class find_syncs:
 
     def _count(self, frame: FrameType, op: str | None, operand: Operand | None = None) -> None:
         called, given = self._calls[-1] if self._calls else (None, None)
-        if operand := operand or given:
-            self._sites.note_operand(frame, operand)
-        number = self._sites.find(frame, op or called)
-        self._sites.keep_source(number)
-        self._counts[number] = self._counts.get(number, 0) + 1
+        self._counts[self._sites.find_sync(frame, op or called, operand or given)] += 1
 
 
 class _CallWatcher(TorchFunctionMode):

@@ -148,8 +148,7 @@ class Regions:
         self._start(name)
         if not name.endswith("_next"):
             self._regions[name].__enter__()
-            return
-        if self.in_batch or self.loop is None or self.loop.starts_workers:
+        elif self.in_batch or self.loop is None or self.loop.starts_workers:
             self._fetch.__enter__()
         else:
             self._ensure_step(_DATA_WAIT)

@@ -25,6 +25,7 @@ from lit_stallwatch._traces.source import CHUNK_BYTES, Progress, starts_like_jso
 from lit_stallwatch._words import encodable, plain
 
 _NUMBERED = re.compile(r"(run|version)_(\d+)")
+_HAS_OWN_STEP_TIME = "The given step time was not used: the run has its own."
 
 
 def analyse_paths(paths: Sequence[Path], step_ms: float | None = None, progress: Progress | None = None) -> Results:
@@ -36,10 +37,8 @@ def analyse_paths(paths: Sequence[Path], step_ms: float | None = None, progress:
             raise StallWatchError(
                 "A run folder or a report is analysed by itself. To set two side by side, use compare."
             )
-        if stored and step_ms:
-            return stored[0].with_caveats("The given step time was not used: the run has its own.")
         if stored:
-            return stored[0]
+            return stored[0].with_caveats(_HAS_OWN_STEP_TIME) if step_ms else stored[0]
         results = _analyse_traces(paths, step_ms, progress)
         windows = [replace(each, path=encodable(given.get(each.path, each.path))) for each in results.windows]
         return replace(results, windows=windows)

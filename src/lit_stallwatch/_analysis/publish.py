@@ -3,12 +3,14 @@
 import gzip
 import shutil
 from contextlib import suppress
+from functools import partial
 
 from lit_stallwatch._errors import StallWatchError
 from lit_stallwatch._store.folder import RunFolder, whole_file
 from lit_stallwatch._traces.profiler_tab import write_for_tab
 
-_GZIP_LEVEL = 3  # a choice: traces are repetitive, so a quick level already shrinks them well
+# The level is a choice: traces are repetitive, so a quick one already shrinks them well.
+_packing = partial(gzip.GzipFile, "", "wb", 3)
 
 
 def publish(folder: RunFolder, window: str, rank: int) -> None:
@@ -16,10 +18,8 @@ def publish(folder: RunFolder, window: str, rank: int) -> None:
     if not exported.exists():
         return
     # A trace that can't be read gets no copy for the tab. The analysis reports what is wrong with it.
-    with suppress(StallWatchError), whole_file(folder.for_tab(window, rank)) as file:
-        with gzip.GzipFile("", "wb", _GZIP_LEVEL, file) as packed:
-            write_for_tab(exported, packed)
-    with whole_file(folder.raw(window, rank)) as file, gzip.GzipFile("", "wb", _GZIP_LEVEL, file) as packed:
-        with exported.open("rb") as source:
-            shutil.copyfileobj(source, packed)
+    with suppress(StallWatchError), whole_file(folder.for_tab(window, rank)) as file, _packing(file) as packed:
+        write_for_tab(exported, packed)
+    with whole_file(folder.raw(window, rank)) as file, _packing(file) as packed, exported.open("rb") as source:
+        shutil.copyfileobj(source, packed)
     exported.unlink()

@@ -158,14 +158,16 @@ def _analyse_window(
     found = analyse_steps(
         trace, layout, observe(trace, layout), lines.steps, fetches, step_ms, timed, lines, warn_share
     )
-    if timed and timed.power is None and found.replay:
-        if (
-            found.replay.gain_ms(found.groups.all_removed | READY_FETCHES) + fetches.burst_ms
-            > _MUCH_BUSIER * loop.step_ms
-        ):
-            found.caveats.append(
-                "The GPU's power draw is not known. If a fix takes it to its power limit, the saving will be smaller."
-            )
+    if (
+        timed
+        and timed.power is None
+        and found.replay
+        and found.replay.gain_ms(found.groups.all_removed | READY_FETCHES) + fetches.burst_ms
+        > _MUCH_BUSIER * loop.step_ms
+    ):
+        found.caveats.append(
+            "The GPU's power draw is not known. If a fix takes it to its power limit, the saving will be smaller."
+        )
     return found
 
 

@@ -163,7 +163,7 @@ def _sync_of(action: Action, context: Context, forward: Context | None, lines: W
         location = CallSite(frame.file, frame.line, function=frame.function, library=library)
     tiny = action.pageable and action.bytes <= NUMBER_BYTES
     part = Part.FORWARD if tiny and action.part == Part.TRANSFER else action.part  # a number is no batch
-    near = context.node or context.module or _readable(context.annotation) or PART_KEYS[part]
+    near = context.node or context.module or (context.annotation or "").removeprefix("[pl][profile]") or PART_KEYS[part]
     op = (location and location.op) or context.op or action.call
     pageable_bytes = action.bytes if action.pageable else None
     return Sync(
@@ -186,10 +186,6 @@ def _from_traced_calls(action: Action, context: Context, lines: WindowLines) -> 
 
     copies = [copy for copy in lines.window.traced_calls.copies if copy.upload == (action.wait == Wait.UPLOAD)]
     return min(copies, key=unlikeness).location if copies else None
-
-
-def _readable(annotation: str | None) -> str | None:
-    return annotation and annotation.removeprefix("[pl][profile]")
 
 
 def _set_rate(stall: SyncStall, graph: Graph, lines: WindowLines | None) -> None:

@@ -109,6 +109,13 @@ class CallSites:
             self._known[key], self._calls[number] = number, call
         return number
 
+    def find_sync(self, frame: FrameType, op: str | None, operand: Operand | None, region: str | None = None) -> int:
+        """As `find`, and keeps what an edit of that call needs: its tensor, if that is known, and its file."""
+        if operand:
+            self.note_operand(frame, operand)
+        self.keep_source(number := self.find(frame, op, region))
+        return number
+
     def with_all_operands(self, number: int) -> int:
         return self._number(replace(self.locations[number], operands=self._operands.get(self._calls[number], ())))
 

@@ -50,9 +50,8 @@ class Ranks:
         """Returns the folder that rank 0 gets from `choose`. A rank that isn't told in time chooses its own."""
         if not self.connected:
             return choose()
-        offer = self._await_offer() if self.rank else None
-        if not offer:
-            offer = _Offer(uuid.uuid4().hex, time.time(), choose().encode(errors="surrogateescape"))
+        received = self._await_offer() if self.rank else None
+        offer = received or _Offer(uuid.uuid4().hex, time.time(), choose().encode(errors="surrogateescape"))
         if not self.rank:
             self._store.set(self._prefix + "offer", msgspec.msgpack.encode(offer))
         self._prefix += f"{offer.token}/"
@@ -116,8 +115,7 @@ def _rank_and_world_size() -> tuple[int, int]:
     return torch.distributed.get_rank(), torch.distributed.get_world_size()
 
 
-def _wait_until(condition: Callable[[], bool], limit_s: float) -> bool:
+def _wait_until(condition: Callable[[], bool], limit_s: float) -> None:
     deadline = time.monotonic() + limit_s
-    while not (met := condition()) and time.monotonic() < deadline:
+    while not condition() and time.monotonic() < deadline:
         time.sleep(_POLL_S)
-    return met

@@ -3,8 +3,9 @@
 import gc
 import inspect
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from types import CodeType, FrameType
 from typing import Any
 
@@ -18,6 +19,9 @@ from torch.utils._pytree import tree_leaves as tree_leaves
 fast_mark: Callable[[str], AbstractContextManager[Any]] = torch._C._profiler._RecordFunctionFast
 sequence_number: Callable[[], int] = torch.autograd._get_sequence_nr
 no_torch_function: Callable[[], AbstractContextManager[Any]] = torch._C.DisableTorchFunction
+recording_here: Callable[[], bool] = torch.autograd._profiler_enabled  # whether a profiler records on this thread
+# Switches the recording of operations on or off for this thread. A running profiler keeps running either way.
+record_operations: Callable[[bool], None] = torch.autograd._enable_record_function
 MODULE_CALL: CodeType = torch.nn.Module._call_impl.__code__
 
 # Waits that the sync debug mode doesn't warn of: (owner, attribute, the name that users know it by).
@@ -47,7 +51,7 @@ PROFILER_STARTS = [
 
 
 def profiler_in_use() -> bool:
-    if torch.autograd._profiler_enabled() or autograd_profiler._is_profiler_enabled:
+    if recording_here() or autograd_profiler._is_profiler_enabled:
         return True
     # A scheduled profiler sets neither flag during its warm-up. Searching for one is slow, so that is done only if
     # torch's step tracker shows that a profiler has been made.
@@ -66,16 +70,6 @@ def new_profiler(activities: list[Any], *, sync_records: bool) -> torch.profiler
     if not known:
         steps.pop("ProfilerStep", None)
     return profiler
-
-
-def recording_here() -> bool:
-    """Whether a profiler is recording on this thread."""
-    return torch.autograd._profiler_enabled()
-
-
-def record_operations(on: bool) -> None:
-    """Switches the recording of operations on or off for this thread. A running profiler keeps running either way."""
-    torch.autograd._enable_record_function(on)
 
 
 def has_finished(started: Any) -> bool:
@@ -172,11 +166,8 @@ def as_its_parts(op: Any) -> Callable[..., Any] | None:
     key = torch._C.DispatchKey.CompositeImplicitAutograd  # type: ignore[attr-defined]
     if not torch._C._dispatch_has_kernel(op.name()) or not op.has_kernel_for_dispatch_key(key):
         return None
-    if not torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key):
-        return None
-    if torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "CPU"):
-        return None
-    return lambda *args, **kwargs: op._op_dk(key, *args, **kwargs)
+    has_kernel = partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
+    return partial(op._op_dk, key) if has_kernel(key) and not has_kernel("CPU") else None
 
 
 def named_arguments(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -186,14 +177,10 @@ def named_arguments(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> d
     return {**defaults, **dict(zip((argument.name for argument in schema), args, strict=False)), **kwargs}
 
 
-@contextmanager
-def eager() -> Iterator[None]:
+def eager() -> AbstractContextManager[Any]:
     """Runs compiled code eagerly for now. Otherwise, a dispatch mode would make it fall back to eager for good."""
-    if "torch._dynamo" in sys.modules and hasattr(torch.compiler, "set_stance"):
-        with torch.compiler.set_stance("force_eager"):
-            yield
-    else:
-        yield
+    may_compile = "torch._dynamo" in sys.modules and hasattr(torch.compiler, "set_stance")
+    return torch.compiler.set_stance("force_eager") if may_compile else nullcontext()
 
 
 def is_compiled(module: torch.nn.Module) -> bool:

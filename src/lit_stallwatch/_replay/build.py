@@ -282,13 +282,13 @@ class _Builder:
         done = {
             stream: work for stream, work in self.order.last.items() if self.order.ends[work] <= end + CLOCK_SLACK_US
         }
-        action.wait = Wait.EXPLICIT
+        action.wait, record = Wait.EXPLICIT, self.records.get(int(self.trace.link[row]))
         if role in (Role.DEVICE_SYNC, Role.FREE, Role.HOST_FREE):
-            action.streams = self._synced_device(row, done)
+            action.streams = self._synced_device(record, done)
         elif role == Role.EVENT_SYNC:
-            action.awaited = self._awaited_event(row, end)
+            action.awaited = self.order.awaited(None if record is None else int(self.trace.detail[record]), end)
         elif role in (Role.STREAM_SYNC, Role.BLOCKING_COPY):
-            action.streams = self._synced_streams(row, done)
+            action.streams = self._synced_streams(record, done)
             if previous and self._finishes_copy(action, previous):
                 # The copy and its sync are one stall, and torch raises one warning for both.
                 action.wait, previous.context = self.copy_wait_reason, action.context
@@ -320,14 +320,14 @@ class _Builder:
             return sync.context.op_row == previous.context.op_row
         return sync.host_us < SLOW_CALL_US
 
-    def _synced_device(self, row: int, done: dict[int, int]) -> tuple[int, ...]:
+    def _synced_device(self, record: int | None, done: dict[int, int]) -> tuple[int, ...]:
         """Returns the streams of the one GPU that a device-wide sync waits for."""
         trace, by_device = self.trace, defaultdict(list)
         for lane, stream in self.streams.items():
             by_device[trace.lane_process[lane]].append(stream)
         if len(by_device) < 2:
             return tuple(range(self.graph.streams))
-        if (record := self.records.get(int(trace.link[row]))) is not None:
+        if record is not None:
             return tuple(by_device.get(trace.lane_process[trace.lane[record]], ()))
         # The trace doesn't say which GPU it was. Of those that were done when the call returned, take the last to
         # finish.
@@ -338,16 +338,11 @@ class _Builder:
         }
         return max(finished, key=finished.__getitem__, default=())
 
-    def _synced_streams(self, row: int, done: dict[int, int]) -> tuple[int, ...]:
+    def _synced_streams(self, record: int | None, done: dict[int, int]) -> tuple[int, ...]:
         """Returns the streams that a stream sync waited for, as the trace records or else its timing suggests."""
-        record = self.records.get(int(self.trace.link[row]))
         if record is not None:
             stream = self.streams.get(int(self.trace.lane[record]))
             return () if stream is None else (stream,)
         if self.order.last_stream in done:
             return (self.order.last_stream,)
         return tuple(done) if self.order.last else (self.graph.main_stream,)
-
-    def _awaited_event(self, row: int, end: float) -> tuple[int, ...]:
-        record = self.records.get(int(self.trace.link[row]))
-        return self.order.awaited(None if record is None else int(self.trace.detail[record]), end)

@@ -24,18 +24,15 @@ def upload_in_background(
     if not operands or not all(operand.on_host and not operand.sparse for operand in operands):
         return None
     calls = tree.find(cst.Call)
-    if any(called(each) in ("stream", "Stream", "set_stream") for each in calls):
-        return None
-    if _may_be_given_the_host(tree, call):
+    if any(called(each) in ("stream", "Stream", "set_stream") for each in calls) or _may_be_given_the_host(tree, call):
         return None
     pinned = {operand.pinned for operand in operands}
     # A DataLoader pins new memory for each batch. Memory that was pinned in any other way may be a reused buffer.
     if (True in pinned and not loader_pins) or (pinned != {False} and any(map(_pins_by_hand, calls))):
         return None
     # `non_blocking` may be among them, given by position.
-    if len(positional(call)) > 1 + (called(call) == "to") or argument(call, "non_blocking"):
-        return None
-    if any(last_name(each) in ("True", "False") for each in positional(call)):
+    has_flag = argument(call, "non_blocking") or {"True", "False"} & set(map(last_name, positional(call)))
+    if has_flag or len(positional(call)) > 1 + (called(call) == "to"):
         return None
     return [edit] if (edit := tree.set_keyword(call, "non_blocking", "True")) else None
 

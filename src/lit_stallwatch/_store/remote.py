@@ -66,12 +66,9 @@ class Mirror:
             self._copied[path] = _version(path)
 
     def stamp(self, path: Path) -> object:
-        """Returns a value that changes whenever the remote file is written, or None if there is no such file."""
+        """Returns a value that changes whenever the remote file is written. It raises if there is no such file."""
         self._files.invalidate_cache(self._root)
-        try:
-            info = self._files.info(self._remote(path))
-        except FileNotFoundError:
-            return None
+        info = self._files.info(self._remote(path))
         return [info.get(key) for key in _CHANGE_KEYS]
 
     def _remote(self, path: Path) -> str:

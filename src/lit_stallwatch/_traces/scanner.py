@@ -77,7 +77,8 @@ class Scanner(Generic[Event]):
             if not self.complete:
                 events, buffer = self._take_events(buffer)
                 yield events
-            self._check_size(buffer)
+            if len(buffer) > MAX_EVENT_BYTES:
+                raise StallWatchError(f"{self._path} runs for {MAX_EVENT_BYTES >> 20} MiB without an event.")
         if not self.complete:
             events, buffer = self._take_one_by_one(buffer, final=True)
             yield events
@@ -104,10 +105,6 @@ class Scanner(Generic[Event]):
             if (wanted := wanted - len(chunk)) <= 0:
                 break
         return b"".join(chunks)
-
-    def _check_size(self, buffer: bytes) -> None:
-        if len(buffer) > MAX_EVENT_BYTES:
-            raise StallWatchError(f"{self._path} runs for {MAX_EVENT_BYTES >> 20} MiB without an event.")
 
     def _take_events(self, buffer: bytes) -> tuple[list[Event], bytes]:
         """Decodes the complete events in the buffer, in one call if possible. Returns them and the bytes left over."""

@@ -85,7 +85,7 @@ class SyncCounter(Probe):
         if not (self._loop and self._on_cpu):
             return
         if not self._emulator:
-            report, emulates = self._on_emulated, self.stage.options.simulate_gpu
+            report, emulates = self._count, self.stage.options.simulate_gpu
             self._emulator = SyncEmulator(Placement(all_parameters=True), report) if emulates else ReadObserver(report)
         placement = self._emulator.placement
         placement.devices[1:] = devices
@@ -154,16 +154,10 @@ class SyncCounter(Probe):
             return None
         return mark
 
-    def _on_emulated(self, frame: FrameType, op: str, operand: Operand | None) -> None:
-        if operand:
-            self._sites.note_operand(frame, operand)
-        self._count(frame, op)
-
-    def _count(self, frame: FrameType, op: str | None) -> int:
+    def _count(self, frame: FrameType, op: str | None, operand: Operand | None = None) -> int:
         part, region = self._timer.running
         self._in_step += 1
-        site = self._sites.find(frame, op, region)
-        self._sites.keep_source(site)
+        site = self._sites.find_sync(frame, op, operand, region)
         if self._loop and (count := self._counts[self._loop]):
             count.syncs[site, int(part)][self._loop.steps - 1] += 1
         return site
