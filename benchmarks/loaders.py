@@ -1,6 +1,6 @@
 """A loader's lines against exact timers, and the advised number of workers against what it gains.
 
-    python benchmarks/loaders.py [NAME...] [--repeats N] [--keep FOLDER]
+    python benchmarks/loaders.py [NAME...] [--repeats N] [--workers N] [--keep FOLDER]
 
 A repeat watches a job, and then times it with no watching, as it is and with the advised workers.
 """
@@ -24,7 +24,7 @@ from lit_stallwatch import Watcher
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 WATCHED_STEPS = 50
-TURNS, TIMED_STEPS = (1, 36) if DEVICE == "cuda" else (3, 16)  # a few shared cores drift the most
+TURNS, TIMED_STEPS = (1, 36) if DEVICE == "cuda" else (3, 40)  # a few shared cores drift the most
 
 
 def make_step():
@@ -94,6 +94,7 @@ def main():
     parser.add_argument("names", nargs="*", default=list(JOBS))
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--threads", type=int, default=1, help="of the loop")
+    parser.add_argument("--workers", type=int, help="to start from (default: each job's own)")
     parser.add_argument("--keep", type=Path, help="a folder for the runs")
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
@@ -102,6 +103,7 @@ def main():
     root, step, rows = arguments.keep or Path(tempfile.mkdtemp()), make_step(), []
     for name in arguments.names:
         job = JOBS[name]()
+        job.workers = job.workers if arguments.workers is None else arguments.workers
         runs = [repeat(job, step, root / name) for _ in range(arguments.repeats)]
         advised = " or ".join(sorted({str(run["workers"]) for run in runs if "workers" in run}))
         cells = [f"`{name}`", f"{runs[0]['first']}, {sum(run['right'] for run in runs)} of {len(runs)}"]

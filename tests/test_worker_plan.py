@@ -83,6 +83,7 @@ def test_workers_with_too_many_threads_are_told_so():
         (2, 2, 160, 0, 0.2, 0.35),  # measured: a quarter
         (2, 2, 0, 20, 0.4, 0.5),
         (1, 2, 20, 0, 0.4, 0.5),
+        (1, 2, 46, 0, 0.42, 0.465),  # measured: 42 to 46%, where the work spread over two cores would gain half
         (2, 4, 20, 0, 0.4, 0.5),
     ],
 )
@@ -98,6 +99,18 @@ def test_workers_gain_little_beside_a_cpu_loop_whose_threads_fill_the_cores(
     plan = WorkerModel(BatchProfile([], [spot], facts, loop_cores, cores), facts, fetches, entry, 20).best(cores)
 
     assert least <= 1 - plan.step_ms / fetches.step_ms <= most
+
+
+def test_taking_a_batch_over_is_counted_once_on_a_cpu():
+    """The step computes for 20 ms. A fetch that is ready was guessed to take 2 ms, and the samples show 0.5."""
+    loader, stack = Loader(1, False, False, 32, iterable=False), CallStack((LINE,), Part.DATA_WAIT)
+    facts = LoaderProfile("train", 0, loader, 2, None, 1000, False, Machine(2, 2, 2, 100 * GB, 100 * GB), 1)
+    profile = BatchProfile([Spot(None, "receiving", 0.5, 0.5, stack)], [Spot(LINE, None, 100, 0, stack)], facts, 1, 2)
+    fetches = FetchTimes(100, 80, 80, has_workers=True, ready_ms=2)
+
+    plan = WorkerModel(profile, facts, fetches, LoopEntry("train", "", "cpu", False, loader=loader), 22).best(2)
+
+    assert plan.step_ms == pytest.approx(20.5, abs=0.2)
 
 
 @pytest.mark.parametrize(("dataset_ms", "advises_workers"), [(12, False), (80, True)])

@@ -73,7 +73,7 @@ def choose_remedy(evidence: Evidence, profile: BatchProfile, ready_ms: float, un
     if plan.limit:
         fix += (
             f" More would not help{_limit(plan.limit, cores)}. The loader would still cost "
-            f"{duration(plan.batches_ms - uncrowded_ms)} a step, so make it cheaper too."
+            f"{duration(plan.batches_ms - plan.loop_ms)} a step, so make it cheaper too."
         )
     return Remedy(
         " ".join(filter(None, [fix, pinning(entry), cheaper.fix])),

@@ -8,6 +8,7 @@ from lit_stallwatch._evidence.fetch_times import FetchTimes
 from lit_stallwatch._evidence.spots import total_ms
 from lit_stallwatch._model.journal import LoopEntry
 from lit_stallwatch._model.samples import LoaderProfile
+from lit_stallwatch._replay.changes import READY_FETCH_MS
 
 SPARE = 1.2  # a choice: workers that only just keep up still stall now and then
 _AS_GOOD = 1.02  # a choice: more workers are not worth a gain that is smaller than the error of this model
@@ -17,6 +18,9 @@ _WORKER_BYTES = 100 << 20  # an estimate of a forked worker's own memory, where 
 # Estimates: what handing over one tensor costs each side, and the speed of filling shared memory.
 _TENSOR_MS, _SHARED_BYTES_PER_MS = 0.35, 1e6
 _SEVERAL_THREADS = 1.5  # cores that the loop keeps busy. A choice: halfway between one thread and two
+# How much longer work takes where its processes take turns on the cores, than in a loop that had a core to itself.
+# Measured as 6 to 14%, with two workers and their loop on two cores.
+_TAKING_TURNS = 1.1
 _FORK_MS = 15.0  # an estimate, for a process that has imported torch
 
 
@@ -25,6 +29,7 @@ class Plan:
     workers: int
     step_ms: float
     batches_ms: float  # how often they deliver a step's batches
+    loop_ms: float  # the step, if they always had a batch waiting
     limit: str | None  # what keeps more workers from helping, where the loop would still wait
 
 
@@ -45,7 +50,10 @@ class WorkerModel:
             self._computing_ms, self._batch_ms = self._computing_ms + sending_ms, self._batch_ms + sending_ms
             in_loop_ms += tensors_ms * (not facts.loader.pin_memory)
         hidden_ms = max(fetches.host_ms - fetches.exposed_ms, 0)
-        self._loop_ms = min(ready_ms + max(in_loop_ms - hidden_ms, 0), fetches.step_ms)
+        guessed_ms = max(
+            fetches.ready_ms - READY_FETCH_MS, 0
+        )  # for taking a batch over, which the samples show instead
+        self._loop_ms = min(max(ready_ms - guessed_ms, 0) + max(in_loop_ms - hidden_ms, 0), fetches.step_ms)
         if workers and fetches.starved:
             # They set the pace, so the step shows their speed better than a few sampled batches do.
             spare_ms = profile.cores * fetches.step_ms - self._loop_cores * self._loop_ms
@@ -63,10 +71,12 @@ class WorkerModel:
         limit = min(limits, key=limits.__getitem__) if workers == counts[-1] else "cores"
         keeps_up = step_ms <= _AS_GOOD * self._loop_ms
         total_ms = step_ms + self._restart_ms(workers) - self._restart_ms(self._facts.loader.workers)
-        return Plan(workers, total_ms, step_ms, None if keeps_up else limit)
+        return Plan(workers, total_ms, step_ms, self._loop_ms, None if keeps_up else limit)
 
     def _step_ms(self, workers: int, cores: float, spare: float = 1.0) -> float:
         all_cores_ms = (self._loop_cores * self._loop_ms + self._computing_ms) / cores
+        if not self._facts.loader.workers and round(self._loop_cores) + workers > cores:
+            all_cores_ms *= _TAKING_TURNS
         return max(self._loop_ms, spare * self._batch_ms / workers, all_cores_ms, self._crowded_ms(workers, cores))
 
     def _crowded_ms(self, workers: int, cores: float) -> float:
