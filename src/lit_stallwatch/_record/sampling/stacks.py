@@ -85,15 +85,22 @@ class StackSampler:
             sampled_s, before = 0.0, [clock() for clock in self._clocks]
             collector = _Collector(gc.get_stats(), gc.get_count())
             stack: int | None = None
+            late_s = 0.0  # of the latest sample
             for count in itertools.count():
                 interval_s = self.every_s if coarse else max(self.every_s, sampled_s / _GROWTH)
-                nap = partial(sleep, interval_s * (0.5 + count * GOLDEN_RATIO % 1))
+                nap_s = interval_s * (0.5 + count * GOLDEN_RATIO % 1)
+                # A call that keeps the interpreter lock is sampled only as it ends. A whole nap from there would step
+                # over a short line after it every time. So fine samples keep to their times, as if none had been late.
+                gone_s = late_s % nap_s if self.every_s == FINE_S and stack is not None else 0.0
+                before = self._hand_on(gone_s, before)
+                nap = partial(sleep, nap_s - gone_s)
                 readings, threads = snapshot(*self._clocks, nap, gc.get_stats, gc.get_count, self._state, *self._clocks)
                 ready, (_, stats, pending, state, *now) = readings[: len(before)], readings[len(before) :]
+                late_s = max(now[0] - ready[0] - (nap_s - gone_s), 0)
                 earlier, collector = collector, _Collector(stats, pending)
                 # A full collection has a finding of its own, and is not the doing of the line that it stops.
                 counts = not collector.ran_in_full_since(earlier)
-                if counts and stack is not None and ready[0] - before[0] > _HELD_UP_S:
+                if counts and stack is not None and ready[0] - before[0] - gone_s > _HELD_UP_S:
                     self._ticks.append(_tick(stack, before, ready))
                     sampled_s, before = sampled_s + ready[0] - before[0], ready
                 where, frames = self._where(state), _frames_of(threads, self._thread, self._outermost)
@@ -102,7 +109,7 @@ class StackSampler:
                     self._ticks.append(tick := _tick(stack, before, now))
                     sampled_s += tick.ms / 1e3
                     if promptness:
-                        promptness.note(late_ms=tick.ms - 1.5e3 * interval_s, own_cpu_ms=(now[-1] - ready[-1]) * 1e3)
+                        promptness.note(late_ms=(late_s - interval_s / 2) * 1e3, own_cpu_ms=(now[-1] - ready[-1]) * 1e3)
                 before = now
                 if is_over():
                     return
@@ -115,6 +122,15 @@ class StackSampler:
             now - before for now, before in zip(self._scheduled_ns(), self._scheduled_before, strict=True)
         )
         return Samples([_line(*key) for key in list(self._lines)], stacks, ticks, 1 + queued / max(running, 1))
+
+    def _hand_on(self, seconds: float, clocks: list[float]) -> list[float]:
+        """Takes that long off the latest tick, and sets `clocks` back by as much, so that the next tick gets it."""
+        if not seconds:
+            return clocks
+        tick = self._ticks[-1]
+        wall, cpu, process = (ms * seconds / (tick.ms / 1e3) for ms in (tick.ms, tick.cpu_ms, tick.process_cpu_ms))
+        self._ticks[-1] = Tick(tick.at_s, tick.stack, tick.ms - wall, tick.cpu_ms - cpu, tick.process_cpu_ms - process)
+        return [clock - ms / 1e3 for clock, ms in zip(clocks, (wall, cpu, process, 0), strict=True)]
 
     def _scheduled_ns(self) -> list[int]:
         """How long the thread has run, and how long it has waited for a core. Only Linux says."""

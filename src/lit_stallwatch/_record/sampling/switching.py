@@ -17,6 +17,8 @@ from lit_stallwatch._record.patches import process_lock
 _AT_ONCE_US = 1  # the least that Python takes. An interval that the job sets meanwhile is left alone
 _SPIN_MS, _SPIN_SHARE = 1.0, 0.05  # choices: more than waking a thread takes, and more often than a machine hiccups
 _RECENT = 40  # samples. A choice: few enough that a calm stretch can't outweigh the spins after it
+# Of 0.001, 10 and 50 µs, measured on six loaders, 10 gave the truest shares: the first spins, the last hides lines.
+_SLACK_NS = 10_000
 _usual_us: list[int] = []  # one for each sampler that is running; the first is the job's own
 
 
@@ -34,15 +36,15 @@ def quick_switching() -> Iterator[None]:
 class Promptness:
     """Linux lengthens a thread's short waits by 50 µs, which hides lines that take about that long each time.
 
-    Without that, a sampler spins for as long as the lock is kept: by a long call, or by a thread that is waiting for a
-    core. Where cores are short it then loses its own with the lock in hand, and the job's computing looks like waiting.
-    So the 50 µs are off only until the sampler finds itself spinning.
+    With less, a sampler all but spins for as long as the lock is kept: by a long call, or by a thread that is waiting
+    for a core. Where cores are short it then loses its own with the lock in hand, and the job's computing looks like
+    waiting. So the 50 µs are cut only until the sampler finds itself spinning.
     """
 
     def __init__(self) -> None:
         self._spun: deque[bool] = deque(maxlen=_RECENT)
         self._file = Path(f"/proc/{threading.get_native_id()}/timerslack_ns")
-        self._set_slack(1)
+        self._set_slack(_SLACK_NS)
 
     def note(self, *, late_ms: float, own_cpu_ms: float) -> None:
         """Of one sample. Processor time alone won't show a spin, as some systems count it in steps of 10 ms."""
