@@ -4,6 +4,7 @@ import ctypes
 import gc
 import itertools
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -103,15 +104,26 @@ def test_a_trace_file_gives_operators_and_with_stacks_modules():
     )
 
 
-def test_no_operator_is_blamed_while_its_threads_lack_cores(monkeypatch):
-    run = DATA / "runs" / "crowded_cpu"  # the demo, with two threads on two cores, beside eight busy processes
+def as_recorded_and_with_cores(name, monkeypatch):
+    """The second report is of the same times, had the loop never waited for a core."""
+    recorded, read_sampled = analyze(DATA / "runs" / name).to_dict(), from_journal.read_sampled
+    monkeypatch.setattr(from_journal, "read_sampled", lambda *args: replace(read_sampled(*args), crowding=1.0))
+    return recorded, analyze(DATA / "runs" / name).to_dict()
 
-    crowded = analyze(run).to_dict()
-    monkeypatch.setattr(from_journal, "SLOW_RATIO", float("inf"))
-    with_cores = analyze(run).to_dict()
+
+def test_no_operator_is_blamed_while_its_threads_lack_cores(monkeypatch):
+    """The demo, with two threads on two cores, beside eight busy processes."""
+    crowded, with_cores = as_recorded_and_with_cores("crowded_cpu", monkeypatch)
 
     assert warned(crowded) == ["data_wait"] and "loop had a core for only" in str(crowded["caveats"])
     assert subjects(with_cores, "slow_op") and "had a core" not in str(with_cores["caveats"])
+
+
+def test_an_operator_is_not_blamed_for_the_time_in_which_its_one_thread_had_no_core(monkeypatch):
+    """A healthy perceptron, which had a core for 4% of its window."""
+    crowded, with_cores = as_recorded_and_with_cores("crowded_thread", monkeypatch)
+
+    assert warned(crowded) == [] and subjects(with_cores, "slow_op") == ["linear in Linear"]
 
 
 @pytest.mark.parametrize("slow", [True, False])

@@ -41,6 +41,7 @@ def find(evidence: Evidence) -> Iterator[Finding]:
     if evidence.threads_lack_cores:
         return
     compute = evidence.compute
+    crowding = 1.0 if compute.on_gpu else evidence.sampled.crowding
     groups: dict[tuple[str, str | None, CallSite | None], list[Operator]] = defaultdict(list)
     for operator in compute.operators:
         if operator.name != COMPILED and operator.part != Part.OPTIMIZER and operator.us > 0:
@@ -48,7 +49,7 @@ def find(evidence: Evidence) -> Iterator[Finding]:
     for (name, module, line), group in groups.items():
         if compute.per_step_ms(sum(each.us for each in group)) < _WORTH_NAMING * evidence.times.step_ms:
             continue
-        needed_us, costly_backward = _off_the_fast_path(compute, group), False
+        needed_us, costly_backward = _off_the_fast_path(compute, group, crowding), False
         if not needed_us:
             needed_us, costly_backward = _costly_backward(group), True
         saved_ms = _saving_ms(evidence, needed_us) if needed_us else 0
@@ -58,14 +59,17 @@ def find(evidence: Evidence) -> Iterator[Finding]:
             )
 
 
-def _off_the_fast_path(compute: Compute, group: list[Operator]) -> dict[Piece, float]:
-    """The pieces that are slow in most of their calls, each with the time that it needs."""
+def _off_the_fast_path(compute: Compute, group: list[Operator], crowding: float) -> dict[Piece, float]:
+    """The pieces that are slow in most of their calls, each with the time that it needs.
+
+    `crowding` is how much longer every operator took for want of a core.
+    """
     alike: dict[object, list[Piece]] = defaultdict(list)
     for piece in (piece for operator in group for piece in operator.pieces if piece.inputs):
         alike[piece.name, piece.inputs].append(piece)
     found: dict[Piece, float] = {}
     for pieces in alike.values():
-        first, usual_us = pieces[0], median(piece.us for piece in pieces)
+        first, usual_us = pieces[0], median(piece.us for piece in pieces) / crowding
         needed_us = _needed_us(compute, first)
         if (
             len(pieces) >= _FEWEST_CALLS
