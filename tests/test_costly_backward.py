@@ -9,10 +9,12 @@ FORWARD, BACKWARD = "aten::select", "aten::select_backward"
 NODE = "autograd::engine::evaluate_function: SelectBackward0"
 
 
-def sliced(backward_ms, pause_in=None):
+def sliced(backward_ms, pause_in=None, in_closure=False):
     """Steps that take slices, each with that long a backward pass. In the third, one call loses its core."""
 
     def step(job, number):
+        if in_closure:
+            job.span("user_annotation", "Optimizer.step#SGD.step", job.now - 0.002, SLICES * (FORWARD_MS + 0.004))
         for name, ms in ((FORWARD, FORWARD_MS), (BACKWARD, backward_ms)):
             for at in range(SLICES):
                 took_ms = ms + PAUSE_MS * ((name, number, at) == (pause_in, 2, 0))
@@ -38,3 +40,11 @@ def test_a_pause_does_not_make_a_usual_backward_pass_costly(pause_in):
 
     assert report["loops"]["trace"]["operators"][0]["backward_ms"] >= 0.59
     assert "slow_op" not in [each["kind"] for each in report["findings"]]
+
+
+@pytest.mark.parametrize(("backward_ms", "is_costly"), [(1.0, True), (3 * FORWARD_MS, False)])
+def test_a_forward_pass_inside_the_optimizers_step_counts_too(backward_ms, is_costly):
+    report = report_of(sliced(backward_ms, None if is_costly else BACKWARD, in_closure=True))
+
+    messages = [each["message"] for each in report["findings"] if each["kind"] == "slow_op"]
+    assert messages == ["That takes 20.0 ms a step, and its forward pass 0.20 ms."] * is_costly

@@ -101,7 +101,8 @@ def _needed_us(compute: Compute, piece: Piece) -> float | None:
 def _costly_backward(group: list[Operator]) -> dict[Piece, float]:
     """A step in which the backward pass is cheap shows that the operator is not to blame."""
     by_step: dict[int, list[float]] = defaultdict(lambda: [0.0, 0.0])
-    for operator in group:
+    # A forward call that was made inside an optimizer's closure is in no group.
+    for operator in dict.fromkeys([*group, *(each.forward for each in group if each.forward)]):
         by_step[operator.step][operator.is_node] += operator.us
     nodes = [each for each in group if each.is_node and each.forward]
     pieces = [piece for each in nodes for piece in each.pieces]
