@@ -9,6 +9,7 @@ take turns of 100 steps. TraceML is among them if it is installed (`pip install 
 
 import argparse
 import importlib.util
+import io
 import logging
 import random
 import socket
@@ -40,6 +41,16 @@ LAUNCHERS = {
 PLAIN_LOOPS = ["bare plain loop", "Watcher", "run, plain loop"]
 
 
+class Waiting:
+    """Waits for the next turn as it is saved. Anywhere else, the wait is a slow step, which gets the loop sampled."""
+
+    def __init__(self, line):
+        self.line = line
+
+    def __reduce__(self):
+        return str, (self.line.readline(),)
+
+
 class Perceptron(pl.LightningModule):
     """After each turn it sends its mean step down `line`, and waits there for the next."""
 
@@ -51,7 +62,7 @@ class Perceptron(pl.LightningModule):
     def training_step(self, batch, batch_idx):
         if batch_idx and batch_idx % TURN_STEPS == 0:
             print((time.perf_counter() - self.began) / TURN_STEPS * 1e6, file=self.line, flush=True)
-            self.line.readline()
+            torch.save(Waiting(self.line), io.BytesIO())
             self.began = time.perf_counter()
         return nn.functional.cross_entropy(self.net(batch[0]), batch[1])
 

@@ -1,5 +1,6 @@
 """What only a real GPU can show. benchmarks/accuracy.py checks the savings."""
 
+import gc
 import json
 import os
 import shutil
@@ -169,6 +170,7 @@ def test_allocator_retries_are_found():
     def step(module, loss, index):
         torch.empty((300 + 30 * (index % 20)) << 20, dtype=torch.uint8, device="cuda")
 
+    gc.collect()  # an earlier test's tensors, if freed later, would leave room in the cache
     torch.cuda.empty_cache()
     limit = (torch.cuda.memory_reserved() + (1400 << 20)) / torch.cuda.mem_get_info()[1]
     torch.cuda.set_per_process_memory_fraction(limit)
