@@ -60,7 +60,7 @@ class Perceptron(pl.LightningModule):
         self.line, self.began = line, time.perf_counter()
 
     def training_step(self, batch, batch_idx):
-        if batch_idx and batch_idx % TURN_STEPS == 0:
+        if batch_idx % TURN_STEPS == 0:
             print((time.perf_counter() - self.began) / TURN_STEPS * 1e6, file=self.line, flush=True)
             torch.save(Waiting(self.line), io.BytesIO())
             self.began = time.perf_counter()
@@ -104,7 +104,10 @@ def play(tool, steps, address):
 
 
 def in_turns(tools, steps):
-    """For each tool, the mean step of each of its processes in each turn. The first 100 steps are left out."""
+    """For each tool, the mean step of each of its processes in each turn. The first turn is left out.
+
+    It too is taken alone: beside processes that are still starting, some of its steps would be slow, and get sampled.
+    """
     with ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory())
         server = stack.enter_context(socket.socket(socket.AF_UNIX))
@@ -121,13 +124,13 @@ def in_turns(tools, steps):
             line = stack.enter_context(stack.enter_context(server.accept()[0]).makefile("rw"))
             players.append((line.readline().strip(), line, []))
             line.readline()
-        for _ in range(steps // TURN_STEPS):
+        for _ in range(1 + steps // TURN_STEPS):
             for _, line, turns in random.sample(players, len(players)):
                 print(file=line, flush=True)
                 turns.append(float(line.readline()))
     times = defaultdict(list)
     for tool, _, turns in players:
-        times[tool].append(turns)
+        times[tool].append(turns[1:])
     return {tool: np.array(times[tool]) for tool in tools}
 
 
