@@ -11,7 +11,6 @@ import pytest
 from lit_stallwatch._model.steps import Part
 from lit_stallwatch._record.sampling.stacks import StackSampler
 
-USUAL_SLACK_NS = 50_000
 # Of one sample, in milliseconds: the time that passes, and the processor time of the job, of both, and of the sampler.
 CALM = (1.1, 1.0, 1.1, 0.1)
 LOCK_KEPT = (9.0, 9.0, 17.0, 8.0)
@@ -29,7 +28,7 @@ def stays_prompt(samples):
 
     def sample():
         sampler.run(nap, lambda: not left)
-        return int(Path(f"/proc/{threading.get_native_id()}/timerslack_ns").read_text()) < USUAL_SLACK_NS
+        return int(Path(f"/proc/{threading.get_native_id()}/timerslack_ns").read_text()) == 10_000
 
     with ThreadPoolExecutor(1) as thread:
         return thread.submit(sample).result()

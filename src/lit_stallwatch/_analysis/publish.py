@@ -9,8 +9,8 @@ from lit_stallwatch._errors import StallWatchError
 from lit_stallwatch._store.folder import RunFolder, whole_file
 from lit_stallwatch._traces.profiler_tab import write_for_tab
 
-# The level is a choice: traces are repetitive, so a quick one already shrinks them well.
-_packing = partial(gzip.GzipFile, "", "wb", 3)
+_GZIP_LEVEL = 3  # a choice: traces are repetitive, so a quick level already shrinks them well
+_packing = partial(gzip.GzipFile, "", "wb", _GZIP_LEVEL)
 
 
 def publish(folder: RunFolder, window: str, rank: int) -> None:

@@ -1,6 +1,7 @@
 """Reads the traces of a live run's windows."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 from lit_stallwatch._errors import StallWatchError
 from lit_stallwatch._model.journal import RankJournal, WindowEntry
@@ -44,9 +45,7 @@ def read_windows(
             windows.append(earlier[name])
             continue
         try:
-            if not path.resolve().is_relative_to(folder.path.resolve()):
-                raise StallWatchError("its file is outside the run's folder.")
-            trace = read_trace(path)
+            trace = read_trace(_inside(path, folder))
         except (OSError, StallWatchError) as error:
             caveats.append(f"Window {entry.name} could not be read: {error}")
             continue
@@ -55,3 +54,9 @@ def read_windows(
         latest.setdefault(entry.loop, TracedWindow(entry, trace, layout))
         windows.append(Window(name, rank, len(entry.sequence_starts), *device_totals(trace, layout), entry.loop))
     return windows[::-1], latest
+
+
+def _inside(path: Path, folder: RunFolder) -> Path:
+    if not path.resolve().is_relative_to(folder.path.resolve()):
+        raise StallWatchError("its file is outside the run's folder.")
+    return path

@@ -24,7 +24,9 @@ def upload_in_background(
     if not operands or not all(operand.on_host and not operand.sparse for operand in operands):
         return None
     calls = tree.find(cst.Call)
-    if any(called(each) in ("stream", "Stream", "set_stream") for each in calls) or _may_be_given_the_host(tree, call):
+    if any(called(each) in ("stream", "Stream", "set_stream") for each in calls):
+        return None
+    if _may_be_given_the_host(tree, call):
         return None
     pinned = {operand.pinned for operand in operands}
     # A DataLoader pins new memory for each batch. Memory that was pinned in any other way may be a reused buffer.

@@ -50,9 +50,8 @@ class WorkerModel:
             self._computing_ms, self._batch_ms = self._computing_ms + sending_ms, self._batch_ms + sending_ms
             in_loop_ms += tensors_ms * (not facts.loader.pin_memory)
         hidden_ms = max(fetches.host_ms - fetches.exposed_ms, 0)
-        guessed_ms = max(
-            fetches.ready_ms - READY_FETCH_MS, 0
-        )  # for taking a batch over, which the samples show instead
+        # `ready_ms` holds a guess for taking a batch over, which the samples show instead.
+        guessed_ms = max(fetches.ready_ms - READY_FETCH_MS, 0)
         self._loop_ms = min(max(ready_ms - guessed_ms, 0) + max(in_loop_ms - hidden_ms, 0), fetches.step_ms)
         if workers and fetches.starved:
             # They set the pace, so the step shows their speed better than a few sampled batches do.
@@ -75,16 +74,19 @@ class WorkerModel:
 
     def _step_ms(self, workers: int, cores: float, spare: float = 1.0) -> float:
         all_cores_ms = (self._loop_cores * self._loop_ms + self._computing_ms) / cores
-        if not self._facts.loader.workers and round(self._loop_cores) + workers > cores:
+        if not self._facts.loader.workers and self._lack_cores(workers, cores):
             all_cores_ms *= _TAKING_TURNS
         return max(self._loop_ms, spare * self._batch_ms / workers, all_cores_ms, self._crowded_ms(workers, cores))
+
+    def _lack_cores(self, workers: int, cores: float) -> bool:
+        return round(self._loop_cores) + workers > cores
 
     def _crowded_ms(self, workers: int, cores: float) -> float:
         """The threads of a CPU operator all wait for one that a worker has pushed off its core.
 
         On two cores, the loop and the workers were measured to run at about a third of their speed while they overlap.
         """
-        if not self._shares_out_operators or round(self._loop_cores) + workers <= cores:
+        if not (self._shares_out_operators and self._lack_cores(workers, cores)):
             return 0.0
         working_ms = self._computing_ms / min(workers, cores)
         return self._loop_ms + working_ms + min(self._loop_ms, working_ms)
