@@ -92,12 +92,19 @@ def test_a_line_that_is_slow_too_seldom_for_the_window_is_named():
     assert found["saved_ms"] == pytest.approx(20, rel=0.5)
 
 
+@pytest.fixture
+def threads(fake_clock, monkeypatch):
+    """Those that have been started to sample slow steps."""
+    started, start = [], spikes.SamplingThread
+    monkeypatch.setattr(spikes, "SamplingThread", lambda *args: started.append(start(*args)) or started[-1])
+    monkeypatch.setattr(spikes, "time", SimpleNamespace(monotonic=time.perf_counter, perf_counter=time.perf_counter))
+    return started
+
+
 @pytest.mark.parametrize(
     ("pauses_ms", "every_s"), [([], None), ([50], 0.01), ([800], 0.05), ([9000], 0.1), ([9000, 320], 0.02)]
 )
-def test_a_loop_is_sampled_no_more_often_than_its_slow_steps_need(fake_clock, monkeypatch, pauses_ms, every_s):
-    threads, start = [], spikes.SamplingThread
-    monkeypatch.setattr(spikes, "SamplingThread", lambda *args: threads.append(start(*args)) or threads[-1])
+def test_a_loop_is_sampled_no_more_often_than_its_slow_steps_need(threads, pauses_ms, every_s):
     pause_ms = dict(zip((60, 90), pauses_ms, strict=False))
 
     with Watcher() as watch:
@@ -108,16 +115,28 @@ def test_a_loop_is_sampled_no_more_often_than_its_slow_steps_need(fake_clock, mo
 
 
 @pytest.mark.parametrize(("late_ms", "intervals_s"), [(100, [0.01]), (800, [0.01, 0.05])])
-def test_after_enough_hiccups_only_a_far_slower_step_is_sampled(fake_clock, monkeypatch, late_ms, intervals_s):
-    threads, start = [], spikes.SamplingThread
-    monkeypatch.setattr(spikes, "SamplingThread", lambda *args: threads.append(start(*args)) or threads[-1])
-    monkeypatch.setattr(spikes, "time", SimpleNamespace(monotonic=time.perf_counter, perf_counter=time.perf_counter))
-
+def test_after_enough_hiccups_only_a_far_slower_step_is_sampled(threads, late_ms, intervals_s):
     with Watcher() as watch:
         for step in watch.steps(range(900)):
             sleep(10 + 50 * (step % 20 == 0) + (late_ms - 50) * (step in (700, 800)))
 
     assert [thread.sampler.every_s for thread in threads] == pytest.approx(intervals_s, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("hiccups", "stretches"),
+    [([700, 1400, 2100], 0), ([60], 1), ([700, 800], 1), ([700, 800, 1900, 2000], 2)],
+    ids=["far apart", "one at the start", "two together", "two together, twice"],
+)
+def test_hiccups_get_a_loop_sampled_only_while_they_might_cost_a_hundredth(threads, hiccups, stretches):
+    sampled = 0
+    with Watcher() as watch:
+        for step in watch.steps(range(3000)):
+            sleep(10 + 40 * (step in hiccups))
+            sampled += any(not thread._stopped for thread in threads)
+
+    assert len(threads) == stretches
+    assert 300 * stretches <= sampled <= 500 * stretches, "40 ms is a hundredth of 400 steps"
 
 
 def test_a_rare_line_is_named_after_many_smaller_hiccups():

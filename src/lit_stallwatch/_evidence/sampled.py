@@ -55,7 +55,7 @@ def read_sampled(
 
 
 def _in_slow_steps(journal: RankJournal, loop: LoopTimes) -> Sampled:
-    stretches = {each.least_ms: each for each in journal.entries(SpikeSamples) if each.loop == loop.entry.name}.values()
+    stretches = {each.stretch: each for each in journal.entries(SpikeSamples) if each.loop == loop.entry.name}.values()
     slow = [sample for each in stretches for sample in read_samples(each.samples)]
     usual = [sample for each in stretches for sample in read_samples(each.usual)]
     parts = {part for each in stretches for part in each.excess_ms}

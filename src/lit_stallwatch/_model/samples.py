@@ -124,14 +124,14 @@ class Spike(NamedTuple):
 class SpikeSamples(Struct, frozen=True, tag=True):
     """The loop's own thread, in the parts of some steps that took far longer than usual.
 
-    A later entry for the loop replaces an earlier one with the same `least_ms`.
+    A later entry for the loop replaces an earlier one of the same `stretch`.
     """
 
     loop: str
     excess_ms: dict[int, float]  # by part: what those took beyond their usual time
     samples: Samples
     usual: Samples  # of the same parts in the other steps, scaled to as many steps
-    least_ms: float = 0.0  # the spikes that were looked out for were longer. It rises with each stretch of sampling
+    stretch: int = 0  # the number of the spell of sampling
     spikes: list[Spike] = []  # that make up `excess_ms`, in order
 
 

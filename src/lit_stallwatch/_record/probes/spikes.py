@@ -1,14 +1,15 @@
 """Finds the lines of slow steps that come too seldom to fall in a window, such as a request in every fiftieth.
 
-A loop with no such steps is never sampled here. Once one has been seen, coarse samples are taken until a few more
-have passed, and only those from the slow parts of those steps are kept. On a busy machine those may all be hiccups, so
-sampling starts again for a step that is far slower than they were.
+A loop with no such steps is never sampled here. Nor is one whose slow steps are too far apart to matter. Otherwise
+coarse samples are taken until a few more have passed, and only those from the slow parts of those steps are kept. On a
+busy machine those may all be hiccups, so sampling starts again for a step that is far slower than they were.
 """
 
 import time
 from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import count
 
 import numpy as np
 from msgspec.structs import replace
@@ -24,11 +25,14 @@ from lit_stallwatch._statistics import long_events
 
 # Limits on what a job pays for this: the slow steps in a stretch, and all the time spent looking out for them.
 _ENOUGH_SPIKES, _LONGEST_S = 8, 120.0
+# A slow step that comes again only after this many times its own length costs under 1% of the run. A choice.
+_TOO_RARE = 100
 _FAR_SLOWER = 3  # times the last stretch's usual spike. A choice: beyond the scatter of one cause
 # Each sample holds the loop up, so there are only as many as the shortest slow step needs. Choices: enough to find its
 # line, and an interval at which they cost a tenth of what coarse samples do.
 _SAMPLES_OF_A_SPIKE, _LONGEST_INTERVAL_S = 16, 10 * COARSE_S
 _FEWEST_STEPS, _REMEMBERED_STEPS = 5, 100  # choices: the fewest and the most that the usual step is taken from
+_stretches = count()  # over all stages, which share a journal
 
 
 @dataclass(slots=True)
@@ -47,6 +51,7 @@ class _Seen:
 class _Stretch:
     """One spell of sampling."""
 
+    number: int
     thread: SamplingThread
     began_s: float
     loops: dict[LoopState, _Seen] = field(default_factory=lambda: defaultdict(_Seen))
@@ -59,6 +64,8 @@ class SpikeSampler(Probe):
         self._recent_ms: dict[LoopState, Array] = {}  # by step and part
         self._stretch: _Stretch | None = None
         self._least_ms = 0.0  # shorter spikes have been sampled enough
+        # On a clock that runs only in ordinary steps: now, the latest spike, and until when the next is worth awaiting.
+        self._now_ms = self._spike_at_ms = self._awaited_until_ms = 0.0
         self._left_s = _LONGEST_S if stage.options.traces(stage.output.rank) else 0.0
         self._closed = False
 
@@ -72,7 +79,7 @@ class SpikeSampler(Probe):
             return
         for loop in self._recent_ms:
             spans_s, excess_ms = self._steps_in(rows, loop)
-            if spikes_ms := self._wanted(excess_ms):
+            if spikes_ms := self._worth_awaiting(spans_s, excess_ms):
                 self._sample_often_enough_for(min(spikes_ms))
             if self._stretch:
                 sampled = spans_s[:, 0] > self._stretch.began_s
@@ -89,6 +96,18 @@ class SpikeSampler(Probe):
     def _wanted(self, excess_ms: Array) -> list[float]:
         return [ms for ms in excess_ms.max(axis=1).tolist() if ms > self._least_ms]
 
+    def _worth_awaiting(self, spans_s: Array, excess_ms: Array) -> list[float]:
+        """Moves the clock on over these steps. Gives the spikes that would matter if they came again at their rate."""
+        ends_ms, spikes_ms = self._now_ms + np.cumsum(np.diff(spans_s) * 1e3), excess_ms.max(axis=1)
+        self._now_ms, worth, wanted = float(ends_ms.max(initial=self._now_ms)), [], spikes_ms > self._least_ms
+        for at_ms, ms in zip(ends_ms[wanted].tolist(), spikes_ms[wanted].tolist(), strict=True):
+            until_ms = at_ms + _TOO_RARE * ms
+            if at_ms - self._spike_at_ms < _TOO_RARE * ms and until_ms > self._now_ms:
+                self._awaited_until_ms = max(self._awaited_until_ms, until_ms)
+                worth.append(ms)
+            self._spike_at_ms = at_ms
+        return worth
+
     def _sample_often_enough_for(self, spike_ms: float) -> None:
         every_s = min(max(spike_ms / 1e3 / _SAMPLES_OF_A_SPIKE, COARSE_S), _LONGEST_INTERVAL_S)
         if self._stretch:
@@ -97,7 +116,7 @@ class SpikeSampler(Probe):
         elif not self._closed:
             with suppress(RuntimeError):  # no thread can be started
                 thread = SamplingThread(self.stage.timer, self.stage.pipelines, every_s)
-                self._stretch = _Stretch(thread, time.monotonic())
+                self._stretch = _Stretch(next(_stretches), thread, time.monotonic())
 
     def _keep(self, loop: LoopState, spans_s: Array, excess_ms: Array, stretch: _Stretch) -> None:
         """Remembers steps that were sampled, and writes the loop's entry anew if any was slow."""
@@ -110,10 +129,11 @@ class SpikeSampler(Probe):
 
     def _end_if_enough(self, stretch: _Stretch) -> None:
         took_s = time.monotonic() - stretch.began_s
-        if len(stretch.spikes_ms) >= _ENOUGH_SPIKES or took_s > self._left_s:
+        if enough := len(stretch.spikes_ms) >= _ENOUGH_SPIKES:
+            self._least_ms, self._awaited_until_ms = _FAR_SLOWER * float(np.median(stretch.spikes_ms)), 0.0
+        if enough or self._now_ms > self._awaited_until_ms or took_s > self._left_s:
             stretch.thread.stop()
             self._stretch, self._left_s = None, self._left_s - took_s
-            self._least_ms = _FAR_SLOWER * float(np.median(stretch.spikes_ms or [0]))
 
     def _steps_in(self, rows: TimedRows, loop: LoopState) -> tuple[Array, Array]:
         """The loop's ordinary steps, as rows for `_Seen.spans_s` and `_Seen.excess_ms`."""
@@ -132,7 +152,7 @@ class SpikeSampler(Probe):
         seen, samples = stretch.loops[loop], stretch.thread.sampler.samples()
         spans_s, excess_ms = np.vstack(seen.spans_s), np.vstack(seen.excess_ms)
         spikes = np.count_nonzero(excess_ms, axis=0).tolist()  # by part
-        total_excess_ms = {part: float(excess_ms[:, part].sum()) for part, count in enumerate(spikes) if count}
+        total_excess_ms = {part: float(excess_ms[:, part].sum()) for part in range(len(Part)) if spikes[part]}
         steps = np.searchsorted(spans_s[:, 0], [tick.at_s for tick in samples.ticks]) - 1
         slow, usual = [], []
         for tick, step in zip(samples.ticks, steps.tolist(), strict=True):
@@ -150,4 +170,4 @@ class SpikeSampler(Probe):
             Spike(part, float(spans_s[step, 1]), float(excess_ms[step, part]))
             for step, part in np.argwhere(excess_ms).tolist()
         ]
-        return SpikeSamples(loop.entry.name, total_excess_ms, in_slow, in_usual, self._least_ms, each_spike)
+        return SpikeSamples(loop.entry.name, total_excess_ms, in_slow, in_usual, stretch.number, each_spike)
