@@ -3,7 +3,7 @@
     python benchmarks/overhead.py [--steps N] [--copies N] [--unedited | --window [--rounds N]]
 
 A machine's speed drifts by more than is to be measured. So each tool's fit has a process of its own, and they all
-take turns of 100 steps. TraceML is among them if it is installed (`pip install traceml-ai`). `--unedited` sets
+take turns. TraceML is among them if it is installed (`pip install traceml-ai`). `--unedited` sets
 `stallwatch run` beside the callback and a `Watcher`, and `--window` times a window.
 """
 
@@ -28,7 +28,7 @@ from lightning.pytorch.loggers import TensorBoardLogger
 from torch import nn
 from workloads import build
 
-TURN_STEPS = 100
+TURN_STEPS = 500  # about a second. What is done once a second would fall in every turn of a shorter length too
 PATIENCE_S = 300
 OURS = {"StallWatch": {"active": 0}, "StallWatch, after its window": {}}
 PROFILERS = {"SimpleProfiler": "simple", "PyTorchProfiler": "pytorch"}
@@ -167,7 +167,7 @@ def time_windows(rounds):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--steps", type=int, default=3000)
+    parser.add_argument("--steps", type=int, default=5000)
     parser.add_argument("--copies", type=int, default=3, help="processes for bare Lightning and for StallWatch")
     parser.add_argument("--unedited", action="store_true")
     parser.add_argument("--window", action="store_true")

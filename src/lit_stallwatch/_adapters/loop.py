@@ -84,8 +84,7 @@ class Watcher(Adapter):
 
 
 def _check_loop(name: str) -> None:
-    if name not in _LOOPS:
-        require("loop", name, False, "one of " + ", ".join(map(repr, _LOOPS)))
+    require("loop", name, name in _LOOPS, "one of 'train', 'validate', 'test', 'predict'")
 
 
 def _is_device(value: Any) -> bool:

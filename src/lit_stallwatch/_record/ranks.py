@@ -31,13 +31,12 @@ class _Offer(msgspec.Struct):
 
 class Ranks:
     def __init__(self) -> None:
-        several = _in_group() and torch.distributed.get_world_size() > 1
-        self.rank, self.world_size = _rank_and_world_size() if several else (0, 1)
-        self._prefix = f"stallwatch/{next(_runs)}/" if several else ""
+        self.rank, self.world_size = _rank_and_world_size()
+        self._prefix = f"stallwatch/{next(_runs)}/" if self.world_size > 1 else ""
 
     @property
     def connected(self) -> bool:
-        return self.world_size > 1 and _in_group() and _rank_and_world_size() == (self.rank, self.world_size)
+        return self.world_size > 1 and _rank_and_world_size() == (self.rank, self.world_size)
 
     @property
     def _store(self) -> Any:
@@ -107,12 +106,9 @@ class Ranks:
         return int(self._store.add(self._prefix + key, amount))
 
 
-def _in_group() -> bool:
-    return torch.distributed.is_available() and torch.distributed.is_initialized()
-
-
 def _rank_and_world_size() -> tuple[int, int]:
-    return torch.distributed.get_rank(), torch.distributed.get_world_size()
+    in_group = torch.distributed.is_available() and torch.distributed.is_initialized()
+    return (torch.distributed.get_rank(), torch.distributed.get_world_size()) if in_group else (0, 1)
 
 
 def _wait_until(condition: Callable[[], bool], limit_s: float) -> None:

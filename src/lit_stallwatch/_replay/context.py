@@ -48,11 +48,10 @@ def contexts(trace: Trace, rows: Array, warned: frozenset[int]) -> dict[int, Con
         elif role != Role.OP or outer.op_row < 0:
             inner = _enter(trace, row, role, outer)
             stack.append((end, inner))
-            if role == Role.SITE_MARK and inner.location in warned:
-                # A sync's warning reaches Python, and is marked, once the call that synced has returned.
-                if waiting := unclaimed.get(lane):
-                    claimed = waiting.pop()
-                    found[claimed] = found[claimed]._replace(location=inner.location)
+            # A sync's warning reaches Python, and is marked, once the call that synced has returned.
+            if role == Role.SITE_MARK and inner.location in warned and (waiting := unclaimed.get(lane)):
+                claimed = waiting.pop()
+                found[claimed] = found[claimed]._replace(location=inner.location)
     return found
 
 
