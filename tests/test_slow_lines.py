@@ -14,6 +14,7 @@ from jobs import Net, blamed, finding, fit, loader, multiply, sleep, warned
 from slow_data import compute
 
 from lit_stallwatch import StallWatch, Watcher
+from lit_stallwatch._model.steps import COMPILE, GC, OWN
 from lit_stallwatch._record.probes import spikes
 
 SOON = {"wait": 6, "warmup": 2, "active": 4}
@@ -124,19 +125,31 @@ def test_after_enough_hiccups_only_a_far_slower_step_is_sampled(threads, late_ms
 
 
 @pytest.mark.parametrize(
-    ("hiccups", "stretches"),
-    [([700, 1400, 2100], 0), ([60], 1), ([700, 800], 1), ([700, 800, 1900, 2000], 2)],
-    ids=["far apart", "one at the start", "two together", "two together, twice"],
+    ("hiccups", "ms", "stretches"),
+    [([700, 1400, 2100], 40, 0), ([700, 800], 40, 1), ([700, 800, 1900, 2000], 40, 2), ([50], 500, 1)],
+    ids=["far apart", "two together", "two together, twice", "a long one at the start"],
 )
-def test_hiccups_get_a_loop_sampled_only_while_they_might_cost_a_hundredth(threads, hiccups, stretches):
+def test_hiccups_get_a_loop_sampled_only_for_a_while(threads, hiccups, ms, stretches):
     sampled = 0
     with Watcher() as watch:
         for step in watch.steps(range(3000)):
-            sleep(10 + 40 * (step in hiccups))
+            sleep(10 + ms * (step in hiccups))
             sampled += any(not thread._stopped for thread in threads)
 
     assert len(threads) == stretches
     assert 300 * stretches <= sampled <= 500 * stretches, "40 ms is a hundredth of 400 steps"
+
+
+@pytest.mark.parametrize(("pause", "stretches"), [(GC, 0), (COMPILE, 0), (OWN, 0), (None, 1)])
+def test_a_pause_that_has_no_line_gets_no_loop_sampled(threads, pause, stretches):
+    with Watcher() as watch:
+        for step in watch.steps(range(300)):
+            began = time.perf_counter()
+            sleep(10 + 200 * (step == 60))
+            if pause and step == 60:
+                watch._driver.stage.timer.add_pause(pause, began, began + 0.2)
+
+    assert len(threads) == stretches
 
 
 def test_a_rare_line_is_named_after_many_smaller_hiccups():

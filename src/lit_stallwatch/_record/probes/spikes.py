@@ -15,7 +15,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from lit_stallwatch._model.samples import Spike, SpikeSamples
-from lit_stallwatch._model.steps import FLAGS, HOST, LOOP, RETRIES, Array, Part
+from lit_stallwatch._model.steps import FLAGS, HOST, HOST_PAUSES, LOOP, RETRIES, Array, Part
 from lit_stallwatch._record.probe import LoopState, NextCall, Probe, Stage
 from lit_stallwatch._record.sampled_lines import completed
 from lit_stallwatch._record.sampling.stacks import COARSE_S, compacted
@@ -27,6 +27,9 @@ from lit_stallwatch._statistics import long_events
 _ENOUGH_SPIKES, _LONGEST_S = 8, 120.0
 # A slow step that comes again only after this many times its own length costs under 1% of the run. A choice.
 _TOO_RARE = 100
+# Nor is the next awaited for more than this many times the run so far, so that what a job does once, as it starts,
+# costs little. A choice.
+_OVERDUE = 5
 _FAR_SLOWER = 3  # times the last stretch's usual spike. A choice: beyond the scatter of one cause
 # Each sample holds the loop up, so there are only as many as the shortest slow step needs. Choices: enough to find its
 # line, and an interval at which they cost a tenth of what coarse samples do.
@@ -56,6 +59,15 @@ class _Stretch:
     began_s: float
     loops: dict[LoopState, _Seen] = field(default_factory=lambda: defaultdict(_Seen))
     spikes_ms: list[float] = field(default_factory=list)  # of the slow steps that it was looking out for
+
+
+def _without_pauses(rows: TimedRows) -> Array:
+    """The host's time by row and part. Collecting garbage, compiling and our own work have no line to be found."""
+    host_ms = rows.values[:, HOST:RETRIES].copy()
+    for row, name, part, ms in rows.costs:
+        if name in HOST_PAUSES:
+            host_ms[row, part] -= ms
+    return host_ms
 
 
 class SpikeSampler(Probe):
@@ -101,7 +113,7 @@ class SpikeSampler(Probe):
         ends_ms, spikes_ms = self._now_ms + np.cumsum(np.diff(spans_s) * 1e3), excess_ms.max(axis=1)
         self._now_ms, worth, wanted = float(ends_ms.max(initial=self._now_ms)), [], spikes_ms > self._least_ms
         for at_ms, ms in zip(ends_ms[wanted].tolist(), spikes_ms[wanted].tolist(), strict=True):
-            until_ms = at_ms + _TOO_RARE * ms
+            until_ms = at_ms + min(_TOO_RARE * ms, _OVERDUE * at_ms)
             if at_ms - self._spike_at_ms < _TOO_RARE * ms and until_ms > self._now_ms:
                 self._awaited_until_ms = max(self._awaited_until_ms, until_ms)
                 worth.append(ms)
@@ -138,7 +150,7 @@ class SpikeSampler(Probe):
     def _steps_in(self, rows: TimedRows, loop: LoopState) -> tuple[Array, Array]:
         """The loop's ordinary steps, as rows for `_Seen.spans_s` and `_Seen.excess_ms`."""
         mine = np.flatnonzero((rows.values[:, FLAGS] == 0) & (rows.values[:, LOOP] == loop.number))
-        host_ms = rows.values[mine, HOST:RETRIES]
+        host_ms = _without_pauses(rows)[mine]
         recent_ms = self._recent_ms[loop] = np.r_[self._recent_ms[loop], host_ms][-_REMEMBERED_STEPS:]
         if len(recent_ms) < _FEWEST_STEPS or not len(mine):
             return np.zeros((0, 2)), np.zeros((0, len(Part)))
