@@ -1,16 +1,18 @@
 """What watching costs a tiny job, beside other tools, on a GPU if there is one.
 
-    python benchmarks/overhead.py [--steps N] [--copies N] [--unedited | --window [--rounds N]]
+    python benchmarks/overhead.py [TOOL...] [--seconds N] [--copies N]
 
 A machine's speed drifts by more than is to be measured. So each tool's fit has a process of its own, and they all
-take turns. TraceML is among them if it is installed (`pip install traceml-ai`). `--unedited` sets
-`stallwatch run` beside the callback and a `Watcher`, and `--window` times a window.
+take short turns. The processes are forked from this one, since those that start afresh differ in speed by as much
+again. TraceML, which has a launcher, is among the tools if it is installed (`pip install traceml-ai`).
 """
 
 import argparse
 import importlib.util
 import io
 import logging
+import multiprocessing
+import os
 import random
 import socket
 import subprocess
@@ -20,35 +22,37 @@ import time
 import warnings
 from collections import defaultdict
 from contextlib import ExitStack
+from importlib import import_module
 
 import lightning.pytorch as pl
 import numpy as np
 import torch
 from lightning.pytorch.loggers import TensorBoardLogger
 from torch import nn
-from workloads import build
 
-TURN_STEPS = 500  # about a second. What is done once a second would fall in every turn of a shorter length too
-PATIENCE_S = 300
-OURS = {"StallWatch": {"active": 0}, "StallWatch, after its window": {}}
+TURN_STEPS = 50
+FIRST_TURNS = 8  # are left out. They hold the window, and the steps in which syncs are counted
+ANALYSIS_S = 3  # for the last window's analysis to end in
+MOST_STEPS, PATIENCE_S = 100_000, 300
+CALLBACKS = {"StallWatch": {}, "StallWatch, active=0": {"active": 0}}
 PROFILERS = {"SimpleProfiler": "simple", "PyTorchProfiler": "pytorch"}
-RUN = ["-m", "lit_stallwatch", "run", __file__]
-LAUNCHERS = {
-    "TraceML": ["-c", "from traceml_ai.launcher.cli import main; main()", "run", __file__, "--args"],
-    "run, Lightning": RUN,
-    "run, plain loop": RUN,
-}
+UNEDITED = ["run", "run, plain loop"]
 PLAIN_LOOPS = ["bare plain loop", "Watcher", "run, plain loop"]
+OURS = ["StallWatch", "StallWatch, active=0", "Watcher", *UNEDITED]
+TRACEML = ["-c", "from traceml_ai.launcher.cli import main; main()", "run", os.path.realpath(__file__), "--args"]
+# What StallWatch does by the clock: the seconds between its writes, between its probes' turns, and before an analysis.
+INTERVALS = {"_record.driver": ["_DRAIN_S", "_PROBE_S"], "_record.reporting.reporter": ["_FIRST_ANALYSIS_S"]}
 
 
 class Waiting:
     """Waits for the next turn as it is saved. Anywhere else, the wait is a slow step, which gets the loop sampled."""
 
     def __init__(self, line):
-        self.line = line
+        self.line, self.goes_on = line, True
 
     def __reduce__(self):
-        return str, (self.line.readline(),)
+        self.goes_on = bool(self.line.readline())
+        return str, ()
 
 
 class Perceptron(pl.LightningModule):
@@ -62,7 +66,9 @@ class Perceptron(pl.LightningModule):
     def training_step(self, batch, batch_idx):
         if batch_idx % TURN_STEPS == 0:
             print((time.perf_counter() - self.began) / TURN_STEPS * 1e6, file=self.line, flush=True)
-            torch.save(Waiting(self.line), io.BytesIO())
+            torch.save(waiting := Waiting(self.line), io.BytesIO())
+            if not waiting.goes_on:
+                os._exit(0)
             self.began = time.perf_counter()
         return nn.functional.cross_entropy(self.net(batch[0]), batch[1])
 
@@ -72,10 +78,8 @@ class Perceptron(pl.LightningModule):
 
 def fit_with_lightning(tool, model, loader):
     options = {"profiler": PROFILERS.get(tool)}
-    if tool in OURS:
-        from lit_stallwatch import StallWatch
-
-        options["callbacks"] = [StallWatch(**OURS[tool])]
+    if tool in CALLBACKS:
+        options["callbacks"] = [import_module("lit_stallwatch").StallWatch(**CALLBACKS[tool])]
     quiet = {"enable_progress_bar": False, "enable_checkpointing": False, "enable_model_summary": False}
     pl.Trainer(max_epochs=1, devices=1, logger=TensorBoardLogger("logs"), **quiet, **options).fit(model, loader)
 
@@ -83,108 +87,106 @@ def fit_with_lightning(tool, model, loader):
 def fit_in_a_plain_loop(tool, model, loader):
     device = "cuda" if torch.cuda.is_available() else "cpu"
     optimizer = model.to(device).configure_optimizers()
-    with ExitStack() as stack:
-        if tool == "Watcher":
-            from lit_stallwatch import Watcher
-
-            loader = stack.enter_context(Watcher()).steps(loader)
-        for index, batch in enumerate(loader):
-            optimizer.zero_grad()
-            model.training_step([each.to(device) for each in batch], index).backward()
-            optimizer.step()
+    if tool == "Watcher":
+        loader = import_module("lit_stallwatch").Watcher().steps(loader)
+    for index, batch in enumerate(loader):
+        optimizer.zero_grad()
+        model.training_step([each.to(device) for each in batch], index).backward()
+        optimizer.step()
 
 
-def play(tool, steps, address):
-    batches = [(torch.randn(32, 64), torch.randint(10, (32,)))] * (TURN_STEPS + steps + 1)
+def widen_intervals(factor):
+    """A process runs for only a share of the time. This makes what goes by the clock come as often per step as ever."""
+    for name, constants in INTERVALS.items():
+        module = import_module(f"lit_stallwatch.{name}")
+        for constant in constants:
+            setattr(module, constant, factor * getattr(module, constant))
+
+
+def play(tool, folder, processes=1):
+    os.chdir(tempfile.mkdtemp(dir=folder))
+    if tool in UNEDITED:
+        import_module("lit_stallwatch._run.install").install({"options": {}})  # as `run` does when Python starts
+    if tool in OURS:
+        widen_intervals(processes)
+    batches = [(torch.randn(32, 64), torch.randint(10, (32,)))] * MOST_STEPS
     fit = fit_in_a_plain_loop if tool in PLAIN_LOOPS else fit_with_lightning
     with socket.socket(socket.AF_UNIX) as connection:
-        connection.connect(address)
+        connection.connect(f"{folder}/turns")
         print(tool, file=(line := connection.makefile("rw")), flush=True)
         fit(tool, Perceptron(line), torch.utils.data.DataLoader(batches, batch_size=None))
 
 
-def in_turns(tools, steps):
-    """For each tool, the mean step of each of its processes in each turn. The first turn is left out.
+def take_turn(line):
+    print(file=line, flush=True)
+    return float(line.readline())
 
-    It too is taken alone: beside processes that are still starting, some of its steps would be slow, and get sampled.
-    """
+
+def in_turns(tools, seconds):
+    """For each tool, the mean step of each of its processes in each turn."""
     with ExitStack() as stack:
-        folder = stack.enter_context(tempfile.TemporaryDirectory())
+        folder = stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
         server = stack.enter_context(socket.socket(socket.AF_UNIX))
-        server.bind(address := f"{folder}/turns")
+        server.bind(f"{folder}/turns")
         server.listen(len(tools))
-        socket.setdefaulttimeout(PATIENCE_S)
         server.settimeout(PATIENCE_S)
         for tool in tools:
-            options = ["--play", tool, "--steps", str(steps), "--address", address]
-            command = [sys.executable, *LAUNCHERS.get(tool, [__file__]), *options]
-            stack.enter_context(subprocess.Popen(command, cwd=tempfile.mkdtemp(dir=folder), stdout=subprocess.DEVNULL))
+            if tool == "TraceML":
+                command = [sys.executable, *TRACEML, "--play-in", folder]
+                stack.enter_context(subprocess.Popen(command, cwd=folder, stdout=subprocess.DEVNULL))
+            else:
+                arguments = (tool, folder, len(tools))
+                multiprocessing.get_context("fork").Process(target=play, args=arguments, daemon=True).start()
         players = []
         for _ in tools:
             line = stack.enter_context(stack.enter_context(server.accept()[0]).makefile("rw"))
             players.append((line.readline().strip(), line, []))
+        for _, line, _ in players:
             line.readline()
-        for _ in range(1 + steps // TURN_STEPS):
+        for _, line, _ in players:
+            for _ in range(FIRST_TURNS):
+                take_turn(line)
+        time.sleep(ANALYSIS_S)
+        deadline = time.monotonic() + seconds
+        while time.monotonic() < deadline:
             for _, line, turns in random.sample(players, len(players)):
-                print(file=line, flush=True)
-                turns.append(float(line.readline()))
+                turns.append(take_turn(line))
     times = defaultdict(list)
     for tool, _, turns in players:
-        times[tool].append(turns[1:])
+        times[tool].append(turns)
     return {tool: np.array(times[tool]) for tool in tools}
 
 
-def compare(tools, steps):
-    times = in_turns(tools, steps)
+def print_table(times):
     print("| Tool | Step, µs | Added, µs ± standard error | Added | Each process's step, µs |\n" + "|---" * 5 + "|")
     for tool, us in times.items():
         bare = times["bare plain loop" if tool in PLAIN_LOOPS else "bare"].mean(axis=0)
         added, each = us.mean(axis=0) - bare, ", ".join(f"{mean:.0f}" for mean in us.mean(axis=1))
         cost = f"{added.mean():.0f} ± {added.std() / len(added) ** 0.5:.0f} | {added.mean() / bare.mean():.1%}"
         print(f"| {tool} | {us.mean():.0f} | {cost} | {each} |")
+    print(f"\nEach process took {us.shape[1] * TURN_STEPS} steps.", flush=True)
 
 
-class Starts(pl.Callback):
-    def __init__(self):
-        self.times = []
-
-    def on_train_batch_start(self, *_):
-        self.times.append(time.perf_counter())
-
-
-def time_windows(rounds):
-    from lit_stallwatch import StallWatch
-
-    for _ in range(rounds):
-        with tempfile.TemporaryDirectory() as folder:
-            callbacks = [starts := Starts(), StallWatch(wait=150, dirpath=folder)]
-            build("launch_bound", small=not torch.cuda.is_available(), callbacks=callbacks, max_steps=300).run()
-        step_ms = np.diff(starts.times) * 1e3
-        before, after, window = np.median(step_ms[20:148]), np.median(step_ms[162:]), step_ms[148:162]
-        paused = window.sum() - len(window) * before
-        print(f"before {before:.2f} ms, after {after:.2f} ms ({after / before:.3f}x); the window cost {paused:.0f} ms")
-
-
-if __name__ == "__main__":
+def main():
+    others = [*PROFILERS] + ["TraceML"] * bool(importlib.util.find_spec("traceml_ai"))
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--steps", type=int, default=5000)
-    parser.add_argument("--copies", type=int, default=3, help="processes for bare Lightning and for StallWatch")
-    parser.add_argument("--unedited", action="store_true")
-    parser.add_argument("--window", action="store_true")
-    parser.add_argument("--rounds", type=int, default=3, help="of --window")
-    parser.add_argument("--play", help=argparse.SUPPRESS)
-    parser.add_argument("--address", help=argparse.SUPPRESS)
+    parser.add_argument("tools", nargs="*", default=OURS + others, help="of: " + "; ".join(OURS + others))
+    parser.add_argument("--seconds", type=float, default=120)
+    parser.add_argument("--copies", type=int, default=3, help="processes for each bare loop and each form of ours")
+    parser.add_argument("--play-in", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
     torch.set_num_threads(1)
-    if arguments.play:
-        play(arguments.play, arguments.steps, arguments.address)
-    elif arguments.window:
-        time_windows(arguments.rounds)
-    elif arguments.unedited:
-        tools = ["bare", "StallWatch, after its window", "run, Lightning", *PLAIN_LOOPS]
-        compare(tools * arguments.copies, arguments.steps)
+    if arguments.play_in:
+        play("TraceML", arguments.play_in)
     else:
-        others = [*PROFILERS] + ["TraceML"] * bool(importlib.util.find_spec("traceml_ai"))
-        compare(["bare", *OURS] * arguments.copies + others, arguments.steps)
+        import_module("torch._dynamo")  # as an optimizer does, so that the processes share it
+        tools = ["bare", *arguments.tools]
+        tools += ["bare plain loop"] * any(tool in PLAIN_LOOPS for tool in tools)
+        copies = [tool for tool in tools for _ in range(1 if tool in others else arguments.copies)]
+        print_table(in_turns(copies, arguments.seconds))
+
+
+if __name__ == "__main__":
+    main()

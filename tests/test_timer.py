@@ -80,7 +80,7 @@ def test_events_are_used_again():
     assert (len(rows) > 1990, machine.made < 20) == (True, True)
 
 
-def run_tiny_steps(steps, forward_ms, last=Part.OTHER, first=Part.FORWARD):
+def run_tiny_steps(steps, forward_ms, last=Part.OTHER, first=Part.FORWARD, *, syncs=True):
     """Steps of 1 ms on the host, the last of it a sync. Gives the rows, and how many events each step recorded."""
     machine, rows, events = Machine(), [], np.zeros(steps)
     timer = StepTimer(machine, lambda: machine.now / 1e3)
@@ -92,17 +92,17 @@ def run_tiny_steps(steps, forward_ms, last=Part.OTHER, first=Part.FORWARD):
         machine.run(0.6, device_ms=forward_ms(step))
         timer.switch(last)
         machine.run(0.2)
-        machine.now = max(machine.now, machine.free)
+        machine.now = max(machine.now, machine.free * syncs)
         events[step] = machine.recorded - before
         if step % 100 == 99:
             rows.append(timer.drain().values)
     return np.concatenate(rows), events
 
 
-def test_a_device_that_keeps_up_needs_one_event_a_step():
+def test_a_device_that_keeps_up_needs_one_event_for_several_short_steps():
     rows, events = run_tiny_steps(1000, lambda _: 0.1)
 
-    assert (events[:100].mean(), events[100:].mean() < 1.2) == (3, True)
+    assert (events[:100].mean(), events[100:].mean() < 0.4) == (3, True)
     assert rows[:, DEVICE:HOST] == pytest.approx(rows[:, HOST : HOST + len(Part)], abs=1e-4)
 
 
@@ -111,6 +111,14 @@ def test_the_events_come_back_once_the_device_falls_behind_even_if_a_sync_hides_
 
     assert rows[600:, DEVICE + Part.FORWARD] == pytest.approx(3)
     assert events[600:].min() == 3
+
+
+@pytest.mark.parametrize("at", range(250, 255))
+def test_rare_work_in_steps_that_share_an_event_is_all_counted_and_none_as_data_wait(at):
+    rows, _ = run_tiny_steps(400, lambda step: 50 if step == at else 0.1, syncs=False)
+
+    assert rows[240:, DEVICE + Part.DATA_WAIT].max() == pytest.approx(0.2)
+    assert rows[at : at + 6, DEVICE:HOST].sum() == pytest.approx(50, abs=6)
 
 
 def test_rare_work_on_the_device_is_never_charged_to_the_callback_that_waits_for_it():

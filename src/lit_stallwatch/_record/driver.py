@@ -24,7 +24,7 @@ _P = ParamSpec("_P")
 _R = TypeVar("_R")
 # Choices. Rows are written this often, which is all that a killed job loses, or once there are this many.
 _DRAIN_S, _DRAIN_ROWS = 1.0, 512
-_PROBE_S = 0.1  # a choice: calling the probes takes some tens of microseconds, which is nothing at this rate
+_PROBE_S = 0.25  # a choice: calling the probes takes up to 0.3 ms, which is about 0.1% at this rate
 _LAST_EVENTS_S = 5.0  # a limit on the wait for a device that never finishes its last step
 
 

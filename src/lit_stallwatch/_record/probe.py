@@ -73,7 +73,7 @@ class AfterStep(Enum):
 class Probe:
     """One way of measuring. Making it starts it, and the driver catches whatever it raises.
 
-    Most steps are only timed. Probes are called for a step that any of them has wished for, and ten times a second.
+    Most steps are only timed. Probes are called for a step that any of them has wished for, and four times a second.
     """
 
     def __init__(self, stage: Stage) -> None:

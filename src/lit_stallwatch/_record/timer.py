@@ -80,7 +80,7 @@ class StepTimer:
         self._times: list[float] = []
         self._slots: list[int] = []
         self._mark_events: dict[int, Any] = {}  # the CUDA event of each mark that has one
-        self._next_event_due = math.inf
+        self._next_event_due, self._last_event_at = math.inf, -math.inf
         self._all_events = False
         self._rows_with_all_events = math.inf  # how many of the coming rows get every event
         self._kept_up_rows, self._needed_rows = 0, _KEPT_UP_ROWS
@@ -124,7 +124,10 @@ class StepTimer:
         self.gaps += flags & steps.GAP
         if self._events:
             self._rows_with_all_events = math.inf if flags else self._rows_with_all_events - 1
-            self._all_events, self._next_event_due = self._rows_with_all_events >= 0, -math.inf
+            had_all_events, self._all_events, now = self._all_events, self._rows_with_all_events >= 0, self._clock()
+            # Very short steps share an event. It is at the start of one, so that no fetch gets the others' device time.
+            shares = not (had_all_events or self._all_events) and now < self._last_event_at + _SPARSE_EVENT_AFTER_S
+            self._next_event_due = now + _SPARSE_EVENT_AFTER_S if shares else -math.inf
         self.switch(slot)
 
     def switch(self, slot: int | None = None, nested: bool = False) -> None:
@@ -221,6 +224,7 @@ class StepTimer:
         if self._events and (event := self._events.record()) is not None:
             self._mark_events[len(self._times)] = event
             self.own_s += self._clock() - now
+        self._last_event_at = now
         self._next_event_due = now + (_EVENT_AFTER_S if self._all_events else _SPARSE_EVENT_AFTER_S)
 
     def _compare_clocks(self, host_ms: Array, device_ms: Array, first_marks: Array) -> None:
