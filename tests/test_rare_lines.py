@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from lit_stallwatch._evidence.rare_lines import find_rare_work
+from lit_stallwatch._evidence.sampled import _each_line_once
 from lit_stallwatch._evidence.spots import CallStack, Sample
 from lit_stallwatch._model.samples import Line, Spike
 from lit_stallwatch._model.steps import Part
@@ -46,3 +47,16 @@ def test_a_line_whose_time_varies_is_charged_with_all_of_it():
 @pytest.mark.parametrize("requests_ms", [{5: 400}, {5: 100, 25: 100}])
 def test_a_line_that_a_few_of_the_machines_pauses_fall_on_is_not_blamed(requests_ms):
     assert rare_work(requests_ms, dict.fromkeys(range(0, STEPS, 4), 100) | {50: 400}) == []
+
+
+@pytest.mark.parametrize(("every_step_ms", "findings"), [(0, 1), (50, 2)])
+def test_a_lesser_line_of_a_rare_finding_has_a_finding_of_its_own_only_if_it_is_slow_in_every_step(
+    every_step_ms, findings
+):
+    longest, lesser = SimpleNamespace(line=9, ms=300), SimpleNamespace(line=7, ms=100)
+    rare = SimpleNamespace(spots=[longest, lesser], lost_ms=np.array([400, 0, 0, 0]))
+    in_window = SimpleNamespace(spots=[lesser], every_step_ms=every_step_ms)
+
+    kept = _each_line_once(SimpleNamespace(mean=np.mean), [in_window], [rare])
+
+    assert kept == ([in_window] * (findings - 1), [rare])

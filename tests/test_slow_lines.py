@@ -160,7 +160,9 @@ def test_a_rare_line_is_named_after_many_smaller_hiccups():
             if step in (180, 210, 240):
                 time.sleep(2.5)  # rare
 
-    assert any(site["text"].endswith("# rare") for site in finding(watch.report().to_dict(), "slow_line")["sites"])
+    findings = watch.report().to_dict()["findings"]
+    lines = [site["text"] for each in findings if each["kind"] == "slow_line" for site in each["sites"]]
+    assert any(line.endswith("# rare") for line in lines)
 
 
 def test_two_rare_lines_of_different_lengths_are_both_named():

@@ -10,7 +10,7 @@ from lit_stallwatch._evidence.host_lines import HostWork, find_host_work, trace_
 from lit_stallwatch._evidence.loop_times import LoopTimes
 from lit_stallwatch._evidence.op_loops import OpLoop, find_op_loops
 from lit_stallwatch._evidence.rare_lines import RareWork, find_rare_work
-from lit_stallwatch._evidence.spots import Sample, read_samples
+from lit_stallwatch._evidence.spots import Sample, read_samples, total_ms
 from lit_stallwatch._evidence.traced_window import TracedWindow
 from lit_stallwatch._model.journal import RankJournal
 from lit_stallwatch._model.samples import LoaderProfile, LoopSamples, SpikeSamples
@@ -72,7 +72,12 @@ def _each_line_once(
     """A rare line may fall in the window, and a line of every step is slower in some. The larger cost stands."""
     every_step_ms = {work.spots[0].line: work.every_step_ms for work in in_window}
     rare = [work for work in in_spikes if loop.mean(work.lost_ms) >= every_step_ms.get(work.spots[0].line, 0)]
-    rare_lines = [work.spots[0].line for work in rare]
+    rare_lines = [work.spots[0].line for work in rare] + [
+        spot.line
+        for work in rare
+        for spot in work.spots[1:]
+        if loop.mean(work.lost_ms) * spot.ms / total_ms(work.spots) >= every_step_ms.get(spot.line, 0)
+    ]
     return [work for work in in_window if work.spots[0].line not in rare_lines], rare
 
 
