@@ -125,9 +125,13 @@ def _destination_of(tree: Tree, value: cst.BaseExpression) -> tuple[cst.BaseExpr
     parent = tree.parent(value)
     if (call := tree.call_with(value)) and called(call) == "append" and (variable := receiver(call)):
         return variable, True
-    if isinstance(parent, cst.Element) and isinstance(items := tree.parent(parent), cst.List):
-        if isinstance(statement := tree.parent(items), cst.AugAssign) and isinstance(statement.operator, cst.AddAssign):
-            return statement.target, True
+    if (
+        isinstance(parent, cst.Element)
+        and isinstance(items := tree.parent(parent), cst.List)
+        and isinstance(statement := tree.parent(items), cst.AugAssign)
+        and isinstance(statement.operator, cst.AddAssign)
+    ):
+        return statement.target, True
     if isinstance(parent, cst.AugAssign) and isinstance(parent.operator, cst.AddAssign | cst.SubtractAssign):
         return parent.target, False
     if isinstance(parent, cst.Assign) and len(parent.targets) == 1:
