@@ -84,7 +84,8 @@ class Watcher(Adapter):
 
 
 def _check_loop(name: str) -> None:
-    require("loop", name, name in _LOOPS, "one of 'train', 'validate', 'test', 'predict'")
+    if name not in _LOOPS:
+        require("loop", name, False, "one of " + ", ".join(map(repr, _LOOPS)))
 
 
 def _is_device(value: Any) -> bool:

@@ -89,8 +89,9 @@ class SpikeSampler(Probe):
     def drain(self, rows: TimedRows) -> None:
         if self._left_s <= 0:
             return
+        unpaused_ms = _without_pauses(rows)
         for loop in self._recent_ms:
-            spans_s, excess_ms = self._steps_in(rows, loop)
+            spans_s, excess_ms = self._steps_in(rows, unpaused_ms, loop)
             if spikes_ms := self._worth_awaiting(spans_s, excess_ms):
                 self._sample_often_enough_for(min(spikes_ms))
             if self._stretch:
@@ -147,10 +148,10 @@ class SpikeSampler(Probe):
             stretch.thread.stop()
             self._stretch, self._left_s = None, self._left_s - took_s
 
-    def _steps_in(self, rows: TimedRows, loop: LoopState) -> tuple[Array, Array]:
+    def _steps_in(self, rows: TimedRows, unpaused_ms: Array, loop: LoopState) -> tuple[Array, Array]:
         """The loop's ordinary steps, as rows for `_Seen.spans_s` and `_Seen.excess_ms`."""
         mine = np.flatnonzero((rows.values[:, FLAGS] == 0) & (rows.values[:, LOOP] == loop.number))
-        host_ms = _without_pauses(rows)[mine]
+        host_ms = unpaused_ms[mine]
         recent_ms = self._recent_ms[loop] = np.r_[self._recent_ms[loop], host_ms][-_REMEMBERED_STEPS:]
         if len(recent_ms) < _FEWEST_STEPS or not len(mine):
             return np.zeros((0, 2)), np.zeros((0, len(Part)))
