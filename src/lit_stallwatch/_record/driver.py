@@ -148,9 +148,12 @@ class StepDriver:
         for probe in self._probes:
             probe.batch(batch, on_device, list(devices))
 
-    @_guarded
-    def switch(self, stage: Stage, part: Part) -> None:
-        stage.timer.switch(int(part))
+    def switch(self, part: int) -> None:
+        if stage := self.stage:  # not `_guarded`: this is the hot path
+            try:
+                stage.timer.switch(int(part))
+            except Exception as error:
+                stage.fail(error)
 
     @_guarded
     def leave_out(self, stage: Stage, correction_ms: float = 0.0) -> None:

@@ -1,15 +1,12 @@
-"""Finds the steps and their parts in a loop that has no hooks: from its iterators, backward passes and optimizers."""
+"""Keeps the steps of a loop that has no hooks, as a `Watcher` marks them or `stallwatch run` finds them."""
 
-import functools
 import threading
 import time
-from collections import Counter
-from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from msgspec.structs import replace
-from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from lit_stallwatch._config import switched_off
 from lit_stallwatch._model.steps import Part, StepsFrom
@@ -17,11 +14,10 @@ from lit_stallwatch._record.device import describe_loader, device_in_use, length
 from lit_stallwatch._record.probe import LoopState
 from lit_stallwatch._record.schedule import LoopPlan
 from lit_stallwatch._record.session import Session
+from lit_stallwatch._record.step_parts import StepParts
 
 _UNMARKED = (Part.TRANSFER.key, Part.CALLBACKS.key, Part.LOGGING.key, Part.CHECKPOINT.key)
 _TOO_FEW_TO_FIT = 4  # a choice: a window in an epoch this short would leave no step to time
-# Choices: the longest accumulation that a window is stretched to hold, and the optimizer steps that it is learnt from.
-_LONGEST_CYCLE, _UPDATES_TO_TELL = 64, 20
 _MOST_ZIPPED = 16  # a limit on the loaders that can give one step a batch
 # A choice: an iterator that is dropped this soon after its first batch was made only to get that batch.
 _AT_ONCE_S = 0.002
@@ -48,10 +44,16 @@ class PlainLoop:
         device: torch.device | str | None,
         folder: str = "stallwatch",
         package: str | None = None,
+        *,
+        hooks_torch: bool = True,
     ) -> None:
-        """`folder` is for a user who has named none. `package` is the user's own code; by default, the caller's."""
+        """`folder` is for a user who has named none. `package` is the user's own code; by default, the caller's.
+
+        Without `hooks_torch`, the caller tells `parts` of each backward pass and optimizer step.
+        """
         self.session, self.driver, self._log_every, self._device = session, session.driver, log_every, device
-        self._folder, self._package = folder, package
+        self._folder, self._package, self._hooks_torch = folder, package, hooks_torch
+        self.parts: StepParts | None = None  # from the first loop on
         self.leader: object = None  # the key of the live iterator that began the step
         self.fetched: list[object] = []  # the keys of the iterators that have given it a batch, and their loaders' ids
         self.one_batch_iterators = 0  # in a row
@@ -60,9 +62,6 @@ class PlainLoop:
         self.thread: threading.Thread | None = None
         self.is_over = self._met_other_thread = False
         self._lengths: dict[str, int | None] = {}  # of each loop's latest loader
-        self._first_update: int | None = None
-        self._updated_at = 0
-        self._cycles: Counter[int] = Counter()  # how often that many steps went into one optimizer step
 
     def enter_loop(self, name: str, loader: Any, steps_from: StepsFrom, *, begins_epoch: bool) -> LoopState | None:
         """The coming steps are this loop's. `loader` is None where it has none."""
@@ -150,12 +149,11 @@ class PlainLoop:
         self.session.stop(error, whole=leader is None or (leader is _MARKED and not error))
 
     def _enter_loop(self, name: str, loader: Any, steps_from: StepsFrom, begins_epoch: bool) -> LoopState | None:
-        if not self.session.output:
-            self._attach()
+        self.parts = self.parts or self._attach()
         self.driver.gap()
         if not begins_epoch and name in self.driver.loops:
             return self.driver.loops[name]
-        accumulation = self._accumulation() if name == "train" else {}
+        accumulation = self.parts.accumulation() if name == "train" else {}
         length = self._lengths[name] = length_of(loader)
 
         def plan(done: int) -> LoopPlan:
@@ -169,7 +167,7 @@ class PlainLoop:
             name, plan, loader=describe_loader([loader]), unmarked=unmarked, steps_from=steps_from
         )
 
-    def _attach(self) -> None:
+    def _attach(self) -> StepParts:
         session, device = self.session, torch.device(self._device or device_in_use())
         if device.type == "cuda" and device.index is None:
             device = torch.device("cuda", torch.cuda.current_device())
@@ -178,47 +176,7 @@ class PlainLoop:
             session.sites.adopt_package(self._package)
         else:
             session.sites.adopt_caller()
-        session.patches.wrap(torch.autograd, "backward", self._timed_backward)
-        session.patches.callback(register_optimizer_step_pre_hook(self._before_optimizer).remove)
-        session.patches.callback(register_optimizer_step_post_hook(self._after_optimizer).remove)
-
-    def _timed_backward(self, backward: Callable[..., Any]) -> Callable[..., Any]:
-        assert self.driver.stage
-        timer, in_backward = self.driver.stage.timer, self.driver.region(Part.BACKWARD)
-
-        @functools.wraps(backward)
-        def timed_backward(*args: Any, **kwargs: Any) -> Any:
-            if not self._in_step():
-                return backward(*args, **kwargs)
-            timer.recast(Part.OTHER, Part.FORWARD)  # whatever leads up to a backward pass is a forward pass
-            try:
-                with in_backward:
-                    return backward(*args, **kwargs)
-            finally:
-                timer.recast(Part.FORWARD, Part.OTHER)
-
-        return timed_backward
-
-    def _in_step(self) -> bool:
-        return (
-            not torch.compiler.is_compiling() and bool(self.driver.loop) and threading.current_thread() is self.thread
-        )
-
-    def _before_optimizer(self, *_: Any) -> None:
-        if self._in_step():
-            self.driver.switch(Part.OPTIMIZER)
-
-    def _after_optimizer(self, *_: Any) -> None:
-        """Also learns how many batches go into one optimizer step, so that a window can hold whole cycles."""
-        if not (self._in_step() and (loop := self.driver.loop)):
-            return
-        self.driver.switch(Part.OTHER)
-        # A second optimizer in the same step makes no new cycle.
-        if loop.entry.name == "train" and loop.steps > self._updated_at and self._cycles.total() < _UPDATES_TO_TELL:
-            self._cycles[loop.steps - self._updated_at] += 1
-            self._updated_at, self._first_update = loop.steps, self._first_update or loop.steps
-            self.driver.replan(loop, **self._accumulation())
-
-    def _accumulation(self) -> dict[str, Any]:
-        cycle = next((steps for steps, _ in self._cycles.most_common() if steps <= _LONGEST_CYCLE), 1)
-        return {"cycle": cycle, "first_update": self._first_update}
+        parts = StepParts(self.driver)
+        if self._hooks_torch:
+            parts.hook_torch(session.patches, partial(getattr, self, "thread"))
+        return parts

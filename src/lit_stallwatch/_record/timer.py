@@ -154,7 +154,7 @@ class StepTimer:
         row = self.rows[-1]
         row[1], row[2] = row[1] if loop is None else loop, row[2] | flags
 
-    def recast(self, part: Part, as_part: Part) -> None:
+    def recast(self, part: int, as_part: int) -> None:
         """If the host has been in `part` since the last mark, books that time to `as_part` instead."""
         if self._slot == part:
             self._slot = self._slots[-1] = int(as_part)

@@ -68,7 +68,7 @@ class ScriptHooks:
             and self._is_open
             and not self._is_fetching
             and threading.get_ident() == self._main_thread_id
-            and get_worker_info() is None
+            and (self._finder.parts is not None or get_worker_info() is None)  # a loader's worker never has steps
         )
 
     def _tell(self, event: Callable[..., Any], *args: Any) -> Any:
@@ -120,6 +120,8 @@ class ScriptHooks:
         def noted_backward(*args: Any, **kwargs: Any) -> Any:
             if self._is_the_loop():
                 self._tell(self._finder.on_backward)
+                if parts := self._finder.parts:
+                    return parts.time_backward(backward, args, kwargs)
             return backward(*args, **kwargs)
 
         return noted_backward
@@ -130,8 +132,12 @@ class ScriptHooks:
 
         @functools.wraps(step)
         def noted_step(*args: Any, **kwargs: Any) -> Any:
+            if not self._is_the_loop():
+                return step(*args, **kwargs)
+            if parts := self._finder.parts:
+                parts.begin_update()
             result = step(*args, **kwargs)
-            if self._is_the_loop():
+            if self._is_open:
                 self._tell(self._finder.on_update, args[0])
             return result
 

@@ -32,6 +32,7 @@ from lit_stallwatch._run.request import Request
 
 if TYPE_CHECKING:
     from lit_stallwatch._record.plain_loop import PlainLoop
+    from lit_stallwatch._record.step_parts import StepParts
 
 # A choice: after this many batches with no backward pass, or optimizer steps with no batch, none is coming.
 _PATIENCE = 10
@@ -62,6 +63,7 @@ class Pass:
 class StepFinder:
     def __init__(self, request: Request, modules: ModuleCalls, *, only_training: bool) -> None:
         self.is_starting = self.has_fetched = self.has_optimizer = False
+        self.parts: StepParts | None = None  # from the first step on
         self._request, self._modules, self._only_training = request, modules, only_training
         self._loaders: weakref.WeakKeyDictionary[Any, _KnownLoader] = weakref.WeakKeyDictionary()
         self._steps_from: StepsFrom | None = None  # of training, or of a loop with no loader
@@ -96,7 +98,8 @@ class StepFinder:
         session.safely(session.prepare)
         session.prepared_at = time.perf_counter() - (time.time() - self._request.began)
         main = getattr(sys.modules["__main__"].__spec__, "name", "__main__")
-        run = PlainLoop(session, LOG_EVERY, None, str(Path(self._request.folder, "stallwatch")), main.split(".")[0])
+        folder = str(Path(self._request.folder, "stallwatch"))
+        run = PlainLoop(session, LOG_EVERY, None, folder, main.split(".")[0], hooks_torch=False)
         run.claim_thread()
         return run
 
@@ -204,6 +207,8 @@ class StepFinder:
             self._steps_from = None
 
     def on_update(self, optimizer: Any) -> None:
+        if self.parts:
+            self.parts.end_update()
         self.on_backward()  # gradients may come from `torch.autograd.grad`, or from no backward pass at all
         self._other_updates = 0 if self._optimizer in (None, id(optimizer)) else self._other_updates + 1
         if 0 < self._other_updates <= _PATIENCE:
@@ -313,7 +318,7 @@ class StepFinder:
         steps_from = self._steps_from if self._steps_from and name == "train" else "loader" if one_pass else "module"
         begins_epoch = one_pass is not None and not one_pass.has_begun_a_step
         self._run.enter_loop(name, one_pass.loader if one_pass else None, steps_from, begins_epoch=begins_epoch)
-        self._loop = name
+        self._loop, self.parts = name, self._run.parts
 
     def _leave_step(self, *, whole: bool | None = None) -> None:
         if not self._loop:
