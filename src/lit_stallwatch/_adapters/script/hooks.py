@@ -72,11 +72,15 @@ class ScriptHooks:
         )
 
     def _tell(self, event: Callable[..., Any], *args: Any) -> Any:
+        """The four events of every step do this for themselves, which saves a call each."""
         try:
             return event(*args)
         except Exception as error:
-            self._is_open = False
-            self._finder.fail(error)
+            self._fail(error)
+
+    def _fail(self, error: Exception) -> None:
+        self._is_open = False
+        self._finder.fail(error)
 
     def _on_module(self, module: torch.nn.Module) -> None:
         if self._is_the_loop():
@@ -99,7 +103,10 @@ class ScriptHooks:
         finder = self._finder
         if one_pass.finder is not finder or not self._is_the_loop():
             return next(iterator)
-        self._tell(finder.begin_fetch, one_pass)
+        try:
+            finder.begin_fetch(one_pass)
+        except Exception as error:
+            self._fail(error)
         self._is_fetching = True
         try:
             batch = next(iterator)
@@ -108,7 +115,10 @@ class ScriptHooks:
             self._tell(finder.no_batch, one_pass)
             raise
         self._is_fetching = False
-        self._tell(finder.end_fetch, one_pass, batch)
+        try:
+            finder.end_fetch(one_pass, batch)
+        except Exception as error:
+            self._fail(error)
         return batch
 
     def drop(self, one_pass: Pass) -> None:
@@ -119,7 +129,10 @@ class ScriptHooks:
         @functools.wraps(backward)
         def noted_backward(*args: Any, **kwargs: Any) -> Any:
             if self._is_the_loop():
-                self._tell(self._finder.on_backward)
+                try:
+                    self._finder.on_backward()
+                except Exception as error:
+                    self._fail(error)
                 if parts := self._finder.parts:
                     return parts.time_backward(backward, args, kwargs)
             return backward(*args, **kwargs)
@@ -138,7 +151,10 @@ class ScriptHooks:
                 parts.begin_update()
             result = step(*args, **kwargs)
             if self._is_open:
-                self._tell(self._finder.on_update, args[0])
+                try:
+                    self._finder.on_update(args[0])
+                except Exception as error:
+                    self._fail(error)
             return result
 
         return noted_step
@@ -149,16 +165,17 @@ class _Iterator(ObjectProxy):  # type: ignore[type-arg]
 
     def __init__(self, iterator: Any, hooks: ScriptHooks, one_pass: Pass) -> None:
         super().__init__(iterator)
-        self._self_hooks, self._self_pass = hooks, one_pass
+        self._self_fetch = functools.partial(hooks.fetch, iterator, one_pass)
+        self._self_drop = functools.partial(hooks.drop, one_pass)
 
     def __iter__(self) -> Any:
         return self
 
     def __next__(self) -> Any:
-        return self._self_hooks.fetch(self.__wrapped__, self._self_pass)
+        return self._self_fetch()
 
     def __del__(self) -> None:
         try:
-            self._self_hooks.drop(self._self_pass)
+            self._self_drop()
         except KeyboardInterrupt as error:  # while a window closes. Python would drop it here
             raise_soon(error)

@@ -115,7 +115,7 @@ class StepFinder:
 
     def begin_fetch(self, one_pass: Pass) -> None:
         self.has_fetched, self._put_off = True, None
-        if self._is_evaluated(one_pass):
+        if one_pass.unexplained_s and self._is_evaluated(one_pass):
             self._catch_up_with_evaluation(one_pass)
         now = time.perf_counter()
         if one_pass.loop and self._begins_step(one_pass):
@@ -182,22 +182,23 @@ class StepFinder:
             misread.unexplained_s.append(misread.last_batch_s)  # it was evaluated before, and is trained on now
             self._fetched.append(misread)
             self._leave_step(whole=False)
-        fetched, self._fetched = self._fetched, deque(maxlen=_PATIENCE)
+        latest = self._fetched[-1] if self._fetched else None
         began_s = self._idle_from_s
         is_new = self._loop != "train" or (self._had_backward and self._steps_from == "loader")
-        for one_pass in fetched:
+        while self._fetched:
+            one_pass = self._fetched.popleft()
             if one_pass.unexplained_s:
                 began_s = one_pass.unexplained_s[0]
             one_pass.loop = one_pass.known.loop = "train"
             one_pass.unexplained_s.clear()
-        if fetched or self._steps_from:
+        if latest or self._steps_from:
             self._modules.stop()
             self._steps_from = self._steps_from or "loader"
             if is_new:
-                self._add_late_steps("train", [began_s or time.perf_counter()], fetched[-1] if fetched else None)
-                self._has_no_batch = not fetched
+                self._add_late_steps("train", [began_s or time.perf_counter()], latest)
+                self._has_no_batch = not latest
         self._idle_from_s = self._idle_from_s or time.perf_counter()
-        self._got_batch, self._had_backward, self._model_evaluates = self._got_batch or bool(fetched), True, None
+        self._got_batch, self._had_backward, self._model_evaluates = self._got_batch or bool(latest), True, None
 
     def on_new_optimizer(self) -> None:
         self.has_optimizer = True
@@ -209,7 +210,8 @@ class StepFinder:
     def on_update(self, optimizer: Any) -> None:
         if self.parts:
             self.parts.end_update()
-        self.on_backward()  # gradients may come from `torch.autograd.grad`, or from no backward pass at all
+        if self._fetched or not self._had_backward:
+            self.on_backward()  # gradients may come from `torch.autograd.grad`, or from no backward pass at all
         self._other_updates = 0 if self._optimizer in (None, id(optimizer)) else self._other_updates + 1
         if 0 < self._other_updates <= _PATIENCE:
             return
@@ -220,10 +222,9 @@ class StepFinder:
         elif self._steps_from == "loader":
             # A loader that is read ahead has ended before its last step, and nothing else would end that.
             ends_epoch, self._has_no_batch = self._has_no_batch and self._loop == "train" and not got_batch, False
-            self._batchless_updates_s = [
-                *([] if got_batch or ends_epoch else self._batchless_updates_s),
-                time.perf_counter(),
-            ]
+            if got_batch or ends_epoch:
+                self._batchless_updates_s.clear()
+            self._batchless_updates_s.append(time.perf_counter())
             if len(self._batchless_updates_s) > _PATIENCE:
                 self._add_late_steps("train", self._batchless_updates_s[:-1])
                 self._cut_by("optimizer")
