@@ -1,10 +1,14 @@
 """The timer, with made-up clocks, and the window schedule."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
 from lit_stallwatch._config import Options
-from lit_stallwatch._model.steps import DEVICE, HOST, TIMING, Part
+from lit_stallwatch._model.steps import DEVICE, HOST, RETRIES, TIMING, Part
+from lit_stallwatch._record.probe import AfterStep
+from lit_stallwatch._record.probes.retries import RetryCounter
 from lit_stallwatch._record.schedule import LoopPlan, Schedule
 from lit_stallwatch._record.timer import StepTimer
 
@@ -72,6 +76,17 @@ def test_each_step_has_what_its_own_events_cost():
     rows, _ = run_steps(10, 20, record_ms=0.03)
 
     assert rows[:, TIMING] == pytest.approx(2 * 0.03, abs=1e-5)
+
+
+def test_allocator_retries_just_before_the_last_step_ends_are_counted():
+    timer, retries = StepTimer(), iter([0, 0, 3])
+    counter = RetryCounter(SimpleNamespace(events=SimpleNamespace(retries=retries.__next__), timer=timer))
+    for then in (AfterStep.STEP, AfterStep.GAP):
+        timer.begin(0, 0)
+        counter.end_step(then, whole=True)
+    timer.begin(0, 0)
+
+    assert timer.drain().values[:, RETRIES].tolist() == [0, 3]
 
 
 def test_events_are_used_again():

@@ -17,7 +17,8 @@ class RetryCounter(Probe):
         return NextCall(loop.steps + 1) if self._retries else NextCall()  # once there are any, it matters in which step
 
     def end_step(self, then: AfterStep, *, whole: bool) -> None:
-        if self.stage.events and (self._retries or time.perf_counter() > self._read_at):
+        # The steps before a gap may be the last, or the next may be another loop's.
+        if self.stage.events and (self._retries or then is AfterStep.GAP or time.perf_counter() > self._read_at):
             before, self._retries = self._retries, self.stage.events.retries()
             self.stage.timer.add_retries(max(self._retries - before, 0))
             self._read_at = time.perf_counter() + _READ_EVERY_S
