@@ -138,6 +138,22 @@ def test_a_promising_fix_outlives_one_run_on_a_busy_host(tune, predicted_ms, ver
     assert verdicts(tuning) == [("a", verdict)]
 
 
+@pytest.mark.parametrize(
+    ("last_runs", "speed_up", "note"),
+    [
+        ((1, 1, 9, 9), 2.0, None),
+        ((1, 1.05, 1, 1.05, 9, 9), 1.9, None),
+        ((1, 1.25, 1, 0.8, 1, 1.15, 1, 0.8, 9, 9), 2.0, "1.60x to 2.50x"),
+    ],
+    ids=["as in the trials", "steady", "unsteady"],
+)
+def test_the_last_runs_go_on_until_they_agree_and_their_spread_is_told(tune, last_runs, speed_up, note):
+    tuning = tune(Fix("a", 0.5), drift=(1, 1, 1, 1, *last_runs))
+
+    assert tuning.before_ms / tuning.after_ms == pytest.approx(speed_up, abs=0.01)
+    assert [note in each for each in tuning.notes] == [True] * bool(note)
+
+
 def test_only_what_is_allowed_is_tried_and_the_rest_is_left(tune):
     fixes = Fix("exact", 0.5, changes="nothing"), Fix("rounds", 0.5), Fix("trains", 0.5, changes="training")
 

@@ -31,6 +31,8 @@ _RUNS_IN_THE_LIMIT = 40  # a choice: slow steps are cut short, so that there is 
 _STEPS_FOR_A_PREFETCHED_BATCH = 20
 _PAST_ANY_DRIFT = 0.3  # a choice: the speed of a shared host drifts by up to a fifth
 _MOST_TURNS = 3  # a choice: a gain that three runs of each form can't show is not worth more of the time
+# Choices: the last runs go on until the speed-up's standard error is this share of it, or there are this many pairs.
+_PRECISE, _MOST_LAST_PAIRS = 0.02, 4
 _PROMISING = 0.15  # of a step. A choice: a fix that should save this much is not dropped on one run's word
 _SPARE = 1.3  # a choice: the time that is kept back for the last runs allows for a host that has slowed down
 _HANG_TIMES, _HANG_S = 5, 30.0  # choices: a run that takes that many times as long, and that much more, has hung
@@ -214,8 +216,7 @@ class Search:
         self._tell("confirming: the original and the patched source, in turns")
         before, after = self._confirming
         try:
-            # One pair is enough for a gain that no drift could give, and that the trials agree with.
-            while len(after) < 2 and not (after and self._agrees_with_trials()):
+            while not (after and self._is_precise()) and len(after) < _MOST_LAST_PAIRS:
                 before.append(self._run_last(self._original, self._first))
                 after.append(self._run_last(self._best, self._latest))
         except _OutOfTime as failure:
@@ -242,7 +243,14 @@ class Search:
     def _last_run_s(self, earlier: Measured) -> float:
         return earlier.took_s + (self._last_steps(earlier) - self._steps) * earlier.step_ms / 1e3
 
-    def _agrees_with_trials(self) -> bool:
+    def _speed_ups(self) -> list[float]:
+        """Of each pair of last runs."""
+        return [before.step_ms / after.step_ms for before, after in zip(*self._confirming, strict=False)]
+
+    def _is_precise(self) -> bool:
+        """One pair is enough for a gain that no drift could give, and that the trials agree with."""
+        if len(speed_ups := self._speed_ups()) > 1:
+            return stdev(speed_ups) / math.sqrt(len(speed_ups)) < _PRECISE * fmean(speed_ups)
         fresh, tried = gain_of(*self._confirming), self._gain_in_trials()
         return fresh > _PAST_ANY_DRIFT and abs((1 - fresh) / (1 - tried) - 1) < LEAST_GAIN
 
@@ -280,6 +288,10 @@ class Search:
                 replace(each, kept=False, why="fresh runs showed no gain") if each.kept else each for each in trials
             ]
             best, latest, saving = self._original, self._first, 0.0
+        elif len(speed_ups := self._speed_ups()) > 1 and not self._is_precise():
+            self._notes.append(
+                f"The machine's speed varied: pairs of fresh runs gave {min(speed_ups):.2f}x to {max(speed_ups):.2f}x."
+            )
         if downloads := sorted(self._trials.downloads):
             self._notes.append(f"The script made {listed(downloads)} before training and read from it, so that stays.")
         tried = [candidate.finding for candidate, _ in self._tried]
