@@ -7,12 +7,15 @@ The forms take turns, each in a fresh process. What is added is the median, over
 """
 
 import argparse
+import compileall
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
 from statistics import median
+
+import lit_stallwatch
 
 SCRIPT = """
 import os, time
@@ -68,6 +71,8 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--turns", type=int, default=12)
     count = parser.parse_args().turns
+    # As pip does. With PYTHONDONTWRITEBYTECODE set, a checkout would be compiled at every start.
+    compileall.compile_dir(Path(lit_stallwatch.__file__).parent, quiet=1)
     print("| Script | `python`, s | Added by `run`, s |\n" + "|---" * 3 + "|")
     for title, loop in LOOPS.items():
         turns = measure(loop, count)
