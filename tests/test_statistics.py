@@ -27,6 +27,17 @@ def test_a_pause_is_one_long_step(slow, pause):
 
 
 @pytest.mark.parametrize(
+    ("untimed", "pause"),
+    [({4: 320, 20: 290}, None), ({4: 320, 5: 290, 6: 300}, 36), ({4: 320, 20: 900}, 36)],
+    ids=["every 16 steps", "a window's steps", "of other lengths"],
+)
+def test_a_long_step_is_no_pause_if_its_like_came_in_steps_that_were_not_timed(untimed, pause):
+    step_ms = np.array([{**untimed, 36: 300}.get(step, 10.0) for step in range(50)])
+
+    assert lone_pause(step_ms, np.arange(50) > 25) == pause
+
+
+@pytest.mark.parametrize(
     ("work", "waits", "steps", "start_up"),
     [
         ({}, {}, 40, 0),

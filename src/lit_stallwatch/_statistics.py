@@ -65,7 +65,16 @@ def lone_pause(step_ms: Array, timed: Array) -> int | None:
         return None
     excess = (times - without_one_off(times)) * spikes(times, times)
     matters = excess.max() > max(_PAUSE_MS, _PAUSE_SHARE * times.sum())
-    return int(np.flatnonzero(timed)[excess.argmax()]) if matters else None
+    pause = int(np.flatnonzero(timed)[excess.argmax()])
+    return pause if matters and not _recurs_untimed(step_ms, pause, timed) else None
+
+
+def _recurs_untimed(step_ms: Array, pause: int, timed: Array) -> bool:
+    """Whether two untimed steps were about as long, each by itself. Those that we slow come several in a row."""
+    middle, ms = step_ms[1:-1], step_ms[pause]
+    is_alike = (middle < SLOW_RATIO * ms) & (ms < SLOW_RATIO * middle)
+    stands_out = middle > _SPIKE_RATIO * np.maximum(step_ms[:-2], step_ms[2:])
+    return int((is_alike & stands_out & ~timed[1:-1]).sum()) > 1
 
 
 def start_up_steps(parts_ms: Array, timed: Array, at_least: int = 0) -> int:
