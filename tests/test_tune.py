@@ -6,11 +6,13 @@ from pathlib import Path
 
 import psutil
 import pytest
+import torch
 from jobs import python
 
 from lit_stallwatch._cli import main
 from lit_stallwatch._tune import sameness
 from lit_stallwatch._tune.editor import Editor
+from lit_stallwatch._tune.inside.loaders import _own_random_numbers
 from lit_stallwatch._tune.record import Behaviour
 from lit_stallwatch._tune.sources import Variant
 from lit_stallwatch._tune.trials import TimedOut, TrialFailed, Trials
@@ -179,6 +181,20 @@ def test_a_run_that_is_only_timed_notes_nothing_else():
     assert (full.loop.steps, timed.loop.steps) == (30, 30)
     assert full.record.behaviour.losses and timed.record.behaviour == Behaviour()
     assert [any(each.kind == "sync" for each in run.results.findings) for run in (full, timed)] == [True, False]
+
+
+def test_a_dataset_that_seeds_torch_leaves_the_gpus_random_numbers_alone(monkeypatch):
+    gpu = {"state": "the model's"}
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_rng_state", lambda: gpu["state"])
+    monkeypatch.setattr(torch.cuda, "set_rng_state", lambda state: gpu.update(state=state))
+    monkeypatch.setattr(torch.cuda, "manual_seed_all", lambda seed: gpu.update(state=seed))
+
+    with _own_random_numbers("a batch"):
+        torch.manual_seed(7)
+        assert gpu["state"] == 7
+
+    assert gpu["state"] == "the model's"
 
 
 @pytest.mark.gpu

@@ -31,6 +31,8 @@ _MOST_VALUES = 256  # of each tensor. A choice: enough to notice a change, and i
 def _own_random_numbers(*seed_from: object) -> Iterator[None]:
     seed, states = zlib.crc32(repr(seed_from).encode()), (random.getstate(), np.random.get_state())
     state = torch.get_rng_state()
+    # A dataset's `torch.manual_seed` seeds the GPU's dropout too, but only while there are no workers.
+    gpu_state = torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None
     random.seed(seed)
     np.random.seed(seed)
     torch.default_generator.manual_seed(seed)
@@ -40,6 +42,8 @@ def _own_random_numbers(*seed_from: object) -> Iterator[None]:
         random.setstate(states[0])
         np.random.set_state(states[1])
         torch.set_rng_state(state)
+        if gpu_state is not None:
+            torch.cuda.set_rng_state(gpu_state)
 
 
 def sample_of(tensor: torch.Tensor) -> torch.Tensor:
