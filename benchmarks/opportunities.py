@@ -76,6 +76,8 @@ def step_ms(kind, made, *settings):
 
 def measure(name, root, *, compiled):
     kind = MODELS[name]
+    if not SMALL:
+        torch.cuda.reset_peak_memory_stats()  # an earlier job's peak would leave no room for a larger batch
     made = (first := kind()).net, first.batch
     settings = [*ESTIMATED, *["attention"] * (name == "bert")]
     settings += ["channels_last"] * any(isinstance(each, torch.nn.Conv2d) for each in made[0].modules())
