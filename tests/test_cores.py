@@ -1,13 +1,16 @@
 import os
 import sys
 import time
+from types import SimpleNamespace
 
 import pytest
 import torch
-from jobs import Batches
+from jobs import Batches, sleep
 from torch.utils.data import DataLoader
 
+from lit_stallwatch import Watcher
 from lit_stallwatch._record import cores
+from lit_stallwatch._record.reporting.reporter import Reporter
 
 
 @pytest.fixture
@@ -67,3 +70,35 @@ def test_the_workers_pace_is_their_processor_time_for_a_batch(dataset, least_ms,
         next(batches)
 
     assert least_ms <= clock.batch_interval_ms(workers=2, batches=30) <= most_ms
+
+
+@pytest.mark.parametrize(
+    ("allowed", "threads", "loop_s", "others_s", "expected"),
+    [
+        (2, 2, 1.0, 0.25, True),  # most of a step loads data on one thread, and its operators then take both cores
+        (2, 2, 1.0, 0.02, False),  # its operators are too small to use their threads
+        (8, 4, 1.0, 3.0, False),
+        (4, 1, 1.0, 2.5, True),  # another library's threads
+        (1, 1, 0.7, 0.3, False),
+    ],
+)
+def test_a_job_fills_the_cores_if_its_operators_do(machine, monkeypatch, allowed, threads, loop_s, others_s, expected):
+    machine(allowed)
+    readings = {"monotonic": 1.0, "process_time": loop_s + others_s, "thread_time": loop_s}
+    clocks = SimpleNamespace(**{name: iter([0.0, value]).__next__ for name, value in readings.items()})
+    monkeypatch.setattr(cores, "time", clocks)
+
+    assert cores.BusyCores().are_all(threads) == expected
+
+
+@pytest.mark.parametrize("fills_the_cores", [True, False])
+def test_steps_that_our_analysis_slows_are_not_held_against_the_job(fake_clock, monkeypatch, fills_the_cores):
+    slowed, step = range(60, 80), 0
+    monkeypatch.setattr(cores.BusyCores, "are_all", lambda *_: fills_the_cores)
+    monkeypatch.setattr(Reporter, "is_analysing", property(lambda _: slowed.start - 10 <= step < slowed.stop))
+
+    with Watcher(wait=2, warmup=1, active=1) as watch:
+        for step in watch.steps(range(150)):
+            sleep(400 if step in slowed else 100)
+
+    assert (watch.report().to_dict()["loops"]["train"]["step_ms"] < 101) == fills_the_cores

@@ -12,6 +12,7 @@ _OWN_CGROUPS = Path("/proc/self/cgroup")
 _WORKER_NAME = "pt_data_worker"  # as torch names its workers' processes
 
 _SEVERAL_CORES = 1.3  # a choice: more than one thread and its helpers use
+_AT_WORK = 0.1  # of a core. A choice: more than our own threads use, so the operators' threads are not just asleep
 
 
 def allowed_cores() -> frozenset[int]:
@@ -89,12 +90,15 @@ def worker_processes() -> list[Any]:
 
 
 class BusyCores:
-    """How many cores this process has kept busy since now."""
+    """How many cores this process has kept busy since now. Use it on the loop's thread."""
 
     def __init__(self) -> None:
-        self._began = time.process_time(), time.monotonic()
+        self._began_s, self._process_s, self._loop_s = time.monotonic(), time.process_time(), time.thread_time()
 
-    def are_all(self) -> bool:
-        """Whether it has used several, and left less than one of its own free."""
-        busy = (time.process_time() - self._began[0]) / max(time.monotonic() - self._began[1], 1e-9)
-        return busy > max(len(allowed_cores()) - 1, _SEVERAL_CORES)
+    def are_all(self, operator_threads: int) -> bool:
+        """Whether it leaves no core free: on the whole, or in the part of each step in which its operators run."""
+        elapsed_s, cores = max(time.monotonic() - self._began_s, 1e-9), len(allowed_cores())
+        busy = (time.process_time() - self._process_s) / elapsed_s
+        beside_the_loop = busy - (time.thread_time() - self._loop_s) / elapsed_s
+        has_thread_on_each = operator_threads >= cores > 1 and beside_the_loop > _AT_WORK
+        return has_thread_on_each or busy > max(cores - 1, _SEVERAL_CORES)

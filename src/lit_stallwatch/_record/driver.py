@@ -257,7 +257,7 @@ class StepDriver:
         if self.stage and (occasion := self._reporter.occasion(stage.last_window)):
             self._save()
             # Such a job's threads wait for each other, so a core that the analysis takes slows a step many times.
-            self._fills_the_cores = stage.device.type == "cpu" and self._busy_cores.are_all()
+            self._fills_the_cores = stage.device.type == "cpu" and self._busy_cores.are_all(torch.get_num_threads())
             self._reporter.analyse_later(occasion)
 
     def _save(self) -> None:
