@@ -85,6 +85,13 @@ def test_the_summary_leads_with_what_gains_most_and_ends_with_the_next_command()
     assert summary_of(healthy).endswith("  tensorboard --logdir logs")
 
 
+def test_the_summary_marks_an_example_so_that_it_is_not_pasted_as_an_edit():
+    results = results_of("mobilenet")
+    (offer,) = [each for each in results.findings if each.subject == "compile"]
+
+    assert "for example: model.compile(" in summary_of(replace(results, findings=[offer]))
+
+
 def test_no_joint_saving_is_given_for_warnings_that_it_does_not_cover():
     results = results_of("resnet50")
     first = replace(results.findings[0], severity="warning", basis="replay")

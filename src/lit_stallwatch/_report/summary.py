@@ -97,7 +97,8 @@ def _one_line_of_code(finding: Finding) -> str | None:
     """A warning has had its lines in the log. An opportunity shows its edit, and a note on a sync its line."""
     site = next(iter(finding.sites), None)
     if rule_of(finding).is_opportunity:
-        code = (site and site.replacement) or (site or finding).example or ""
+        example = (site or finding).example  # its names and values are not the user's
+        code = (site and site.replacement) or (f"for example: {example}" if example else "")
         return None if "\n" in code else code
     is_sync_note = finding.severity == "note" and site and site.per_step and not finding.in_library
     return f"| {first_line(site)}" if is_sync_note and site and site.text else None
