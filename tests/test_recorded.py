@@ -11,6 +11,7 @@ from jobs import DATA, finding, sites, warned
 from test_gpu import ASSIGNING, BLOCKS
 
 from lit_stallwatch import analyze
+from lit_stallwatch._findings.settings import opportunities
 
 
 def recorded(name):
@@ -325,6 +326,24 @@ def test_the_ceiling_for_a_larger_batch_is_above_what_it_was_measured_to_gain():
     (found,) = [each for each in recorded("mobilenet")["findings"] if each["subject"] == "batch_size"]
 
     assert found["saved_ms"] / recorded("mobilenet")["loops"]["train"]["step_ms"] > 0.695
+
+
+def test_a_larger_batch_is_ranked_as_any_other_ceiling():
+    assert list(settings_of(recorded("mobilenet"))) == ["batch_size", "compile", "fused_optimizer"]
+
+
+def test_a_slow_line_is_no_reason_for_a_larger_batch():
+    assert "batch_size" not in settings_of(recorded("slowdown"))
+
+
+def test_a_larger_batch_is_not_said_to_take_the_gpu_past_its_speed(monkeypatch):
+    """Neither job waits for the host enough to be offered one, so that condition is lifted."""
+    monkeypatch.setattr(opportunities, "_WORTH_A_TRIAL", 0)
+
+    near_its_speed, far_from_it = settings_of(recorded("bert")), settings_of(recorded("resnet50"))
+
+    assert list(near_its_speed)[:3] == ["mixed_precision", "tf32", "batch_size"]
+    assert near_its_speed["batch_size"]["saving"] < 0.4 < 0.7 < far_from_it["batch_size"]["saving"]
 
 
 def test_a_batch_is_not_said_to_take_longer_than_its_one_worker_was_seen_to_need():

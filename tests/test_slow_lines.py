@@ -258,6 +258,12 @@ def test_the_whole_run_is_split_and_long_validation_is_noted(fake_clock, batches
     assert [each["severity"] for each in report["findings"] if each["kind"] == "validation"] == ["note"] * noted
 
 
+def test_long_validation_comes_before_a_small_note(fake_clock):
+    report = fit(Net(forward_ms=30), loader(40, fetch_ms=3), loader(100), watch=StallWatch(active=0))
+
+    assert [each["kind"] for each in report["findings"]][:2] == ["validation", "data_wait"] and not warned(report)
+
+
 def test_sampling_keeps_none_of_the_jobs_tensors_alive():
     def step():
         held = torch.ones(1)

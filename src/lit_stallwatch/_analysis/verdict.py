@@ -31,12 +31,10 @@ def ranked(findings: list[Finding]) -> list[Finding]:
     """A warning with no saving is of something worse than lost time, and comes first."""
 
     def order(finding: Finding) -> tuple[bool, bool, bool, float]:
-        warns, unreachable = (
-            finding.severity == "warning",
-            finding.basis == "bound" and rule_of(finding).bound_ranks_last,
-        )
-        last = unreachable or (rule_of(finding).is_opportunity and finding.changes == "training")
-        return not warns, last, (finding.saving is None) != warns, -_weight(finding, finding.saving)
+        rule, warns = rule_of(finding), finding.severity == "warning"
+        unreachable = finding.basis == "bound" and rule.bound_ranks_last
+        saving = rule.ranks_as if finding.saving is None else finding.saving
+        return not warns, unreachable, (saving is None) != warns, -_weight(finding, saving)
 
     return sorted(findings, key=order)
 
@@ -88,7 +86,8 @@ def _best_opportunity(findings: list[Finding], *, always: bool) -> list[str]:
     if not always and (best.basis == "bound" or best.saving <= max(fixes, default=0)):
         return []
     hedge = "up to" if best.basis == "bound" else "about"
-    return [f"{best.title} would cut the run's time by {hedge} {percent(best.saving)}."]
+    catch = ", but changes the training" * (best.changes == "training")
+    return [f"{best.title} would cut the run's time by {hedge} {percent(best.saving)}{catch}."]
 
 
 def _mostly_other(loop: Loop) -> bool:

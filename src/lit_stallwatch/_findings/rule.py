@@ -41,6 +41,7 @@ class Rule:
     names_rank: bool = False  # it is about the one rank that its title names
     # How it is shown.
     bound_ranks_last: bool = False  # no fix comes near its ceiling
+    ranks_as: float | None = None  # the saving that places it among the others, where it has none of its own
     shortens_steps: bool = True  # False if the saving is spread too unevenly to be given as a step time
     is_between_steps: bool = False  # the time that it saves is in no step
     in_summary: bool = True  # of the training log

@@ -41,4 +41,4 @@ def find(evidence: Evidence) -> Iterator[Finding]:
     )
 
 
-RULE = Rule(("validation",), find)
+RULE = Rule(("validation",), find, ranks_as=_MUCH)

@@ -73,14 +73,15 @@ def find(evidence: Evidence) -> Iterator[Finding]:
         each for each in replay.graph.actions if each.wait is Wait.READ and each.call and each.part == Part.FORWARD
     ]
     in_one_graph = len(reads) <= _MOST_READS * replay.graph.steps
+    lines_fixed = without_host_work(evidence, replay)  # a slow line's time is no reason for either of the last two
     if (
         "compile" not in taken
         and compute.operators
         and in_one_graph
         and (not compute.settings or compute.settings.compiles)
     ):
-        yield from _compile(offers, compute, without_host_work(evidence, replay), replay.step_ms())
-    yield from _larger_batch(evidence, replay)
+        yield from _compile(offers, compute, lines_fixed, replay.step_ms())
+    yield from _larger_batch(evidence, replay, lines_fixed)
 
 
 def settings_in_use(compute: Compute) -> list[str]:
@@ -156,7 +157,6 @@ def _compile(offers: _Offers, compute: Compute, lines_fixed: Changes, step_ms: f
         for part in (Part.FORWARD, Part.BACKWARD):
             estimate.scale_host(part, 0)
 
-    # The ceiling has a slow line's time in it, which is no reason to compile.
     if (own_gain_ms := offers.gain_ms(at_best, lines_fixed)) < _WORTH_A_TRIAL * step_ms:
         return
     for_graphs = offers.gain_ms(only_launches, lines_fixed) > own_gain_ms / 2
@@ -173,7 +173,7 @@ def _fused_on_cpu(evidence: Evidence) -> Iterator[Finding]:
         yield setting(evidence, "fused_optimizer", sentence(ADVICE["fused_optimizer"].what), why, saved_ms)
 
 
-def _larger_batch(evidence: Evidence, replay: Replay) -> Iterator[Finding]:
+def _larger_batch(evidence: Evidence, replay: Replay, lines_fixed: Changes) -> Iterator[Finding]:
     """Only for a loop whose GPU waits for the host, and has the memory."""
     entry, peak_mib = evidence.times.entry, float(evidence.times.memory_mib[:, 1].max())
     times = min(int(_MEMORY_TO_USE * entry.device_mib / peak_mib), _MOST_TIMES) if entry.device_mib and peak_mib else 0
@@ -183,12 +183,14 @@ def _larger_batch(evidence: Evidence, replay: Replay) -> Iterator[Finding]:
     shares = tuple(
         (action.part not in (Part.DATA_WAIT, Part.TRANSFER)) * (1 - 1 / times) for action in replay.graph.actions
     )
-    gain_ms = replay.gain_ms(frozenset({ShortenHost(shares)}))
-    if gain_ms < _WORTH_A_TRIAL * replay.step_ms():
+    if replay.gain_ms(lines_fixed | {ShortenHost(shares)}, lines_fixed) < _WORTH_A_TRIAL * replay.step_ms():
         return
     trains = any(operator.is_node for operator in evidence.compute.operators)
-    # At best, all but the making of the batch takes no longer for the larger batch.
-    gain_ms = (replay.step_ms() - _per_sample_ms(evidence)) * (1 - 1 / times)
+    # At best, all but the making of the batch takes no longer for the larger batch, until the GPU is at full speed.
+    gain_ms = min(
+        (replay.step_ms() - _per_sample_ms(evidence)) * (1 - 1 / times),
+        replay.step_ms() - precision.arithmetic_ms(evidence.compute),
+    )
     fix = f"Try a batch of {entry.batch_size * times}, in place of {entry.batch_size}."
     fix += (
         " The learning rate and the schedule may need to change with it."

@@ -50,6 +50,16 @@ def is_slow_product(piece: Piece) -> bool:
     return is_product and any(_OFF_TENSOR_CORES.search(kernel) for _, kernel, _ in piece.launches)
 
 
+def arithmetic_ms(compute: Compute) -> float:
+    """What a step's counted work would take at the GPU's full speed, in the precision that it has now."""
+    rates, us = compute.speeds.flops if compute.speeds else {}, 0.0
+    for operator, piece in compute.pieces():
+        if rates and (work := piece.counted) and operator.part != Part.OPTIMIZER:
+            precision = "half" if work.dtype in HALF else "float32" if is_slow_product(piece) else "tf32"
+            us += min(work.flops / rates.get(precision, rates["float32"]), piece.us)
+    return compute.per_step_ms(us)
+
+
 def with_tf32(compute: Compute, speeds: GpuSpeeds, estimate: Estimate) -> None:
     _choose_kernels(compute, estimate)
     for _, piece in compute.pieces():
