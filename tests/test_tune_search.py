@@ -154,6 +154,22 @@ def test_the_last_runs_go_on_until_they_agree_and_their_spread_is_told(tune, las
     assert [note in each for each in tuning.notes] == [True] * bool(note)
 
 
+@pytest.mark.parametrize(
+    ("speed_ups", "verdict"),
+    [
+        ((0.96, 1.10, 1.02, 1.10), "fresh runs showed no gain beyond the noise"),
+        ((1.02, 1.30, 1.25, 1.35), True),
+        ((1.10, 3.00, 1.10, 1.10), True),
+    ],
+)
+def test_a_gain_that_the_last_runs_cannot_tell_from_noise_gets_no_patch(tune, speed_ups, verdict):
+    last_runs = [drift for speed_up in speed_ups for drift in (1, 2 / speed_up)]
+
+    tuning = tune(Fix("a", 0.5), drift=(1, 1, 1, 1, *last_runs))
+
+    assert (verdicts(tuning), tuning.confirmed) == ([("a", verdict)], verdict is True)
+
+
 def test_only_what_is_allowed_is_tried_and_the_rest_is_left(tune):
     fixes = Fix("exact", 0.5, changes="nothing"), Fix("rounds", 0.5), Fix("trains", 0.5, changes="training")
 

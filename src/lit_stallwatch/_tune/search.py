@@ -250,9 +250,15 @@ class Search:
     def _is_precise(self) -> bool:
         """One pair is enough for a gain that no drift could give, and that the trials agree with."""
         if len(speed_ups := self._speed_ups()) > 1:
-            return stdev(speed_ups) / math.sqrt(len(speed_ups)) < _PRECISE * fmean(speed_ups)
+            return _standard_error(speed_ups) < _PRECISE * fmean(speed_ups)
         fresh, tried = gain_of(*self._confirming), self._gain_in_trials()
         return fresh > _PAST_ANY_DRIFT and abs((1 - fresh) / (1 - tried) - 1) < LEAST_GAIN
+
+    def _may_be_chance(self) -> bool:
+        """Some pair of last runs shows no gain, and the others don't outweigh it."""
+        if len(speed_ups := self._speed_ups()) < 2 or min(speed_ups) > 1 + LEAST_GAIN:
+            return False
+        return fmean(speed_ups) - 1 < NOISE_ERRORS * _standard_error(speed_ups)
 
     def _gain_in_trials(self) -> float:
         return 1 - math.prod(1 - (trial.measured or 0) for _, trial in self._tried if trial.kept)
@@ -283,10 +289,9 @@ class Search:
         before_ms = fmean(run.step_ms for run in before[: len(after)] or [self._first])
         saving = gain_of(before[: len(after)], after) if after else self._gain_in_trials()
         best, latest = self._best, self._latest
-        if after and saving < LEAST_GAIN:
-            trials = [
-                replace(each, kept=False, why="fresh runs showed no gain") if each.kept else each for each in trials
-            ]
+        if after and (saving < LEAST_GAIN or self._may_be_chance()):
+            why = "fresh runs showed no gain" + " beyond the noise" * (saving >= LEAST_GAIN)
+            trials = [replace(each, kept=False, why=why) if each.kept else each for each in trials]
             best, latest, saving = self._original, self._first, 0.0
         elif len(speed_ups := self._speed_ups()) > 1 and not self._is_precise():
             self._notes.append(
@@ -309,6 +314,10 @@ class Search:
             steps=self._first.loop.steps,
             notes=list(dict.fromkeys(self._notes)),
         )
+
+
+def _standard_error(values: list[float]) -> float:
+    return stdev(values) / math.sqrt(len(values))
 
 
 def _key(candidate: Candidate) -> object:
