@@ -17,7 +17,7 @@ from lit_stallwatch._record.output import RunOutput
 from lit_stallwatch._store.folder import whole_file
 from lit_stallwatch._store.results import pack, pack_peers, unpack
 
-# The time after which an analysis is given up. A choice: far above the 16.5 s measured for a trace of 2 GB.
+# The time after which an analysis is given up. A choice: far above the 18 s measured for a trace of 2 GB.
 _ANALYSIS_LIMIT_S = 300.0
 # A short wait before an analysis starts, by choice. A run often ends just after its window, and one analysis then
 # serves both.
