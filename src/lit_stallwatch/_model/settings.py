@@ -9,6 +9,7 @@ class Settings(Struct, frozen=True, tag=True):
     loop: str
     launch_blocking: bool
     tf32: bool  # for matrix products
+    cudnn_benchmark: bool
     deterministic: bool
     threads: int  # of torch's operators
     cores: float  # that this rank has

@@ -45,6 +45,7 @@ class SettingsProbe(Probe):
             loop.entry.name,
             launch_blocking=os.environ.get("CUDA_LAUNCH_BLOCKING") == "1",
             tf32=backends.cuda.matmul.allow_tf32 if precision is None else precision == "tf32",
+            cudnn_benchmark=backends.cudnn.enabled and backends.cudnn.benchmark,
             deterministic=torch.are_deterministic_algorithms_enabled() or backends.cudnn.deterministic,
             threads=torch.get_num_threads(),
             cores=cores_per_rank(*self.stage.output.count_ranks()),
