@@ -8,9 +8,12 @@ from pathlib import Path
 
 import pytest
 from jobs import DATA, finding, sites, warned
+from msgspec.structs import replace
 from test_gpu import ASSIGNING, BLOCKS
 
 from lit_stallwatch import analyze
+from lit_stallwatch._analysis.paths import analyse_paths
+from lit_stallwatch._analysis.verdict import judged
 from lit_stallwatch._findings.settings import opportunities
 
 
@@ -330,6 +333,16 @@ def test_the_ceiling_for_a_larger_batch_is_above_what_it_was_measured_to_gain():
 
 def test_a_larger_batch_is_ranked_as_any_other_ceiling():
     assert list(settings_of(recorded("mobilenet"))) == ["batch_size", "compile", "fused_optimizer"]
+
+
+@pytest.mark.parametrize(("subject", "says_so"), [("batch_size", True), ("compile", False)])
+def test_a_verdict_says_if_its_opportunity_changes_the_training(subject, says_so):
+    results = analyse_paths([DATA / "runs" / "mobilenet"])
+    (offer,) = [each for each in results.findings if each.subject == subject]
+
+    summary = judged(replace(results.loops["train"], device_busy=0.8), [offer], on_gpu=True).summary
+
+    assert offer.title in summary and ("but changes the training" in summary) == says_so
 
 
 def test_a_slow_line_is_no_reason_for_a_larger_batch():

@@ -52,9 +52,11 @@ def is_slow_product(piece: Piece) -> bool:
 
 def arithmetic_ms(compute: Compute) -> float:
     """What a step's counted work would take at the GPU's full speed, in the precision that it has now."""
-    rates, us = compute.speeds.flops if compute.speeds else {}, 0.0
+    if not compute.speeds:
+        return 0.0  # an unknown GPU sets no limit
+    rates, us = compute.speeds.flops, 0.0
     for operator, piece in compute.pieces():
-        if rates and (work := piece.counted) and operator.part != Part.OPTIMIZER:
+        if (work := piece.counted) and operator.part != Part.OPTIMIZER:
             precision = "half" if work.dtype in HALF else "float32" if is_slow_product(piece) else "tf32"
             us += min(work.flops / rates.get(precision, rates["float32"]), piece.us)
     return compute.per_step_ms(us)
