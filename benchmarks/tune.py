@@ -1,9 +1,10 @@
 """What `stallwatch tune` reports, against what its patch gains when it is applied and timed with no StallWatch.
 
-    python benchmarks/tune.py ["SCRIPT [ARG...]"...] [--seconds N] [--turns N] [--keep FOLDER]
+    python benchmarks/tune.py ["SCRIPT [ARG...]"...] [--side-by-side] [--seconds N] [--turns N] [--keep FOLDER]
 
 A script is tuned in a copy of its folder, and then once more with the patch. By default the scripts are those in
-`scripts/`, which need torchvision, timm and transformers. With no GPU they shrink.
+`scripts/`, which need torchvision, timm and transformers. With no GPU they shrink. What the kept folder already holds
+is not measured again.
 """
 
 import argparse
@@ -17,8 +18,11 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from statistics import fmean, geometric_mean
+
+from side_by_side import SideBySide
 
 START_UP_STEPS = 10
 
@@ -49,48 +53,95 @@ def print_step_time(script, steps, seconds):
     runpy.run_path(script[0], run_name="__main__")
 
 
-def step_ms(folder, script, steps, seconds):
-    options = ["--time-steps", str(steps), "--seconds", str(seconds)]
-    command = [sys.executable, str(Path(__file__).resolve()), *options, shlex.join(script)]
-    result = subprocess.run(command, cwd=folder, capture_output=True, text=True, start_new_session=True, check=False)
-    if result.returncode != -signal.SIGKILL:
-        sys.exit(f"{script} ended before {steps} steps had been timed:\n{result.stderr}")
-    return float(result.stdout.splitlines()[-1])
+def run_alone(command, **options):
+    began = time.monotonic()
+    return subprocess.run(command, check=False, **options), time.monotonic() - began
 
 
-def tune(folder, script, kept):
-    command = [sys.executable, "-m", "lit_stallwatch", "tune", "--json", "--patch", kept.with_suffix(".patch"), *script]
-    kept.write_bytes(subprocess.run(command, cwd=folder, stdout=subprocess.PIPE, check=True).stdout)
-    return json.loads(kept.read_bytes())
+class Script:
+    """A command, with a folder for its copies and results."""
+
+    def __init__(self, command, keep, run):
+        self.path = Path(command[0]).resolve()
+        self.name = self.path.parent.name if self.path.stem == "main" else self.path.stem
+        self.command, self.folder, self.run = [self.path.name, *command[1:]], keep / self.name, run
+        self.folder.mkdir(parents=True, exist_ok=True)
+
+    def copy(self, name, *, patched):
+        copy = shutil.copytree(self.path.parent, self.folder / name, dirs_exist_ok=True)
+        if patched:
+            outside_any_checkout = os.environ | {"GIT_CEILING_DIRECTORIES": str(self.folder)}
+            subprocess.run(["git", "apply", "../first.patch"], cwd=copy, env=outside_any_checkout, check=True)
+        return copy
+
+    def tune(self, name, *, patched):
+        if not (kept := self.folder / f"{name}.json").exists():
+            options = ["--json", "--patch", kept.with_suffix(".patch")]
+            command = [sys.executable, "-m", "lit_stallwatch", "tune", *options, *self.command]
+            with kept.with_suffix(".log").open("w") as log:
+                result, took_s = self.run(
+                    command, cwd=self.copy(name, patched=patched), stdout=subprocess.PIPE, stderr=log
+                )
+            result.check_returncode()
+            kept.write_text(json.dumps(json.loads(result.stdout) | {"minutes": took_s / 60}))
+        return json.loads(kept.read_text())
+
+    def step_ms(self, copy, steps, seconds):
+        options = ["--time-steps", str(steps), "--seconds", str(seconds)]
+        command = [sys.executable, str(Path(__file__).resolve()), *options, shlex.join(self.command)]
+        result, _ = self.run(command, cwd=copy, stdout=subprocess.PIPE, stderr=subprocess.PIPE, start_new_session=True)
+        if result.returncode != -signal.SIGKILL:
+            sys.exit(f"{self.name} ended before {steps} steps had been timed:\n{result.stderr.decode()}")
+        return float(result.stdout.splitlines()[-1])
+
+    def time_apart(self, steps, seconds, turns):
+        """The step of the original and of the patched script, in each turn."""
+        kept = self.folder / "apart.json"
+        pairs = json.loads(kept.read_text()) if kept.exists() else []
+        copies = self.copy("original", patched=False), self.copy("patched", patched=True)
+        while len(pairs) < turns:
+            pairs.append([self.step_ms(copy, steps, seconds) for copy in copies])
+            kept.write_text(json.dumps(pairs))
+        return pairs
 
 
-def measure(command, seconds, turns, keep):
+def measure(script, arguments):
     """Prints the script's row, and returns its speed-up."""
-    path = Path(command[0]).resolve()
-    script, name = [path.name, *command[1:]], path.parent.name if path.stem == "main" else path.stem
-    with tempfile.TemporaryDirectory() as scratch:
-        original, patched = (shutil.copytree(path.parent, Path(scratch, form)) for form in ("original", "patched"))
-        began = time.monotonic()
-        tuning = tune(patched, script, keep / f"{name}.json")
-        minutes, timed, again = (time.monotonic() - began) / 60, 1.0, ""
-        if tuning["patch"]:
-            subprocess.run(["git", "apply", tuning["patch"]], cwd=patched, check=True)
-            forms, steps = (original, patched), tuning["steps"]
-            times = [[step_ms(folder, script, steps, seconds) for folder in forms] for _ in range(turns)]
-            timed = fmean(before for before, _ in times) / fmean(after for _, after in times)
-            saving_again = tune(patched, script, keep / f"{name}_again.json")["saving"]
-            again = f"{1 / (1 - saving_again):.2f}x"
+    tuning, timed, cells = script.tune("first", patched=False), 1.0, ["", "", ""]
+    if tuning["patch"]:
+        with ThreadPoolExecutor(2 if arguments.side_by_side else 1) as pool:
+            apart = pool.submit(script.time_apart, tuning["steps"], arguments.seconds, arguments.turns)
+            again = pool.submit(script.tune, "second", patched=True)
+        pairs = apart.result()
+        timed = fmean(before for before, _ in pairs) / fmean(after for _, after in pairs)
+        each = sorted(before / after for before, after in pairs)
+        cells = [speed_up(tuning), f"{timed:.2f}x ({each[0]:.2f} to {each[-1]:.2f})", speed_up(again.result())]
     kept = "; ".join(trial["title"] for trial in tuning["trials"] if trial["kept"]) or "nothing"
-    speed_ups = f"{1 / (1 - tuning['saving']):.2f}x | {timed:.2f}x" if tuning["patch"] else " | "
-    print(f"| `{name}` | {kept} | {tuning['before_ms']:.1f} | {speed_ups} | {minutes:.1f} | {again} |", flush=True)
+    row = [f"`{script.name}`", kept, f"{tuning['before_ms']:.1f}", f"{tuning['minutes']:.1f}", *cells]
+    print(f"| {' | '.join(row)} |", flush=True)
     return timed
 
 
-if __name__ == "__main__":
+def speed_up(tuning):
+    return f"{1 / (1 - tuning['saving']):.2f}x"
+
+
+def print_table(arguments):
+    print("| Script | Kept | Step, ms | Minutes | Reported | Timed apart | A second tune |\n" + "|---" * 7 + "|")
+    run = SideBySide().run if arguments.side_by_side else run_alone
+    keep = (arguments.keep or Path(tempfile.mkdtemp())).resolve()
+    scripts = [Script(command, keep, run) for command in arguments.scripts]
+    with ThreadPoolExecutor(len(scripts) if arguments.side_by_side else 1) as pool:
+        found = [pool.submit(measure, script, arguments) for script in scripts]
+    print(f"\nGeometric mean: {geometric_mean(each.result() for each in found):.2f}x")
+
+
+def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     own_scripts = [[path] for path in sorted(Path(__file__).with_name("scripts").glob("*.py"))]
     parser.add_argument("scripts", nargs="*", type=shlex.split, default=own_scripts)
     parser.add_argument("--keep", type=Path, help="a folder for each result and patch")
+    parser.add_argument("--side-by-side", action="store_true", help="start all at once, and let them train in turns")
     parser.add_argument("--seconds", type=float, default=4, help="to time at least, and as many steps as a trial had")
     parser.add_argument("--turns", type=int, default=3, help="runs of each form")
     parser.add_argument("--time-steps", type=int, help=argparse.SUPPRESS)
@@ -98,7 +149,8 @@ if __name__ == "__main__":
     if arguments.time_steps:
         print_step_time(arguments.scripts[0], arguments.time_steps, arguments.seconds)
     else:
-        print("| Script | Kept | Step, ms | Reported | Timed apart | Minutes | A second tune |\n" + "|---" * 7 + "|")
-        (keep := (arguments.keep or Path(tempfile.mkdtemp())).resolve()).mkdir(exist_ok=True)
-        found = [measure(command, arguments.seconds, arguments.turns, keep) for command in arguments.scripts]
-        print(f"\nGeometric mean: {geometric_mean(found):.2f}x")
+        print_table(arguments)
+
+
+if __name__ == "__main__":
+    main()

@@ -28,4 +28,4 @@ augment = transforms.Compose(
     ]
 )
 photos = datasets.FakeData(100_000, (3, 256, 256), transform=augment)
-pl.Trainer(max_epochs=1, devices=1).fit(Classifier(), DataLoader(photos, batch_size=64 if GPU else 8, shuffle=True))
+pl.Trainer(max_epochs=1, devices=1).fit(Classifier(), DataLoader(photos, batch_size=16 if GPU else 8, shuffle=True))
