@@ -139,7 +139,8 @@ def middle(values):
 
 
 def spread(shares):
-    return f"{100 * middle(shares):.1f} ({100 * min(shares):.1f} to {100 * max(shares):.1f})"
+    extremes = f" ({100 * min(shares):.1f} to {100 * max(shares):.1f})" if len(shares) > 1 else ""
+    return f"{100 * middle(shares):.1f}{extremes}"
 
 
 def cells(name, judged):

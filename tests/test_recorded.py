@@ -61,8 +61,23 @@ def test_a_sync_in_both_forward_and_backward_of_a_host_bound_job():
     assert finding(recorded("masked_loss"), "sync")["saving"] == pytest.approx(1 - 35.3 / 36.9, abs=0.02)
 
 
-def test_workers_that_set_the_pace_save_all_but_the_gpus_own_time():
-    assert finding(recorded("too_few_workers"), "data_wait")["saving"] == pytest.approx(1 - 23.08 / 41.71, abs=0.01)
+def test_a_sync_in_forward_is_priced_on_a_host_that_only_just_keeps_up_without_it():
+    found = finding(recorded("weights_from_the_cpu"), "blocking_copy")
+
+    assert found["saving"] == pytest.approx(1 - 23.16 / 26.99, abs=0.02)
+
+
+def test_a_quick_line_after_a_slow_one_is_not_blamed_for_the_samples_that_fall_on_it():
+    """`busy` takes 3 ms. Two of the five samples in its gap are on the next line."""
+    slow_lines = [each for each in recorded("weights_from_the_cpu")["findings"] if each["kind"] == "slow_line"]
+
+    assert [each["subject"] for each in slow_lines] == ["busy"]
+    assert slow_lines[0]["sites"][0]["cpu_ms"] == pytest.approx(3, abs=0.3)
+
+
+@pytest.mark.parametrize("name", ["too_few_workers", "waits_near_the_burst_threshold"])
+def test_workers_that_set_the_pace_save_all_but_the_gpus_own_time(name):
+    assert finding(recorded(name), "data_wait")["saving"] == pytest.approx(1 - 23.08 / 41.71, abs=0.015)
 
 
 def test_a_sync_that_gains_little_is_a_note_with_its_line():

@@ -17,7 +17,7 @@ from lit_stallwatch._evidence.sync_rates import count_syncs
 from lit_stallwatch._evidence.trace_analysis import TraceAnalysis, analyse_steps
 from lit_stallwatch._evidence.traced_window import TracedWindow
 from lit_stallwatch._model.journal import LoopEntry, RankJournal, WindowEntry
-from lit_stallwatch._model.samples import LoaderProfile
+from lit_stallwatch._model.samples import LoaderProfile, LoopSamples
 from lit_stallwatch._model.settings import Settings
 from lit_stallwatch._model.steps import GAP, LOOP, PAUSE, Part
 from lit_stallwatch._model.trace import Role
@@ -64,7 +64,8 @@ def _evidence(journal: RankJournal, loop: LoopTimes, window: TracedWindow | None
         lines = WindowLines(journal.call_sites, window.entry, rates, window.steps, code)
         warn_share = header.min_saving / max(share_per_ms * loop.step_ms, 1e-9)
         workers_ms = batch_interval_ms(journal.latest(LoaderProfile, entry.name)) or window.entry.workers_ms
-        traced = _analyse_window(loop, window, lines, fetches, warn_share, workers_ms)
+        was_sampled = journal.latest(LoopSamples, entry.name) is not None
+        traced = _analyse_window(loop, window, lines, fetches, warn_share, workers_ms, was_sampled=was_sampled)
 
     compute = Compute()
     # Where the profiler has missed the kernels, as it does on MPS, an operator's time on the host says nothing.
@@ -138,6 +139,8 @@ def _analyse_window(
     fetches: FetchTimes,
     warn_share: float,
     workers_ms: float | None,
+    *,
+    was_sampled: bool,
 ) -> TraceAnalysis:
     # The replay is checked against steps like the window's: near it, and with nothing else going on.
     rare = [rate.steps(loop) for rate in lines.rates.values() if rate.rare_for(len(lines.steps))]
@@ -152,7 +155,7 @@ def _analyse_window(
         host_ms, device_ms = (ms[near].mean(axis=0, dtype=np.float64) for ms in (loop.host, loop.base))
         # Where workers set the pace, the timer's time would only be spent waiting for them.
         timing_ms = 0.0 if fetches.starved else float(loop.timing_ms[near].mean())
-        timed = UnprofiledTimes(host_ms, device_ms, power, True, timing_ms, workers_ms)
+        timed = UnprofiledTimes(host_ms, device_ms, power, True, timing_ms, workers_ms, was_sampled)
         step_ms = float(device_ms.sum())
     trace, layout = window.trace, window.layout
     found = analyse_steps(

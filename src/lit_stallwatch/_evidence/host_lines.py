@@ -3,7 +3,7 @@
 The trace says exactly when the host was in no operator. Samples that fall in those gaps say at which line it was.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -27,6 +27,11 @@ class Gap(NamedTuple):
     step: int
     end_us: float
     us: float
+
+
+class _InGap(NamedTuple):
+    sample: Sample
+    left_us: float  # until the gap's end
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,11 +60,16 @@ def find_host_work(
     at = np.searchsorted(start, times) - 1
     inside = (at >= 0) & (times <= end[at])
     # A short gap may have no sample, so gaps between the same two operators share theirs.
-    seen: dict[object, list[Sample]] = defaultdict(list)
+    placed: dict[object, list[_InGap]] = defaultdict(list)
     for index in np.flatnonzero(inside).tolist():
-        sample, gap = samples[index], at[index]
-        share = min((times[index] - start[gap]) / 1e3 / max(sample.ms, 1e-9), 1)
-        seen[kinds[gap]].append(sample.scaled(share))
+        gap, time = at[index], times[index]
+        placed[kinds[gap]].append(_InGap(_at_most(samples[index], time - start[gap]), end[gap] - time))
+    in_each_step = Counter(zip(kinds, layout.step_at(start).tolist(), strict=True))
+    repeated = {kind for (kind, _), count in in_each_step.items() if count > 1}
+    seen = {
+        kind: [each.sample for each in found] if kind in repeated else _after_the_main_line(found)
+        for kind, found in placed.items()
+    }
     traced = np.isin(layout.step_at(times), steps)
     in_gaps = [each for found in seen.values() for each in found]
     own_ms = {spot.line: spot.ms for spot in tally((each for each in in_gaps if not each.stack.in_framework), 1)}
@@ -93,6 +103,21 @@ def find_host_work(
                 map(Gap, layout.step_at(start[mine]).tolist(), end[mine].tolist(), lengths * share)
             )
     return [work for own, gaps in named.values() if (work := _if_in_most_steps(own, gaps, steps))]
+
+
+def _at_most(sample: Sample, us: float) -> Sample:
+    return sample.scaled(min(us / 1e3 / max(sample.ms, 1e-9), 1))
+
+
+def _after_the_main_line(found: list[_InGap]) -> list[Sample]:
+    """For a gap that comes once a step, and so runs the same lines each time.
+
+    A sample stands for all the time since the one before it, even if it falls on a quick line after a slow one. But
+    that line can't have begun before the last place at which any step was still on the slow one.
+    """
+    ((main, _),) = Counter(each.sample.stack.user for each in found).most_common(1)
+    last_us = min(each.left_us for each in found if each.sample.stack.user == main)
+    return [_at_most(sample, last_us - left_us) if left_us < last_us else sample for sample, left_us in found]
 
 
 def _if_in_most_steps(samples: list[Sample], gaps: list[Gap], steps: list[int]) -> HostWork | None:

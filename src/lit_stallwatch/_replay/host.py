@@ -9,6 +9,9 @@ from lit_stallwatch._replay.simulator import QUEUE_DEPTH
 # What the profiler costs the host for each event that it records, where nothing better is known, and the range that a
 # fit may reach. Chosen to cover the costs that were fitted on the hosts of H100s.
 DEFAULT_EVENT_US, EVENT_US_RANGE = 2.0, (0.3, 8.0)
+# What an event of the forward pass costs in a window with samples and shapes, against one of the backward pass, which
+# runs no Python. The median of the jobs in which neither part waits, on H100s: they range from 1.1 to 2.
+_SAMPLED_FORWARD_COST = 1.5
 _LEAST_SHARE = 0.15  # a choice: however many events an action has, this much of its traced time is its own
 _MAX_DEBT_US = 50.0  # a choice: the profiler's cost that one action may pass on to the next, about one launch's worth
 _EVENTS_TO_MEASURE = 100  # a choice: with fewer in a step, the profiler's cost is lost in the step's noise
@@ -23,11 +26,12 @@ class HostTimes:
     so it is only a ceiling, and a cost per event is taken off.
     """
 
-    def __init__(self, graph: Graph, measured_ms: Array | None) -> None:
+    def __init__(self, graph: Graph, measured_ms: Array | None = None, *, sampled: bool = False) -> None:
         actions = graph.actions
         self._traced = np.array([action.host_us for action in actions])
-        self._events = np.array([action.events for action in actions])
         self._part = np.array([action.part for action in actions], int)
+        costs = np.where(sampled & (self._part == Part.FORWARD), _SAMPLED_FORWARD_COST, 1.0)
+        self._events = np.array([action.events for action in actions]) * costs
         self._step = np.array([action.step for action in actions], int)
         self._launches = np.array([action.work is not None for action in actions], bool)
         self._steps = graph.steps

@@ -31,6 +31,7 @@ class UnprofiledTimes:
     calm: bool = False  # the steps had no rare stall
     timing_ms: float = 0.0  # of the host's time, which the job would not spend unwatched
     workers_ms: float | None = None  # the loader's workers can't deliver batches more often than this
+    window_was_sampled: bool = False  # which slows its Python more than the profiler alone does
 
 
 class Replay:
@@ -43,7 +44,8 @@ class Replay:
     def __init__(
         self, graph: Graph, weights: dict[int, float], step_ms: float | None, timed: UnprofiledTimes | None = None
     ) -> None:
-        self.graph, self.times = graph, HostTimes(graph, timed.host_ms if timed else None)
+        self.graph = graph
+        self.times = HostTimes(graph, timed.host_ms, sampled=timed.window_was_sampled) if timed else HostTimes(graph)
         self._rare: dict[float, Changes] = defaultdict(frozenset)
         for stall, weight in weights.items():
             self._rare[round(weight, 3)] |= removing([stall])

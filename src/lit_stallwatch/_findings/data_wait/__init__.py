@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 
+import numpy as np
 from msgspec.structs import replace
 
 from lit_stallwatch._evidence.batch_profile import BatchProfile
@@ -20,6 +21,7 @@ from lit_stallwatch._model.report import Finding
 from lit_stallwatch._model.steps import Part
 from lit_stallwatch._replay.changes import AS_IT_IS, READY_FETCHES, BatchesEvery, ShortenHost
 from lit_stallwatch._replay.diagram import draw
+from lit_stallwatch._statistics import long_events
 from lit_stallwatch._words import duration, percent
 
 _LESSON = (
@@ -36,10 +38,11 @@ def find(evidence: Evidence) -> Iterator[Finding | Replayed]:
         return
     who = "The GPU" if entry.device_clock or entry.device not in ("", "cpu") else "The loop"
     message = _what_happens(fetches, entry, who)
+    burst_ms = _bursts_cost_ms(evidence)
     if replay:
         # Where syncs are the main reason that a fetch shows, that time is theirs, and the loader has only the rest.
         after = groups.all_removed if groups.expose_fetch else AS_IT_IS
-        saved_ms = replay.gain_ms(after | READY_FETCHES, after) * evidence.window_share + fetches.burst_ms
+        saved_ms = replay.gain_ms(after | READY_FETCHES, after) * evidence.window_share + burst_ms
         if saved_ms < NEGLIGIBLE * replay.step_ms():
             return
         fetch = next((index for index, action in enumerate(replay.graph.actions) if action.part == Part.DATA_WAIT), 0)
@@ -62,10 +65,24 @@ def find(evidence: Evidence) -> Iterator[Finding | Replayed]:
         advised=advised,
         timeline=timeline,
     )
-    found = Replayed(finding, READY_FETCHES, fetches.burst_ms, is_of_all_steps=True)
+    found = Replayed(finding, READY_FETCHES, burst_ms, is_of_all_steps=True)
     profile = evidence.sampled.batches
     for each in _with_causes(evidence, profile, found) if profile and profile.spots else [found]:
         yield each if replay else each.finding
+
+
+def _bursts_cost_ms(evidence: Evidence) -> float:
+    """What the replay's calm steps leave out.
+
+    Where workers set the pace, that is all the rest of the measured step. It includes the GPU's slow start after each
+    wait, and doesn't depend on which of the waits were long enough to count as bursts.
+    """
+    fetches, times, replay = evidence.fetches, evidence.times, evidence.traced.replay
+    if not (replay and evidence.journal and fetches.starved and fetches.burst_ms) or times.slower_from is not None:
+        return fetches.burst_ms
+    others_ms = np.delete(times.base[times.steady], [Part.DATA_WAIT, Part.CHECKPOINT], axis=1).sum(axis=1)
+    usual_ms = float(others_ms[~long_events(others_ms, others_ms)].mean())
+    return max(fetches.exposed_ms + usual_ms - replay.step_ms(), 0.0)
 
 
 def _with_causes(evidence: Evidence, profile: BatchProfile, found: Replayed) -> Iterator[Replayed]:
