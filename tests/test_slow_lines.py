@@ -14,6 +14,9 @@ from jobs import Net, blamed, finding, fit, loader, multiply, sleep, warned
 from slow_data import compute
 
 from lit_stallwatch import StallWatch, Watcher
+from lit_stallwatch._evidence.host_lines import _after_the_main_line, _InGap
+from lit_stallwatch._evidence.spots import CallStack, Sample
+from lit_stallwatch._model.samples import Line
 from lit_stallwatch._model.steps import COMPILE, GC, OWN
 from lit_stallwatch._record.probes import spikes
 
@@ -278,3 +281,14 @@ def test_sampling_keeps_none_of_the_jobs_tensors_alive():
         assert [each() for each in references] == [None] * 20
     finally:
         gc.enable()
+
+
+def test_a_second_line_whose_time_varies_keeps_it():
+    """The first line takes 3 ms. The second keeps the interpreter lock for 2 or 15, so it is sampled as it ends."""
+    first, second = (CallStack((Line("train.py", number, "step", "__main__", True),), 0) for number in (1, 2))
+    found = []
+    for ms in (2, 15):
+        found += [_InGap(Sample(first, 1, 1), gone * 1e3, (3 + ms - gone) * 1e3) for gone in (1, 2, 3)]
+        found.append(_InGap(Sample(second, ms, ms), (3 + ms) * 1e3, 0))
+
+    assert [each.ms for each in _after_the_main_line(found) if each.stack is second] == [2, 15]

@@ -31,7 +31,8 @@ class Gap(NamedTuple):
 
 class _InGap(NamedTuple):
     sample: Sample
-    left_us: float  # until the gap's end
+    gone_us: float  # since the gap's start
+    left_us: float  # until its end
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,8 +63,9 @@ def find_host_work(
     # A short gap may have no sample, so gaps between the same two operators share theirs.
     placed: dict[object, list[_InGap]] = defaultdict(list)
     for index in np.flatnonzero(inside).tolist():
-        gap, time = at[index], times[index]
-        placed[kinds[gap]].append(_InGap(_at_most(samples[index], time - start[gap]), end[gap] - time))
+        gap = at[index]
+        gone_us, left_us = times[index] - start[gap], end[gap] - times[index]
+        placed[kinds[gap]].append(_InGap(_at_most(samples[index], gone_us), gone_us, left_us))
     in_each_step = Counter(zip(kinds, layout.step_at(start).tolist(), strict=True))
     repeated = {kind for (kind, _), count in in_each_step.items() if count > 1}
     seen = {
@@ -113,11 +115,16 @@ def _after_the_main_line(found: list[_InGap]) -> list[Sample]:
     """For a gap that comes once a step, and so runs the same lines each time.
 
     A sample stands for all the time since the one before it, even if it falls on a quick line after a slow one. But
-    that line can't have begun before the last place at which any step was still on the slow one.
+    that line can't have begun before the last place at which any step was still on the slow one. Either line's time
+    may vary, so that place is counted from both ends of the gap.
     """
     ((main, _),) = Counter(each.sample.stack.user for each in found).most_common(1)
-    last_us = min(each.left_us for each in found if each.sample.stack.user == main)
-    return [_at_most(sample, last_us - left_us) if left_us < last_us else sample for sample, left_us in found]
+    on_main = [each for each in found if each.sample.stack.user == main]
+    most_gone_us, least_left_us = max(each.gone_us for each in on_main), min(each.left_us for each in on_main)
+    return [
+        _at_most(sample, max(gone_us - most_gone_us, least_left_us - left_us)) if left_us < least_left_us else sample
+        for sample, gone_us, left_us in found
+    ]
 
 
 def _if_in_most_steps(samples: list[Sample], gaps: list[Gap], steps: list[int]) -> HostWork | None:

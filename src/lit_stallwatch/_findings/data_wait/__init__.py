@@ -78,7 +78,8 @@ def _bursts_cost_ms(evidence: Evidence) -> float:
     wait, and doesn't depend on which of the waits were long enough to count as bursts.
     """
     fetches, times, replay = evidence.fetches, evidence.times, evidence.traced.replay
-    if not (replay and evidence.journal and fetches.starved and fetches.burst_ms) or times.slower_from is not None:
+    fits_the_run = evidence.journal and evidence.traced.basis == "replay" and times.slower_from is None
+    if not (replay and fits_the_run and fetches.starved and fetches.burst_ms):
         return fetches.burst_ms
     others_ms = np.delete(times.base[times.steady], [Part.DATA_WAIT, Part.CHECKPOINT], axis=1).sum(axis=1)
     usual_ms = float(others_ms[~long_events(others_ms, others_ms)].mean())
