@@ -75,9 +75,9 @@ def test_a_quick_line_after_a_slow_one_is_not_blamed_for_the_samples_that_fall_o
     assert slow_lines[0]["sites"][0]["cpu_ms"] == pytest.approx(3, abs=0.3)
 
 
-@pytest.mark.parametrize("name", ["too_few_workers", "waits_near_the_burst_threshold"])
-def test_workers_that_set_the_pace_save_all_but_the_gpus_own_time(name):
-    assert finding(recorded(name), "data_wait")["saving"] == pytest.approx(1 - 23.08 / 41.71, abs=0.015)
+@pytest.mark.parametrize(("name", "within"), [("too_few_workers", 0.01), ("waits_near_the_burst_threshold", 0.015)])
+def test_workers_that_set_the_pace_save_all_but_the_gpus_own_time(name, within):
+    assert finding(recorded(name), "data_wait")["saving"] == pytest.approx(1 - 23.08 / 41.71, abs=within)
 
 
 def test_a_sync_that_gains_little_is_a_note_with_its_line():
