@@ -107,7 +107,7 @@ class Script:
 
 def measure(script, arguments):
     """Prints the script's row, and returns its speed-up."""
-    tuning, timed, cells = script.tune("first", patched=False), 1.0, ["", "", ""]
+    tuning, timed, speed_ups, second = script.tune("first", patched=False), 1.0, ["", ""], ""
     if tuning["patch"]:
         with ThreadPoolExecutor(2 if arguments.side_by_side else 1) as pool:
             apart = pool.submit(script.time_apart, tuning["steps"], arguments.seconds, arguments.turns)
@@ -115,9 +115,10 @@ def measure(script, arguments):
         pairs = apart.result()
         timed = fmean(before for before, _ in pairs) / fmean(after for _, after in pairs)
         each = sorted(before / after for before, after in pairs)
-        cells = [speed_up(tuning), f"{timed:.2f}x ({each[0]:.2f} to {each[-1]:.2f})", speed_up(again.result())]
+        speed_ups = [speed_up(tuning), f"{timed:.2f}x ({each[0]:.2f} to {each[-1]:.2f})"]
+        second = speed_up(again.result())
     kept = "; ".join(trial["title"] for trial in tuning["trials"] if trial["kept"]) or "nothing"
-    row = [f"`{script.name}`", kept, f"{tuning['before_ms']:.1f}", f"{tuning['minutes']:.1f}", *cells]
+    row = [f"`{script.name}`", kept, f"{tuning['before_ms']:.1f}", *speed_ups, f"{tuning['minutes']:.1f}", second]
     print(f"| {' | '.join(row)} |", flush=True)
     return timed
 
@@ -127,13 +128,13 @@ def speed_up(tuning):
 
 
 def print_table(arguments):
-    print("| Script | Kept | Step, ms | Minutes | Reported | Timed apart | A second tune |\n" + "|---" * 7 + "|")
+    print("| Script | Kept | Step, ms | Reported | Timed apart | Minutes | A second tune |\n" + "|---" * 7 + "|")
     run = SideBySide().run if arguments.side_by_side else run_alone
     keep = (arguments.keep or Path(tempfile.mkdtemp())).resolve()
     scripts = [Script(command, keep, run) for command in arguments.scripts]
     with ThreadPoolExecutor(len(scripts) if arguments.side_by_side else 1) as pool:
-        found = [pool.submit(measure, script, arguments) for script in scripts]
-    print(f"\nGeometric mean: {geometric_mean(each.result() for each in found):.2f}x")
+        found = list(pool.map(lambda script: measure(script, arguments), scripts))
+    print(f"\nGeometric mean: {geometric_mean(found):.2f}x")
 
 
 def main():
