@@ -83,6 +83,21 @@ class Net(pl.LightningModule):
 
 pl.Trainer(max_epochs=2, accelerator="cpu").fit(Net(), loader(), torch.utils.data.DataLoader(torch.ones(2, 8)))
 """
+# Its inputs are near `offset`, which it takes off only after a layer. Fewer digits then lose them.
+FAR_FROM_ZERO = """\
+import torch
+
+first = torch.nn.Linear(4096, 4096, bias=False, device="cuda")
+torch.nn.init.eye_(first.weight)
+rest = torch.nn.Sequential(*(torch.nn.Linear(4096, 4096, device="cuda") for _ in range(3)))
+optimizer = torch.optim.SGD(rest.parameters(), lr=1e-3)
+readings = torch.randn(8192, 4096, device="cuda") + {offset}
+for _ in range(20):
+    loss = rest(first(readings) - {offset}).square().mean()
+    optimizer.zero_grad()
+    loss.backward()
+    optimizer.step()
+"""
 DATA = """\
 import torch
 
@@ -195,6 +210,20 @@ def test_a_dataset_that_seeds_torch_leaves_the_gpus_random_numbers_alone(monkeyp
         assert gpu["state"] == 7
 
     assert gpu["state"] == "the model's"
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("offset", [8192, 0], ids=["planted", "healthy"])
+def test_fewer_digits_are_dropped_where_they_change_the_results(offset, monkeypatch):
+    monkeypatch.setenv("TORCHDYNAMO_DISABLE", "1")
+    Path("train.py").write_text(FAR_FROM_ZERO.format(offset=offset))
+
+    result = python("-m", "lit_stallwatch", "tune", "--json", "train.py")
+
+    tuning = json.loads(result.stdout)
+    reasons = [each["why"] for each in tuning["trials"] if "TF32" in each["title"] or "precision" in each["title"]]
+    assert reasons and all(why.startswith("it changes the") == bool(offset) for why in reasons), result.stderr
+    assert (tuning["patch"] is None) == bool(offset), result.stderr
 
 
 @pytest.mark.gpu

@@ -185,6 +185,15 @@ def test_batches_that_workers_made_during_start_up_are_no_gain(tune):
     assert (tuning.trials[0].step_ms, tuning.after_ms) == (pytest.approx(8), pytest.approx(20, rel=0.051))
 
 
+def test_the_last_run_of_a_much_faster_form_is_as_long_as_the_originals(tune, monkeypatch):
+    steps, run = [], FakeTrials.run
+    monkeypatch.setattr(FakeTrials, "run", lambda *args, **options: steps.append(args[2]) or run(*args, **options))
+
+    tune(Fix("a", 0.1))
+
+    assert steps[-3:] == [40, 40, 300]  # its trial, and the last pair
+
+
 def test_the_longer_last_run_of_workers_fits_the_time_limit(tune):
     assert tune(Fix("workers", 0.2, prefetched=24), limit_s=65).confirmed
 

@@ -105,7 +105,7 @@ class Search:
             self._notes.append(f"It trains for only {counted(first.loop.steps, 'step')}, which is too few to time.")
             return False
         if first.loop.steps == _USUAL_STEPS:
-            self._steps = min(max(round(_RUN_MS / first.step_ms), _USUAL_STEPS), _MOST_STEPS)
+            self._steps = max(_steps_that_fill_a_run(first), _USUAL_STEPS)
         try:
             self._first = self._latest = self._run(self._original)
         except (TrialFailed, _OutOfTime) as failure:
@@ -237,8 +237,10 @@ class Search:
             raise _OutOfTime from None
 
     def _last_steps(self, earlier: Measured) -> int:
+        """The faster form gets more, as one hiccup would be a larger share of its time."""
+        wanted = max(_steps_that_fill_a_run(earlier), _STEPS_FOR_A_PREFETCHED_BATCH * earlier.record.layout.prefetched)
         affordable = int(self._limit_s / _RUNS_IN_THE_LIMIT * 1e3 / earlier.step_ms)
-        return max(self._steps, min(_STEPS_FOR_A_PREFETCHED_BATCH * earlier.record.layout.prefetched, affordable))
+        return max(self._steps, min(wanted, affordable))
 
     def _last_run_s(self, earlier: Measured) -> float:
         return earlier.took_s + (self._last_steps(earlier) - self._steps) * earlier.step_ms / 1e3
@@ -314,6 +316,10 @@ class Search:
             steps=self._first.loop.steps,
             notes=list(dict.fromkeys(self._notes)),
         )
+
+
+def _steps_that_fill_a_run(like: Measured) -> int:
+    return min(round(_RUN_MS / like.step_ms), _MOST_STEPS)
 
 
 def _standard_error(values: list[float]) -> float:
