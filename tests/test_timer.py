@@ -10,7 +10,7 @@ from lit_stallwatch._model.steps import DEVICE, HOST, RETRIES, TIMING, Part
 from lit_stallwatch._record.probe import AfterStep
 from lit_stallwatch._record.probes.retries import RetryCounter
 from lit_stallwatch._record.schedule import LoopPlan, Schedule
-from lit_stallwatch._record.timer import StepTimer
+from lit_stallwatch._record.timer import StepTimer, WholeStepTimer
 
 
 class Machine:
@@ -49,9 +49,9 @@ class Event:
         return later.time - self.time
 
 
-def run_steps(fetch_ms, steps, record_ms=0):
+def run_steps(fetch_ms, steps, record_ms=0, kind=StepTimer):
     machine, rows = Machine(record_ms), []
-    timer = StepTimer(machine, lambda: machine.now / 1e3)
+    timer = kind(machine, lambda: machine.now / 1e3)
     for _ in range(steps):
         timer.begin(0, 0, slot=Part.DATA_WAIT)
         machine.run(fetch_ms)
@@ -70,6 +70,14 @@ def test_a_fetch_costs_only_what_the_device_waited(fetch_ms, exposed_ms):
     assert step[HOST + Part.DATA_WAIT] == pytest.approx(fetch_ms)
     assert step[DEVICE + Part.DATA_WAIT] == pytest.approx(exposed_ms)
     assert step[DEVICE:HOST].sum() == pytest.approx(20 + exposed_ms)
+
+
+@pytest.mark.parametrize(("fetch_ms", "step_ms"), [(10, 20), (30, 32)], ids=["device-bound", "host-bound"])
+def test_one_event_for_each_step_is_enough_to_time_it_whole(fetch_ms, step_ms):
+    rows, machine = run_steps(fetch_ms, 40, kind=WholeStepTimer)
+
+    assert machine.recorded == 40
+    assert rows[2:, DEVICE : DEVICE + len(Part)].sum(axis=1) == pytest.approx(step_ms)
 
 
 def test_each_step_has_what_its_own_events_cost():

@@ -261,3 +261,19 @@ def test_mixed_precision_gets_a_trial_in_compiled_code_that_keeps_the_gpu_busy(i
     found = [edited(each.change) for each in candidates(run, editor)]
 
     assert found == ['Trainer(max_epochs=1, precision="bf16-mixed")'] * is_tried
+
+
+@pytest.mark.parametrize("is_launch_bound", [True, False])
+def test_cuda_graphs_are_tried_first_where_launches_set_the_pace(is_launch_bound):
+    editor = editor_of('TrainingArguments("out")', framework="transformers")
+    words = {"loop": "train", "saved_ms": 15, "basis": "bound", "title": "Plain", "message": "", "fix": ""}
+    findings = [Finding(kind="setting", subject="compile", **words)] + [
+        Finding(kind="launch_bound", **words)
+    ] * is_launch_bound
+    loop = Loop(steps=40, step_ms=30, verdict="unknown", hidden_data_wait_ms=None, breakdown_ms={})
+    run = Measured(Results(run=Run(), loops={"train": loop}, findings=findings), editor._record, 10)
+
+    found = [edited(each.change) for each in candidates(run, editor)]
+
+    with_graphs = ['TrainingArguments("out", torch_compile_mode="reduce-overhead")'] * is_launch_bound
+    assert found == [*with_graphs, 'TrainingArguments("out", torch_compile=True)']

@@ -141,11 +141,11 @@ def test_a_promising_fix_outlives_one_run_on_a_busy_host(tune, predicted_ms, ver
 @pytest.mark.parametrize(
     ("last_runs", "speed_up", "note"),
     [
-        ((1, 1, 9, 9), 2.0, None),
-        ((1, 1.05, 1, 1.05, 9, 9), 1.9, None),
-        ((1, 1.25, 1, 0.8, 1, 1.15, 1, 0.8, 9, 9), 2.0, "1.60x to 2.50x"),
+        ((1, 1.05, 1, 1.05, 1, 1.05, 9, 9), 1.9, None),
+        ((0.95, 1, 0.95, 1, 1.05, 1, 1.05, 1, 1, 1, 9, 9), 2.0, "1.90x to 2.10x"),
+        ((1, 1.25, 1, 0.8, 1, 1.15, 1, 0.8, 1, 1, 9, 9), 2.0, "1.60x to 2.50x"),
     ],
-    ids=["as in the trials", "steady", "unsteady"],
+    ids=["steady", "two agree by chance", "unsteady"],
 )
 def test_the_last_runs_go_on_until_they_agree_and_their_spread_is_told(tune, last_runs, speed_up, note):
     tuning = tune(Fix("a", 0.5), drift=(1, 1, 1, 1, *last_runs))
@@ -157,9 +157,9 @@ def test_the_last_runs_go_on_until_they_agree_and_their_spread_is_told(tune, las
 @pytest.mark.parametrize(
     ("speed_ups", "verdict"),
     [
-        ((0.96, 1.10, 1.02, 1.10), "fresh runs showed no gain beyond the noise"),
-        ((1.02, 1.30, 1.25, 1.35), True),
-        ((1.10, 3.00, 1.10, 1.10), True),
+        ((0.96, 1.10, 1.02, 1.10, 1.05), "fresh runs showed no gain beyond the noise"),
+        ((1.02, 1.30, 1.25, 1.35, 1.30), True),
+        ((1.10, 3.00, 1.10, 1.10, 1.10), True),
     ],
 )
 def test_a_gain_that_the_last_runs_cannot_tell_from_noise_gets_no_patch(tune, speed_ups, verdict):
@@ -168,6 +168,20 @@ def test_a_gain_that_the_last_runs_cannot_tell_from_noise_gets_no_patch(tune, sp
     tuning = tune(Fix("a", 0.5), drift=(1, 1, 1, 1, *last_runs))
 
     assert (verdicts(tuning), tuning.confirmed) == ([("a", verdict)], verdict is True)
+
+
+@pytest.mark.parametrize(("factor_afterwards", "verdict"), [(0.8, True), (1, "no gain")])
+def test_a_fix_that_gained_nothing_gets_one_more_trial_after_another_is_kept(
+    tune, monkeypatch, factor_afterwards, verdict
+):
+    early, trials, run = Fix("early", 1, predicted_ms=12), [], search.Search._try
+    later = Fix("later", 0.5, predicted_ms=10, does=lambda: setattr(early, "factor", factor_afterwards) or SAME)
+    monkeypatch.setattr(search.Search, "_try", lambda self, each: trials.append(each.title) or run(self, each))
+
+    tuning = tune(early, later, Fix("last", 0.5, predicted_ms=4))
+
+    assert trials == ["early", "later", "last", "early"]
+    assert verdicts(tuning) == [("later", True), ("last", True), ("early", verdict)]
 
 
 def test_only_what_is_allowed_is_tried_and_the_rest_is_left(tune):
@@ -191,7 +205,7 @@ def test_the_last_run_of_a_much_faster_form_is_as_long_as_the_originals(tune, mo
 
     tune(Fix("a", 0.1))
 
-    assert steps[-3:] == [40, 40, 300]  # its trial, and the last pair
+    assert steps[-7:] == [40] + [40, 300] * 3  # its trial, and the last pairs
 
 
 def test_the_longer_last_run_of_workers_fits_the_time_limit(tune):

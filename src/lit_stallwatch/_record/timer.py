@@ -273,6 +273,14 @@ class StepTimer:
         return costs
 
 
+class WholeStepTimer(StepTimer):
+    """Records an event only as a row begins. That costs least, and a row's time is right, but not its parts'."""
+
+    def _record_event(self, now: float) -> None:
+        if len(self._times) == self.rows[-1][0]:
+            super()._record_event(now)
+
+
 def _correct(row: Array, ms: float) -> None:
     for parts in (row[column : column + len(Part)] for column in (steps.DEVICE, steps.HOST)):
         if ms > 0:

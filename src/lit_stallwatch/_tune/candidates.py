@@ -5,11 +5,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import reduce
 
-from lit_stallwatch._advice.switches import ADVICE
+from msgspec.structs import replace
+
+from lit_stallwatch._advice.switches import ADVICE, WITH_CUDA_GRAPHS
 from lit_stallwatch._model.report import Effect, Finding, most_changed
 from lit_stallwatch._source.switches import trainer_keywords
 from lit_stallwatch._tune.editor import Change, Editor
 from lit_stallwatch._tune.trials import Measured
+from lit_stallwatch._words import sentence
 
 LEAST_GAIN = 0.03  # a choice: a smaller gain is not worth a change to someone's source, nor can a short run show it
 _MOSTLY_BUSY = 0.7  # of a step. A choice: a GPU that works less waits for the host, and faster kernels gain little
@@ -37,7 +40,7 @@ class Candidate:
 
 def candidates(run: Measured, editor: Editor) -> list[Candidate]:
     found = []
-    for finding in _findings_of(run):
+    for finding in _with_cuda_graphs_first(_findings_of(run)):
         predicted = (finding.saved_ms or 0) / run.step_ms
         if finding.loop == "train" and predicted >= LEAST_GAIN:
             for title, changes, change in _fixes(finding, run, editor):
@@ -69,6 +72,15 @@ def _findings_of(run: Measured) -> list[Finding]:
         changes=advice.changes,
     )
     return [*(each for each in findings if each.subject != "mixed_precision"), worth_a_trial]
+
+
+def _with_cuda_graphs_first(findings: list[Finding]) -> Iterator[Finding]:
+    """Where launches set the pace. A sync can hide from the estimate what graphs gain, and a trial can tell."""
+    is_launch_bound = any(each.kind == "launch_bound" and each.loop == "train" for each in findings)
+    for finding in findings:
+        if is_launch_bound and finding.subject == "compile" and not finding.advised.get("cuda_graphs"):
+            yield replace(finding, title=sentence(WITH_CUDA_GRAPHS.what), advised={"cuda_graphs": True}, sites=[])
+        yield finding
 
 
 def _fixes(finding: Finding, run: Measured, editor: Editor) -> Iterator[tuple[str, Effect, Change]]:

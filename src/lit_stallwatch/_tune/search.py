@@ -31,8 +31,9 @@ _RUNS_IN_THE_LIMIT = 40  # a choice: slow steps are cut short, so that there is 
 _STEPS_FOR_A_PREFETCHED_BATCH = 20
 _PAST_ANY_DRIFT = 0.3  # a choice: the speed of a shared host drifts by up to a fifth
 _MOST_TURNS = 3  # a choice: a gain that three runs of each form can't show is not worth more of the time
-# Choices: the last runs go on until the speed-up's standard error is this share of it, or there are this many pairs.
-_PRECISE, _MOST_LAST_PAIRS = 0.02, 4
+_PRECISE = 0.02  # a choice: the last runs go on until the speed-up's standard error is this share of it
+# Choices. Processes of one script differ by up to a tenth where the host sets the pace, and two often agree by chance.
+_FEWEST_LAST_PAIRS, _MOST_LAST_PAIRS = 3, 5
 _PROMISING = 0.15  # of a step. A choice: a fix that should save this much is not dropped on one run's word
 _SPARE = 1.3  # a choice: the time that is kept back for the last runs allows for a host that has slowed down
 _HANG_TIMES, _HANG_S = 5, 30.0  # choices: a run that takes that many times as long, and that much more, has hung
@@ -71,6 +72,7 @@ class Search:
         self._with_other_dropout: list[Behaviour] = []  # of the original with other random numbers, once that is needed
         self._changes_rounding = False  # a fix that has been kept changes rounding
         self._tried: list[tuple[Candidate, Trial]] = []
+        self._gained_nothing_on: dict[object, Variant] = {}  # by the key of a fix that has had one trial
         self._checked: list[str] = []
         self._confirming: tuple[list[Measured], list[Measured]] = [], []
         self._notes: list[str] = []
@@ -126,10 +128,13 @@ class Search:
             self._tell(f"{'kept' if trial.kept else 'to set' if trial.to_set else 'dropped'}: {trial.why}")
 
     def _next_candidate(self) -> Candidate | None:
-        done = {_key(candidate) for candidate, _ in self._tried}
-        found = candidates(self._latest, Editor(self._best, self._latest.record, self._trials.script))
-        untried = (each for each in found if each.changes in self._allowed and _key(each) not in done)
-        return next((each for each in untried if each.change.applied_to(self._best) != self._best), None)
+        """At the end, a fix that gained nothing gets a second trial if another has been kept since."""
+        done, best = {_key(candidate) for candidate, _ in self._tried}, self._best
+        found = candidates(self._latest, Editor(best, self._latest.record, self._trials.script))
+        found = [each for each in found if each.changes in self._allowed]
+        untried = [each for each in found if _key(each) not in done]
+        again = [each for each in found if self._gained_nothing_on.get(_key(each), best) != best]
+        return next((each for each in untried + again if each.change.applied_to(best) != best), None)
 
     def _try(self, candidate: Candidate) -> Trial:
         change, variant, before = candidate.change, candidate.change.applied_to(self._best), [self._latest]
@@ -159,6 +164,9 @@ class Search:
             # Its only run may have met a busy moment of the host.
             before, after = [self._latest], [self._run(variant)]
             pays = self._pays(variant, before, after, may_be_slow=False)
+        is_second_trial = self._gained_nothing_on.pop(_key(candidate), None) is not None
+        if not (why or pays or is_second_trial or candidate.compiles):
+            self._gained_nothing_on[_key(candidate)] = self._best
         if not (why or pays):
             gain = gain_of(before, after)
             why = "it is slower" if gain < -LEAST_GAIN else "no gain" + " beyond the noise" * (gain > LEAST_GAIN)
@@ -172,7 +180,7 @@ class Search:
                 self._changes_rounding or candidate.changes_rounding,
             )
             self._checked = [check.what for check in self._checks(after[0], changes_rounding=self._changes_rounding)]
-        self._tried.append((candidate, trial))
+        self._tried = [*(each for each in self._tried if _key(each[0]) != _key(candidate)), (candidate, trial)]
         return trial
 
     def _pays(self, variant: Variant, before: list[Measured], after: list[Measured], *, may_be_slow: bool) -> bool:
@@ -216,7 +224,7 @@ class Search:
         self._tell("confirming: the original and the patched source, in turns")
         before, after = self._confirming
         try:
-            while not (after and self._is_precise()) and len(after) < _MOST_LAST_PAIRS:
+            while len(after) < _FEWEST_LAST_PAIRS or (len(after) < _MOST_LAST_PAIRS and not self._is_precise()):
                 before.append(self._run_last(self._original, self._first))
                 after.append(self._run_last(self._best, self._latest))
         except _OutOfTime as failure:
@@ -250,11 +258,7 @@ class Search:
         return [before.step_ms / after.step_ms for before, after in zip(*self._confirming, strict=False)]
 
     def _is_precise(self) -> bool:
-        """One pair is enough for a gain that no drift could give, and that the trials agree with."""
-        if len(speed_ups := self._speed_ups()) > 1:
-            return _standard_error(speed_ups) < _PRECISE * fmean(speed_ups)
-        fresh, tried = gain_of(*self._confirming), self._gain_in_trials()
-        return fresh > _PAST_ANY_DRIFT and abs((1 - fresh) / (1 - tried) - 1) < LEAST_GAIN
+        return _standard_error(speed_ups := self._speed_ups()) < _PRECISE * fmean(speed_ups)
 
     def _may_be_chance(self) -> bool:
         """Some pair of last runs shows no gain, and the others don't outweigh it."""

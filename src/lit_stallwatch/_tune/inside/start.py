@@ -54,12 +54,19 @@ def _on_torch(request: Request, torch: Any) -> None:
 def _on_session(request: Request, module: ModuleType) -> None:
     """A script's own callback runs with the trial's options too."""
     from lit_stallwatch._record.probes import PROBES
+    from lit_stallwatch._record.probes.pauses import PauseTimer
+    from lit_stallwatch._record.probes.saves import SaveTimer
     from lit_stallwatch._record.probes.spikes import SpikeSampler
     from lit_stallwatch._record.probes.syncs.probe import SyncCounter
+    from lit_stallwatch._record.timer import WholeStepTimer
     from lit_stallwatch._tune.inside.recorder import Recorder
 
     if not request.options["active"]:  # no finding is wanted, and these slow the steps that they look at
         PROBES[:] = [probe for probe in PROBES if probe not in (SyncCounter, SpikeSampler)]
+    if not (request.trial or {})["checks"]:  # only the time is wanted, so all that would add to it is left out
+        times_or_ends_the_run = (PauseTimer, SaveTimer)
+        PROBES[:] = [probe for probe in PROBES if probe in times_or_ends_the_run or isinstance(probe, partial)]
+        module.StepTimer = WholeStepTimer  # type: ignore[attr-defined]
     PROBES.append(partial(Recorder, request=request, parsers=parsers))  # type: ignore[arg-type]
     module.Reporter.occasion = lambda *_: None  # an analysis during the run would take a core from it
     init = module.Session.__init__

@@ -27,7 +27,7 @@ _READ_ARGUMENT = {
     "normal": "std",
 }
 # On the CPU these operators check their input by reading it. On CUDA they don't.
-CHECKED_ON_CPU_ONLY = frozenset(("one_hot",))
+CHECKED_ON_CPU_ONLY = frozenset(("one_hot", "quantile", "nanquantile"))
 _MASKS = (torch.bool, torch.uint8)
 _INDEXING = frozenset(("index", "index_put", "index_put_", "_index_put_impl_"))
 
