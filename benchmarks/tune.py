@@ -143,7 +143,7 @@ def main():
     parser.add_argument("scripts", nargs="*", type=shlex.split, default=own_scripts)
     parser.add_argument("--keep", type=Path, help="a folder for each result and patch")
     parser.add_argument("--side-by-side", action="store_true", help="start all at once, and let them train in turns")
-    parser.add_argument("--seconds", type=float, default=4, help="to time at least, and as many steps as a trial had")
+    parser.add_argument("--seconds", type=float, default=3, help="to time at least, and as many steps as a trial had")
     parser.add_argument("--turns", type=int, default=3, help="runs of each form")
     parser.add_argument("--time-steps", type=int, help=argparse.SUPPRESS)
     arguments = parser.parse_args()

@@ -263,17 +263,74 @@ def test_mixed_precision_gets_a_trial_in_compiled_code_that_keeps_the_gpu_busy(i
     assert found == ['Trainer(max_epochs=1, precision="bf16-mixed")'] * is_tried
 
 
-@pytest.mark.parametrize("is_launch_bound", [True, False])
-def test_cuda_graphs_are_tried_first_where_launches_set_the_pace(is_launch_bound):
-    editor = editor_of('TrainingArguments("out")', framework="transformers")
-    words = {"loop": "train", "saved_ms": 15, "basis": "bound", "title": "Plain", "message": "", "fix": ""}
-    findings = [Finding(kind="setting", subject="compile", **words)] + [
-        Finding(kind="launch_bound", **words)
-    ] * is_launch_bound
+def ways_to_compile(source, *, launch_bound=False, advised=False, **options):
+    editor = editor_of(source, **options)
+    words = {"loop": "train", "saved_ms": 15, "basis": "bound", "title": "Compiling", "message": "", "fix": ""}
+    findings = [Finding(kind="setting", subject="compile", advised={"cuda_graphs": True} if advised else {}, **words)]
+    findings += [Finding(kind="launch_bound", **words)] * launch_bound
     loop = Loop(steps=40, step_ms=30, verdict="unknown", hidden_data_wait_ms=None, breakdown_ms={})
-    run = Measured(Results(run=Run(), loops={"train": loop}, findings=findings), editor._record, 10)
+    return candidates(
+        Measured(Results(run=Run(), loops={"train": loop}, findings=findings), editor._record, 10), editor
+    )
 
-    found = [edited(each.change) for each in candidates(run, editor)]
 
-    with_graphs = ['TrainingArguments("out", torch_compile_mode="reduce-overhead")'] * is_launch_bound
-    assert found == [*with_graphs, 'TrainingArguments("out", torch_compile=True)']
+@pytest.mark.parametrize(("launch_bound", "advised"), [(True, False), (False, True), (False, False)])
+def test_cuda_graphs_are_tried_first_where_launches_set_the_pace(launch_bound, advised):
+    found = ways_to_compile(
+        'TrainingArguments("out")', launch_bound=launch_bound, advised=advised, framework="transformers"
+    )
+
+    with_graphs = [('TrainingArguments("out", torch_compile_mode="reduce-overhead")', True)] * (launch_bound or advised)
+    plain = 'TrainingArguments("out", torch_compile=True)', False
+    assert [(edited(each.change), bool(each.caution)) for each in found] == [*with_graphs, plain]
+
+
+def test_no_cuda_graphs_for_a_trainer_that_collects_logits():
+    found = ways_to_compile(
+        'Trainer(model, TrainingArguments("out"), compute_metrics=score)', advised=True, framework="transformers"
+    )
+
+    assert ["torch_compile=True" in edited(each.change) for each in found] == [True]
+
+
+@pytest.mark.parametrize(
+    ("body", "is_kept"),
+    [
+        ("kept.append(encoder(batch))", True),
+        ("logits = encoder(batch); kept.append(logits.detach())", True),
+        ("logits, loss = encoder(batch); kept.append({'loss': loss})", True),
+        ("out = encoder(batch); scores = out.logits[:, 0]; kept.extend(scores)", True),
+        ("self.out = encoder(batch); kept.append((self.out.float(), labels))", True),
+        ("logits = encoder(batch); kept.append(logits.detach().cpu())", False),
+        ("logits = encoder(batch); kept.append(logits.argmax(1))", False),
+        ("loss = criterion(encoder(batch)); kept.append(loss.detach())", False),
+        ("out = encoder(batch); out = out[0]; kept.append(table[out])", False),
+    ],
+)
+def test_no_cuda_graphs_where_they_would_overwrite_an_output_that_is_kept(body, is_kept):
+    source = f"import torch\nencoder = Encoder()\nfor batch in loader:\n    {body}\n"
+
+    found = ways_to_compile(source, advised=True, model="encoder", model_stack=[(str(Path("train.py").resolve()), 4)])
+
+    assert ["reduce-overhead" in edited(each.change) for each in found] == [True] * (not is_kept) + [False]
+
+
+@pytest.mark.parametrize(
+    ("making", "compiled_calls"),
+    [("net = Net()", ["train"]), ("net = Net()\nnet = net.cpu()", ["train", "sample"])],
+    ids=["a stand-in", "assigned twice"],
+)
+def test_only_the_training_steps_call_is_compiled_where_that_is_safe(making, compiled_calls):
+    class Net(torch.nn.Module):
+        def forward(self, calls, name):
+            calls += [name] * torch.compiler.is_compiling()
+            return torch.ones(1) + 1
+
+    source = f"import torch\n{making}\nnet(calls, 'train')\nnet(calls, 'sample')\n"
+    place = str(Path("train.py").resolve()), source.count("\n") - 1
+
+    change = editor_of(source, model="net", model_stack=[place]).compile_model("backend='eager'")
+    torch.compiler.reset()
+    exec(edited(change), names := {"Net": Net, "calls": []})
+
+    assert names["calls"] == compiled_calls

@@ -184,6 +184,25 @@ def test_a_fix_that_gained_nothing_gets_one_more_trial_after_another_is_kept(
     assert verdicts(tuning) == [("later", True), ("last", True), ("early", verdict)]
 
 
+def test_another_number_of_workers_is_not_tried_after_one_has_gained_nothing(tune, monkeypatch):
+    numbers, finding = itertools.count(10), FakeTrials.finding
+
+    def with_another_number(trials, fix):
+        return replace(finding(trials, fix), title=f"num_workers={next(numbers)}")
+
+    monkeypatch.setattr(FakeTrials, "finding", with_another_number)
+
+    assert [trial.why for trial in tune(Fix("workers", 1)).trials] == ["no gain"]
+
+
+@pytest.mark.parametrize("factor", [0.5, 1])
+def test_a_patch_with_cuda_graphs_says_what_a_trial_cannot_show(tune, monkeypatch, factor):
+    finding = FakeTrials.finding
+    monkeypatch.setattr(FakeTrials, "finding", lambda *args: replace(finding(*args), advised={"cuda_graphs": True}))
+
+    assert ("overwrites the outputs" in " ".join(tune(Fix("compile", factor)).notes)) == (factor < 1)
+
+
 def test_only_what_is_allowed_is_tried_and_the_rest_is_left(tune):
     fixes = Fix("exact", 0.5, changes="nothing"), Fix("rounds", 0.5), Fix("trains", 0.5, changes="training")
 

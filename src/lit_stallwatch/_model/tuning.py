@@ -42,5 +42,5 @@ class Tuning(Struct, frozen=True, kw_only=True):
     left: list[Left] = []
     checked: list[str] = []  # what was found to agree with the unchanged script
     ranks: int | None = None
-    steps: int | None = None  # in each run
+    steps: int | None = None  # in each trial. The last runs may have more
     notes: list[str] = []

@@ -47,7 +47,8 @@ def _conclusion(tuning: Tuning) -> list[str]:
     checked = f"These agree with the script as written: {listed(tuning.checked, len(tuning.checked))}."
     steps = counted(tuning.steps or 0, "step")
     return [
-        f"{tuning.before_ms / tuning.after_ms:.2f}x faster ({duration(tuning.before_ms)} -> "
-        f"{duration(tuning.after_ms)} a training step), {source} of {steps}{ranks}.{doubt}",
-        f"{checked if tuning.checked else 'No result could be checked.'} A short trial can't prove the final accuracy.",
+        f"{tuning.before_ms / tuning.after_ms:.2f}x faster{ranks} ({duration(tuning.before_ms)} -> "
+        f"{duration(tuning.after_ms)} a training step), {source} of {steps} or more.{doubt}",
+        f"{checked if tuning.checked else 'No result could be checked.'} A short trial can't prove the final accuracy, "
+        "and doesn't time what comes more seldom, such as validation or sampling.",
     ]

@@ -7,6 +7,7 @@ from functools import reduce
 
 from msgspec.structs import replace
 
+from lit_stallwatch._advice.operations import Advice
 from lit_stallwatch._advice.switches import ADVICE, WITH_CUDA_GRAPHS
 from lit_stallwatch._model.report import Effect, Finding, most_changed
 from lit_stallwatch._source.switches import trainer_keywords
@@ -17,6 +18,10 @@ from lit_stallwatch._words import sentence
 LEAST_GAIN = 0.03  # a choice: a smaller gain is not worth a change to someone's source, nor can a short run show it
 _MOSTLY_BUSY = 0.7  # of a step. A choice: a GPU that works less waits for the host, and faster kernels gain little
 _REDUCE_OVERHEAD = 'mode="reduce-overhead"'
+_OUTPUTS_ARE_OVERWRITTEN = (
+    "With CUDA graphs, each call of the compiled model overwrites the outputs of the call before. Clone any that you "
+    "keep, and try the patch through one epoch's end and one validation."
+)
 _LOADER_KEYWORDS = ("num_workers", "prefetch_factor", "persistent_workers", "pin_memory")
 
 
@@ -37,10 +42,15 @@ class Candidate:
     def compiles(self) -> bool:
         return self.finding.subject == "compile"
 
+    @property
+    def caution(self) -> str | None:
+        """What a trial can't show, for whoever applies the patch."""
+        return _OUTPUTS_ARE_OVERWRITTEN if self.finding.advised.get("cuda_graphs") else None
+
 
 def candidates(run: Measured, editor: Editor) -> list[Candidate]:
     found = []
-    for finding in _with_cuda_graphs_first(_findings_of(run)):
+    for finding in _with_each_way_to_compile(_findings_of(run), editor):
         predicted = (finding.saved_ms or 0) / run.step_ms
         if finding.loop == "train" and predicted >= LEAST_GAIN:
             for title, changes, change in _fixes(finding, run, editor):
@@ -74,13 +84,21 @@ def _findings_of(run: Measured) -> list[Finding]:
     return [*(each for each in findings if each.subject != "mixed_precision"), worth_a_trial]
 
 
-def _with_cuda_graphs_first(findings: list[Finding]) -> Iterator[Finding]:
-    """Where launches set the pace. A sync can hide from the estimate what graphs gain, and a trial can tell."""
+def _with_each_way_to_compile(findings: list[Finding], editor: Editor) -> Iterator[Finding]:
+    """CUDA graphs come first wherever launches set the pace, as a sync can hide from the estimate what they gain."""
     is_launch_bound = any(each.kind == "launch_bound" and each.loop == "train" for each in findings)
     for finding in findings:
-        if is_launch_bound and finding.subject == "compile" and not finding.advised.get("cuda_graphs"):
-            yield replace(finding, title=sentence(WITH_CUDA_GRAPHS.what), advised={"cuda_graphs": True}, sites=[])
-        yield finding
+        if finding.subject != "compile":
+            yield finding
+            continue
+        advises_graphs = finding.advised.get("cuda_graphs")
+        if (advises_graphs or is_launch_bound) and not editor.may_keep_outputs():
+            yield finding if advises_graphs else _reworded(finding, WITH_CUDA_GRAPHS, {"cuda_graphs": True})
+        yield _reworded(finding, ADVICE["compile"], {}) if advises_graphs else finding
+
+
+def _reworded(finding: Finding, advice: Advice, advised: dict[str, bool | int]) -> Finding:
+    return replace(finding, title=sentence(advice.what), advised=advised, sites=[])
 
 
 def _fixes(finding: Finding, run: Measured, editor: Editor) -> Iterator[tuple[str, Effect, Change]]:

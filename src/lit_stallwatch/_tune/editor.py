@@ -10,6 +10,7 @@ import libcst as cst
 from lit_stallwatch._model.edit import Edit
 from lit_stallwatch._model.report import Site
 from lit_stallwatch._source import insertions, values
+from lit_stallwatch._source.kept_outputs import keeps_an_output
 from lit_stallwatch._source.switches import is_literal, training_arguments
 from lit_stallwatch._source.tree import Tree, argument, called, parse, positional
 from lit_stallwatch._tune.record import Place, TrialRecord
@@ -127,14 +128,25 @@ class Editor:
         return _of(path, insertions.call_on_model(tree, line, self._layout.model, method))
 
     def compile_model(self, options: str) -> Change | None:
-        """Before torch 2.14, `.compile()` skips torch's own modules. Those get a compiled stand-in to call."""
-        if not self._layout.model_is_torchs:
-            return self.call_on_model(f"compile({options})")
+        """Where it can, it compiles only the training step's call, as a trial may never reach the model's others.
+
+        Before torch 2.14, `.compile()` skips torch's own modules, so for those there is no other way.
+        """
         if not (self._layout.model and self._layout.model_stack and (tree := self._tree(self._layout.model_stack[0]))):
             return None
         path, line = self._layout.model_stack[0]
-        edits = insertions.call_compiled(tree, line, self._layout.model, options)
-        return Change([(path, edit) for edit in edits]) if edits else None
+        if edits := insertions.call_compiled(tree, line, self._layout.model, options):
+            return Change([(path, edit) for edit in edits])
+        return None if self._layout.model_is_torchs else self.call_on_model(f"compile({options})")
+
+    def may_keep_outputs(self) -> bool:
+        """Beyond the model's next call. They are often read only after a trial has ended, at the end of an epoch."""
+        if self._record.framework == "transformers" and (
+            self.mentions("compute_metrics") or self.mentions(".predict(")
+        ):
+            return True  # the Trainer then collects the logits
+        trees = [*self._trees_with(".append("), *self._trees_with(".extend(")]
+        return any(keeps_an_output(tree, self._layout.model or "") for _, tree in trees)
 
     def autocast(self) -> Change | None:
         if not (self._layout.backward and (tree := self._tree(self._layout.backward))):

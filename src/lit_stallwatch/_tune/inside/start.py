@@ -59,13 +59,13 @@ def _on_session(request: Request, module: ModuleType) -> None:
     from lit_stallwatch._record.probes.spikes import SpikeSampler
     from lit_stallwatch._record.probes.syncs.probe import SyncCounter
     from lit_stallwatch._record.timer import WholeStepTimer
+    from lit_stallwatch._run.step_counter import StepCounter
     from lit_stallwatch._tune.inside.recorder import Recorder
 
     if not request.options["active"]:  # no finding is wanted, and these slow the steps that they look at
         PROBES[:] = [probe for probe in PROBES if probe not in (SyncCounter, SpikeSampler)]
     if not (request.trial or {})["checks"]:  # only the time is wanted, so all that would add to it is left out
-        times_or_ends_the_run = (PauseTimer, SaveTimer)
-        PROBES[:] = [probe for probe in PROBES if probe in times_or_ends_the_run or isinstance(probe, partial)]
+        PROBES[:] = [PauseTimer, SaveTimer, partial(StepCounter, request=request)]  # type: ignore[list-item]
         module.StepTimer = WholeStepTimer  # type: ignore[attr-defined]
     PROBES.append(partial(Recorder, request=request, parsers=parsers))  # type: ignore[arg-type]
     module.Reporter.occasion = lambda *_: None  # an analysis during the run would take a core from it
