@@ -30,6 +30,18 @@ def test_the_number_of_workers_follows_from_the_times_and_the_cores(workers, cor
     assert expected in advice(workers, cores)
 
 
+@pytest.mark.parametrize(
+    ("workers", "computes", "advised"),
+    [(12, False, {"num_workers": 17}), (12, True, {"num_workers": 15}), (15, True, {})],
+)
+def test_batches_that_only_compute_get_no_more_workers_than_there_are_cores(workers, computes, advised):
+    entry = LoopEntry("train", "", "H100", True, loader=Loader(workers, True, True, 16))
+
+    found = advise(FetchTimes(13.4, 2, 2, has_workers=True), entry, 16, 2, computes=computes)
+
+    assert (found.advised, "num_workers=" in found.fix) == (advised, bool(advised))
+
+
 @pytest.mark.parametrize("pinned", [False, True])
 def test_unpinned_batches_from_workers_are_told_to_pin(pinned):
     assert ("pin_memory=True" in advice(4, 32, pinned)) != pinned

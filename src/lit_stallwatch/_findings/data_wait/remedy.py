@@ -24,6 +24,7 @@ from lit_stallwatch._words import duration, number, percent
 
 _WIDER = 1.5  # a choice: a mask that leaves out fewer cores than this is someone's deliberate reserve
 _MANY_THREADS = 1.5  # a choice: the threads of ours and of torch's in a worker add far less than half a core
+_HARDLY_WAITS = 0.1  # of a batch's computing. A choice: a spare worker could fill only that much of a core
 _SIDE_ISSUE = 0.2  # a choice: a gain under this share of the slowest line's time must not stand for the whole finding
 
 
@@ -47,7 +48,10 @@ def choose_remedy(evidence: Evidence, profile: BatchProfile, ready_ms: float, un
     if advice is slow_code.KEEP_THE_ITERATOR:
         return Remedy(advice.fix, advice.changes, ready_ms + fetches.ready_ms)
     if not facts or in_bursts(fetches, facts.loader.workers) or (facts.loader.workers and not fetches.starved):
-        fix, changes, advised = advise(fetches, entry, int(profile.cores), fetches.step_ms - ready_ms)
+        computes = profile.waiting_ms < _HARDLY_WAITS * profile.computing_ms
+        fix, changes, advised = advise(
+            fetches, entry, int(profile.cores), fetches.step_ms - ready_ms, computes=computes
+        )
         return Remedy(f"{fix} {cheaper.fix}", most_changed([changes, advice.changes]), ready_ms, advised=advised)
     if not profile.for_workers:
         return cheaper._replace(fix=f"{cheaper.fix} {pinning(entry) if facts.loader.workers else ''}".strip())

@@ -59,7 +59,8 @@ def before_more_workers(loader: Loader | None) -> str:
     return words
 
 
-def advise(fetches: FetchTimes, entry: LoopEntry, cores: int, saved_ms: float) -> LoaderFix:
+def advise(fetches: FetchTimes, entry: LoopEntry, cores: int, saved_ms: float, *, computes: bool = False) -> LoaderFix:
+    """`computes` says that a batch is known to take its time on a core, where it might otherwise be waiting."""
     loader, fixed_ms = entry.loader, max(fetches.step_ms - saved_ms, READY_FETCH_MS)
     workers, changes = setting("num_workers", entry), changed_by_workers(loader)
     if loader is None:
@@ -72,12 +73,16 @@ def advise(fetches: FetchTimes, entry: LoopEntry, cores: int, saved_ms: float) -
     batch_ms = loader.workers * fetches.step_ms if loader.workers else fetches.host_ms
     room = max(cores - 1, 1)
     needed = max(math.ceil(SPARE * batch_ms / fixed_ms), loader.workers + 1, min(2, room))
+    needed = min(needed, room) if computes else needed
     advised: Advised = {"num_workers": needed}
     if in_bursts(fetches, loader.workers) and loader.workers:
         depth = math.ceil(fetches.burst_ms / fetches.burst_share / fixed_ms / loader.workers) + 2
         prefetch = setting("prefetch_factor", entry)
         fix = f"Keep more batches ready, with {prefetch}={depth}, or find what makes some batches slow."
         changes, advised = "nothing", {"prefetch_factor": depth}
+    elif needed <= loader.workers:
+        fix = f"More workers would gain next to nothing, as this process has only {counted(cores, 'core')}."
+        changes, advised = "nothing", {}
     elif needed <= room:
         fix = (
             f"Set {workers}={needed} (it is {loader.workers}, and there are "
