@@ -122,20 +122,20 @@ class Editor:
         return None if self._has(_READS_A_LOADER) else _of(path, insertions.index_by_batch(tree, call))
 
     def call_on_model(self, method: str) -> Change | None:
-        if not (self._layout.model and self._layout.model_stack and (tree := self._tree(self._layout.model_stack[0]))):
+        if not self._model_call:
             return None
-        path, line = self._layout.model_stack[0]
-        return _of(path, insertions.call_on_model(tree, line, self._layout.model, method))
+        path, tree, line, model = self._model_call
+        return _of(path, insertions.call_on_model(tree, line, model, method))
 
     def compile_model(self, options: str) -> Change | None:
         """Where it can, it compiles only the training step's call, as a trial may never reach the model's others.
 
         Before torch 2.14, `.compile()` skips torch's own modules, so for those there is no other way.
         """
-        if not (self._layout.model and self._layout.model_stack and (tree := self._tree(self._layout.model_stack[0]))):
+        if not self._model_call:
             return None
-        path, line = self._layout.model_stack[0]
-        if edits := insertions.call_compiled(tree, line, self._layout.model, options):
+        path, tree, line, model = self._model_call
+        if edits := insertions.call_compiled(tree, line, model, options):
             return Change([(path, edit) for edit in edits])
         return None if self._layout.model_is_torchs else self.call_on_model(f"compile({options})")
 
@@ -175,6 +175,14 @@ class Editor:
 
     def _has(self, pattern: re.Pattern[str]) -> bool:
         return any(pattern.search(self._variant.text(path)) for path in self._files)
+
+    @cached_property
+    def _model_call(self) -> tuple[str, Tree, int, str] | None:
+        """The file and line at which the training step calls the model, and its name there."""
+        if not (self._layout.model and self._layout.model_stack and (tree := self._tree(self._layout.model_stack[0]))):
+            return None
+        path, line = self._layout.model_stack[0]
+        return path, tree, line, self._layout.model
 
     @cached_property
     def _loader(self) -> _Call | None:

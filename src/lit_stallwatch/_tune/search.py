@@ -169,9 +169,9 @@ class Search:
             before, after = [self._latest], [self._run(variant)]
             pays = self._pays(variant, before, after, may_be_slow=False)
         is_second_trial = self._gained_nothing_on.pop(_key(candidate), None) is not None
-        if not (why or pays or is_second_trial or candidate.compiles):
-            self._gained_nothing_on[_key(candidate)] = self._best
         if not (why or pays):
+            if not (is_second_trial or candidate.compiles):
+                self._gained_nothing_on[_key(candidate)] = self._best
             gain = gain_of(before, after)
             why = "it is slower" if gain < -LEAST_GAIN else "no gain" + " beyond the noise" * (gain > LEAST_GAIN)
         if after:

@@ -62,11 +62,11 @@ def _on_session(request: Request, module: ModuleType) -> None:
     from lit_stallwatch._run.step_counter import StepCounter
     from lit_stallwatch._tune.inside.recorder import Recorder
 
-    if not request.options["active"]:  # no finding is wanted, and these slow the steps that they look at
-        PROBES[:] = [probe for probe in PROBES if probe not in (SyncCounter, SpikeSampler)]
     if not (request.trial or {})["checks"]:  # only the time is wanted, so all that would add to it is left out
         PROBES[:] = [PauseTimer, SaveTimer, partial(StepCounter, request=request)]  # type: ignore[list-item]
         module.StepTimer = WholeStepTimer  # type: ignore[attr-defined]
+    elif not request.options["active"]:  # no finding is wanted, and these slow the steps that they look at
+        PROBES[:] = [probe for probe in PROBES if probe not in (SyncCounter, SpikeSampler)]
     PROBES.append(partial(Recorder, request=request, parsers=parsers))  # type: ignore[arg-type]
     module.Reporter.occasion = lambda *_: None  # an analysis during the run would take a core from it
     init = module.Session.__init__
