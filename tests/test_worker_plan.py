@@ -101,6 +101,19 @@ def test_workers_gain_little_beside_a_cpu_loop_whose_threads_fill_the_cores(
     assert least <= 1 - plan.step_ms / fetches.step_ms <= most
 
 
+@pytest.mark.parametrize(("workers", "advised", "step_ms"), [(6, {"num_workers": 7}, 20), (7, {}, None)])
+def test_a_short_wait_is_promised_only_while_there_is_a_core_for_another_worker(workers, advised, step_ms):
+    loader, stack = Loader(workers, True, True, 32, iterable=False), CallStack((LINE,), Part.DATA_WAIT)
+    facts = LoaderProfile("train", 0, loader, 2, None, 1000, False, Machine(8, 8, 8, 100 * GB, 100 * GB), 1)
+    fetches = FetchTimes(21, 1, 1, has_workers=True)
+    times = SimpleNamespace(entry=LoopEntry("train", "", "H100", True, loader=loader))
+    profile = BatchProfile([], [Spot(LINE, None, 140, 140, stack)], facts, 1, 8)
+
+    found = choose_remedy(SimpleNamespace(fetches=fetches, times=times), profile, 20, 20)
+
+    assert (found.advised, found.step_ms) == (advised, step_ms)
+
+
 def test_taking_a_batch_over_is_counted_once_on_a_cpu():
     """The step computes for 20 ms. A fetch that is ready was guessed to take 2 ms, and the samples show 0.5."""
     loader, stack = Loader(1, False, False, 32, iterable=False), CallStack((LINE,), Part.DATA_WAIT)

@@ -52,7 +52,9 @@ def choose_remedy(evidence: Evidence, profile: BatchProfile, ready_ms: float, un
         fix, changes, advised = advise(
             fetches, entry, int(profile.cores), fetches.step_ms - ready_ms, computes=computes
         )
-        return Remedy(f"{fix} {cheaper.fix}", most_changed([changes, advice.changes]), ready_ms, advised=advised)
+        only_new_code_helps = entry.loader and not (advised or entry.loader.restarts_each_step)
+        step_ms = None if only_new_code_helps else ready_ms
+        return Remedy(f"{fix} {cheaper.fix}", most_changed([changes, advice.changes]), step_ms, advised=advised)
     if not profile.for_workers:
         return cheaper._replace(fix=f"{cheaper.fix} {pinning(entry) if facts.loader.workers else ''}".strip())
 
