@@ -8,9 +8,11 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
+from lit_stallwatch._model.edit import Edit
 from lit_stallwatch._model.report import Finding, Loop, Results, Run, Site
 from lit_stallwatch._report.tuning import tuning_text
 from lit_stallwatch._tune import search
+from lit_stallwatch._tune.editor import Change, Editor
 from lit_stallwatch._tune.record import Behaviour, Layout, TrialRecord
 from lit_stallwatch._tune.trials import Measured, TimedOut, TrialFailed
 
@@ -188,9 +190,13 @@ def test_another_number_of_workers_is_not_tried_after_one_has_gained_nothing(tun
     numbers, finding = itertools.count(10), FakeTrials.finding
 
     def with_another_number(trials, fix):
-        return replace(finding(trials, fix), title=f"num_workers={next(numbers)}")
+        return replace(finding(trials, fix), kind="data_wait", sites=[], advised={"num_workers": next(numbers)})
+
+    def add_a_line(_, keyword, value):
+        return Change([(str(Path("train.py").resolve()), Edit((1, 0), (1, 0), f"{keyword} = {value}\n"))])
 
     monkeypatch.setattr(FakeTrials, "finding", with_another_number)
+    monkeypatch.setattr(Editor, "set_on_loader", add_a_line)
 
     assert [trial.why for trial in tune(Fix("workers", 1)).trials] == ["no gain"]
 

@@ -32,6 +32,7 @@ class Candidate:
     predicted: float  # the share of a step that it should save
     changes: Effect
     change: Change
+    loader_keywords: tuple[str, ...] = ()  # that it sets
 
     @property
     def changes_rounding(self) -> bool:
@@ -55,6 +56,7 @@ def candidates(run: Measured, editor: Editor) -> list[Candidate]:
         if finding.loop == "train" and predicted >= LEAST_GAIN:
             for title, changes, change in _fixes(finding, run, editor):
                 found.append(Candidate(title, finding, predicted, changes, change))
+            found += _loader_fixes(finding, predicted, editor)
     # A ceiling is seldom reached. Compiling is slow to try, and hides the operators that other fixes are found in.
     return sorted(
         found, key=lambda each: (each.compiles, -each.predicted / (2 if each.finding.basis == "bound" else 1))
@@ -110,7 +112,6 @@ def _fixes(finding: Finding, run: Measured, editor: Editor) -> Iterator[tuple[st
         yield _title(finding), changes, reduce(Change.__add__, [change for _, change in pasted])
     elif finding.kind == "setting" and (change := _setting(finding, run, editor)):
         yield _title(finding), finding.changes or "numerics", change
-    yield from _loader_fixes(finding, editor)
 
 
 def _title(finding: Finding) -> str:
@@ -125,9 +126,9 @@ def _title(finding: Finding) -> str:
     return "No waits for copies" if finding.kind == "blocking_copy" else "No waits for the GPU"
 
 
-def _loader_fixes(finding: Finding, editor: Editor) -> Iterator[tuple[str, Effect, Change]]:
+def _loader_fixes(finding: Finding, predicted: float, editor: Editor) -> Iterator[Candidate]:
     if finding.advised.get("index_by_batch") and (change := editor.index_by_batch()):
-        yield "Index the tensors once for each batch", "numerics", change
+        yield Candidate("Index the tensors once for each batch", finding, predicted, "numerics", change)
     values = {name: finding.advised[name] for name in _LOADER_KEYWORDS if name in finding.advised}
     made = {name: change for name, value in values.items() if (change := editor.set_on_loader(name, value))}
     in_source = [name for name, change in made.items() if not change.to_set]
@@ -135,7 +136,8 @@ def _loader_fixes(finding: Finding, editor: Editor) -> Iterator[tuple[str, Effec
         draws = {"num_workers", "persistent_workers"} & set(names)
         change = reduce(Change.__add__, [made[name] for name in names])
         title = ", ".join(f"{name}={values[name]}" for name in names)
-        yield title, (finding.changes or "numerics") if draws else "nothing", change
+        changes: Effect = (finding.changes or "numerics") if draws else "nothing"
+        yield Candidate(title, finding, predicted, changes, change, tuple(names))
 
 
 def _setting(finding: Finding, run: Measured, editor: Editor) -> Change | None:

@@ -1,7 +1,6 @@
 """Tries fixes best first, each on top of those kept, and keeps what is faster beyond the noise and trains the same."""
 
 import math
-import re
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -135,8 +134,8 @@ class Search:
         found = [each for each in found if each.changes in self._allowed]
         # Each run may advise a slightly different number of workers. If one gains nothing, the others won't either.
         in_vain = [each for each, _ in self._tried if self._gained_nothing_on.get(_key(each)) == best]
-        settled = set(filter(None, map(_keywords_set_by, in_vain)))
-        untried = [each for each in found if _key(each) not in done and _keywords_set_by(each) not in settled]
+        settled = {each.loader_keywords for each in in_vain if each.loader_keywords}
+        untried = [each for each in found if _key(each) not in done and each.loader_keywords not in settled]
         again = [each for each in found if self._gained_nothing_on.get(_key(each), best) != best]
         return next((each for each in untried + again if each.change.applied_to(best) != best), None)
 
@@ -338,11 +337,6 @@ def _standard_error(values: list[float]) -> float:
 def _key(candidate: Candidate) -> object:
     """The same for the same fix in a later run, where its lines may have moved."""
     return candidate.title, tuple(edit.text for _, edit in candidate.change.edits)
-
-
-def _keywords_set_by(candidate: Candidate) -> tuple[str, ...]:
-    """A loader's fix has them as its title, such as `num_workers=4, pin_memory=True`."""
-    return tuple(re.findall(r"(\w+)=", candidate.title))
 
 
 def _is_promising(candidate: Candidate) -> bool:
