@@ -20,11 +20,13 @@ import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from statistics import fmean, geometric_mean
+from statistics import geometric_mean, median, stdev
 
 from side_by_side import SideBySide
 
 START_UP_STEPS = 10
+# Choices. A host can slow down for one run by a third, so turns are added until they agree, and their median counts.
+PRECISE, MOST_TURNS = 0.02, 7
 
 
 def print_step_time(script, steps, seconds):
@@ -95,14 +97,23 @@ class Script:
         return float(result.stdout.splitlines()[-1])
 
     def time_apart(self, steps, seconds, turns):
-        """The step of the original and of the patched script, in each turn."""
+        """The speed-up in each turn. The step of the original and of the patched script are kept."""
         kept = self.folder / "apart.json"
         pairs = json.loads(kept.read_text()) if kept.exists() else []
         copies = self.copy("original", patched=False), self.copy("patched", patched=True)
-        while len(pairs) < turns:
+        while len(pairs) < turns or (len(pairs) < MOST_TURNS and not is_precise(ratios(pairs))):
             pairs.append([self.step_ms(copy, steps, seconds) for copy in copies])
             kept.write_text(json.dumps(pairs))
-        return pairs
+        return ratios(pairs)
+
+
+def ratios(pairs):
+    return [before / after for before, after in pairs]
+
+
+def is_precise(values):
+    """Whether their standard error is a small share of them."""
+    return len(values) > 1 and stdev(values) / len(values) ** 0.5 < PRECISE * median(values)
 
 
 def measure(script, arguments):
@@ -112,10 +123,8 @@ def measure(script, arguments):
         with ThreadPoolExecutor(2 if arguments.side_by_side else 1) as pool:
             apart = pool.submit(script.time_apart, tuning["steps"], arguments.seconds, arguments.turns)
             again = pool.submit(script.tune, "second", patched=True)
-        pairs = apart.result()
-        timed = fmean(before for before, _ in pairs) / fmean(after for _, after in pairs)
-        each = sorted(before / after for before, after in pairs)
-        speed_ups = [speed_up(tuning), f"{timed:.2f}x ({each[0]:.2f} to {each[-1]:.2f})"]
+        timed = median(each := apart.result())
+        speed_ups = [speed_up(tuning), f"{timed:.2f}x ({min(each):.2f} to {max(each):.2f})"]
         second = speed_up(again.result())
     kept = "; ".join(trial["title"] for trial in tuning["trials"] if trial["kept"]) or "nothing"
     row = [f"`{script.name}`", kept, f"{tuning['before_ms']:.1f}", *speed_ups, f"{tuning['minutes']:.1f}", second]
@@ -144,7 +153,7 @@ def main():
     parser.add_argument("--keep", type=Path, help="a folder for each result and patch")
     parser.add_argument("--side-by-side", action="store_true", help="start all at once, and let them train in turns")
     parser.add_argument("--seconds", type=float, default=3, help="to time at least, and as many steps as a trial had")
-    parser.add_argument("--turns", type=int, default=3, help="runs of each form")
+    parser.add_argument("--turns", type=int, default=3, help="the fewest runs of each form")
     parser.add_argument("--time-steps", type=int, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.time_steps:
