@@ -50,12 +50,11 @@ class Candidate:
 
 
 def candidates(run: Measured, editor: Editor) -> list[Candidate]:
-    found = []
+    found: list[Candidate] = []
     for finding in _with_each_way_to_compile(_findings_of(run), editor):
         predicted = (finding.saved_ms or 0) / run.step_ms
         if finding.loop == "train" and predicted >= LEAST_GAIN:
-            for title, changes, change in _fixes(finding, run, editor):
-                found.append(Candidate(title, finding, predicted, changes, change))
+            found += _line_and_setting_fixes(finding, predicted, run, editor)
             found += _loader_fixes(finding, predicted, editor)
     # A ceiling is seldom reached. Compiling is slow to try, and hides the operators that other fixes are found in.
     return sorted(
@@ -103,15 +102,16 @@ def _reworded(finding: Finding, advice: Advice, advised: dict[str, bool | int]) 
     return replace(finding, title=sentence(advice.what), advised=advised, sites=[])
 
 
-def _fixes(finding: Finding, run: Measured, editor: Editor) -> Iterator[tuple[str, Effect, Change]]:
+def _line_and_setting_fixes(finding: Finding, predicted: float, run: Measured, editor: Editor) -> Iterator[Candidate]:
     if finding.subject == "mixed_precision" and not run.record.has_bfloat16:
         return  # float16 can overflow long after a trial has ended
     pasted = [(site, change) for site in finding.sites if site.changes != "training" and (change := editor.paste(site))]
     if pasted:
         changes = most_changed(site.changes for site, _ in pasted) or "nothing"
-        yield _title(finding), changes, reduce(Change.__add__, [change for _, change in pasted])
+        edits = reduce(Change.__add__, [change for _, change in pasted])
+        yield Candidate(_title(finding), finding, predicted, changes, edits)
     elif finding.kind == "setting" and (change := _setting(finding, run, editor)):
-        yield _title(finding), finding.changes or "numerics", change
+        yield Candidate(_title(finding), finding, predicted, finding.changes or "numerics", change)
 
 
 def _title(finding: Finding) -> str:
