@@ -96,13 +96,17 @@ class Script:
             sys.exit(f"{self.name} ended before {steps} steps had been timed:\n{result.stderr.decode()}")
         return float(result.stdout.splitlines()[-1])
 
-    def time_apart(self, steps, seconds, turns):
-        """The speed-up in each turn. The step of the original and of the patched script are kept."""
+    def time_apart(self, steps, seconds, turns, *, side_by_side):
+        """The speed-up in each turn. The step of the original and of the patched script are kept.
+
+        Side by side, a turn's two forms start at once. They then train closer in time to each other and to `tune`.
+        """
         kept = self.folder / "apart.json"
         pairs = json.loads(kept.read_text()) if kept.exists() else []
         copies = self.copy("original", patched=False), self.copy("patched", patched=True)
         while len(pairs) < turns or (len(pairs) < MOST_TURNS and not is_precise(ratios(pairs))):
-            pairs.append([self.step_ms(copy, steps, seconds) for copy in copies])
+            with ThreadPoolExecutor(len(copies) if side_by_side else 1) as pool:
+                pairs.append(list(pool.map(lambda copy: self.step_ms(copy, steps, seconds), copies)))
             kept.write_text(json.dumps(pairs))
         return ratios(pairs)
 
@@ -121,7 +125,8 @@ def measure(script, arguments):
     tuning, timed, speed_ups, second = script.tune("first", patched=False), 1.0, ["", ""], ""
     if tuning["patch"]:
         with ThreadPoolExecutor(2 if arguments.side_by_side else 1) as pool:
-            apart = pool.submit(script.time_apart, tuning["steps"], arguments.seconds, arguments.turns)
+            timing = tuning["steps"], arguments.seconds, arguments.turns
+            apart = pool.submit(script.time_apart, *timing, side_by_side=arguments.side_by_side)
             again = pool.submit(script.tune, "second", patched=True)
         timed = median(each := apart.result())
         speed_ups = [speed_up(tuning), f"{timed:.2f}x ({min(each):.2f} to {max(each):.2f})"]
@@ -153,7 +158,7 @@ def main():
     parser.add_argument("--keep", type=Path, help="a folder for each result and patch")
     parser.add_argument("--side-by-side", action="store_true", help="start all at once, and let them train in turns")
     parser.add_argument("--seconds", type=float, default=3, help="to time at least, and as many steps as a trial had")
-    parser.add_argument("--turns", type=int, default=3, help="the fewest runs of each form")
+    parser.add_argument("--turns", type=int, default=5, help="the fewest runs of each form")
     parser.add_argument("--time-steps", type=int, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.time_steps:
