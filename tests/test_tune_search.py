@@ -94,6 +94,11 @@ def fail(error):
     raise error
 
 
+@pytest.mark.parametrize(("factor", "is_said"), [(0.02, True), (0.1, False)])
+def test_it_says_where_its_own_timing_hides_some_of_the_gain(tune, factor, is_said):
+    assert ("Timing adds about 0.1 ms" in tuning_text(tune(Fix("a", factor)))) == is_said
+
+
 def test_fixes_are_tried_best_first_and_one_uncovers_the_next(tune):
     tuning = tune(Fix("small", 0.9, predicted_ms=10), Fix("large", 0.5), Fix("later", 0.8, hidden_by="large"))
 

@@ -34,6 +34,7 @@ _MOST_TURNS = 3  # a choice: a gain that three runs of each form can't show is n
 _PRECISE = 0.02  # a choice: the last runs go on until the speed-up's standard error is this share of it
 # Choices. Processes of one script differ by up to a tenth where the host sets the pace, and two often agree by chance.
 _FEWEST_LAST_PAIRS, _MOST_LAST_PAIRS = 3, 5
+_TIMING_MS = 0.1  # measured: about what timing adds to each step of a last run
 _PROMISING = 0.15  # of a step. A choice: a fix that should save this much is not dropped on one run's word
 _SPARE = 1.3  # a choice: the time that is kept back for the last runs allows for a host that has slowed down
 _HANG_TIMES, _HANG_S = 5, 30.0  # choices: a run that takes that many times as long, and that much more, has hung
@@ -305,6 +306,10 @@ class Search:
         elif len(speed_ups := self._speed_ups()) > 1 and not self._is_precise():
             self._notes.append(
                 f"The machine's speed varied: pairs of fresh runs gave {min(speed_ups):.2f}x to {max(speed_ups):.2f}x."
+            )
+        if best.edited and before_ms * (1 - saving) * LEAST_GAIN < _TIMING_MS:
+            self._notes.append(
+                f"Timing adds about {_TIMING_MS} ms to a step, so with steps this short the patch gains a little more."
             )
         if downloads := sorted(self._trials.downloads):
             self._notes.append(f"The script made {listed(downloads)} before training and read from it, so that stays.")
