@@ -307,7 +307,8 @@ class Search:
             self._notes.append(
                 f"The machine's speed varied: pairs of fresh runs gave {min(speed_ups):.2f}x to {max(speed_ups):.2f}x."
             )
-        if best.edited and before_ms * (1 - saving) * LEAST_GAIN < _TIMING_MS:
+        after_ms = before_ms * (1 - saving)
+        if best.edited and after_ms * LEAST_GAIN < _TIMING_MS:
             self._notes.append(
                 f"Timing adds about {_TIMING_MS} ms to a step, so with steps this short the patch gains a little more."
             )
@@ -318,7 +319,7 @@ class Search:
         return Tuning(
             saving=saving,
             before_ms=before_ms,
-            after_ms=before_ms * (1 - saving),
+            after_ms=after_ms,
             patch=str(patch) if best.edited else None,
             apply_with=write_patch(best, patch) if best.edited else None,
             confirmed=bool(after and best.edited),
