@@ -96,7 +96,7 @@ class Script:
             sys.exit(f"{self.name} ended before {steps} steps had been timed:\n{result.stderr.decode()}")
         return float(result.stdout.splitlines()[-1])
 
-    def time_apart(self, steps, seconds, turns, *, side_by_side):
+    def time_apart(self, steps, arguments):
         """The speed-up in each turn. The step of the original and of the patched script are kept.
 
         Side by side, a turn's two forms start at once. They then train closer in time to each other and to `tune`.
@@ -104,9 +104,9 @@ class Script:
         kept = self.folder / "apart.json"
         pairs = json.loads(kept.read_text()) if kept.exists() else []
         copies = self.copy("original", patched=False), self.copy("patched", patched=True)
-        while len(pairs) < turns or (len(pairs) < MOST_TURNS and not is_precise(ratios(pairs))):
-            with ThreadPoolExecutor(len(copies) if side_by_side else 1) as pool:
-                pairs.append(list(pool.map(lambda copy: self.step_ms(copy, steps, seconds), copies)))
+        while len(pairs) < arguments.turns or (len(pairs) < MOST_TURNS and not is_precise(ratios(pairs))):
+            with ThreadPoolExecutor(len(copies) if arguments.side_by_side else 1) as pool:
+                pairs.append(list(pool.map(lambda copy: self.step_ms(copy, steps, arguments.seconds), copies)))
             kept.write_text(json.dumps(pairs))
         return ratios(pairs)
 
@@ -125,8 +125,7 @@ def measure(script, arguments):
     tuning, timed, speed_ups, second = script.tune("first", patched=False), 1.0, ["", ""], ""
     if tuning["patch"]:
         with ThreadPoolExecutor(2 if arguments.side_by_side else 1) as pool:
-            timing = tuning["steps"], arguments.seconds, arguments.turns
-            apart = pool.submit(script.time_apart, *timing, side_by_side=arguments.side_by_side)
+            apart = pool.submit(script.time_apart, tuning["steps"], arguments)
             again = pool.submit(script.tune, "second", patched=True)
         timed = median(each := apart.result())
         speed_ups = [speed_up(tuning), f"{timed:.2f}x ({min(each):.2f} to {max(each):.2f})"]
