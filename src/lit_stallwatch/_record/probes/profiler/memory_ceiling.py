@@ -16,9 +16,9 @@ from lit_stallwatch._record.main_thread import call_on_main_thread
 # A choice, to bound the peak: this is about 330,000 events, which take 500 MB for a moment when the window closes.
 CEILING_BYTES = 64 << 20
 _WORTH_GIVING_BACK_BYTES = 4 << 20  # a choice: less than this isn't worth the time of a `malloc_trim`
-# The fastest that the profiler's memory is taken to grow. At 200 bytes each, this is an event in under a microsecond.
-_MAX_BYTES_PER_S = 300 << 20
-_POLL_S = 0.05  # a choice: even at the fastest growth, one interval adds under a quarter of the ceiling
+# The fastest that the profiler's memory is taken to grow. Measured on a fast host, in a loop of tiny operations.
+_MAX_BYTES_PER_S = 500 << 20
+_POLL_S = 0.05  # a choice: even at the fastest growth, one interval adds under half of the ceiling
 # How many polls in a row must be over the ceiling. A choice, to ignore brief peaks: the profiler's memory only grows,
 # while the job's own comes and goes.
 _POLLS_TO_BE_SURE = 3
@@ -38,6 +38,7 @@ class MemoryCeiling:
         self._baseline = resident_bytes(self._process)
         self._latest = self._baseline, time.monotonic()
         self._recording, self._grown, self._slow_rises = False, 0, 0
+        self._unbroken_rise = 0  # the part of `_slow_rises` since the memory last fell or stood still
         self._stopped = threading.Event()
         self._on_main_thread = threading.current_thread() is threading.main_thread()
         threading.Thread(target=self._watch, name="stallwatch-ceiling", daemon=True).start()
@@ -71,15 +72,20 @@ class MemoryCeiling:
             except OSError:  # no file descriptor to spare
                 continue
             polls_over = polls_over + 1 if self._grown > CEILING_BYTES else 0
-            if polls_over == _POLLS_TO_BE_SURE and self._on_main_thread:
+            # A climb through the whole ceiling is no brief peak, and waiting to be sure could double it.
+            still_climbing = polls_over and self._unbroken_rise > CEILING_BYTES
+            if (still_climbing or polls_over == _POLLS_TO_BE_SURE) and self._on_main_thread:
                 call_on_main_thread(self._cut_off)
+                return
 
     def _measure(self) -> None:
         used, now = resident_bytes(self._process), time.monotonic()
         (used_before, before), self._latest = self._latest, (used, now)
         if self._recording:
             # Memory that grows faster than the profiler could fill it belongs to the job.
-            self._slow_rises += min(max(used - used_before, 0), int(_MAX_BYTES_PER_S * (now - before)))
+            rise = min(max(used - used_before, 0), int(_MAX_BYTES_PER_S * (now - before)))
+            self._slow_rises += rise
+            self._unbroken_rise = self._unbroken_rise + rise if rise else 0
             self._grown = min(used - self._baseline, self._slow_rises)
         else:
             self._baseline = max(self._baseline, used)

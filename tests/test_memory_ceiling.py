@@ -1,0 +1,59 @@
+"""When a step is cut off, given the process's memory at each poll. The memory and the clock are scripted."""
+
+import threading
+from types import SimpleNamespace
+
+import pytest
+
+from lit_stallwatch._record.probes.profiler import memory_ceiling
+
+POLL_S = 0.05
+
+
+@pytest.fixture
+def cut_off_at(monkeypatch):
+    def run(grown_mb):
+        """The growth, in MB, at which the step is cut off. None if it isn't."""
+        polls, seen, cuts = list(grown_mb), [0], []
+        recording, over = threading.Event(), threading.Event()
+
+        def resident_bytes(process):
+            if recording.is_set() and polls:
+                seen.append(polls.pop(0))
+            elif recording.is_set():
+                over.set()
+            return seen[-1] << 20
+
+        def cut_off(action):
+            cuts.append(seen[-1])
+            over.set()
+
+        monkeypatch.setattr(memory_ceiling, "resident_bytes", resident_bytes)
+        monkeypatch.setattr(memory_ceiling, "time", SimpleNamespace(monotonic=lambda: len(seen) * POLL_S))
+        monkeypatch.setattr(memory_ceiling, "call_on_main_thread", cut_off)
+        ceiling = memory_ceiling.MemoryCeiling()
+        ceiling.record()
+        recording.set()
+        assert over.wait(60)
+        ceiling.stop()
+        return cuts[0] if cuts else None
+
+    return run
+
+
+@pytest.mark.parametrize(("mb_per_poll", "expected_mb"), [(5, 65), (15, 75), (25, 75)])
+def test_steady_growth_is_cut_off_at_the_first_poll_over_the_ceiling(cut_off_at, mb_per_poll, expected_mb):
+    assert cut_off_at(range(mb_per_poll, 250, mb_per_poll)) == expected_mb
+
+
+def test_growth_with_pauses_is_cut_off_once_it_has_lasted(cut_off_at):
+    assert cut_off_at([20, 20, 40, 40, 60, 60, 70, 70, 80, 80, 90]) == 80
+
+
+@pytest.mark.parametrize(
+    "grown_mb",
+    [[0, 200, 400, 400, 400, 400, 400], [0, 150, 300, 0] * 4, [20, 40, 60, 60, 60, 60]],
+    ids=["a quick allocation", "brief peaks", "under the ceiling"],
+)
+def test_the_step_goes_on(cut_off_at, grown_mb):
+    assert cut_off_at(grown_mb) is None
