@@ -250,6 +250,16 @@ def test_a_start_up_that_is_a_little_slower_by_chance_is_no_cost_of_the_fix(tune
     assert tune(Fix("fused", 0.5, once_ms=3000)).trials[0].pays_after_steps is None
 
 
+@pytest.mark.parametrize(
+    ("name", "factor", "pays_after_steps"), [("fused", 0.5, None), ("fused", 0.8, None), ("compile", 0.75, 600)]
+)
+def test_one_slow_start_is_a_cost_only_of_compiling_which_later_runs_find_cached(tune, name, factor, pays_after_steps):
+    delays_ms = iter([15_000])
+    fix = Fix(name, factor, does=lambda: setattr(fix, "once_ms", next(delays_ms, 0)) or SAME)
+
+    assert [(trial.kept, trial.pays_after_steps) for trial in tune(fix).trials] == [(True, pays_after_steps)]
+
+
 @pytest.mark.parametrize(("in_use", "verdict"), [(["compile"], True), ([], "torch compiled nothing")])
 def test_a_gain_is_not_put_down_to_compiling_that_did_not_happen(tune, monkeypatch, in_use, verdict):
     monkeypatch.setattr(sys.modules[__name__], "Loop", partial(Loop, operators=["linear"], settings_in_use=in_use))

@@ -176,7 +176,7 @@ class Search:
             why = "it is slower" if gain < -LEAST_GAIN else "no gain" + " beyond the noise" * (gain > LEAST_GAIN)
         if after:
             trial = replace(trial, measured=gain_of(before, after), step_ms=fmean(run.step_ms for run in after))
-        trial = replace(trial, why=why) if why else _that_pays(trial, candidate, before[0], after[0])
+        trial = replace(trial, why=why) if why else _that_pays(trial, candidate, before, after)
         if trial.kept:
             self._best, self._latest, self._changes_rounding = (
                 variant,
@@ -189,7 +189,9 @@ class Search:
 
     def _pays(self, variant: Variant, before: list[Measured], after: list[Measured], *, may_be_slow: bool) -> bool:
         """Adds runs of the two forms in turns, so that a drift in the host's speed shows as noise."""
-        while not (clears_noise(before, after) and (len(after) > 1 or gain_of(before, after) > _PAST_ANY_DRIFT)):
+        starts_late = not may_be_slow and _once_ms(before, after, compiles=False) > 0  # which may be chance
+        fewest_turns = 1 if gain_of(before, after) > _PAST_ANY_DRIFT and not starts_late else 2
+        while len(after) < fewest_turns or not clears_noise(before, after):
             if len(after) == _MOST_TURNS:
                 return False
             self._latest = self._run(self._best)
@@ -349,11 +351,21 @@ def _is_promising(candidate: Candidate) -> bool:
     return candidate.finding.basis != "bound" and not candidate.compiles and candidate.predicted >= _PROMISING
 
 
-def _that_pays(trial: Trial, candidate: Candidate, before: Measured, after: Measured) -> Trial:
+def _once_ms(before: list[Measured], after: list[Measured], *, compiles: bool) -> float:
+    """What a fix adds to start-up, or 0 if that may be chance.
+
+    A busy host only ever delays a start, so the quickest counts. But compiling is cached after the first run.
+    """
+    before_ms = min(run.start_up_ms for run in before)
+    after_ms = after[0].start_up_ms if compiles else min(run.start_up_ms for run in after)
+    chance_ms = _ONCE_MS if compiles else max(_ONCE_MS, _ONCE_SHARE * before_ms)
+    return after_ms - before_ms if after_ms - before_ms > chance_ms else 0.0
+
+
+def _that_pays(trial: Trial, candidate: Candidate, before: list[Measured], after: list[Measured]) -> Trial:
     why = f"{trial.measured:.0%} less time"
-    chance_ms = _ONCE_MS if candidate.compiles else max(_ONCE_MS, _ONCE_SHARE * before.start_up_ms)
-    if (once_ms := after.start_up_ms - before.start_up_ms) > chance_ms:
-        steps = math.ceil(once_ms / ((trial.measured or 0) * before.step_ms))
+    if once_ms := _once_ms(before, after, compiles=candidate.compiles):
+        steps = math.ceil(once_ms / ((trial.measured or 0) * before[0].step_ms))
         trial = replace(trial, pays_after_steps=steps)
         why += f"; it costs {duration(once_ms)} once, and has paid after {counted(steps, 'step')}"
     if to_set := candidate.change.to_set:
