@@ -9,6 +9,7 @@ from jobs import DATA, fit
 
 from lit_stallwatch import analyze
 from lit_stallwatch._model import samples, settings
+from lit_stallwatch._model.comparison import Comparison
 from lit_stallwatch._model.report import SCHEMA
 from lit_stallwatch._model.tuning import Tuning
 from lit_stallwatch._store.journal import VERSION, read_journal
@@ -62,6 +63,14 @@ def test_a_run_with_samples_gives_its_lines():
 
     lines = {each["kind"]: each["sites"][0]["line"] for each in findings if each["sites"]}
     assert holds(lines, {"slow_line": 26, "data_wait": 15, "hang": 30})
+
+
+def test_the_json_of_compare_keeps_its_fields():
+    stored = json.loads((FORMATS / "comparison-1.json").read_bytes())
+    added_since = {side: {"path": side, "caveats": []} for side in ("before", "after")}
+
+    assert stored["gone"]
+    assert holds(json.loads(msgspec.json.encode(msgspec.convert(stored | added_since, Comparison))), stored)
 
 
 def test_the_json_of_tune_keeps_its_fields():
