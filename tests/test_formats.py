@@ -12,6 +12,7 @@ from lit_stallwatch._model import samples, settings
 from lit_stallwatch._model.comparison import Comparison
 from lit_stallwatch._model.report import SCHEMA
 from lit_stallwatch._model.tuning import Tuning
+from lit_stallwatch._report.comparison import comparison_json
 from lit_stallwatch._store.journal import VERSION, read_journal
 
 FORMATS = DATA / "formats"
@@ -70,7 +71,7 @@ def test_the_json_of_compare_keeps_its_fields():
     added_since = {side: {"path": side, "caveats": []} for side in ("before", "after")}
 
     assert stored["gone"]
-    assert holds(json.loads(msgspec.json.encode(msgspec.convert(stored | added_since, Comparison))), stored)
+    assert holds(json.loads(comparison_json(msgspec.convert(stored | added_since, Comparison))), stored)
 
 
 def test_the_json_of_tune_keeps_its_fields():
