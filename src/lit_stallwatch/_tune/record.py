@@ -23,12 +23,22 @@ class Behaviour(Struct):
     update_norm: float | None = None
 
 
+class Caller(Struct, frozen=True):
+    """One of the user's lines that led to the making of a DataLoader."""
+
+    place: Place
+    texts: dict[str, str] = {}  # the short strings among its local variables, such as {"split": "train"}
+    dataset_names: list[str] = []  # the variables that held the loader's dataset
+
+
 class Layout(Struct):
     """Where things are in the user's source."""
 
     files: list[str] = []
     loop: Place | None = None  # inside the outermost loop that trains, or else at the call that does
     loaders: list[Place] = []  # where the training's DataLoader may have been made, the likeliest first
+    loader_callers: list[list[Caller]] = []  # for each of those, innermost first
+    dataset_classes: list[str] = []  # the names of its dataset's class and bases
     given_workers: int | None = None  # its `num_workers`, if that was given by keyword
     prefetched: int = 0  # the batches that its workers may make ahead
     model: str | None = None  # as the line that calls it names it, such as `self.net`

@@ -22,6 +22,8 @@ from lit_stallwatch._model.samples import Line
 from lit_stallwatch._record import loader_internals
 from lit_stallwatch._record.device import tensors_in
 from lit_stallwatch._record.sampling.stacks import stack_of
+from lit_stallwatch._tune.inside.callers import callers_with, classes_of
+from lit_stallwatch._tune.record import Caller
 
 SEEDED_BATCHES = 16  # a choice: more than the checks need, and so few that seeding doesn't show in the step time
 _MOST_VALUES = 256  # of each tensor. A choice: enough to notice a change, and it takes microseconds
@@ -60,6 +62,8 @@ class MadeLoader(NamedTuple):
     dataset_id: int
     stack: list[Line]
     given_workers: int | None
+    callers: list[Caller]
+    dataset_classes: list[str]
 
 
 class _Loaders:
@@ -96,7 +100,10 @@ class _Loaders:
     def _make_loader(self, init: Callable[..., None], loader: Any, *args: Any, **kwargs: Any) -> None:
         init(loader, *args, **kwargs)
         workers = int(loader.num_workers) if "num_workers" in kwargs else None
-        self._made_at.append(MadeLoader(id(loader), id(loader.dataset), stack_of(threading.get_ident()), workers))
+        stack, dataset = stack_of(threading.get_ident()), loader.dataset
+        self._made_at.append(
+            MadeLoader(id(loader), id(dataset), stack, workers, callers_with(dataset), classes_of(dataset))
+        )
 
     def _begin_pass(self, start: Callable[[Any], Any], loader: Any) -> Any:
         if id(loader.dataset) not in self._numbers:

@@ -104,6 +104,8 @@ class Recorder(Probe):
         layout.backward = next(map(_place, self._users_lines(training.backward_stack)), None)
         made = [each for number, _ in self._fetches.most_common(1) for each in loaders.made_for(number)]
         layout.loaders = [_place(lines[0]) for each in made if (lines := self._users_lines(each.stack))]
+        layout.loader_callers = [each.callers for each in made if self._users_lines(each.stack)]
+        layout.dataset_classes = made[0].dataset_classes if made else []
         layout.given_workers = next((each.given_workers for each in made if each.given_workers is not None), None)
         layout.prefetched = max((loaders.prefetched[number] for number in self._fetches), default=0)
         layout.flags = {
