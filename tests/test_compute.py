@@ -199,7 +199,7 @@ def test_a_fused_optimizer_is_offered_in_a_note_unless_it_is_in_use(fused, caplo
     class Wide(Net):
         def configure_optimizers(self):
             self.net = nn.Sequential(nn.Linear(8, 1024), nn.Linear(1024, 1024), nn.Linear(1024, 2))
-            return torch.optim.AdamW(self.parameters(), fused=fused)
+            return torch.optim.AdamW(self.parameters(), fused=True) if fused else torch.optim.AdamW(self.parameters())
 
     report = fit(Wide(), loader(26), watch=StallWatch())
 

@@ -288,6 +288,12 @@ UNSAFE = {
     "weighted by an array": TOTAL.replace("item()", "item() * np.ones(2)"),
     "a helper that also downloads": "def move(x, place):\n    return x.to(place)  # sync\n"
     "move(batch, device)\ndef results():\n    return move(losses, 'cpu').numpy()",
+    "a helper with another caller's device": "def move(x, place):\n    return x.to(place)  # sync\n"
+    "move(batch, device)\ndef results():\n    return move(losses, batch.device).numpy()",
+    "a helper that is also given numbers": "kept = []\ndef note(value):\n    kept.append(float(value))  # sync\n"
+    "note(losses[0])\ndef at_the_end():\n    note(0.5)",
+    "a helper that also fills a list": "def clear(row):\n    row[0] = 0.5  # sync\n"
+    "clear(losses)\ndef at_the_end():\n    clear([1.0])",
     "data that is given by keyword": "result = torch.tensor(data=0.5, device=device)  # sync",
     "a key": STEPS + "label = labels[step].item()  # sync\nresult = {label: 1}",
     "read at each step": "total = 0.0\n" + STEPS + "total += loss.item()  # sync\n    text = f'{total:.3f}'",

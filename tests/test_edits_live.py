@@ -203,6 +203,11 @@ LOADERS = {
         HOOK + "if self:\n        return DataLoader(data, pin_memory=True)\n    return DataLoader(data, 2)",
         "DataLoader(data, 2, pin_memory=True)",
     ),
+    "a helper for two datasets of one class": (
+        "def make(rows):\n    return DataLoader(rows)\ndef other():\n    return make(list(data[:2]))\n"
+        + HOOK + "return make(list(data))",
+        "DataLoader(rows, pin_memory=True)",
+    ),
     "unpacked options": (HOOK + "return DataLoader(data, **options)", None),
     "one of two": (HOOK + "return DataLoader(data) if self else other", None),
 }  # fmt: skip
@@ -237,6 +242,14 @@ def test_a_batch_that_pinning_would_refuse_gets_no_edit(other):
 
     assert (site.replacement, site.text) == (None, "return DataLoader(data, 2)")
     assert "dense tensors on the CPU" in site.fix
+
+
+def test_no_pinning_in_a_helper_that_another_caller_gives_tensors_on_the_gpu():
+    source = LOADERS["a helper for two datasets of one class"][0].replace("data[:2]", "data.cuda()")
+
+    site = batch_site(source)
+
+    assert (site.replacement, site.text) == (None, "return DataLoader(rows)")
 
 
 @pytest.mark.parametrize(("pinned", "expected"), [(False, "batch_size=None,\n    pin_memory=True,\n)"), (True, None)])

@@ -50,11 +50,6 @@ def run_edited(subject, source, **facts):
             lambda _: not (torch.are_deterministic_algorithms_enabled() or torch.backends.cudnn.deterministic),
         ),
         ("tf32", "pass", lambda _: torch.get_float32_matmul_precision() == "high"),
-        (
-            "tf32",
-            "torch.set_float32_matmul_precision('highest')",
-            lambda _: torch.get_float32_matmul_precision() == "high",
-        ),
         ("mixed_precision", "it = Trainer()", lambda names: names["it"].precision == "bf16-mixed"),
         (
             "mixed_precision",
@@ -118,7 +113,9 @@ def test_a_gpu_with_no_bfloat16_is_given_float16():
         ("mixed_precision", "Trainer(max_epochs=1)\nTrainer(max_epochs=2)"),
         ("fused_optimizer", "torch.optim.AdamW(weights, foreach=True)"),
         ("fused_optimizer", "from transformers import AdamW\nAdamW(weights)"),
-        ("fused_optimizer", "torch.optim.AdamW(weights)\nTrainer(gradient_clip_val=1)"),
+        ("fused_optimizer", "torch.optim.AdamW(weights, fused=False)"),
+        ("fused_optimizer", "train(torch.optim.AdamW(weights), resume=True)"),
+        ("tf32", "torch.set_float32_matmul_precision('highest')"),
         ("tf32", "torch.set_float32_matmul_precision(config.precision)"),
         ("anomaly_mode", "torch.autograd.set_detect_anomaly(arguments.debug)"),
         ("anomaly_mode", "with torch.autograd.detect_anomaly():\n    pass"),

@@ -16,6 +16,7 @@ from lit_stallwatch._advice.user_code import UserCode
 from lit_stallwatch._config import require
 from lit_stallwatch._model.journal import Operand
 from lit_stallwatch._model.report import Site
+from lit_stallwatch._model.settings import SettingSources
 from lit_stallwatch._model.trace import STAGED_BYTES
 from lit_stallwatch._record import torch_internals
 from lit_stallwatch._record.call_sites import CallSites
@@ -24,6 +25,7 @@ from lit_stallwatch._record.probes.syncs import cuda_warnings
 from lit_stallwatch._record.probes.syncs.blocking_ops import operation_of, operation_of_subscript
 from lit_stallwatch._record.probes.syncs.cpu_emulator import SyncEmulator
 from lit_stallwatch._record.probes.syncs.placement import Placement
+from lit_stallwatch._record.users_sources import users_sources
 from lit_stallwatch._report.finding_text import site_lines
 
 _SUBSCRIPTS = ("__getitem__", "__setitem__")
@@ -48,6 +50,7 @@ class find_syncs:
         self._sites = CallSites()
         self._counts: Counter[int] = Counter()  # by call site
         self._calls: list[tuple[str, Operand | None]] = []  # the torch calls that are running now, innermost last
+        self._others: SettingSources | None = None
         self._stack = ExitStack()
         self._emulator: SyncEmulator | None = None
 
@@ -55,7 +58,10 @@ class find_syncs:
     def sites(self) -> list[Site]:
         """The lines that synced outside `allow_syncs`, in order. Each has a `file`, `line`, `op`, `text` and `fix`."""
         locations = {number: self._sites.locations[number] for number in self._counts}
-        code = UserCode(self._sites.sources, list(locations.values()), versions=library_versions())
+        if not locations:
+            return []
+        self._others = self._others or users_sources(self._sites)
+        code = UserCode(self._sites.sources, list(locations.values()), None, library_versions(), self._others)
         lines: dict[object, Sync] = {}
         for number, location in locations.items():
             if not location.allowed:

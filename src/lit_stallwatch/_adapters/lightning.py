@@ -16,6 +16,7 @@ from typing_extensions import Unpack
 from lit_stallwatch._adapters.adapter import Adapter, takes_options
 from lit_stallwatch._adapters.lightning_internals import LoggedLines, Regions, is_a, loaders_of
 from lit_stallwatch._config import LOG_EVERY, OptionArguments, switched_off
+from lit_stallwatch._model.journal import TrainerFacts
 from lit_stallwatch._model.report import Results
 from lit_stallwatch._record.device import describe_loader
 from lit_stallwatch._record.schedule import LoopPlan
@@ -180,6 +181,7 @@ class StallWatch(Adapter, *_callback_bases()):  # type: ignore[misc]
                 loader=describe_loader(loaders_of(trainer, name)),
                 framework="lightning",
                 steps_from="trainer",
+                trainer=_facts_of(trainer),
             )
             regions.loop = loop
 
@@ -187,6 +189,15 @@ class StallWatch(Adapter, *_callback_bases()):  # type: ignore[misc]
 def _remove_in(process: int, path: Path) -> None:
     if os.getpid() == process:
         path.unlink(missing_ok=True)
+
+
+def _facts_of(trainer: Any) -> TrainerFacts:
+    accumulates_later = any(is_a(each, "GradientAccumulationScheduler") for each in trainer.callbacks)
+    return TrainerFacts(
+        clips=bool(trainer.gradient_clip_val),
+        accumulates=trainer.accumulate_grad_batches > 1 or accumulates_later,
+        may_resume=bool(trainer.ckpt_path) or "SLURM_JOB_ID" in os.environ,  # a requeued job resumes unasked
+    )
 
 
 def _default_folder(trainer: Any) -> str:

@@ -12,6 +12,7 @@ from typing import Any
 
 from lit_stallwatch._adapters.adapter import Adapter
 from lit_stallwatch._config import LOG_EVERY, switched_off
+from lit_stallwatch._model.journal import TrainerFacts
 from lit_stallwatch._model.steps import Part
 from lit_stallwatch._record.device import describe_loader, length_of
 from lit_stallwatch._record.probe import LoopState
@@ -155,4 +156,10 @@ class HFStallWatch(Adapter, TrainerCallback):
             precision="bf16-mixed" if args.bf16 else "16-mixed" if args.fp16 else "32-true",
             framework="transformers",
             steps_from="trainer",
+            trainer=TrainerFacts(
+                accumulates=args.gradient_accumulation_steps > 1,
+                may_resume=bool(args.resume_from_checkpoint),
+                keeps_outputs=self._trainer.compute_metrics is not None,
+                tf32=args.tf32,
+            ),
         )

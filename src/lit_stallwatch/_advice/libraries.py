@@ -92,8 +92,9 @@ _SETTINGS = {
     ),
     r".*grad_scaler\.py": Advice(
         "GradScaler reads back whether the gradients are finite",
-        "Use a fused optimizer, which checks on the GPU, unless Lightning clips the gradients: it refuses the two "
-        'together. Or, on a GPU that has it, use bfloat16, which needs no scaler (precision="bf16-mixed").',
+        "Use a fused Adam or AdamW, which checks on the GPU, unless Lightning clips the gradients: it refuses the two "
+        "together. It raises after loading a checkpoint from before it was fused. Or, on a GPU that has it, use "
+        'bfloat16, which needs no scaler (precision="bf16-mixed").',
         "numerics",
         "optimizer = torch.optim.AdamW(parameters, fused=True)",
     ),

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from lit_stallwatch._model.journal import CallSite, LoopEntry
+from lit_stallwatch._model.settings import SettingSources
 from lit_stallwatch._model.usage import Rewrite, Usage
 
 if TYPE_CHECKING:
@@ -25,6 +26,9 @@ class UserCode:
     synced: list[CallSite] = field(default_factory=list)  # every call that was seen to sync
     loop: LoopEntry | None = None
     versions: dict[str, str] = field(default_factory=dict)
+    others: SettingSources = field(
+        default_factory=lambda: SettingSources({}, complete=True)
+    )  # which may call this code
     _usages: dict[CallSite, Usage] = field(default_factory=dict)
     _rewrites: "dict[tuple[CallSite, Rewrite], Rewritten | None]" = field(default_factory=dict)
 
@@ -37,9 +41,11 @@ class UserCode:
 
     def rewrite(self, location: CallSite, how: Rewrite) -> "Rewritten | None":
         if (location, how) not in self._rewrites and (tree := self._tree(location)):
+            from lit_stallwatch._source.callers import Callers
             from lit_stallwatch._source.rewrite import rewrite
 
-            self._rewrites[location, how] = rewrite(tree, self._with_usable_span(location), how, self.loop)
+            callers = Callers((self.others.files | self.sources).values(), complete=self.others.complete)
+            self._rewrites[location, how] = rewrite(tree, self._with_usable_span(location), how, self.loop, callers)
         return self._rewrites.get((location, how))
 
     def lines(self, location: CallSite) -> list[str]:

@@ -17,6 +17,7 @@ from lit_stallwatch._findings import RULES, rule_of
 from lit_stallwatch._findings.hang import find_hangs
 from lit_stallwatch._findings.rule import Replayed
 from lit_stallwatch._findings.settings.opportunities import settings_in_use
+from lit_stallwatch._findings.settings.script import unsafe_settings
 from lit_stallwatch._model.journal import LoopEntry, RankJournal
 from lit_stallwatch._model.report import Finding, Loop, RankResults, Results, Run, Window
 from lit_stallwatch._model.steps import MIB, PART_KEYS, PEAK
@@ -134,7 +135,7 @@ def _diagnose(evidence: Evidence) -> tuple[Loop, list[Finding], float | None]:
         loop = replace(loop, fixed_step_ms=(loop.step_ms or 0) * (1 - min(of_a_step, MOST_SAVED)))
     findings = [priced(each, entry.name, evidence.run_share_per_ms, evidence.min_saving) for each in findings]
     findings = join_small(findings, saving, evidence.min_saving)
-    loop = replace(loop, settings_in_use=settings_in_use(evidence.compute))
+    loop = replace(loop, settings_in_use=settings_in_use(evidence.compute), unsafe_settings=unsafe_settings(evidence))
     return judged(loop, findings, on_gpu=entry.device != "cpu"), findings, saving
 
 

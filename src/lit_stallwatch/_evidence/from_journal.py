@@ -18,7 +18,7 @@ from lit_stallwatch._evidence.trace_analysis import TraceAnalysis, analyse_steps
 from lit_stallwatch._evidence.traced_window import TracedWindow
 from lit_stallwatch._model.journal import LoopEntry, RankJournal, WindowEntry
 from lit_stallwatch._model.samples import LoaderProfile, LoopSamples
-from lit_stallwatch._model.settings import Settings
+from lit_stallwatch._model.settings import Settings, SettingSources
 from lit_stallwatch._model.steps import GAP, LOOP, PAUSE, Part
 from lit_stallwatch._model.trace import Role
 from lit_stallwatch._replay.changes import READY_FETCHES
@@ -53,7 +53,8 @@ def _evidence(journal: RankJournal, loop: LoopTimes, window: TracedWindow | None
     rates = count_syncs(stretches, journal.call_sites)
     synced = dict.fromkeys(journal.call_sites[count.location] for each in stretches for count in each.counts)
     steady = [each for each in synced if (key_of(each), each.deferred) in rates]
-    code = UserCode(journal.sources, steady, entry, header.versions)
+    others = next(reversed(journal.entries(SettingSources)), SettingSources({}))
+    code = UserCode(journal.sources, steady, entry, header.versions, others)
     spans = [_with_warm_up(each, loop) for each in journal.windows if each.loop == entry.name]
     # The loop pauses as a window closes, so each worker has a batch waiting afterwards.
     rested = [step for _, end in spans for step in range(end, min(end + entry.workers, loop.steps))]

@@ -8,6 +8,7 @@ from lit_stallwatch._evidence.spots import tally, total_ms
 from lit_stallwatch._evidence.stalls import launching_modules
 from lit_stallwatch._findings.rule import Replayed, Rule
 from lit_stallwatch._findings.sampled_sites import sites_of
+from lit_stallwatch._findings.settings.script import is_ruled_out
 from lit_stallwatch._findings.slow_line import without_slow_lines
 from lit_stallwatch._model.report import Finding
 from lit_stallwatch._model.steps import COMPUTE, Part
@@ -18,6 +19,10 @@ from lit_stallwatch._words import duration, listed
 _LEAST_GAIN = 0.15  # of the step as it is. A choice: this saving is only a ceiling, so it must be large to matter
 _STARVED = 1.2  # a choice: a host that waits this much for a core is slow for that reason
 _IN_LOOPS = 0.25  # of the host's compute time. A choice: loops that take less are not where to start
+_WITH_GRAPHS = (
+    'torch.compile(model, mode="reduce-overhead"), whose CUDA graphs need fixed shapes and overwrite their outputs at '
+    "the next call"
+)
 _LESSON = (
     "Python hands work to the GPU one piece, or kernel, at a time. These kernels are so short that the GPU finishes "
     "each before the next arrives."
@@ -52,6 +57,7 @@ def find(evidence: Evidence) -> Iterator[Replayed]:
     ]
     if total_ms(in_loops) < _IN_LOOPS * total_ms(computing):
         in_loops = []
+    compiling = "torch.compile(model)" if is_ruled_out(evidence, "cuda_graphs") else _WITH_GRAPHS
     finding = Finding(
         kind="launch_bound",
         saved_ms=gain,
@@ -63,9 +69,8 @@ def find(evidence: Evidence) -> Iterator[Replayed]:
         message=f"A step has {len(launches) / graph.steps:,.0f} launches, whose kernels take "
         f"{sum(work.us for work in launches) / len(launches):,.0f} µs each on average, so the GPU works for only "
         f"{duration(replay.device_ms)} of it." + (f" The most {unit} a step come from {most}." if most else ""),
-        fix="Launch fewer, larger kernels: batched operations in place of Python loops, or "
-        'torch.compile(model, mode="reduce-overhead"), whose CUDA graphs need fixed shapes and overwrite their '
-        "outputs at the next call. A larger batch helps too, but changes the training.",
+        fix=f"Launch fewer, larger kernels: batched operations in place of Python loops, or {compiling}. A larger "
+        "batch helps too, but changes the training.",
         changes="numerics",
         timeline=draw(replay, others_fixed | FREE_LAUNCHES, 0, others_fixed),
     )

@@ -57,6 +57,16 @@ class Loader(Struct, frozen=True):
     restarts_each_step: bool = False  # as with next(iter(loader))
 
 
+class TrainerFacts(Struct, frozen=True):
+    """What a Trainer was given, whether by the script, a flag or a config file."""
+
+    clips: bool = False  # Lightning clips the gradients
+    accumulates: bool = False  # gradients, now or in a later epoch
+    may_resume: bool = False
+    keeps_outputs: bool = False  # of each batch, until an evaluation ends
+    tf32: bool | None = None  # the Hugging Face Trainer's argument
+
+
 class Header(Struct, frozen=True, tag=True):
     """Facts about the process. A later header replaces an earlier one."""
 
@@ -84,6 +94,7 @@ class LoopEntry(Struct, frozen=True, tag=True):
     device_mib: float | None = None  # of memory
     batch_on_host: bool | None = None  # all its tensors were, when the step got them
     steps_from: StepsFrom | None = None
+    trainer: TrainerFacts | None = None
 
     @property
     def workers(self) -> int:

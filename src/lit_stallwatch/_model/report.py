@@ -190,6 +190,8 @@ class Loop(Struct, frozen=True, kw_only=True):
     modules: list[ComputeRow] = []
     operators: list[ComputeRow] = []
     settings_in_use: list[str] = []  # the subjects of the opportunities that the job has taken already
+    # Why a setting, by its subject or as "cuda_graphs", would break the job as it is, or override the user's choice.
+    unsafe_settings: dict[str, str] = {}
     ranks: list[RankFigures] | None = None
     series: Series | None = None  # for the page only
     # For the page only: the two parts of `summary`.

@@ -1,6 +1,36 @@
 """The switches and the memory that a job runs with. These are journal entries: add fields only with a default."""
 
+import re
+
 from msgspec import Struct
+
+MAKES_A_SETTING = re.compile(
+    r"Trainer\(|TrainingArguments\(|\b(Adam|AdamW|SGD)\(|detect_anomaly|CUDA_LAUNCH_BLOCKING|cudnn\.(benchmark|determin)"
+    r"|use_deterministic_algorithms|set_num_threads|matmul_precision|allow_tf32|fp32_precision|attn_implementation"
+)
+
+
+def keep_fused(name: str, indent: str = "    ") -> str:
+    """The lines that keep the optimizer of that name fused when it loads a checkpoint."""
+    groups = '[{**group, "fused": True} for group in state["param_groups"]]'
+    return (
+        f"{name}.register_load_state_dict_pre_hook(  # an older checkpoint would undo fused=True\n"
+        f'{indent}lambda _, state: {{**state, "param_groups": {groups}}}\n'
+        ")"
+    )
+
+
+class OptimizerFacts(Struct, frozen=True):
+    """As it was after the first of its steps that was seen."""
+
+    name: str  # of its class
+    cannot_fuse: str | None = None  # the reason why fused=True would fail
+    made_fused: bool | None = None  # the `fused` that it was made with
+    is_fused: bool = False  # as its groups say now, which a checkpoint overwrites
+    has_unusual_weights: bool = False  # of a subclass of Tensor, or on neither the CPU nor a CUDA device
+    contiguous: bool = True  # all its weights are
+    momentum: bool = False
+    lacks_gradients: bool = False  # for some of its weights
 
 
 class Settings(Struct, frozen=True, tag=True):
@@ -15,12 +45,15 @@ class Settings(Struct, frozen=True, tag=True):
     cores: float  # that this rank has
     idle_gpu: str | None  # the name of a GPU that torch could use, for a loop that runs on the CPU
     compiles: bool  # torch.compile can work here
+    full_precision: str | None = None  # the switch by which the job has asked for it
+    optimizers: tuple[OptimizerFacts, ...] | None = None  # those that have stepped. None in older journals
 
 
 class SettingSources(Struct, frozen=True, tag=True):
-    """More of the user's files that make a setting or an optimizer, as they were when the job ran."""
+    """The user's files, as they were when the job ran."""
 
     files: dict[str, str]
+    complete: bool = False  # none is missing. Older journals have only those that make a setting
 
 
 class MemoryLimits(Struct, frozen=True, tag=True):

@@ -77,10 +77,10 @@ class Callers:
         owner, name = tree.parent(tree.parent(function)), function.name.value
         if not isinstance(owner, cst.ClassDef):
             for each in (tree, *self.others_with(tree, name)):
-                yield from (Value(each, use) for use in _global_uses(each, name, is_defined_here=each is tree))
+                yield from (Value(each, use) for use in global_uses(each, name, is_defined_here=each is tree))
         elif name == "__init__":
             for each in (tree, *self.others_with(tree, owner.name.value)):
-                uses = _global_uses(each, owner.name.value, is_defined_here=each is tree)
+                uses = global_uses(each, owner.name.value, is_defined_here=each is tree)
                 heirs = [heir for heir in each.find(cst.ClassDef) if _inherits(heir, owner)]
                 uses += [call.func for call in each.calls_to(name) if each.enclosing(call, cst.ClassDef) in heirs]
                 yield from (Value(each, use) for use in uses if isinstance(each.parent(use), cst.Call))
@@ -164,7 +164,7 @@ def _inherits(heir: cst.ClassDef, base: cst.ClassDef) -> bool:
     return any(last_name(each.value) == base.name.value for each in heir.bases)
 
 
-def _global_uses(tree: Tree, name: str, *, is_defined_here: bool) -> list[cst.CSTNode]:
+def global_uses(tree: Tree, name: str, *, is_defined_here: bool) -> list[cst.CSTNode]:
     """Where a file names a function or class: plainly, by an alias, or as an attribute of a module."""
     aliases = {alias.evaluated_alias or last_name(alias.name): alias for alias in tree.find(cst.ImportAlias)}
     names = {local for local, alias in aliases.items() if last_name(alias.name) == name}

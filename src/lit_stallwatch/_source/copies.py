@@ -4,6 +4,7 @@ import libcst as cst
 
 from lit_stallwatch._model.edit import Edit
 from lit_stallwatch._model.journal import Operand
+from lit_stallwatch._source.callers import Callers
 from lit_stallwatch._source.numbers import is_number
 from lit_stallwatch._source.tree import Tree, argument, called, last_name, number_in, positional, receiver
 from lit_stallwatch._source.usage import names_host
@@ -13,7 +14,7 @@ _FITS_ANY_DTYPE = (0, 127)
 
 
 def upload_in_background(
-    tree: Tree, call: cst.BaseExpression, operands: tuple[Operand, ...], loader_pins: bool | None
+    tree: Tree, call: cst.BaseExpression, operands: tuple[Operand, ...], loader_pins: bool | None, callers: Callers
 ) -> list[Edit] | None:
     """Returns the edit that adds `non_blocking=True` to an upload, or None if that may be unsafe.
 
@@ -23,14 +24,17 @@ def upload_in_background(
         return None
     if not operands or not all(operand.on_host and not operand.sparse for operand in operands):
         return None
-    calls = tree.find(cst.Call)
+    function = tree.enclosing(call, cst.FunctionDef)
+    files = {tree, *(use.tree for use in (callers.uses_of(tree, function) if function else ()))}
+    calls = [each for file in files for each in file.find(cst.Call)]
     if any(called(each) in ("stream", "Stream", "set_stream") for each in calls):
         return None
-    if _may_be_given_the_host(tree, call):
+    if _may_be_given_the_host(tree, call, callers):
         return None
     pinned = {operand.pinned for operand in operands}
     # A DataLoader pins new memory for each batch. Memory that was pinned in any other way may be a reused buffer.
-    if (True in pinned and not loader_pins) or (pinned != {False} and any(map(_pins_by_hand, calls))):
+    may_be_pinned = pinned != {False} or callers.differ(tree, call.func, by_arguments=False)
+    if (True in pinned and not loader_pins) or (may_be_pinned and any(map(_pins_by_hand, calls))):
         return None
     # `non_blocking` may be among them, given by position.
     has_flag = argument(call, "non_blocking") or {"True", "False"} & set(map(last_name, positional(call)))
@@ -61,7 +65,7 @@ def make_on_device(tree: Tree, call: cst.BaseExpression) -> list[Edit] | None:
     return [tree.replace(device, '"cpu"'), Edit(tree.end(call), tree.end(call), upload)]
 
 
-def fill_element(tree: Tree, target: cst.BaseExpression) -> list[Edit] | None:
+def fill_element(tree: Tree, target: cst.BaseExpression, callers: Callers) -> list[Edit] | None:
     """Returns the edit that turns `x[0] = 1.0` into `x[0].fill_(1.0)`, or None if that may be unsafe.
 
     Only a literal index is sure to give a view. With a list or a tensor, `fill_` would fill a copy.
@@ -73,22 +77,21 @@ def fill_element(tree: Tree, target: cst.BaseExpression) -> list[Edit] | None:
         or [each.target for each in statement.targets] != [target]
     ):
         return None
+    if callers.differ(tree, target.value, by_arguments=False):
+        return None  # another caller may pass a list or an array
     indices = [each.slice.value if isinstance(each.slice, cst.Index) else None for each in target.slice]
     if number_in(statement.value) is None or not all(isinstance(number_in(each), int) for each in indices):
         return None
     return [tree.replace(statement, f"{tree.code(target)}.fill_({tree.code(statement.value)})")]
 
 
-def _may_be_given_the_host(tree: Tree, move: cst.Call) -> bool:
-    """Whether the call's device is a parameter for which some caller passes the CPU.
-
-    A helper such as `move(tensors, device)` may also be used to fetch results, outside the steps that were recorded.
-    """
-    function, place = tree.enclosing(move, cst.FunctionDef), argument(move, "device", 0)
-    if not (function and place and any(map(tree.is_bound_unseen, tree.mentions(place)))):
+def _may_be_given_the_host(tree: Tree, move: cst.Call, callers: Callers) -> bool:
+    """A helper such as `move(tensors, device)` may also fetch results, outside the steps that were recorded."""
+    if called(move) == "cuda":
         return False
-    calls = tree.calls_to(function.name.value)
-    return any(names_host(given.value) for call in calls for given in call.args)
+    place = argument(move, "device", 0)
+    passed = [each.node for each in callers.passed_for(tree, place)] if place else []
+    return callers.differ(tree, place) or any(map(names_host, passed)) if place else False
 
 
 def _pins_by_hand(call: cst.Call) -> bool:

@@ -1,8 +1,11 @@
 """Edits to the arguments of `self.log` and of a DataLoader."""
 
+import re
+
 import libcst as cst
 
 from lit_stallwatch._model.edit import Edit
+from lit_stallwatch._source.callers import Callers, assigned_to
 from lit_stallwatch._source.numbers import is_number
 from lit_stallwatch._source.tree import Tree, argument, called, last_name, number_in, positional, receiver, string_in
 
@@ -16,23 +19,26 @@ _LOADER_ARGUMENTS = {
     "test": {"test": ("dataloaders", 1)},
     "predict": {"predict": ("dataloaders", 1)},
 }
+_MAY_NOT_PIN = re.compile(r"cuda|device|\.to\(|sparse|TensorDataset")  # in the code that makes a dataset
 _LOADER_WRAPPERS = ("steps", "enumerate", "tqdm", "track", "iter", "setup_dataloaders")
 # How many assignments, calls and wrappers are followed back to a DataLoader. A choice: enough for a loader that is
 # passed through a few functions, and it ends any cycle.
 _MAX_HOPS = 8
 
 
-def no_progress_bar(tree: Tree, call: cst.BaseExpression) -> list[Edit] | None:
+def no_progress_bar(tree: Tree, call: cst.BaseExpression, callers: Callers) -> list[Edit] | None:
     """Returns the edit that sets `prog_bar` to False in a `log` or `log_dict` call, or None if that may be unsafe."""
     if not isinstance(call, cst.Call) or called(call) not in _PROG_BAR_INDEX:
         return None
     if tree.has_name("progress_bar_metrics", "get_metrics"):
         return None  # the file's own code may look the value up there
     shown = argument(call, "prog_bar", _PROG_BAR_INDEX[called(call)])
-    return [tree.replace(shown, "False")] if shown and not tree.find(cst.Call, shown) else None
+    if not shown or tree.find(cst.Call, shown) or callers.differ(tree, shown):
+        return None
+    return [tree.replace(shown, "False")]
 
 
-def log_a_tensor(tree: Tree, call: cst.BaseExpression, precision: str | None) -> list[Edit] | None:
+def log_a_tensor(tree: Tree, call: cst.BaseExpression, precision: str | None, callers: Callers) -> list[Edit] | None:
     """Returns the edit that logs a `torch.full` tensor in place of a Python number, or None if that may be unsafe."""
     value = argument(call, "value", 1) if isinstance(call, cst.Call) and called(call) == "log" else None
     # Under true half precision, torch.full would make a half inside a step, where Lightning would log a float32.
@@ -44,20 +50,37 @@ def log_a_tensor(tree: Tree, call: cst.BaseExpression, precision: str | None) ->
         return None  # the number may come from a tensor, and then that read is the sync to remove
     if not string_in(argument(cst.ensure_type(call, cst.Call), "name", 0)) and not is_number(tree, value):
         return None  # a line that logs many values may get tensors and metrics too
+    if not is_number(tree, value) and callers.differ(tree, value, by_arguments=False):
+        return None  # and so may a function with other callers
     number = tree.code(value) if isinstance(number_in(value), float) else f"float({tree.code(value)})"
     return [tree.replace(value, f"torch.full((), {number}, device={module}.device)")]
 
 
-def pin_batches(tree: Tree, loader: cst.Call) -> list[Edit] | None:
+def pin_batches(tree: Tree, loader: cst.Call, callers: Callers) -> list[Edit] | None:
     """Returns the edit that gives a DataLoader `pin_memory=True`, or None if it has that already or can't be edited."""
     given = argument(loader, "pin_memory")
     if (
         len(positional(loader)) > _PIN_MEMORY_INDEX
         or last_name(given) == "True"
-        or (given and tree.find(cst.Call, given))
+        or (given and (tree.find(cst.Call, given) or callers.differ(tree, given)))
+        or not _has_one_kind_of_dataset(tree, loader, callers)
     ):
         return None
     return [edit] if (edit := tree.set_keyword(loader, "pin_memory", "True")) else None
+
+
+def _has_one_kind_of_dataset(tree: Tree, loader: cst.Call, callers: Callers) -> bool:
+    """Pinning raises for tensors that are sparse or on the GPU, which another caller's dataset may hold."""
+    dataset = argument(loader, "dataset", 0)
+    if not (dataset and callers.differ(tree, dataset, by_arguments=False)):
+        return True
+    made: list[tuple[Tree, cst.CSTNode]] = []
+    for its_tree, node, _ in callers.passed_for(tree, dataset):
+        values = assigned_to(its_tree, node) if isinstance(node, cst.Name | cst.Attribute) else []
+        made += [(its_tree, value) for value in values] or [(its_tree, node)]
+    classes = {called(value) for _, value in made}
+    moves = any(_MAY_NOT_PIN.search(its_tree.code(value)) for its_tree, value in made)
+    return len(classes) == 1 and "" not in classes and not moves
 
 
 def loader_behind(tree: Tree, line: int, node: cst.BaseExpression | None, loop: str) -> cst.Call | None:

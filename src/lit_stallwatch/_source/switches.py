@@ -7,7 +7,9 @@ from typing import NamedTuple
 import libcst as cst
 
 from lit_stallwatch._model.edit import Edit
-from lit_stallwatch._source.tree import Tree, argument, called, last_name, number_in, positional, string_in
+from lit_stallwatch._source.callers import Callers
+from lit_stallwatch._source.fused_optimizer import fuse
+from lit_stallwatch._source.tree import Tree, argument, called, last_name, number_in, string_in
 
 _TRAINING_ARGUMENTS = re.compile(r"\w*TrainingArguments")
 _OFF = ("False", "None", "0", '"0"', "'0'")
@@ -30,7 +32,9 @@ class Found(NamedTuple):
     is_new_line: bool = False  # the node is only where the setting would go
 
 
-def find(tree: Tree, subject: str, framework: str | None, *, bfloat16: bool, optimizer: str) -> Iterator[Found]:
+def find(
+    tree: Tree, subject: str, framework: str | None, *, bfloat16: bool, optimizer: str, may_resume: bool
+) -> Iterator[Found]:
     """`subject` is a finding's, or "cuda_graphs". `optimizer` names the class that the job was seen to use."""
     if subject in _SWITCHES:
         yield from _switch_off(tree, *_SWITCHES[subject])
@@ -44,10 +48,12 @@ def find(tree: Tree, subject: str, framework: str | None, *, bfloat16: bool, opt
     elif subject == "tf32" and framework != "transformers":
         yield from _tf32(tree)
     elif subject == "fused_optimizer" and (own := tree.calls_to(optimizer)):
-        yield from (Found(call, _fused(tree, call)) for call in own)
+        yield from (Found(*fuse(tree, call, may_resume=may_resume)) for call in own)
     elif keyword := trainer_keywords(framework, bfloat16, optimizer).get(subject):
         trainers = tree.calls_to("Trainer") if framework == "lightning" else training_arguments(tree)
-        yield from (Found(call, _set(tree, call, *keyword) if keyword[1] else None) for call in trainers)
+        # The Hugging Face Trainer makes its optimizer itself, and gives it no hook.
+        has_edit = keyword[1] and not (subject == "fused_optimizer" and may_resume)
+        yield from (Found(call, _set(tree, call, *keyword) if has_edit else None) for call in trainers)
 
 
 def trainer_keywords(framework: str | None, bfloat16: bool, optimizer: str) -> dict[str, tuple[str, str]]:
@@ -62,7 +68,7 @@ def trainer_keywords(framework: str | None, bfloat16: bool, optimizer: str) -> d
     return {
         "tf32": ("tf32", "True"),
         "mixed_precision": ("bf16" if bfloat16 else "fp16", "True"),
-        "fused_optimizer": ("optim", '"adamw_torch_fused"' * (optimizer == "AdamW")),
+        "fused_optimizer": ("optim", '"adamw_torch_fused"' if optimizer == "AdamW" else ""),
         "compile": ("torch_compile", "True"),
         "cuda_graphs": ("torch_compile_mode", '"reduce-overhead"'),  # which turns compiling on too
         "unused_gpu": ("use_cpu", ""),
@@ -106,16 +112,14 @@ def _switch_off(
 
 
 def _tf32(tree: Tree) -> Iterator[Found]:
-    """A line that asks for full precision would undo one that is added, so that is the one to change."""
-    against: list[Found] = []
-    for call in tree.calls_to("set_float32_matmul_precision"):
-        value = argument(call, "precision", 0)
-        if string_in(value) not in ("high", "medium"):
-            against.append(Found(call, tree.replace(value, '"high"') if value and string_in(value) else None))
+    """A line that sets the precision would undo one that is added, and is the user's choice, so it is only shown."""
+    calls = tree.calls_to("set_float32_matmul_precision")
+    against = [
+        Found(call, None) for call in calls if string_in(argument(call, "precision", 0)) not in ("high", "medium")
+    ]
     for assignment in tree.find(cst.Assign):
         if re.search(r"matmul\.(allow_tf32|fp32_precision)$", tree.code(assignment.targets[0].target)):
-            is_false = last_name(assignment.value) == "False"
-            against.append(Found(assignment, tree.replace(assignment.value, "True") if is_false else None))
+            against.append(Found(assignment, None))
     yield from against
     if not against and (line := last_import_with_torch(tree)):
         end = tree.end(line)[0], len(tree.lines[tree.end(line)[0] - 1])
@@ -133,13 +137,10 @@ def last_import_with_torch(tree: Tree) -> cst.SimpleStatementLine | None:
     return last
 
 
-def _fused(tree: Tree, call: cst.Call) -> Edit | None:
-    imported = [each for each in tree.find(cst.ImportFrom) if each.module and tree.code(each.module) == "torch.optim"]
-    is_torchs = re.fullmatch(r"(torch\.)?optim\.\w+", tree.code(call.func)) or (
-        isinstance(call.func, cst.Name) and any(re.search(rf"\b{called(call)}\b", tree.code(each)) for each in imported)
-    )
-    clashes = any(argument(call, name) for name in ("foreach", "differentiable")) or len(positional(call)) > 2
-    return _set(tree, call, "fused", "True") if is_torchs and not clashes else None
+def count_uses(tree: Tree, node: cst.CSTNode, optimizer: str, callers: Callers) -> float:
+    """For how many sets of weights the code in `node` makes an optimizer."""
+    weights = [argument(call, "params", 0) for call in tree.find(cst.Call, node) if called(call) == optimizer]
+    return max((callers.count(tree, each) for each in weights if each), default=1)
 
 
 def _has_run(tree: Tree, node: cst.CSTNode, lines: set[int], *kinds: type[cst.CSTNode]) -> bool:

@@ -9,6 +9,7 @@ import libcst as cst
 
 from lit_stallwatch._model.edit import Edit
 from lit_stallwatch._model.journal import Operand
+from lit_stallwatch._source.callers import Callers
 from lit_stallwatch._source.numbers import is_plain_factor
 from lit_stallwatch._source.steps import Steps
 from lit_stallwatch._source.tree import Tree, argument, called, last_name, number_in, positional, receiver, string_in
@@ -32,10 +33,12 @@ class _Unsafe(Exception):
     """The code around the read doesn't show that an edit would keep its results."""
 
 
-def keep_on_device(tree: Tree, node: cst.BaseExpression, operands: tuple[Operand, ...]) -> list[Edit] | None:
+def keep_on_device(
+    tree: Tree, node: cst.BaseExpression, operands: tuple[Operand, ...], callers: Callers
+) -> list[Edit] | None:
     """Returns the edits that keep a tensor where `node` reads a number from it, or None if they may change a result."""
     try:
-        return _edits(tree, node, operands)
+        return _edits(tree, node, operands, callers)
     except _Unsafe:
         return None
 
@@ -45,9 +48,10 @@ def _require(condition: object) -> None:
         raise _Unsafe
 
 
-def _edits(tree: Tree, node: cst.BaseExpression, operands: tuple[Operand, ...]) -> list[Edit]:
+def _edits(tree: Tree, node: cst.BaseExpression, operands: tuple[Operand, ...], callers: Callers) -> list[Edit]:
     _require(not downloads_in_background(tree) and not tree.has_name("ZeroDivisionError"))
     read, tensor = _whole_read(tree, node)
+    _require(not callers.differ(tree, tensor, by_arguments=False))  # another caller may pass a number, or NumPy's
     dtypes = {operand.dtype for operand in operands}
     whole_number = called(read) == "item" and any("int" in dtype for dtype in dtypes)
     _require(
@@ -63,7 +67,7 @@ def _edits(tree: Tree, node: cst.BaseExpression, operands: tuple[Operand, ...]) 
     value = _with_arithmetic(tree, read)
     _require(value is read or not whole_number)
     variable, is_list = _destination_of(tree, value)
-    later = _VariableUses(tree, variable, read, is_list=is_list, whole_number=whole_number).edits()
+    later = _VariableUses(tree, variable, read, callers, is_list=is_list, whole_number=whole_number).edits()
     return [_replace_read(tree, read, tensor, "detach().double()" + ".sum()" * (not is_new_scalar)), *later]
 
 
@@ -146,10 +150,18 @@ class _VariableUses:
     """Checks and edits the file's other uses of a variable that will hold tensors in place of numbers."""
 
     def __init__(
-        self, tree: Tree, variable: cst.BaseExpression, source: cst.BaseExpression, *, is_list: bool, whole_number: bool
+        self,
+        tree: Tree,
+        variable: cst.BaseExpression,
+        source: cst.BaseExpression,
+        callers: Callers,
+        *,
+        is_list: bool,
+        whole_number: bool,
     ) -> None:
         """`source` is the part of the statement that will be a tensor."""
         self._tree, self._is_list, self._whole_number = tree, is_list, whole_number
+        self._callers = callers
         self._statement = tree.enclosing(source, cst.Assign, cst.AugAssign, cst.Expr) or source
         self._steps = Steps(tree, self._statement)
         # The values that the variable is given at the start, or is reset to.
@@ -177,7 +189,7 @@ class _VariableUses:
         return [edit for each, value in others.items() if not value for edit in self._edits_of(each)]
 
     def _mentions_of(self, variable: cst.BaseExpression) -> list[cst.BaseExpression]:
-        if not (mentions := all_mentions(self._tree, variable)):
+        if not (mentions := all_mentions(self._tree, variable, self._callers)):
             raise _Unsafe
         return mentions
 
@@ -301,7 +313,7 @@ class _VariableUses:
         _require(self._overwrites and not any(each.target in self._mentions for each in updates))
         _require(not isinstance(tree.parent(value), cst.Assign))
         variable, is_list = _destination_of(tree, value)
-        return _VariableUses(tree, variable, number, is_list=is_list, whole_number=False).edits()
+        return _VariableUses(tree, variable, number, self._callers, is_list=is_list, whole_number=False).edits()
 
     def _takes_a_tensor(self, number: cst.BaseExpression, whole_number: bool, *, follow: bool = True) -> bool:
         """Whether what is done with the number gives the same result for a float64 scalar."""

@@ -102,7 +102,7 @@ def _moves_to_host(call: cst.Call) -> bool:
     return called(call) == "to" and names_host(argument(call, "device", 0))
 
 
-def names_host(target: cst.BaseExpression | None) -> bool:
+def names_host(target: cst.CSTNode | None) -> bool:
     """Whether a device argument looks like the CPU, by its text or its name."""
     if isinstance(target, cst.Call):  # torch.device("cpu")
         target = next(iter(positional(target)), None)

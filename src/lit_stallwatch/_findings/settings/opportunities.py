@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from lit_stallwatch._advice.operations import Advice
-from lit_stallwatch._advice.switches import ADVICE, WITH_CUDA_GRAPHS
+from lit_stallwatch._advice.switches import ADVICE, FUSED_AGAIN, WITH_CUDA_GRAPHS
 from lit_stallwatch._evidence.compute import Compute
 from lit_stallwatch._evidence.evidence import Evidence
 from lit_stallwatch._evidence.gpu_speeds import GpuSpeeds
@@ -12,7 +12,7 @@ from lit_stallwatch._evidence.work import Kind
 from lit_stallwatch._findings.estimate import Estimate
 from lit_stallwatch._findings.rule import Rule, large_enough
 from lit_stallwatch._findings.settings import kernels, precision
-from lit_stallwatch._findings.settings.script import setting
+from lit_stallwatch._findings.settings.script import is_ruled_out, setting, undone_by_resume
 from lit_stallwatch._findings.slow_line import without_host_work
 from lit_stallwatch._model.report import Basis, Finding
 from lit_stallwatch._model.steps import Part
@@ -48,7 +48,7 @@ def find(evidence: Evidence) -> Iterator[Finding]:
         compute.optimizer in kernels.FUSABLE and "fused_optimizer" not in taken and kernels.optimizer_pieces(compute)
     )
     if not replay:
-        if can_fuse and evidence.times.entry.device == "cpu":
+        if can_fuse and evidence.times.entry.device == "cpu" and not is_ruled_out(evidence, "fused_optimizer"):
             yield from _fused_on_cpu(evidence)
         return
     offers = _Offers(evidence, replay)
@@ -58,8 +58,10 @@ def find(evidence: Evidence) -> Iterator[Finding]:
         why = "Convolutions change the layout of their images on the way in, and back on the way out."
         yield from offers.make("channels_last", why, lambda it: kernels.with_channels_last(compute, it))
     if can_fuse:
-        why = f"{compute.optimizer} goes over the weights several times in each step."
-        yield from offers.make("fused_optimizer", why, lambda it: kernels.with_fused_optimizer(compute, it))
+        why, advice = _case_for_fusing(evidence)
+        yield from offers.make(
+            "fused_optimizer", why, lambda it: kernels.with_fused_optimizer(compute, it), advice=advice
+        )
     if compute.settings and compute.settings.deterministic:
         why = "Deterministic mode fills each new tensor, and uses slower kernels for some operators."
         yield from offers.make(
@@ -80,7 +82,7 @@ def find(evidence: Evidence) -> Iterator[Finding]:
         and in_one_graph
         and (not compute.settings or compute.settings.compiles)
     ):
-        yield from _compile(offers, compute, lines_fixed, replay.step_ms())
+        yield from _compile(offers, evidence, lines_fixed, replay.step_ms())
     yield from _larger_batch(evidence, replay, lines_fixed)
 
 
@@ -115,8 +117,9 @@ class _Offers:
         advice: Advice | None = None,
         least: float = _WORTH_OFFERING,
     ) -> Iterator[Finding]:
-        """Nothing, if it would gain less than `least` of a step."""
-        if (gain_ms := self.gain_ms(change)) >= least * self._replay.step_ms():
+        """Nothing, if it would gain less than `least` of a step, or the job rules it out."""
+        gain_ms = self.gain_ms(change)
+        if gain_ms >= least * self._replay.step_ms() and not is_ruled_out(self._evidence, subject):
             title = sentence((advice or ADVICE[subject]).what)
             ending = "Only a trial can tell how near it comes to that." if basis == "bound" else _MEANING
             advised: dict[str, bool | int] = {"cuda_graphs": True} if advice is WITH_CUDA_GRAPHS else {}
@@ -147,11 +150,11 @@ def _with_tensor_cores(offers: _Offers, compute: Compute, speeds: GpuSpeeds, tak
         yield from offers.make("attention", why, lambda it: kernels.with_fused_attention(compute, speeds, it))
 
 
-def _compile(offers: _Offers, compute: Compute, lines_fixed: Changes, step_ms: float) -> Iterator[Finding]:
+def _compile(offers: _Offers, evidence: Evidence, lines_fixed: Changes, step_ms: float) -> Iterator[Finding]:
     """The ceiling is that of CUDA graphs in either case, as compiled code has little Python around its launches."""
 
     def at_best(estimate: Estimate) -> None:
-        kernels.compiled_at_best(compute, estimate)
+        kernels.compiled_at_best(evidence.compute, estimate)
 
     def only_launches(estimate: Estimate) -> None:
         for part in (Part.FORWARD, Part.BACKWARD):
@@ -161,7 +164,15 @@ def _compile(offers: _Offers, compute: Compute, lines_fixed: Changes, step_ms: f
         return
     for_graphs = offers.gain_ms(only_launches, lines_fixed) > own_gain_ms / 2
     why = "The GPU waits for the host's launches." if for_graphs else "Compiling can merge the small operators."
-    yield from offers.make("compile", why, at_best, "bound", WITH_CUDA_GRAPHS if for_graphs else None, _WORTH_A_TRIAL)
+    advice = WITH_CUDA_GRAPHS if for_graphs and not is_ruled_out(evidence, "cuda_graphs") else None
+    yield from offers.make("compile", why, at_best, "bound", advice, _WORTH_A_TRIAL)
+
+
+def _case_for_fusing(evidence: Evidence) -> tuple[str, Advice]:
+    name = evidence.compute.optimizer
+    if undone_by_resume(evidence):
+        return f"{name} was made with fused=True, but loading a checkpoint has undone that.", FUSED_AGAIN
+    return f"{name} goes over the weights several times in each step.", ADVICE["fused_optimizer"]
 
 
 def _fused_on_cpu(evidence: Evidence) -> Iterator[Finding]:
@@ -169,8 +180,8 @@ def _fused_on_cpu(evidence: Evidence) -> Iterator[Finding]:
     saved_ms = float(loop.mean(loop.base)[Part.OPTIMIZER]) * (1 - _FUSED_ON_CPU)
     updating_ms = evidence.compute.per_step_ms(sum(piece.us for piece in kernels.optimizer_pieces(evidence.compute)))
     if large_enough(saved_ms := min(saved_ms, updating_ms), loop.step_ms) and saved_ms > _WORTH_OFFERING * loop.step_ms:
-        why = f"{evidence.compute.optimizer} goes over the weights several times in each step. {_MEANING}"
-        yield setting(evidence, "fused_optimizer", sentence(ADVICE["fused_optimizer"].what), why, saved_ms)
+        why, advice = _case_for_fusing(evidence)
+        yield setting(evidence, "fused_optimizer", sentence(advice.what), f"{why} {_MEANING}", saved_ms, advice=advice)
 
 
 def _larger_batch(evidence: Evidence, replay: Replay, lines_fixed: Changes) -> Iterator[Finding]:

@@ -1,41 +1,68 @@
-"""Notes the switches that a job runs with, once for each window, and keeps the user's files that set any."""
+"""Notes the switches and optimizers that a job runs with, once for each window, and keeps the user's files."""
 
 import importlib.util
 import os
-import re
 import threading
+from typing import Any
 
 import torch
+from msgspec.structs import replace
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from lit_stallwatch._model.settings import Settings, SettingSources
+from lit_stallwatch._model.settings import OptimizerFacts, Settings
 from lit_stallwatch._record.cores import cores_per_rank
 from lit_stallwatch._record.device import idle_gpu
+from lit_stallwatch._record.optimizers import describe_optimizer
 from lit_stallwatch._record.probe import LoopState, NextCall, Probe, Stage
-from lit_stallwatch._record.sampling.stacks import stack_of
-from lit_stallwatch._record.source_search import users_files
+from lit_stallwatch._record.users_sources import users_sources
 
-_MAKES_A_SETTING = re.compile(
-    r"Trainer\(|TrainingArguments\(|\b(Adam|AdamW|SGD)\(|detect_anomaly|CUDA_LAUNCH_BLOCKING|cudnn\.(benchmark|determin)"
-    r"|use_deterministic_algorithms|set_num_threads|matmul_precision|allow_tf32|fp32_precision|attn_implementation"
-)
-_MOST_FILES = 8  # a limit on what the journal holds. The files of the running code come first
+_MOST_OPTIMIZERS = 32  # a limit for a job that makes a new one in each step
 
 
 class SettingsProbe(Probe):
     def __init__(self, stage: Stage) -> None:
         super().__init__(stage)
         self._window: object = None
+        self._written: Settings | None = None
         self._kept_sources = False
+        self._optimizers: dict[int, OptimizerFacts] = {}  # by id
+        self._thread = threading.get_ident()
+        self._is_traced = stage.options.traces(stage.output.rank)
+        self._hook = register_optimizer_step_post_hook(self._after_update) if self._is_traced else None
 
     def step(self, loop: LoopState) -> NextCall:
         stage = self.stage
-        if stage.window and stage.window is not self._window and stage.options.traces(stage.output.rank):
-            self._window = stage.window
-            stage.output.add(self._settings(loop))
-            if not self._kept_sources:
-                self._kept_sources = True
-                stage.output.add(SettingSources(self._sources()))
+        if stage.window and stage.window is not self._window and self._is_traced:
+            self._window, self._written = stage.window, self._settings(loop)
+            stage.output.add(self._written)
+            self._keep_sources()
         return NextCall()
+
+    def save(self) -> None:
+        optimizers = tuple(self._optimizers.values())
+        if self._written and self._written.optimizers != optimizers:  # one has stepped since the window opened
+            self._written = replace(self._written, optimizers=optimizers)
+            self.stage.output.add(self._written)
+        if self.stage.sites.sources:  # a sync's edit must suit the other files, in a run with no window too
+            self._keep_sources()
+
+    def close(self) -> None:
+        if self._hook:
+            self._hook.remove()
+
+    def _after_update(self, optimizer: Any, *_: Any) -> None:
+        if torch.compiler.is_compiling() or id(optimizer) in self._optimizers:
+            return
+        if threading.get_ident() == self._thread and len(self._optimizers) < _MOST_OPTIMIZERS:
+            try:
+                self._optimizers[id(optimizer)] = describe_optimizer(optimizer)
+            except Exception as error:
+                self.stage.fail(error)
+
+    def _keep_sources(self) -> None:
+        if not self._kept_sources:
+            self._kept_sources = True
+            self.stage.output.add(users_sources(self.stage.sites))
 
     def _settings(self, loop: LoopState) -> Settings:
         backends, device = torch.backends, self.stage.device
@@ -51,11 +78,19 @@ class SettingsProbe(Probe):
             cores=cores_per_rank(*self.stage.output.count_ranks()),
             idle_gpu=idle_gpu() if device.type == "cpu" else None,
             compiles=device.type == "cuda" and importlib.util.find_spec("triton") is not None,
+            full_precision=_switch_for_full_precision(),
+            optimizers=tuple(self._optimizers.values()),
         )
 
-    def _sources(self) -> dict[str, str]:
-        sites = self.stage.sites
-        running = [line.file for line in stack_of(threading.get_ident()) if sites.is_users(line.module, line.file)]
-        texts = (sites.source_of(file) for file in dict.fromkeys([*running, *users_files(sites)]))
-        found = [(name, text) for name, text in texts if text and _MAKES_A_SETTING.search(text)]
-        return dict(found[:_MOST_FILES])
+
+def _switch_for_full_precision() -> str | None:
+    """From torch 2.9, "highest" and allow_tf32 = False show as "ieee". Before that, they look like the default."""
+    backends, cudnn = torch.backends, torch.backends.cudnn
+    if os.environ.get("NVIDIA_TF32_OVERRIDE") == "0":
+        return "NVIDIA_TF32_OVERRIDE=0"
+    owners = [backends, backends.cuda.matmul, cudnn, getattr(cudnn, "conv", None), getattr(cudnn, "rnn", None)]
+    if any(getattr(owner, "fp32_precision", None) == "ieee" for owner in owners):
+        return 'an fp32_precision of "ieee"'
+    convolutions = getattr(getattr(cudnn, "conv", None), "fp32_precision", None)
+    allows_tf32 = cudnn.allow_tf32 if convolutions is None else convolutions == "tf32"
+    return None if allows_tf32 else "cudnn.allow_tf32 = False"
