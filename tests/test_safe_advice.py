@@ -13,15 +13,19 @@ import torch
 from edited import pasted
 from jobs import DATA, Net, fit, loader, trainer
 from msgspec.structs import replace
+from test_tune_edits import editor_of
 from torch import nn
 
 from lit_stallwatch import StallWatch, Watcher, analyze
 from lit_stallwatch._advice.obstacles import Job, Risk, obstacles_to
 from lit_stallwatch._advice.switches import ADVICE, Script
+from lit_stallwatch._analysis.paths import analyse_paths
 from lit_stallwatch._findings.settings import script
 from lit_stallwatch._model.journal import LoopEntry, TrainerFacts
 from lit_stallwatch._model.settings import OptimizerFacts, Settings, SettingSources
 from lit_stallwatch._store.journal import Journal, read_journal
+from lit_stallwatch._tune.candidates import candidates
+from lit_stallwatch._tune.trials import Measured
 
 ON_EACH_DEVICE = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 
@@ -440,6 +444,19 @@ def test_cuda_graphs_spoil_accumulated_gradients():
         assert not torch.allclose(accumulated("reduce-overhead"), accumulated(None), atol=1e-2)
     except RuntimeError as error:
         assert "overwritten" in str(error)
+
+
+@pytest.mark.parametrize(("name", "with_graphs"), [("accumulated_item", False), ("launch_bound", True)])
+def test_tune_tries_no_setting_that_is_unsafe(name, with_graphs):
+    editor, results = (
+        editor_of('TrainingArguments("out")', framework="transformers"),
+        analyse_paths([DATA / "runs" / name]),
+    )
+    findings = [replace(each, advised={"cuda_graphs": True}) for each in results.findings if each.subject == "compile"]
+
+    found = candidates(Measured(replace(results, findings=findings), editor._record, 10), editor)
+
+    assert [bool(each.finding.advised) for each in found] == [True] * with_graphs + [False]
 
 
 # Lines that other files share

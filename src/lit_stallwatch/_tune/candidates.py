@@ -53,7 +53,8 @@ def candidates(run: Measured, editor: Editor) -> list[Candidate]:
     found: list[Candidate] = []
     for finding in _with_each_way_to_compile(_findings_of(run), editor):
         predicted = (finding.saved_ms or 0) / run.step_ms
-        if finding.loop == "train" and predicted >= LEAST_GAIN:
+        switch = "cuda_graphs" if finding.advised.get("cuda_graphs") else finding.subject
+        if finding.loop == "train" and predicted >= LEAST_GAIN and switch not in run.loop.unsafe_settings:
             found += _line_and_setting_fixes(finding, predicted, run, editor)
             found += _loader_fixes(finding, predicted, editor)
     # A ceiling is seldom reached. Compiling is slow to try, and hides the operators that other fixes are found in.
