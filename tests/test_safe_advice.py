@@ -390,6 +390,16 @@ def test_channels_last_says_what_safetensors_needs(saved, raises):
         exec(source, names)
 
 
+@pytest.mark.parametrize(("resumes", "fused"), [(True, True), (True, None), (False, True)])
+def test_channels_last_warns_of_a_fused_optimizers_older_state(resumes, fused):
+    facts = {"trainer": TrainerFacts(may_resume=resumes), "optimizers": (OptimizerFacts("AdamW", None, fused),)}
+
+    report = recorded("resnet50", "", **facts)
+
+    assert ("older checkpoint" in offer(report, "channels_last")["fix"]) == resumes
+    assert ("channels_last" in report["loops"]["train"]["unsafe_settings"]) == bool(resumes and fused)
+
+
 @pytest.mark.parametrize(("name", "accumulates"), [("accumulated_item", True), ("launch_bound", False)])
 def test_cuda_graphs_are_not_advised_where_the_trace_shows_accumulation(name, accumulates):
     report = analyze(DATA / "runs" / name).to_dict()

@@ -148,9 +148,10 @@ def _full_precision(job: Job) -> str | None:
 def _to_channels_last(job: Job) -> Iterator[Obstacle]:
     if job.script.line_with(r"\bsafetensors\b") and (line := job.script.line_with(r"\bsave_file\((?!.*contiguous)")):
         yield Obstacle(Risk.NEEDS_A_CHANGE, f"This job calls save_file at {line}.")
-    if job.script.may_resume and any(each.made_fused for each in job.optimizers):
+    if job.script.may_resume and job.optimizers:  # fusing may be advised beside it
         words = "A fused optimizer goes wrong with the state from an older checkpoint, which has the other layout."
-        yield Obstacle(Risk.NEEDS_A_CHANGE, words)
+        is_fused = any(each.made_fused for each in job.optimizers)
+        yield Obstacle(Risk.NEEDS_A_CHANGE if is_fused else Risk.UNKNOWN, words)
 
 
 def _to_compile(job: Job) -> Iterator[Obstacle]:
