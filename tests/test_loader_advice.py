@@ -81,9 +81,9 @@ def test_the_log_says_what_a_fix_changes():
     assert "This can change what is trained, logged or saved." in " ".join(str(watch.report()).split())
 
 
-def test_workers_that_stay_come_with_their_condition():
+def test_workers_may_stay_with_a_dataset_that_nothing_changes():
     data = torch.utils.data.DataLoader(SlowToStart(3), batch_size=None, num_workers=1)
 
     fix = finding(fit(data=data, max_epochs=3), "epoch_start")["fix"]
 
-    assert "persistent_workers=True, unless you change the dataset between epochs" in fix
+    assert fix == "Give the DataLoader persistent_workers=True."

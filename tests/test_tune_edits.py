@@ -131,13 +131,6 @@ def test_a_setting_that_needs_workers_holds_whatever_their_number_turns_out_to_b
     assert (names["loader"].persistent_workers, names["loader"].prefetch_factor) == (bool(workers), 5 * workers or None)
 
 
-def test_workers_do_not_stay_where_the_dataset_changes_between_epochs():
-    source = "train_dataset.set_epoch(1)\nDataLoader(train_dataset, num_workers=2)"
-
-    assert editor_of(source).set_on_loader("persistent_workers", True) is None
-    assert editor_of(source.replace("train_dataset.", "sampler.")).set_on_loader("persistent_workers", True)
-
-
 def test_the_hugging_face_trainers_loader_is_set_in_its_arguments():
     change = editor_of('TrainingArguments("out")', framework="transformers").set_on_loader("num_workers", 4)
 
@@ -172,13 +165,6 @@ def test_no_indexing_by_batch_where_the_loaders_own_settings_may_be_read(use, is
     editor = editor_of(f"import torch\n{use}\ntrain_dl = DataLoader(rows, batch_size=4)")
 
     assert bool(editor.index_by_batch()) == is_edited
-
-
-@pytest.mark.parametrize(("body", "is_edited"), [("pass", False), ("worker = get_worker_info()", True)])
-def test_no_workers_beside_a_stream_that_each_of_them_would_repeat(body, is_edited):
-    editor = editor_of(f"class Held(IterableDataset): {body}\nDataLoader(rows)")
-
-    assert bool(editor.set_on_loader("num_workers", 4)) == is_edited
 
 
 def test_a_flag_that_turns_a_setting_off_is_never_passed_to_turn_it_on():

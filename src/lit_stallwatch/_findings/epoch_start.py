@@ -5,11 +5,14 @@ from collections.abc import Iterator
 import numpy as np
 
 from lit_stallwatch._evidence.evidence import Evidence
+from lit_stallwatch._findings.data_wait.state import against_persistent_workers, states_of, with_states
 from lit_stallwatch._findings.rule import Rule
 from lit_stallwatch._model.report import Finding
 from lit_stallwatch._model.steps import Part
 from lit_stallwatch._statistics import EVENT_FLOOR_MS
 from lit_stallwatch._words import counted, duration
+
+_UNLESS_IT_CHANGES = "unless you change the dataset between epochs: workers that stay keep their old copy of it"
 
 
 def find(evidence: Evidence) -> Iterator[Finding]:
@@ -25,7 +28,8 @@ def find(evidence: Evidence) -> Iterator[Finding]:
     restarts = loader is not None and loader.workers > 0 and not loader.persistent_workers
     if np.median(ms) < EVENT_FLOOR_MS or not (restarts or len(ms) > 1):
         return
-    yield Finding(
+    unless = "" if states_of(evidence) is not None else f", {_UNLESS_IT_CHANGES}"
+    finding = Finding(
         kind="epoch_start",
         saved_ms=float(ms.sum()) / loop.steps,
         basis="measured",
@@ -33,13 +37,15 @@ def find(evidence: Evidence) -> Iterator[Finding]:
         message=f"At the start of {counted(len(ms), 'epoch')} the {loop.entry.name} loop waited "
         f"{duration(float(ms.mean()))} for its first "
         f"batch{', while the workers were started again' if restarts else ''}.",
-        fix="Give the DataLoader persistent_workers=True, unless you change the dataset between epochs, as with "
-        "set_epoch() or a new transform: workers that stay keep their old copy of it."
+        fix=f"Give the DataLoader persistent_workers=True{unless}."
         if restarts
         else "Do less when an epoch starts (new loaders, shuffle buffers, opening files), or make epochs longer.",
         changes="numerics" if restarts else "training",
         advised={"persistent_workers": True} if restarts else {},
     )
+    if restarts and (states := against_persistent_workers(evidence)):
+        finding = with_states(finding, states, "Don't keep the workers between epochs yet")
+    yield finding
 
 
 RULE = Rule(("epoch_start",), find, "data_bound", is_between_steps=True)

@@ -3,7 +3,7 @@
 The tagged structs are journal entries, and so a stored format: add fields only with a default. Times are milliseconds.
 """
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
@@ -111,6 +111,36 @@ class LoaderProfile(Struct, frozen=True, tag=True):
     per_step: float  # batches that a step takes from it
     workers: list[WorkerSamples] = []
     affinity_lines: list[Line] = []  # the user's lines that set an affinity mask, where that is narrow
+
+
+StateKind = Literal[
+    "generator",  # of random numbers
+    "file",
+    "cache",
+    "disk_cache",
+    "value",  # anything else that fetching changes, such as a counter
+    "stream",  # an IterableDataset that doesn't split its work
+    "device",
+    "changed_in_steps",
+    "changed_between_epochs",
+    "unread_source",  # there was too much of it to search for what the loop changes
+]
+
+
+class State(Struct, frozen=True):
+    """Something in a dataset that a loader's workers would copy, share or lose."""
+
+    kind: StateKind
+    name: str  # as the source has it, such as `self.rng`. Empty where it is no variable
+    line: Line | None = None  # that changes or uses it
+    made_at: Line | None = None
+
+
+class DatasetStates(Struct, frozen=True, tag=True):
+    """Of the loaders that feed one loop. A later entry for the loop replaces an earlier one."""
+
+    loop: str
+    states: list[State]
 
 
 class Spike(NamedTuple):

@@ -1,9 +1,12 @@
 """Every private part of torch's DataLoader that we use. tests/test_internals.py notices when one of them changes."""
 
+import random
 from collections.abc import Callable
 from functools import partialmethod
 from typing import Any
 
+import numpy as np
+import torch
 from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset
 from torch.utils.data._utils import fetch
 from torch.utils.data.dataloader import _BaseDataLoaderIter
@@ -15,6 +18,8 @@ WORKER_LOOP = "_worker_loop"  # the function that a worker runs
 NEXT = _BaseDataLoaderIter, "__next__"
 NEXT_INDICES = _BaseDataLoaderIter, "_next_index"
 ITER = DataLoader, "__iter__"
+NEW_ITERATOR = DataLoader, "_get_iterator"
+_OF_ANY_MODULE = vars(torch.nn.Module()).keys() - {"training"}
 
 
 def wrap_worker_init(patches: Patches, wrap: Callable[[Any, int, Any], Any]) -> None:
@@ -38,6 +43,32 @@ def wrap_fetch(around: Callable[..., Any]) -> None:
 
 def dataset_of(iterator: Any) -> Any:
     return iterator._dataset
+
+
+def parts_of(iterator: Any) -> dict[str, Any]:
+    """What a worker would be given to fetch with."""
+    return {"dataset": iterator._dataset, "collate_fn": iterator._collate_fn}
+
+
+def has_workers(iterator: Any) -> bool:
+    return bool(iterator._num_workers)
+
+
+def global_generators() -> tuple[Any, ...]:
+    """Those that torch seeds anew for each worker."""
+    return vars(random)["_inst"], np.random.mtrand._rand, torch.default_generator
+
+
+def times_changed(tensor: torch.Tensor) -> int:
+    """In place. torch doesn't count that for a tensor that was made in inference mode."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def with_members(attributes: dict[str, Any]) -> dict[str, Any]:
+    """A module's public attributes, with the parameters, buffers and modules that it keeps apart from them."""
+    members = [attributes.get(name) or {} for name in ("_parameters", "_buffers", "_modules")]
+    own = {name: value for name, value in attributes.items() if name not in _OF_ANY_MODULE}
+    return own | {name: value for each in members for name, value in each.items()}
 
 
 def is_unused(iterator: Any) -> bool:

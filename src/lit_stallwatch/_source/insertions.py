@@ -18,6 +18,24 @@ def unpacked_in(call: cst.Call) -> cst.BaseExpression | None:
     return unpacked[0].value if [each.star for each in unpacked] == ["**"] else None
 
 
+def position_of(function: cst.FunctionDef, parameter: cst.Param) -> int | None:
+    """Its place among a call's positional arguments."""
+    by_position = [*function.params.posonly_params, *function.params.params]
+    by_position = [each for each in by_position if each.name.value not in ("self", "cls")]
+    return by_position.index(parameter) if parameter in by_position else None
+
+
+def with_parameter(tree: Tree, function: cst.FunctionDef, code: str) -> Edit | None:
+    """Adds one that has a default, after all that a caller may give by position."""
+    parameters = function.params
+    earlier = [*parameters.params, parameters.star_arg, *parameters.kwonly_params]
+    if not (last := next((each for each in reversed(earlier) if isinstance(each, cst.Param)), None)):
+        return None
+    part = last.default or (last.annotation.annotation if last.annotation else last.name)
+    end = tree.end(part.rpar[-1] if part.rpar else part)
+    return Edit(end, end, f", {code}")
+
+
 def call_on_model(tree: Tree, line: int, model: str, method: str) -> Edit | None:
     """Adds `model.method` after the last assignment to the model that is called, as `model`, at `line`."""
     variable = next((call.func for call in calls_at(tree, line) if tree.code(call.func) == model), None)
@@ -98,8 +116,8 @@ def under_autocast(tree: Tree, backward_line: int, model_lines: list[int]) -> Ed
     return Edit((start, 0), (end, len(lines[-1])), text)
 
 
-def index_by_batch(tree: Tree, loader: cst.Call) -> Edit | None:
-    """Has a DataLoader give its TensorDataset all of a batch's indices at once.
+def indexed_by_batch(tree: Tree, loader: cst.Call) -> str | None:
+    """The code of a DataLoader that gives its TensorDataset all of a batch's indices at once.
 
     The loader's own `batch_size`, `sampler` and `batch_sampler` become something else.
     """
@@ -107,20 +125,20 @@ def index_by_batch(tree: Tree, loader: cst.Call) -> Edit | None:
     keywords = {last_name(each.keyword): each.value for each in loader.args if each.keyword}
     is_simple = len(positional(loader)) <= 2 and not any(each.star for each in loader.args)
     is_simple &= keywords.keys() <= {"dataset", "batch_size", "shuffle", "drop_last", "pin_memory", "num_workers"}
-    shuffle = last_name(keywords["shuffle"]) if "shuffle" in keywords else "False"
-    if not (is_simple and isinstance(dataset, cst.Name | cst.Attribute) and size and shuffle in ("True", "False")):
+    if not (is_simple and dataset and size and not tree.find(cst.Call, dataset) and tree.imports_torch()):
         return None
-    if not tree.imports_torch():
-        return None
-    order = "RandomSampler" if shuffle == "True" else "SequentialSampler"
+    shuffle = tree.operand(keywords["shuffle"]) if "shuffle" in keywords else "False"
+    shuffled, in_order = (
+        f"torch.utils.data.{order}Sampler({tree.code(dataset)})" for order in ("Random", "Sequential")
+    )
+    samples = {"True": shuffled, "False": in_order}.get(shuffle, f"{shuffled} if {shuffle} else {in_order}")
     drop_last = tree.code(keywords["drop_last"]) if "drop_last" in keywords else "False"
     kept = [f"{name}={tree.code(value)}" for name, value in keywords.items() if name in ("pin_memory", "num_workers")]
-    samples = f"torch.utils.data.{order}({tree.code(dataset)})"
     sampler = f"sampler=torch.utils.data.BatchSampler({samples}, {tree.code(size)}, drop_last={drop_last})"
     outer = _indentation(tree, loader)
     inner = outer + ("\t" if "\t" in outer else "    ")
     lines = [f"{inner}{each},\n" for each in (tree.code(dataset), sampler, "batch_size=None", *kept)]
-    return tree.replace(loader, f"{tree.code(loader.func)}(\n{''.join(lines)}{outer})")
+    return f"{tree.code(loader.func)}(\n{''.join(lines)}{outer})"
 
 
 def _spans(tree: Tree, node: cst.CSTNode, line: int) -> bool:

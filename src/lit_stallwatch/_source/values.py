@@ -4,7 +4,7 @@ import libcst as cst
 
 from lit_stallwatch._source.settings import arguments_passed_for
 from lit_stallwatch._source.switches import is_literal
-from lit_stallwatch._source.tree import Tree, argument, last_name, positional, string_in
+from lit_stallwatch._source.tree import Tree, argument, called, last_name, positional, string_in
 
 _MAX_HOPS = 4  # a choice: enough for a value that is passed through a few functions, and it ends any cycle
 
@@ -24,10 +24,57 @@ def origin_of(tree: Tree, node: cst.BaseExpression, hops: int = _MAX_HOPS) -> cs
     return origin_of(tree, sources[0], hops - 1) if sources and sources[0] and len(set(sources)) == 1 else node
 
 
-def is_used_once(tree: Tree, node: cst.BaseExpression, keyword: str) -> bool:
-    """Whether a variable is given to nothing but that keyword, so that changing it changes nothing else."""
+def is_used_once(tree: Tree, node: cst.BaseExpression, call: cst.Call) -> bool:
+    """Whether a variable is read by nothing but that call, so that changing it changes nothing else."""
     reads = [each for each in tree.mentions(node) if not (tree.assigned_value(each) or tree.is_bound_unseen(each))]
-    return all(last_name(getattr(tree.parent(each), "keyword", None)) == keyword for each in reads)
+    return all(tree.within(each, call) for each in reads)
+
+
+def parameter_for(
+    tree: Tree, function: cst.FunctionDef, call: cst.Call, given: cst.BaseExpression | None
+) -> cst.Param | None:
+    """The function's parameter that is `given` to the call, if it has no other use."""
+    if not (isinstance(given, cst.Name) and is_used_once(tree, given, call)) or tree.values_of(given):
+        return None
+    parameters = (*function.params.params, *function.params.kwonly_params)
+    return next((each for each in parameters if each.name.value == given.value), None)
+
+
+def variables_in(tree: Tree, node: cst.CSTNode) -> set[str]:
+    """The plain names in it, without attributes and keywords."""
+    return {name.value for name in tree.find(cst.Name, node) if not _is_label(tree, name)}
+
+
+def references(tree: Tree, name: str, *, is_method: bool) -> list[cst.Name]:
+    """Where a function or a class of that name may be called or handed on."""
+    imported = {alias.evaluated_alias or alias.evaluated_name for alias in tree.find(cst.ImportAlias)}
+    found = []
+    for each in (each for each in tree.find(cst.Name) if each.value == name):
+        parent = tree.parent(each)
+        if isinstance(parent, cst.Attribute) and parent.attr is each:
+            found += [each] if is_method or tree.code(parent.value) in imported else []
+        elif isinstance(parent, cst.ImportAlias):
+            found += [each] if parent.asname else []  # its calls then have another name
+        elif not (is_method or _is_label(tree, each) or isinstance(parent, cst.FunctionDef | cst.ClassDef)):
+            found.append(each)
+    return found
+
+
+def reads_of_key(tree: Tree, key: str) -> list[cst.BaseExpression]:
+    """Where a flag, a constant or a config's key of that name is read, other than to be shown."""
+    nodes: list[cst.BaseExpression] = [*tree.find(cst.Attribute), *tree.find(cst.Subscript), *tree.find(cst.Call)]
+    nodes += [name for name in tree.find(cst.Name) if name.value == key and not _is_label(tree, name)]
+    return [
+        each
+        for each in nodes
+        if key_of(each) == key and not (tree.assigned_value(each) or tree.is_bound_unseen(each))
+        if not tree.enclosing(each, cst.FormattedString, cst.ImportAlias) and called(tree.call_with(each)) != "print"
+    ]
+
+
+def _is_label(tree: Tree, name: cst.Name) -> bool:
+    parent = tree.parent(name)
+    return name is getattr(parent, "attr", None) or name is getattr(parent, "keyword", None)
 
 
 def key_of(node: cst.BaseExpression) -> str | None:

@@ -22,7 +22,7 @@ _OUTPUTS_ARE_OVERWRITTEN = (
     "With CUDA graphs, each call of the compiled model overwrites the outputs of the call before. Clone any that you "
     "keep, and try the patch through one epoch's end and one validation."
 )
-_LOADER_KEYWORDS = ("num_workers", "prefetch_factor", "persistent_workers", "pin_memory")
+LOADER_KEYWORDS = ("num_workers", "prefetch_factor", "persistent_workers", "pin_memory")
 
 
 @dataclass(frozen=True, slots=True)
@@ -130,7 +130,7 @@ def _title(finding: Finding) -> str:
 def _loader_fixes(finding: Finding, predicted: float, editor: Editor) -> Iterator[Candidate]:
     if finding.advised.get("index_by_batch") and (change := editor.index_by_batch()):
         yield Candidate("Index the tensors once for each batch", finding, predicted, "numerics", change)
-    values = {name: finding.advised[name] for name in _LOADER_KEYWORDS if name in finding.advised}
+    values = {name: finding.advised[name] for name in LOADER_KEYWORDS if name in finding.advised}
     made = {name: change for name, value in values.items() if (change := editor.set_on_loader(name, value))}
     in_source = [name for name, change in made.items() if not change.to_set]
     for names in filter(None, [in_source, *([name] for name in made if name not in in_source)]):

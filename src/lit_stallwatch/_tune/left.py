@@ -7,7 +7,8 @@ from lit_stallwatch._findings import rule_of
 from lit_stallwatch._model.report import Finding, Results
 from lit_stallwatch._model.tuning import Left
 from lit_stallwatch._report.phrases import fix_words
-from lit_stallwatch._tune.candidates import LEAST_GAIN
+from lit_stallwatch._tune.candidates import LEAST_GAIN, LOADER_KEYWORDS
+from lit_stallwatch._tune.editor import Editor
 from lit_stallwatch._tune.sources import Variant
 from lit_stallwatch._words import file_name, nearby
 
@@ -28,8 +29,8 @@ def _without_the_patch(variant: Variant, text: str) -> str:
     return re.sub(rf"\b({'|'.join(map(re.escape, paths))}):(\d+)", renumbered, text) if paths else text
 
 
-def left_to_do(results: Results, variant: Variant, tried: list[Finding]) -> list[Left]:
-    """`results` are of that form of the script. Advice that a trial has settled is not given again."""
+def left_to_do(results: Results, variant: Variant, tried: list[Finding], editor: Editor | None = None) -> list[Left]:
+    """`results` and `editor` are of that form of the script. Advice that a trial has settled is not given again."""
     left = []
     for finding in results.findings:
         rule, site = rule_of(finding), next((site for site in finding.sites if site.file and site.line), None)
@@ -38,13 +39,20 @@ def left_to_do(results: Results, variant: Variant, tried: list[Finding]) -> list
         if not (matters and rule.has_fix) or (was_tried and (finding.kind == "setting" or not site)):
             continue
         only_the_line = was_tried and site and not finding.own_sites
+        fix = _without_the_patch(variant, fix_words(site if site and only_the_line else finding))
+        why_not = _why_not_tried(finding, editor) if editor and not was_tried else None
         left.append(
             Left(
                 title=_without_the_patch(variant, finding.title),
                 place=place_of(variant, os.path.realpath(site.file or ""), site.line or 0) if site else None,
                 saving=finding.saving,
                 is_ceiling=finding.basis == "bound" or bool(only_the_line),
-                fix=_without_the_patch(variant, fix_words(site if site and only_the_line else finding)),
+                fix=f"{fix} It was not tried. {why_not}" if why_not else fix,
             )
         )
     return left
+
+
+def _why_not_tried(finding: Finding, editor: Editor) -> str | None:
+    names = (name for name in LOADER_KEYWORDS if name in finding.advised)
+    return next(filter(None, (editor.why_not_on_loader(name, finding.advised[name]) for name in names)), None)

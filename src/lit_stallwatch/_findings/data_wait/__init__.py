@@ -14,6 +14,7 @@ from lit_stallwatch._evidence.stall_groups import NEGLIGIBLE
 from lit_stallwatch._findings.data_wait.lines import advise_line, describe_batch
 from lit_stallwatch._findings.data_wait.remedy import choose_remedy
 from lit_stallwatch._findings.data_wait.settings import advise, in_bursts
+from lit_stallwatch._findings.data_wait.state import against_more_workers, with_states
 from lit_stallwatch._findings.rule import Replayed, Rule, large_enough
 from lit_stallwatch._findings.sampled_sites import sites_of
 from lit_stallwatch._model.journal import LoopEntry
@@ -24,6 +25,9 @@ from lit_stallwatch._replay.diagram import draw
 from lit_stallwatch._statistics import long_events
 from lit_stallwatch._words import duration, percent
 
+# Choices: later epochs that wait less than this share of the first one's wait have none to speak of, and so many of
+# their steps show that.
+_LATER_WAIT, _STEPS_TO_TELL = 0.1, 10
 _LESSON = (
     "Python only hands work to the GPU, which runs it later. While Python loads a batch, the GPU gets on with what it "
     "has been given. When that runs out, it stands idle."
@@ -68,7 +72,33 @@ def find(evidence: Evidence) -> Iterator[Finding | Replayed]:
     found = Replayed(finding, READY_FETCHES, burst_ms, is_of_all_steps=True)
     profile = evidence.sampled.batches
     for each in _with_causes(evidence, profile, found) if profile and profile.spots else [found]:
-        yield each if replay else each.finding
+        safe = _without_harmful_workers(evidence, each)
+        yield safe if replay else safe.finding
+
+
+def _without_harmful_workers(evidence: Evidence, found: Replayed) -> Replayed:
+    """What is left to do then takes new code, so its saving is only a ceiling."""
+    finding = found.finding
+    if not ("num_workers" in finding.advised or (finding.kind == "data_wait" and not evidence.times.entry.loader)):
+        return found
+    if states := against_more_workers(evidence):
+        verdict = f"Don't add {'more ' if evidence.times.entry.workers else ''}workers yet"
+        finding = with_states(finding, states, verdict)
+    elif _waits_only_at_first(evidence):
+        fix = "Only the first epoch waits, as it does where a cache fills. Fill that ahead of time."
+        finding = replace(finding, basis="bound", fix=fix, changes="nothing", advised={}, timeline=None)
+    else:
+        return found
+    return Replayed(finding, is_of_all_steps=True)
+
+
+def _waits_only_at_first(evidence: Evidence) -> bool:
+    times = evidence.times
+    starts, wait_ms = np.flatnonzero(times.first)[1:], times.base[:, Part.DATA_WAIT]
+    if not len(starts) or times.steps - starts[0] < min(starts[0], _STEPS_TO_TELL):
+        return False
+    first_ms, later_ms = wait_ms[1 : starts[0]], wait_ms[starts[0] :]
+    return len(first_ms) > 1 and float(later_ms.mean()) < _LATER_WAIT * float(np.median(first_ms))
 
 
 def _bursts_cost_ms(evidence: Evidence) -> float:

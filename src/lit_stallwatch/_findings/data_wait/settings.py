@@ -46,17 +46,14 @@ def in_bursts(fetches: FetchTimes, workers: int) -> bool:
 
 
 def before_more_workers(loader: Loader | None) -> str:
-    """Each worker gets a copy of the dataset."""
-    words = ""
-    if loader is None or loader.iterable is not False:
-        which = "This IterableDataset" if loader and loader.iterable else "An IterableDataset"
-        words += (
-            f" {which} must first split its work among the workers, by torch.utils.data.get_worker_info(): otherwise "
-            "every sample comes once for each worker."
-        )
-    if loader is None or not loader.workers:
-        words += " Workers have their own copies of the dataset: it must open its files in them, and not use the GPU."
-    return words
+    """The conditions for a dataset that has not been looked at, as in a trace file."""
+    if loader and loader.iterable is not None:
+        return ""
+    return (
+        " Each worker has its own copy of the dataset, which must then have no random generator, open file or cache "
+        "of its own, and not use the GPU. An IterableDataset must split its work, by "
+        "torch.utils.data.get_worker_info()."
+    )
 
 
 def advise(fetches: FetchTimes, entry: LoopEntry, cores: int, saved_ms: float, *, computes: bool = False) -> LoaderFix:

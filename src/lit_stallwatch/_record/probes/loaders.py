@@ -1,4 +1,7 @@
-"""Times every DataLoader that the loop fetches from as data wait, and profiles the slowest during each window."""
+"""Times every DataLoader that the loop fetches from as data wait, and profiles the slowest during each window.
+
+It also looks for state in their datasets, which decides whether workers may be advised.
+"""
 
 import functools
 import sys
@@ -13,9 +16,10 @@ from typing import Any
 import torch
 from msgspec.structs import replace
 
-from lit_stallwatch._model.samples import Line, LoaderProfile, Transform
-from lit_stallwatch._model.steps import Part
+from lit_stallwatch._model.samples import DatasetStates, Line, LoaderProfile, Transform
+from lit_stallwatch._model.steps import OWN, Part
 from lit_stallwatch._record import loader_internals
+from lit_stallwatch._record.datasets.watch import MOST_DATASETS, DatasetWatch
 from lit_stallwatch._record.device import length_of, tensors_in
 from lit_stallwatch._record.machine import describe_machine
 from lit_stallwatch._record.patches import Patches
@@ -25,6 +29,7 @@ from lit_stallwatch._record.sampling.worker import Mailbox, mailboxes
 from lit_stallwatch._record.source_search import find_calls
 
 _SETS_AFFINITY = ("sched_setaffinity", "cpu_affinity")
+_FEEDS_THE_LOOP = 0.5  # of the steps. A choice: a loader that fewer steps fetch from serves an evaluation inside them
 _UNREACHED = (
     "A DataLoader's workers could not be sampled, so its slow lines are not named. Workers are reached only if they "
     "start after StallWatch does: give watch.steps() the loader itself, not an iterator of it."
@@ -52,10 +57,14 @@ class LoaderProbe(Probe):
         self._uses: dict[int, _Use] = defaultdict(_Use)  # by the id of the dataset
         self._profiles: dict[str, tuple[LoaderProfile, list[Mailbox]]] = {}  # each loop's latest
         self._transforms: dict[Transform, Line | None] = {}
+        self._loop: LoopState | None = None  # the latest to make a step
+        self._watches: dict[int, DatasetWatch] = {}  # by the id of the dataset
+        self._states: dict[str, DatasetStates] = {}  # each loop's latest
         self._patches.wrap(*loader_internals.ITER, functools.partial(self._as_data_wait, noted=False))
         self._patches.wrap(*loader_internals.NEXT, functools.partial(self._as_data_wait, noted=True))
 
     def step(self, loop: LoopState) -> NextCall:
+        self._loop = loop
         window = (loop.entry.name, self.stage.window.first) if self.stage.window else None
         if window != self._window:
             self._end_window()
@@ -76,6 +85,7 @@ class LoaderProbe(Probe):
                 workers = [replace(each, samples=completed(each.samples, sites, known)) for each in workers]
                 self._profiles[name] = replace(profile, workers=workers), boxes
                 self.stage.output.add(self._profiles[name][0])
+        self._save_states()
 
     def close(self) -> None:
         self._patches.close()
@@ -91,13 +101,43 @@ class LoaderProbe(Probe):
         def timed(loader: Any) -> Any:
             if torch.compiler.is_compiling() or threading.get_ident() != self._thread:
                 return original(loader)
-            call = functools.partial(self._fetch_in_window, original) if noted and self._window else original
+            call = functools.partial(self._fetch, original) if noted else original
             if timer.running[0] is Part.DATA_WAIT or timer.in_gap:
                 return call(loader)
             with region:
                 return call(loader)
 
         return timed
+
+    def _watch_of(self, dataset: Any) -> DatasetWatch | None:
+        if id(dataset) not in self._watches and len(self._watches) < MOST_DATASETS:
+            self._watches[id(dataset)] = DatasetWatch(self.stage.sites)
+        return self._watches.get(id(dataset))
+
+    def _fetch(self, fetch: Callable[[Any], Any], iterator: Any) -> Any:
+        watch = self._watch_of(loader_internals.dataset_of(iterator))
+        if is_due := watch and watch.is_due(iterator):
+            self._as_own_time(watch.before_fetch, iterator)
+        batch = self._fetch_in_window(fetch, iterator) if self._window else fetch(iterator)
+        if watch:
+            watch.count_fetch(self._loop)
+            if is_due:
+                self._as_own_time(watch.after_fetch, iterator, batch)
+        return batch
+
+    def _as_own_time(self, action: Callable[..., None], *args: Any) -> None:
+        began = time.perf_counter()
+        self._guarded(action, *args)
+        self._guarded(self.stage.timer.add_pause, OWN, began, time.perf_counter())
+
+    def _save_states(self) -> None:
+        for name in {name for watch in self._watches.values() for name in watch.steps}:
+            most = max(watch.steps[name] for watch in self._watches.values())
+            feeding = [watch for watch in self._watches.values() if watch.steps[name] >= _FEEDS_THE_LOOP * most]
+            entry = DatasetStates(name, list(dict.fromkeys(state for watch in feeding for state in watch.states())))
+            if entry != self._states.get(name):
+                self._states[name] = entry
+                self.stage.output.add(entry)
 
     def _fetch_in_window(self, fetch: Callable[[Any], Any], iterator: Any) -> Any:
         use, began = self._guarded(self._note_use, iterator), time.monotonic()

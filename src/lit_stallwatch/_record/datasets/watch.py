@@ -1,0 +1,173 @@
+"""Looks at a loader's dataset around a few of its fetches, and notes what changes."""
+
+import functools
+import sys
+import time
+import traceback
+import weakref
+from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from torch.utils.data import IterableDataset
+
+from lit_stallwatch._model.samples import Line, State
+from lit_stallwatch._record import loader_internals
+from lit_stallwatch._record.call_sites import CallSites
+from lit_stallwatch._record.datasets.contents import Kind
+from lit_stallwatch._record.datasets.judge import Judge, Observations
+from lit_stallwatch._record.datasets.reach import Reach, look
+from lit_stallwatch._record.device import tensors_in
+from lit_stallwatch._record.patches import Patches
+from lit_stallwatch._record.probe import LoopState
+from lit_stallwatch._record.schedule import NEVER
+from lit_stallwatch._record.signals import pass_on_signals
+from lit_stallwatch._record.source_search import users_files
+
+# Choices. The fetches that are looked at come ever more seldom, so that a long run pays nothing for them.
+_FETCHES = (1, 2, 8, 32, 128, 512, 2048)
+_EPOCHS = 4  # a choice: the syntax tree shows what the loop changes later than that
+_MOST_S = 0.2  # a limit on the time of all looks at one dataset, once the first two fetches have had theirs
+MOST_DATASETS = 16  # a limit on those that are looked at, for a loop that keeps making new ones
+
+
+class _Start(NamedTuple):
+    worker_init: Any
+    open_files: set[str] | None  # None for any but a dataset's first iterator
+
+
+_starts: "weakref.WeakKeyDictionary[Any, _Start]" = weakref.WeakKeyDictionary()  # by iterator
+
+
+def note_starts(patches: Patches, sites: CallSites) -> None:
+    """Notes what each loader begins with, until `patches` is closed. Its first fetches may come before any probe."""
+    datasets: set[int] = set()
+
+    def noting(make_iterator: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        @functools.wraps(make_iterator)
+        def noted(loader: Any) -> Any:
+            iterator = make_iterator(loader)
+            try:
+                if id(loader.dataset) not in datasets and len(datasets) < MOST_DATASETS:
+                    datasets.add(id(loader.dataset))
+                    reach = look(loader_internals.parts_of(iterator), sites.is_users)
+                    _starts[iterator] = _Start(loader.worker_init_fn, _open_files(reach))
+                else:
+                    _starts[iterator] = _Start(loader.worker_init_fn, None)
+            except Exception as error:  # the probe then takes every open file to have been open from the start
+                pass_on_signals(error)
+            return iterator
+
+        return noted
+
+    patches.wrap(*loader_internals.NEW_ITERATOR, noting)
+
+
+class DatasetWatch:
+    """It keeps no reference to the dataset. Call `before_fetch` and `after_fetch` around each fetch that `is_due`."""
+
+    def __init__(self, sites: CallSites) -> None:
+        self.steps: Counter[str] = Counter()  # that have fetched from it, by loop
+        self._sites = sites
+        self._seen: Observations | None = None
+        self._fetches, self._due, self._epochs, self._latest_step = 0, 1, 0, -1
+        self._looked_after = 0  # the number of fetches at the latest look
+        self._spent_s, self._written_before = 0.0, 0
+        self._states: tuple[object, list[State]] = None, []
+
+    def is_due(self, iterator: Any) -> bool:
+        if self._fetches + 1 == self._due:
+            return True
+        return self._epochs < _EPOCHS and self._spent_s < _MOST_S and loader_internals.is_unused(iterator)
+
+    def before_fetch(self, iterator: Any) -> None:
+        is_new_epoch, has_workers = loader_internals.is_unused(iterator), loader_internals.has_workers(iterator)
+        self._epochs += is_new_epoch
+        if seen := self._seen:
+            changed, has_fetched = self._changes(seen, iterator), self._fetches > self._looked_after
+            if has_fetched and not has_workers:
+                seen.at_some_time |= changed
+            elif has_fetched or is_new_epoch:
+                seen.between_epochs |= changed
+            else:
+                seen.in_steps |= changed
+            seen.open_at_first |= _open_files(seen.latest) if has_workers else set()
+        else:
+            seen = self._seen = self._first_look(iterator)
+        seen.stack, self._written_before = self._users_stack(), _bytes_written() or 0
+
+    def count_fetch(self, loop: LoopState | None) -> None:
+        self._fetches += 1
+        if loop and loop.steps != self._latest_step:
+            self.steps[loop.entry.name] += 1
+            self._latest_step = loop.steps
+
+    def after_fetch(self, iterator: Any, batch: Any) -> None:
+        if (seen := self._seen) and not loader_internals.has_workers(iterator):
+            if (written := _bytes_written()) is not None:
+                seen.has_written = seen.has_written or written > self._written_before
+            seen.gives_device_tensors |= not all(tensor.is_cpu for tensor in tensors_in(batch))
+            seen.in_fetches.update(self._changes(seen, iterator))
+        self._looked_after = self._fetches
+        # The next fetch's look shows what the step in between has changed.
+        later = (each + step for each in _FETCHES for step in (0, 1) if each + step > self._fetches)
+        self._due = next(later, NEVER) if self._fetches < 2 or self._spent_s < _MOST_S else NEVER
+
+    def states(self) -> list[State]:
+        if not (seen := self._seen):
+            return []
+        changed = (seen.in_fetches, seen.in_steps, seen.between_epochs, seen.at_some_time)
+        kinds = {(each.name, *each.contents.kinds) for each in seen.latest.variables.values()}
+        memos = [each.contents.items for each in seen.latest.variables.values() if Kind.MEMO in each.contents.kinds]
+        if (key := (list(map(set, changed)), kinds, memos, seen.has_written)) != self._states[0]:
+            self._states = key, list(map(self._completed, Judge(seen, users_files(self._sites)).states()))
+        return self._states[1]
+
+    def _first_look(self, iterator: Any) -> Observations:
+        reach, dataset = self._look(iterator), loader_internals.dataset_of(iterator)
+        init, open_files = _starts.get(iterator, (None, None))
+        of_init = look({"worker_init_fn": init, "dataset": dataset}, self._sites.is_users, entries=())
+        is_stream = IterableDataset in type(dataset).__mro__
+        return Observations(reach, of_init, is_stream, _open_files(reach) if open_files is None else open_files)
+
+    def _changes(self, seen: Observations, iterator: Any) -> set[str]:
+        """Since the latest look, which this one replaces."""
+        before, seen.latest = seen.latest, self._look(iterator)
+        changed = set()
+        for key, now in seen.latest.variables.items():
+            if earlier := before.variables.get(key):
+                changed |= {now.name} if earlier.contents.checksum != now.contents.checksum else set()
+                seen.grown |= {now.name} if earlier.contents.items < now.contents.items else set()
+            elif key[0] in before.owner_ids and Kind.OWNER not in now.contents.kinds and now.name in before.names:
+                changed.add(now.name)
+        return changed
+
+    def _look(self, iterator: Any) -> Reach:
+        began = time.thread_time()
+        reach = look(loader_internals.parts_of(iterator), self._sites.is_users)
+        self._spent_s += time.thread_time() - began
+        return reach
+
+    def _users_stack(self) -> list[Line]:
+        lines = (
+            Line(frame.f_code.co_filename, number, frame.f_code.co_name, str(frame.f_globals.get("__name__")))
+            for frame, number in traceback.walk_stack(sys._getframe())
+        )
+        return [line for line in lines if self._sites.is_users(line.module, line.file)]
+
+    def _completed(self, state: State) -> State:
+        line, made_at = (each and self._sites.complete(each) for each in (state.line, state.made_at))
+        return State(state.kind, state.name, line, made_at)
+
+
+def _open_files(reach: Reach) -> set[str]:
+    return {each.name for each in reach.variables.values() if Kind.FILE in each.contents.kinds}
+
+
+def _bytes_written() -> int | None:
+    """By this thread, to any file. Only Linux tells."""
+    with suppress(OSError, ValueError, IndexError):
+        return int(Path("/proc/thread-self/io").read_text().partition("wchar:")[2].split()[0])
+    return None
