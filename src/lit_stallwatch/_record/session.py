@@ -15,6 +15,7 @@ from lit_stallwatch._config import Options, switched_off
 from lit_stallwatch._model.report import Results
 from lit_stallwatch._model.samples import SetUp
 from lit_stallwatch._record.call_sites import CallSites
+from lit_stallwatch._record.datasets.watch import note_starts
 from lit_stallwatch._record.device import CudaEvents
 from lit_stallwatch._record.driver import StepDriver
 from lit_stallwatch._record.output import RunOutput
@@ -70,6 +71,7 @@ class Session:
             self.prepared_at = time.perf_counter()
             self.patches.callback(setattr, self, "prepared_at", None)
             reach_workers(self.patches)
+            note_starts(self.patches, self.sites)
 
     def hand_over(self, successor: "Session") -> None:
         """For an adapter that finds, only after it has prepared, that a new run has begun."""
