@@ -326,7 +326,7 @@ class Search:
             apply_with=write_patch(best, patch) if best.edited else None,
             confirmed=bool(after and best.edited),
             trials=trials,
-            left=left_to_do(latest.results, best, tried),
+            left=left_to_do(latest.results, best, tried, Editor(best, latest.record, self._trials.script)),
             checked=self._checked if best.edited else [],
             ranks=self._first.results.run.world_size,
             steps=self._first.loop.steps,
