@@ -392,7 +392,10 @@ def test_channels_last_says_what_safetensors_needs(saved, raises):
 
 @pytest.mark.parametrize(("resumes", "fused"), [(True, True), (True, None), (False, True)])
 def test_channels_last_warns_of_a_fused_optimizers_older_state(resumes, fused):
-    facts = {"trainer": TrainerFacts(may_resume=resumes), "optimizers": (OptimizerFacts("AdamW", None, fused),)}
+    facts = {
+        "trainer": TrainerFacts(may_resume=resumes),
+        "optimizers": (OptimizerFacts("AdamW", None, fused, bool(fused)),),
+    }
 
     report = recorded("resnet50", "", **facts)
 
