@@ -16,9 +16,9 @@ REQUEST = CallStack((Line("train.py", 7, "notify", "train", True, "post(loss)"),
 PRODUCT = CallStack((Line("train.py", 3, "forward", "train", True, "x @ w"),), Part.FORWARD)
 
 
-def rare_work(requests_ms, hiccups_ms):
+def rare_work(requests_ms, hiccups_ms, waits_at=REQUEST):
     """Each maps a step to its extra time. A request waits, and a hiccup stretches tensor work."""
-    samples = [Sample(REQUEST, ms, 0, step) for step, ms in requests_ms.items()]
+    samples = [Sample(waits_at, ms, 0, step) for step, ms in requests_ms.items()]
     samples += [Sample(PRODUCT, ms, ms, step) for step, ms in hiccups_ms.items()]
     extra_ms = np.array([requests_ms.get(step, 0) + hiccups_ms.get(step, 0) for step in range(STEPS)], float)
     spikes = [Spike(Part.FORWARD, step, ms) for step, ms in enumerate(extra_ms) if ms]
@@ -34,6 +34,13 @@ def test_hiccups_of_another_size_neither_hide_a_rare_line_nor_change_its_figures
 
     assert [(spot.line.text, spot.ms) for spot in work.spots] == [("post(loss)", pytest.approx(400))]
     assert work.lost_ms[work.lost_ms > 0] == pytest.approx([400] * 6)
+
+
+@pytest.mark.parametrize(("text", "named"), [("x @ w", 0), ("y = torch.mm(x, w)", 0), ("file.write(text)", 1)])
+def test_an_operator_that_sleeps_for_its_threads_is_no_line_that_waits(text, named):
+    line = CallStack((Line("train.py", 3, "forward", "train", True, text),), Part.FORWARD)
+
+    assert len(rare_work(dict.fromkeys(range(5, STEPS, 20), 400), {}, line)) == named
 
 
 def test_a_line_whose_time_varies_is_charged_with_all_of_it():

@@ -1,5 +1,6 @@
 """The user's lines that make a step slow now and then."""
 
+import re
 from collections import defaultdict
 from dataclasses import dataclass
 
@@ -14,6 +15,7 @@ from lit_stallwatch._model.steps import Array
 from lit_stallwatch._statistics import SLOW_RATIO, long_events, without_one_off
 
 _MOST_OF_IT = 0.5  # a choice: a function with less of the slow steps' extra time is not what made them slow
+_NAMES_AN_OPERATOR = re.compile(r"\b(torch|F)\.[\w.]+\(|\s@=?\s")
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,4 +88,7 @@ def _sizes_like_its_own(own: list[Sample], spikes: list[Spike]) -> tuple[float, 
 
 def _is_no_tensor_work(spot: Spot) -> bool:
     """With no trace, a line that computes and calls no Python may be in one of torch's operators."""
-    return bool(spot.stack.called) or spot.waiting_ms > spot.cpu_ms or spot.stack.uses_numpy
+    if spot.stack.called or spot.stack.uses_numpy:
+        return True
+    # An operator sleeps too, as it waits for its other threads.
+    return spot.waiting_ms > spot.cpu_ms and not _NAMES_AN_OPERATOR.search((spot.line and spot.line.text) or "")

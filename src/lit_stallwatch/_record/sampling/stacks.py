@@ -19,6 +19,7 @@ from msgspec.structs import replace
 from lit_stallwatch._model.samples import Line, Samples, Stack, Tick
 from lit_stallwatch._model.steps import Part
 from lit_stallwatch._record import torch_internals
+from lit_stallwatch._record.sampling.own_time import OwnTime
 from lit_stallwatch._record.sampling.pipelines import Pipelines
 from lit_stallwatch._record.sampling.snapshot import Frame, snapshot
 from lit_stallwatch._record.sampling.switching import Promptness, quick_switching
@@ -71,6 +72,7 @@ class StackSampler:
         self._thread = threading.get_ident()
         self._clocks = time.monotonic, cpu_clock(self._thread), time.process_time, time.thread_time
         self._scheduler_file = Path(f"/proc/self/task/{threading.get_native_id()}/schedstat")
+        self._own_time = OwnTime()
         self._lines: dict[tuple[str, int, str, object], int] = {}
         self._stacks: dict[Stack, int] = {}
         self._seen: dict[object, tuple[int, object]] = {}
@@ -100,13 +102,16 @@ class StackSampler:
                 earlier, collector = collector, _Collector(stats, pending)
                 # A full collection has a finding of its own, and is not the doing of the line that it stops.
                 counts = not collector.ran_in_full_since(earlier)
-                if counts and stack is not None and ready[0] - before[0] - gone_s > _HELD_UP_S:
+                if counts and not coarse and stack is not None and ready[0] - before[0] - gone_s > _HELD_UP_S:
                     self._ticks.append(_tick(stack, before, ready))
                     sampled_s, before = sampled_s + ready[0] - before[0], ready
+                tick = _tick(0, before, now)
+                if coarse:  # such samples are for slow steps, which the machine's own pauses make too
+                    tick = self._own_time.without_pauses(tick, nap_s)
                 where, frames = self._where(state), _frames_of(threads, self._thread, self._outermost)
                 stack = self._number(frames, *where) if counts and where and frames else None
                 if stack is not None:
-                    self._ticks.append(tick := _tick(stack, before, now))
+                    self._ticks.append(tick._replace(stack=stack))
                     sampled_s += tick.ms / 1e3
                     if promptness:
                         promptness.note(late_ms=(late_s - interval_s / 2) * 1e3, own_cpu_ms=(now[-1] - ready[-1]) * 1e3)
