@@ -1,6 +1,5 @@
 """From a frame to the user's line that led to it."""
 
-import linecache
 import math
 import re
 import sys
@@ -16,6 +15,7 @@ from msgspec.structs import replace
 from lit_stallwatch._model.journal import CallSite, LibrarySource, Operand
 from lit_stallwatch._model.samples import Line
 from lit_stallwatch._record.allow import allowed
+from lit_stallwatch._record.source_lines import source_line, source_lines
 
 _LIBRARIES = frozenset(
     ("torch", "lightning", "lightning_fabric", "lightning_utilities", "pytorch_lightning", "torchmetrics",
@@ -127,7 +127,7 @@ class CallSites:
 
     def source_of(self, path: str) -> tuple[str, str | None]:
         """The name that a file is shown under, and its text unless that is too long."""
-        text = _printable("".join(linecache.getlines(path)))
+        text = _printable("".join(source_lines(path)))
         return _printable(_cell_name(path)), text if 0 < len(text) <= _MAX_SOURCE else None
 
     def number_line(self, frame: FrameType, line: int | None = None) -> int:
@@ -149,7 +149,7 @@ class CallSites:
     def complete(self, line: Line) -> Line:
         """Adds whose a sampled line is, and its text. The user's line that only starts the loop is no one's."""
         is_users = self.is_users(line.module, line.file) and (line.file, line.number) not in self._starters
-        text = _printable(linecache.getline(line.file, line.number).strip()[:_MAX_TEXT]) or None
+        text = _printable(source_line(line.file, line.number).strip()[:_MAX_TEXT]) or None
         loop_line = _loop_around(line.file, line.number) if is_users else None
         return replace(line, file=_printable(_cell_name(line.file)), is_users=is_users, text=text, loop_line=loop_line)
 
@@ -213,7 +213,7 @@ class CallSites:
 
 def _loop_around(file: str, number: int) -> int | None:
     """The line of the innermost loop that a line is in, going by indentation. A comprehension is its own loop."""
-    lines, depth = linecache.getlines(file)[:number], math.inf
+    lines, depth = source_lines(file)[:number], math.inf
     if lines and re.search(r"\bfor\b.*\bin\b", lines[-1].partition("#")[0]):
         return number
     for at in range(len(lines), 0, -1):
@@ -238,7 +238,7 @@ def _call_of(library: list[FrameType], user: FrameType | None) -> tuple[Any, ...
 
 
 def _text_at(code: CodeType, number: int, namespace: dict[str, Any] | None = None) -> str | None:
-    return _printable(linecache.getline(code.co_filename, number, namespace).strip()[:_MAX_TEXT]) or None
+    return _printable(source_line(code.co_filename, number, namespace).strip()[:_MAX_TEXT]) or None
 
 
 @lru_cache(maxsize=4096)
@@ -251,7 +251,7 @@ def _span_of(code: CodeType, offset: int) -> tuple[int, int, int, int] | None:
         return None
 
     def column(line: int, in_bytes: int) -> int:
-        text = linecache.getline(code.co_filename, line)
+        text = source_line(code.co_filename, line)
         return len(text.encode(errors="replace")[:in_bytes].decode(errors="replace")) if text else in_bytes
 
     return first, column(first, start), last, column(last, end)

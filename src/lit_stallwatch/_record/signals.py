@@ -1,21 +1,81 @@
-"""Tells our own exceptions from those that the job's signal handlers raise while our code is running."""
+"""Sees that an exception reaches the job, if one of its signal handlers raises it while our code is running."""
 
+import _signal  # type: ignore[import-not-found]
+import ctypes
+import os
 import signal
 import threading
 import traceback
+from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
+from itertools import compress
 from types import FrameType
 from typing import Any
 
 from lit_stallwatch._record.main_thread import call_on_main_thread
 
 _FINALISER_WAIT_S = 0.01  # a choice: long enough for the finaliser to return, and too short to notice
+_SIGNALS = range(1, signal.NSIG)
+_ACTION_BYTES = 512  # room for a `struct sigaction`, which has 152 on Linux
+_sigaction = ctypes.PyDLL(None).sigaction if os.name == "posix" else None
+
+
+class SignalErrorsKept:
+    """Raises, as it is left, what a signal handler has raised inside it, if that has been swallowed.
+
+    The standard library swallows a `TimeoutError` wherever it expects an `OSError`, as in reading source and importing,
+    and a finaliser swallows anything. So meanwhile the job's handlers are called through a function that notes what
+    they raise. That takes some microseconds, which is too long for every step.
+    """
+
+    def __enter__(self) -> None:
+        self._raised: list[BaseException] = []
+        with ExitStack() as undo:
+            if threading.current_thread() is threading.main_thread():  # no other runs a handler
+                # `signal.getsignal` makes an enum of each result, which takes far longer.
+                for number in compress(_SIGNALS, map(callable, map(_signal.getsignal, _SIGNALS))):
+                    handler = _signal.getsignal(number)
+                    if handler is not signal.default_int_handler and type(handler) is not _Noting:
+                        noting = _Noting(handler, self._raised)
+                        undo.callback(_replace_handler, number, noting, handler)
+                        _replace_handler(number, handler, noting)
+            self._undo = undo.pop_all()
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._undo.close()
+        if self._raised and not any(each is error for each in self._raised):
+            raise self._raised[0]
+
+
+class _Noting:
+    def __init__(self, handler: Callable[..., Any], raised: list[BaseException]) -> None:
+        self._handler, self._raised = handler, raised
+
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        try:
+            self._handler(number, frame)
+        except BaseException as error:
+            self._raised.append(error)
+            raise
+
+
+def _replace_handler(number: int, old: Any, new: Any) -> None:
+    """Changes only what Python calls. What the system does, which `siginterrupt` or C code may have set, stays."""
+    action = ctypes.create_string_buffer(_ACTION_BYTES)
+    if _sigaction and not _sigaction(number, None, action) and _signal.getsignal(number) is old:
+        try:
+            _signal.signal(number, new)
+        finally:
+            _sigaction(number, action, None)
 
 
 def from_signal_handler(error: BaseException) -> bool:
     """Whether a signal handler raised the error. Python runs handlers wherever the main thread happens to be."""
     handlers = {_code_of(signal.getsignal(number)) for number in signal.valid_signals()}
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    if any(frame.f_code is _Noting.__call__.__code__ for frame in frames):
+        return True
     ours = [str(frame.f_globals.get("__name__")).startswith("lit_stallwatch.") for frame in frames]
     theirs = [frame for frame, is_ours in zip(frames, ours, strict=True) if not is_ours]
     return any(frame.f_code in handlers or _was_given_its_caller(frame) for frame in theirs)

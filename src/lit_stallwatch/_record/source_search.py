@@ -1,12 +1,12 @@
 """Searches the user's imported source for a call that was made before anything was watching."""
 
 import ast
-import linecache
 import sys
 from collections.abc import Iterator
 
 from lit_stallwatch._model.samples import Line
 from lit_stallwatch._record.call_sites import CallSites
+from lit_stallwatch._record.source_lines import source_lines
 from lit_stallwatch._record.warning_filters import ignoring_warnings
 
 _MAX_FILES = 500  # a limit on the user's modules that are searched, so that it takes milliseconds
@@ -34,7 +34,7 @@ def users_files(sites: CallSites) -> dict[str, str]:
 
 def _files_with(text: str, sites: CallSites) -> Iterator[tuple[str, str, ast.Module]]:
     for file, module in users_files(sites).items():
-        if text not in (source := "".join(linecache.getlines(file))):
+        if text not in (source := "".join(source_lines(file))):
             continue
         try:
             with ignoring_warnings():  # the job has had any warning about its own source already

@@ -12,7 +12,7 @@ from wrapt import ObjectProxy
 from lit_stallwatch._adapters.script.module_calls import ModuleCalls
 from lit_stallwatch._adapters.script.step_finder import Pass, StepFinder
 from lit_stallwatch._record.patches import Patches
-from lit_stallwatch._record.signals import raise_soon
+from lit_stallwatch._record.signals import SignalErrorsKept, raise_soon
 from lit_stallwatch._run.request import Request
 
 
@@ -74,7 +74,8 @@ class ScriptHooks:
     def _tell(self, event: Callable[..., Any], *args: Any) -> Any:
         """The four events of every step do this for themselves, which saves a call each."""
         try:
-            return event(*args)
+            with SignalErrorsKept():
+                return event(*args)
         except Exception as error:
             self._fail(error)
 
@@ -177,5 +178,5 @@ class _Iterator(ObjectProxy):  # type: ignore[type-arg]
     def __del__(self) -> None:
         try:
             self._self_drop()
-        except KeyboardInterrupt as error:  # while a window closes. Python would drop it here
+        except BaseException as error:  # from a signal handler, while a window closes. Python would drop it here
             raise_soon(error)

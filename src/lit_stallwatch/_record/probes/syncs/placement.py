@@ -1,6 +1,5 @@
 """Tracks, when there is no GPU, which tensors and `torch.device` objects would be on one."""
 
-import linecache
 import re
 from collections.abc import Iterable
 from types import FrameType
@@ -12,6 +11,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from lit_stallwatch._record import torch_internals
 from lit_stallwatch._record.device import tensors_in
+from lit_stallwatch._record.source_lines import source_line
 
 _NAMES_THE_HOST = re.compile(r"(?i)\bcpu|cpu\b|\bhost")
 
@@ -87,5 +87,5 @@ class Placement:
             return target is not self.host
         # With no GPU, `device = "cuda" if ... else "cpu"` is the CPU too. Only the source line tells it from
         # `.to("cpu")`.
-        line = linecache.getline(caller.f_code.co_filename, caller.f_lineno)
+        line = source_line(caller.f_code.co_filename, caller.f_lineno)
         return bool(line) and not _NAMES_THE_HOST.search(line) and torch.device(target).type == "cpu"
