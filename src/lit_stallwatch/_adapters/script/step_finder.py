@@ -13,7 +13,6 @@ import atexit
 import multiprocessing.util
 import sys
 import time
-import weakref
 from collections import defaultdict, deque
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -22,10 +21,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
+from torch.utils.weak import WeakIdKeyDictionary
 
 from lit_stallwatch._adapters.script.module_calls import ModuleCalls
 from lit_stallwatch._config import LOG_EVERY, Options
 from lit_stallwatch._model.steps import StepsFrom
+from lit_stallwatch._record.signals import SignalErrorsKept, pass_on_signals
 from lit_stallwatch._run import ending
 from lit_stallwatch._run.imports import cannot_watch
 from lit_stallwatch._run.request import Request
@@ -65,7 +66,7 @@ class StepFinder:
         self.is_starting = self.has_fetched = self.has_optimizer = False
         self.parts: StepParts | None = None  # from the first step on
         self._request, self._modules, self._only_training = request, modules, only_training
-        self._loaders: weakref.WeakKeyDictionary[Any, _KnownLoader] = weakref.WeakKeyDictionary()
+        self._loaders = WeakIdKeyDictionary()  # by identity, as a loader's class may have its own `__eq__`
         self._steps_from: StepsFrom | None = None  # of training, or of a loop with no loader
         # The step under way.
         self._loop: str | None = None
@@ -87,8 +88,9 @@ class StepFinder:
 
     @cached_property
     def _run(self) -> "PlainLoop":
-        from lit_stallwatch._record.plain_loop import PlainLoop
-        from lit_stallwatch._record.session import Session
+        with SignalErrorsKept():
+            from lit_stallwatch._record.plain_loop import PlainLoop
+            from lit_stallwatch._record.session import Session
 
         self.is_starting = True
         try:
@@ -271,6 +273,7 @@ class StepFinder:
         if "_run" in vars(self):
             self._run.session.fail(error)
         else:  # making the session is what failed
+            pass_on_signals(error)
             cannot_watch("The loop", error)
             ending.after_failure(self._request)
 

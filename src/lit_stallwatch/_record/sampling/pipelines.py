@@ -56,7 +56,7 @@ class Pipelines:
                 self._add_lone(next(iter(_arguments(frame)), None))
             elif event == "call" and (frame.f_code.co_name in _CALLS or id(frame.f_code) in steps):
                 given = _arguments(frame)
-                if not pipeline and given and _steps_of(given[0]):
+                if pipeline is None and given and _steps_of(given[0]):
                     events_left, pipeline, steps = _EVENTS_INSIDE, frame, self._add(frame.f_code, given[0])
                 transform = steps.get(id(frame.f_code)) or steps.get(id(given[0]) if given else 0)
                 if transform and (size := next(filter(None, map(_image_size, given)), None)):

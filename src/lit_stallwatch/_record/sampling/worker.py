@@ -9,7 +9,6 @@ import multiprocessing.context
 import os
 import threading
 import time
-import weakref
 import zlib
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
@@ -19,6 +18,7 @@ from typing import Any, TypeVar
 
 import msgspec
 from msgspec.structs import replace
+from torch.utils.weak import WeakIdKeyDictionary
 
 from lit_stallwatch._model.samples import Line, Samples, WorkerSamples
 from lit_stallwatch._model.steps import Part
@@ -36,7 +36,7 @@ _MOST_BATCHES = 50  # a limit for a window that stays open for long: shares are 
 _IDLE_S = 0.1  # a choice: how soon the sampler of an idle worker sees that its window has closed
 LISTEN_S = 1.0  # a choice: how soon a worker that is stuck says where
 
-mailboxes: "weakref.WeakKeyDictionary[Any, Mailbox]" = weakref.WeakKeyDictionary()  # by iterator
+mailboxes = WeakIdKeyDictionary()  # each iterator's `Mailbox`
 
 
 class Mailbox:
@@ -103,7 +103,7 @@ class _WorkerInit:
         if self._mailbox and os.getpid() != self._parent and not _listeners:
             with suppress(RuntimeError):  # no thread can be started
                 _listeners.append(_Listener(self._mailbox, worker))
-        if self._init:
+        if self._init is not None:
             self._init(worker)
 
 
