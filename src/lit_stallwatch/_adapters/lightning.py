@@ -159,7 +159,7 @@ class StallWatch(Adapter, *_callback_bases()):  # type: ignore[misc]
         if any(other is not self and getattr(other, "_regions", None) for other in trainer.callbacks):
             raise RuntimeError("this Trainer already has a StallWatch")
         boards = [logger for logger in trainer.loggers if is_a(logger, "TensorBoardLogger")]
-        others = [logger for logger in trainer.loggers if logger not in boards]
+        others = [logger for logger in trainer.loggers if not is_a(logger, "TensorBoardLogger")]
         writer = boards[0].experiment if boards and trainer.is_global_zero else None
         every, device = trainer.log_every_n_steps or LOG_EVERY, trainer.strategy.root_device
         session.start(_default_folder(trainer), device, every, writer, others)
