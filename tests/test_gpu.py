@@ -147,9 +147,18 @@ def test_the_users_warning_filters_never_see_a_sync():
 
 
 def test_windows_back_to_back_all_hold_kernels():
-    report = on_gpu(None, steps=14, watch=StallWatch(wait=0, warmup=1, active=2, repeat=4))
+    report = on_gpu(None, steps=17, watch=StallWatch(wait=0, warmup=1, active=2, repeat=4))
 
     assert [window["device_busy_ms"] > 0 for window in report["windows"]] == [True] * 4
+
+
+def test_a_window_after_the_jobs_own_profiler_holds_kernels():
+    with profile():
+        busy_gpu()
+
+    report = on_gpu(None)
+
+    assert [window["device_busy_ms"] > 0 for window in report["windows"]] == [True]
 
 
 def test_a_graph_can_be_captured_inside_a_window():

@@ -67,6 +67,14 @@ def test_a_profiler_can_stop_without_parsing_its_events():
     assert (list(profiler.events()), "aten::ones" in Path("trace.json").read_text()) == ([], True)
 
 
+def test_a_trace_of_the_host_has_no_device_events():
+    with profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profiler:
+        torch.ones(1)
+        torch_internals.skip_parsing(profiler)
+
+    assert not torch_internals.has_device_events(profiler)
+
+
 def test_another_thread_can_end_a_session_and_start_its_own():
     ours = torch_internals.new_profiler([torch.profiler.ProfilerActivity.CPU], sync_records=False)
     ours.prepare_trace()

@@ -84,6 +84,11 @@ def end_session(profiler: torch.profiler.profile) -> None:
     """
     inner: Any = profiler.profiler
     torch.autograd._enable_profiler(inner.config(), inner.kineto_activities)
+    drop_recording()
+
+
+def drop_recording() -> None:
+    """Stops the profiler that records on this thread, and keeps none of its events."""
     torch.autograd._disable_profiler()
 
 
@@ -98,6 +103,12 @@ def skip_parsing(profiler: torch.profiler.profile) -> None:
     That is slow, and the export needs none.
     """
     profiler.profiler._parse_kineto_results = lambda *_, **__: []  # type: ignore[union-attr,method-assign]
+
+
+def has_device_events(profiler: torch.profiler.profile) -> bool:
+    """Whether a profiler that has stopped recorded anything on a GPU."""
+    events = profiler.profiler.kineto_results.events()  # type: ignore[union-attr]
+    return any(event.device_type() == torch.autograd.DeviceType.CUDA for event in reversed(events))
 
 
 def forget_trace(profiler: torch.profiler.profile) -> None:

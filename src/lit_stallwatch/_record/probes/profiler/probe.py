@@ -13,7 +13,13 @@ from lit_stallwatch._record.cores import WorkerClock
 from lit_stallwatch._record.probe import AfterStep, LoopState, NextCall, Probe, Stage
 from lit_stallwatch._record.probes.profiler.call_tracer import CallTracer
 from lit_stallwatch._record.probes.profiler.requests import WindowRequests
-from lit_stallwatch._record.probes.profiler.window import AnotherProfiler, ProfilerWindow, open_window, why_cupti_stays
+from lit_stallwatch._record.probes.profiler.window import (
+    AnotherProfiler,
+    InheritedWindow,
+    ProfilerWindow,
+    open_window,
+    why_cupti_stays,
+)
 from lit_stallwatch._record.schedule import NEVER, Schedule, WindowSteps
 from lit_stallwatch._record.timer import TimedRows
 from lit_stallwatch._statistics import lasting_slowdown
@@ -31,6 +37,7 @@ class _Windows:
     schedule: Schedule
     closed: int = 0
     slowdowns: int = 0
+    has_repeated: bool = False  # a window that missed the GPU
     settled_from: int = 0  # the steps just after a window are not typical either
     recent_ms: deque[float] = field(default_factory=lambda: deque(maxlen=_REMEMBERED_STEPS))
 
@@ -106,6 +113,12 @@ class Profiler(Probe):
                     "many operations, or else the job's own memory was growing."
                 )
             return
+        if profiler and profiler.missed_the_gpu and not windows.has_repeated and loop.steps != loop.plan.end:
+            # The first window after a profiler of the job's own does so, and the next is whole. Seen with CUDA 13.0.
+            windows.has_repeated = True
+            path.unlink(missing_ok=True)
+            output.caveat(f"A window of the {loop.entry.name} loop recorded nothing on the GPU, so it was dropped.")
+            return
         windows.schedule.done(window, loop.steps)
         windows.closed, stage.last_window = windows.closed + 1, name
         if profiler and written:
@@ -155,6 +168,9 @@ class Profiler(Probe):
                 self._profiler = open_window(stage.device, self._give_way)
             except AnotherProfiler:
                 self._step_aside(loop)
+            except InheritedWindow:
+                self._loops[loop].schedule.cancel()
+                stage.output.caveat("This process was forked during a window on the GPU, so it can open none itself.")
             if not self._profiler:
                 return
         stage.window, self._loop, self._opened_at = window, loop, loop.steps

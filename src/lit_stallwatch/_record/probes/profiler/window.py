@@ -21,6 +21,7 @@ from lit_stallwatch._model.steps import Part
 from lit_stallwatch._model.trace import FETCH_MARK, PART_MARK, STEP_MARK
 from lit_stallwatch._record import torch_internals
 from lit_stallwatch._record.patches import Patches
+from lit_stallwatch._record.probes.profiler.child_exit import let_forked_children_exit
 from lit_stallwatch._record.probes.profiler.memory_ceiling import MemoryCeiling
 from lit_stallwatch._record.signals import pass_on_signals
 from lit_stallwatch._record.warning_filters import ignoring_warnings
@@ -39,10 +40,15 @@ _OUTSIDE_TOOLS = (
 _GIVE_WAY_S = 2.0
 # The lock that an open window holds, by process id, as a forked child would inherit a lock that is held.
 _window_locks: dict[int, threading.Lock] = {}
+_open_windows: list["ProfilerWindow"] = []  # one at most. In a forked child, it may be the parent's
 
 
 class AnotherProfiler(Exception):
     """A profiler that isn't ours is in use."""
+
+
+class InheritedWindow(Exception):
+    """This process was forked during a window on a GPU. Only the parent can stop that profiler."""
 
 
 def why_cupti_stays() -> str | None:
@@ -65,6 +71,11 @@ def open_window(device: torch.device, give_way: Callable[[], None]) -> "Profiler
         return None
     with ExitStack() as undo:
         undo.callback(window_lock.release)
+        for inherited in list(_open_windows):
+            if inherited.on_gpu:
+                raise InheritedWindow
+            inherited.discard_in_child()
+        let_forked_children_exit()
         return ProfilerWindow(device, give_way, undo)
 
 
@@ -78,14 +89,16 @@ class ProfilerWindow:
         self.began_s: list[float] = []  # when each traced step began, by `time.monotonic`
         self.sequence_starts: list[int] = []
         self.wanted = False  # whether a profiler on another thread is waiting for this window to close
-        self._device, self._cuda, self._give_way = device, device.type == "cuda", give_way
+        self.on_gpu = device.type == "cuda"
+        self.missed_the_gpu = False  # whether it has closed with a trace that holds nothing of the GPU's
+        self._device, self._give_way = device, give_way
         self._process, self._thread = os.getpid(), threading.current_thread()
         self._has_session = self._recording = self._closing = self._in_own_call = False
         self._lock, self._closed = threading.RLock(), threading.Event()
         self._other_profilers: list[Any] = []  # those that could not wait, and have taken over this one's session
         self._step, self._fetch = ExitStack(), ExitStack()
-        self._tears_down = self._cuda and bool(torch.version.cuda) and why_cupti_stays() is None
-        activities = [ProfilerActivity.CPU, ProfilerActivity.CUDA] if self._cuda else [ProfilerActivity.CPU]
+        self._tears_down = self.on_gpu and bool(torch.version.cuda) and why_cupti_stays() is None
+        activities = [ProfilerActivity.CPU, ProfilerActivity.CUDA] if self.on_gpu else [ProfilerActivity.CPU]
         undo.callback(self._closed.set)
         patches = undo.enter_context(Patches())
         with self._own_call():
@@ -93,11 +106,13 @@ class ProfilerWindow:
                 patches.wrap(owner, name, partial(_with_prelude, self._on_profiler_start))
             if any(name in os.environ for name in _OUTSIDE_TOOLS) or torch_internals.profiler_in_use():
                 raise AnotherProfiler
-            self._profiler = torch_internals.new_profiler(activities, sync_records=self._cuda)
+            self._profiler = torch_internals.new_profiler(activities, sync_records=self.on_gpu)
             self.ceiling = MemoryCeiling()
             undo.callback(self.ceiling.stop)
             self._profiler.prepare_trace()
             self._has_session = True
+        _open_windows.append(self)
+        undo.callback(_open_windows.remove, self)
         self._undo = undo.pop_all()
 
     def record(self) -> None:
@@ -148,6 +163,17 @@ class ProfilerWindow:
                 self._stop(target if self.sequence_starts and not self._other_profilers else None)
         return bool(target and target.exists())
 
+    def discard_in_child(self) -> None:
+        """Ends a forked child's copy of the window, so that the child can have a profiler of its own."""
+        torch_internals.record_operations(True)  # recording was switched off at the fork
+        self.end_step()
+        if self._recording and torch_internals.recording_here():
+            torch_internals.drop_recording()
+        else:
+            self._end_session()
+        torch_internals.forget_trace(self._profiler)
+        self._undo.close()
+
     def _leave_to_its_thread(self, undo: ExitStack) -> None:
         """Closes what another thread can: the session, which would crash the process if it were still open at exit.
 
@@ -186,6 +212,7 @@ class ProfilerWindow:
             started = _threads() - before
             if target:
                 self._profiler.export_chrome_trace(str(target))
+                self.missed_the_gpu = self.on_gpu and not torch_internals.has_device_events(self._profiler)
         finally:
             torch_internals.forget_trace(self._profiler)
             self._finish_teardown(_threads() - before if started is None else started)
@@ -196,7 +223,7 @@ class ProfilerWindow:
         if on_its_thread and self._in_own_call:
             return
         if os.getpid() != self._process:
-            self._give_way_in_child()
+            self.discard_in_child()
         elif not on_its_thread:
             self.wanted = True
             if self._other_profilers or not self._closed.wait(_GIVE_WAY_S):
@@ -206,11 +233,6 @@ class ProfilerWindow:
             self.close(None)
         else:
             self._give_way()
-
-    def _give_way_in_child(self) -> None:
-        torch_internals.record_operations(True)  # recording was switched off at the fork
-        if not self._recording:  # torch itself ends a session that is recording on this thread
-            self._end_session()
 
     def _finish_teardown(self, threads: set[Path]) -> None:
         # CUPTI's teardown has its own thread which, once it is ready, waits for a CUDA call. Without one the process
@@ -226,7 +248,7 @@ class ProfilerWindow:
     @contextmanager
     def _own_call(self) -> Iterator[None]:
         """Wraps our calls to the profiler: takes the lock, hides warnings, and sets the variables it reads."""
-        on_device = torch.cuda.device(self._device) if self._cuda else nullcontext()
+        on_device = torch.cuda.device(self._device) if self.on_gpu else nullcontext()
         with self._lock, Patches() as patches, ignoring_warnings(), on_device:
             patches.set(self, "_in_own_call", True)
             # Level 6 silences the lines that Kineto prints for each window.
