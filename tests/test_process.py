@@ -1,9 +1,13 @@
 """A job's threads, signals, memory and files are its own."""
 
 import copy
+import linecache
 import pickle
 import signal
+import threading
 import time
+import tokenize
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -19,7 +23,7 @@ from lightning.pytorch.loggers import TensorBoardLogger
 
 from lit_stallwatch import StallWatch, Watcher
 from lit_stallwatch._record import device
-from lit_stallwatch._record.probes.profiler import requests
+from lit_stallwatch._record.probes.profiler import probe, requests
 from lit_stallwatch._record.probes.profiler.window import ProfilerWindow
 from lit_stallwatch._record.timer import StepTimer
 
@@ -314,6 +318,50 @@ def test_an_exception_from_a_signal_handler_reaches_the_loop(handler, owner, met
     assert "Training goes on" not in caplog.text
 
 
+@pytest.mark.parametrize(
+    ("owner", "name"), [(tokenize, "detect_encoding"), (probe, "open_window")], ids=["reading source", "a finaliser"]
+)
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_an_exception_from_a_signal_handler_is_not_lost_in_a_library_that_we_call(owner, name, monkeypatch):
+    original, old, raised = getattr(owner, name), signal.signal(signal.SIGUSR1, preempt), []
+
+    def interrupted(*args, **kwargs):
+        if threading.current_thread() is threading.main_thread():
+            monkeypatch.setattr(owner, name, original)
+            raised.append(name)
+            interrupt = partial(signal.raise_signal, signal.SIGUSR1)
+            if owner is probe:
+                weakref.finalize(set(), interrupt)
+            else:
+                interrupt()
+        return original(*args, **kwargs)
+
+    try:
+        with pytest.raises(Preempted), Watcher() as watch:
+            for step in watch.steps(range(40)):
+                time.sleep(0.005)
+                if step == 10:
+                    linecache.clearcache()
+                    monkeypatch.setattr(owner, name, interrupted)
+        assert (raised, signal.getsignal(signal.SIGUSR1)) == ([name], preempt)
+    finally:
+        signal.signal(signal.SIGUSR1, old)
+
+
+def test_a_signal_that_c_code_handles_stays_with_it():
+    done = script("""
+import faulthandler, signal
+from lit_stallwatch import Watcher
+signal.signal(signal.SIGUSR1, lambda *_: print("handled"))
+faulthandler.register(signal.SIGUSR1, chain=True, all_threads=False)
+with Watcher(active=0) as watch:
+    for step in watch.steps(range(3)):
+        signal.raise_signal(signal.SIGUSR1)
+""")
+
+    assert (done.stdout.count("handled"), done.stderr.count("most recent call first")) == (3, 3)
+
+
 def test_a_model_that_holds_its_watcher_can_be_copied_and_pickled():
     model = torch.nn.Linear(2, 2)
     with Watcher(wait=1) as model.watch:
@@ -398,3 +446,20 @@ def test_a_remote_run_goes_on_after_its_local_copy_has_gone(tmp_path):
 
     report = watch.report().to_dict()
     assert ([window["loop"] for window in report["windows"]], report["caveats"]) == (["train", "test"], [])
+
+
+@pytest.mark.parametrize(("empty_windows", "opened"), [(0, 1), (1, 2), (9, 2)])
+def test_a_window_that_recorded_nothing_on_the_gpu_is_repeated_once(empty_windows, opened, monkeypatch):
+    close, closed = ProfilerWindow.close, []
+
+    def close_empty(window, target):
+        closed.append(target)
+        written, window.missed_the_gpu = close(window, target), len(closed) <= empty_windows
+        return written
+
+    monkeypatch.setattr(ProfilerWindow, "close", close_empty)
+
+    report = fit(watch=StallWatch())
+
+    assert ([window["steps"] for window in report["windows"]], len(closed)) == ([5], opened)
+    assert any("nothing on the GPU" in caveat for caveat in report["caveats"]) == bool(empty_windows)

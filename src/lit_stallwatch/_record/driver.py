@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterable
@@ -19,10 +20,12 @@ from lit_stallwatch._record.probe import AfterStep, LoopState, Probe, Stage
 from lit_stallwatch._record.probes import PROBES
 from lit_stallwatch._record.reporting.reporter import Reporter
 from lit_stallwatch._record.schedule import NEVER, LoopPlan
+from lit_stallwatch._record.signals import SignalErrorsKept
+from lit_stallwatch._store.last_steps import LastSteps
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
-# Choices. Rows are written this often, which is all that a killed job loses, or once there are this many.
+# Choices. Rows are written this often, or once there are this many.
 _DRAIN_S, _DRAIN_ROWS = 1.0, 512
 _PROBE_S = 0.25  # a choice: calling the probes takes up to 0.3 ms, which is about 0.1% at this rate
 _LAST_EVENTS_S = 5.0  # a limit on the wait for a device that never finishes its last step
@@ -37,7 +40,8 @@ def _guarded(
     def guarded(driver: "StepDriver", /, *args: _P.args, **kwargs: _P.kwargs) -> _R | None:
         if stage := driver.stage:
             try:
-                return method(driver, stage, *args, **kwargs)
+                with SignalErrorsKept():
+                    return method(driver, stage, *args, **kwargs)
             except Exception as error:
                 stage.fail(error)
         return None
@@ -60,7 +64,9 @@ class StepDriver:
         """A copy, such as one that comes with a copied model, has measured nothing."""
         return StepDriver, ()
 
-    def start(self, stage: Stage, reporter: Reporter) -> None:
+    def start(self, stage: Stage, reporter: Reporter, last_steps: LastSteps | None) -> None:
+        self._last_steps = last_steps
+        self._began_at, self._axis = 0.0, 0  # of the step under way
         self.stage, self._reporter, self._thread, self._probes = stage, reporter, threading.get_ident(), []
         self._stages += 1
         self._probed = False  # the probes were called for the step under way
@@ -106,10 +112,15 @@ class StepDriver:
             return
         try:
             timer, flags, now = stage.timer, FIRST if loop.fresh else 0, time.perf_counter()
+            if self.loop and self._last_steps:
+                self._last_steps.add(self.loop.number, self._axis, now - self._began_at)
             due = self._probed or now > self._probe_at or loop.steps >= self._wished_step
             if due or loop is not self.loop or len(timer.rows) > self._drain_rows:
-                flags |= self._probe(stage, loop, now)
-            timer.begin(loop.number, flags, loop.steps if axis is None else axis, slot)
+                with SignalErrorsKept():
+                    flags |= self._probe(stage, loop, now)
+                now = time.perf_counter()
+            self._began_at, self._axis = now, loop.steps if axis is None else axis
+            timer.begin(loop.number, flags, self._axis, slot)
             self.loop, loop.fresh, self.wants_batch = loop, False, self._probed
             loop.steps += 1
         except Exception as error:
@@ -202,7 +213,10 @@ class StepDriver:
         """In a forked child. The stage is never freed there: a child can't destroy its parent's CUDA events."""
         if stage := self.stage:
             self.stage = self.loop = None
-            _inherited.append(stage)
+            # Our threads vanish in the child, and what they refer to is never freed. That includes the script's
+            # variables, such as an open file. Python clears those at its exit only if their module is still there.
+            _inherited.extend([stage, sys.modules.get("__main__")])
+            stage.sites.resolver = None  # or it would keep the Trainer and the model too
             stage.timer.detach()
             for probe in self._probes:
                 probe.after_fork()
@@ -242,6 +256,8 @@ class StepDriver:
             stage.timer.relabel(flags=GAP)
             stage.timer.recast(Part.DATA_WAIT, Part.OTHER)
             loop.steps -= 1
+        elif loop and self._last_steps:
+            self._last_steps.add(loop.number, self._axis, time.perf_counter() - self._began_at)
         for probe in reversed(self._probes):
             probe.end_step(then, whole=whole)
         if loop or stage.window is not window:
@@ -278,4 +294,4 @@ class StepDriver:
         stage.events, self._probes = None, []
 
 
-_inherited: list[Stage] = []
+_inherited: list[object] = []

@@ -25,7 +25,8 @@ from lit_stallwatch._record.reporting.log import logger, say
 from lit_stallwatch._record.reporting.reporter import Reporter
 from lit_stallwatch._record.reporting.trackers import Trackers
 from lit_stallwatch._record.sampling.worker import reach_workers
-from lit_stallwatch._record.signals import from_signal_handler, pass_on_signals
+from lit_stallwatch._record.signals import SignalErrorsKept, from_signal_handler, pass_on_signals
+from lit_stallwatch._record.stand_in import StandIn, stand_in_for
 from lit_stallwatch._record.timer import StepTimer
 from lit_stallwatch._report.report import Report
 from lit_stallwatch._words import plain
@@ -47,6 +48,7 @@ class Session:
         self.sites = CallSites()
         self.output: RunOutput | None = None
         self._reporter: Reporter | None = None
+        self._stand_in: StandIn | None = None
         self._failure: str | None = None
         self.prepared_at: float | None = None  # the run's start-up is counted from here
         for notify in on_new_session:
@@ -60,7 +62,8 @@ class Session:
         """For an adapter's own work."""
         if not self._failure:
             try:
-                return action(*args, **kwargs)
+                with SignalErrorsKept():
+                    return action(*args, **kwargs)
             except Exception as error:
                 self.fail(error)
         return None
@@ -102,9 +105,11 @@ class Session:
                 "the part that waits for it, and syncs are not found."
             )
         events, driver = CudaEvents(device) if device.type == "cuda" else None, self.driver
+        self._stand_in = stand_in_for(self.output, sum(loop.steps for loop in driver.loops.values()))
         driver.start(
             Stage(self.options, device, events, StepTimer(events), self.sites, self.output, driver.flush, self.fail),
             self._reporter,
+            self._stand_in.last_steps if self._stand_in else None,
         )
         _sessions.add(self)
         atexit.register(self.stop, hurried=True)
@@ -124,7 +129,11 @@ class Session:
             self.caveat(f"The job ended in {type(error).__name__}.")
         ending = self.driver.ending(whole=whole)
         atexit.unregister(self.stop)
-        with ExitStack() as steps:  # latest first, and each runs whatever became of those before it
+        stand_in, self._stand_in = self._stand_in, None
+        # Latest first, and each runs whatever became of those before it.
+        with SignalErrorsKept(), ExitStack() as steps:
+            if stand_in:
+                steps.callback(self._attempt, stand_in.dismiss)
             if self._reporter and ending:
                 wait_s = _HURRIED_PEER_WAIT_S if hurried or error else _PEER_WAIT_S
                 steps.callback(self._attempt, self._reporter.close, wait_s)
@@ -156,7 +165,7 @@ class Session:
     def _note_failure(self, error: Exception, *, quietly: bool = False) -> None:
         if not self._failure:
             self._failure = plain(f"StallWatch stopped measuring after {type(error).__name__}: {error}")
-            with suppress(Exception):
+            with SignalErrorsKept(), suppress(Exception):
                 if not quietly:
                     say(logging.WARNING, f"{self._failure}. Training goes on, and what was measured so far is kept.")
                     logger.debug("StallWatch's traceback", exc_info=error)

@@ -26,8 +26,11 @@ _TAGS = {kind.__struct_config__.tag for kind in get_args(entries.Entry)}
 
 
 class Journal:
-    def __init__(self, path: Path, header: Header) -> None:
+    def __init__(self, path: Path, header: Header | None) -> None:
+        """With no header, it adds to a journal that is there."""
         self._path = path
+        if header is None:
+            return
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.open("xb") as file:
             file.write(b"%s%d\n" % (_MAGIC, VERSION))
