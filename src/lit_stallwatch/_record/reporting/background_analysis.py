@@ -1,19 +1,17 @@
 """Analyses the run in another process. A thread starts that process, so that the training loop doesn't wait."""
 
-import os
 import subprocess
-import sys
-import sysconfig
 import tempfile
 import threading
 import time
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 
 from lit_stallwatch import _worker
 from lit_stallwatch._model.report import Results
+from lit_stallwatch._record import stand_in
 from lit_stallwatch._record.output import RunOutput
+from lit_stallwatch._record.own_python import own_python
 from lit_stallwatch._store.folder import whole_file
 from lit_stallwatch._store.results import pack, pack_peers, unpack
 
@@ -27,7 +25,6 @@ _SMALL_JOURNAL_BYTES = 2 << 20
 # Once the process group has gone, rank 0 reads the other ranks' journals from the disk, and waits this long for them to
 # be written. A choice: ranks finish at nearly the same time, and this delays the job's exit.
 _LAST_STEPS_S = 1.0
-_NICE = "import os; os.nice(10); " * hasattr(os, "nice")  # before the imports, which are much of the work
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,16 +32,6 @@ class AnalysisRequest:
     occasion: str  # names what the analysis is for, in the same way on every rank
     peer_wait_s: float  # how long rank 0 waits for the other ranks' results
     awaited: bool = False  # training has stopped, and waits for the result
-
-
-def _import_path() -> list[str]:
-    """Returns the job's `sys.path` without the user's own folders, where a `random.py` would shadow Python's own."""
-    script = getattr(sys.modules.get("__main__"), "__file__", None)
-    users_folders = {os.path.realpath(folder) for folder in (".", Path(script or ".").resolve().parent)}
-    standard = sysconfig.get_paths()["stdlib"]
-    paths = [path for path in sys.path if isinstance(path, str) and os.path.realpath(path) not in users_folders]
-    paths.sort(key=lambda path: not (path == standard or Path(path).name == "lib-dynload"))
-    return [*paths, str(Path(_worker.__file__).parent.parent)]
 
 
 class BackgroundAnalysis:
@@ -114,19 +101,13 @@ class BackgroundAnalysis:
         if job.awaited and not folder.has_traces() and folder.journal(rank).stat().st_size < _SMALL_JOURNAL_BYTES:
             return pack(_worker.work(folder, rank, from_disk))  # quicker than starting Python
         try:
+            command, environment = own_python("main", nice=not job.awaited)
             # A file, not a pipe: a DataLoader worker that is forked just now would hold a pipe open.
             with tempfile.TemporaryFile() as answer:
                 subprocess.run(
-                    [
-                        sys.executable,
-                        "-c",
-                        f"{_NICE * (not job.awaited)}import sys; sys.path[:] = {_import_path()!a}; "
-                        f"import {_worker.__name__} as w; w.main()",
-                        str(folder.path),
-                        str(rank),
-                        "disk" if from_disk else "store",
-                    ],
-                    env={**os.environ, "PYTHONPATH": "", "OPENBLAS_NUM_THREADS": "1"},
+                    [*command, str(folder.path), str(rank), "disk" if from_disk else "store"],
+                    env=environment,
+                    pass_fds=stand_in.pipes(),
                     stdin=subprocess.DEVNULL,
                     stdout=answer,
                     stderr=subprocess.DEVNULL,
