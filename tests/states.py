@@ -39,6 +39,12 @@ class Draws(Slow):
         self.rng.random()  # draws
 
 
+class DrawsUnderADecorator(Slow):
+    @torch.no_grad()
+    def load(self, index):
+        self.rng.random()  # draws under a decorator
+
+
 class DrawsRarely(Slow):
     def load(self, index):
         if index == 10 * ROWS:
@@ -313,6 +319,7 @@ def with_own_generator():
 SPOILT = {
     "numpy generator": (with_own_generator, "draws", "random generator"),
     "python generator": (lambda: Draws(rng=random.Random()), "draws", "random generator"),
+    "decorated": (lambda: DrawsUnderADecorator(rng=random.Random()), "draws under a decorator", "random generator"),
     "rare draw": (lambda: DrawsRarely(rng=torch.Generator()), "draws rarely", "random generator"),
     "switched on": (lambda: DrawsIfAsked(rng=random.Random(), augments=True), "draws if asked", "random generator"),
     "class attribute": (DrawsForItsClass, "draws for its class", "random generator"),

@@ -124,7 +124,7 @@ class Summariser:
         if is_owner or package_of(kind) in _NO_STATE or issubclass(kind, (type, ModuleType, *_GENERATORS, *_FILES)):
             return [], False
         if kind is FunctionType:  # a library's decorator, which may keep a cache
-            return list(closure_of(value).values()), False
+            return [vars(value).get("__wrapped__"), *closure_of(value).values()], False
         found.kinds.add(Kind.DATA)
         found.data_bytes += len(value) if kind in (str, bytes) else 0
         return list(attributes_of(value).values())[:_MOST_ITEMS], Mapping not in kind.__mro__

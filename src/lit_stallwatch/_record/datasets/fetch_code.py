@@ -1,12 +1,22 @@
 """What the code that fetches a batch does with a variable, on any fetch: a short run sees only some of its branches."""
 
 import ast
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from lit_stallwatch._model.samples import Line
 from lit_stallwatch._record.datasets.reach import ENTRIES, Reach, Scope
-from lit_stallwatch._record.datasets.syntax import Function, Mention, Source, Write, name_of, names_under, source_of
+from lit_stallwatch._record.datasets.syntax import (
+    Budget,
+    Function,
+    Mention,
+    Source,
+    Write,
+    name_of,
+    names_under,
+    source_of,
+)
 
 _ASKS_FOR_ITS_PROCESS = {"get_worker_info", "getpid", "initial_seed", "current_process"}
 _SAVES = {"save", "savez", "savez_compressed", "save_file", "dump", "tofile", "write_bytes", "imwrite", "to_pickle"}
@@ -14,6 +24,7 @@ _SAVES |= {"to_parquet", "to_feather", "to_csv", "write", "write_text", "copy", 
 _LOOKS_FOR_A_FILE = {"exists", "isfile", "is_file", "FileNotFoundError", "OSError"}
 _BRANCHES = (ast.If, ast.IfExp, ast.ExceptHandler, ast.Match, ast.BoolOp, ast.While)
 _MOST_CALLS = 3  # a limit on the helpers that are followed back to their callers, which ends any recursion
+_MOST_CALLERS = 8  # a limit on the calls of one helper that are followed
 
 
 class Use(NamedTuple):
@@ -30,26 +41,29 @@ class FetchCode:
     """`settings` are the variables that keep their values, by name. A branch that they switch off is left out."""
 
     def __init__(self, reach: Reach, settings: Mapping[str, object]) -> None:
-        self._settings = settings
+        self._settings, self._budget = settings, Budget()
         self.functions: dict[Function, Source] = {}
+        self._lines: dict[str, set[int]] = defaultdict(set)  # by file
+        self._uses: dict[tuple[str, Scope | None], list[Use]] = {}
+        self._switched_off: dict[ast.AST, bool] = {}
         for code, module in reach.functions.items():
-            if source := source_of(code.co_filename, module):
-                self.functions.update(dict.fromkeys(source.functions_of(code), source))
+            if self._budget.allows_more() and (source := source_of(code.co_filename, module)):
+                for function in source.functions_of(code):
+                    self.functions[function] = source
+                    self._lines[source.file].update(range(function.lineno, (function.end_lineno or 0) + 1))
         self._sources = list(dict.fromkeys(self.functions.values()))
 
-    def contains(self, source: Source, node: ast.AST) -> bool:
+    def contains(self, source: Source, node: ast.expr) -> bool:
         """A tree may have been made again since, so it goes by lines."""
-        line = getattr(node, "lineno", 0)
-        return any(
-            its.file == source.file and each.lineno <= line <= (each.end_lineno or 0)
-            for each, its in self.functions.items()
-        )
+        return node.lineno in self._lines[source.file]
 
     def uses(self, name: str, scope: Scope | None = None) -> list[Use]:
         return [use for use in self.all_uses(name, scope) if not self._is_switched_off(use.source, use.node)]
 
     def all_uses(self, name: str, scope: Scope | None = None) -> list[Use]:
-        found = []
+        if (name, scope) in self._uses:
+            return self._uses[name, scope]
+        found = self._uses[name, scope] = []
         for source in self._sources:
             writes = {write.node: write for write in source.writes(name)}
             for node in dict.fromkeys([*source.mentions.get(name, ()), *writes]):
@@ -91,7 +105,7 @@ class FetchCode:
 
     def _callers(self, source: Source, node: ast.AST) -> list[Use]:
         name = getattr(source.function_around(node), "name", "")
-        return [] if name in ENTRIES else self.all_uses(name)
+        return [] if name in ENTRIES else self.all_uses(name)[:_MOST_CALLERS]
 
     def _conditions(self, source: Source, node: ast.AST, calls: int = _MOST_CALLS) -> Iterator[ast.expr]:
         """The tests that are true where it runs, with those around the calls of its function."""
@@ -110,14 +124,20 @@ class FetchCode:
         callers = self._callers(source, node)
         return not callers or (calls > 0 and any(self._always_runs(*each[:2], calls - 1) for each in callers))
 
-    def _is_switched_off(self, source: Source, node: ast.AST, calls: int = _MOST_CALLS) -> bool:
+    def _is_switched_off(self, source: Source, node: ast.AST) -> bool:
         for block, child in source.blocks_around(node):
             if isinstance(block, ast.If | ast.IfExp) and child is not block.test:
                 is_in_body = child in block.body if isinstance(block, ast.If) else child is block.body
                 if self._outcome(source, block.test) is (not is_in_body):
                     return True
-        callers = self._callers(source, node) if calls else []
-        return bool(callers) and all(self._is_switched_off(*each[:2], calls - 1) for each in callers)
+        function = source.function_around(node) or node
+        if function not in self._switched_off:
+            self._switched_off[function] = False  # for a function that calls itself
+            callers = self._callers(source, node)
+            self._switched_off[function] = 0 < len(callers) < _MOST_CALLERS and all(
+                self._is_switched_off(*each[:2]) for each in callers
+            )
+        return self._switched_off[function]
 
     def _outcome(self, source: Source, test: ast.expr) -> bool | None:
         """None unless the settings alone decide it."""

@@ -10,6 +10,7 @@ from lit_stallwatch._record.datasets.contents import Kind
 from lit_stallwatch._record.datasets.fetch_code import FetchCode, Use
 from lit_stallwatch._record.datasets.loop_code import LoopCode, When
 from lit_stallwatch._record.datasets.reach import ENTRIES, NO_SETTING, Reach, Variable
+from lit_stallwatch._record.datasets.syntax import name_of
 
 _LARGE_BYTES = 1 << 20  # a choice: each worker makes anything smaller again in no time that matters
 _FEW_RESULTS = 16  # a choice: a memo of no more plain values than this is of settings, and not of samples
@@ -42,7 +43,7 @@ class Judge:
         self._seen, self._reach = seen, seen.latest
         whole = FetchCode(self._reach, {})
         self._loop, self._init = LoopCode(self._reach, whole, seen.stack, files), FetchCode(seen.of_worker_init, {})
-        self._variables = [each for (owner, _), each in self._reach.variables.items() if owner]
+        self._variables = [each for (owner, _), each in self._reach.variables.items() if owner and _may_be_state(each)]
         self._loop_changes: dict[tuple[str, str], tuple[When, Line] | None] = {}
         for each in self._variables:
             if (each.name, each.scope) not in self._loop_changes and not _is_private(each):
@@ -98,7 +99,7 @@ class Judge:
         is_never_read = uses and all(each.write and not _gives_a_value(each) for each in uses)  # as a log is
         if is_never_read or self._code.starts_afresh(uses):
             return "value" if self._loop.reads(variable) else None
-        if Kind.GENERATOR in kinds:
+        if Kind.GENERATOR in kinds or any(map(_makes_a_generator, writes)):
             return None if writes and all(map(_makes_an_unseeded_one, writes)) else "generator"
         if Kind.FILE in kinds:
             return "file" if self._is_shared_file(variable, writes) else None
@@ -170,6 +171,16 @@ class Judge:
         return State(kind, ast.unparse(use.node), use.line, made_at)
 
 
+def _may_be_state(variable: Variable) -> bool:
+    """A global that stands for a library's module or class is none."""
+    contents = variable.contents
+    return (
+        variable.scope != "global"
+        or variable.setting is not NO_SETTING
+        or bool(contents.kinds or contents.container_ids)
+    )
+
+
 def _is_private(variable: Variable) -> bool:
     return variable.name.startswith("__") or (variable.is_librarys and variable.name.startswith("_"))
 
@@ -188,6 +199,12 @@ def _gives_a_value(write: Use) -> bool:
 def _raises_a_flag(write: Use) -> bool:
     value = write.source.assigned_value(write.node)
     return isinstance(value, ast.Constant) and value.value is True
+
+
+def _makes_a_generator(write: Use) -> bool:
+    """In a loader that has workers, one that is made at the first fetch is never in sight."""
+    value = write.source.assigned_value(write.node)
+    return isinstance(value, ast.Call) and name_of(value.func) in ("default_rng", "RandomState", "Random", "Generator")
 
 
 def _makes_an_unseeded_one(write: Use) -> bool:

@@ -13,6 +13,7 @@ from lit_stallwatch._record.datasets.fetch_code import FetchCode
 from lit_stallwatch._record.datasets.reach import Reach, Variable
 from lit_stallwatch._record.datasets.syntax import (
     LOOPS,
+    Budget,
     Function,
     Source,
     Write,
@@ -24,7 +25,7 @@ from lit_stallwatch._record.datasets.syntax import (
     text_of,
 )
 
-_MOST_CHARACTERS = 500_000  # a limit on the source that is parsed, which then takes about a second
+_CLASS = re.compile(r"class (\w+)")
 _SETS_UP = ("__init__", "__post_init__", "__new__", "__setstate__", "__getstate__", "setup", "prepare_data")
 _RUNS_IN_A_STEP = re.compile(r"training_step|on_(train_batch|before|after|step|substep)_\w+")
 _BEGINS_OR_ENDS = re.compile(r"on_(fit|train)_(start|begin|end)|teardown")
@@ -45,9 +46,13 @@ class LoopCode:
         self._reach, self._fetching, self._stack = reach, fetching, stack
         self._files = {each.file: each.module for each in stack} | files
         self._sources: dict[str, Source | None] = {}
-        self._characters = 0
         self._when_called: dict[Function, When] = {}
-        self.is_complete = True  # all the files that might matter were read
+        self._budget = Budget()
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether all the files that might matter have been read."""
+        return not self._budget.has_run_out
 
     def change_of(self, variable: Variable) -> tuple[When, Line] | None:
         """The write to it that may run most often."""
@@ -55,7 +60,7 @@ class LoopCode:
         found = [
             (self._when(source, write.node), source.line(write.node))
             for name in names
-            for source in self._sources_with(name)
+            for source in self._sources_with(name, as_variable=True)
             for write in source.writes(name)
             if self._changes(source, write, variable)
         ]
@@ -72,18 +77,19 @@ class LoopCode:
                         yield when, source.line(node), name
 
     def reads(self, variable: Variable) -> bool:
-        return any(
+        is_read = any(
             not (is_stored(node) or source.write_at(node) or self._fetching.contains(source, node))
             and self._names_it(source, node, getattr(node, "value", None), variable)
             and self._when(source, node)
-            for source in self._sources_with(variable.name)
+            for source in self._sources_with(variable.name, as_variable=True)
             for node in source.mentions[variable.name]
         )
+        return is_read or not self.is_complete
 
     def made_at(self, variable: Variable) -> Line | None:
         lines = (
             source.line(write.node)
-            for source in self._sources_with(variable.name)
+            for source in self._sources_with(variable.name, as_variable=True)
             for write in source.writes(variable.name)
             if write.how == "replaces" and not self._fetching.contains(source, write.node)
             if self._names_it(source, write.node, write.receiver, variable)
@@ -230,20 +236,29 @@ class LoopCode:
     def _running_sources(self) -> list[Source]:
         return list(filter(None, map(self._source, dict.fromkeys(each.file for each in self._stack))))
 
-    def _sources_with(self, name: str) -> Iterator[Source]:
-        files = (file for file, text in self._texts.items() if name in text)
-        return filter(None, map(self._source, files))
+    def _sources_with(self, name: str, *, as_variable: bool = False) -> Iterator[Source]:
+        """Far from the dataset's code and the loop's, a variable of the dataset's is another object's attribute."""
+        anywhere, from_afar = (
+            re.compile(rf"{start}{re.escape(name)}\b") for start in (r"\b", r"((?<!self)\.|setattr.*)")
+        )
+        for file, text in self._texts.items():
+            pattern = from_afar if as_variable and file not in self._near_files else anywhere
+            if name in text and self._budget.allows_more() and pattern.search(text) and (source := self._source(file)):
+                yield source
+
+    @cached_property
+    def _near_files(self) -> set[str]:
+        classes = self._reach.classes
+        files = {file for file, text in self._texts.items() if not classes.isdisjoint(_CLASS.findall(text))}
+        return files | {code.co_filename for code in self._reach.functions} | {each.file for each in self._stack}
 
     @cached_property
     def _texts(self) -> dict[str, str]:
-        return {file: text_of(file) for file in self._files}
+        return {file: text_of(file) for file in self._files if self._budget.allows_more()}
 
     def _source(self, file: str) -> Source | None:
         if file not in self._sources:
-            self._characters += len(self._texts[file])
-            fits = self._characters <= _MOST_CHARACTERS
-            self._sources[file] = source_of(file, self._files[file]) if fits else None
-            self.is_complete &= fits
+            self._sources[file] = source_of(file, self._files[file])
         return self._sources[file]
 
 

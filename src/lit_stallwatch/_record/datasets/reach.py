@@ -72,6 +72,7 @@ class _Walk:
         self._summariser = Summariser(self._adopt, self._read)
         self._unread: list[tuple[int, dict[str, Any]]] = []  # the attributes of each owner that no code has named yet
         self._queue: deque[tuple[int, str, Any, Scope, bool, bool]] = deque()
+        self._class_ids: set[int] = set()
         self._users_modules: dict[str, bool] = {}
 
     def run(self, roots: dict[str, Any]) -> Reach:
@@ -95,7 +96,7 @@ class _Walk:
             for owner, attributes in self._unread:
                 for name in sorted((attributes.keys() & self._read) - {"__init__", "__dict__", "__class__"}):
                     value = attributes.pop(name)
-                    if type(value) is FunctionType and not self._is_users_function(value):
+                    if type(value) is FunctionType and not (self._is_users_function(value) or _is_decorated(value)):
                         self._read |= names_in(value.__code__).attributes  # a method that a library's base gives
                     else:
                         self._queue.append((owner, name, value, "attribute", False, False))
@@ -135,7 +136,8 @@ class _Walk:
 
     def _add_class(self, kind: type) -> None:
         for base in kind.__mro__:
-            if base not in _PLAIN_BASES and base.__name__ not in self._reach.classes:
+            if base not in _PLAIN_BASES and id(base) not in self._class_ids:
+                self._class_ids.add(id(base))
                 self._reach.classes.add(base.__name__)
                 self._reach.owner_ids.add(id(base))
                 self._unread.append((id(base), dict(vars(base))))
@@ -188,6 +190,10 @@ def names_in(code: CodeType) -> _Names:
         elif type(constant) is str:
             attributes.add(constant)
     return _Names(frozenset(attributes), frozenset(in_globals))
+
+
+def _is_decorated(function: FunctionType) -> bool:
+    return "__wrapped__" in vars(function)
 
 
 def _is_dataset_or_transform(kind: type) -> bool:

@@ -2,6 +2,7 @@
 
 import ast
 import linecache
+import time
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ LOOPS = (ast.For, ast.While)
 Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 Mention = ast.Name | ast.Attribute
 _REMEMBERED = 16  # a limit on the trees that are kept
+_BUDGET_S = 0.5  # a choice: some tens of thousands of lines. A single script takes a few milliseconds
 _STORES = ("setdefault", "add", "update", "move_to_end", "put")
 _TAKES = ("pop", "popleft", "popitem", "setdefault")  # these change their object even where the result is used
 _CHANGES = (
@@ -53,6 +55,7 @@ class Source:
         self.mentions: dict[str, list[Mention]] = defaultdict(list)  # by name, in the order of their lines
         self.functions: list[Function] = []
         self.calls: list[ast.Call] = []
+        self._locals: dict[Function, set[str]] = {}
         for node in ast.walk(tree):
             self._parents.update(dict.fromkeys(ast.iter_child_nodes(node), node))
             if isinstance(node, Mention):
@@ -144,11 +147,25 @@ class Source:
         """Whether it is a plain name that its function binds, and so is no global and no closure's."""
         if not (isinstance(node, ast.Name) and (function := self.function_around(node))):
             return False
-        declared = (each.names for each in ast.walk(function) if isinstance(each, ast.Global | ast.Nonlocal))
-        if any(node.id in names for names in declared):
-            return False
-        stores = [each for each in self.mentions[node.id] if isinstance(each, ast.Name) and is_stored(each)]
-        return node.id in required_parameters(function) or function in map(self.function_around, stores)
+        if function not in self._locals:
+            nodes = list(ast.walk(function))
+            declared = {name for each in nodes if isinstance(each, ast.Global | ast.Nonlocal) for name in each.names}
+            stores = [each for each in nodes if isinstance(each, ast.Name) and is_stored(each)]
+            bound = {each.id for each in stores if self.function_around(each) is function}
+            self._locals[function] = (bound | set(_required_parameters(function))) - declared
+        return node.id in self._locals[function]
+
+
+class Budget:
+    """Of processor time, for reading a code base of any size inside the job."""
+
+    def __init__(self) -> None:
+        self._ends_s = time.thread_time() + _BUDGET_S
+        self.has_run_out = False  # so something was left unread
+
+    def allows_more(self) -> bool:
+        self.has_run_out = time.thread_time() > self._ends_s
+        return not self.has_run_out
 
 
 def source_of(file: str, module: str) -> Source | None:
@@ -188,7 +205,7 @@ def is_stored(node: Mention) -> bool:
     return not isinstance(node.ctx, ast.Load)
 
 
-def required_parameters(function: Function) -> list[str]:
+def _required_parameters(function: Function) -> list[str]:
     """A parameter with a default may keep state there."""
     positional = [*function.args.posonlyargs, *function.args.args]
     return [each.arg for each in positional[: len(positional) - len(function.args.defaults)]]

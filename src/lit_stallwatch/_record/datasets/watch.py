@@ -120,7 +120,11 @@ class DatasetWatch:
             return []
         changed = (seen.in_fetches, seen.in_steps, seen.between_epochs, seen.at_some_time)
         kinds = {(each.name, *each.contents.kinds) for each in seen.latest.variables.values()}
-        memos = [each.contents.items for each in seen.latest.variables.values() if Kind.MEMO in each.contents.kinds]
+        memos = [
+            each.contents.items.bit_length()
+            for each in seen.latest.variables.values()
+            if Kind.MEMO in each.contents.kinds
+        ]
         if (key := (list(map(set, changed)), kinds, memos, seen.has_written)) != self._states[0]:
             self._states = key, list(map(self._completed, Judge(seen, users_files(self._sites)).states()))
         return self._states[1]
