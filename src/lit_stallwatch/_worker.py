@@ -23,7 +23,6 @@ from lit_stallwatch._store.folder import RunFolder, whole_file
 from lit_stallwatch._store.journal import Journal, read_journal
 from lit_stallwatch._store.last_steps import rows_after
 from lit_stallwatch._store.results import pack, read_peers, to_json
-from lit_stallwatch._words import counted
 
 MARKER = b"\nstallwatch results\n"  # whatever a site's start-up scripts print comes before it
 _OTHER_RANKS_S = 2.0  # a choice: how long rank 0's stand-in waits for the others' to add their last steps
@@ -75,7 +74,7 @@ def _finish(run: AbandonedRun, last_steps: int) -> None:
     caveat = "The process ended abruptly, as by a signal, `os._exit` or `exec`."
     if len(rows := rows_after(last_steps, int((~written.table.flagged(GAP)).sum()))):
         journal.add_rows(rows, [])
-        caveat += f" The count includes its last {counted(len(rows), 'step')}, but the means do not."
+        caveat += " Its last steps are counted, but left out of the means."
     journal.add(Caveat(caveat))
     has_peers = written.header.world_size > 1
     if has_peers and not run.rank:
