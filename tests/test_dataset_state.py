@@ -233,6 +233,14 @@ def test_workers_that_start_with_each_epoch_miss_only_a_change_inside_one(where,
     assert ("num_workers" in advice_for("data_wait", workers=0, **{where: "rows.level = 1"})["advised"]) == gets_workers
 
 
+def test_workers_do_not_stay_where_there_was_no_time_to_read_the_source(monkeypatch):
+    monkeypatch.setattr("lit_stallwatch._record.datasets.syntax._BUDGET_S", -1)
+
+    found = advice_for("epoch_start")
+
+    assert found["advised"] == {} and "too much source" in found["fix"]
+
+
 def test_looking_runs_none_of_the_datasets_code_and_keeps_nothing_alive():
     called = []
 

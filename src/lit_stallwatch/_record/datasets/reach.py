@@ -152,9 +152,9 @@ class _Walk:
         methods, knows_workers = _methods_of(kind)
         self._reach.library_methods |= methods
         self._reach.knows_workers |= knows_workers and "__iter__" in methods
-        is_librarys = Dataset not in kind.__mro__
-        attributes = attributes_of(owner).items()
-        self._queue.extend((id(owner), *each, "attribute", is_librarys, knows_workers) for each in attributes)
+        attributes = attributes_of(owner)
+        is_librarys = Dataset not in kind.__mro__ and "__wrapped__" not in attributes  # a decorator's cache counts
+        self._queue.extend((id(owner), *each, "attribute", is_librarys, knows_workers) for each in attributes.items())
 
     def _is_users_function(self, function: FunctionType) -> bool:
         return self._is_users_module(function.__globals__.get("__name__"), function.__code__.co_filename)
