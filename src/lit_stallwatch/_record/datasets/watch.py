@@ -4,7 +4,6 @@ import functools
 import sys
 import time
 import traceback
-import weakref
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
@@ -12,6 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from torch.utils.data import IterableDataset
+from torch.utils.weak import WeakIdKeyDictionary
 
 from lit_stallwatch._model.samples import Line, State
 from lit_stallwatch._record import loader_internals
@@ -23,7 +23,7 @@ from lit_stallwatch._record.device import tensors_in
 from lit_stallwatch._record.patches import Patches
 from lit_stallwatch._record.probe import LoopState
 from lit_stallwatch._record.schedule import NEVER
-from lit_stallwatch._record.signals import pass_on_signals
+from lit_stallwatch._record.signals import SignalErrorsKept, pass_on_signals
 from lit_stallwatch._record.source_search import users_files
 
 # Choices. The fetches that are looked at come ever more seldom, so that a long run pays nothing for them.
@@ -38,7 +38,7 @@ class _Start(NamedTuple):
     open_files: set[str] | None  # None for any but a dataset's first iterator
 
 
-_starts: "weakref.WeakKeyDictionary[Any, _Start]" = weakref.WeakKeyDictionary()  # by iterator
+_starts = WeakIdKeyDictionary()  # each iterator's `_Start`
 
 
 def note_starts(patches: Patches, sites: CallSites) -> None:
@@ -52,8 +52,9 @@ def note_starts(patches: Patches, sites: CallSites) -> None:
             try:
                 if id(loader.dataset) not in datasets and len(datasets) < MOST_DATASETS:
                     datasets.add(id(loader.dataset))
-                    reach = look(loader_internals.parts_of(iterator), sites.is_users)
-                    _starts[iterator] = _Start(loader.worker_init_fn, _open_files(reach))
+                    with SignalErrorsKept():
+                        reach = look(loader_internals.parts_of(iterator), sites.is_users)
+                        _starts[iterator] = _Start(loader.worker_init_fn, _open_files(reach))
                 else:
                     _starts[iterator] = _Start(loader.worker_init_fn, None)
             except Exception as error:  # the probe then takes every open file to have been open from the start

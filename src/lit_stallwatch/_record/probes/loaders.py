@@ -26,6 +26,7 @@ from lit_stallwatch._record.patches import Patches
 from lit_stallwatch._record.probe import AfterStep, LoopState, NextCall, Probe, Stage
 from lit_stallwatch._record.sampled_lines import completed
 from lit_stallwatch._record.sampling.worker import Mailbox, mailboxes
+from lit_stallwatch._record.signals import SignalErrorsKept
 from lit_stallwatch._record.source_search import find_calls
 
 _SETS_AFFINITY = ("sched_setaffinity", "cpu_affinity")
@@ -153,7 +154,8 @@ class LoaderProbe(Probe):
 
     def _guarded(self, action: Callable[..., Any], *args: Any) -> Any:
         try:
-            return action(*args)
+            with SignalErrorsKept():
+                return action(*args)
         except Exception as error:
             self.stage.fail(error)
 
