@@ -27,7 +27,7 @@ MAY_IMPORT = {
     "_worker": {"_analysis", "_report", "_store"},
     "_record": {"_findings", "_store", "_report", "_worker"},
     "_adapters": {"_advice", "_analysis", "_record", "_report", "_run", "_store"},
-    "_run": {"_adapters", "_console", "_record", "_tune"},
+    "_run": {"_adapters", "_console", "_record", "_store", "_tune"},
     "_tune": {"_adapters", "_advice", "_findings", "_record", "_report", "_run", "_source", "_store"},
 }
 

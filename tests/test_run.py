@@ -2,10 +2,14 @@
 
 import json
 import re
+import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
-from jobs import caveats, python, script
+from contained import tree, use_kernel
+from jobs import caveats, events, python, script
 
 from lit_stallwatch import analyze
 from lit_stallwatch._cli import main
@@ -117,7 +121,9 @@ def test_ctrl_c_reaches_a_module_and_what_was_measured_is_kept():
     assert "KeyboardInterrupt" in result.stderr
 
 
-def test_a_script_that_is_cut_short_changes_no_file_that_was_there():
+@pytest.mark.parametrize("kernel", ["overlay,landlock", "none"])
+def test_a_script_that_is_cut_short_changes_no_file(kernel, monkeypatch):
+    use_kernel(kernel, monkeypatch)
     code = """
 import atexit, bz2, os, pathlib, shutil
 import numpy, safetensors.torch
@@ -157,20 +163,71 @@ finally:
 
     assert (result.returncode, loops()["train"]["steps"]) == (0, 20), result.stderr
     assert [Path(name).read_text() for name in kept] == kept
-    assert [Path(name).exists() for name in ("new.txt", "finally", "at_exit")] == [True, False, False]
-    copies = Path(re.search(r"went to (.*)\.\n", result.stderr)[1])
-    assert next(copies.rglob("log.txt")).read_text() == "log.txt" + "more" * 20
+    aside = Path(re.search(r"kept aside in (.*)\n", result.stderr)[1])
+    assert (aside / "log.txt").read_text() == "log.txt" + "more" * 20
+    assert [(Path(name).exists(), (aside / name).exists()) for name in ("new.txt", "finally", "at_exit")] == [
+        (False, True),
+        (False, False),
+        (False, False),
+    ]
     assert "Stopped the script after 20 training steps." in result.stderr
 
 
-def test_a_loop_that_waits_for_a_protected_file_to_go_ends_with_the_reason():
-    Path("out").mkdir()
-    Path("out/old.pt").write_text("good")
+def test_a_training_that_ends_before_its_steps_has_its_model_kept_aside():
+    Path("model.pt").write_text("good")
 
-    result = script("import os\nwhile os.listdir('out'):\n    os.remove('out/old.pt')", *RUN, "--steps", "20")
+    result = script(PLAIN + "torch.save(train(), 'model.pt')\nraise SystemExit(3)", *RUN, "--steps", "500")
 
-    assert (result.returncode, Path("out/old.pt").read_text()) == (1, "good")
-    assert "Give the script an empty output folder." in result.stderr
+    aside = Path(re.search(r"\(model.pt\) is kept aside in (.*)\n", result.stderr)[1])
+    assert (result.returncode, Path("model.pt").read_text(), loops()["train"]["steps"]) == (3, "good", 32)
+    assert (aside / "model.pt").read_bytes().startswith(b"PK") and "Stopped the script" not in result.stderr
+
+
+def test_a_cut_trainer_leaves_only_our_report_and_a_second_gets_the_next_folder():
+    code = LIGHTNING.format(namespace="lightning.pytorch", before="", options="").replace("logger=False, ", "")
+
+    results = [script(code, *RUN, "--steps", steps) for steps in ("22", "5")]
+
+    assert sorted(map(str, Path().iterdir())) == ["job.py", "stallwatch"], results[0].stderr
+    assert (loops()["train"]["steps"], loops("stallwatch/run_2")["train"]["steps"]) == (22, 5)
+    assert "Report: stallwatch/run_2/report.html" in results[1].stderr
+    (window,) = analyze("stallwatch/report.json").to_dict()["windows"]
+    assert Path("stallwatch", window["path"]).exists()
+    assert "stallwatch/train/step_ms" in events("stallwatch").Tags()["scalars"]
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+def test_a_signal_ends_a_cut_run_and_leaves_no_file(number):
+    Path("job.py").write_text(
+        "import os, time\nopen('last.pt', 'w')\nprint(flush=True)\ntime.sleep(60)\nprint('went on')"
+    )
+    before = tree()
+
+    with subprocess.Popen([sys.executable, *RUN, "--steps", "5", "job.py"], stdout=subprocess.PIPE) as command:
+        command.stdout.readline()
+        command.send_signal(number)
+        later = command.stdout.read()  # until the script has ended too
+
+    assert (command.returncode, later, tree()) == (-number, b"", before)
+
+
+def test_cut_ranks_under_torchrun_share_their_files():
+    code = """
+import os
+torch.distributed.init_process_group("gloo")
+if not torch.distributed.get_rank():
+    torch.save(torch.ones(1), "shared.pt")
+torch.distributed.barrier()
+assert torch.load("shared.pt") == 1
+train(wrap=torch.nn.parallel.DistributedDataParallel)
+"""
+    launcher = ("-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "2")
+
+    result = script(PLAIN + code, *launcher, *RUN, "--active", "0", "--steps", "10")
+
+    assert (result.returncode, sorted(map(str, Path().iterdir()))) == (0, ["job.py", "stallwatch"]), result.stderr
+    assert [rank["steps"] for rank in loops()["train"]["ranks"]] == [10, 10]
+    assert result.stderr.count("kept aside") == 1
 
 
 NO_SESSION = "import sys; sys.modules['lit_stallwatch._record.session'] = None\n"

@@ -4,7 +4,6 @@ import json
 import subprocess
 from pathlib import Path
 
-import psutil
 import pytest
 import torch
 from jobs import python
@@ -135,7 +134,7 @@ def test_a_slow_loader_is_tuned_and_the_checkpoint_beside_it_survives():
     first = tuning["trials"][0]
     assert (first["title"].partition("=")[0], first["kept"], first["changes"]) == ("num_workers", True, "numerics")
     assert tuning["saving"] == pytest.approx(1 - tuning["after_ms"] / tuning["before_ms"]) and tuning["saving"] > 0.2
-    assert "the samples and their order" in tuning["checked"] and "not contained: downloads" in result.stderr
+    assert "the samples and their order" in tuning["checked"] and "kept aside" in tuning["notes"][-1]
     assert (Path("train.py").read_text(), Path("best.pt").read_text()) == (source, "good")
     assert files() == ["best.pt", "stallwatch.patch", "train.py"]
     subprocess.run(["git", "apply", "stallwatch.patch"], check=True)
@@ -252,31 +251,6 @@ def test_a_trainers_loader_is_edited_in_its_own_file_and_its_last_hooks_never_ru
     assert (second.loop.steps, failures(second, first), files()) == (12, [], ["data.py", "train.py"])
     assert [Path(path).name for path, _ in change.edits] == ["data.py"]
     assert editor.call_on_model("compile()").edits[0][1].text == "\n        self.net.compile()"
-
-
-def test_a_trial_opens_no_run_keeps_a_download_and_leaves_no_process():
-    before = """import mlflow, subprocess, wandb
-    mlflow.set_tracking_uri("file:mlruns")
-    mlflow.start_run()
-    assert wandb.init(mode="offline").settings.mode == "disabled"
-    os.makedirs("data/raw")
-    os.makedirs("logs/1")
-    for name in ("data/raw/a", "data/raw/b", "logs/1/config", "vocabulary", "log"):
-        open(name, "w").close()
-    open("data/raw/a").close()
-    open("vocabulary").close()
-    daemon = "trap '' TERM; (sleep 600; true) & echo $! > data/pid"
-    open("data/pid", "w").close()
-    subprocess.run(["sh", "-c", daemon], start_new_session=True)"""
-    write_plain(before=before)
-    trials = Trials(["train.py"])
-
-    trials.run(Variant(), 3, LIMIT_S, diagnoses=False)
-
-    assert files() == ["data", "data/pid", "data/raw", "data/raw/a", "data/raw/b", "train.py", "vocabulary"]
-    assert trials.downloads == {str(Path(name).resolve()) for name in ("data", "vocabulary")}
-    pid = int(Path("data/pid").read_text())
-    assert not psutil.pid_exists(pid) or psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
 
 
 @pytest.mark.parametrize(

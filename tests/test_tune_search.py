@@ -13,7 +13,7 @@ from lit_stallwatch._model.report import Finding, Loop, Results, Run, Site
 from lit_stallwatch._report.tuning import tuning_text
 from lit_stallwatch._tune import search
 from lit_stallwatch._tune.editor import Change, Editor
-from lit_stallwatch._tune.record import Behaviour, Layout, TrialRecord
+from lit_stallwatch._tune.record import Behaviour, Layout, Stage, TrialRecord
 from lit_stallwatch._tune.trials import Measured, TimedOut, TrialFailed
 
 SAME = Behaviour({"0.1": [1, 2]}, {0: [5.0]}, [2.0, 1.9], [0.1, 0.2], 1.0, 0.5)
@@ -23,7 +23,17 @@ class Fix:
     """Its line is `name = False`, and the edit makes that True."""
 
     def __init__(
-        self, name, factor, *, predicted_ms=30, changes="numerics", hidden_by=None, once_ms=0, does=None, prefetched=0
+        self,
+        name,
+        factor,
+        *,
+        predicted_ms=30,
+        changes="numerics",
+        hidden_by=None,
+        once_ms=0,
+        does=None,
+        prefetched=0,
+        breaks=None,
     ):
         vars(self).update(locals())
 
@@ -31,13 +41,15 @@ class Fix:
 class FakeTrials:
     """Each run takes 10 s of a clock of its own."""
 
-    script, loop, downloads = [], None, ()
+    script, loop, files, close = [], None, None, list
 
     def __init__(self, fixes, drift):
         self.fixes, self.drift, self.now, self.path = fixes, itertools.cycle(drift), 0, str(Path("train.py").resolve())
         Path(self.path).write_text("".join(f"{fix.name} = False\n" for fix in fixes))
 
-    def run(self, variant, steps, limit_s, *, other_dropout=False, **_):
+    def run(self, variant, steps, limit_s, *, other_dropout=False, rehearsal=None, **_):
+        if rehearsal:
+            return self.rehearse(variant)
         self.now += min(10, limit_s)
         if limit_s < 10:
             raise TimedOut("had not ended")
@@ -56,6 +68,12 @@ class FakeTrials:
             run_time_ms={"start_up": 8000 + sum(fix.once_ms for fix in made)},
         )
         return Measured(results, TrialRecord("", None, True, behaviour, Layout([self.path], prefetched=prefetched)), 10)
+
+    def rehearse(self, variant):
+        """It takes no time."""
+        broken = {fix.breaks for fix in self.fixes if f"{fix.name} = True" in variant.text(self.path)}
+        passed = frozenset({Stage.EPOCH_END, Stage.VALIDATION} - broken)
+        return Measured(Results(), TrialRecord("", None, True, SAME, Layout()), 0, passed=passed)
 
     def finding(self, fix):
         line, text = self.fixes.index(fix) + 1, f"{fix.name} = "
@@ -231,7 +249,12 @@ def test_batches_that_workers_made_during_start_up_are_no_gain(tune):
 
 def test_the_last_run_of_a_much_faster_form_is_as_long_as_the_originals(tune, monkeypatch):
     steps, run = [], FakeTrials.run
-    monkeypatch.setattr(FakeTrials, "run", lambda *args, **options: steps.append(args[2]) or run(*args, **options))
+
+    def counted_run(*args, **options):
+        steps.extend([] if "rehearsal" in options else [args[2]])
+        return run(*args, **options)
+
+    monkeypatch.setattr(FakeTrials, "run", counted_run)
 
     tune(Fix("a", 0.1))
 
@@ -286,6 +309,16 @@ def test_a_patch_that_fails_in_its_last_run_is_not_called_confirmed(tune):
     tuning = tune(Fix("fix", 0.8, does=lambda: SAME if next(runs) < 4 else fail(TrialFailed("was killed"))))
 
     assert (next(runs), tuning.confirmed) == (5, False) and "was killed" in tuning.notes[0]
+
+
+def test_a_fix_that_fails_its_rehearsal_is_dropped_and_the_result_says_what_was_rehearsed(tune):
+    tuning = tune(Fix("breaks", 0.5, breaks=Stage.VALIDATION), Fix("sound", 0.5, predicted_ms=10))
+
+    assert verdicts(tuning) == [("breaks", "in a rehearsal, it fails at a validation"), ("sound", True)]
+    assert (
+        "Rehearsed with the patch: the end of an epoch and a validation. Not reached, so not rehearsed: the script's "
+        "checkpoint and the script's own resuming."
+    ) in " ".join(tuning_text(tuning).split())
 
 
 def test_a_script_that_is_fast_is_told_so(tune):

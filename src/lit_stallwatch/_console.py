@@ -1,5 +1,6 @@
 """What a command prints."""
 
+import errno
 import os
 import sys
 from typing import TextIO
@@ -19,8 +20,10 @@ def tell(message: str) -> None:
 
 
 def write(text: str, stream: TextIO) -> None:
-    """A reader that has gone, such as `head`, changes nothing about the exit status."""
+    """A reader that has gone, such as `head` or a closed terminal, changes nothing about the exit status."""
     try:
         print(text, file=stream, flush=True)
-    except BrokenPipeError:
+    except OSError as error:
+        if error.errno not in (errno.EPIPE, errno.EIO):
+            raise
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())

@@ -165,7 +165,8 @@ class StallWatch(Adapter, *_callback_bases()):  # type: ignore[misc]
         session.start(_default_folder(trainer), device, every, writer, others)
         if os.getpid() != self._home and trainer.is_global_zero and (output := session.output):
             with suppress(OSError):  # on another machine, where nobody will look
-                self._forwarding.write_bytes(os.fsencode(f"{output.location}/{output.folder.report.name}"))
+                folder = output.location if output.mirror else output.folder.path
+                self._forwarding.write_bytes(os.fsencode(f"{folder}/{output.folder.report.name}"))
         session.sites.adopt([trainer.lightning_module, trainer.datamodule])
         session.sites.mark_start()
         session.sites.resolver = LoggedLines(trainer, session)

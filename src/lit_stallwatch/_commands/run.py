@@ -7,7 +7,7 @@ from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError, Namespace
 from dataclasses import fields
 from pathlib import Path
 
-from lit_stallwatch._commands.script import add_script, script_of
+from lit_stallwatch._commands.script import add_script, require_containment, script_of
 from lit_stallwatch._config import Options, Ranks, require
 from lit_stallwatch._run.request import Request, python_command
 
@@ -43,7 +43,13 @@ def main(arguments: Namespace) -> int:
     require("--steps", arguments.steps, arguments.steps is None or arguments.steps > 0, "a whole number, 1 or more")
     if "://" not in options.get("dirpath", "://"):  # the script may change its folder, as Hydra does
         options["dirpath"] = str(Path(options["dirpath"]).expanduser().absolute())
-    command, environment = python_command(script_of(arguments)), Request(options, arguments.steps).environment()
+    script = script_of(arguments)
+    if arguments.steps:
+        require_containment("--steps")
+        from lit_stallwatch._run.few_steps import run_for_steps
+
+        return run_for_steps(script, options, arguments.steps)
+    command, environment = python_command(script), Request(options).environment(os.environ)
     if sys.platform == "win32":  # it can't replace a process
         return subprocess.call(command, env=environment)
     # The script takes this process over, so its signals, streams and exit status are those that `python` would give.

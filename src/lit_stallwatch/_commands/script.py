@@ -1,8 +1,10 @@
 """The end of a command line that names a script: `(SCRIPT | -m MODULE) [ARG...]`."""
 
+import sys
 from argparse import REMAINDER, ArgumentParser, Namespace
 from pathlib import Path
 
+from lit_stallwatch._config import OFF_SWITCH, switched_off
 from lit_stallwatch._errors import StallWatchError
 
 
@@ -26,3 +28,11 @@ def script_of(arguments: Namespace) -> list[str]:
         hint = " Use `torchrun ... -m lit_stallwatch run train.py`." if script[0] == "torchrun" else hint
         raise StallWatchError(f"There is no script {script[0]}.{hint}")
     return script
+
+
+def require_containment(what: str) -> None:
+    """`what` is going to cut the script short."""
+    if sys.platform == "win32":
+        raise StallWatchError(f"{what} needs Linux or macOS, to be sure of keeping your files as they are.")
+    if switched_off():
+        raise StallWatchError(f"{what} can't count steps while {OFF_SWITCH} is set.")

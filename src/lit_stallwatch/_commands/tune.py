@@ -3,24 +3,20 @@
 import math
 import os
 import signal
-import sys
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 import msgspec
 
-from lit_stallwatch._commands.script import add_script, script_of
-from lit_stallwatch._config import OFF_SWITCH, require, switched_off
+from lit_stallwatch._commands.script import add_script, require_containment, script_of
+from lit_stallwatch._config import require
 from lit_stallwatch._console import show, tell
 from lit_stallwatch._errors import StallWatchError
 from lit_stallwatch._report.tuning import tuning_text
 from lit_stallwatch._tune.patch import check_destination
-from lit_stallwatch._tune.search import Search
-from lit_stallwatch._tune.trials import Trials
 
-_BEFORE_STARTING = (
-    "the script will be started several times, and stopped early each time. Your source and files stay as they are.",
-    "not contained: downloads, databases, other network calls, other programs, and files that C code writes (HDF5).",
+_ONE_TASK = dict.fromkeys(
+    ("SLURM_NTASKS", "SLURM_NPROCS", "SLURM_STEP_NUM_TASKS", "SLURM_NTASKS_PER_NODE", "SLURM_NNODES"), "1"
 )
 
 
@@ -38,15 +34,24 @@ def main(arguments: Namespace) -> int:
     script = script_of(arguments)
     require("--minutes", arguments.minutes, 0 < arguments.minutes < math.inf, "a number above 0")
     check_destination(arguments.patch)
-    if sys.platform == "win32":
-        raise StallWatchError("tune needs Linux or macOS, to be sure of ending a trial's processes.")
-    if switched_off():
-        raise StallWatchError(f"tune can't measure while {OFF_SWITCH} is set.")
-    if "TORCHELASTIC_RUN_ID" in os.environ:
+    require_containment("tune")
+    if "TORCHELASTIC_RUN_ID" in os.environ or os.environ.get("OMPI_COMM_WORLD_SIZE", "1") != "1":
         raise StallWatchError("Put the launcher inside: `stallwatch tune -m torch.distributed.run ... train.py`.")
-    for line in _BEFORE_STARTING:
-        tell(line)
-    handlers = {number: signal.signal(number, signal.default_int_handler) for number in (signal.SIGTERM, signal.SIGHUP)}
+    if os.environ.get("SLURM_PROCID", "0") != "0":
+        tell("the first of srun's tasks does the search, so this one ends.")
+        return 0
+    if os.environ.get("SLURM_NTASKS", "1") != "1":
+        tell("of srun's tasks only this one searches, and it runs the script as a single task.")
+        os.environ.update({name: value for name, value in _ONE_TASK.items() if name in os.environ})
+    # Imported only now, as Windows lacks modules that they need.
+    from lit_stallwatch._tune.search import Search
+    from lit_stallwatch._tune.trials import Trials
+
+    tell("the script will be started several times, and stopped early. It changes no file, and publishes nothing.")
+    stops = [
+        each for each in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(each) != signal.SIG_IGN
+    ]  # as by nohup
+    handlers = {number: signal.signal(number, signal.default_int_handler) for number in stops}
     try:
         tuning = Search(Trials(script), arguments.minutes * 60, tell, exact=arguments.exact).run(arguments.patch)
     finally:

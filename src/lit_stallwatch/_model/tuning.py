@@ -44,3 +44,5 @@ class Tuning(Struct, frozen=True, kw_only=True):
     ranks: int | None = None
     steps: int | None = None  # in each trial. The last runs may have more
     notes: list[str] = []
+    rehearsed: list[str] = []  # the stages that the patch has been run through
+    not_rehearsed: list[str] = []

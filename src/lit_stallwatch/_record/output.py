@@ -19,10 +19,13 @@ from lit_stallwatch._record.signals import pass_on_signals
 from lit_stallwatch._store.folder import RunFolder, claim
 from lit_stallwatch._store.journal import Journal
 from lit_stallwatch._store.remote import Mirror, claim_remote, local_path
+from lit_stallwatch._store.staging import stage
 from lit_stallwatch._words import plain
 
 
 class RunOutput:
+    staging: Path | None = None  # in a run that will be cut short, which can't write to its folder
+
     def __init__(self, base: str, min_saving: float) -> None:
         self.ranks = ranks = Ranks()
         self.rank = ranks.rank
@@ -46,8 +49,9 @@ class RunOutput:
                 return str(claim(Path(tempfile.mkdtemp(prefix="stallwatch-"))))
 
         self.location = ranks.agree(choose)
-        self.mirror = None if local_path(self.location) else Mirror(self.location)
-        self.folder = RunFolder(self.mirror.local if self.mirror else Path(self.location))
+        self.mirror = None if self.staging or local_path(self.location) else Mirror(self.location)
+        local = stage(self.staging, self.location) if self.staging else Path(self.location)
+        self.folder = RunFolder(self.mirror.local if self.mirror else local)
         self.journal = Journal(self.folder.journal(self.rank), self._header)
         if refusal:
             self.warn(f"{base} can't be written to ({refusal}), so files go to {self.location}.")

@@ -199,6 +199,11 @@ def is_compiled(module: torch.nn.Module) -> bool:
     return "_orig_mod" in module._modules or getattr(module, "_compiled_call_impl", None) is not None
 
 
+def uncompiled(module: torch.nn.Module) -> torch.nn.Module:
+    """The module that `torch.compile` was given, or else this one."""
+    return getattr(module, "_orig_mod", module)
+
+
 def is_dynamo_frame(frame: FrameType) -> bool:
     """Whether the frame is the compiler's own, as it looks at the job's code, and not that of a compiled module."""
     module = str(frame.f_globals.get("__name__"))

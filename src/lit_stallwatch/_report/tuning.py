@@ -45,10 +45,12 @@ def _conclusion(tuning: Tuning) -> list[str]:
     source = "confirmed by fresh runs" if tuning.confirmed else "in trials"
     doubt = "" if tuning.confirmed else " That is not confirmed by fresh runs."
     checked = f"These agree with the script as written: {listed(tuning.checked, len(tuning.checked))}."
+    rehearsals = {"Rehearsed with the patch": tuning.rehearsed, "Not reached, so not rehearsed": tuning.not_rehearsed}
     steps = counted(tuning.steps or 0, "step")
     return [
         f"{tuning.before_ms / tuning.after_ms:.2f}x faster{ranks} ({duration(tuning.before_ms)} -> "
         f"{duration(tuning.after_ms)} a training step), {source} of {steps} or more.{doubt}",
         f"{checked if tuning.checked else 'No result could be checked.'} A short trial can't prove the final accuracy, "
         "and doesn't time what comes more seldom, such as validation or sampling.",
+        " ".join(f"{heading}: {listed(stages, len(stages))}." for heading, stages in rehearsals.items() if stages),
     ]

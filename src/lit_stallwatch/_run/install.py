@@ -7,20 +7,28 @@ import dataclasses
 import os
 import sys
 from functools import partial
+from pathlib import Path
 from types import ModuleType, TracebackType
 from typing import Any
 
 from lit_stallwatch._config import switched_off
 from lit_stallwatch._run import ending
 from lit_stallwatch._run.imports import when_imported
-from lit_stallwatch._run.request import VARIABLE, Request
+from lit_stallwatch._run.request import STAGED_REPORTS, VARIABLE, Request
 from lit_stallwatch._run.watching import Watching
 
 
 def install(fields: dict[str, Any]) -> None:
+    request = Request.from_fields(fields)
+    if request.aside:
+        try:
+            from lit_stallwatch._run.contain.start import contain
+
+            contain(request, request.aside)
+        except Exception as error:  # Python would only print it, and run the script
+            ending.refuse(request, f"StallWatch could not contain it ({type(error).__name__}: {error}).")
     if switched_off():
         return
-    request = Request(**fields)
     if request.root is None:
         request = dataclasses.replace(request, root=os.getpid())
         os.environ[VARIABLE] = request.as_json()
@@ -29,11 +37,11 @@ def install(fields: dict[str, Any]) -> None:
     sys.excepthook = partial(_without_our_frames, sys.excepthook)
     if request.in_root:
         atexit.register(ending.report_at_exit, request, watching.why_no_step)  # first in, so it runs last
-    if request.steps:
-        from lit_stallwatch._run.files import FileGuard
-
-        FileGuard(request).start()
-        ending.wait_for_cut(request)
+    if request.supervisor:
+        ending.end_with_supervisor(request)
+    if request.aside and not request.trial:
+        staging = Path(request.scratch, STAGED_REPORTS)
+        when_imported("lit_stallwatch._record.output", lambda output: setattr(output.RunOutput, "staging", staging))
     if request.trial is not None:
         from lit_stallwatch._tune.inside.start import start_trial
 

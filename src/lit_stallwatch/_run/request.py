@@ -5,11 +5,16 @@ import os
 import sys
 import tempfile
 import time
-from dataclasses import asdict, dataclass, field
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from lit_stallwatch._run.contain.aside import Aside
+from lit_stallwatch._words import plain
+
 VARIABLE = "STALLWATCH_RUN"  # startup/sitecustomize.py reads it
+STAGED_REPORTS = "reports"  # in the scratch folder: those of a cut run, which its supervisor puts in their places
 _STARTUP = Path(__file__).parent / "startup"
 _WOULD_HIDE_US = ("-E", "-I", "-S")  # with these, Python would not load our `sitecustomize`
 
@@ -27,11 +32,17 @@ class Request:
     folder: str = field(default_factory=os.getcwd)  # that the command was given in
     python: str = sys.prefix  # a script may start another Python, which is left alone
     began: float = field(default_factory=time.time)
+    aside: Aside | None = None  # for a run that will be cut short
+    supervisor: int | None = None  # the id of the process that has started such a run, and will end it
     root: int | None = None  # the id of the script's first process. That process fills it in for its children
 
-    def environment(self) -> dict[str, str]:
-        paths = [str(_STARTUP), *filter(None, [os.environ.get("PYTHONPATH")])]
-        return {**os.environ, "PYTHONPATH": os.pathsep.join(paths), VARIABLE: self.as_json()}
+    @classmethod
+    def from_fields(cls, fields: dict[str, Any]) -> "Request":
+        return replace(cls(**fields), aside=Aside(**fields["aside"]) if fields.get("aside") else None)
+
+    def environment(self, variables: Mapping[str, str]) -> dict[str, str]:
+        paths = [str(_STARTUP), *filter(None, [variables.get("PYTHONPATH")])]
+        return {**variables, "PYTHONPATH": os.pathsep.join(paths), VARIABLE: self.as_json()}
 
     def as_json(self) -> str:
         return json.dumps(asdict(self))
@@ -40,10 +51,15 @@ class Request:
     def in_root(self) -> bool:
         return self.root == os.getpid()
 
-    def mark(self, name: str) -> None:
-        """Leaves word for the script's other processes."""
+    def mark(self, name: str, note: str = "") -> None:
+        """Leaves word for the script's other processes, and for its supervisor."""
         Path(self.scratch).mkdir(mode=0o700, exist_ok=True)
-        Path(self.scratch, name).touch()
+        with Path(self.scratch, name).open("a", encoding="utf-8") as file:
+            file.write(note and f"{plain(note)}\n")
+
+    def notes(self, name: str) -> list[str]:
+        text = Path(self.scratch, name).read_text(encoding="utf-8") if self.is_marked(name) else ""
+        return list(dict.fromkeys(text.splitlines()))
 
     def is_marked(self, name: str) -> bool:
         return Path(self.scratch, name).exists()

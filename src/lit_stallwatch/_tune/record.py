@@ -1,9 +1,42 @@
-"""What a trial's process tells `tune`, beyond its report."""
+"""What `tune` asks of a trial's process, and what that tells it beyond its report."""
+
+from enum import Enum
 
 from msgspec import Struct
 
 FILE = "record.msgpack"  # in the scratch folder
+ERROR, PASSED = "error", "passed"  # marks: of the exception that ended the training, and of a rehearsal's stages
 Place = tuple[str, int]  # a file's real path, and a line
+SEEDED_BATCHES = 16  # a choice: more than the checks need, and so few that seeding doesn't show in the step time
+
+
+class Stage(str, Enum):
+    """What a rehearsal may pass through."""
+
+    EPOCH_END = "the end of an epoch"
+    VALIDATION = "a validation"
+    CHECKPOINT = "the script's checkpoint"
+    RESUMING = "the script's own resuming"
+    SAVING_STATE = "saving the state dicts"
+    SAFETENSORS = "saving them with safetensors"
+    LOADING_STATE = "loading the unpatched script's state dicts"
+
+
+class Rehearsal(Struct, frozen=True):
+    hurries: bool  # through epochs, validations and checkpoints
+    loads_optimizers: bool  # and not only the model
+    uses_safetensors: bool
+    saves_state: bool = False  # for later rehearsals to load
+
+
+class Plan(Struct, frozen=True):
+    diagnoses: bool = True  # it gives findings. That slows its steps
+    checks: bool = True  # it gives its `Behaviour`. So does that
+    enough_s: float | None = None  # it stops sooner once its steps have taken this long
+    until_update: bool = False  # or once an optimizer has stepped
+    other_dropout: bool = False  # dropout is seeded in another way
+    seeded_batches: int = SEEDED_BATCHES
+    rehearsal: Rehearsal | None = None
 
 
 class Flag(Struct, frozen=True):
@@ -54,3 +87,7 @@ class TrialRecord(Struct):
     has_bfloat16: bool
     behaviour: Behaviour
     layout: Layout
+    has_optimizer: bool = False
+    batches_to_update: int | None = None  # that had been fetched when an optimizer first stepped
+    speed_settings: dict[str, str] = {}  # that loading a checkpoint could undo, as they were at the end
+    checkpoint: str | None = None  # the latest that the script wrote in a rehearsal

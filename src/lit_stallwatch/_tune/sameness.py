@@ -6,12 +6,13 @@ from typing import NamedTuple
 
 from lit_stallwatch._tune.record import Behaviour
 
+EARLY_LOSSES = "the early losses"
 _TIMES_SCATTER = 4  # a choice: two runs give one reading of the scatter, and a third is seldom that much further off
 # What float32 may differ by where nothing has changed but the order of a sum. A choice: a hundred times its precision.
 _EXACT = 1e-5
 _EXACT_GRADIENTS = 1e-3  # a choice: single gradients are small differences of large numbers
 # What a change of rounding may do. Choices: bfloat16 keeps three digits, and its error grows with each step.
-_FIRST_LOSS, _EARLY_LOSSES, _NORMS = 0.02, 0.05, 0.1
+_FIRST_LOSS, _ROUNDED_LOSSES, _NORMS = 0.02, 0.05, 0.1
 
 
 class Check(NamedTuple):
@@ -40,6 +41,12 @@ def checks(
     return found
 
 
+def losses_agree(tried: Behaviour, original: Behaviour, allowed: float) -> bool:
+    """For runs that have no rerun of their own: `allowed` is from others, and a change of rounding is allowed too."""
+    pairs = [pair for pair in zip(tried.losses, original.losses, strict=False) if math.isfinite(pair[1])]
+    return not pairs or _distance(*zip(*pairs, strict=True)) <= max(allowed, _ROUNDED_LOSSES)
+
+
 def describe_failure(check: Check) -> str:
     if not math.isfinite(check.difference):
         return f"it changes {check.what}"
@@ -64,7 +71,7 @@ def _differences(one: Behaviour, other: Behaviour, changes_rounding: bool) -> It
         if changes_rounding:
             yield "the first loss", _distance(one.losses[:1], other.losses[:1], other.losses), _FIRST_LOSS
         distance = _distance(one.losses, other.losses)
-        yield "the early losses", distance, _EARLY_LOSSES if changes_rounding else _EXACT
+        yield EARLY_LOSSES, distance, _ROUNDED_LOSSES if changes_rounding else _EXACT
     if other.gradient_norm is not None and changes_rounding:
         yield "the first gradients", _distance([one.gradient_norm or 0], [other.gradient_norm]), _NORMS
     elif other.gradients:

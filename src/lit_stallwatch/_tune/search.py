@@ -17,10 +17,11 @@ from lit_stallwatch._tune.candidates import LEAST_GAIN, Candidate, candidates
 from lit_stallwatch._tune.editor import Editor
 from lit_stallwatch._tune.left import left_to_do, place_of
 from lit_stallwatch._tune.patch import write_patch
-from lit_stallwatch._tune.record import Behaviour
+from lit_stallwatch._tune.record import SEEDED_BATCHES, Behaviour, Stage
+from lit_stallwatch._tune.rehearsals import Rehearsals, not_rehearsed
 from lit_stallwatch._tune.sources import Variant
 from lit_stallwatch._tune.trials import Measured, TimedOut, TrialFailed, Trials
-from lit_stallwatch._words import counted, duration, listed
+from lit_stallwatch._words import counted, duration
 
 # Choices. A run has steps for about this long, within these bounds, as a few seconds even out a host's hiccups.
 _RUN_MS, _USUAL_STEPS, _MOST_STEPS = 3000, 40, 2000
@@ -75,6 +76,8 @@ class Search:
         self._tried: list[tuple[Candidate, Trial]] = []
         self._gained_nothing_on: dict[object, Variant] = {}  # by the key of a fix that has had one trial
         self._checked: list[str] = []
+        self._rehearsals: Rehearsals
+        self._rehearsed = frozenset[Stage]()  # by the best form so far
         self._confirming: tuple[list[Measured], list[Measured]] = [], []
         self._notes: list[str] = []
 
@@ -87,6 +90,8 @@ class Search:
             if not self._first:
                 raise
             self._notes.append("It was interrupted, so more may be gained.")
+        finally:
+            self._notes += self._trials.close()
         return self._outcome(patch)
 
     def _measure_original(self) -> bool:
@@ -98,6 +103,9 @@ class Search:
             trials.loop = loop if loop and Path(loop[0]).suffix == ".py" else None
             self._tell("timing it as written")
             first = trials.run(self._original, _USUAL_STEPS, self._left_s, enough_s=self._limit_s / _RUNS_IN_THE_LIMIT)
+            first = self._with_an_update(first)
+            if first.error and first.loop.steps < _FEWEST_STEPS:
+                raise TrialFailed(f"failed: {first.error}")
         except TimedOut:
             raise StallWatchError("The script made too few steps in the time allowed. Raise --minutes.") from None
         except TrialFailed as failure:
@@ -107,16 +115,37 @@ class Search:
         if first.loop.steps < _FEWEST_STEPS:
             self._notes.append(f"It trains for only {counted(first.loop.steps, 'step')}, which is too few to time.")
             return False
-        if first.loop.steps == _USUAL_STEPS:
-            self._steps = max(_steps_that_fill_a_run(first), _USUAL_STEPS)
+        if first.loop.steps >= _USUAL_STEPS:
+            self._steps = max(_steps_that_fill_a_run(first), first.loop.steps)
         try:
             self._first = self._latest = self._run(self._original)
         except (TrialFailed, _OutOfTime) as failure:
             self._notes.append(_why_stopped(failure))
             return False
         self._reruns = [first.record.behaviour]
+        self._rehearsals = Rehearsals(self._run, trials.files, self._original, self._first)
+        if error := self._first.error:
+            self._notes.append(
+                f"As written, its training ends after {counted(self._first.loop.steps, 'step')}: {error}"
+            )
         self._tell(f"as written: {duration(self._latest.step_ms)} a step")
         return True
+
+    def _with_an_update(self, run: Measured) -> Measured:
+        """Where gradients are accumulated over many batches, runs are lengthened, so that an update is checked."""
+        trials, batches = self._trials, run.record.batches_to_update
+        if not run.record.has_optimizer or (batches is not None and batches <= SEEDED_BATCHES):
+            return run
+        steps = run.loop.steps
+        if batches is None:
+            longer = trials.run(
+                self._original, _MOST_STEPS, self._left_s, until_update=True, enough_s=self._limit_s / 4
+            )
+            if (batches := longer.record.batches_to_update) is None:
+                return run
+            steps = longer.loop.steps
+        trials.seeded_batches = batches + SEEDED_BATCHES
+        return trials.run(self._original, steps, self._left_s)
 
     def _try_candidates(self) -> None:
         while candidate := self._next_candidate():
@@ -174,6 +203,12 @@ class Search:
                 self._gained_nothing_on[_key(candidate)] = self._best
             gain = gain_of(before, after)
             why = "it is slower" if gain < -LEAST_GAIN else "no gain" + " beyond the noise" * (gain > LEAST_GAIN)
+        rehearsed = frozenset[Stage]()
+        if not why:
+            try:
+                rehearsed = self._rehearse(variant, after[0], may_be_slow=compiles)
+            except TrialFailed as failure:
+                why = f"in a rehearsal, it {failure}"
         if after:
             trial = replace(trial, measured=gain_of(before, after), step_ms=fmean(run.step_ms for run in after))
         trial = replace(trial, why=why) if why else _that_pays(trial, candidate, before, after)
@@ -183,9 +218,16 @@ class Search:
                 after[-1],
                 self._changes_rounding or candidate.changes_rounding,
             )
+            self._rehearsed = rehearsed
             self._checked = [check.what for check in self._checks(after[0], changes_rounding=self._changes_rounding)]
         self._tried = [*(each for each in self._tried if _key(each[0]) != _key(candidate)), (candidate, trial)]
         return trial
+
+    def _rehearse(self, variant: Variant, trial: Measured, *, may_be_slow: bool) -> frozenset[Stage]:
+        self._tell("rehearsing it: the end of an epoch, a validation, a checkpoint, resuming")
+        checks = self._checks(trial, changes_rounding=True)
+        allowed = next((each.allowed for each in checks if each.what == sameness.EARLY_LOSSES), math.inf)
+        return self._rehearsals.rehearse(variant, trial, losses_may_differ_by=allowed, may_be_slow=may_be_slow)
 
     def _pays(self, variant: Variant, before: list[Measured], after: list[Measured], *, may_be_slow: bool) -> bool:
         """Adds runs of the two forms in turns, so that a drift in the host's speed shows as noise."""
@@ -279,7 +321,7 @@ class Search:
     def _left_s(self) -> float:
         return self._deadline - time.monotonic()
 
-    def _run(self, variant: Variant, *, may_be_slow: bool = False, **options: Any) -> Measured:
+    def _run(self, variant: Variant, *, steps: int = 0, may_be_slow: bool = False, **options: Any) -> Measured:
         """Time is kept back to confirm what has been kept."""
         assert self._first
         usual_s = self._first.took_s
@@ -289,7 +331,7 @@ class Search:
         if left_s < min(usual_s, self._latest.took_s):
             raise _OutOfTime
         try:
-            return self._trials.run(variant, self._steps, min(left_s, hang_s), **options)
+            return self._trials.run(variant, steps or self._steps, min(left_s, hang_s), **options)
         except TimedOut:
             if left_s < hang_s:
                 raise _OutOfTime from None
@@ -314,8 +356,6 @@ class Search:
             self._notes.append(
                 f"Timing adds about {_TIMING_MS} ms to a step, so with steps this short the patch gains a little more."
             )
-        if downloads := sorted(self._trials.downloads):
-            self._notes.append(f"The script made {listed(downloads)} before training and read from it, so that stays.")
         self._notes += [each.caution for each, trial in self._tried if each.caution and trial.kept and best.edited]
         tried = [candidate.finding for candidate, _ in self._tried]
         return Tuning(
@@ -331,6 +371,8 @@ class Search:
             ranks=self._first.results.run.world_size,
             steps=self._first.loop.steps,
             notes=list(dict.fromkeys(self._notes)),
+            rehearsed=[stage.value for stage in Stage if stage in self._rehearsed and best.edited],
+            not_rehearsed=not_rehearsed(self._rehearsed) if best.edited else [],
         )
 
 

@@ -1,34 +1,36 @@
-"""Runs one form of the script for some steps, and takes away all that it leaves."""
+"""Runs one form of the script for some steps, contained."""
 
 import json
 import os
 import re
-import shutil
 import signal
-import subprocess
 import time
-from contextlib import suppress
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import msgspec
-import psutil
 
 from lit_stallwatch._model.report import Loop, Results
 from lit_stallwatch._run import ending
-from lit_stallwatch._run.files import read_ledger
-from lit_stallwatch._run.request import VARIABLE, Request, python_command
+from lit_stallwatch._run.contain.cut_run import CutRun, Refused, keep_or_remove, new_aside, private_folder, remove_own
+from lit_stallwatch._run.contain.publishing import ALLOWED
+from lit_stallwatch._run.request import Request, python_command
 from lit_stallwatch._store.folder import RunFolder
 from lit_stallwatch._store.results import read_report
 from lit_stallwatch._tune import record
-from lit_stallwatch._tune.inside import overlay
-from lit_stallwatch._tune.record import Place, TrialRecord
+from lit_stallwatch._tune.inside import edited_source
+from lit_stallwatch._tune.record import SEEDED_BATCHES, Place, Plan, Stage, TrialRecord
 from lit_stallwatch._tune.sources import Variant
+from lit_stallwatch._tune.terminal import streams_into
+from lit_stallwatch._tune.trial_files import TrialFiles
+from lit_stallwatch._words import listed
 
-_WINDOW = {"wait": 6, "warmup": 2, "active": 4}  # a choice: early, so that a short run has steps to time after it
+_WINDOW: dict[str, Any] = {"wait": 6, "warmup": 2, "active": 4}  # early, so that there are steps to time after it
 _ERROR = re.compile(r"(\[rank\d+\]: )?([\w.]*(Error|Exception)\b.*)")
 _LOG_END_BYTES, _MOST_CHARACTERS = 1 << 16, 200  # limits: on what is searched for a reason, and on the reason
-_EXIT_WAIT_S = 5.0  # a limit on the wait for killed processes, which give their memory back as they go
+_COLOUR = re.compile(r"\x1b\[[\d;]*m")
 
 
 class TrialFailed(Exception):
@@ -44,6 +46,8 @@ class Measured:
     results: Results
     record: TrialRecord
     took_s: float
+    error: str | None = None  # that ended its training, as one does in the script as written
+    passed: frozenset[Stage] = frozenset()  # in a rehearsal
 
     @property
     def loop(self) -> Loop:
@@ -67,10 +71,17 @@ class Measured:
 
 
 class Trials:
+    """Call `close` after the last."""
+
     def __init__(self, script: list[str]) -> None:
         self.script = script
         self.loop: Place | None = None  # in the original source. A trial ends where that loop does
-        self.downloads: set[str] = set()  # what was made before training, was read back, and so has been left
+        self.seeded_batches = SEEDED_BATCHES
+        self._aside = new_aside(private_folder(), script)
+        self.files = TrialFiles(self._aside)
+        self._has_run = False
+        self._held_back: dict[str, None] = {}
+        self._own_errors: set[str] = set()  # the types of those that end the training as it is written
 
     def run(
         self,
@@ -78,97 +89,88 @@ class Trials:
         steps: int,
         limit_s: float,
         *,
-        diagnoses: bool = True,
-        checks: bool = True,
-        enough_s: float | None = None,
-        other_dropout: bool = False,
+        resumes: bool = False,
+        step_files: Iterable[str] = (),
+        **asked: Any,
     ) -> Measured:
-        """It stops sooner once its steps have taken `enough_s`. `other_dropout` seeds dropout in another way.
+        """`asked` are fields of `Plan`. One that `resumes` finds the outputs that have been set apart.
 
-        A run that `diagnoses` gives findings, and one that `checks` gives its `Behaviour`. Both slow its steps.
+        A rehearsal that hurries makes the periodic tests in `step_files` come true sooner.
         """
-        plan = {"checks": checks, "enough_s": enough_s, "other_dropout": other_dropout}
-        request = Request({**_WINDOW} if diagnoses else {"active": 0}, steps, plan)
-        scratch = Path(request.scratch)
-        request.options["dirpath"] = str(scratch / "run")
-        scratch.mkdir(mode=0o700)
+        plan = Plan(seeded_batches=self.seeded_batches, **asked)
+        scratch = Path(private_folder(is_short=True))
+        options = (_WINDOW if plan.diagnoses else {"active": 0}) | {"dirpath": str(scratch / "run")}
+        request = Request(options, steps, msgspec.to_builtins(plan), str(scratch))
+        run = CutRun(request, replace(self._aside, notes_reads=not self._has_run))
         try:
+            self.files.clear()
+            if resumes:
+                self.files.put_outputs_back()
             loop = self.loop and (self.loop[0], variant.line_here(*self.loop))
-            sources = variant.edited | ({loop[0]: variant.text(loop[0])} if loop else {})
-            (scratch / overlay.FILE).write_text(json.dumps({"sources": sources, "loop": loop}), encoding="ascii")
+            texts = {path: variant.text(path) for path in (*variant.edited, *step_files, *(loop[:1] if loop else ()))}
+            (scratch / edited_source.FILE).write_text(json.dumps([texts, loop, list(step_files)]), encoding="ascii")
             began = time.monotonic()
-            status = self._run_process(request, variant, limit_s)
-            return _measured(scratch, status, time.monotonic() - began)
+            status = self._run_process(run, variant, limit_s)
+            if not self._has_run and request.is_marked(ending.STEPPED):
+                self.files.note_downloads((scratch / ending.STEPPED).stat().st_mtime_ns)
+            return self._measured(run, variant, status, time.monotonic() - began)
         finally:
-            self._remove_what_was_made(request)
-            shutil.rmtree(scratch, ignore_errors=True)
+            self._has_run = True
+            self._held_back |= dict.fromkeys(run.held_back)
+            remove_own(scratch)
 
-    def _run_process(self, request: Request, variant: Variant, limit_s: float) -> int:
-        environment = {"PYTHONHASHSEED": "0", "HYDRA_FULL_ERROR": "1", **request.environment()}
-        with Path(request.scratch, "log").open("wb") as log:
-            process = subprocess.Popen(
-                python_command([*self.script, *variant.arguments]),
-                env={name: value for name, value in environment.items() if name not in variant.unset},
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                start_new_session=True,  # Ctrl-C would make the script save its model
-            )
-        try:
-            return process.wait(max(limit_s, 0))
-        except subprocess.TimeoutExpired:
-            raise TimedOut(f"had not ended after {limit_s:.0f} s") from None
-        finally:
-            _kill_all(process, request.scratch)
+    def close(self) -> list[str]:
+        """Says what was kept from the user's files and from the network."""
+        held_back = f"Trials publish nothing, so they held back {listed(list(self._held_back))}."
+        notes = [held_back if self._held_back else None, keep_or_remove(self._aside, "the last trial")]
+        return list(filter(None, notes))
 
-    def _remove_what_was_made(self, request: Request) -> None:
-        """A download stays whole: it is whatever was made before training, beside something that was then read."""
-        events = read_ledger(request.scratch)[0]
-        made = {Path(path) for event, path in events if event != "read"}
+    def _run_process(self, run: CutRun, variant: Variant, limit_s: float) -> int:
+        variables = {"PYTHONHASHSEED": "0", "HYDRA_FULL_ERROR": "1", **os.environ, "GIT_PAGER": "cat"}
+        variables = {name: value for name, value in variables.items() if name not in variant.unset}
+        with Path(run.request.scratch, "log").open("wb") as log, streams_into(log) as streams:
+            run.start(python_command([*self.script, *variant.arguments]), variables, **streams)
+            try:
+                status = run.wait(limit_s)
+            except Refused as refusal:
+                raise TrialFailed(f"was stopped, as {refusal}") from None
+        if status is None:
+            raise TimedOut(f"had not ended after {limit_s:.0f} s")
+        return status
 
-        def group_of(path: Path) -> Path:
-            beside = path if path.parent == Path(request.folder).resolve() else path.parent  # not the whole project
-            return next((folder for folder in reversed(path.parents) if folder in made), beside)
-
-        read = {group_of(Path(path)) for event, path in events if event == "read" and Path(path).exists()}
-        early = [Path(path) for event, path in events if event == "made" and request.is_marked(ending.STEPPED)]
-        kept = {path for path in early if path in read or group_of(path) in read}
-        self.downloads |= {str(path) for path in kept if path.parent not in kept and path.exists()}
-        for path in sorted(made - kept, reverse=True):
-            with suppress(OSError):  # a folder in which someone else has put a file stays
-                path.rmdir() if path.is_dir() and not path.is_symlink() else path.unlink()
-
-
-def _kill_all(process: "subprocess.Popen[bytes]", scratch: str) -> None:
-    """A process that has left the trial's session is known by the request in its environment."""
-    with suppress(OSError):
-        os.killpg(process.pid, signal.SIGKILL)
-    process.wait()
-    name = Path(scratch).name
-    ours = [each for each in psutil.process_iter(["environ"]) if name in (each.info["environ"] or {}).get(VARIABLE, "")]
-    for each in ours:
-        with suppress(psutil.Error):
-            each.kill()
-    psutil.wait_procs(ours, _EXIT_WAIT_S)
+    def _measured(self, run: CutRun, variant: Variant, status: int, took_s: float) -> Measured:
+        scratch, error = Path(run.request.scratch), next(iter(run.request.notes(record.ERROR)), None)
+        if status == -signal.SIGKILL:
+            raise TrialFailed("was killed, as happens when memory runs out")
+        if status:
+            reason = _last_error(scratch / "log") or f"exit status {status}"
+            raise TrialFailed(f"failed: {reason}{_may_be_held_back(run.held_back)}")
+        measured = None
+        if (path := scratch / record.FILE).exists():
+            found = msgspec.msgpack.decode(path.read_bytes(), type=TrialRecord)
+            report = RunFolder(Path(found.folder)).report
+            if report.exists() and (results := read_report(report)) and "train" in results.loops:
+                passed = frozenset(map(Stage, run.request.notes(record.PASSED)))
+                measured = Measured(results, found, took_s, error and error[:_MOST_CHARACTERS], passed)
+        if error and measured and not (variant.edited or variant.unset):
+            self._own_errors.add(error.partition(":")[0])
+        if error and error.partition(":")[0] not in self._own_errors:
+            raise TrialFailed(f"failed: {error[:_MOST_CHARACTERS]}{_may_be_held_back(run.held_back)}")
+        if not measured:
+            raise TrialFailed("made no training step. `stallwatch run` shows what it does")
+        return measured
 
 
-def _measured(scratch: Path, status: int, took_s: float) -> Measured:
-    if status == -signal.SIGKILL:
-        raise TrialFailed("was killed, as happens when memory runs out")
-    if status:
-        raise TrialFailed(f"failed: {_last_error(scratch / 'log') or f'exit status {status}'}")
-    if (path := scratch / record.FILE).exists():
-        found = msgspec.msgpack.decode(path.read_bytes(), type=TrialRecord)
-        report = RunFolder(Path(found.folder)).report
-        if report.exists() and (results := read_report(report)) and "train" in results.loops:
-            return Measured(results, found, took_s)
-    raise TrialFailed("made no training step. `stallwatch run` shows what it does")
+def _may_be_held_back(held_back: list[str]) -> str:
+    if not held_back:
+        return ""
+    return f". Trials hold back {listed(held_back)}. If that only reads, put the start of its URL in {ALLOWED}"
 
 
 def _last_error(log: Path) -> str:
     with log.open("rb") as file:
         file.seek(max(log.stat().st_size - _LOG_END_BYTES, 0))
-        lines = [line.strip() for line in file.read().decode(errors="replace").splitlines()]
+        lines = [line.strip() for line in _COLOUR.sub("", file.read().decode(errors="replace")).splitlines()]
     lines = [line for line in reversed(lines) if line and not line.startswith("stallwatch: ")]
     errors = (match[2] for line in lines if (match := _ERROR.fullmatch(line)) and "ChildFailedError" not in line)
     return next(errors, lines[0] if lines else "")[:_MOST_CHARACTERS]

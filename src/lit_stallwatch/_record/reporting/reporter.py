@@ -49,6 +49,7 @@ class Reporter:
             self._trackers = trackers
             if trackers:
                 trackers.find_runs()
+            writer = None if self._output.staging else writer  # the job's own event file is put aside
             forward = trackers.add_scalars if trackers else None
             self._writer = TensorBoardWriter(writer, self._output.folder.path, every, forward)
             self._logdir = common_folder(self._output.location, getattr(writer, "log_dir", None))

@@ -20,12 +20,11 @@ from torch.utils.data import DataLoader
 
 from lit_stallwatch._model.samples import Line
 from lit_stallwatch._record import loader_internals
-from lit_stallwatch._record.device import tensors_in
+from lit_stallwatch._record.device import describe_loader, tensors_in
 from lit_stallwatch._record.sampling.stacks import stack_of
 from lit_stallwatch._tune.inside.callers import callers_with, classes_of
 from lit_stallwatch._tune.record import Caller
 
-SEEDED_BATCHES = 16  # a choice: more than the checks need, and so few that seeding doesn't show in the step time
 _MOST_VALUES = 256  # of each tensor. A choice: enough to notice a change, and it takes microseconds
 
 
@@ -74,6 +73,7 @@ class _Loaders:
         self.batches: dict[int, list[float]] = defaultdict(list)
         self.fetches: Counter[int] = Counter()
         self.prefetched: dict[int, int] = {}  # the batches that workers may make ahead
+        self.settings: dict[int, str] = {}
         self._numbers: dict[int, int] = {}  # by the dataset's id
         self._datasets: list[Any] = []  # kept, so that no id is used twice
         self._passes: Counter[int] = Counter()
@@ -81,7 +81,8 @@ class _Loaders:
         self._made_at: list[MadeLoader] = []
         self._latest: dict[int, int] = {}  # the id of each dataset's latest loader
 
-    def start(self) -> None:
+    def start(self, seeded_batches: int) -> None:
+        self.seeded_batches = seeded_batches
         for (owner, name), around in (
             ((DataLoader, "__init__"), self._make_loader),
             (loader_internals.ITER, self._begin_pass),
@@ -111,6 +112,7 @@ class _Loaders:
             self._datasets.append(loader.dataset)
         number, self._latest[id(loader.dataset)] = self._numbers[id(loader.dataset)], id(loader)
         self._passes[number] += 1
+        self.settings[number] = repr(describe_loader([loader]))
         self.prefetched[number] = loader.num_workers * (loader.prefetch_factor or 0)
         with _own_random_numbers("start", number, self._passes[number]):
             return start(loader)
@@ -119,9 +121,8 @@ class _Loaders:
         if (number := self._numbers.get(id(loader_internals.dataset_of(iterator)))) is None:
             return draw(iterator)
         drawn = self.indices[name := f"{number}.{self._passes[number]}"]
-        is_seeded = len(drawn) < (
-            SEEDED_BATCHES if self._passes[number] == 1 else 1
-        )  # a shuffle is drawn with the first
+        # A later pass needs it only for its first batch, with which a shuffle is drawn.
+        is_seeded = len(drawn) < (self.seeded_batches if self._passes[number] == 1 else 1)
         with _own_random_numbers(name, len(drawn)) if is_seeded else nullcontext():
             indices = draw(iterator)
         drawn.append(_checksum(indices))
@@ -129,14 +130,14 @@ class _Loaders:
 
     def _make_batch(self, make: Callable[..., Any], fetcher: Any, indices: Any) -> Any:
         self._made[id(fetcher.dataset)] += 1
-        with _own_random_numbers(indices) if self._made[id(fetcher.dataset)] <= SEEDED_BATCHES else nullcontext():
+        with _own_random_numbers(indices) if self._made[id(fetcher.dataset)] <= self.seeded_batches else nullcontext():
             return make(fetcher, indices)
 
     def _next(self, fetch: Callable[[Any], Any], iterator: Any) -> Any:
         batch = fetch(iterator)
         if (number := self._numbers.get(id(loader_internals.dataset_of(iterator)))) is not None:
             self.fetches[number] += 1
-            if self.fetches[number] <= SEEDED_BATCHES:
+            if self.fetches[number] <= self.seeded_batches:
                 tensors = [each for each in tensors_in(batch) if is_plain(each) and each.is_cpu]
                 self.batches[number].append(float(sum(sample_of(each).nan_to_num().sum() for each in tensors)))
         return batch

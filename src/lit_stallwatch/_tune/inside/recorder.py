@@ -14,6 +14,7 @@ import torch
 
 from lit_stallwatch._adapters.script.module_calls import ModuleCalls
 from lit_stallwatch._model.samples import Line
+from lit_stallwatch._record import torch_internals
 from lit_stallwatch._record.probe import AfterStep, LoopState, NextCall, Probe, Stage
 from lit_stallwatch._record.sampling.stacks import stack_of
 from lit_stallwatch._record.source_search import users_files
@@ -22,17 +23,19 @@ from lit_stallwatch._run.step_counter import stop_script
 from lit_stallwatch._store.folder import whole_file
 from lit_stallwatch._tune import record
 from lit_stallwatch._tune.inside.loaders import loaders
+from lit_stallwatch._tune.inside.rehearsal import rehearsal
 from lit_stallwatch._tune.inside.training import training
-from lit_stallwatch._tune.record import Flag, Layout, Place, TrialRecord
+from lit_stallwatch._tune.record import Flag, Layout, Place, Plan, TrialRecord
 
 _MODEL_STEP = 2  # the first that is sure to be seen from its start
+_TRAINERS = ("lightning", "pytorch_lightning", "transformers")
 _FEWEST_STEPS = 24  # a choice: a window, and some steps on each side of it
 
 
 class Recorder(Probe):
-    def __init__(self, stage: Stage, request: Request, parsers: list[argparse.ArgumentParser]) -> None:
+    def __init__(self, stage: Stage, request: Request, plan: Plan, parsers: list[argparse.ArgumentParser]) -> None:
         super().__init__(stage)
-        self._request, self._parsers, self._plan = request, parsers, request.trial or {}
+        self._request, self._parsers, self._plan = request, parsers, plan
         self._loop: LoopState | None = None
         self._layout, self._modules = Layout(), ModuleCalls(self._note_model)
         self._largest_model, self._began_s = 0, 0.0
@@ -47,17 +50,14 @@ class Recorder(Probe):
         if loop.steps == _MODEL_STEP:
             self._began_s, self._fetches_before = time.monotonic(), loaders.fetches.copy()
             self._modules.watch_all()
-        last = loop.plan.end if loop.entry.framework else None
-        return NextCall(loop.steps + 1 if loop.steps <= _MODEL_STEP else last or NextCall().next_step)
+        return NextCall(loop.steps + 1) if loop.steps <= _MODEL_STEP or self._plan.until_update else NextCall()
 
     def end_step(self, then: AfterStep, *, whole: bool) -> None:
         self._modules.stop()
         if not (loop := self._loop) or self._is_closed:
             return
         if not self._layout.loop:
-            stack = self._users_lines(stack_of(threading.get_ident()))
-            line = next((each for each in reversed(stack) if each.loop_line), next(iter(stack), None))
-            self._layout.loop = _place(line) if line and not loop.entry.framework else None
+            self._layout.loop = self._place_of_loop(stack_of(threading.get_ident()), loop.entry.framework)
         if loop.steps == _MODEL_STEP + 1 and not self._fetches:
             self._fetches = loaders.fetches - self._fetches_before
         if whole and self._is_over(loop):
@@ -73,17 +73,23 @@ class Recorder(Probe):
         self._is_closed = True
         self._modules.stop()
 
+    def _place_of_loop(self, stack: list[Line], framework: str | None) -> Place | None:
+        """Code of the user's that a Trainer calls is inside its loop."""
+        in_trainer = [depth for depth, line in enumerate(stack) if framework and line.package in _TRAINERS]
+        lines = self._users_lines(stack[max(in_trainer, default=0) :])
+        line = next((each for each in reversed(lines) if each.loop_line), next(iter(lines), None))
+        return _place(line) if line else None
+
     def _is_over(self, loop: LoopState) -> bool:
-        """A Trainer's last step ends the trial, as its hooks for the end of training may publish the model."""
-        if loop.entry.framework and loop.plan.end and loop.steps >= loop.plan.end:
+        if self._plan.until_update and training.optimizers:
             return True
-        enough_s = self._plan.get("enough_s")  # ranks would not agree on the time
+        enough_s = self._plan.enough_s  # ranks would not agree on the time
         is_timed = enough_s and loop.steps >= _FEWEST_STEPS and self.stage.output.ranks.world_size == 1
         return bool(is_timed and time.monotonic() - self._began_s > (enough_s or 0))
 
     def _note_model(self, module: torch.nn.Module) -> None:
         if (size := sum(weight.numel() for weight in module.parameters())) > self._largest_model:
-            self._largest_model, frame = size, sys._getframe()
+            self._largest_model, rehearsal.model, frame = size, module, sys._getframe()
             is_users = self.stage.sites.is_users
             while frame.f_back and not is_users(str(frame.f_globals.get("__name__")), frame.f_code.co_filename):
                 frame = frame.f_back
@@ -118,9 +124,31 @@ class Recorder(Probe):
         behaviour.indices, behaviour.batches = dict(loaders.indices), dict(loaders.batches)
         device = self.stage.device
         has_bfloat16 = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
-        found = TrialRecord(self.stage.output.location, loop.entry.framework, has_bfloat16, behaviour, layout)
+        found = TrialRecord(
+            self.stage.output.location,
+            loop.entry.framework,
+            has_bfloat16,
+            behaviour,
+            layout,
+            training.has_optimizer,
+            training.batches_to_update,
+            self._speed_settings(),
+            rehearsal.checkpoint,
+        )
         with whole_file(Path(self._request.scratch, record.FILE)) as file:
             file.write(msgspec.msgpack.encode(found))
+
+    def _speed_settings(self) -> dict[str, str]:
+        """By the words for each."""
+        groups = [group for optimizer in training.optimizers for group in optimizer.param_groups]
+        modules = list(rehearsal.model.modules()) if rehearsal.model is not None else []
+        found = {
+            "the optimizer's `fused`": {bool(group.get("fused")) for group in groups},
+            "the weights' layout": {weight.is_contiguous() for each in modules[:1] for weight in each.parameters()},
+            "what is compiled": {torch_internals.is_compiled(module) for module in modules},
+            "the loader's settings": {loaders.settings[number] for number in self._fetches},
+        }
+        return {what: repr(sorted(values)) for what, values in found.items() if values}
 
 
 def _names_that_set(action: argparse.Action) -> list[str]:

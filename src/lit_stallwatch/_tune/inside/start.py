@@ -1,57 +1,59 @@
-"""Turns a script's process into a trial, before its first line."""
+"""Gets a trial's process ready, before the script's first line. It imports neither torch nor NumPy."""
 
 import argparse
 import random
+from collections.abc import Callable
 from functools import partial
 from types import ModuleType
 from typing import Any
 
+import msgspec
 from wrapt import register_post_import_hook
 
 from lit_stallwatch._config import Options
+from lit_stallwatch._run.contain import stand_ins
 from lit_stallwatch._run.request import Request
-from lit_stallwatch._tune.inside import overlay, trackers
+from lit_stallwatch._tune.inside import edited_source, training_end
+from lit_stallwatch._tune.inside.rehearsal import rehearsal
+from lit_stallwatch._tune.record import Plan
 
 parsers: list[argparse.ArgumentParser] = []  # that the script has read its arguments with
 
 
 def start_trial(request: Request) -> None:
-    overlay.install(request)
-    trackers.switch_off(request.scratch)
-    _note_parsers()
+    plan = msgspec.convert(request.trial, Plan)
+    edited_source.install(request)
+    training_end.start(request)
+    stand_ins.replace("argparse:ArgumentParser.parse_known_args", _note_parser)
+    if plan.rehearsal:
+        rehearsal.start(request, hurries=plan.rehearsal.hurries)
     # A script that sets no seed must still give the same results twice. One that does sets it after this.
     random.seed(0)
     register_post_import_hook(lambda module: module.seed(0), "numpy.random")
-    register_post_import_hook(partial(_on_torch, request), "torch")
-    register_post_import_hook(partial(_on_session, request), "lit_stallwatch._record.session")
+    register_post_import_hook(partial(_on_torch, plan), "torch")
+    register_post_import_hook(partial(_on_session, request, plan), "lit_stallwatch._record.session")
 
 
-def _note_parsers() -> None:
-    parse = argparse.ArgumentParser.parse_known_args
-
-    def parse_known_args(parser: argparse.ArgumentParser, *args: Any, **kwargs: Any) -> Any:
-        parsers.append(parser)
-        return parse(parser, *args, **kwargs)
-
-    argparse.ArgumentParser.parse_known_args = parse_known_args  # type: ignore[method-assign,assignment]
+def _note_parser(parse: Callable[..., Any], parser: argparse.ArgumentParser, *args: Any, **kwargs: Any) -> Any:
+    parsers.append(parser)
+    return parse(parser, *args, **kwargs)
 
 
-def _on_torch(request: Request, torch: Any) -> None:
+def _on_torch(plan: Plan, torch: Any) -> None:
     from lit_stallwatch._tune.inside.loaders import loaders
     from lit_stallwatch._tune.inside.training import training
 
     torch.manual_seed(0)
-    plan = request.trial or {}
-    if plan["checks"]:
-        loaders.start()
+    if plan.checks:
+        loaders.start(plan.seeded_batches)
         training.start()
-    if plan["other_dropout"]:
+    if plan.other_dropout:
         # The weights are drawn by the time that an optimizer is made, so only dropout and the like come out otherwise.
         init = torch.optim.Optimizer.__init__
         torch.optim.Optimizer.__init__ = lambda *args, **kwargs: (init(*args, **kwargs), torch.manual_seed(1))[0]
 
 
-def _on_session(request: Request, module: ModuleType) -> None:
+def _on_session(request: Request, plan: Plan, module: ModuleType) -> None:
     """A script's own callback runs with the trial's options too."""
     from lit_stallwatch._record.probes import PROBES
     from lit_stallwatch._record.probes.pauses import PauseTimer
@@ -61,13 +63,16 @@ def _on_session(request: Request, module: ModuleType) -> None:
     from lit_stallwatch._record.timer import WholeStepTimer
     from lit_stallwatch._run.step_counter import StepCounter
     from lit_stallwatch._tune.inside.recorder import Recorder
+    from lit_stallwatch._tune.inside.rehearser import Rehearser
 
-    if not (request.trial or {})["checks"]:  # only the time is wanted, so all that would add to it is left out
+    if not plan.checks:  # only the time is wanted, so all that would add to it is left out
         PROBES[:] = [PauseTimer, SaveTimer, partial(StepCounter, request=request)]  # type: ignore[list-item]
         module.StepTimer = WholeStepTimer  # type: ignore[attr-defined]
-    elif not request.options["active"]:  # no finding is wanted, and these slow the steps that they look at
+    elif not plan.diagnoses:  # no finding is wanted, and these slow the steps that they look at
         PROBES[:] = [probe for probe in PROBES if probe not in (SyncCounter, SpikeSampler)]
-    PROBES.append(partial(Recorder, request=request, parsers=parsers))  # type: ignore[arg-type]
+    if plan.rehearsal:
+        PROBES.append(partial(Rehearser, request=request, plan=plan.rehearsal))  # type: ignore[arg-type]
+    PROBES.append(partial(Recorder, request=request, plan=plan, parsers=parsers))  # type: ignore[arg-type]
     module.Reporter.occasion = lambda *_: None  # an analysis during the run would take a core from it
     init = module.Session.__init__
     module.Session.__init__ = lambda session, _: init(session, Options(**request.options))

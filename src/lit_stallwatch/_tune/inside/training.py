@@ -1,6 +1,7 @@
 """Notes a trial's first losses, gradients and update."""
 
 import threading
+from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
@@ -9,7 +10,8 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from lit_stallwatch._model.samples import Line
 from lit_stallwatch._record.sampling.stacks import stack_of
-from lit_stallwatch._tune.inside.loaders import SEEDED_BATCHES, is_plain, loaders, sample_of
+from lit_stallwatch._run.contain import stand_ins
+from lit_stallwatch._tune.inside.loaders import is_plain, loaders, sample_of
 from lit_stallwatch._tune.record import Behaviour
 
 _LOSSES = 6  # a choice: rounding grows from step to step, until later losses say nothing
@@ -20,6 +22,9 @@ class _Training:
 
     def __init__(self) -> None:
         self.behaviour, self.backward_stack = Behaviour(), list[Line]()
+        self.has_optimizer = False
+        self.optimizers: list[Any] = []  # that have stepped
+        self.batches_to_update: int | None = None
         self._losses: list[torch.Tensor] = []  # read only at the end, or a trial would find a sync of our own
         self._weights: tuple[Any, torch.Tensor] | None = None  # of the first optimizer to step, before it did
 
@@ -33,6 +38,7 @@ class _Training:
             return backward(tensors, *args, **kwargs)
 
         torch.autograd.backward = noted_backward
+        stand_ins.replace("torch:optim.Optimizer.__init__", self._make_optimizer)
         register_optimizer_step_pre_hook(self._before)
         register_optimizer_step_post_hook(self._after)
 
@@ -44,17 +50,26 @@ class _Training:
         if is_plain(tensors):
             self._losses.append(tensors.detach().double().sum())
 
+    def _make_optimizer(self, init: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        self.has_optimizer = True
+        init(*args, **kwargs)
+
     def _before(self, optimizer: Any, *_: Any) -> None:
-        if not (torch.compiler.is_compiling() or self._weights):
+        if torch.compiler.is_compiling():
+            return
+        if not any(each is optimizer for each in self.optimizers):
+            self.optimizers.append(optimizer)
+        if not self._weights:
             self._weights = optimizer, _sampled(_weights_of(optimizer))
 
     def _after(self, optimizer: Any, *_: Any) -> None:
         if torch.compiler.is_compiling() or not self._weights or self._weights[0] is not optimizer:
             return
         before, self._weights, weights = self._weights[1], (None, torch.empty(0)), _weights_of(optimizer)
+        self.batches_to_update = max(loaders.fetches.values(), default=0)
         gradients = [grad for weight in weights if (grad := weight.grad) is not None and is_plain(grad)]
         # Later batches are made from the script's own random numbers, which workers change.
-        if gradients and max(loaders.fetches.values(), default=0) <= SEEDED_BATCHES:
+        if gradients and self.batches_to_update <= loaders.seeded_batches:
             self.behaviour.gradients = _sampled(gradients).tolist()
             self.behaviour.gradient_norm = sum(float(each.float().norm()) ** 2 for each in gradients) ** 0.5
             if len(after := _sampled(weights)) == len(before):

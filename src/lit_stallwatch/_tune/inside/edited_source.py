@@ -1,6 +1,6 @@
 """Lets a trial run edited source under the files' own names. Nothing on the disk is changed.
 
-It also ends the trial where the training loop ends, so that the code which follows never runs.
+It also has the training loop end the trial, and in a rehearsal has periodic work come sooner. No line's number changes.
 """
 
 import ast
@@ -15,18 +15,20 @@ from pathlib import Path
 from types import CodeType
 from typing import Any
 
-from lit_stallwatch._run import ending
 from lit_stallwatch._run.request import Request, python_flags
 
-FILE = "overlay.json"  # in the scratch folder: {"sources": {real path: text}, "loop": [real path, line] or null}
-_THIS = f"__import__('sys').modules[{__name__!r}]"
-_overlay: dict[str, Any] = {}
+FILE = "sources.json"  # in the scratch folder: [{real path: text}, the loop's place or null, the step's files]
+_IN_PACKAGE = f"__import__('sys').modules['{__package__}.{{}}']"
+_edited: dict[str, Any] = {}
 
 
 def install(request: Request) -> None:
-    _overlay.update(json.loads(Path(request.scratch, FILE).read_bytes()), request=request)
+    _edited.update(
+        zip(("sources", "loop", "step_files"), json.loads(Path(request.scratch, FILE).read_bytes()), strict=True)
+    )
     if _is_edited(sys.argv[0]):  # Python reads a main script by itself, so it is started again to run ours
-        os.execv(sys.executable, [sys.executable, *python_flags(), "-c", f"{_THIS}.run_main()", *sys.argv])
+        start = f"{_IN_PACKAGE.format('edited_source')}.run_main()"
+        os.execv(sys.executable, [sys.executable, *python_flags(), "-c", start, *sys.argv])
     get_code, run_path = SourceFileLoader.get_code, runpy.run_path
 
     def get_edited_code(loader: SourceFileLoader, name: str) -> CodeType | None:
@@ -51,35 +53,24 @@ def run_main() -> None:
     exec(_compiled(file), namespace)
 
 
-class UntilTrainingEnds:
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        request = _overlay["request"]
-        if kind in (None, SystemExit) and request.is_marked(ending.STEPPED):
-            from lit_stallwatch._record.session import stop_all
-
-            stop_all(whole=False)
-            ending.cut_short(request, int(os.environ.get("RANK") or 0))
-
-
 def _is_edited(path: Any) -> bool:
-    return os.path.realpath(path) in _overlay["sources"]
+    return os.path.realpath(path) in _edited["sources"]
 
 
 def _compiled(file: str) -> CodeType:
     real = os.path.realpath(file)
-    text = _overlay["sources"][real]
+    text = _edited["sources"][real]
     linecache.cache[file] = (len(text), None, io.StringIO(text).readlines(), file)  # no time, so it is never read again
     tree = ast.parse(text, file)
-    if _overlay["loop"] and _overlay["loop"][0] == real:
-        _end_after(tree, _overlay["loop"][1])
+    if _edited["loop"] and _edited["loop"][0] == real:
+        _end_after(tree, _edited["loop"][1])
+    if real in _edited["step_files"]:
+        _bring_periodic_work_forward(tree)
     return compile(tree, file, "exec", dont_inherit=True)
 
 
 def _end_after(tree: ast.Module, line: int) -> None:
-    """Wraps the outermost loop around the line, or else its statement. No line's number changes."""
+    """Wraps the outermost loop around the line, or else its statement."""
     around = [
         (body, node)
         for parent in ast.walk(tree)
@@ -89,7 +80,21 @@ def _end_after(tree: ast.Module, line: int) -> None:
         if isinstance(node, ast.stmt) and node.lineno <= line <= (node.end_lineno or 0)
     ]
     body, node = next((each for each in around if isinstance(each[1], ast.For | ast.While)), around[-1])
-    block = ast.parse(f"with {_THIS}.UntilTrainingEnds(): pass").body[0]
-    for each in ast.walk(block):
-        ast.copy_location(each, node)
-    body[body.index(node)], block.body = block, [node]  # type: ignore[attr-defined]
+    block = _parsed_at(node, f"with {_IN_PACKAGE.format('training_end')}.UntilTrainingEnds(): pass")
+    body[body.index(node)], block.body = block, [node]
+
+
+def _bring_periodic_work_forward(tree: ast.Module) -> None:
+    """Changes each test such as `step % 1000 == 0`, by which a loop validates and saves."""
+    for test in [each for each in ast.walk(tree) if isinstance(each, ast.Compare) and isinstance(each.ops[0], ast.Eq)]:
+        if isinstance(test.left, ast.BinOp) and isinstance(test.left.op, ast.Mod) and len(test.ops) == 1:
+            call = _parsed_at(test, f"{_IN_PACKAGE.format('rehearsal')}.rehearsal.is_due()").value
+            call.args = [test.left.left, test.left.right, test.comparators[0]]
+            test.left, test.comparators = call, [_parsed_at(test, "True").value]
+
+
+def _parsed_at(place: ast.AST, code: str) -> Any:
+    statement = ast.parse(code).body[0]
+    for each in ast.walk(statement):
+        ast.copy_location(each, place)
+    return statement

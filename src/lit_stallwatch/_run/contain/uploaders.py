@@ -1,0 +1,58 @@
+"""Holds back other programs' uploads. Each such program gets a stand-in that comes first on the run's PATH."""
+
+import os
+import re
+import shlex
+import shutil
+import sys
+from itertools import pairwise
+from pathlib import Path
+
+from lit_stallwatch._run.contain.publishing import publishes
+
+_COPIERS = ("aws", "azcopy", "gcloud", "gsutil", "mc", "rclone", "rsync", "s3cmd", "s5cmd", "scp")
+# For the others: the words with which each publishes.
+_PUBLISH_WITH = {"git": {"push"}, "dvc": {"push"}, "docker": {"push"}, "hf": {"upload"}, "huggingface-cli": {"upload"}}
+_CHANGES_A_STORE = re.compile(r"(rm|mv|mb|rb|del|delete|purge|remove|move|put|create|upload)(-.*)?")
+_ONLY_LOOKS = {"ls", "cat", "du", "stat"}
+_REMOTE = re.compile(r"[^/]+:.*")
+_METHOD = re.compile(r" (?:-\w*X|--request|--method)[ =]?(\w+)")
+_SENDS = {
+    "curl": re.compile(r" (-[a-zA-Z]*[dF]|--data|--form|--json)|(?P<put> -[a-zA-Z]*T| --upload-file)"),
+    "wget": re.compile(r" --(post|body)-(data|file)"),
+}
+
+
+def put_stand_ins(folder: Path, notes: Path) -> None:
+    """What a stand-in holds back is added to `notes`, a line for each."""
+    folder.mkdir(exist_ok=True)
+    code = f"import sys; sys.path[0] = {str(Path(__file__).parents[3])!a}; import {__name__} as it; it.main()"
+    for name in (*_COPIERS, *_PUBLISH_WITH, *_SENDS):
+        if program := shutil.which(name):
+            command = shlex.join([sys.executable, "-S", "-c", code, str(notes), program])
+            (folder / name).write_text(f'#!/bin/sh\nexec {command} "$@"\n')
+            (folder / name).chmod(0o755)
+
+
+def main() -> None:
+    notes, program, *arguments = sys.argv[1:]
+    if not uploads(name := Path(program).name, arguments):
+        os.execv(program, [program, *arguments])
+    with Path(notes).open("a") as file:
+        file.write(f"an upload by {name}\n")
+
+
+def uploads(program: str, arguments: list[str]) -> bool:
+    if program in _PUBLISH_WITH:
+        return not _PUBLISH_WITH[program].isdisjoint(arguments)
+    if program in _SENDS:
+        line = " ".join(["", *arguments])
+        given, sends = _METHOD.search(line), _SENDS[program].search(line)
+        method = given[1] if given else "GET" if not sends else "PUT" if sends.lastgroup == "put" else "POST"
+        return any(publishes(method, url) for url in [each for each in arguments if "://" in each] or [""])
+    words = [each for each in arguments if not each.startswith("-")]
+    if any(map(_CHANGES_A_STORE.fullmatch, words)):
+        return True
+    paths = [word for before, word in pairwise(["", *arguments]) if word in words and not before.startswith("--")]
+    targets = paths[-1:] + words[-1:]  # what follows an option may be its value, or not
+    return _ONLY_LOOKS.isdisjoint(words) and any(map(_REMOTE.fullmatch, targets))
