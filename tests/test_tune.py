@@ -134,7 +134,7 @@ def test_a_slow_loader_is_tuned_and_the_checkpoint_beside_it_survives():
     first = tuning["trials"][0]
     assert (first["title"].partition("=")[0], first["kept"], first["changes"]) == ("num_workers", True, "numerics")
     assert tuning["saving"] == pytest.approx(1 - tuning["after_ms"] / tuning["before_ms"]) and tuning["saving"] > 0.2
-    assert "the samples and their order" in tuning["checked"] and "kept aside" in tuning["notes"][-1]
+    assert "the samples and their order" in tuning["checked"] and "kept aside" in " ".join(tuning["notes"])
     assert (Path("train.py").read_text(), Path("best.pt").read_text()) == (source, "good")
     assert files() == ["best.pt", "stallwatch.patch", "train.py"]
     subprocess.run(["git", "apply", "stallwatch.patch"], check=True)

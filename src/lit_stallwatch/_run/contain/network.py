@@ -4,14 +4,14 @@ Clients built on `http.client` or httpx are told that the request has succeeded,
 client still passes through a socket, where its request is refused.
 """
 
-import io
 import json
 import re
+import socket
 import sys
 from collections.abc import Callable
 from functools import partial
 from typing import Any
-from urllib.parse import urljoin
+from urllib.parse import urljoin, urlsplit
 
 from lit_stallwatch._run.contain import stand_ins
 from lit_stallwatch._run.contain.publishing import described, publishes
@@ -45,22 +45,22 @@ class Network:
         if self._holds_back(method, whole):
             if connection.sock:
                 connection.sock.close()
-            connection.sock = _Nowhere(_answer(whole))
+            connection.sock = _Nowhere(_answer(method, whole))
         put(connection, method, url, *args, **kwargs)
 
     def _handle_request(self, module: str, handle: _Function, transport: Any, request: Any) -> Any:
         if self._holds_back(request.method, str(request.url)):
-            return sys.modules[module].Response(200, content=_answer(str(request.url)))
+            return sys.modules[module].Response(200, content=_answer(request.method, str(request.url)))
         return handle(transport, request)
 
-    def _send(self, scheme: str, send: _Function, socket: Any, data: Any, *args: Any) -> Any:
+    def _send(self, scheme: str, send: _Function, connection: Any, data: Any, *args: Any) -> Any:
         self._check(scheme, data)
-        return send(socket, data, *args)
+        return send(connection, data, *args)
 
-    def _send_several(self, send: _Function, socket: Any, buffers: Any, *args: Any) -> Any:
+    def _send_several(self, send: _Function, connection: Any, buffers: Any, *args: Any) -> Any:
         if buffers := list(buffers):
             self._check("http", buffers[0])
-        return send(socket, buffers, *args)
+        return send(connection, buffers, *args)
 
     def _check(self, scheme: str, data: Any) -> None:
         if request := _REQUEST.match(data):
@@ -69,21 +69,24 @@ class Network:
                 raise ConnectionRefusedError("StallWatch lets a run that it cuts short publish nothing")
 
 
-def _answer(url: str) -> bytes:
-    """The Hub's client reads the address of a repository that it has made."""
+def _answer(method: str, url: str) -> bytes:
+    """An object store's client reads the id of an upload in parts, and the Hub's the address of a new repository."""
+    if method.upper() != "POST":
+        return b""
+    if urlsplit(url).query.startswith("upload"):
+        return b"<Result><UploadId>held-back</UploadId></Result>"
     return json.dumps({"url": urljoin(url, "/stallwatch/held-back")}).encode()
 
 
-class _Nowhere:
-    """Stands in for the socket of one request."""
+class _Nowhere(socket.socket):
+    """Stands in for the socket of one request. It has the response waiting, and drops all that is sent."""
 
     def __init__(self, body: bytes) -> None:
-        self._response = b"HTTP/1.1 200 OK\r\nConnection: close\r\nContent-Length: %d\r\n\r\n%s" % (len(body), body)
-
-    def makefile(self, *_: Any, **__: Any) -> io.BytesIO:
-        return io.BytesIO(self._response)
+        near, far = socket.socketpair()
+        with far:
+            far.sendall(b"HTTP/1.1 200 OK\r\nConnection: close\r\nETag: 0\r\nContent-Length: %d\r\n\r\n" % len(body))
+            far.sendall(body)
+        super().__init__(fileno=near.detach())
 
     def sendall(self, *_: Any) -> None:
         pass
-
-    close = settimeout = shutdown = sendall

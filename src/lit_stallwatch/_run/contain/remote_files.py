@@ -14,7 +14,8 @@ from lit_stallwatch._run.contain import stand_ins
 _Function = Callable[..., Any]
 _NOT_REMOTE = ("file", "local", "memory")
 # fsspec builds these on the few that are replaced. A file system's own versions would go straight to its store.
-_DERIVED = "cat cat_file copy exists find get glob isdir isfile mv pipe put read_bytes rm size touch walk write_bytes"
+_DERIVED_READS = ("cat", "cat_file", "exists", "expand_path", "find", "get", "glob", "isdir", "isfile", "size", "walk")
+_DERIVED_WRITES = ("copy", "mv", "pipe", "put", "rm", "touch")
 
 
 def start(folder: Path) -> None:
@@ -37,17 +38,18 @@ class _Remote:
 
         self._store, self._folder = store, folder
         self._removed: set[Path] = set()
-        for name in _DERIVED.split():
-            if derived := getattr(AbstractFileSystem, name, None):
-                setattr(files, name, partial(self._derived, partial(derived, files), getattr(store, name), name))
+        for name in (*_DERIVED_READS, *_DERIVED_WRITES):
+            derived = partial(getattr(AbstractFileSystem, name), files)
+            setattr(
+                files, name, derived if name in _DERIVED_WRITES else partial(self._read, derived, getattr(store, name))
+            )
         for name in ("open", "info", "ls", "rm_file", "rmdir", "pipe_file", "put_file", "get_file", "cp_file"):
             setattr(files, name, getattr(self, name))
         files.mkdir = files.makedirs = self.makedirs
 
-    def _derived(self, through_us: _Function, own: _Function, name: str, *args: Any, **kwargs: Any) -> Any:
+    def _read(self, derived: _Function, own: _Function, /, *args: Any, **kwargs: Any) -> Any:
         """Its own way of reading is much quicker, and is right until something has been written."""
-        writes = name in ("copy", "mv", "pipe", "put", "rm", "touch", "write_bytes")
-        return (through_us if writes or self._removed or self._folder.exists() else own)(*args, **kwargs)
+        return (derived if self._removed or self._folder.exists() else own)(*args, **kwargs)
 
     def _aside(self, path: str) -> Path:
         return Path(self._folder, self._store._strip_protocol(path).strip("/"))

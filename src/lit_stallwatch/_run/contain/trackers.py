@@ -21,6 +21,7 @@ _VARIABLES = {
 _OFF_WITH = {
     "wandb:init": {"mode": "disabled"},
     "swanlab:init": {"mode": "disabled"},
+    "trackio:init": {"space_id": None},
     "comet_ml:Experiment.__init__": {"disabled": True},
     "comet_ml:ExistingExperiment.__init__": {"disabled": True},
     "comet_ml:start": {"online": False},
@@ -38,10 +39,18 @@ def switch_off(scratch: str, refuse: Callable[[str], NoReturn]) -> None:
     for name in ("mlflow:set_tracking_uri", "mlflow:tracking.set_tracking_uri"):
         stand_ins.replace(name, _do_nothing)
     stand_ins.replace("huggingface_hub.hf_api:HfApi.create_commit", _do_nothing)
+    for name in ("litlogger:Experiment", "litlogger:init"):  # it has no way to stay offline
+        stand_ins.replace(name, _accept_anything)
     for name in ("wandb:sweep", "wandb:agent"):
         stand_ins.replace(
             name, lambda *_, **__: refuse("it would take part in a W&B sweep. Give it one set of values.")
         )
+
+
+def _accept_anything(*_: Any, **__: Any) -> Any:
+    from unittest.mock import MagicMock
+
+    return MagicMock()
 
 
 def _do_nothing(*_: Any, **__: Any) -> None:
