@@ -81,7 +81,7 @@ if __name__ == "__main__":
     assert_reported(script(PLAIN + sweep, *RUN), 60)
 
 
-def test_a_job_that_ends_as_usual_never_meets_the_stand_in():
+def test_a_job_that_ends_as_usual_never_meets_the_waiting_shell():
     done = script(f"""{PLAIN}
 from lit_stallwatch import Watcher
 with Watcher(active=0) as watch:

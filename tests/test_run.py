@@ -211,6 +211,13 @@ def test_a_signal_ends_a_cut_run_and_leaves_no_file(number):
     assert (command.returncode, later, tree()) == (-number, b"", before)
 
 
+def test_a_cut_run_that_ends_abruptly_says_how_to_get_its_report():
+    result = script(PLAIN + "train()\n__import__('os')._exit(4)", *RUN, "--steps", "500")
+
+    assert (result.returncode, "run `stallwatch analyze" in result.stderr) == (4, True)
+    assert analyze("stallwatch").to_dict()["loops"]["train"]["steps"] > 0
+
+
 def test_cut_ranks_under_torchrun_share_their_files():
     code = """
 import os

@@ -195,6 +195,22 @@ def test_one_of_torchs_own_modules_is_really_compiled_and_keeps_its_keys():
     assert editor_of(source + "net = other\n", **layout).compile_model("") is None
 
 
+@pytest.mark.parametrize(("second", "is_edited"), [("critic", False), ("net", True)])
+def test_no_edit_of_a_model_in_a_function_that_trains_another_too(second, is_edited):
+    source = f"""import torch
+def train(model):
+    model = model.cuda()
+    loss = model(x)
+    loss.backward()
+train(net)
+train({second})
+"""
+    path = str(Path("train.py").resolve())
+    editor = editor_of(source, model="model", model_stack=[(path, 4)], backward=(path, 5))
+
+    assert [bool(change) for change in (editor.autocast(), editor.call_on_model("compile()"))] == [is_edited] * 2
+
+
 def test_no_autocast_where_numpy_would_meet_bfloat16():
     source = "import torch\nwhile True:\n\tout = model(x)\n\tloss = out.sum()\n\tloss.backward()\n"
     path = str(Path("train.py").resolve())

@@ -25,7 +25,7 @@ from lit_stallwatch._store.last_steps import rows_after
 from lit_stallwatch._store.results import pack, read_peers, to_json
 
 MARKER = b"\nstallwatch results\n"  # whatever a site's start-up scripts print comes before it
-_OTHER_RANKS_S = 2.0  # a choice: how long rank 0's stand-in waits for the others' to add their last steps
+_OTHER_RANKS_S = 2.0  # a choice: how long rank 0's waiting shell waits for the others' to add their last steps
 
 
 class AbandonedRun(msgspec.Struct):

@@ -14,6 +14,7 @@ import torch
 from lit_stallwatch._config import Options, switched_off
 from lit_stallwatch._model.report import Results
 from lit_stallwatch._model.samples import SetUp
+from lit_stallwatch._record.abrupt_end import WaitingShell, shell_for
 from lit_stallwatch._record.call_sites import CallSites
 from lit_stallwatch._record.datasets.watch import note_starts
 from lit_stallwatch._record.device import CudaEvents
@@ -26,7 +27,6 @@ from lit_stallwatch._record.reporting.reporter import Reporter
 from lit_stallwatch._record.reporting.trackers import Trackers
 from lit_stallwatch._record.sampling.worker import reach_workers
 from lit_stallwatch._record.signals import SignalErrorsKept, from_signal_handler, pass_on_signals
-from lit_stallwatch._record.stand_in import StandIn, stand_in_for
 from lit_stallwatch._record.timer import StepTimer
 from lit_stallwatch._report.report import Report
 from lit_stallwatch._words import plain
@@ -48,7 +48,7 @@ class Session:
         self.sites = CallSites()
         self.output: RunOutput | None = None
         self._reporter: Reporter | None = None
-        self._stand_in: StandIn | None = None
+        self._shell: WaitingShell | None = None
         self._failure: str | None = None
         self.prepared_at: float | None = None  # the run's start-up is counted from here
         for notify in on_new_session:
@@ -105,11 +105,11 @@ class Session:
                 "the part that waits for it, and syncs are not found."
             )
         events, driver = CudaEvents(device) if device.type == "cuda" else None, self.driver
-        self._stand_in = stand_in_for(self.output, sum(loop.steps for loop in driver.loops.values()))
+        self._shell = shell_for(self.output, sum(loop.steps for loop in driver.loops.values()))
         driver.start(
             Stage(self.options, device, events, StepTimer(events), self.sites, self.output, driver.flush, self.fail),
             self._reporter,
-            self._stand_in.last_steps if self._stand_in else None,
+            self._shell.last_steps if self._shell else None,
         )
         _sessions.add(self)
         atexit.register(self.stop, hurried=True)
@@ -129,11 +129,11 @@ class Session:
             self.caveat(f"The job ended in {type(error).__name__}.")
         ending = self.driver.ending(whole=whole)
         atexit.unregister(self.stop)
-        stand_in, self._stand_in = self._stand_in, None
+        shell, self._shell = self._shell, None
         # Latest first, and each runs whatever became of those before it.
         with SignalErrorsKept(), ExitStack() as steps:
-            if stand_in:
-                steps.callback(self._attempt, stand_in.dismiss)
+            if shell:
+                steps.callback(self._attempt, shell.dismiss)
             if self._reporter and ending:
                 wait_s = _HURRIED_PEER_WAIT_S if hurried or error else _PEER_WAIT_S
                 steps.callback(self._attempt, self._reporter.close, wait_s)

@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import shlex
 import signal
 import subprocess
 import zlib
@@ -16,6 +17,7 @@ from lit_stallwatch._console import tell
 from lit_stallwatch._run import ending
 from lit_stallwatch._run.contain.cut_run import CutRun, Refused, keep_or_remove, new_aside, private_folder, remove_own
 from lit_stallwatch._run.request import STAGED_REPORTS, Request, python_command
+from lit_stallwatch._store.folder import RunFolder
 from lit_stallwatch._store.staging import deliver
 from lit_stallwatch._words import counted, listed
 
@@ -56,14 +58,16 @@ def _finish(run: CutRun) -> None:
     request = run.request
     if not (request.aside and Path(request.scratch).exists()):
         return
-    if request.is_marked(ending.CUT) and not request.is_marked(ending.REFUSED):
+    if has_all_steps := request.is_marked(ending.CUT) and not request.is_marked(ending.REFUSED):
         tell(f"Stopped the script after {counted(request.steps or 0, 'training step')}.")
     if run.held_back:
         tell(f"With --steps nothing is published, so it held back {listed(run.held_back)}.")
     if where := keep_or_remove(request.aside, "the script"):
         tell(where)
     for staged in Path(request.scratch, STAGED_REPORTS).glob("*"):
-        deliver(staged)
+        is_reported, location = RunFolder(staged).is_reported, deliver(staged)
+        if not (is_reported or has_all_steps):
+            tell(f"The script ended abruptly. For what was measured, run `stallwatch analyze {shlex.quote(location)}`.")
     remove_own(request.scratch)
 
 

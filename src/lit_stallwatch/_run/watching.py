@@ -3,7 +3,6 @@
 import os
 import sys
 from functools import partial, wraps
-from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
@@ -48,8 +47,7 @@ class Watching:
             os.register_at_fork(after_in_child=self._hooks.after_fork)
 
     def _on_session(self, session: ModuleType) -> None:
-        session.StandIn.is_wanted &= self._request.trial is None  # `tune` says itself what became of a trial
-        session.StandIn.silenced_by = Path(self._request.scratch, "cut") if self._request.steps else None
+        session.WaitingShell.is_wanted &= not self._request.supervisor  # which says itself what became of a cut run
         session.on_new_session.append(self._make_way)
         session.on_failure.append(partial(ending.after_failure, self._request))
 

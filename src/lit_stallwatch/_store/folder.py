@@ -33,6 +33,11 @@ class RunFolder:
         """The file that holds the other ranks' results, as they may share no disk with rank 0."""
         return self.path / RECORDS / "peers.msgpack"
 
+    @property
+    def is_reported(self) -> bool:
+        """Whether the report has all that the first rank measured."""
+        return self.report.exists() and self.report.stat().st_mtime_ns >= self.journal(0).stat().st_mtime_ns
+
     def journal(self, rank: int) -> Path:
         return self.path / RECORDS / f"rank{rank}.journal"
 

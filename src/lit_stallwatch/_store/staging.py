@@ -19,11 +19,13 @@ def stage(staging: Path, location: str) -> Path:
     return folder
 
 
-def deliver(staged: Path) -> None:
-    """If another run has taken the folder meanwhile, this one gets the next."""
+def deliver(staged: Path) -> str:
+    """Returns where the files are now. If another run has taken their folder meanwhile, this one gets the next."""
     location = os.fsdecode((staged / _DESTINATION).read_bytes())
-    mirror = None if local_path(location) else Mirror(claim_remote(location))
-    target = mirror.local if mirror else claim(Path(location))
+    location = str(claim(Path(location))) if local_path(location) else claim_remote(location)
+    mirror = None if local_path(location) else Mirror(location)
+    target = mirror.local if mirror else location
     shutil.copytree(staged, target, ignore=shutil.ignore_patterns(".*"), copy_function=shutil.copy, dirs_exist_ok=True)
     if mirror:
         mirror.remove()
+    return location

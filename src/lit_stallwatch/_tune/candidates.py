@@ -20,7 +20,7 @@ _MOSTLY_BUSY = 0.7  # of a step. A choice: a GPU that works less waits for the h
 _REDUCE_OVERHEAD = 'mode="reduce-overhead"'
 _OUTPUTS_ARE_OVERWRITTEN = (
     "With CUDA graphs, each call of the compiled model overwrites the outputs of the call before. Clone any that you "
-    "keep, and try the patch through one epoch's end and one validation."
+    "keep."
 )
 LOADER_KEYWORDS = ("num_workers", "prefetch_factor", "persistent_workers", "pin_memory")
 

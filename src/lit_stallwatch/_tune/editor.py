@@ -10,6 +10,7 @@ import libcst as cst
 from lit_stallwatch._model.edit import Edit
 from lit_stallwatch._model.report import Site
 from lit_stallwatch._source import insertions, values
+from lit_stallwatch._source.callers import Callers
 from lit_stallwatch._source.kept_outputs import keeps_an_output
 from lit_stallwatch._source.switches import is_literal, training_arguments
 from lit_stallwatch._source.tree import Tree, argument, called, parse, positional
@@ -232,6 +233,8 @@ class Editor:
     def autocast(self) -> Change | None:
         if not (self._layout.backward and (tree := self._tree(self._layout.backward))):
             return None
+        if self._serves_other_models:
+            return None
         path, line = self._layout.backward
         model_lines = [number for file, number in self._layout.model_stack if file == path]
         return _of(path, insertions.under_autocast(tree, line, model_lines))
@@ -265,7 +268,16 @@ class Editor:
         if not (self._layout.model and self._layout.model_stack and (tree := self._tree(self._layout.model_stack[0]))):
             return None
         path, line = self._layout.model_stack[0]
-        return path, tree, line, self._layout.model
+        return None if self._serves_other_models else (path, tree, line, self._layout.model)
+
+    @cached_property
+    def _serves_other_models(self) -> bool:
+        """Whether the line that calls the model is given others too, which no trial may reach."""
+        if not (self._layout.model_stack and (tree := self._tree(self._layout.model_stack[0]))):
+            return False
+        calls = insertions.calls_at(tree, self._layout.model_stack[0][1])
+        callers = Callers(map(self._variant.text, self._files))
+        return any(callers.differ(tree, call.func) for call in calls if tree.code(call.func) == self._layout.model)
 
     @cached_property
     def _loader(self) -> _Call | None:

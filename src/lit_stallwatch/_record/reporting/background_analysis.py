@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from lit_stallwatch import _worker
 from lit_stallwatch._model.report import Results
-from lit_stallwatch._record import stand_in
+from lit_stallwatch._record import abrupt_end
 from lit_stallwatch._record.output import RunOutput
 from lit_stallwatch._record.own_python import own_python
 from lit_stallwatch._store.folder import whole_file
@@ -107,7 +107,7 @@ class BackgroundAnalysis:
                 subprocess.run(
                     [*command, str(folder.path), str(rank), "disk" if from_disk else "store"],
                     env=environment,
-                    pass_fds=stand_in.pipes(),
+                    pass_fds=abrupt_end.pipes(),
                     stdin=subprocess.DEVNULL,
                     stdout=answer,
                     stderr=subprocess.DEVNULL,

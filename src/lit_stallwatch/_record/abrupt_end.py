@@ -9,7 +9,6 @@ import os
 import shlex
 import subprocess
 from contextlib import ExitStack, suppress
-from pathlib import Path
 from typing import ClassVar
 
 import msgspec
@@ -26,11 +25,10 @@ from lit_stallwatch._worker import AbandonedRun
 # and the last message counts. A scheduler sends its signals to every process of a job.
 _WAIT = """
 trap '' TERM USR1 USR2
-mark=$1; shift
 exec 3<&0
 {
     while read -r first && read -r second; do notice=$first run=$second; done <&3
-    [ -n "$run" ] && [ ! -e "$mark" ] && [ -d "${mark%/*}/" ] || exit
+    [ -n "$run" ] || exit
     [ -z "$notice" ] || printf '%s\\n' "$notice" >&2
     exec "$@" "$run"
 } &
@@ -38,12 +36,10 @@ exec 3<&0
 _NO_STAGE = b"\n\n"
 
 
-class StandIn:
+class WaitingShell:
     """One waiting shell. Later stages use it again, as not every container clears ended processes away."""
 
     is_wanted: ClassVar[bool] = os.name == "posix"
-    # The job was ended on purpose if this file is there, or if its folder is not.
-    silenced_by: ClassVar[Path | None] = None
 
     def __init__(self) -> None:
         self.is_busy, self.last_steps = False, LastSteps()
@@ -56,7 +52,7 @@ class StandIn:
             os.set_blocking(self.pipe, False)
             command, environment = own_python("report_abandoned")
             subprocess.run(
-                ["/bin/sh", "-c", _WAIT, "stallwatch", self.silenced_by or "", *command],
+                ["/bin/sh", "-c", _WAIT, "stallwatch", *command],
                 stdin=reader,
                 stdout=self.last_steps.file,
                 env=environment,
@@ -69,7 +65,7 @@ class StandIn:
     def is_connected(self) -> bool:
         """The job may have closed all its descriptors, and have opened a file of its own under that number."""
         with suppress(OSError):
-            return self in _stand_ins and os.path.samestat(os.fstat(self.pipe), self._opened)
+            return self in _shells and os.path.samestat(os.fstat(self.pipe), self._opened)
         return False
 
     def dismiss(self) -> None:
@@ -84,12 +80,12 @@ class StandIn:
             self._close()
 
 
-_stand_ins: list[StandIn] = []
+_shells: list[WaitingShell] = []
 
 
-def stand_in_for(output: RunOutput, steps: int) -> StandIn | None:
+def shell_for(output: RunOutput, steps: int) -> WaitingShell | None:
     """For a stage that begins after that many of the run's `steps`. None where no shell can be started."""
-    if not StandIn.is_wanted:
+    if not WaitingShell.is_wanted:
         return None
     notice = (
         f"StallWatch: process {os.getpid()} ended abruptly. If no summary follows, "
@@ -99,25 +95,25 @@ def stand_in_for(output: RunOutput, steps: int) -> StandIn | None:
     folder, location = os.fsencode(output.folder.path), os.fsencode(output.location)
     run = AbandonedRun(folder, location, bool(output.mirror), output.rank, logger.isEnabledFor(logging.INFO))
     with process_lock(), suppress(OSError, subprocess.SubprocessError):
-        if not (stand_in := next((each for each in _stand_ins if not each.is_busy and each.is_connected), None)):
-            _stand_ins.append(stand_in := StandIn())
-        stand_in.is_busy = True
-        stand_in.last_steps.count_from(steps)
-        os.write(stand_in.pipe, b"%s\n%s\n" % (notice.encode(errors="replace"), msgspec.json.encode(run)))
-        return stand_in
+        if not (shell := next((each for each in _shells if not each.is_busy and each.is_connected), None)):
+            _shells.append(shell := WaitingShell())
+        shell.is_busy = True
+        shell.last_steps.count_from(steps)
+        os.write(shell.pipe, b"%s\n%s\n" % (notice.encode(errors="replace"), msgspec.json.encode(run)))
+        return shell
     return None
 
 
 def pipes() -> list[int]:
-    """An analysis holds these open, so that it has ended before a stand-in's begins, and can't overwrite that."""
-    return [each.pipe for each in _stand_ins if each.is_connected]
+    """An analysis holds these open, so that it has ended before a shell's begins, and can't overwrite that."""
+    return [each.pipe for each in _shells if each.is_connected]
 
 
 def _close_in_child() -> None:
     """Or the shell would wait for the child's end too."""
-    for each in _stand_ins:
+    for each in _shells:
         each.close()
-    _stand_ins.clear()
+    _shells.clear()
 
 
 if hasattr(os, "register_at_fork"):
