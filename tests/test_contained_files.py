@@ -3,9 +3,11 @@
 import ctypes
 import os
 import shutil
+import socket
 import sqlite3
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -288,6 +290,14 @@ print(open(f"{tempfile.gettempdir()}/data").read())
 open(f"{tempfile.gettempdir()}/data", "w")
 """
     assert (contained(code).lines, (usual / "data").read_text()) == (["good"], "good")
+
+
+def test_a_local_servers_socket_still_answers(kernel):
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder, socket.socket(socket.AF_UNIX) as server:
+        server.bind(path := f"{folder}/socket")
+        server.listen()
+
+        assert contained(f"import socket\nprint(socket.socket(socket.AF_UNIX).connect_ex({path!r}))").lines == ["0"]
 
 
 def test_the_overlay_needs_no_privileges(monkeypatch):

@@ -36,7 +36,8 @@ def shared_caches() -> list[str]:
     for folder in folders:
         with suppress(OSError):
             Path(folder).mkdir(parents=True, exist_ok=True)
-    return list(filter(os.path.isdir, folders))
+    # CUDA's multi-process service talks to each job through files.
+    return list(filter(os.path.isdir, [*folders, os.environ.get("CUDA_MPS_PIPE_DIRECTORY", "/tmp/nvidia-mps")]))
 
 
 def _user() -> str:

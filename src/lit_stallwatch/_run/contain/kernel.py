@@ -13,6 +13,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -94,7 +95,10 @@ def _overlay(aside: Aside) -> None:
     _enter_namespace()
     here = Path.cwd()
     # Overlays cover these, so they are opened first, and then mounted again in their places.
-    shared = {folder: os.open(folder, os.O_PATH) for folder in aside.shared if is_inside(folder, aside.overlaid)}
+    shared = {}
+    for path in (path for path in (*aside.shared, *_sockets()) if is_inside(path, aside.overlaid)):
+        with suppress(FileNotFoundError, PermissionError):
+            shared[path] = os.open(path, os.O_PATH)
     layers = {}
     for tree in aside.overlaid:
         Path(aside.files + tree).mkdir(parents=True, exist_ok=True)
@@ -105,9 +109,16 @@ def _overlay(aside: Aside) -> None:
         _call(
             "mount", b"overlay", os.fsencode(tree), b"overlay", 0, ",".join([*options, "userxattr,volatile"]).encode()
         )
-    for folder, opened in shared.items():
-        _call("mount", b"/proc/self/fd/%d" % opened, os.fsencode(folder), None, _MS_BIND | _MS_REC, None)
+    for path, opened in shared.items():
+        with suppress(FileNotFoundError):  # a socket whose server has just ended
+            _call("mount", b"/proc/self/fd/%d" % opened, os.fsencode(path), None, _MS_BIND | _MS_REC, None)
     os.chdir(here)  # or it would stay beneath the overlay
+
+
+def _sockets() -> set[str]:
+    """Those of this machine's servers, such as a database's. Through an overlay, none would answer."""
+    rows = (line.split(maxsplit=7) for line in Path("/proc/net/unix").read_bytes().splitlines())
+    return {os.fsdecode(row[-1]) for row in rows if row[-1].startswith(b"/")}
 
 
 def _enter_namespace() -> None:
