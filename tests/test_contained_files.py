@@ -17,7 +17,9 @@ from lit_stallwatch._run.contain.native_files import OPENERS
 
 # Does random things to a few paths, and prints what came of each and all that it then sees.
 RANDOM_WORK = """
-import glob, io, os, pathlib, random, shutil, sys, tempfile
+import glob, io, os, pathlib, random, shutil, sys, tempfile, warnings
+
+warnings.filterwarnings("ignore", ".*use of fork")
 
 random.seed(int(sys.argv[1]))
 top = os.getcwd()

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
+from lit_stallwatch._run.contain.aside import is_inside
 from lit_stallwatch._run.contain.stand_ins import Around, StandIn
 from lit_stallwatch._run.contain.view import Entry, View, error
 
@@ -140,6 +141,8 @@ class PythonFiles:
         source, target = self._existing(old), view.find(new, follow=False)
         if source.path == target.path:
             return
+        if is_inside(target.path, [source.path]):
+            raise error(errno.EINVAL, new)
         if target.mode and target.is_folder != source.is_folder:
             raise error(errno.EISDIR if target.is_folder else errno.ENOTDIR, new)
         if target.is_folder:
