@@ -348,6 +348,28 @@ def test_an_exception_from_a_signal_handler_is_not_lost_in_a_library_that_we_cal
         signal.signal(signal.SIGUSR1, old)
 
 
+@pytest.mark.parametrize("method", ["prepare_trace", "start_trace", "stop_trace"])
+def test_ctrl_c_while_the_profiler_starts_or_stops_leaves_none_running(method, monkeypatch):
+    original, before = getattr(torch.profiler.profile, method), global_state()
+    old = signal.signal(signal.SIGINT, signal.default_int_handler)
+
+    def interrupted(profiler):
+        if method == "stop_trace":
+            signal.raise_signal(signal.SIGINT)
+        original(profiler)
+        signal.raise_signal(signal.SIGINT)
+
+    monkeypatch.setattr(torch.profiler.profile, method, interrupted)
+    try:
+        with pytest.raises(KeyboardInterrupt), Watcher(wait=1) as watch:
+            for batch in watch.steps(torch.ones(20, 2)):
+                batch.sum()
+    finally:
+        signal.signal(signal.SIGINT, old)
+
+    assert global_state() == before
+
+
 def test_a_signal_that_c_code_handles_stays_with_it():
     done = script("""
 import faulthandler, signal

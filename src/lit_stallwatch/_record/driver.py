@@ -20,7 +20,7 @@ from lit_stallwatch._record.probe import AfterStep, LoopState, Probe, Stage
 from lit_stallwatch._record.probes import PROBES
 from lit_stallwatch._record.reporting.reporter import Reporter
 from lit_stallwatch._record.schedule import NEVER, LoopPlan
-from lit_stallwatch._record.signals import SignalErrorsKept
+from lit_stallwatch._record.signals import SignalErrorsKept, signals_put_off
 from lit_stallwatch._store.last_steps import LastSteps
 
 _P = ParamSpec("_P")
@@ -116,7 +116,7 @@ class StepDriver:
                 self._last_steps.add(self.loop.number, self._axis, now - self._began_at)
             due = self._probed or now > self._probe_at or loop.steps >= self._wished_step
             if due or loop is not self.loop or len(timer.rows) > self._drain_rows:
-                with SignalErrorsKept():
+                with signals_put_off():  # probes start the profiler and threads here
                     flags |= self._probe(stage, loop, now)
                 now = time.perf_counter()
             self._began_at, self._axis = now, loop.steps if axis is None else axis

@@ -6,8 +6,8 @@ import os
 import signal
 import threading
 import traceback
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import compress
 from types import FrameType
@@ -32,14 +32,9 @@ class SignalErrorsKept:
     def __enter__(self) -> None:
         self._raised: list[BaseException] = []
         with ExitStack() as undo:
-            if threading.current_thread() is threading.main_thread():  # no other runs a handler
-                # `signal.getsignal` makes an enum of each result, which takes far longer.
-                for number in compress(_SIGNALS, map(callable, map(_signal.getsignal, _SIGNALS))):
-                    handler = _signal.getsignal(number)
-                    if handler is not signal.default_int_handler and type(handler) is not _Noting:
-                        noting = _Noting(handler, self._raised)
-                        undo.callback(_replace_handler, number, noting, handler)
-                        _replace_handler(number, handler, noting)
+            for number, handler in _handlers():
+                if handler is not signal.default_int_handler and type(handler) is not _Noting:
+                    _swap_handler(undo, number, handler, _Noting(handler, self._raised))
             self._undo = undo.pop_all()
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
@@ -58,6 +53,34 @@ class _Noting:
         except BaseException as error:
             self._raised.append(error)
             raise
+
+
+@contextmanager
+def signals_put_off() -> Iterator[None]:
+    """The job's handlers run only as it is left, so that no exception, as from Ctrl-C, can leave the work half done."""
+    arrived: list[Callable[[], object]] = []
+
+    def put_off(handler: Callable[..., Any], number: int, frame: FrameType | None) -> None:
+        arrived.append(partial(_Noting(handler, []), number, frame))
+
+    with ExitStack() as later:
+        later.callback(lambda: [handle() for handle in arrived])
+        for number, handler in _handlers():
+            _swap_handler(later, number, handler, partial(put_off, handler))
+        yield
+
+
+def _handlers() -> list[tuple[int, Any]]:
+    """Those that may run on this thread. `signal.getsignal` makes an enum of each result, which takes far longer."""
+    if threading.current_thread() is not threading.main_thread():
+        return []
+    handled = compress(_SIGNALS, map(callable, map(_signal.getsignal, _SIGNALS)))
+    return [(number, _signal.getsignal(number)) for number in handled]
+
+
+def _swap_handler(undo: ExitStack, number: int, old: Any, new: Any) -> None:
+    undo.callback(_replace_handler, number, new, old)
+    _replace_handler(number, old, new)
 
 
 def _replace_handler(number: int, old: Any, new: Any) -> None:

@@ -21,6 +21,7 @@ from lit_stallwatch._record.probes.profiler.window import (
     why_cupti_stays,
 )
 from lit_stallwatch._record.schedule import NEVER, Schedule, WindowSteps
+from lit_stallwatch._record.signals import signals_put_off
 from lit_stallwatch._record.timer import TimedRows
 from lit_stallwatch._statistics import lasting_slowdown
 from lit_stallwatch._words import counted
@@ -89,9 +90,12 @@ class Profiler(Probe):
                 windows.schedule.request("it was asked for")
 
     def close(self) -> None:
-        stage, output, loop, profiler = self.stage, self.stage.output, self._loop, self._profiler
-        if not (loop and (window := stage.window)):
-            return
+        if self._loop and self.stage.window:
+            self._close(self._loop, self.stage.window)
+
+    @signals_put_off()  # a profiler that is left running crashes the process as it exits
+    def _close(self, loop: LoopState, window: WindowSteps) -> None:
+        stage, output, profiler = self.stage, self.stage.output, self._profiler
         stage.window = self._loop = self._profiler = None
         windows = self._loops[loop]
         path = output.folder.exported(name := f"{loop.entry.name}_{windows.closed + 1}", output.rank)
