@@ -144,6 +144,12 @@ def test_an_edit_that_trains_otherwise_only_after_loading_is_noticed():
     assert "other losses after resuming" in Script(NO_STAGES).rehearse("\noptimizer =", f"\n{spoils}\noptimizer =")
 
 
+def test_the_end_of_a_scripts_only_epoch_counts():
+    passed = Script(ACCUMULATES.format(batches=1)).rehearse("import", "import")
+
+    assert not_rehearsed(passed) == [Stage.VALIDATION.value, Stage.CHECKPOINT.value, Stage.RESUMING.value]
+
+
 def test_lightning_is_hurried_to_a_validation_a_checkpoint_and_resuming():
     script = Script(LIGHTNING)
 

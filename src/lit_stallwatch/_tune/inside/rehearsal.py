@@ -24,11 +24,11 @@ class _Rehearsal:
         self.model: Any = None
         self._passed: set[Stage] = set()
         self._begun: set[Stage] = set()  # since the last training step. A stage is passed once training goes on
-        self._has_stepped = self._trainer_is_fetching = False
+        self._has_stepped = self._has_loader = self._trainer_is_fetching = False
 
     def start(self, request: Request, *, hurries: bool) -> None:
         self._request = request
-        training_end.on_normal_end.append(self._pass_what_has_begun)
+        training_end.on_normal_end.append(self._end_training)
         stand_ins.replace("torch:nn.Module.train", self._set_mode)
         stand_ins.replace("torch:optim.Optimizer.load_state_dict", self._load)
         for name in ("torch:save", "safetensors.torch:save_file"):
@@ -69,6 +69,11 @@ class _Rehearsal:
             return count % _PERIOD == _PERIOD - 1
         return count % period == remainder
 
+    def _end_training(self) -> None:
+        if self._has_loader:
+            self.begin(Stage.EPOCH_END)
+        self._pass_what_has_begun()
+
     def _pass_what_has_begun(self) -> None:
         for stage in self._begun - self._passed:
             self._request.mark(record.PASSED, stage.value)
@@ -92,7 +97,7 @@ class _Rehearsal:
         return save(*args, **kwargs)
 
     def _begin_pass(self, start: _Function, loader: Any) -> Any:
-        iterator = start(loader)
+        self._has_loader, iterator = True, start(loader)
         iterator._stallwatch_batches = 0
         return iterator
 

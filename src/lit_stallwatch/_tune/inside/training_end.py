@@ -9,7 +9,7 @@ from lit_stallwatch._run.contain import stand_ins
 from lit_stallwatch._run.request import Request
 from lit_stallwatch._tune import record
 
-# They call a Trainer's hooks for the end of training. tests/test_internals.py notices when one of them changes.
+# They call a Trainer's hooks for the end of training. tests/test_trial_endings.py notices when one of them changes.
 LAST_HOOKS = (
     "lightning.pytorch.loops.fit_loop:_FitLoop.on_run_end",
     "pytorch_lightning.loops.fit_loop:_FitLoop.on_run_end",
