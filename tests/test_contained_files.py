@@ -244,6 +244,25 @@ def test_another_programs_write_is_put_aside_or_never_made(kernel, command):
         assert run.refused.startswith(f"it runs `{command}`") and not run.lines
 
 
+@pytest.mark.parametrize(
+    ("start", "needs_the_kernel"),
+    [
+        ("subprocess.run([sys.executable, '-c', code], env={'PYTHONPATH': os.pathsep.join(sys.path)})", False),
+        ("subprocess.run([sys.executable, '-I', '-c', code])", True),
+        ("os.execlp('rm', 'rm', 'best.pt')", True),
+    ],
+    ids=["own environment", "isolated", "exec"],
+)
+def test_no_way_of_starting_a_program_gets_past_the_guards(start, needs_the_kernel, monkeypatch):
+    use_kernel("none", monkeypatch)
+    Path("best.pt").write_text("good")
+
+    run = contained(f'import os, subprocess, sys\ncode = \'open("best.pt", "w")\'\n{start}')
+
+    assert (Path("best.pt").read_text(), bool(run.refused)) == ("good", needs_the_kernel)
+    assert ("best.pt" in run.written) != needs_the_kernel
+
+
 def test_a_program_that_only_reads_is_run(kernel):
     code = "import os, subprocess\nos.system('ls 2>/dev/null | wc -l >&2')\nsubprocess.run(['uname', '-s'])"
 

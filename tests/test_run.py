@@ -183,6 +183,12 @@ def test_a_training_that_ends_before_its_steps_has_its_model_kept_aside():
     assert (aside / "model.pt").read_bytes().startswith(b"PK") and "Stopped the script" not in result.stderr
 
 
+def test_what_a_finished_script_saved_in_a_temporary_folder_is_kept():
+    result = script("import tempfile\nopen(tempfile.mkdtemp() + '/model.pt', 'w')", *RUN, "--steps", "500")
+
+    assert Path(re.search(r"kept aside in (.*)\n", result.stderr)[1], "model.pt").exists()
+
+
 def test_a_cut_trainer_leaves_only_our_report_and_a_second_gets_the_next_folder():
     code = LIGHTNING.format(namespace="lightning.pytorch", before="", options="").replace("logger=False, ", "")
 

@@ -60,6 +60,8 @@ def _finish(run: CutRun) -> None:
         return
     if has_all_steps := request.is_marked(ending.CUT) and not request.is_marked(ending.REFUSED):
         tell(f"Stopped the script after {counted(request.steps or 0, 'training step')}.")
+    if not request.is_marked(ending.CUT):
+        run.keep_temporary_files()
     if run.held_back:
         tell(f"With --steps nothing is published, so it held back {listed(run.held_back)}.")
     if where := keep_or_remove(request.aside, "the script"):

@@ -20,6 +20,9 @@ from lit_stallwatch._run.watching import Watching
 
 def install(fields: dict[str, Any]) -> None:
     request = Request.from_fields(fields)
+    if request.root is None:
+        request = dataclasses.replace(request, root=os.getpid())
+        os.environ[VARIABLE] = request.as_json()
     if request.aside:
         try:
             from lit_stallwatch._run.contain.start import contain
@@ -29,9 +32,6 @@ def install(fields: dict[str, Any]) -> None:
             ending.refuse(request, f"StallWatch could not contain it ({type(error).__name__}: {error}).")
     if switched_off():
         return
-    if request.root is None:
-        request = dataclasses.replace(request, root=os.getpid())
-        os.environ[VARIABLE] = request.as_json()
     watching = Watching(request)
     when_imported("lit_stallwatch._record.probes", partial(_add_probes, request))
     sys.excepthook = partial(_without_our_frames, sys.excepthook)

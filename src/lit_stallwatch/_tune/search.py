@@ -91,7 +91,10 @@ class Search:
                 raise
             self._notes.append("It was interrupted, so more may be gained.")
         finally:
-            self._notes += self._trials.close()
+            left_behind = self._trials.close()
+            self._notes += left_behind
+            for note in () if self._first else left_behind:  # there will be no result
+                self._tell(note)
         return self._outcome(patch)
 
     def _measure_original(self) -> bool:

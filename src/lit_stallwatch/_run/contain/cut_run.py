@@ -21,6 +21,7 @@ from lit_stallwatch._run.contain.caches import caches, shared_caches
 from lit_stallwatch._run.request import VARIABLE, Request
 from lit_stallwatch._words import listed
 
+_TEMPORARY = "tmp"  # in the scratch folder
 _POLL_S = 0.05  # a choice: too short a delay to notice
 _EXIT_WAIT_S = 5.0  # a limit on the wait for killed processes, which give their memory back as they go
 # A socket's path may have 103 bytes. Ours and multiprocessing's own folders take the rest.
@@ -82,6 +83,13 @@ class CutRun:
     def held_back(self) -> list[str]:
         return self.request.notes(ending.HELD_BACK)
 
+    def keep_temporary_files(self) -> None:
+        """A script may save its results in a temporary folder."""
+        (kept := Path(self._aside.files + os.path.realpath(tempfile.gettempdir()))).mkdir(parents=True, exist_ok=True)
+        for each in Path(self.request.scratch, _TEMPORARY).iterdir():
+            if not each.is_symlink():
+                shutil.move(each, kept / each.name)
+
     def _enter(self, first: Any) -> None:
         if first:
             first()
@@ -90,7 +98,7 @@ class CutRun:
     def _variables(self) -> dict[str, str]:
         """The run gets a temporary folder that is really there, for sockets and compilers. It shows the usual one."""
         scratch, usual = Path(self.request.scratch), Path(tempfile.gettempdir())
-        (temporary := scratch / "tmp").mkdir(exist_ok=True)
+        (temporary := scratch / _TEMPORARY).mkdir(exist_ok=True)
         for name in os.listdir(usual):
             with suppress(FileExistsError):
                 (temporary / name).symlink_to(usual / name)

@@ -53,9 +53,9 @@ class Network:
             return sys.modules[module].Response(200, content=_answer(request.method, str(request.url)))
         return handle(transport, request)
 
-    def _send(self, scheme: str, send: _Function, connection: Any, data: Any, *args: Any) -> Any:
+    def _send(self, scheme: str, send: _Function, connection: Any, data: Any, *args: Any, **kwargs: Any) -> Any:
         self._check(scheme, data)
-        return send(connection, data, *args)
+        return send(connection, data, *args, **kwargs)
 
     def _send_several(self, send: _Function, connection: Any, buffers: Any, *args: Any) -> Any:
         if buffers := list(buffers):

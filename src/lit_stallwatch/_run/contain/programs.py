@@ -7,11 +7,12 @@ import shutil
 import sys
 import traceback
 from collections.abc import Callable, Iterator
-from itertools import dropwhile
-from typing import Any, NoReturn
+from itertools import dropwhile, takewhile
+from typing import Any, Literal, NoReturn
 
 from lit_stallwatch._run.contain import stand_ins
 from lit_stallwatch._run.contain.view import View
+from lit_stallwatch._run.request import Request
 
 # Each is matched against the start of a command, whose words are joined by spaces.
 _WRITES = re.compile(
@@ -31,16 +32,23 @@ _ONLY_PASS_IT_ON = ("os", "subprocess", "threading", "concurrent.futures.thread"
 
 
 class Programs:
-    def __init__(self, view: View, refuse: Callable[[str], NoReturn]) -> None:
-        self._view, self._refuse = view, refuse
+    def __init__(self, request: Request, view: View, refuse: Callable[[str], NoReturn]) -> None:
+        self._request, self._view, self._refuse = request, view, refuse
 
     def start(self) -> None:
         stand_ins.replace("os:system", self._system)
         stand_ins.replace("subprocess:Popen.__init__", self._popen)
+        for name in ("execv", "execve", "posix_spawn", "posix_spawnp"):
+            stand_ins.replace(f"os:{name}", self._exec)
 
     def _system(self, system: Callable[..., int], command: Any) -> int:
         self._check(["sh", "-c", os.fsdecode(command)])
         return system(command)
+
+    def _exec(self, start: Callable[..., Any], path: Any, argv: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(path, str | bytes | os.PathLike) and shutil.which(os.fsdecode(path)):
+            self._check(list(map(os.fsdecode, [path, *argv[1:]])))
+        return start(path, argv, *args, **kwargs)
 
     def _popen(self, start: Callable[..., None], process: Any, args: Any, *more: Any, **options: Any) -> None:
         args = args if isinstance(args, str | bytes | os.PathLike) else list(args)
@@ -48,16 +56,19 @@ class Programs:
         self._check(["sh", "-c", *words] if options.get("shell") else words)
         if options.get("cwd"):
             options["cwd"] = self._view.to_read(os.fsdecode(options["cwd"]))
+        if _started_by() != "us":  # a Python with an environment of its own would get no guards
+            options["env"] = self._request.environment(os.environ if options.get("env") is None else options["env"])
         start(process, args, *more, **options)
 
     def _check(self, words: list[str]) -> None:
-        """A program that may or may not write is left to the kernel, if that refuses writes."""
-        if self._view.find(".").is_direct or _is_a_librarys():
+        if self._view.find(".").is_direct or (starter := _started_by()) == "us":
             return
+        # Libraries start compilers and the like, which write only to their caches and to temporary files.
+        allows_unknown = starter == "library" or self._view.aside.kernel_refuses
         for command in _simple_commands(words):
             text = " ".join([os.path.basename(command[0]), *command[1:], ""])
-            is_harmless = self._view.aside.kernel_refuses or _ONLY_READS.match(text) or _is_our_python(command[0])
-            if command[0] == ">" or _WRITES.match(text) or not is_harmless:
+            is_allowed = allows_unknown or _ONLY_READS.match(text) or _gets_our_guards(command)
+            if command[0] == ">" or _WRITES.match(text) or not is_allowed:
                 self._refuse(
                     f"it runs `{words[2] if words[1:2] == ['-c'] else shlex.join(words)}`, and this machine allows no "
                     "overlay that would keep another program's writes aside. Do that in Python, or beforehand."
@@ -85,20 +96,25 @@ def _simple_commands(words: list[str]) -> Iterator[list[str]]:
     yield from _simple_commands(command)
 
 
-def _is_our_python(program: str) -> bool:
-    """It gets the same guards. So do the commands that are installed beside it, such as torchrun."""
-    path = shutil.which(program) or ""
+def _gets_our_guards(command: list[str]) -> bool:
+    """Our Python does, and so do the commands that are installed beside it, such as torchrun."""
+    path = shutil.which(command[0]) or ""
     if not path or os.path.dirname(path) != os.path.dirname(sys.executable):
         return False
+    if os.path.basename(path).startswith("python"):
+        flags = takewhile(lambda word: word.startswith("-"), command[1:])
+        return not any(re.fullmatch(r"-\w*[EIS]\w*", flag) for flag in flags)
     with open(path, "rb") as file:
-        return os.path.basename(path).startswith("python") or b"python" in file.readline(1024)
+        return b"python" in file.readline(1024)
 
 
-def _is_a_librarys() -> bool:
-    """Libraries start compilers and the like, which write to their caches and to temporary files."""
+def _started_by() -> Literal["script", "library", "us"]:
     for frame, _ in traceback.walk_stack(None):
         module = str(frame.f_globals.get("__name__"))
-        if not (module.startswith(__package__) or module in _ONLY_PASS_IT_ON):
-            is_installed = _INSTALLED.search(frame.f_code.co_filename) and module != "__main__"
-            return bool(is_installed) or module.partition(".")[0] in (*sys.stdlib_module_names, "lit_stallwatch")
-    return False
+        if module.startswith(__package__) or module in _ONLY_PASS_IT_ON:
+            continue
+        if module.startswith("lit_stallwatch."):
+            return "us"
+        is_installed = _INSTALLED.search(frame.f_code.co_filename) and module != "__main__"
+        return "library" if is_installed or module.partition(".")[0] in sys.stdlib_module_names else "script"
+    return "script"

@@ -30,7 +30,8 @@ class PythonFiles:
             ("open", self._open_descriptor),
             ("stat access statvfs getxattr listxattr", self._read),
             ("lstat readlink", partial(self._read, follows=False)),
-            ("chmod chown utime truncate setxattr removexattr", self._change),
+            ("chmod chown chflags utime truncate setxattr removexattr", self._change),
+            ("lchmod lchown lchflags", partial(self._change, follows=False)),
             ("mkdir mkfifo mknod", self._make),
             ("remove unlink", partial(self._remove, is_folder=False)),
             ("rmdir", partial(self._remove, is_folder=True)),
@@ -105,9 +106,9 @@ class PythonFiles:
                 raise
         return original(path, *args, **kwargs)
 
-    def _change(self, original: _Function, path: Any, *args: Any, **kwargs: Any) -> Any:
+    def _change(self, original: _Function, path: Any, *args: Any, follows: bool = True, **kwargs: Any) -> Any:
         if name := self._path(path, kwargs.get("dir_fd")):
-            path = self._view.to_write(name, follow=kwargs.get("follow_symlinks", True))
+            path = self._view.to_write(name, follow=kwargs.get("follow_symlinks", follows))
         return original(path, *args, **kwargs)
 
     def _make(self, original: _Function, path: Any, *args: Any, dir_fd: int | None = None, **kwargs: Any) -> Any:

@@ -18,7 +18,7 @@ def contain(request: Request, aside: Aside) -> None:
     view = View(aside, refuse)
     PythonFiles(view).start()
     NativeFiles(view, refuse).start()
-    Programs(view, refuse).start()
+    Programs(request, view, refuse).start()
     Network(partial(request.mark, ending.HELD_BACK)).start()
     remote_files.start(aside.remote)
     trackers.switch_off(request.scratch, refuse)
