@@ -107,6 +107,9 @@ for folder in ("old", "new/deep"):
     table.to_pandas().to_parquet(at("pandas"))
     assert pyarrow.parquet.read_table(at("parquet")) == pyarrow.feather.read_table(at("feather")) == table
     assert pyarrow.csv.read_csv(at("csv")) == table and pandas.read_parquet(at("pandas")).y[0] == 7
+    with pyarrow.fs.LocalFileSystem().open_output_stream(at("stream")) as stream:
+        stream.write(b"new")
+    assert open(at("stream")).read() == "new"
     with h5py.File(at("hdf5"), "w") as file:
         file["x"] = 7
     assert h5py.File(at("hdf5"))["x"][()] == 7
@@ -133,6 +136,7 @@ WRITTEN = [
     "feather",
     "csv",
     "pandas",
+    "stream",
     "hdf5",
     "tar",
     "log",
@@ -222,9 +226,9 @@ def test_a_folder_elsewhere_is_kept_too(kernel):
 @pytest.mark.parametrize(
     "command",
     [
-        "cp new.pt best.pt",
+        "tar cf best.pt new.pt",
         "echo bad > best.pt",
-        "true && rm -f best.pt",
+        "true && truncate -s0 best.pt",
         "A=1 sh -c 'cat new.pt | tee best.pt'",
         "./save",
     ],
@@ -232,10 +236,10 @@ def test_a_folder_elsewhere_is_kept_too(kernel):
 def test_another_programs_write_is_put_aside_or_never_made(kernel, command):
     Path("best.pt").write_text("good")
     Path("new.pt").write_text("bad")
-    Path("save").write_text("#!/bin/sh\ncp new.pt best.pt")
+    Path("save").write_text("#!/bin/sh\ncat new.pt >best.pt")
     Path("save").chmod(0o755)
 
-    run = contained(f"import os\nos.system({command!r})\nprint(os.path.exists('best.pt') and open('best.pt').read())")
+    run = contained(f"import os\nos.system({command!r})\nprint(os.path.exists('best.pt') and open('best.pt').read(4))")
 
     assert Path("best.pt").read_text() == "good"
     if "overlay" in kernel:
@@ -249,7 +253,7 @@ def test_another_programs_write_is_put_aside_or_never_made(kernel, command):
     [
         ("subprocess.run([sys.executable, '-c', code], env={'PYTHONPATH': os.pathsep.join(sys.path)})", False),
         ("subprocess.run([sys.executable, '-I', '-c', code])", True),
-        ("os.execlp('rm', 'rm', 'best.pt')", True),
+        ("os.execlp('gzip', 'gzip', 'best.pt')", True),
     ],
     ids=["own environment", "isolated", "exec"],
 )
@@ -261,6 +265,24 @@ def test_no_way_of_starting_a_program_gets_past_the_guards(start, needs_the_kern
 
     assert (Path("best.pt").read_text(), bool(run.refused)) == ("good", needs_the_kernel)
     assert ("best.pt" in run.written) != needs_the_kernel
+
+
+def test_the_simplest_commands_on_files_work_with_no_overlay_too(kernel):
+    Path("old").mkdir()
+    Path("old/best.pt").write_text("good")
+    before = tree()
+    commands = "mkdir -p old out/a && cp -r old out && mv old/best.pt out/a && touch out/b && rm -rf old missing"
+
+    run = contained(f"import glob, os\nprint(os.system({commands!r}), *sorted(glob.glob('**', recursive=True)))")
+
+    assert (run.lines, tree()) == (["0 out out/a out/a/best.pt out/b out/old out/old/best.pt"], before)
+
+
+def test_a_module_that_the_run_has_written_can_be_imported(kernel):
+    Path("old.py").write_text("RATE = 1")
+    code = "import shutil, sys\nsys.path.insert(0, '.')\nimport old\nshutil.copy('old.py', 'new.py')\nimport new"
+
+    assert contained(f"{code}\nprint(new.RATE)").lines == ["1"]
 
 
 def test_a_program_that_only_reads_is_run(kernel):
@@ -303,14 +325,18 @@ def test_a_librarys_cache_is_filled_as_usual_but_not_what_lies_beside_it(kernel,
 def test_temporary_files_work_for_sockets_and_the_usual_folder_shows_through(kernel, monkeypatch, tmp_path):
     (usual := tmp_path / ("long" * 10)).mkdir()
     (usual / "data").write_text("good")
+    (usual / "run" / "old").mkdir(parents=True)
     monkeypatch.setattr("tempfile.tempdir", str(usual))
     code = """
-import multiprocessing.connection, tempfile
+import multiprocessing.connection, os, shutil, tempfile
 multiprocessing.connection.Listener(family="AF_UNIX").close()
 print(open(f"{tempfile.gettempdir()}/data").read())
 open(f"{tempfile.gettempdir()}/data", "w")
+shutil.rmtree(f"{tempfile.gettempdir()}/run")
+os.mkdir(f"{tempfile.gettempdir()}/run")
 """
     assert (contained(code).lines, (usual / "data").read_text()) == (["good"], "good")
+    assert (usual / "run" / "old").exists()
 
 
 def test_a_local_servers_socket_still_answers(kernel):

@@ -173,6 +173,17 @@ def test_workers_pass_the_checks_unless_the_dataset_has_a_state_that_they_would_
     assert failed == ["the values in the first batches", "the early losses"] * changed
 
 
+def test_of_two_loaders_on_one_line_the_trainings_is_edited():
+    write_plain()
+    code = Path("train.py").read_text().replace("train(model, loader)", "train(model, unused, loader)")
+    Path("train.py").write_text(code.replace("train(net, ", "train(net, DataLoader(Rows()), "))
+    first = Trials(["train.py"]).run(Variant(), 5, LIMIT_S, diagnoses=False)
+
+    (text,) = Editor(Variant(), first.record, []).set_on_loader("num_workers", 2).applied_to(Variant()).edited.values()
+
+    assert "DataLoader(Rows()), DataLoader(Rows(), batch_size=4, shuffle=True, num_workers=2))" in text
+
+
 def test_workers_that_a_dictionary_sets_are_changed_there():
     write_plain(options=", **options", before='options = {"num_workers": 1}')
     trials, original = Trials(["train.py"]), Variant()

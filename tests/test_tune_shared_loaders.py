@@ -71,6 +71,26 @@ def editor_of(source, framework=None):
     return Editor(Variant(), TrialRecord("", framework, True, Behaviour(), run(source)[1]), [])
 
 
+@pytest.mark.parametrize(
+    ("choice", "is_edited"),
+    [
+        ("if epoch == 15:\n        dataset = held", False),
+        ("dataset = rows if epoch < 15 else held", False),
+        ("dataset = [rows, held][epoch // 15]", False),
+        ("rate = 1 if epoch < 15 else 0.1", True),
+    ],
+)
+@pytest.mark.parametrize("making", ["DataLoader(dataset, 2)", "make(dataset)"])
+def test_no_workers_for_a_line_that_gets_another_dataset_in_a_late_epoch(choice, making, is_edited):
+    first = "" if choice.startswith("dataset") else "dataset = rows\n"
+    loop = f"for epoch in range(2):\n    {choice}\n    loader = {making}\n"
+
+    editor = editor_of(MAKE + first + loop)
+
+    assert bool(editor.set_on_loader("num_workers", 2)) == is_edited
+    assert (editor.why_not_on_loader("num_workers", 2) is None) == is_edited
+
+
 def edited(change):
     assert not change.to_set
     (text,) = change.applied_to(Variant()).edited.values()

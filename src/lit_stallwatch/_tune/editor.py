@@ -4,6 +4,7 @@ import os
 import re
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import compress
 
 import libcst as cst
 
@@ -98,6 +99,8 @@ class Editor:
             return None if self._has_other_loaders else self._set(None, keyword, str(value), str(value))
         path, tree, call = self._loader
         code, options = str(value), insertions.unpacked_in(call)
+        if self._chain.may_get_another_dataset_later():
+            raise CannotTellApart
         if self._chain.is_shared():
             return self._set_on_shared_loader(self._chain, path, tree, call, keyword, code)
         if keyword in ("persistent_workers", "prefetch_factor"):  # each raises with no workers
@@ -193,6 +196,8 @@ class Editor:
         path, tree, call = self._loader
         if self._has(_READS_A_LOADER) or not (code := insertions.indexed_by_batch(tree, call)):
             return None
+        if self._chain.may_get_another_dataset_later():
+            return None
         if not self._chain.is_shared():
             return _of(path, tree.replace(call, code))
         try:
@@ -284,6 +289,8 @@ class Editor:
         for place in self._layout.loaders:
             if tree := self._tree(place):
                 calls = [call for call in insertions.calls_at(tree, place[1]) if called(call).endswith("DataLoader")]
+                if len(calls) > 1 and place == self._layout.loaders[0] and len(self._layout.made_beside) == len(calls):
+                    calls = list(compress(sorted(calls, key=tree.end), self._layout.made_beside))
                 if calls:
                     return (place[0], tree, calls[0]) if len(calls) == 1 else None
         return None

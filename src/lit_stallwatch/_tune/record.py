@@ -70,6 +70,7 @@ class Layout(Struct):
     files: list[str] = []
     loop: Place | None = None  # inside the outermost loop that trains, or else at the call that does
     loaders: list[Place] = []  # where the training's DataLoader may have been made, the likeliest first
+    made_beside: list[bool] = []  # for each loader that the first of those lines made, whether it is the training's
     loader_callers: list[list[Caller]] = []  # for each of those, innermost first
     dataset_classes: list[str] = []  # the names of its dataset's class and bases
     given_workers: int | None = None  # its `num_workers`, if that was given by keyword

@@ -17,6 +17,7 @@ from lit_stallwatch._tune.record import Caller
 
 Edits = list[tuple[str, Edit]]
 _REPEATS_ONE_LOADER = ("range", "trange", "count", "split")  # a loop over these is of epochs or folds
+_MOST_HOPS = 3  # a limit on the assignments that are followed back, which ends any cycle
 
 
 class CannotTellApart(Exception):
@@ -62,6 +63,20 @@ class CallChain:
 
     def is_shared(self, level: int = 0) -> bool:
         return any(_loops_over_loaders(each) or self._has_other_callers(each) for each in self._links[level:])
+
+    def may_get_another_dataset_later(self) -> bool:
+        """As where the loader is made in each epoch, and a late epoch begins a second phase."""
+        is_repeated = bool(self._trees_with("reload_dataloaders_every_n_epochs"))
+        for link in reversed(self._links):
+            loops = [each for each in link.tree.ancestors(link.call) if isinstance(each, cst.For | cst.While)]
+            repeated = link.function if is_repeated and link.function else next(reversed(loops), None)
+            is_repeated |= bool(loops)
+            names = {name for each in link.callers for name in each.dataset_names}
+            given = [each.value for each in link.call.args if last_name(each.value) in names]
+            given += filter(None, [argument(link.call, "dataset", 0) if link is self._links[0] else None])
+            if repeated and any(_has_alternatives(link.tree, each, repeated) for each in given):
+                return True
+        return False
 
     def set_keyword(self, keyword: str, new: str, old: str, level: int = 0, position: int | None = None) -> Edits:
         """`old` is the value that the keyword has where it isn't given."""
@@ -125,6 +140,17 @@ class CallChain:
         first, outer = self._links[0], self._links[1:2]
         is_handed = last_name(argument(first.call, "dataset", 0)) in parameters
         return link.call is first.call and is_handed and any(each.path != link.path for each in outer)
+
+
+def _has_alternatives(tree: Tree, node: cst.CSTNode, repeated: cst.CSTNode, hops: int = _MOST_HOPS) -> bool:
+    """Whether the code that is `repeated` may choose another value for the expression each time."""
+    is_counted = isinstance(repeated, cst.For) and called(repeated.iter) in _REPEATS_ONE_LOADER
+    counters = values.variables_in(tree, repeated.target) if isinstance(repeated, cst.For) and is_counted else set()
+    if isinstance(node, cst.IfExp) or (isinstance(node, cst.Subscript) and counters & values.variables_in(tree, node)):
+        return True
+    assigned = tree.values_of(node) if isinstance(node, cst.Name | cst.Attribute) else []
+    inside = [each for each in assigned if tree.within(each, repeated)]
+    return bool(inside and hops) and (len(assigned) > 1 or _has_alternatives(tree, inside[0], repeated, hops - 1))
 
 
 def _is_in_function_of(link: Link, caller: Caller) -> bool:

@@ -1,6 +1,7 @@
 """Starts a script that will be cut short, from outside its containment, and ends every process of it."""
 
 import os
+import shlex
 import shutil
 import subprocess
 import tempfile
@@ -15,13 +16,12 @@ import psutil
 
 from lit_stallwatch._errors import StallWatchError
 from lit_stallwatch._run import ending
-from lit_stallwatch._run.contain import kernel, uploaders
-from lit_stallwatch._run.contain.aside import Aside
+from lit_stallwatch._run.contain import file_commands, kernel, uploaders
+from lit_stallwatch._run.contain.aside import Aside, is_inside
 from lit_stallwatch._run.contain.caches import caches, shared_caches
 from lit_stallwatch._run.request import VARIABLE, Request
 from lit_stallwatch._words import listed
 
-_TEMPORARY = "tmp"  # in the scratch folder
 _POLL_S = 0.05  # a choice: too short a delay to notice
 _EXIT_WAIT_S = 5.0  # a limit on the wait for killed processes, which give their memory back as they go
 # A socket's path may have 103 bytes. Ours and multiprocessing's own folders take the rest.
@@ -56,7 +56,7 @@ def new_aside(folder: str, script: list[str], *, may_overlay: bool = True) -> As
 
 class CutRun:
     def __init__(self, request: Request, aside: Aside) -> None:
-        self._aside = replace(aside, shared=[*aside.shared, request.scratch])
+        self._aside = replace(aside, shared=[*aside.shared, request.scratch], temporary=f"{request.scratch}/tmp")
         self.request = replace(request, aside=self._aside, supervisor=os.getpid())
 
     def start(self, command: list[str], environment: dict[str, str], **options: Any) -> "subprocess.Popen[bytes]":
@@ -86,7 +86,7 @@ class CutRun:
     def keep_temporary_files(self) -> None:
         """A script may save its results in a temporary folder."""
         (kept := Path(self._aside.files + os.path.realpath(tempfile.gettempdir()))).mkdir(parents=True, exist_ok=True)
-        for each in Path(self.request.scratch, _TEMPORARY).iterdir():
+        for each in Path(self._aside.temporary).iterdir():
             if not each.is_symlink():
                 shutil.move(each, kept / each.name)
 
@@ -98,11 +98,16 @@ class CutRun:
     def _variables(self) -> dict[str, str]:
         """The run gets a temporary folder that is really there, for sockets and compilers. It shows the usual one."""
         scratch, usual = Path(self.request.scratch), Path(tempfile.gettempdir())
-        (temporary := scratch / _TEMPORARY).mkdir(exist_ok=True)
+        (temporary := Path(self._aside.temporary)).mkdir(exist_ok=True)
         for name in os.listdir(usual):
             with suppress(FileExistsError):
                 (temporary / name).symlink_to(usual / name)
-        uploaders.put_stand_ins(programs := scratch / f"bin-{os.getpid()}", scratch / ending.HELD_BACK)
+        (programs := scratch / f"bin-{os.getpid()}").mkdir(exist_ok=True)
+        for name, command in uploaders.stand_ins(scratch / ending.HELD_BACK).items():
+            _put_program(programs / name, command)
+        if not is_inside(os.getcwd(), self._aside.overlaid):
+            for name in file_commands.NAMES:
+                _put_program(programs / name, file_commands.command(name))
         return {
             "TMPDIR": str(temporary),
             "TORCHINDUCTOR_CACHE_DIR": caches()["TORCHINDUCTOR_CACHE_DIR"],
@@ -125,6 +130,11 @@ class CutRun:
         deadline = time.monotonic() + _EXIT_WAIT_S
         while any(map(_is_running, ours)) and time.monotonic() < deadline:
             time.sleep(_POLL_S)
+
+
+def _put_program(path: Path, command: list[str]) -> None:
+    path.write_text(f'#!/bin/sh\nexec {shlex.join(command)} "$@"\n')
+    path.chmod(0o755)
 
 
 def _is_running(process: psutil.Process) -> bool:

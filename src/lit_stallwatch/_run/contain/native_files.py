@@ -1,6 +1,7 @@
 """Has libraries that open files in C use the cut run's view. They need it only where the kernel gives no overlay."""
 
 import os
+import posix
 import re
 from collections.abc import Callable
 from functools import partial
@@ -42,6 +43,9 @@ OPENERS = [
     Opener("safetensors:safe_open", Argument(0, "filename"), "r"),
     Opener("tokenizers:Tokenizer.save", Argument(1, "path"), "w"),
     Opener("tokenizers:Tokenizer.from_file", Argument(0, "path"), "r"),
+    Opener("tokenizers:Tokenizer.train", Argument(1, "files"), "r"),
+    *(Opener(f"tokenizers.models:{kind}", Argument(0, "vocab"), "r") for kind in ("BPE", "WordPiece", "WordLevel")),
+    Opener("tokenizers.models:BPE", Argument(1, "merges"), "r"),
     Opener("tokenizers:models.Model.save", Argument(1, "folder"), "w"),
     Opener("sentencepiece:SentencePieceProcessor.LoadFromFile", Argument(1), "r"),
     Opener("pyarrow.lib:_stringify_path", Argument(0), "r"),  # of its readers
@@ -54,6 +58,7 @@ OPENERS = [
     Opener("pyarrow.parquet:ParquetWriter.__init__", Argument(1, "where"), "w"),
     Opener("pyarrow.dataset:write_dataset", Argument(1, "base_dir"), "w"),
     Opener("pyarrow.feather:write_feather", Argument(1, "dest"), "w"),
+    Opener("pyarrow.orc:ORCWriter.__init__", Argument(1, "where"), "w"),
     Opener("pyarrow.csv:write_csv", Argument(1, "output_file"), "w"),
     Opener("pyarrow.csv:CSVWriter", Argument(0, "sink"), "w"),
     *(Opener(f"polars:DataFrame.write_{kind}", Argument(1, "file"), "w") for kind in ("csv", "parquet", "ipc")),
@@ -77,6 +82,7 @@ class NativeFiles:
     def start(self) -> None:
         for opener in OPENERS:
             stand_ins.replace(opener.name, partial(self._open, opener))
+        stand_ins.replace("pyarrow.fs:LocalFileSystem", self._make_arrows_file_system)
         for name in ("sqlite3:connect", "sqlite3.dbapi2:connect"):
             stand_ins.replace(name, self._open_sqlite)
         for name in ("lmdb:open", "lmdb:Environment"):
@@ -93,6 +99,8 @@ class NativeFiles:
         return original(*args, **kwargs)
 
     def _place_of(self, given: Any, mode: str) -> Any:
+        if type(given) is list:
+            return [self._place_of(each, mode) for each in given]
         if not (isinstance(given, str | os.PathLike) and (path := os.fsdecode(given))):
             return given
         only_reads = mode.strip("bt") == "r"
@@ -100,12 +108,20 @@ class NativeFiles:
             return given if only_reads else self._refuse(f"it would write to {path}, from C code.")
         if not only_reads:
             return self._view.to_write(os.path.expanduser(path), keeps_content=mode.strip("bt+") != "w")
-        return self._view.to_read(path) if self._view.is_in_use() and os.path.exists(path) else self._unless_gone(given)
+        if self._view.may_differ_at(path) and os.path.exists(path):
+            return self._view.to_read(path)
+        # What the view lacks may be a pattern or a name within an archive, or else a file that the run has removed.
+        was_removed = self._view.may_differ_at(path) and posix.access(path, os.F_OK)
+        return self._view.aside.files + os.path.abspath(path) if was_removed else given
 
-    def _unless_gone(self, given: Any) -> Any:
-        """What the view lacks may be a pattern or a name within an archive, or else a file that the run has removed."""
-        was_removed = self._view.is_in_use() and os.access.__wrapped__(given, os.F_OK)  # type: ignore[attr-defined]
-        return self._view.aside.files + os.path.abspath(given) if was_removed else given
+    def _make_arrows_file_system(self, make: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Arrow lists, writes and removes through it, and lets one that is written in Python take its place."""
+        if self._view.find(".").is_direct:
+            return make(*args, **kwargs)
+        import fsspec
+        from pyarrow import fs
+
+        return fs.PyFileSystem(fs.FSSpecHandler(fsspec.filesystem("file")))
 
     def _open_sqlite(self, connect: Callable[..., Any], database: Any, *args: Any, **kwargs: Any) -> Any:
         uri = _SQLITE_URI.fullmatch(os.fsdecode(database))

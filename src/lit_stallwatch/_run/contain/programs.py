@@ -7,10 +7,12 @@ import shutil
 import sys
 import traceback
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from itertools import dropwhile, takewhile
+from pathlib import Path
 from typing import Any, Literal, NoReturn
 
-from lit_stallwatch._run.contain import stand_ins
+from lit_stallwatch._run.contain import file_commands, stand_ins
 from lit_stallwatch._run.contain.view import View
 from lit_stallwatch._run.request import Request
 
@@ -18,12 +20,12 @@ from lit_stallwatch._run.request import Request
 _WRITES = re.compile(
     r"(cp|mv|rm|rmdir|mkdir|touch|ln|tee|dd|install|truncate|chmod|rsync|scp|tar|zip|unzip|gzip|gunzip|wget) "
     r"|sed .*-i|find .*-(delete|exec)|curl .*-\w*[oO] "
-    r"|git (add|commit|checkout|clone|pull|stash|tag|reset) "
+    r"|git (-C \S+ )?(add|am|apply|checkout|clean|clone|commit|init|merge|mv|pull|rebase|reset|rm|stash|switch) "
 )
 _ONLY_READS = re.compile(
     r"(stty|tput|clear|nvidia-smi|rocm-smi|nvcc --version|uname|hostname|whoami|id|date|nproc|lscpu|free|df|du|ps|which"
     r"|ulimit|pwd|cd|ls|cat|head|tail|wc|grep|cut|tr|sort|uniq|awk|sed|find|echo|printf|printenv|true|false|sleep|ffprobe"
-    r"|squeue|sinfo|scontrol show|git (rev-parse|rev-list|describe|log|show|diff|status|branch|ls-files)) "
+    r"|squeue|sinfo|scontrol show|git (rev-\w+|ls-\w+|describe|log|show|diff|status|branch|remote -v|config --get)) "
     r"|ffmpeg .* (-|pipe:1?) $"
 )
 _LEADS_UP_TO_A_PROGRAM = re.compile(r"\w+=.*|env|exec|nice|nohup|sudo|time|xargs", re.DOTALL)
@@ -56,6 +58,10 @@ class Programs:
         self._check(["sh", "-c", *words] if options.get("shell") else words)
         if options.get("cwd"):
             options["cwd"] = self._view.to_read(os.fsdecode(options["cwd"]))
+        elif self._is_aside(".") and words[0].split()[:1] == [
+            "git"
+        ]:  # it looks for its repository in the folders above
+            options["cwd"] = next(each for each in Path.cwd().parents if not self._is_aside(str(each)))
         if _started_by() != "us":  # a Python with an environment of its own would get no guards
             options["env"] = self._request.environment(os.environ if options.get("env") is None else options["env"])
         start(process, args, *more, **options)
@@ -67,12 +73,21 @@ class Programs:
         allows_unknown = starter == "library" or self._view.aside.kernel_refuses
         for command in _simple_commands(words):
             text = " ".join([os.path.basename(command[0]), *command[1:], ""])
-            is_allowed = allows_unknown or _ONLY_READS.match(text) or _gets_our_guards(command)
-            if command[0] == ">" or _WRITES.match(text) or not is_allowed:
+            if _gets_our_guards(command) or file_commands.can_do(command):
+                continue
+            is_allowed = (allows_unknown or _ONLY_READS.match(text)) and not _WRITES.match(text)
+            if command[0] == ">" or not is_allowed or (starter == "script" and any(map(self._is_aside, command[1:]))):
                 self._refuse(
                     f"it runs `{words[2] if words[1:2] == ['-c'] else shlex.join(words)}`, and this machine allows no "
-                    "overlay that would keep another program's writes aside. Do that in Python, or beforehand."
+                    "overlay that would give another program the run's view of its files. "
+                    "Do that in Python, or beforehand."
                 )
+
+    def _is_aside(self, path: str) -> bool:
+        with suppress(OSError):
+            entry = self._view.find(path)
+            return entry.mode is not None and entry.at != (entry.path or "/")
+        return False
 
 
 def _simple_commands(words: list[str]) -> Iterator[list[str]]:

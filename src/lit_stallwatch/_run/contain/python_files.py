@@ -5,10 +5,14 @@ import errno
 import inspect
 import io
 import os
+import posix
 import shutil
+import stat
 import sys
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 from lit_stallwatch._run.contain.aside import is_inside
@@ -51,6 +55,24 @@ class PythonFiles:
         ]
         _put_everywhere([*stand_ins, StandIn("io:open", builtins.open, self._open)])
         io.FileIO = StandIn("io:FileIO", io.FileIO, self._open)  # type: ignore[misc,assignment]
+        self._let_imports_in()
+
+    def _let_imports_in(self) -> None:
+        """So that a script can import a config that it has just copied. importlib has its own file functions."""
+        importer: Any = sys.modules["_frozen_importlib_external"]
+        ours = {name: getattr(os, name) for name in ("getcwd", "listdir", "mkdir", "open", "replace", "unlink")}
+        importer._os = SimpleNamespace(**vars(importer._os) | ours | {"stat": self._stat_of_latest_change})
+        open_code = StandIn("io:open_code", io.open_code, self._read)
+        importer._io = SimpleNamespace(**vars(importer._io) | {"open_code": open_code, "FileIO": io.FileIO})
+        io.open_code = open_code
+
+    def _stat_of_latest_change(self, path: str) -> os.stat_result:
+        """importlib lists a folder again only when its time has changed."""
+        status = os.stat(path)
+        if stat.S_ISDIR(status.st_mode) and self._view.may_differ_at(path):
+            with suppress(OSError):
+                return posix.stat(self._view.aside.files + os.path.realpath(path))
+        return status
 
     def _path(self, given: Any, folder: int | None = None) -> str | None:
         """None for a descriptor, and for what is no path at all: the original function deals with those."""
@@ -76,14 +98,16 @@ class PythonFiles:
     def _to_open(self, given: Any, path: str, flags: int) -> Any:
         view, follow = self._view, not flags & os.O_NOFOLLOW
         if not flags & _OPENS_FOR_WRITING:
-            return self._or_as_given(given, path, view.to_read(path, follow=follow)) if view.is_in_use() else given
+            return (
+                self._or_as_given(given, path, view.to_read(path, follow=follow)) if view.may_differ_at(path) else given
+            )
         if flags & os.O_EXCL and flags & os.O_CREAT:
             return self._or_as_given(given, path, self._new(path))
         return self._or_as_given(given, path, view.to_write(path, keeps_content=not flags & os.O_TRUNC, follow=follow))
 
     def _or_as_given(self, given: Any, path: str, at: str) -> Any:
         """So that a file's name, and an error's message, are as the script would see them without us."""
-        is_in_own_folder = not path.startswith("/") and os.getcwd.__wrapped__() != os.getcwd()  # type: ignore[attr-defined]
+        is_in_own_folder = not path.startswith("/") and posix.getcwd() != os.getcwd()
         return given if at == os.path.abspath(path) and ".." not in path and not is_in_own_folder else at
 
     def _new(self, path: str) -> str:
@@ -97,7 +121,7 @@ class PythonFiles:
         return entry
 
     def _read(self, original: _Function, path: Any, *args: Any, follows: bool = True, **kwargs: Any) -> Any:
-        if self._view.is_in_use() and (name := self._path(path, kwargs.get("dir_fd"))):
+        if (name := self._path(path, kwargs.get("dir_fd"))) and self._view.may_differ_at(name):
             try:
                 path = self._existing(name, follow=kwargs.get("follow_symlinks", follows)).at
             except OSError:
@@ -175,12 +199,12 @@ class PythonFiles:
         return self._path(src, options.get("src_dir_fd")) or "", self._path(dst, options.get("dst_dir_fd")) or ""
 
     def _listdir(self, original: _Function, path: Any = ".") -> Any:
-        return [each.name for each in os.scandir(path)] if self._view.is_in_use() else original(path)
+        return [each.name for each in os.scandir(path)] if self._view.may_differ_at(".") else original(path)
 
     def _scandir(self, original: _Function, path: Any = ".") -> Any:
         path = "." if path is None else path
         name = self._opened.get(path) if isinstance(path, int) else self._path(path)
-        if not (name and self._view.is_in_use()):
+        if not (name and self._view.may_differ_at(name)):
             return original(path)
         folder = "" if isinstance(path, int) else os.fspath(path)
         return _Listing(_Listed(each, folder, name) for each in self._view.listing(self._existing(name, follow=True)))

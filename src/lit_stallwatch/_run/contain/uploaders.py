@@ -2,7 +2,6 @@
 
 import os
 import re
-import shlex
 import shutil
 import sys
 from itertools import pairwise
@@ -23,15 +22,11 @@ _SENDS = {
 }
 
 
-def put_stand_ins(folder: Path, notes: Path) -> None:
-    """What a stand-in holds back is added to `notes`, a line for each."""
-    folder.mkdir(exist_ok=True)
+def stand_ins(notes: Path) -> dict[str, list[str]]:
+    """The command for each that is installed. What it holds back is added to `notes`, a line for each."""
     code = f"import sys; sys.path[0] = {str(Path(__file__).parents[3])!a}; import {__name__} as it; it.main()"
-    for name in (*_COPIERS, *_PUBLISH_WITH, *_SENDS):
-        if program := shutil.which(name):
-            command = shlex.join([sys.executable, "-S", "-c", code, str(notes), program])
-            (folder / name).write_text(f'#!/bin/sh\nexec {command} "$@"\n')
-            (folder / name).chmod(0o755)
+    installed = {name: shutil.which(name) for name in (*_COPIERS, *_PUBLISH_WITH, *_SENDS)}
+    return {name: [sys.executable, "-S", "-c", code, str(notes), path] for name, path in installed.items() if path}
 
 
 def main() -> None:

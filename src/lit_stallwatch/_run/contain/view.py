@@ -41,10 +41,10 @@ class View:
         self._files, self._direct = aside.files, {*aside.shared, *aside.overlaid}
         self._is_in_use = aside.notes_reads
 
-    def is_in_use(self) -> bool:
-        """Until then, a path can be read as it is, which is much quicker."""
+    def may_differ_at(self, path: str) -> bool:
+        """If not, the path can be read as it is, which is much quicker."""
         self._is_in_use = self._is_in_use or posix.access(self.aside.in_use, os.F_OK)
-        return self._is_in_use
+        return self._is_in_use or path.startswith(self.aside.temporary)
 
     def known_as(self, path: str) -> str:
         """A path may name the folder that is aside, as an open file's name does."""
@@ -64,7 +64,9 @@ class View:
             if name == "..":
                 return self.find("/".join([entry.path.rpartition("/")[0], *names[depth:], ""]) or "/", follow=follow)
             folder, entry = entry.path, self._child(entry, name)
-            if stat.S_ISLNK(entry.mode or 0) and (follow or depth < len(names)):
+            if stat.S_ISLNK(entry.mode or 0) and (
+                follow or depth < len(names) or self._stands_for_usual(folder, entry)
+            ):
                 target = os.path.join(f"{folder}/", posix.readlink(entry.at), *names[depth:])
                 return self.find(target, follow=follow, links=links + 1)
         return entry
@@ -121,6 +123,10 @@ class View:
         for mark in posix.listdir(aside) if entry.is_folder else ():
             posix.unlink(f"{aside}/{mark}")
         (posix.rmdir if entry.is_folder else posix.unlink)(aside)
+
+    def _stands_for_usual(self, folder: str, link: Entry) -> bool:
+        """Whether it is one of the links by which the run's temporary folder shows the usual one."""
+        return folder == self.aside.temporary and posix.readlink(link.at).endswith(link.at.removeprefix(folder))
 
     def _child(self, folder: Entry, name: str) -> Entry:
         path = f"{folder.path}/{name}"

@@ -98,6 +98,10 @@ class _Loaders:
         made = [each for each in self._made_at if each.dataset_id == dataset]
         return sorted(made, key=lambda each: each.loader_id != self._latest[dataset])
 
+    def made_beside(self, made: MadeLoader) -> list[bool]:
+        """For each loader that was made at the same line, whether it is this one."""
+        return [each is made for each in self._made_at if each.stack == made.stack]
+
     def _make_loader(self, init: Callable[..., None], loader: Any, *args: Any, **kwargs: Any) -> None:
         init(loader, *args, **kwargs)
         workers = int(loader.num_workers) if "num_workers" in kwargs else None

@@ -110,6 +110,7 @@ class Recorder(Probe):
         layout.backward = next(map(_place, self._users_lines(training.backward_stack)), None)
         made = [each for number, _ in self._fetches.most_common(1) for each in loaders.made_for(number)]
         layout.loaders = [_place(lines[0]) for each in made if (lines := self._users_lines(each.stack))]
+        layout.made_beside = loaders.made_beside(made[0]) if made else []
         layout.loader_callers = [each.callers for each in made if self._users_lines(each.stack)]
         layout.dataset_classes = made[0].dataset_classes if made else []
         layout.given_workers = next((each.given_workers for each in made if each.given_workers is not None), None)
