@@ -1,4 +1,6 @@
 import logging
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -34,6 +36,18 @@ def fake_clock(request):
         clock.start()
     yield
     clock.stop()
+
+
+@pytest.fixture
+def other_tests_hidden(request, monkeypatch):
+    """Advice goes by all the source that a job has imported, which would include every test and benchmark."""
+    used = {
+        getattr(each, "__module__", None) or getattr(each, "__name__", "") for each in vars(request.module).values()
+    }
+    for name, module in list(sys.modules.items()):
+        file = Path(vars(module).get("__file__") or "") if type(module) is type(sys) else Path()
+        if file.parent.name in ("tests", "benchmarks") and name not in used and module is not request.module:
+            monkeypatch.delitem(sys.modules, name)
 
 
 @pytest.fixture(autouse=True)

@@ -18,7 +18,7 @@ from lit_stallwatch._model.journal import Header, Loader, LoopEntry
 from lit_stallwatch._model.steps import DEVICE, HOST, WIDTH, Part
 from lit_stallwatch._store.journal import Journal
 
-pytestmark = pytest.mark.usefixtures("fake_clock")
+pytestmark = pytest.mark.usefixtures("fake_clock", "other_tests_hidden")
 twins = pytest.mark.parametrize("stalled", [True, False], ids=["stalled", "healthy"])
 
 

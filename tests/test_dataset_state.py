@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader
 from lit_stallwatch import Watcher
 from lit_stallwatch._record.datasets.reach import look
 
-pytestmark = pytest.mark.usefixtures("fake_clock")
+pytestmark = pytest.mark.usefixtures("fake_clock", "other_tests_hidden")
 
 
 @pytest.fixture(autouse=True)
@@ -224,7 +224,9 @@ def test_workers_do_not_stay_where_a_late_epoch_changes_the_dataset(late):
     ],
     ids=str,
 )
-def test_workers_stay_where_nothing_that_fetching_reads_is_changed(fields):
+def test_workers_stay_where_nothing_that_fetching_reads_is_changed(fields, monkeypatch):
+    monkeypatch.delitem(sys.modules, "accelerate", raising=False)  # whose loaders would call `set_epoch`
+
     assert advice_for("epoch_start", **fields)["advised"] == {"persistent_workers": True}
 
 

@@ -7,6 +7,8 @@ import pytest
 import torch
 from edited import DEVICE, line_of, pasted, run, same, script, site_at
 
+pytestmark = pytest.mark.usefixtures("other_tests_hidden")
+
 needs_columns = pytest.mark.skipif(sys.version_info < (3, 11), reason="Python 3.10 gives only a sync's line")
 
 

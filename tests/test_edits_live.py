@@ -18,6 +18,8 @@ from lit_stallwatch._model.journal import CallSite, Loader, LoopEntry, Operand
 from lit_stallwatch._record.call_sites import CallSites
 from lit_stallwatch._replay.graph import Wait
 
+pytestmark = pytest.mark.usefixtures("other_tests_hidden")
+
 LIGHTNING = """\
 import lightning.pytorch as pl
 import torch

@@ -1,12 +1,13 @@
 """Looks at a loader's dataset around a few of its fetches, and notes what changes."""
 
 import functools
+import gc
 import sys
 import time
 import traceback
 from collections import Counter
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -127,7 +128,8 @@ class DatasetWatch:
             if Kind.MEMO in each.contents.kinds
         ]
         if (key := (list(map(set, changed)), kinds, memos, seen.has_written)) != self._states[0]:
-            self._states = key, list(map(self._completed, Judge(seen, users_files(self._sites)).states()))
+            with _no_garbage_collection():
+                self._states = key, list(map(self._completed, Judge(seen, users_files(self._sites)).states()))
         return self._states[1]
 
     def _first_look(self, iterator: Any) -> Observations:
@@ -165,6 +167,18 @@ class DatasetWatch:
     def _completed(self, state: State) -> State:
         line, made_at = (each and self._sites.complete(each) for each in (state.line, state.made_at))
         return State(state.kind, state.name, line, made_at)
+
+
+@contextmanager
+def _no_garbage_collection() -> Iterator[None]:
+    """Syntax trees set collections off, and on a large heap one would take all the time that there is for reading."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 def _open_files(reach: Reach) -> set[str]:

@@ -102,8 +102,9 @@ class StackSampler:
                 earlier, collector = collector, _Collector(stats, pending)
                 # A full collection has a finding of its own, and is not the doing of the line that it stops.
                 counts = not collector.ran_in_full_since(earlier)
-                if counts and not coarse and stack is not None and ready[0] - before[0] - gone_s > _HELD_UP_S:
-                    self._ticks.append(_tick(stack, before, ready))
+                if counts and stack is not None and ready[0] - before[0] - gone_s > _HELD_UP_S:
+                    held = _tick(stack, before, ready)
+                    self._ticks.append(self._own_time.without_pauses(held, 0) if coarse else held)
                     sampled_s, before = sampled_s + ready[0] - before[0], ready
                 tick = _tick(0, before, now)
                 if coarse:  # such samples are for slow steps, which the machine's own pauses make too
