@@ -1,10 +1,12 @@
 """The folder that takes what a cut run writes, and what says how the run's files are kept there."""
 
 import os
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
+INSTALLED = re.compile(r"/(site|dist)-packages(/|$)")
 REMOVED = ".stallwatch-removed."  # begins the name of an empty file that hides the user's file of the name that follows
 
 

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, Literal, NoReturn
 
 from lit_stallwatch._run.contain import file_commands, stand_ins
+from lit_stallwatch._run.contain.aside import INSTALLED
 from lit_stallwatch._run.contain.view import View
 from lit_stallwatch._run.request import Request
 
@@ -29,7 +30,6 @@ _ONLY_READS = re.compile(
     r"|ffmpeg .* (-|pipe:1?) $"
 )
 _LEADS_UP_TO_A_PROGRAM = re.compile(r"\w+=.*|env|exec|nice|nohup|sudo|time|xargs", re.DOTALL)
-_INSTALLED = re.compile(r"/(site|dist)-packages/")
 _ONLY_PASS_IT_ON = ("os", "subprocess", "threading", "concurrent.futures.thread")
 
 
@@ -130,6 +130,6 @@ def _started_by() -> Literal["script", "library", "us"]:
             continue
         if module.startswith("lit_stallwatch."):
             return "us"
-        is_installed = _INSTALLED.search(frame.f_code.co_filename) and module != "__main__"
+        is_installed = INSTALLED.search(frame.f_code.co_filename) and module != "__main__"
         return "library" if is_installed or module.partition(".")[0] in sys.stdlib_module_names else "script"
     return "script"

@@ -15,12 +15,14 @@ from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
-from lit_stallwatch._run.contain.aside import is_inside
+from lit_stallwatch._run.contain.aside import INSTALLED, is_inside
+from lit_stallwatch._run.contain.kernel import SYSTEM_FOLDERS
 from lit_stallwatch._run.contain.stand_ins import Around, StandIn
 from lit_stallwatch._run.contain.view import Entry, View, error
 
 _Function = Callable[..., Any]
 _OPENS_FOR_WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
+_STANDARD_LIBRARY = os.path.dirname(os.__file__)
 _KEEP_THE_ORIGINALS = ("posix", "_io", "_frozen_importlib_external")
 
 
@@ -53,6 +55,7 @@ class PythonFiles:
             for name in names.split()
             if hasattr(os, name)
         ]
+        stand_ins.append(StandIn("os.path:realpath", os.path.realpath, self._realpath))
         _put_everywhere([*stand_ins, StandIn("io:open", builtins.open, self._open)])
         io.FileIO = StandIn("io:FileIO", io.FileIO, self._open)  # type: ignore[misc,assignment]
         self._let_imports_in()
@@ -60,10 +63,13 @@ class PythonFiles:
     def _let_imports_in(self) -> None:
         """So that a script can import a config that it has just copied. importlib has its own file functions."""
         importer: Any = sys.modules["_frozen_importlib_external"]
-        ours = {name: getattr(os, name) for name in ("getcwd", "listdir", "mkdir", "open", "replace", "unlink")}
-        importer._os = SimpleNamespace(**vars(importer._os) | ours | {"stat": self._stat_of_latest_change})
-        open_code = StandIn("io:open_code", io.open_code, self._read)
-        importer._io = SimpleNamespace(**vars(importer._io) | {"open_code": open_code, "FileIO": io.FileIO})
+        ours = {name: getattr(os, name) for name in ("listdir", "mkdir", "open", "replace", "unlink")}
+        ours["stat"] = self._stat_of_latest_change
+        ours = {name: partial(_unless_installed, function, getattr(posix, name)) for name, function in ours.items()}
+        importer._os = SimpleNamespace(**vars(posix) | ours | {"getcwd": os.getcwd})
+        open_code = partial(_unless_installed, partial(self._read, io.open_code), io.open_code)
+        open_file = partial(_unless_installed, io.FileIO, importer._io.FileIO)
+        importer._io = SimpleNamespace(**vars(importer._io) | {"open_code": open_code, "FileIO": open_file})
         io.open_code = open_code
 
     def _stat_of_latest_change(self, path: str) -> os.stat_result:
@@ -129,6 +135,14 @@ class PythonFiles:
                     return False
                 raise
         return original(path, *args, **kwargs)
+
+    def _realpath(self, original: _Function, filename: Any, **options: Any) -> Any:
+        """Python's own would have each folder of the path found from the top again, and `inspect` calls it often."""
+        if type(filename) is str and self._view.may_differ_at(filename):
+            with suppress(OSError):
+                if (entry := self._view.find(filename)).mode and not is_inside(entry.path, SYSTEM_FOLDERS):
+                    return entry.path or "/"
+        return original(filename, **options)
 
     def _change(self, original: _Function, path: Any, *args: Any, follows: bool = True, **kwargs: Any) -> Any:
         if name := self._path(path, kwargs.get("dir_fd")):
@@ -212,6 +226,12 @@ class PythonFiles:
     def _chdir(self, original: _Function, path: Any) -> None:
         name = self._opened.get(path) if isinstance(path, int) else self._path(path)
         original(self._existing(name, follow=True).at if name else path)
+
+
+def _unless_installed(ours: _Function, original: _Function, path: Any, /, *args: Any) -> Any:
+    """Importing torch looks at many thousands of paths, which would take seconds in the view."""
+    is_installed = isinstance(path, str) and (INSTALLED.search(path) or path.startswith(_STANDARD_LIBRARY))
+    return (original if is_installed else ours)(path, *args)
 
 
 class _Listing:

@@ -29,6 +29,7 @@ class Entry(NamedTuple):
     mode: int | None  # None if there is nothing
     is_direct: bool  # the kernel keeps it, or it is shared
     shows_original: bool  # the user has something at this path, which the run has not removed
+    has_aside: bool = False  # something of the run's is at this path, or inside it
 
     @property
     def is_folder(self) -> bool:
@@ -57,7 +58,7 @@ class View:
         if is_inside(path, SYSTEM_FOLDERS) and not path.startswith("/dev/shm/"):
             return Entry(path, path, _mode(path), True, True)
         names = [name for name in path.split("/") if name not in ("", ".")]
-        entry = Entry("", "/", stat.S_IFDIR, False, True)
+        entry = Entry("", "/", stat.S_IFDIR, False, True, True)
         for depth, name in enumerate(names, 1):
             if not entry.is_folder:
                 raise error(errno.ENOTDIR if entry.mode else errno.ENOENT, path)
@@ -73,7 +74,7 @@ class View:
 
     def listing(self, folder: Entry) -> "list[os.DirEntry[str]]":
         places = [folder.at]
-        if not folder.is_direct and folder.shows_original and stat.S_ISDIR(_mode(self._files + folder.path) or 0):
+        if folder.shows_original and folder.has_aside:
             places.append(self._files + folder.path)
         found = {each.name: each for place in places for each in posix.scandir(place)}
         return [
@@ -133,11 +134,12 @@ class View:
         if folder.is_direct or path in self._direct:
             return Entry(path, path, _mode(path), True, True)
         aside = self._files + path
-        is_hidden = not folder.shows_original or _mode(f"{self._files}{folder.path}/{REMOVED}{name}")
-        original, own = None if is_hidden else _mode(path), _mode(aside)
+        is_removed = folder.has_aside and posix.access(f"{self._files}{folder.path}/{REMOVED}{name}", os.F_OK)
+        original = _mode(path) if folder.shows_original and not is_removed else None
+        own = _mode(aside) if folder.has_aside else None
         if original and (not own or (stat.S_ISDIR(own) and stat.S_ISDIR(original))):
-            return Entry(path, path, original, False, True)
-        return Entry(path, aside, own, False, bool(original))
+            return Entry(path, path, original, False, True, bool(own))
+        return Entry(path, aside, own, False, bool(original), bool(own))
 
     def _prepare(self, path: str) -> str:
         """Makes the folders in which the path is put aside."""
