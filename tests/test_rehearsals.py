@@ -144,6 +144,13 @@ def test_an_edit_that_trains_otherwise_only_after_loading_is_noticed():
     assert "other losses after resuming" in Script(NO_STAGES).rehearse("\noptimizer =", f"\n{spoils}\noptimizer =")
 
 
+def test_a_datasets_own_remainders_are_left_as_they_are():
+    rows = "type('Rows', (), {'__len__': lambda _: 99, '__getitem__': lambda _, i: torch.ones(2) * 9 * (i % 7 == 0)})()"
+    script = Script(ACCUMULATES.format(batches=1).replace("torch.rand(10_000, 2)", rows))
+
+    assert Stage.LOADING_STATE in script.rehearse("})()", "})(), num_workers=1")
+
+
 def test_the_end_of_a_scripts_only_epoch_counts():
     passed = Script(ACCUMULATES.format(batches=1)).rehearse("import", "import")
 

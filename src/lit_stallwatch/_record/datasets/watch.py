@@ -79,6 +79,11 @@ class DatasetWatch:
         self._spent_s, self._written_before = 0.0, 0
         self._states: tuple[object, list[State]] = None, []
 
+    @property
+    def is_done(self) -> bool:
+        """No fetch is due but the first of an epoch."""
+        return self._due == NEVER
+
     def is_due(self, iterator: Any) -> bool:
         if self._fetches + 1 == self._due:
             return True

@@ -60,12 +60,14 @@ class LoaderProbe(Probe):
         self._transforms: dict[Transform, Line | None] = {}
         self._loop: LoopState | None = None  # the latest to make a step
         self._watches: dict[int, DatasetWatch] = {}  # by the id of the dataset
+        self._looks_at_datasets = self._has_new_iterator = True  # so that a long epoch's later fetches cost nothing
         self._states: dict[str, DatasetStates] = {}  # each loop's latest
         self._patches.wrap(*loader_internals.ITER, functools.partial(self._as_data_wait, noted=False))
         self._patches.wrap(*loader_internals.NEXT, functools.partial(self._as_data_wait, noted=True))
 
     def step(self, loop: LoopState) -> NextCall:
         self._loop = loop
+        self._looks_at_datasets = self._has_new_iterator or not all(each.is_done for each in self._watches.values())
         window = (loop.entry.name, self.stage.window.first) if self.stage.window else None
         if window != self._window:
             self._end_window()
@@ -102,7 +104,10 @@ class LoaderProbe(Probe):
         def timed(loader: Any) -> Any:
             if torch.compiler.is_compiling() or threading.get_ident() != self._thread:
                 return original(loader)
-            call = functools.partial(self._fetch, original) if noted else original
+            if not noted:
+                self._looks_at_datasets = self._has_new_iterator = True
+            is_noted = noted and (self._looks_at_datasets or self._window)
+            call = functools.partial(self._fetch, original) if is_noted else original
             if timer.running[0] is Part.DATA_WAIT or timer.in_gap:
                 return call(loader)
             with region:
@@ -116,7 +121,7 @@ class LoaderProbe(Probe):
         return self._watches.get(id(dataset))
 
     def _fetch(self, fetch: Callable[[Any], Any], iterator: Any) -> Any:
-        watch = self._watch_of(loader_internals.dataset_of(iterator))
+        watch, self._has_new_iterator = self._watch_of(loader_internals.dataset_of(iterator)), False
         if is_due := watch and watch.is_due(iterator):
             self._as_own_time(watch.before_fetch, iterator)
         batch = self._fetch_in_window(fetch, iterator) if self._window else fetch(iterator)

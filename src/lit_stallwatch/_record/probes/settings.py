@@ -16,6 +16,7 @@ from lit_stallwatch._record.optimizers import describe_optimizer
 from lit_stallwatch._record.probe import LoopState, NextCall, Probe, Stage
 from lit_stallwatch._record.users_sources import users_sources
 
+_STEPS_TO_MEET_ALL = 1024  # a choice: each optimizer has stepped by then, and the hook adds microseconds to every step
 _MOST_OPTIMIZERS = 32  # a limit for a job that makes a new one in each step
 
 
@@ -36,6 +37,8 @@ class SettingsProbe(Probe):
             self._window, self._written = stage.window, self._settings(loop)
             stage.output.add(self._written)
             self._keep_sources()
+        if self._written and self._optimizers and loop.steps > _STEPS_TO_MEET_ALL:
+            self.close()
         return NextCall()
 
     def save(self) -> None:

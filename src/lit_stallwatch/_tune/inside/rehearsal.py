@@ -24,7 +24,7 @@ class _Rehearsal:
         self.model: Any = None
         self._passed: set[Stage] = set()
         self._begun: set[Stage] = set()  # since the last training step. A stage is passed once training goes on
-        self._has_stepped = self._has_loader = self._trainer_is_fetching = False
+        self._has_stepped = self._has_loader = self._is_fetching = self._trainer_is_fetching = False
 
     def start(self, request: Request, *, hurries: bool) -> None:
         self._request = request
@@ -65,7 +65,7 @@ class _Rehearsal:
 
     def is_due(self, count: Any, period: Any, remainder: Any) -> Any:
         """Stands for `count % period == remainder`."""
-        if self._has_stepped and type(count) is type(period) is int and period > _PERIOD:
+        if self._has_stepped and not self._is_fetching and type(count) is type(period) is int and period > _PERIOD:
             return count % _PERIOD == _PERIOD - 1
         return count % period == remainder
 
@@ -97,7 +97,7 @@ class _Rehearsal:
         return save(*args, **kwargs)
 
     def _begin_pass(self, start: _Function, loader: Any) -> Any:
-        self._has_loader, iterator = True, start(loader)
+        self._has_loader, iterator = True, self._fetch(start, loader)
         iterator._stallwatch_batches = 0
         return iterator
 
@@ -106,7 +106,15 @@ class _Rehearsal:
         iterator._stallwatch_batches = getattr(iterator, "_stallwatch_batches", 0) + 1
         if self._has_stepped and not self._trainer_is_fetching and iterator._stallwatch_batches > EPOCH_BATCHES:
             raise StopIteration
-        return fetch(iterator)
+        return self._fetch(fetch, iterator)
+
+    def _fetch(self, fetch: _Function, source: Any) -> Any:
+        """A dataset's `index % 10 == 0` is no periodic work. Workers that are forked in here never leave it."""
+        was_fetching, self._is_fetching = self._is_fetching, True
+        try:
+            return fetch(source)
+        finally:
+            self._is_fetching = was_fetching
 
 
 def _hurry_lightning(init: _Function, trainer: Any, *args: Any, **kwargs: Any) -> None:
