@@ -253,9 +253,11 @@ def test_another_programs_write_is_put_aside_or_never_made(kernel, command):
     [
         ("subprocess.run([sys.executable, '-c', code], env={'PYTHONPATH': os.pathsep.join(sys.path)})", False),
         ("subprocess.run([sys.executable, '-I', '-c', code])", True),
+        ("os.environ['PYTHONPATH'] = os.pathsep.join(sys.path); os.system(f'{sys.executable} -c {code!r}')", False),
+        ("os.system(f'PYTHONPATH=. {sys.executable} -c {code!r}')", True),
         ("os.execlp('gzip', 'gzip', 'best.pt')", True),
     ],
-    ids=["own environment", "isolated", "exec"],
+    ids=["own environment", "isolated", "a new path", "a path in the shell", "exec"],
 )
 def test_no_way_of_starting_a_program_gets_past_the_guards(start, needs_the_kernel, monkeypatch):
     use_kernel("none", monkeypatch)

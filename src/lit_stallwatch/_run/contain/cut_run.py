@@ -88,7 +88,8 @@ class CutRun:
         (kept := Path(self._aside.files + os.path.realpath(tempfile.gettempdir()))).mkdir(parents=True, exist_ok=True)
         for each in Path(self._aside.temporary).iterdir():
             if not each.is_symlink():
-                shutil.move(each, kept / each.name)
+                with suppress(shutil.Error):  # a socket can't be copied to another disk
+                    shutil.move(each, kept / each.name)
 
     def _enter(self, first: Any) -> None:
         if first:

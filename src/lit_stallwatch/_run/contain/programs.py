@@ -29,7 +29,10 @@ _ONLY_READS = re.compile(
     r"|squeue|sinfo|scontrol show|git (rev-\w+|ls-\w+|describe|log|show|diff|status|branch|remote -v|config --get)) "
     r"|ffmpeg .* (-|pipe:1?) $"
 )
-_LEADS_UP_TO_A_PROGRAM = re.compile(r"\w+=.*|env|exec|nice|nohup|sudo|time|xargs", re.DOTALL)
+# A PYTHONPATH of its own would take our guards away, so what follows that is an unknown program.
+_LEADS_UP_TO_A_PROGRAM = re.compile(
+    r"(?!PYTHONPATH=)\w+=.*|PYTHONPATH=.*\$\{?PYTHONPATH.*|env|exec|nice|nohup|sudo|time|xargs", re.DOTALL
+)
 _ONLY_PASS_IT_ON = ("os", "subprocess", "threading", "concurrent.futures.thread")
 
 
@@ -40,8 +43,15 @@ class Programs:
     def start(self) -> None:
         stand_ins.replace("os:system", self._system)
         stand_ins.replace("subprocess:Popen.__init__", self._popen)
+        stand_ins.replace("os:putenv", self._putenv)
         for name in ("execv", "execve", "posix_spawn", "posix_spawnp"):
             stand_ins.replace(f"os:{name}", self._exec)
+
+    def _putenv(self, put: Callable[..., None], name: Any, value: Any) -> None:
+        """A script that sets PYTHONPATH for its children must not take our guards from them."""
+        if os.fsdecode(name) == "PYTHONPATH":
+            value = self._request.environment({"PYTHONPATH": os.fsdecode(value)})["PYTHONPATH"]
+        put(name, value)
 
     def _system(self, system: Callable[..., int], command: Any) -> int:
         self._check(["sh", "-c", os.fsdecode(command)])
@@ -58,9 +68,7 @@ class Programs:
         self._check(["sh", "-c", *words] if options.get("shell") else words)
         if options.get("cwd"):
             options["cwd"] = self._view.to_read(os.fsdecode(options["cwd"]))
-        elif self._is_aside(".") and words[0].split()[:1] == [
-            "git"
-        ]:  # it looks for its repository in the folders above
+        elif self._is_aside(".") and re.match(r"git\b", words[0]):  # it looks for its repository in the folders above
             options["cwd"] = next(each for each in Path.cwd().parents if not self._is_aside(str(each)))
         if _started_by() != "us":  # a Python with an environment of its own would get no guards
             options["env"] = self._request.environment(os.environ if options.get("env") is None else options["env"])
