@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from lit_stallwatch import StallWatch, Watcher
 from lit_stallwatch._model.steps import Part
+from lit_stallwatch._record.sampling.own_time import OwnTime
 from lit_stallwatch._record.sampling.stacks import COARSE_S, StackSampler
 
 SOON = {"wait": 6, "warmup": 2, "active": 4}
@@ -200,7 +201,8 @@ print(gc.isenabled())
     assert (done.returncode, done.stdout) == (0, "True\n"), done.stderr
 
 
-def test_the_time_in_which_the_sampler_is_held_up_goes_to_the_line_that_it_saw_last():
+def test_the_time_in_which_the_sampler_is_held_up_goes_to_the_line_that_it_saw_last(monkeypatch):
+    monkeypatch.setattr(OwnTime, "_state", lambda _: b"S")  # or the time could be a pause of the machine
     may_go_on, has_gone_on = threading.Semaphore(0), threading.Semaphore(0)
     sampler, rounds = StackSampler(int, lambda _: (Part.FORWARD, None), None), iter([False, True])
 
