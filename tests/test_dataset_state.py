@@ -13,7 +13,7 @@ import pytest
 import states
 import torch
 from clocks import sleep
-from jobs import Net, finding, fit, python
+from jobs import Net, finding, fit, loader, python
 from torch.utils.data import DataLoader
 
 from lit_stallwatch import Watcher
@@ -30,10 +30,10 @@ def files_are_closed():
 
 
 def wait_for(dataset, epochs=1, **options):
-    loader = DataLoader(dataset, **options)
+    batches = DataLoader(dataset, **options)
     with Watcher(active=0) as watch:
         for _ in range(epochs):
-            for _ in watch.steps(loader):
+            for _ in watch.steps(batches):
                 sleep(5)
     return finding(watch.report().to_dict(), "data_wait")
 
@@ -57,6 +57,17 @@ def test_a_dataset_with_no_such_state_gets_its_workers(name):
     found = wait_for(states.HEALTHY[name](), epochs=2)
 
     assert "num_workers" in found["advised"], found["fix"]
+
+
+def test_a_new_dataset_with_the_id_of_an_earlier_one_is_no_change_of_that(monkeypatch):
+    monkeypatch.setattr("lit_stallwatch._record.probes.loaders.id", lambda _: 1, raising=False)
+
+    with Watcher(active=0) as watch:
+        for fetch_ms in (10, 11, 12):
+            for _ in watch.steps(loader(25, fetch_ms)):
+                sleep(5)
+
+    assert "num_workers" in finding(watch.report().to_dict(), "data_wait")["advised"]
 
 
 def test_a_stream_that_does_not_split_its_work_gets_no_workers():

@@ -7,9 +7,10 @@ import functools
 import sys
 import threading
 import time
+import weakref
 from collections import defaultdict
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -59,7 +60,8 @@ class LoaderProbe(Probe):
         self._profiles: dict[str, tuple[LoaderProfile, list[Mailbox]]] = {}  # each loop's latest
         self._transforms: dict[Transform, Line | None] = {}
         self._loop: LoopState | None = None  # the latest to make a step
-        self._watches: dict[int, DatasetWatch] = {}  # by the id of the dataset
+        self._watches: dict[object, DatasetWatch] = {}  # by the id of the dataset, while that lasts
+        self._datasets: dict[int, weakref.ref[Any]] = {}
         self._looks_at_datasets = self._has_new_iterator = True  # so that a long epoch's later fetches cost nothing
         self._states: dict[str, DatasetStates] = {}  # each loop's latest
         self._patches.wrap(*loader_internals.ITER, functools.partial(self._as_data_wait, noted=False))
@@ -116,9 +118,15 @@ class LoaderProbe(Probe):
         return timed
 
     def _watch_of(self, dataset: Any) -> DatasetWatch | None:
-        if id(dataset) not in self._watches and len(self._watches) < MOST_DATASETS:
-            self._watches[id(dataset)] = DatasetWatch(self.stage.sites)
-        return self._watches.get(id(dataset))
+        key = id(dataset)
+        if key in self._datasets and self._datasets[key]() is not dataset:  # a new one has the id of one that has gone
+            self._watches[object()] = self._watches.pop(key)
+            del self._datasets[key]
+        if key not in self._watches and len(self._watches) < MOST_DATASETS:
+            self._watches[key] = DatasetWatch(self.stage.sites)
+            with suppress(TypeError):  # a plain list or dictionary
+                self._datasets[key] = weakref.ref(dataset)
+        return self._watches.get(key)
 
     def _fetch(self, fetch: Callable[[Any], Any], iterator: Any) -> Any:
         watch, self._has_new_iterator = self._watch_of(loader_internals.dataset_of(iterator)), False
