@@ -2,12 +2,14 @@
 
 import os
 import re
+import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
 INSTALLED = re.compile(r"/(site|dist)-packages(/|$)")
 REMOVED = ".stallwatch-removed."  # begins the name of an empty file that hides the user's file of the name that follows
+_MOST_OF_THE_DISK = 0.5  # of the free space, for one file. A choice: other jobs may need that disk too
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,9 @@ class Aside:
     def reads(self) -> Path:
         """The paths have a zero byte after each."""
         return Path(self.folder, "reads")
+
+    def has_room_for(self, size: int) -> bool:
+        return size <= _MOST_OF_THE_DISK * shutil.disk_usage(self.folder).free
 
     def written(self) -> Iterator[Path]:
         """The files that have been put aside, without Python's bytecode."""

@@ -18,7 +18,6 @@ from lit_stallwatch._run.contain.kernel import SYSTEM_FOLDERS
 from lit_stallwatch._words import gibibytes, nearby
 
 _MOST_LINKS = 40  # Linux's limit on the links in one path
-_ROOM_FOR_A_COPY = 0.5  # of the free space. A choice: other jobs may need that disk too
 
 
 class Entry(NamedTuple):
@@ -176,8 +175,8 @@ class View:
             posix.unlink(partial)
 
     def _check_can_be_copied(self, path: str, *, keeps_content: bool) -> None:
-        size, free = posix.stat(path).st_size, shutil.disk_usage(self.aside.folder).free
-        if keeps_content and size > _ROOM_FOR_A_COPY * free:
+        size = posix.stat(path).st_size
+        if keeps_content and not self.aside.has_room_for(size):
             self._refuse(
                 f"it opens {nearby(path)} for writing, and there is no room to copy its {gibibytes(size / 2**20)}. "
                 "Open it for reading, or set TMPDIR to a larger disk."

@@ -59,10 +59,6 @@ class _Rehearsal:
         elif self._has_stepped:
             self.begin(Stage.VALIDATION)
 
-    def end_training_step(self) -> None:
-        """What began within the step has ended too, as has all that came before it."""
-        self._pass_what_has_begun()
-
     def is_due(self, count: Any, period: Any, remainder: Any) -> Any:
         """Stands for `count % period == remainder`."""
         if self._has_stepped and not self._is_fetching and type(count) is type(period) is int and period > _PERIOD:
@@ -72,9 +68,10 @@ class _Rehearsal:
     def _end_training(self) -> None:
         if self._has_loader:
             self.begin(Stage.EPOCH_END)
-        self._pass_what_has_begun()
+        self.pass_what_has_begun()
 
-    def _pass_what_has_begun(self) -> None:
+    def pass_what_has_begun(self) -> None:
+        """Call it as a training step ends, or the training does."""
         for stage in self._begun - self._passed:
             self._request.mark(record.PASSED, stage.value)
         self._passed |= self._begun

@@ -1,6 +1,5 @@
 """The probe of a rehearsal. It saves and loads the state dicts, and ends the trial once it has passed every stage."""
 
-import shutil
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +12,8 @@ from lit_stallwatch._run.step_counter import stop_script
 from lit_stallwatch._tune import record
 from lit_stallwatch._tune.inside.rehearsal import rehearsal
 from lit_stallwatch._tune.inside.training import training
+from lit_stallwatch._tune.inside.training_end import note_error
 
-_ROOM_FOR_A_STATE = 0.5  # of the free space. A choice: other jobs may need that disk too
 _STEPS_AFTERWARDS = 2  # a choice: what a stage has broken shows in the next step, or in the update after it
 
 
@@ -22,7 +21,7 @@ class Rehearser(Probe):
     def __init__(self, stage: Stage, request: Request, plan: record.Rehearsal) -> None:
         super().__init__(stage)
         assert request.aside
-        self._request, self._plan = request, plan
+        self._request, self._aside, self._plan = request, request.aside, plan
         self._state = Path(request.aside.folder, f"state{stage.output.rank}.pt")
         self._loop: LoopState | None = None  # of the training step under way
         self._has_used_state = False
@@ -39,7 +38,7 @@ class Rehearser(Probe):
         loop, self._loop = self._loop, None
         if not (loop and whole):
             return
-        rehearsal.end_training_step()
+        rehearsal.pass_what_has_begun()
         is_ready = rehearsal.model is not None and (training.optimizers or not training.has_optimizer)
         if is_ready and not self._has_used_state:
             self._use_state()
@@ -54,7 +53,7 @@ class Rehearser(Probe):
         try:
             self._save_or_load(torch_internals.uncompiled(rehearsal.model), training.optimizers)
         except Exception as error:
-            self._request.mark(record.ERROR, f"{type(error).__name__}: {error}".partition("\n")[0])
+            note_error(self._request, error)
             stop_script(self.stage, self._request)
         rehearsal.is_own_work = False
 
@@ -65,7 +64,7 @@ class Rehearser(Probe):
             rehearsal.begin(record.Stage.SAFETENSORS)
         if self._plan.saves_state:
             size = sum(each.nbytes for each in torch_internals.tree_leaves([weights, states]) if torch.is_tensor(each))
-            if size < _ROOM_FOR_A_STATE * shutil.disk_usage(self._state.parent).free:
+            if self._aside.has_room_for(size):
                 torch.save((weights, states), self._state)
         elif self._state.exists() and not rehearsal.has_passed(record.Stage.RESUMING):
             weights, states = torch.load(self._state, map_location="cpu", weights_only=False)

@@ -40,6 +40,10 @@ def start(request: Request) -> None:
         stand_ins.replace(name, before_last_hooks)
 
 
+def note_error(request: Request, error: BaseException) -> None:
+    request.mark(record.ERROR, f"{type(error).__name__}: {error}".partition("\n")[0].removesuffix(": "))
+
+
 def _end_trial(request: Request, error: BaseException | None) -> None:
     """Before the first step it was not the training that ended, but a look at the data or a search for a rate."""
     if not request.is_marked(ending.STEPPED):
@@ -49,7 +53,7 @@ def _end_trial(request: Request, error: BaseException | None) -> None:
     rank = int(os.environ.get("RANK") or os.environ.get("LOCAL_RANK") or 0)
     try:
         if error:
-            request.mark(record.ERROR, f"{type(error).__name__}: {error}".partition("\n")[0].removesuffix(": "))
+            note_error(request, error)
         for notify in () if error else on_normal_end:
             notify()
         stop_all(whole=False)
