@@ -106,7 +106,7 @@ def widen_intervals(factor):
 def play(tool, folder, processes=1):
     os.chdir(tempfile.mkdtemp(dir=folder))
     if tool in UNEDITED:
-        import_module("lit_stallwatch._run.install").install({"options": {}})  # as `run` does when Python starts
+        import_module("lit_stallwatch._script.install").install({"options": {}})  # as `run` does when Python starts
     if tool in OURS:
         widen_intervals(processes)
     batches = [(torch.randn(32, 64), torch.randint(10, (32,)))] * MOST_STEPS

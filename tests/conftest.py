@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 from clocks import FakeClock
+from jobs import ROOT
 
 from lit_stallwatch._record.probes.syncs.read_observer import CAN_OBSERVE
 
@@ -46,7 +47,8 @@ def other_tests_hidden(request, monkeypatch):
     }
     for name, module in list(sys.modules.items()):
         file = Path(vars(module).get("__file__") or "") if type(module) is type(sys) else Path()
-        if file.parent.name in ("tests", "benchmarks") and name not in used and module is not request.module:
+        is_ours = file.is_relative_to(ROOT / "tests") or file.is_relative_to(ROOT / "benchmarks")
+        if is_ours and name not in used and module is not request.module:
             monkeypatch.delitem(sys.modules, name)
 
 

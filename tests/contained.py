@@ -8,9 +8,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from lit_stallwatch._run.contain import kernel
-from lit_stallwatch._run.contain.cut_run import CutRun, Refused, new_aside, private_folder, remove_own
-from lit_stallwatch._run.request import Request
+from lit_stallwatch._script.contain import kernel
+from lit_stallwatch._script.contain.cut_run import CutRun, Refused, new_aside, private_folder, remove_own
+from lit_stallwatch._script.request import Request
 
 _LIMIT_S = 600  # only there to end a script that hangs
 KERNELS = ["overlay,landlock", "overlay", "landlock", "none"]

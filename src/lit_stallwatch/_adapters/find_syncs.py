@@ -18,7 +18,6 @@ from lit_stallwatch._model.journal import Operand
 from lit_stallwatch._model.report import Site
 from lit_stallwatch._model.settings import SettingSources
 from lit_stallwatch._model.trace import STAGED_BYTES
-from lit_stallwatch._record import torch_internals
 from lit_stallwatch._record.call_sites import CallSites
 from lit_stallwatch._record.device import library_versions, operand_of
 from lit_stallwatch._record.probes.syncs import cuda_warnings
@@ -27,6 +26,7 @@ from lit_stallwatch._record.probes.syncs.cpu_emulator import SyncEmulator
 from lit_stallwatch._record.probes.syncs.placement import Placement
 from lit_stallwatch._record.users_sources import users_sources
 from lit_stallwatch._report.finding_text import site_lines
+from lit_stallwatch._torch import torch_internals
 
 _SUBSCRIPTS = ("__getitem__", "__setitem__")
 

@@ -1,4 +1,4 @@
-"""Every private Lightning call. tests/test_internals.py notices when one of them changes.
+"""Every private Lightning call. tests/torch/test_internals.py notices when one of them changes.
 
 Hooks can't tell a fetch from a copy, but the regions that Lightning reports to its profiler can. So the methods
 of the trainer's own profiler are shadowed, and each region's name is read as a part of the step.
@@ -16,9 +16,9 @@ from typing import Any, cast
 
 from lit_stallwatch._model.journal import CallSite
 from lit_stallwatch._model.steps import Part
-from lit_stallwatch._record.patches import Patches
 from lit_stallwatch._record.probe import AfterStep, LoopState
 from lit_stallwatch._record.session import Session
+from lit_stallwatch._torch.patches import Patches
 
 _NAME = re.compile(r"(?:\[(\w+)\](.*)\.)?(\w+)", re.DOTALL)
 _PARTS: dict[tuple[str | None, str], Part] = {

@@ -1,7 +1,7 @@
 """The callback for the Hugging Face `Trainer`.
 
 Its hooks give neither the Trainer nor the start of a fetch, so the Trainer is taken from the call stack and the
-methods that are the parts of its step are shadowed. tests/test_transformers.py notices when they change.
+methods that are the parts of its step are shadowed. tests/adapters/test_transformers.py notices when they change.
 """
 
 import functools

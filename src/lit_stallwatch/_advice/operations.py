@@ -1,4 +1,4 @@
-"""Each kind of operation that syncs, with the fix that suits it. tests/test_examples.py runs every example."""
+"""Each kind of operation that syncs, with the fix that suits it. tests/fixes/test_examples.py runs every example."""
 
 import re
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""What to do about a line that takes the host's time. tests/test_slow_code_advice.py runs every example."""
+"""What to do about a line that takes the host's time. tests/fixes/test_slow_code_advice.py runs every example."""
 
 from lit_stallwatch._advice.operations import Advice
 

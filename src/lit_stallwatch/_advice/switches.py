@@ -1,4 +1,4 @@
-"""What to do about each setting. tests/test_setting_edits.py runs every example and every kind of edit."""
+"""What to do about each setting. tests/fixes/test_setting_edits.py runs every example and every kind of edit."""
 
 import re
 from collections.abc import Iterator

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from lit_stallwatch._commands.script import add_script, require_containment, script_of
 from lit_stallwatch._config import Options, Ranks, require
-from lit_stallwatch._run.request import Request, python_command
+from lit_stallwatch._script.request import Request, python_command
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -46,7 +46,7 @@ def main(arguments: Namespace) -> int:
     script = script_of(arguments)
     if arguments.steps:
         require_containment("--steps")
-        from lit_stallwatch._run.few_steps import run_for_steps
+        from lit_stallwatch._script.few_steps import run_for_steps
 
         return run_for_steps(script, options, arguments.steps)
     command, environment = python_command(script), Request(options).environment(os.environ)

@@ -44,8 +44,8 @@ def main(arguments: Namespace) -> int:
         tell("of srun's tasks only this one searches, and it runs the script as a single task.")
         os.environ.update({name: value for name, value in _ONE_TASK.items() if name in os.environ})
     # Imported only now, as Windows lacks modules that they need.
+    from lit_stallwatch._judge.trials import Trials
     from lit_stallwatch._tune.search import Search
-    from lit_stallwatch._tune.trials import Trials
 
     tell("the script will be started several times, and stopped early. It changes no file, and publishes nothing.")
     stops = [

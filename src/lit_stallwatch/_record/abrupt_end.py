@@ -15,9 +15,9 @@ import msgspec
 
 from lit_stallwatch._record.output import RunOutput
 from lit_stallwatch._record.own_python import own_python
-from lit_stallwatch._record.patches import process_lock
 from lit_stallwatch._record.reporting.log import logger
 from lit_stallwatch._store.last_steps import LastSteps
+from lit_stallwatch._torch.patches import process_lock
 from lit_stallwatch._words import plain
 from lit_stallwatch._worker import AbandonedRun
 

@@ -10,7 +10,7 @@ from torch.torch_version import TorchVersion
 from lit_stallwatch._model.journal import Loader, Operand
 from lit_stallwatch._model.steps import MIB
 from lit_stallwatch._record.signals import pass_on_signals
-from lit_stallwatch._record.torch_internals import tree_leaves
+from lit_stallwatch._torch.torch_internals import tree_leaves
 
 
 class CudaEvents:

@@ -10,8 +10,8 @@ from typing import Any
 import msgspec
 import torch
 
-from lit_stallwatch._record import torch_internals
 from lit_stallwatch._record.cores import allowed_cores
+from lit_stallwatch._torch import torch_internals
 
 _POLL_S = 0.02  # a choice: too short a delay to notice, and only 50 requests a second to the store
 # How long a rank waits to be told the run's folder. A choice: enough for a rank 0 that is somewhat late, and a short

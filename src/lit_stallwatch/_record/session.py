@@ -20,7 +20,6 @@ from lit_stallwatch._record.datasets.watch import note_starts
 from lit_stallwatch._record.device import CudaEvents
 from lit_stallwatch._record.driver import StepDriver
 from lit_stallwatch._record.output import RunOutput
-from lit_stallwatch._record.patches import Patches
 from lit_stallwatch._record.probe import Stage
 from lit_stallwatch._record.reporting.log import logger, say
 from lit_stallwatch._record.reporting.reporter import Reporter
@@ -29,6 +28,7 @@ from lit_stallwatch._record.sampling.worker import reach_workers
 from lit_stallwatch._record.signals import SignalErrorsKept, from_signal_handler, pass_on_signals
 from lit_stallwatch._record.timer import StepTimer
 from lit_stallwatch._report.report import Report
+from lit_stallwatch._torch.patches import Patches
 from lit_stallwatch._words import plain
 
 _R = TypeVar("_R")

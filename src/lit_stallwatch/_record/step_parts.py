@@ -11,7 +11,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from lit_stallwatch._model.steps import Part
 from lit_stallwatch._record.driver import StepDriver
-from lit_stallwatch._record.patches import Patches
+from lit_stallwatch._torch.patches import Patches
 
 # Choices: the longest accumulation that a window is stretched to hold, and the optimizer steps that it is learnt from.
 _LONGEST_CYCLE, _UPDATES_TO_TELL = 64, 20

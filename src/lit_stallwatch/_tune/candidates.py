@@ -9,10 +9,10 @@ from msgspec.structs import replace
 
 from lit_stallwatch._advice.operations import Advice
 from lit_stallwatch._advice.switches import ADVICE, WITH_CUDA_GRAPHS
+from lit_stallwatch._judge.trials import Measured
 from lit_stallwatch._model.report import Effect, Finding, most_changed
 from lit_stallwatch._source.switches import trainer_keywords
 from lit_stallwatch._tune.editor import Change, Editor
-from lit_stallwatch._tune.trials import Measured
 from lit_stallwatch._words import sentence
 
 LEAST_GAIN = 0.03  # a choice: a smaller gain is not worth a change to someone's source, nor can a short run show it

@@ -10,14 +10,14 @@ import libcst as cst
 
 from lit_stallwatch._model.edit import Edit
 from lit_stallwatch._model.report import Site
+from lit_stallwatch._script.trial.record import Place, TrialRecord
 from lit_stallwatch._source import insertions, values
 from lit_stallwatch._source.callers import Callers
 from lit_stallwatch._source.kept_outputs import keeps_an_output
 from lit_stallwatch._source.switches import is_literal, training_arguments
 from lit_stallwatch._source.tree import Tree, argument, called, parse, positional
-from lit_stallwatch._tune.record import Place, TrialRecord
+from lit_stallwatch._source.variant import Variant, is_editable
 from lit_stallwatch._tune.shared_loader import CallChain, CannotTellApart, Link
-from lit_stallwatch._tune.sources import Variant, is_editable
 from lit_stallwatch._words import file_name
 
 _Call = tuple[str, Tree, cst.Call]

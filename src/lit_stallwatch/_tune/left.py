@@ -7,9 +7,9 @@ from lit_stallwatch._findings import rule_of
 from lit_stallwatch._model.report import Finding, Results
 from lit_stallwatch._model.tuning import Left
 from lit_stallwatch._report.phrases import fix_words
+from lit_stallwatch._source.variant import Variant
 from lit_stallwatch._tune.candidates import LEAST_GAIN, LOADER_KEYWORDS
 from lit_stallwatch._tune.editor import Editor
-from lit_stallwatch._tune.sources import Variant
 from lit_stallwatch._words import file_name, nearby
 
 

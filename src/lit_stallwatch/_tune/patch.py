@@ -9,8 +9,8 @@ import tokenize
 from pathlib import Path
 
 from lit_stallwatch._errors import StallWatchError
+from lit_stallwatch._source.variant import Variant
 from lit_stallwatch._store.folder import whole_file
-from lit_stallwatch._tune.sources import Variant
 
 
 def check_destination(path: Path) -> None:

@@ -10,17 +10,17 @@ from typing import Any
 from msgspec.structs import replace
 
 from lit_stallwatch._errors import StallWatchError
+from lit_stallwatch._judge import sameness
+from lit_stallwatch._judge.rehearsals import Rehearsals, not_rehearsed
+from lit_stallwatch._judge.trials import Measured, TimedOut, TrialFailed, Trials
 from lit_stallwatch._model.tuning import Trial, Tuning
+from lit_stallwatch._script.trial.record import SEEDED_BATCHES, Behaviour, Stage
+from lit_stallwatch._source.variant import Variant
 from lit_stallwatch._statistics import NOISE_ERRORS
-from lit_stallwatch._tune import sameness
 from lit_stallwatch._tune.candidates import LEAST_GAIN, Candidate, candidates
 from lit_stallwatch._tune.editor import Editor
 from lit_stallwatch._tune.left import left_to_do, place_of
 from lit_stallwatch._tune.patch import write_patch
-from lit_stallwatch._tune.record import SEEDED_BATCHES, Behaviour, Stage
-from lit_stallwatch._tune.rehearsals import Rehearsals, not_rehearsed
-from lit_stallwatch._tune.sources import Variant
-from lit_stallwatch._tune.trials import Measured, TimedOut, TrialFailed, Trials
 from lit_stallwatch._words import counted, duration
 
 # Choices. A run has steps for about this long, within these bounds, as a few seconds even out a host's hiccups.

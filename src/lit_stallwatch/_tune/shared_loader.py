@@ -10,10 +10,10 @@ from typing import NamedTuple
 import libcst as cst
 
 from lit_stallwatch._model.edit import Edit
+from lit_stallwatch._script.trial.record import Caller
 from lit_stallwatch._source import insertions, values
 from lit_stallwatch._source.switches import is_literal
 from lit_stallwatch._source.tree import Tree, argument, called, last_name
-from lit_stallwatch._tune.record import Caller
 
 Edits = list[tuple[str, Edit]]
 _REPEATS_ONE_LOADER = ("range", "trange", "count", "split")  # a loop over these is of epochs or folds

@@ -19,7 +19,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from lit_stallwatch._record import loader_internals
+from lit_stallwatch._torch import loader_internals
 
 # Limits, so that a huge dataset takes no longer than a small one: on the items that are taken from one container, on
 # the values in one variable, on how deep they lie, and on the numbers that are read from one array.

@@ -15,17 +15,17 @@ from torch.utils.data import IterableDataset
 from torch.utils.weak import WeakIdKeyDictionary
 
 from lit_stallwatch._model.samples import Line, State
-from lit_stallwatch._record import loader_internals
 from lit_stallwatch._record.call_sites import CallSites
 from lit_stallwatch._record.datasets.contents import Kind
 from lit_stallwatch._record.datasets.judge import Judge, Observations
 from lit_stallwatch._record.datasets.reach import Reach, look
 from lit_stallwatch._record.device import tensors_in
-from lit_stallwatch._record.patches import Patches
 from lit_stallwatch._record.probe import LoopState
 from lit_stallwatch._record.schedule import NEVER
 from lit_stallwatch._record.signals import SignalErrorsKept, pass_on_signals
 from lit_stallwatch._record.source_search import users_files
+from lit_stallwatch._torch import loader_internals
+from lit_stallwatch._torch.patches import Patches
 
 # Choices. The fetches that are looked at come ever more seldom, so that a long run pays nothing for them.
 _FETCHES = (1, 2, 8, 32, 128, 512, 2048)

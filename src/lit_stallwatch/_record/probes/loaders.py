@@ -19,16 +19,16 @@ from msgspec.structs import replace
 
 from lit_stallwatch._model.samples import DatasetStates, Line, LoaderProfile, Transform
 from lit_stallwatch._model.steps import OWN, Part
-from lit_stallwatch._record import loader_internals
 from lit_stallwatch._record.datasets.watch import MOST_DATASETS, DatasetWatch
 from lit_stallwatch._record.device import length_of, tensors_in
 from lit_stallwatch._record.machine import describe_machine
-from lit_stallwatch._record.patches import Patches
 from lit_stallwatch._record.probe import AfterStep, LoopState, NextCall, Probe, Stage
 from lit_stallwatch._record.sampled_lines import completed
 from lit_stallwatch._record.sampling.worker import Mailbox, mailboxes
 from lit_stallwatch._record.signals import SignalErrorsKept
 from lit_stallwatch._record.source_search import find_calls
+from lit_stallwatch._torch import loader_internals
+from lit_stallwatch._torch.patches import Patches
 
 _SETS_AFFINITY = ("sched_setaffinity", "cpu_affinity")
 _FEEDS_THE_LOOP = 0.5  # of the steps. A choice: a loader that fewer steps fetch from serves an evaluation inside them

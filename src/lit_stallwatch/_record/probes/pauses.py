@@ -9,8 +9,8 @@ from functools import partial
 from typing import Any
 
 from lit_stallwatch._model.steps import COMPILE, GC
-from lit_stallwatch._record import torch_internals
 from lit_stallwatch._record.probe import AfterStep, LoopState, NextCall, Probe, Stage
+from lit_stallwatch._torch import torch_internals
 
 _GC_FLOOR_S = 0.0005  # a choice: collections of the young generations take less, and come too often to list
 _MAX_TIMES = 100_000  # a limit on memory, for a step that never ends

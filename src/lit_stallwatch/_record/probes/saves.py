@@ -10,10 +10,10 @@ from typing import Any
 
 from lit_stallwatch._model.samples import Line, SavedAt
 from lit_stallwatch._model.steps import Part
-from lit_stallwatch._record import torch_internals
-from lit_stallwatch._record.patches import Patches
 from lit_stallwatch._record.probe import Probe, Stage
 from lit_stallwatch._record.sampling.stacks import stack_of
+from lit_stallwatch._torch import torch_internals
+from lit_stallwatch._torch.patches import Patches
 
 # Saving inside these is already counted as a checkpoint, or is a dataset's own caching.
 _LEFT_ALONE = (Part.CHECKPOINT, Part.DATA_WAIT)

@@ -15,9 +15,9 @@ from importlib.util import find_spec
 from typing import Any, Protocol
 
 from lit_stallwatch._model.report import Results
-from lit_stallwatch._record.patches import Patches
 from lit_stallwatch._report.page import to_html
 from lit_stallwatch._report.table import COLUMNS, finding_rows
+from lit_stallwatch._torch.patches import Patches
 
 _MOST_WAITING = 1000  # a limit on what is kept for a tracker that has fallen behind. What comes then is dropped
 # Choices. At the end of a run, a call that has taken this long is given up, and so is all that is left after that long.
@@ -171,7 +171,7 @@ class Trackers:
     def _add_wandb(self, run: Any) -> None:
         if id(run) not in self._senders:
             self._senders[id(run)] = _Sender(_Wandb(run))
-            # Private, but it is all that `finish()` and the end of `with` share. tests/test_trackers.py covers both.
+            # Private, but it is all that `finish()` and the end of `with` share. Both are tested.
             if finish := getattr(type(run), "_finish", None):
                 self._patches.set(type(run), "_finish", self._after_sending(finish))
 

@@ -18,12 +18,12 @@ from msgspec.structs import replace
 
 from lit_stallwatch._model.samples import Line, Samples, Stack, Tick
 from lit_stallwatch._model.steps import Part
-from lit_stallwatch._record import torch_internals
 from lit_stallwatch._record.sampling.own_time import OwnTime
 from lit_stallwatch._record.sampling.pipelines import Pipelines
 from lit_stallwatch._record.sampling.snapshot import Frame, snapshot
 from lit_stallwatch._record.sampling.switching import Promptness, quick_switching
 from lit_stallwatch._statistics import GOLDEN_RATIO
+from lit_stallwatch._torch import torch_internals
 from lit_stallwatch._words import encodable
 
 # Intervals, as choices. Each sample stops the thread for up to 0.2 ms. Fine samples split a batch among its lines,

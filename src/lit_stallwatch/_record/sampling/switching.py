@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from lit_stallwatch._record.patches import process_lock
+from lit_stallwatch._torch.patches import process_lock
 
 _AT_ONCE_US = 1  # the least that Python takes. An interval that the job sets meanwhile is left alone
 _SPIN_MS, _SPIN_SHARE = 1.0, 0.05  # choices: more than waking a thread takes, and more often than a machine hiccups

@@ -22,12 +22,12 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from lit_stallwatch._model.samples import Line, Samples, WorkerSamples
 from lit_stallwatch._model.steps import Part
-from lit_stallwatch._record import loader_internals
 from lit_stallwatch._record.cores import allowed_cores
-from lit_stallwatch._record.patches import Patches
 from lit_stallwatch._record.sampling.pipelines import Pipelines
 from lit_stallwatch._record.sampling.stacks import StackSampler, compacted, cpu_clock, stack_of
 from lit_stallwatch._record.signals import pass_on_signals
+from lit_stallwatch._torch import loader_internals
+from lit_stallwatch._torch.patches import Patches
 
 _Answer = TypeVar("_Answer")
 _SAMPLES, _STACK = 0, 1  # the two things that a worker can be asked for

@@ -14,11 +14,11 @@ from msgspec.structs import replace
 
 from lit_stallwatch._model.journal import Copy, TracedCalls
 from lit_stallwatch._model.steps import Part
-from lit_stallwatch._record import torch_internals
 from lit_stallwatch._record.call_sites import CallSites
 from lit_stallwatch._record.device import operand_of
 from lit_stallwatch._record.probes.profiler.operation_lines import OperationLines
 from lit_stallwatch._record.profile_hook import ProfileHook
+from lit_stallwatch._torch import torch_internals
 
 # Tracing stops after this many hook events. A choice: meant to be above what an ordinary step makes. A step that
 # compiles makes far more, and is not worth slowing down.

@@ -9,9 +9,9 @@ import sys
 import threading
 import time
 
-from lit_stallwatch._record import torch_internals
 from lit_stallwatch._record.machine import resident_bytes
 from lit_stallwatch._record.main_thread import call_on_main_thread
+from lit_stallwatch._torch import torch_internals
 
 # A choice, to bound the peak: this is about 330,000 events, which take 500 MB for a moment when the window closes.
 CEILING_BYTES = 64 << 20

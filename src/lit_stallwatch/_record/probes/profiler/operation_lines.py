@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from lit_stallwatch._record import torch_internals
 from lit_stallwatch._record.call_sites import CallSites
+from lit_stallwatch._torch import torch_internals
 
 _MOST_CALLS = 20_000  # a limit on the journal's size
 _LONG_LIST = 10  # a choice: fewer items than there are steps before a default window

@@ -8,7 +8,6 @@ import numpy as np
 
 from lit_stallwatch._model.journal import TracedCalls, WindowEntry
 from lit_stallwatch._model.steps import DEVICE, FLAGS, GAP, HOST, LOOP, PAUSE
-from lit_stallwatch._record import torch_internals
 from lit_stallwatch._record.cores import WorkerClock
 from lit_stallwatch._record.probe import AfterStep, LoopState, NextCall, Probe, Stage
 from lit_stallwatch._record.probes.profiler.call_tracer import CallTracer
@@ -24,6 +23,7 @@ from lit_stallwatch._record.schedule import NEVER, Schedule, WindowSteps
 from lit_stallwatch._record.signals import signals_put_off
 from lit_stallwatch._record.timer import TimedRows
 from lit_stallwatch._statistics import lasting_slowdown
+from lit_stallwatch._torch import torch_internals
 from lit_stallwatch._words import counted
 
 _MAX_SETTLING_STEPS = 10  # a choice: with many workers, a short loop would otherwise have no timed steps left

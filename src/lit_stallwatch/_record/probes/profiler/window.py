@@ -19,12 +19,12 @@ from torch.profiler import ProfilerActivity, record_function
 
 from lit_stallwatch._model.steps import Part
 from lit_stallwatch._model.trace import FETCH_MARK, PART_MARK, STEP_MARK
-from lit_stallwatch._record import torch_internals
-from lit_stallwatch._record.patches import Patches
 from lit_stallwatch._record.probes.profiler.child_exit import let_forked_children_exit
 from lit_stallwatch._record.probes.profiler.memory_ceiling import MemoryCeiling
 from lit_stallwatch._record.signals import pass_on_signals
 from lit_stallwatch._record.warning_filters import ignoring_warnings
+from lit_stallwatch._torch import torch_internals
+from lit_stallwatch._torch.patches import Patches
 
 _TEARDOWN = "TEARDOWN_CUPTI"
 # How often to wait for CUPTI's teardown. A choice: one try is enough on an idle machine, and six take under half a

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from lit_stallwatch._record.torch_internals import named_arguments, tree_leaves
+from lit_stallwatch._torch.torch_internals import named_arguments, tree_leaves
 
 OnDevice = Callable[[Any], bool]
 

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from lit_stallwatch._record import torch_internals
 from lit_stallwatch._record.device import operand_of
 from lit_stallwatch._record.probes.syncs.blocking_ops import CHECKED_ON_CPU_ONLY, READS, blocking_operation
 from lit_stallwatch._record.probes.syncs.placement import Placement
 from lit_stallwatch._record.probes.syncs.read_observer import Report
 from lit_stallwatch._record.signals import pass_on_signals
+from lit_stallwatch._torch import torch_internals
 
 _MOVES = ("to", "type_as")
 _FROM_DATA = ("tensor", "as_tensor", "asarray", "new_tensor")

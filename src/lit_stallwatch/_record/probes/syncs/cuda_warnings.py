@@ -14,10 +14,10 @@ from typing import Any
 
 import torch
 
-from lit_stallwatch._record.patches import Patches, process_lock
 from lit_stallwatch._record.probes.syncs.operator_warnings import GATHERER, with_python_warnings
-from lit_stallwatch._record.torch_internals import OPERATOR_CALLS, SILENT_WAITS
 from lit_stallwatch._record.warning_filters import filters_in_force
+from lit_stallwatch._torch.patches import Patches, process_lock
+from lit_stallwatch._torch.torch_internals import OPERATOR_CALLS, SILENT_WAITS
 
 # A listener is given the frame, and the operation if that is known. It may return a context to enter around the wait.
 Listener = Callable[[FrameType, str | None], AbstractContextManager[Any] | None]

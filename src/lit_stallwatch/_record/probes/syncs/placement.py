@@ -9,9 +9,9 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.weak import WeakIdKeyDictionary
 
-from lit_stallwatch._record import torch_internals
 from lit_stallwatch._record.device import tensors_in
 from lit_stallwatch._record.source_lines import source_line
+from lit_stallwatch._torch import torch_internals
 
 _NAMES_THE_HOST = re.compile(r"(?i)\bcpu|cpu\b|\bhost")
 

@@ -12,7 +12,6 @@ from typing import Any
 from lit_stallwatch._model.journal import Operand, SyncCount, SyncCounts
 from lit_stallwatch._model.steps import OWN, PROFILED
 from lit_stallwatch._model.trace import LOOKUP_MARK, SITE_MARK
-from lit_stallwatch._record import torch_internals
 from lit_stallwatch._record.device import tensors_in
 from lit_stallwatch._record.probe import AfterStep, LoopState, NextCall, Probe, Stage
 from lit_stallwatch._record.probes.syncs import cuda_warnings
@@ -20,6 +19,7 @@ from lit_stallwatch._record.probes.syncs.cpu_emulator import SyncEmulator
 from lit_stallwatch._record.probes.syncs.placement import Placement
 from lit_stallwatch._record.probes.syncs.read_observer import CAN_OBSERVE, ReadObserver
 from lit_stallwatch._statistics import GOLDEN_RATIO
+from lit_stallwatch._torch import torch_internals
 
 _STEPS = 300  # a choice: enough to see a sync that comes once in a hundred steps three times
 _SIMULATED_STEPS = 110  # a choice: emulating is slow, and this covers two of Lightning's default logging intervals

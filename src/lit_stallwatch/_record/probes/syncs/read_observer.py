@@ -19,11 +19,11 @@ from typing import Any
 import torch
 
 from lit_stallwatch._model.journal import Operand
-from lit_stallwatch._record import torch_internals
 from lit_stallwatch._record.device import operand_of
 from lit_stallwatch._record.probes.syncs.blocking_ops import operation_of
 from lit_stallwatch._record.probes.syncs.placement import Placement
 from lit_stallwatch._record.profile_hook import ProfileHook
+from lit_stallwatch._torch import torch_internals
 
 Report = Callable[[FrameType, str, Operand | None], object]
 # Python 3.10 copies a frame's variables for each call of the hook, and writes them back afterwards. That keeps

@@ -1,0 +1,93 @@
+"""Rehearses a form of the script through what a timed trial doesn't reach, and sets that against the original."""
+
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace as replace_fields
+
+from lit_stallwatch._advice.switches import Script
+from lit_stallwatch._judge import sameness
+from lit_stallwatch._judge.trial_files import TrialFiles
+from lit_stallwatch._judge.trials import Measured, TrialFailed
+from lit_stallwatch._script.trial.record import Rehearsal, Stage
+from lit_stallwatch._script.trial.rehearsal import EPOCH_BATCHES
+from lit_stallwatch._source.variant import Variant, is_editable
+from lit_stallwatch._words import listed
+
+_MOST_STEPS = 5 * EPOCH_BATCHES  # a choice: work that is done every few epochs comes twice
+_RESUMES = re.compile(r"resume(_from)?(_checkpoint|_ckpt|_path|_training)?")  # the name of a flag's value
+_THE_SCRIPTS_OWN = (Stage.EPOCH_END, Stage.VALIDATION, Stage.CHECKPOINT, Stage.RESUMING)
+
+
+class Rehearsals:
+    """`run` makes a trial, and `first` is one of the original."""
+
+    def __init__(self, run: Callable[..., Measured], files: TrialFiles, original: Variant, first: Measured) -> None:
+        self._run, self._files, self._original, self._layout = run, files, original, first.record.layout
+        script = Script({path: original.text(path) for path in self._layout.files if is_editable(path)})
+        uses_safetensors = first.record.framework == "transformers" or bool(script.line_with(r"\bsafetensors\b"))
+        self._plan = Rehearsal(True, script.may_resume, uses_safetensors)
+
+    def rehearse(
+        self, variant: Variant, trial: Measured, *, losses_may_differ_by: float = 0.0, may_be_slow: bool = False
+    ) -> frozenset[Stage]:
+        """Returns the stages that it has passed, and raises `TrialFailed`. `trial` is a timed run of the same form."""
+        as_written, arguments = self._as_written
+        run = self._rehearse(variant, self._plan, arguments, may_be_slow=may_be_slow)
+        if missed := [stage.value for stage in Stage if stage in as_written.passed - run.passed]:
+            raise TrialFailed(f"fails at {listed(missed)}" + (f": {run.error}" if run.error else ""))
+        before, after = trial.record.speed_settings, run.record.speed_settings
+        if lost := [name for name in before if after.get(name, before[name]) != before[name]]:
+            raise TrialFailed(f"is undone by resuming from an earlier checkpoint, which changes {listed(lost)}")
+        if not sameness.losses_agree(run.record.behaviour, as_written.record.behaviour, losses_may_differ_by):
+            raise TrialFailed("gives other losses after resuming from an earlier checkpoint")
+        return run.passed
+
+    @cached_property
+    def _as_written(self) -> tuple[Measured, tuple[str, ...] | None]:
+        """The original's rehearsal, and the arguments with which it resumes by itself, if it does."""
+        try:
+            fresh = self._rehearse(self._original, replace_fields(self._plan, saves_state=True), None)
+        except TrialFailed:  # it can't be hurried, or its validation takes too long
+            self._plan = replace_fields(self._plan, hurries=False)
+            fresh = self._rehearse(self._original, replace_fields(self._plan, saves_state=True), None)
+        if self._plan.loads_optimizers and Stage.CHECKPOINT in fresh.passed and Stage.RESUMING not in fresh.passed:
+            self._files.set_outputs_apart()
+            arguments = self._arguments_to_resume(fresh.record.checkpoint)
+            with suppress(TrialFailed):  # the arguments were only a guess
+                resumed = self._rehearse(self._original, self._plan, arguments)
+                if resumed.passed >= fresh.passed | {Stage.RESUMING}:
+                    return resumed, arguments
+        return fresh, None
+
+    def _arguments_to_resume(self, checkpoint: str | None) -> tuple[str, ...]:
+        """Empty for a script that has no flag for it, and so may resume from what it finds."""
+        flag = next((flag for name, flag in self._layout.flags.items() if _RESUMES.fullmatch(name)), None)
+        if not flag or (flag.takes_value and not checkpoint):
+            return ()
+        is_one_of_several = Path(checkpoint or "").parent.name.startswith("checkpoint-")  # as a Trainer's files are
+        value = str(Path(checkpoint or "").parent) if is_one_of_several else checkpoint or ""
+        return (flag.names[-1], value) if flag.takes_value else (flag.names[-1],)
+
+    def _rehearse(
+        self, variant: Variant, plan: Rehearsal, resumes_with: tuple[str, ...] | None, **options: Any
+    ) -> Measured:
+        step_files = {path for path, _ in self._layout.model_stack if is_editable(path)} if plan.hurries else set()
+        return self._run(
+            replace(variant, arguments=(*variant.arguments, *(resumes_with or ()))),
+            steps=_MOST_STEPS,
+            resumes=resumes_with is not None,
+            step_files=sorted(step_files),
+            diagnoses=False,
+            rehearsal=plan,
+            **options,
+        )
+
+
+def not_rehearsed(passed: frozenset[Stage]) -> list[str]:
+    return [stage.value for stage in _THE_SCRIPTS_OWN if stage not in passed]

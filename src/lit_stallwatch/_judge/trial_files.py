@@ -1,0 +1,70 @@
+"""What trials have written. Each starts without the files of the one before, except for downloads."""
+
+import os
+import shutil
+import stat
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from lit_stallwatch._script.contain.aside import Aside, is_inside
+from lit_stallwatch._script.contain.cut_run import remove_own
+
+
+class TrialFiles:
+    """It removes nothing outside the folder that is aside."""
+
+    def __init__(self, aside: Aside) -> None:
+        self._aside, self._set_apart = aside, Path(aside.folder, "outputs")
+        self._downloads: dict[str, int] = {}  # where each is, with the time of its last change
+
+    def note_downloads(self, first_step_ns: int) -> None:
+        """A download is whatever was made before training, beside something that was then read."""
+        reads = self._aside.reads.read_bytes().split(b"\0") if self._aside.reads.exists() else []
+        groups = {_group_of(path) for path in set(map(os.fsdecode, reads)) if path and not os.path.lexists(path)}
+        for path, aside, status in self._walk() if groups else ():
+            is_early = stat.S_ISDIR(status.st_mode) or status.st_ctime_ns < first_step_ns
+            if is_early and not os.path.lexists(path) and (path in groups or _group_of(path) in groups):
+                self._downloads[aside] = status.st_mtime_ns
+
+    def clear(self) -> None:
+        for output, status in list(self._outputs()):
+            with suppress(OSError):  # a folder that holds a download stays
+                (Path.rmdir if stat.S_ISDIR(status.st_mode) else Path.unlink)(output)
+        remove_own(self._aside.remote)
+
+    def set_outputs_apart(self) -> None:
+        """Keeps a copy of what the latest trial wrote, for later ones to resume from."""
+        remove_own(self._set_apart)
+        for output, status in self._outputs():
+            if stat.S_ISREG(status.st_mode) or stat.S_ISLNK(status.st_mode):
+                (copy := self._set_apart / output.relative_to(self._aside.folder)).parent.mkdir(
+                    parents=True, exist_ok=True
+                )
+                shutil.copy2(output, copy, follow_symlinks=False)
+        if self._aside.remote.exists():
+            shutil.copytree(self._aside.remote, self._set_apart / self._aside.remote.name)
+
+    def put_outputs_back(self) -> None:
+        if self._set_apart.exists():
+            shutil.copytree(self._set_apart, self._aside.folder, symlinks=True, dirs_exist_ok=True)
+
+    def _outputs(self) -> Iterator[tuple[Path, os.stat_result]]:
+        for path, aside, status in self._walk():
+            changed_ns = self._downloads.get(aside)
+            is_download = changed_ns == status.st_mtime_ns or (changed_ns and stat.S_ISDIR(status.st_mode))
+            if not (is_download or "/__pycache__" in path):
+                yield Path(aside), status
+
+    def _walk(self) -> Iterator[tuple[str, str, os.stat_result]]:
+        """Each path as the script knows it, and where it is. A folder comes after what is in it."""
+        for folder, folders, files in os.walk(self._aside.files, topdown=False):
+            for aside in (f"{folder}/{name}" for name in (*files, *folders)):
+                yield aside.removeprefix(self._aside.files), aside, os.lstat(aside)
+
+
+def _group_of(path: str) -> str:
+    """The highest new folder that it is in, or else its own folder, unless that is the whole project."""
+    folders = [str(each) for each in reversed(Path(path).parents)]
+    beside = path if is_inside(str(Path.cwd()), folders[-1:]) else folders[-1]
+    return next((folder for folder in folders if not os.path.lexists(folder)), beside)

@@ -1,0 +1,182 @@
+"""Runs one form of the script for some steps, contained."""
+
+import json
+import os
+import re
+import signal
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from lit_stallwatch._judge.terminal import streams_into
+from lit_stallwatch._judge.trial_files import TrialFiles
+from lit_stallwatch._model.report import Loop, Results
+from lit_stallwatch._script import ending
+from lit_stallwatch._script.contain.cut_run import (
+    CutRun,
+    Refused,
+    keep_or_remove,
+    new_aside,
+    private_folder,
+    remove_own,
+)
+from lit_stallwatch._script.contain.publishing import ALLOWED
+from lit_stallwatch._script.request import Request, python_command
+from lit_stallwatch._script.trial import edited_source, record
+from lit_stallwatch._script.trial.record import SEEDED_BATCHES, Place, Plan, Stage, TrialRecord
+from lit_stallwatch._source.variant import Variant
+from lit_stallwatch._store.folder import RunFolder
+from lit_stallwatch._store.results import read_report
+from lit_stallwatch._words import listed
+
+_WINDOW: dict[str, Any] = {"wait": 6, "warmup": 2, "active": 4}  # early, so that there are steps to time after it
+_ERROR = re.compile(r"(\[rank\d+\]: )?([\w.]*(Error|Exception)\b.*)")
+_LOG_END_BYTES, _MOST_CHARACTERS = 1 << 16, 200  # limits: on what is searched for a reason, and on the reason
+_COLOUR = re.compile(r"\x1b\[[\d;]*m")
+
+
+class TrialFailed(Exception):
+    """Its message goes on from "The script" or "It"."""
+
+
+class TimedOut(TrialFailed):
+    pass
+
+
+@dataclass(frozen=True, slots=True)
+class Measured:
+    results: Results
+    record: TrialRecord
+    took_s: float
+    error: str | None = None  # that ended its training, as one does in the script as written
+    passed: frozenset[Stage] = frozenset()  # in a rehearsal
+
+    @property
+    def loop(self) -> Loop:
+        return self.results.loops["train"]
+
+    @property
+    def step_ms(self) -> float:
+        """With each step's share of the waits at the start of an epoch, which more workers make longer."""
+        return (self.loop.step_ms or 0) + self._spent_ms("epoch_boundaries") / self.loop.steps
+
+    @property
+    def is_compiled(self) -> bool:
+        return "compile" in self.loop.settings_in_use
+
+    @property
+    def start_up_ms(self) -> float:
+        return self._spent_ms("start_up")
+
+    def _spent_ms(self, on: str) -> float:
+        return (self.results.run_time_ms or {}).get(on, 0.0)
+
+
+class Trials:
+    """Call `close` after the last."""
+
+    def __init__(self, script: list[str]) -> None:
+        self.script = script
+        self.loop: Place | None = None  # in the original source. A trial ends where that loop does
+        self.seeded_batches = SEEDED_BATCHES
+        self._aside = new_aside(private_folder(), script)
+        self.files = TrialFiles(self._aside)
+        self._has_run = False
+        self._held_back: dict[str, None] = {}
+        self._own_errors: set[str] = set()  # the types of those that end the training as it is written
+
+    def run(
+        self,
+        variant: Variant,
+        steps: int,
+        limit_s: float,
+        *,
+        resumes: bool = False,
+        step_files: Iterable[str] = (),
+        **asked: Any,
+    ) -> Measured:
+        """`asked` are fields of `Plan`. One that `resumes` finds the outputs that have been set apart.
+
+        A rehearsal that hurries makes the periodic tests in `step_files` come true sooner.
+        """
+        plan = Plan(seeded_batches=self.seeded_batches, **asked)
+        scratch = Path(private_folder(is_short=True))
+        options = (_WINDOW if plan.diagnoses else {"active": 0}) | {"dirpath": str(scratch / "run")}
+        request = Request(options, steps, msgspec.to_builtins(plan), str(scratch))
+        run = CutRun(request, replace(self._aside, notes_reads=not self._has_run))
+        try:
+            self.files.clear()
+            if resumes:
+                self.files.put_outputs_back()
+            loop = self.loop and (self.loop[0], variant.line_here(*self.loop))
+            texts = {path: variant.text(path) for path in (*variant.edited, *step_files, *(loop[:1] if loop else ()))}
+            (scratch / edited_source.FILE).write_text(json.dumps([texts, loop, list(step_files)]), encoding="ascii")
+            began = time.monotonic()
+            status = self._run_process(run, variant, limit_s)
+            if not self._has_run and request.is_marked(ending.STEPPED):
+                self.files.note_downloads((scratch / ending.STEPPED).stat().st_mtime_ns)
+            return self._measured(run, variant, status, time.monotonic() - began)
+        finally:
+            self._has_run = True
+            self._held_back |= dict.fromkeys(run.held_back)
+            remove_own(scratch)
+
+    def close(self) -> list[str]:
+        """Says what was kept from the user's files and from the network."""
+        held_back = f"Trials publish nothing, so they held back {listed(list(self._held_back))}."
+        notes = [held_back if self._held_back else None, keep_or_remove(self._aside, "the last trial")]
+        return list(filter(None, notes))
+
+    def _run_process(self, run: CutRun, variant: Variant, limit_s: float) -> int:
+        variables = {"PYTHONHASHSEED": "0", "HYDRA_FULL_ERROR": "1", **os.environ, "GIT_PAGER": "cat"}
+        variables = {name: value for name, value in variables.items() if name not in variant.unset}
+        with Path(run.request.scratch, "log").open("wb") as log, streams_into(log) as streams:
+            run.start(python_command([*self.script, *variant.arguments]), variables, **streams)
+            try:
+                status = run.wait(limit_s)
+            except Refused as refusal:
+                raise TrialFailed(f"was stopped, as {refusal}") from None
+        if status is None:
+            raise TimedOut(f"had not ended after {limit_s:.0f} s")
+        return status
+
+    def _measured(self, run: CutRun, variant: Variant, status: int, took_s: float) -> Measured:
+        scratch, error = Path(run.request.scratch), next(iter(run.request.notes(record.ERROR)), None)
+        if status == -signal.SIGKILL:
+            raise TrialFailed("was killed, as happens when memory runs out")
+        if status:
+            reason = _last_error(scratch / "log") or f"exit status {status}"
+            raise TrialFailed(f"failed: {reason}{_may_be_held_back(run.held_back)}")
+        measured = None
+        if (path := scratch / record.FILE).exists():
+            found = msgspec.msgpack.decode(path.read_bytes(), type=TrialRecord)
+            report = RunFolder(Path(found.folder)).report
+            if report.exists() and (results := read_report(report)) and "train" in results.loops:
+                passed = frozenset(map(Stage, run.request.notes(record.PASSED)))
+                measured = Measured(results, found, took_s, error and error[:_MOST_CHARACTERS], passed)
+        if error and measured and not (variant.edited or variant.unset):
+            self._own_errors.add(error.partition(":")[0])
+        if error and error.partition(":")[0] not in self._own_errors:
+            raise TrialFailed(f"failed: {error[:_MOST_CHARACTERS]}{_may_be_held_back(run.held_back)}")
+        if not measured:
+            raise TrialFailed("made no training step. `stallwatch run` shows what it does")
+        return measured
+
+
+def _may_be_held_back(held_back: list[str]) -> str:
+    if not held_back:
+        return ""
+    return f". Trials hold back {listed(held_back)}. If that only reads, put the start of its URL in {ALLOWED}"
+
+
+def _last_error(log: Path) -> str:
+    with log.open("rb") as file:
+        file.seek(max(log.stat().st_size - _LOG_END_BYTES, 0))
+        lines = [line.strip() for line in _COLOUR.sub("", file.read().decode(errors="replace")).splitlines()]
+    lines = [line for line in reversed(lines) if line and not line.startswith("stallwatch: ")]
+    errors = (match[2] for line in lines if (match := _ERROR.fullmatch(line)) and "ChildFailedError" not in line)
+    return next(errors, lines[0] if lines else "")[:_MOST_CHARACTERS]

@@ -1,0 +1,165 @@
+"""Starts a script that will be cut short, from outside its containment, and ends every process of it."""
+
+import os
+import shlex
+import shutil
+import subprocess
+import tempfile
+import time
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from lit_stallwatch._errors import StallWatchError
+from lit_stallwatch._script import ending
+from lit_stallwatch._script.contain import file_commands, kernel, uploaders
+from lit_stallwatch._script.contain.aside import Aside, is_inside
+from lit_stallwatch._script.contain.caches import caches, shared_caches
+from lit_stallwatch._script.request import VARIABLE, Request
+from lit_stallwatch._words import listed
+
+_POLL_S = 0.05  # a choice: too short a delay to notice
+_EXIT_WAIT_S = 5.0  # a limit on the wait for killed processes, which give their memory back as they go
+# A socket's path may have 103 bytes. Ours and multiprocessing's own folders take the rest.
+_LONGEST_TEMPORARY_FOLDER = 43
+
+
+class Refused(Exception):
+    """The script was about to do what can't be contained. The message goes on from "It was stopped, as"."""
+
+
+def private_folder(name: str | None = None, *, is_short: bool = False) -> str:
+    """Makes a temporary folder. All who give the same `name` get the same one."""
+    parent = os.path.realpath(tempfile.gettempdir())
+    parent = os.path.realpath("/tmp") if is_short and len(parent) > _LONGEST_TEMPORARY_FOLDER else parent
+    if not name:
+        return tempfile.mkdtemp(prefix="stallwatch-", dir=parent)
+    (folder := Path(parent, f"stallwatch-{name}")).mkdir(mode=0o700, exist_ok=True)
+    if folder.lstat().st_uid != os.geteuid():
+        raise StallWatchError(f"{folder} belongs to another user. Set TMPDIR to a folder of your own.")
+    return str(folder)
+
+
+def new_aside(folder: str, script: list[str], *, may_overlay: bool = True) -> Aside:
+    for name in ("files", "work"):
+        Path(folder, name).mkdir(exist_ok=True)
+    links = [each.path for each in os.scandir() if each.is_symlink()]
+    named = [word.rpartition("=")[2] for word in script]
+    on_the_system_disk = [each.path for each in os.scandir("/") if not os.path.ismount(each.path)]
+    places = [".", str(Path.home()), tempfile.gettempdir(), *links, *named, *on_the_system_disk]
+    return kernel.with_kernels_help(Aside(folder, [folder, *shared_caches()]), places if may_overlay else [])
+
+
+class CutRun:
+    def __init__(self, request: Request, aside: Aside) -> None:
+        self._aside = replace(aside, shared=[*aside.shared, request.scratch], temporary=f"{request.scratch}/tmp")
+        self.request = replace(request, aside=self._aside, supervisor=os.getpid())
+
+    def start(self, command: list[str], environment: dict[str, str], **options: Any) -> "subprocess.Popen[bytes]":
+        """`options` are those of `Popen`. A `preexec_fn` among them runs before the containment begins."""
+        prepare = partial(self._enter, options.pop("preexec_fn", None))
+        environment = self.request.environment(environment | self._variables())
+        self.process = subprocess.Popen(command, env=environment, preexec_fn=prepare, **options)
+        return self.process
+
+    def wait(self, limit_s: float = float("inf")) -> int | None:
+        """Returns its exit status, which is 0 if it was cut short, or None at the limit. No process of it is left."""
+        deadline, request = time.monotonic() + limit_s, self.request
+        try:
+            while self.process.poll() is None and time.monotonic() < deadline and not request.is_marked(ending.CUT):
+                time.sleep(_POLL_S)
+            status = 0 if request.is_marked(ending.CUT) else self.process.returncode
+        finally:
+            self._kill_all()
+        if reasons := request.notes(ending.REFUSED):
+            raise Refused(reasons[0])
+        return status
+
+    @property
+    def held_back(self) -> list[str]:
+        return self.request.notes(ending.HELD_BACK)
+
+    def keep_temporary_files(self) -> None:
+        """A script may save its results in a temporary folder."""
+        (kept := Path(self._aside.files + os.path.realpath(tempfile.gettempdir()))).mkdir(parents=True, exist_ok=True)
+        for each in Path(self._aside.temporary).iterdir():
+            if not each.is_symlink():
+                with suppress(shutil.Error):  # a socket can't be copied to another disk
+                    shutil.move(each, kept / each.name)
+
+    def _enter(self, first: Any) -> None:
+        if first:
+            first()
+        kernel.enter(self._aside)
+
+    def _variables(self) -> dict[str, str]:
+        """The run gets a temporary folder that is really there, for sockets and compilers. It shows the usual one."""
+        scratch, usual = Path(self.request.scratch), Path(tempfile.gettempdir())
+        (temporary := Path(self._aside.temporary)).mkdir(exist_ok=True)
+        for name in os.listdir(usual):
+            with suppress(FileExistsError):
+                (temporary / name).symlink_to(usual / name)
+        (programs := scratch / f"bin-{os.getpid()}").mkdir(exist_ok=True)
+        for name, command in uploaders.stand_ins(scratch / ending.HELD_BACK).items():
+            _put_program(programs / name, command)
+        if not is_inside(os.getcwd(), self._aside.overlaid):
+            for name in file_commands.NAMES:
+                _put_program(programs / name, file_commands.command(name))
+        return {
+            "TMPDIR": str(temporary),
+            "TORCHINDUCTOR_CACHE_DIR": caches()["TORCHINDUCTOR_CACHE_DIR"],
+            "PATH": os.pathsep.join([str(programs), *os.get_exec_path()]),
+        }
+
+    def _kill_all(self) -> None:
+        """A process whose parent has ended is known by the request in its environment."""
+        ours, mark = set(), f'"supervisor": {os.getpid()},'
+        for each in psutil.process_iter(["environ"]):
+            request = (each.info["environ"] or {}).get(VARIABLE, "")
+            if each.pid == self.process.pid or (mark in request and Path(self.request.scratch).name in request):
+                with suppress(psutil.Error):
+                    ours |= {each, *each.children(recursive=True)}
+        for end in (psutil.Process.suspend, psutil.Process.kill):  # or a DataLoader would report its workers' end
+            for each in ours:
+                with suppress(psutil.Error):
+                    end(each)
+        self.process.wait()
+        deadline = time.monotonic() + _EXIT_WAIT_S
+        while any(map(_is_running, ours)) and time.monotonic() < deadline:
+            time.sleep(_POLL_S)
+
+
+def _put_program(path: Path, command: list[str]) -> None:
+    path.write_text(f'#!/bin/sh\nexec {shlex.join(command)} "$@"\n')
+    path.chmod(0o755)
+
+
+def _is_running(process: psutil.Process) -> bool:
+    try:
+        return bool(process.status() != psutil.STATUS_ZOMBIE)
+    except psutil.Error:
+        return False
+
+
+def keep_or_remove(aside: Aside, writer: str) -> str | None:
+    """Says where the files are that have been put aside. All else in that folder is removed."""
+    if not (written := sorted(aside.written(), key=lambda path: -path.stat().st_size)):
+        remove_own(aside.folder)
+        return None
+    for each in set(Path(aside.folder).iterdir()) - {Path(aside.files), aside.remote}:
+        (remove_own if each.is_dir() else Path.unlink)(each)
+    names, folder = listed([path.name for path in written]), os.path.commonpath([path.parent for path in written])
+    return f"Your files are as they were. What {writer} wrote ({names}) is kept aside in {folder}"
+
+
+def remove_own(folder: str | Path) -> None:
+    """Only for a folder that we have made. An overlay leaves folders in it that can't be listed."""
+    for parent, folders, _ in os.walk(folder):
+        for each in (Path(parent, name) for name in folders):
+            if not (each.is_symlink() or os.access(each, os.R_OK | os.W_OK | os.X_OK)):
+                each.chmod(0o700)
+    shutil.rmtree(folder, ignore_errors=True)

@@ -1,0 +1,297 @@
+"""Has Python's own file functions use the cut run's view. Most libraries use nothing else."""
+
+import builtins
+import errno
+import inspect
+import io
+import os
+import posix
+import shutil
+import stat
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+from lit_stallwatch._script.contain.aside import INSTALLED, is_inside
+from lit_stallwatch._script.contain.kernel import SYSTEM_FOLDERS
+from lit_stallwatch._script.contain.stand_ins import Around, StandIn
+from lit_stallwatch._script.contain.view import Entry, View, error
+
+_Function = Callable[..., Any]
+_OPENS_FOR_WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
+_STANDARD_LIBRARY = os.path.dirname(os.__file__)
+_KEEP_THE_ORIGINALS = ("posix", "_io", "_frozen_importlib_external")
+
+
+class PythonFiles:
+    def __init__(self, view: View) -> None:
+        self._view = view
+        self._opened: dict[int, str] = {}  # the path of each descriptor that may be given as a `dir_fd`
+
+    def start(self) -> None:
+        of_os: list[tuple[str, Around]] = [
+            ("open", self._open_descriptor),
+            ("stat access statvfs getxattr listxattr", self._read),
+            ("lstat readlink", partial(self._read, follows=False)),
+            ("chmod chown chflags utime truncate setxattr removexattr", self._change),
+            ("lchmod lchown lchflags", partial(self._change, follows=False)),
+            ("mkdir mkfifo mknod", self._make),
+            ("remove unlink", partial(self._remove, is_folder=False)),
+            ("rmdir", partial(self._remove, is_folder=True)),
+            ("rename replace", self._rename),
+            ("symlink", self._symlink),
+            ("link", self._link),
+            ("listdir", self._listdir),
+            ("scandir", self._scandir),
+            ("chdir", self._chdir),
+            ("getcwd", lambda getcwd: self._view.known_as(getcwd())),
+        ]
+        stand_ins = [
+            StandIn(f"os:{name}", getattr(os, name), around)
+            for names, around in of_os
+            for name in names.split()
+            if hasattr(os, name)
+        ]
+        stand_ins.append(StandIn("os.path:realpath", os.path.realpath, self._realpath))
+        _put_everywhere([*stand_ins, StandIn("io:open", builtins.open, self._open)])
+        io.FileIO = StandIn("io:FileIO", io.FileIO, self._open)  # type: ignore[misc,assignment]
+        self._let_imports_in()
+
+    def _let_imports_in(self) -> None:
+        """So that a script can import a config that it has just copied. importlib has its own file functions."""
+        importer: Any = sys.modules["_frozen_importlib_external"]
+        ours = {name: getattr(os, name) for name in ("listdir", "mkdir", "open", "replace", "unlink")}
+        ours["stat"] = self._stat_of_latest_change
+        ours = {name: partial(_unless_installed, function, getattr(posix, name)) for name, function in ours.items()}
+        importer._os = SimpleNamespace(**vars(posix) | ours | {"getcwd": os.getcwd})
+        open_code = partial(_unless_installed, partial(self._read, io.open_code), io.open_code)
+        open_file = partial(_unless_installed, io.FileIO, importer._io.FileIO)
+        importer._io = SimpleNamespace(**vars(importer._io) | {"open_code": open_code, "FileIO": open_file})
+        io.open_code = open_code
+
+    def _stat_of_latest_change(self, path: str) -> os.stat_result:
+        """importlib lists a folder again only when its time has changed."""
+        status = os.stat(path)
+        if stat.S_ISDIR(status.st_mode) and self._view.may_differ_at(path):
+            with suppress(OSError):
+                return posix.stat(self._view.aside.files + os.path.realpath(path))
+        return status
+
+    def _path(self, given: Any, folder: int | None = None) -> str | None:
+        """None for a descriptor, and for what is no path at all: the original function deals with those."""
+        if not isinstance(given, str | bytes | os.PathLike):
+            return None
+        return os.fsdecode(given) if folder is None else os.path.join(self._opened[folder], os.fsdecode(given))
+
+    def _open(self, original: _Function, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
+        has_opener = kwargs.get("opener")  # which calls `os.open`, perhaps with another path
+        if not has_opener and (path := self._path(file)):
+            flags = {"x": os.O_EXCL | os.O_CREAT, "w": os.O_TRUNC, "a": os.O_CREAT, "+": os.O_RDWR}
+            file = self._to_open(file, path, sum(flags.get(letter, 0) for letter in mode))
+        return original(file, mode, *args, **kwargs)
+
+    def _open_descriptor(
+        self, original: _Function, path: Any, flags: int, mode: int = 0o777, *, dir_fd: int | None = None
+    ) -> int:
+        name = self._path(path, dir_fd) or ""
+        descriptor: int = original(self._to_open(path, name, flags), flags, mode, dir_fd=dir_fd)
+        self._opened[descriptor] = os.path.abspath(name)
+        return descriptor
+
+    def _to_open(self, given: Any, path: str, flags: int) -> Any:
+        view, follow = self._view, not flags & os.O_NOFOLLOW
+        if not flags & _OPENS_FOR_WRITING:
+            return (
+                self._or_as_given(given, path, view.to_read(path, follow=follow)) if view.may_differ_at(path) else given
+            )
+        if flags & os.O_EXCL and flags & os.O_CREAT:
+            return self._or_as_given(given, path, self._new(path))
+        return self._or_as_given(given, path, view.to_write(path, keeps_content=not flags & os.O_TRUNC, follow=follow))
+
+    def _or_as_given(self, given: Any, path: str, at: str) -> Any:
+        """So that a file's name, and an error's message, are as the script would see them without us."""
+        is_in_own_folder = not path.startswith("/") and posix.getcwd() != os.getcwd()
+        return given if at == os.path.abspath(path) and ".." not in path and not is_in_own_folder else at
+
+    def _new(self, path: str) -> str:
+        if (entry := self._view.find(path, follow=False)).mode is not None:
+            raise error(errno.EEXIST, path)
+        return self._view.to_make(entry)
+
+    def _existing(self, path: str, *, follow: bool = False) -> Entry:
+        if (entry := self._view.find(path, follow=follow)).mode is None:
+            raise error(errno.ENOENT, path)
+        return entry
+
+    def _read(self, original: _Function, path: Any, *args: Any, follows: bool = True, **kwargs: Any) -> Any:
+        if (name := self._path(path, kwargs.get("dir_fd"))) and self._view.may_differ_at(name):
+            try:
+                path = self._existing(name, follow=kwargs.get("follow_symlinks", follows)).at
+            except OSError:
+                if original.__name__ == "access":
+                    return False
+                raise
+        return original(path, *args, **kwargs)
+
+    def _realpath(self, original: _Function, filename: Any, **options: Any) -> Any:
+        """Python's own would have each folder of the path found from the top again, and `inspect` calls it often."""
+        if type(filename) is str and self._view.may_differ_at(filename):
+            with suppress(OSError):
+                if (entry := self._view.find(filename)).mode and not is_inside(entry.path, SYSTEM_FOLDERS):
+                    return entry.path or "/"
+        return original(filename, **options)
+
+    def _change(self, original: _Function, path: Any, *args: Any, follows: bool = True, **kwargs: Any) -> Any:
+        if name := self._path(path, kwargs.get("dir_fd")):
+            path = self._view.to_write(name, follow=kwargs.get("follow_symlinks", follows))
+        return original(path, *args, **kwargs)
+
+    def _make(self, original: _Function, path: Any, *args: Any, dir_fd: int | None = None, **kwargs: Any) -> Any:
+        return original(self._new(self._path(path, dir_fd) or ""), *args, **kwargs)
+
+    def _symlink(self, original: _Function, src: Any, dst: Any, *_: Any, dir_fd: int | None = None, **__: Any) -> None:
+        original(src, self._new(self._path(dst, dir_fd) or ""))
+
+    def _link(self, original: _Function, src: Any, dst: Any, **options: Any) -> None:
+        source, target = self._pair(src, dst, options)
+        try:
+            original(self._view.to_write(self._existing(source).path, follow=False), self._new(target))
+        except OSError as failure:
+            if failure.errno != errno.EXDEV:
+                raise
+            shutil.copy2(source, target)
+
+    def _remove(self, original: _Function, path: Any, *, dir_fd: int | None = None, is_folder: bool) -> None:
+        entry = self._existing(name := self._path(path, dir_fd) or "")
+        if entry.is_direct:
+            original(entry.at)
+        elif entry.is_folder != is_folder:
+            raise error(errno.ENOTDIR if is_folder else errno.EISDIR, name)
+        elif is_folder and self._view.listing(entry):
+            raise error(errno.ENOTEMPTY, name)
+        else:
+            self._view.remove(entry)
+
+    def _rename(self, original: _Function, src: Any, dst: Any, **options: Any) -> None:
+        view, (old, new) = self._view, self._pair(src, dst, options)
+        source, target = self._existing(old), view.find(new, follow=False)
+        if source.path == target.path:
+            return
+        if is_inside(target.path, [source.path]):
+            raise error(errno.EINVAL, new)
+        if target.mode and target.is_folder != source.is_folder:
+            raise error(errno.EISDIR if target.is_folder else errno.ENOTDIR, new)
+        if target.is_folder:
+            os.rmdir(new)
+        try:
+            if source.at == source.path and not source.is_direct:
+                raise error(errno.EXDEV, old)  # the user's own stays where it is
+            original(source.at, view.to_make(target))
+        except OSError as failure:
+            if failure.errno != errno.EXDEV:
+                raise
+            self._move_by_copying(source, target)
+        else:
+            view.hide_original(source)
+        if target.shows_original and target.is_folder:
+            view.hide_original(target)
+
+    def _move_by_copying(self, source: Entry, target: Entry) -> None:
+        """An overlay, too, can't move one of the user's folders, or move anything to another overlay."""
+        copy = f"{os.path.dirname(target.path)}/.{os.urandom(8).hex()}"
+        if source.is_folder:
+            shutil.copytree(source.path, copy, symlinks=True)
+        else:
+            shutil.copy2(source.path, copy, follow_symlinks=False)
+        os.replace(copy, target.path)
+        (shutil.rmtree if source.is_folder else os.unlink)(source.path)
+
+    def _pair(self, src: Any, dst: Any, options: dict[str, Any]) -> tuple[str, str]:
+        return self._path(src, options.get("src_dir_fd")) or "", self._path(dst, options.get("dst_dir_fd")) or ""
+
+    def _listdir(self, original: _Function, path: Any = ".") -> Any:
+        return [each.name for each in os.scandir(path)] if self._view.may_differ_at(".") else original(path)
+
+    def _scandir(self, original: _Function, path: Any = ".") -> Any:
+        path = "." if path is None else path
+        name = self._opened.get(path) if isinstance(path, int) else self._path(path)
+        if not (name and self._view.may_differ_at(name)):
+            return original(path)
+        folder = "" if isinstance(path, int) else os.fspath(path)
+        return _Listing(_Listed(each, folder, name) for each in self._view.listing(self._existing(name, follow=True)))
+
+    def _chdir(self, original: _Function, path: Any) -> None:
+        name = self._opened.get(path) if isinstance(path, int) else self._path(path)
+        original(self._existing(name, follow=True).at if name else path)
+
+
+def _unless_installed(ours: _Function, original: _Function, path: Any, /, *args: Any) -> Any:
+    """Importing torch looks at many thousands of paths, which would take seconds in the view."""
+    is_installed = isinstance(path, str) and (INSTALLED.search(path) or path.startswith(_STANDARD_LIBRARY))
+    return (original if is_installed else ours)(path, *args)
+
+
+class _Listing:
+    """What `os.scandir` returns."""
+
+    def __init__(self, entries: Iterator["_Listed"]) -> None:
+        self._entries = entries
+
+    def __iter__(self) -> "_Listing":
+        return self
+
+    def __next__(self) -> "_Listed":
+        return next(self._entries)
+
+    def close(self, *_: object) -> None:
+        self._entries = iter(())
+
+    __enter__, __exit__ = __iter__, close
+
+
+class _Listed:
+    """An `os.DirEntry` with the path that the script knows. A link's target, too, is looked up in the view."""
+
+    def __init__(self, entry: "os.DirEntry[str]", folder_as_given: Any, folder: str) -> None:
+        self._entry, self._path = entry, f"{folder}/{entry.name}"
+        self.name = os.fsencode(entry.name) if isinstance(folder_as_given, bytes) else entry.name
+        self.path = os.path.join(folder_as_given, self.name)
+
+    def __fspath__(self) -> Any:
+        return self.path
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._entry, name)
+
+    def stat(self, *, follow_symlinks: bool = True) -> os.stat_result:
+        return os.stat(self._path, follow_symlinks=follow_symlinks)
+
+    def is_dir(self, *, follow_symlinks: bool = True) -> bool:
+        is_link = follow_symlinks and self._entry.is_symlink()
+        return os.path.isdir(self._path) if is_link else self._entry.is_dir(follow_symlinks=False)
+
+    def is_file(self, *, follow_symlinks: bool = True) -> bool:
+        is_link = follow_symlinks and self._entry.is_symlink()
+        return os.path.isfile(self._path) if is_link else self._entry.is_file(follow_symlinks=False)
+
+
+def _put_everywhere(stand_ins: list[StandIn]) -> None:
+    """Modules that have been imported already may hold a function under another name, in a class, or as a default."""
+    by_id = {id(each.__wrapped__): each for each in stand_ins}
+
+    def put_in(owner: Any, module: str) -> None:
+        for name, member in list(vars(owner).items()):
+            value = member.__func__ if type(member) is staticmethod else member
+            if id(value) in by_id:
+                setattr(owner, name, by_id[id(value)])
+            elif inspect.isfunction(value) and value.__defaults__:
+                value.__defaults__ = tuple(by_id.get(id(each), each) for each in value.__defaults__)
+            elif type(value) is type and inspect.ismodule(owner) and value.__module__ == module:
+                put_in(value, module)
+
+    for name, module in list(sys.modules.items()):
+        if inspect.ismodule(module) and module.__name__ not in _KEEP_THE_ORIGINALS and module is not sys.modules["_io"]:
+            put_in(module, name)

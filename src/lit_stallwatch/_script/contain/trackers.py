@@ -1,0 +1,57 @@
+"""Switches off clients that `network` can't serve: they send from other code than Python's, or need a real answer."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NoReturn
+
+from lit_stallwatch._script.contain import stand_ins
+
+_VARIABLES = {
+    "WANDB_MODE": "disabled",
+    "MLFLOW_ALLOW_FILE_STORE": "true",
+    "COMET_START_ONLINE": "0",
+    "COMET_MODE": "DISABLED",
+    "NEPTUNE_MODE": "debug",
+    "CLEARML_OFFLINE_MODE": "1",
+    "SWANLAB_MODE": "disabled",
+    "HF_HUB_DISABLE_XET": "1",
+}
+# A script's own arguments win over the variables.
+_OFF_WITH = {
+    "wandb:init": {"mode": "disabled"},
+    "swanlab:init": {"mode": "disabled"},
+    "trackio:init": {"space_id": None},
+    "comet_ml:Experiment.__init__": {"disabled": True},
+    "comet_ml:ExistingExperiment.__init__": {"disabled": True},
+    "comet_ml:start": {"online": False},
+}
+
+
+def switch_off(scratch: str, refuse: Callable[[str], NoReturn]) -> None:
+    store = Path(scratch, "mlruns").as_uri()
+    os.environ.update(_VARIABLES, MLFLOW_TRACKING_URI=store, WANDB_DIR=scratch)
+    for name in ("MLFLOW_RUN_ID", "MLFLOW_EXPERIMENT_ID"):  # they name what the scratch store doesn't have
+        os.environ.pop(name, None)
+    for name, keywords in _OFF_WITH.items():
+        stand_ins.replace(name, lambda start, *args, _off=keywords, **kwargs: start(*args, **kwargs | _off))
+    stand_ins.replace("mlflow:MlflowClient.__init__", lambda init, client, *_, **__: init(client, store, store))
+    for name in ("mlflow:set_tracking_uri", "mlflow:tracking.set_tracking_uri"):
+        stand_ins.replace(name, _do_nothing)
+    stand_ins.replace("huggingface_hub.hf_api:HfApi.create_commit", _do_nothing)
+    for name in ("litlogger:Experiment", "litlogger:init"):  # it has no way to stay offline
+        stand_ins.replace(name, _accept_anything)
+    for name in ("wandb:sweep", "wandb:agent"):
+        stand_ins.replace(
+            name, lambda *_, **__: refuse("it would take part in a W&B sweep. Give it one set of values.")
+        )
+
+
+def _accept_anything(*_: Any, **__: Any) -> Any:
+    from unittest.mock import MagicMock
+
+    return MagicMock()
+
+
+def _do_nothing(*_: Any, **__: Any) -> None:
+    pass

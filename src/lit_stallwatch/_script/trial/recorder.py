@@ -1,0 +1,169 @@
+"""The probe of a trial: it notes the first losses and gradients, and where things are in the source."""
+
+import argparse
+import os
+import sys
+import threading
+import time
+from collections import Counter
+from pathlib import Path
+from types import FrameType
+
+import msgspec
+import torch
+
+from lit_stallwatch._model.samples import Line
+from lit_stallwatch._record.probe import AfterStep, LoopState, NextCall, Probe, Stage
+from lit_stallwatch._record.sampling.stacks import stack_of
+from lit_stallwatch._record.source_search import users_files
+from lit_stallwatch._script.request import Request
+from lit_stallwatch._script.step_counter import stop_script
+from lit_stallwatch._script.steps.module_calls import ModuleCalls
+from lit_stallwatch._script.trial import record
+from lit_stallwatch._script.trial.loaders import loaders
+from lit_stallwatch._script.trial.record import Flag, Layout, Place, Plan, TrialRecord
+from lit_stallwatch._script.trial.rehearsal import rehearsal
+from lit_stallwatch._script.trial.training import training
+from lit_stallwatch._store.folder import whole_file
+from lit_stallwatch._torch import torch_internals
+
+_MODEL_STEP = 2  # the first that is sure to be seen from its start
+_TRAINERS = ("lightning", "pytorch_lightning", "transformers")
+_FEWEST_STEPS = 24  # a choice: a window, and some steps on each side of it
+
+
+class Recorder(Probe):
+    def __init__(self, stage: Stage, request: Request, plan: Plan, parsers: list[argparse.ArgumentParser]) -> None:
+        super().__init__(stage)
+        self._request, self._parsers, self._plan = request, parsers, plan
+        self._loop: LoopState | None = None
+        self._layout, self._modules = Layout(), ModuleCalls(self._note_model)
+        self._largest_model, self._began_s = 0, 0.0
+        self._fetches_before: Counter[int] = Counter()
+        self._fetches: Counter[int] = Counter()  # in the step in which the model is looked for
+        self._is_closed = False
+
+    def step(self, loop: LoopState) -> NextCall:
+        if loop.entry.name != "train":
+            return NextCall()
+        self._loop = loop
+        if loop.steps == _MODEL_STEP:
+            self._began_s, self._fetches_before = time.monotonic(), loaders.fetches.copy()
+            self._modules.watch_all()
+        return NextCall(loop.steps + 1) if loop.steps <= _MODEL_STEP or self._plan.until_update else NextCall()
+
+    def end_step(self, then: AfterStep, *, whole: bool) -> None:
+        self._modules.stop()
+        if not (loop := self._loop) or self._is_closed:
+            return
+        if not self._layout.loop:
+            self._layout.loop = self._place_of_loop(stack_of(threading.get_ident()), loop.entry.framework)
+        if loop.steps == _MODEL_STEP + 1 and not self._fetches:
+            self._fetches = loaders.fetches - self._fetches_before
+        if whole and self._is_over(loop):
+            self._loop = None
+            self._write(loop)
+            stop_script(self.stage, self._request)
+
+    def save(self) -> None:
+        if self._loop:
+            self._write(self._loop)
+
+    def close(self) -> None:
+        self._is_closed = True
+        self._modules.stop()
+
+    def _place_of_loop(self, stack: list[Line], framework: str | None) -> Place | None:
+        """Code of the user's that a Trainer calls is inside its loop."""
+        in_trainer = [depth for depth, line in enumerate(stack) if framework and line.package in _TRAINERS]
+        lines = self._users_lines(stack[max(in_trainer, default=0) :])
+        line = next((each for each in reversed(lines) if each.loop_line), next(iter(lines), None))
+        return _place(line) if line else None
+
+    def _is_over(self, loop: LoopState) -> bool:
+        if self._plan.until_update and training.optimizers:
+            return True
+        enough_s = self._plan.enough_s  # ranks would not agree on the time
+        is_timed = enough_s and loop.steps >= _FEWEST_STEPS and self.stage.output.ranks.world_size == 1
+        return bool(is_timed and time.monotonic() - self._began_s > (enough_s or 0))
+
+    def _note_model(self, module: torch.nn.Module) -> None:
+        if (size := sum(weight.numel() for weight in module.parameters())) > self._largest_model:
+            self._largest_model, rehearsal.model, frame = size, module, sys._getframe()
+            is_users = self.stage.sites.is_users
+            while frame.f_back and not is_users(str(frame.f_globals.get("__name__")), frame.f_code.co_filename):
+                frame = frame.f_back
+            self._layout.model = _name_of(module, frame)
+            self._layout.model_is_torchs = type(module).__module__.startswith("torch.nn.")
+            self._layout.model_stack = list(map(_place, self._users_lines(stack_of(threading.get_ident()))))
+
+    def _users_lines(self, stack: list[Line]) -> list[Line]:
+        sites = self.stage.sites
+        lines = [line for line in stack if sites.is_users(line.module, line.file) and Path(line.file).is_file()]
+        return list(map(sites.complete, lines))
+
+    def _write(self, loop: LoopState) -> None:
+        if self.stage.output.rank:
+            return
+        layout, behaviour = self._layout, training.behaviour
+        layout.files = list(map(os.path.realpath, users_files(self.stage.sites)))
+        layout.backward = next(map(_place, self._users_lines(training.backward_stack)), None)
+        made = [each for number, _ in self._fetches.most_common(1) for each in loaders.made_for(number)]
+        layout.loaders = [_place(lines[0]) for each in made if (lines := self._users_lines(each.stack))]
+        layout.made_beside = loaders.made_beside(made[0]) if made else []
+        layout.loader_callers = [each.callers for each in made if self._users_lines(each.stack)]
+        layout.dataset_classes = made[0].dataset_classes if made else []
+        layout.given_workers = next((each.given_workers for each in made if each.given_workers is not None), None)
+        layout.prefetched = max((loaders.prefetched[number] for number in self._fetches), default=0)
+        layout.flags = {
+            action.dest: Flag(names, action.nargs != 0)
+            for parser in self._parsers
+            for action in reversed(parser._actions)
+            if (names := _names_that_set(action))
+        }
+        behaviour.losses = training.read_losses()
+        behaviour.indices, behaviour.batches = dict(loaders.indices), dict(loaders.batches)
+        device = self.stage.device
+        has_bfloat16 = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
+        found = TrialRecord(
+            self.stage.output.location,
+            loop.entry.framework,
+            has_bfloat16,
+            behaviour,
+            layout,
+            training.has_optimizer,
+            training.batches_to_update,
+            self._speed_settings(),
+            rehearsal.checkpoint,
+        )
+        with whole_file(Path(self._request.scratch, record.FILE)) as file:
+            file.write(msgspec.msgpack.encode(found))
+
+    def _speed_settings(self) -> dict[str, str]:
+        """By the words for each."""
+        groups = [group for optimizer in training.optimizers for group in optimizer.param_groups]
+        modules = list(rehearsal.model.modules()) if rehearsal.model is not None else []
+        found = {
+            "the optimizer's `fused`": {bool(group.get("fused")) for group in groups},
+            "the weights' layout": {weight.is_contiguous() for each in modules[:1] for weight in each.parameters()},
+            "what is compiled": {torch_internals.is_compiled(module) for module in modules},
+            "the loader's settings": {loaders.settings[number] for number in self._fetches},
+        }
+        return {what: repr(sorted(values)) for what, values in found.items() if values}
+
+
+def _names_that_set(action: argparse.Action) -> list[str]:
+    """Without those that turn the value off."""
+    return [] if action.const is False else [name for name in action.option_strings if not name.startswith("--no-")]
+
+
+def _place(line: Line) -> Place:
+    return os.path.realpath(line.file), line.number
+
+
+def _name_of(module: torch.nn.Module, frame: FrameType) -> str | None:
+    names = {name: frame.f_globals.get(name) for name in frame.f_code.co_names} | dict(frame.f_locals)
+    if hasattr(owner := names.get("self"), "__dict__"):
+        members = {**vars(owner), **(dict(owner.named_children()) if isinstance(owner, torch.nn.Module) else {})}
+        names |= {f"self.{name}": value for name, value in members.items()}
+    return next((name for name, value in names.items() if value is module), None)

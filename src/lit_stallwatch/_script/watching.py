@@ -1,0 +1,90 @@
+"""Gives each kind of training loop its adapter, as the script imports its libraries."""
+
+import os
+import sys
+from functools import partial, wraps
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+import lit_stallwatch
+from lit_stallwatch._script import ending
+from lit_stallwatch._script.imports import cannot_watch, when_imported
+from lit_stallwatch._script.request import Request
+
+if TYPE_CHECKING:
+    from lit_stallwatch._script.steps.hooks import ScriptHooks
+
+_HOW_TO_MARK = "Mark each step with `watch.step()`, inside `with lit_stallwatch.Watcher() as watch:`."
+
+
+class Watching:
+    def __init__(self, request: Request) -> None:
+        self._request = request
+        self._hooks: ScriptHooks | None = None  # for a loop that is the script's own
+        self._has_trainer = False
+        when_imported("torch", self._on_torch)
+        when_imported("lit_stallwatch._record.session", self._on_session)
+        when_imported("transformers.trainer", self._on_transformers)
+        for namespace in ("lightning.pytorch", "pytorch_lightning"):
+            when_imported(namespace, self._on_lightning)
+
+    def why_no_step(self) -> str:
+        if hasattr(sys, "last_value"):
+            return "the script failed before its first."
+        if not self._hooks:
+            return "the script never imported torch."
+        if self._has_trainer:
+            return "the script made a Trainer or a Watcher, but ran no batch with it."
+        return f"{self._hooks.what_was_missing()}. {_HOW_TO_MARK}"
+
+    def _on_torch(self, _: ModuleType) -> None:
+        from lit_stallwatch._script.steps.hooks import ScriptHooks
+
+        self._hooks = ScriptHooks(self._request)
+        if self._has_trainer:
+            self._hooks.close()
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._hooks.after_fork)
+
+    def _on_session(self, session: ModuleType) -> None:
+        session.WaitingShell.is_wanted &= not self._request.supervisor  # which says itself what became of a cut run
+        session.on_new_session.append(self._make_way)
+        session.on_failure.append(partial(ending.after_failure, self._request))
+
+    def _make_way(self) -> None:
+        """A callback or a `Watcher` knows the steps better than we can tell them from outside."""
+        if not (self._hooks and self._hooks.is_starting):
+            self._has_trainer = True
+            if self._hooks:
+                self._hooks.close()
+
+    def _on_lightning(self, namespace: ModuleType) -> None:
+        from lit_stallwatch._adapters.lightning_internals import add_to_every_trainer
+
+        add_to_every_trainer(namespace, partial(self._callback_to_add, "StallWatch"))
+
+    def _on_transformers(self, module: ModuleType) -> None:
+        init, begin = module.Trainer.__init__, module.CallbackHandler.on_train_begin
+
+        @wraps(init)
+        def make_trainer(*args: Any, **kwargs: Any) -> None:
+            self._make_way()  # already, or an evaluation before the training would be a run of its own
+            init(*args, **kwargs)
+
+        @wraps(begin)
+        def on_train_begin(handler: Any, *args: Any, **kwargs: Any) -> Any:
+            if callback := self._callback_to_add("HFStallWatch", handler.callbacks):
+                handler.add_callback(callback)
+            return begin(handler, *args, **kwargs)
+
+        module.Trainer.__init__, module.CallbackHandler.on_train_begin = make_trainer, on_train_begin
+
+    def _callback_to_add(self, name: str, callbacks: list[Any]) -> Any:
+        """None for a Trainer that has one of that class."""
+        try:
+            kind = getattr(lit_stallwatch, name)
+            return None if any(isinstance(each, kind) for each in callbacks) else kind(**self._request.options)
+        except Exception as error:
+            cannot_watch("The Trainer", error)
+            ending.after_failure(self._request)
+            return None

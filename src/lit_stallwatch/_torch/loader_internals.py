@@ -1,0 +1,94 @@
+"""Every private part of torch's DataLoader that we use. tests/torch/test_internals.py notices a change."""
+
+import random
+from collections.abc import Callable
+from functools import partialmethod
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset
+from torch.utils.data._utils import fetch
+from torch.utils.data.dataloader import _BaseDataLoaderIter
+
+from lit_stallwatch._model.journal import Loader
+from lit_stallwatch._torch.patches import Patches
+
+WORKER_LOOP = "_worker_loop"  # the function that a worker runs
+NEXT = _BaseDataLoaderIter, "__next__"
+NEXT_INDICES = _BaseDataLoaderIter, "_next_index"
+ITER = DataLoader, "__iter__"
+NEW_ITERATOR = DataLoader, "_get_iterator"
+_OF_ANY_MODULE = vars(torch.nn.Module()).keys() - {"training"}
+
+
+def wrap_worker_init(patches: Patches, wrap: Callable[[Any, int, Any], Any]) -> None:
+    """`wrap` is given a new iterator, its number of workers and its `worker_init_fn`, and returns the one to use."""
+
+    class OnSet:
+        """It has no `__get__`, so the attribute is read from the iterator as usual."""
+
+        def __set__(self, iterator: Any, init: Any) -> None:
+            workers = getattr(iterator, "_num_workers", 0)
+            vars(iterator)["_worker_init_fn"] = wrap(iterator, workers, init) if workers else init
+
+    patches.set(_BaseDataLoaderIter, "_worker_init_fn", OnSet())
+
+
+def wrap_fetch(around: Callable[..., Any]) -> None:
+    """For good, so only in a worker or a trial. `around` gets the function that makes a batch, and its arguments."""
+    for kind in (fetch._MapDatasetFetcher, fetch._IterableDatasetFetcher):
+        kind.fetch = partialmethod(lambda fetcher, make, indices: around(make, fetcher, indices), kind.fetch)  # type: ignore[method-assign,assignment]
+
+
+def dataset_of(iterator: Any) -> Any:
+    return iterator._dataset
+
+
+def parts_of(iterator: Any) -> dict[str, Any]:
+    """What a worker would be given to fetch with."""
+    return {"dataset": iterator._dataset, "collate_fn": iterator._collate_fn}
+
+
+def has_workers(iterator: Any) -> bool:
+    return bool(iterator._num_workers)
+
+
+def global_generators() -> tuple[Any, ...]:
+    """Those that torch seeds anew for each worker."""
+    return vars(random)["_inst"], np.random.mtrand._rand, torch.default_generator
+
+
+def times_changed(tensor: torch.Tensor) -> int:
+    """In place. torch doesn't count that for a tensor that was made in inference mode."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def with_members(attributes: dict[str, Any]) -> dict[str, Any]:
+    """A module's public attributes, with the parameters, buffers and modules that it keeps apart from them."""
+    members = [attributes.get(name) or {} for name in ("_parameters", "_buffers", "_modules")]
+    own = {name: value for name, value in attributes.items() if name not in _OF_ANY_MODULE}
+    return own | {name: value for each in members for name, value in each.items()}
+
+
+def is_unused(iterator: Any) -> bool:
+    return not iterator._num_yielded
+
+
+def settings_of(iterator: Any) -> tuple[Loader, int | None, Any]:
+    """Its loader's settings, its `prefetch_factor`, and the sampler that gives the indices of each batch."""
+    sampler = iterator._index_sampler
+    size = getattr(sampler, "batch_size", None) if iterator._auto_collation else None
+    pinned, persistent = bool(iterator._pin_memory), bool(iterator._persistent_workers)
+    iterable = isinstance(iterator._dataset, IterableDataset)
+    loader = Loader(iterator._num_workers, pinned, persistent, size if isinstance(size, int) else None, iterable)
+    return loader, getattr(iterator, "_prefetch_factor", None), sampler
+
+
+def fetches_tensor_rows(iterator: Any) -> bool:
+    """Whether it takes the rows of a plain TensorDataset one by one, and stacks them again."""
+    dataset = iterator._dataset
+    while type(dataset) is Subset:
+        dataset = dataset.dataset
+    plain_collate = getattr(iterator._collate_fn, "__name__", "") == "default_collate"
+    return type(dataset) is TensorDataset and iterator._auto_collation and plain_collate

@@ -1,0 +1,210 @@
+"""Every private torch call. tests/torch/test_internals.py notices when one of them changes."""
+
+import gc
+import inspect
+import sys
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from types import CodeType, FrameType
+from typing import Any
+
+import torch
+from torch.autograd import profiler as autograd_profiler
+from torch.autograd import profiler_legacy
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+from torch.utils._pytree import tree_leaves as tree_leaves
+
+# A span in the trace that costs a tenth of what `record_function` does.
+fast_mark: Callable[[str], AbstractContextManager[Any]] = torch._C._profiler._RecordFunctionFast
+sequence_number: Callable[[], int] = torch.autograd._get_sequence_nr
+no_torch_function: Callable[[], AbstractContextManager[Any]] = torch._C.DisableTorchFunction
+recording_here: Callable[[], bool] = torch.autograd._profiler_enabled  # whether a profiler records on this thread
+# Switches the recording of operations on or off for this thread. A running profiler keeps running either way.
+record_operations: Callable[[bool], None] = torch.autograd._enable_record_function
+MODULE_CALL: CodeType = torch.nn.Module._call_impl.__code__
+
+# Waits that the sync debug mode doesn't warn of: (owner, attribute, the name that users know it by).
+SILENT_WAITS = [
+    (owner, name, known_as)
+    for owner, name, known_as in [
+        (torch._C, "_cuda_synchronize", "torch.cuda.synchronize"),
+        (torch._C, "_cuda_emptyCache", "torch.cuda.empty_cache"),
+        (torch._C, "_accelerator_synchronizeDevice", "torch.accelerator.synchronize"),
+        (torch._C, "_accelerator_emptyCache", "torch.accelerator.empty_cache"),
+        (torch.cuda.Event, "synchronize", "Event.synchronize"),
+    ]
+    if hasattr(owner, name)
+]
+# Calls through `torch.ops`: (owner, attribute).
+OPERATOR_CALLS = [(torch._ops.OpOverload, "__call__"), (torch._ops.OpOverloadPacket, "__call__")]
+# What `torch.save` writes inside, as a context manager, however the job has imported it: (owner, attribute).
+SAVE_WRITER = torch.serialization, "_open_zipfile_writer"
+RUNS_BACKWARD = "_engine_run_backward"  # the innermost function of a thread that is in a backward pass
+# The methods with which any torch profiler starts: (owner, attribute).
+PROFILER_STARTS = [
+    (autograd_profiler.profile, "_prepare_trace"),
+    (profiler_legacy.profile, "__enter__"),
+    (autograd_profiler.emit_nvtx, "__enter__"),
+    (autograd_profiler.emit_itt, "__enter__"),
+]
+
+
+def profiler_in_use() -> bool:
+    if recording_here() or autograd_profiler._is_profiler_enabled:
+        return True
+    # A scheduled profiler sets neither flag during its warm-up. Searching for one is slow, so that is done only if
+    # torch's step tracker shows that a profiler has been made.
+    if "ProfilerStep" not in autograd_profiler.KinetoStepTracker._step_dict:
+        return False
+    kind = autograd_profiler.profile
+    return any(type(other) is kind and other.entered and not other.kineto_results for other in gc.get_referrers(kind))
+
+
+def new_profiler(activities: list[Any], *, sync_records: bool) -> torch.profiler.profile:
+    """Makes a profiler, without leaving the entry in torch's step tracker that `profiler_in_use` looks for."""
+    steps = autograd_profiler.KinetoStepTracker._step_dict
+    known = "ProfilerStep" in steps
+    config = torch._C._profiler._ExperimentalConfig(enable_cuda_sync_events=sync_records)  # type: ignore[call-arg]
+    profiler = torch.profiler.profile(activities=activities, record_shapes=True, experimental_config=config)
+    if not known:
+        steps.pop("ProfilerStep", None)
+    return profiler
+
+
+def has_finished(started: Any) -> bool:
+    """Whether a profiler has stopped. `started` is the object on which one of PROFILER_STARTS was called."""
+    return getattr(started, "kineto_results", True) is not None
+
+
+def end_session(profiler: torch.profiler.profile) -> None:
+    """Ends a profiler's session from a thread other than its own.
+
+    A thread can stop only what it has started, so this starts the profiler here first. Older torch raises otherwise.
+    """
+    inner: Any = profiler.profiler
+    torch.autograd._enable_profiler(inner.config(), inner.kineto_activities)
+    drop_recording()
+
+
+def drop_recording() -> None:
+    """Stops the profiler that records on this thread, and keeps none of its events."""
+    torch.autograd._disable_profiler()
+
+
+def renew_session(profiler: torch.profiler.profile) -> None:
+    """Gives a profiler a new session after another thread has ended its own. Stopping it with none would crash."""
+    profiler.profiler._prepare_trace()  # type: ignore[union-attr]
+
+
+def skip_parsing(profiler: torch.profiler.profile) -> None:
+    """Stops older torch from making a Python object of each event at the stop.
+
+    That is slow, and the export needs none.
+    """
+    profiler.profiler._parse_kineto_results = lambda *_, **__: []  # type: ignore[union-attr,method-assign]
+
+
+def has_device_events(profiler: torch.profiler.profile) -> bool:
+    """Whether a profiler that has stopped recorded anything on a GPU."""
+    events = profiler.profiler.kineto_results.events()  # type: ignore[union-attr]
+    return any(event.device_type() == torch.autograd.DeviceType.CUDA for event in reversed(events))
+
+
+def forget_trace(profiler: torch.profiler.profile) -> None:
+    """Frees the profiler's events now, and clears the flag that a signal during the stop would have left set."""
+    profiler.profiler = None
+    autograd_profiler._set_is_profiler_enabled(False)
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def default_store() -> Any:
+    return torch.distributed.distributed_c10d._get_default_store()
+
+
+def compile_callbacks() -> tuple[list[Any], list[Any]] | None:
+    """Returns dynamo's lists of callbacks for the start and end of a compile, or None if it hasn't been imported."""
+    handler = getattr(sys.modules.get("torch._dynamo.callback"), "callback_handler", None)
+    return handler and (handler.start_callbacks, handler.end_callbacks)
+
+
+def hide_from_compiler(seen: set[str]) -> None:
+    """Tells dynamo not to compile our functions, which it would try where a hook runs between two graphs.
+
+    `seen` holds the modules that have been handled already, and is updated.
+    """
+    skip = getattr(sys.modules.get("torch._dynamo.eval_frame"), "skip_code", None)
+    if skip is None:
+        return
+    for name in [name for name in list(sys.modules) if name.startswith("lit_stallwatch.") and name not in seen]:
+        seen.add(name)
+        owned = [value for value in vars(sys.modules[name]).values() if getattr(value, "__module__", None) == name]
+        members = [member for value in owned if inspect.isclass(value) for member in vars(value).values()]
+        codes = [value.__code__ for value in owned + members if inspect.isfunction(value)]
+        for code in codes:
+            skip(code)
+            codes += [constant for constant in code.co_consts if isinstance(constant, CodeType)]
+
+
+def remove_function_mode(mode: Any) -> None:
+    """Removes a function mode from anywhere in torch's stack, as the loop's body may have entered others since."""
+    stack = [torch._C._pop_torch_function_stack() for _ in range(torch._C._len_torch_function_stack())]
+    for other in reversed(stack):
+        if other is not mode:
+            torch._C._push_on_torch_function_stack(other)
+
+
+def has_own_dispatch(tensor: torch.Tensor) -> bool:
+    """Whether the tensor's class defines `__torch_dispatch__`, as fake and distributed tensors do.
+
+    Even asking such a tensor whether it is pinned would run that code.
+    """
+    return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
+def storage_key(tensor: torch.Tensor) -> int | None:
+    return tensor.untyped_storage()._cdata if torch._C._has_storage(tensor) else None
+
+
+def as_its_parts(op: Any) -> Callable[..., Any] | None:
+    """Returns a function that runs a composite operator as the operators it is made of, or None for other operators.
+
+    It is needed in inference mode, where a composite operator reaches a dispatch mode whole.
+    """
+    key = torch._C.DispatchKey.CompositeImplicitAutograd  # type: ignore[attr-defined]
+    if not torch._C._dispatch_has_kernel(op.name()) or not op.has_kernel_for_dispatch_key(key):
+        return None
+    has_kernel = partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
+    return partial(op._op_dk, key) if has_kernel(key) and not has_kernel("CPU") else None
+
+
+def named_arguments(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Returns all the arguments of an operator's call by name, with the defaults filled in."""
+    schema = op._schema.arguments
+    defaults = {argument.name: argument.default_value for argument in schema}
+    return {**defaults, **dict(zip((argument.name for argument in schema), args, strict=False)), **kwargs}
+
+
+def eager() -> AbstractContextManager[Any]:
+    """Runs compiled code eagerly for now. Otherwise, a dispatch mode would make it fall back to eager for good."""
+    may_compile = "torch._dynamo" in sys.modules and hasattr(torch.compiler, "set_stance")
+    return torch.compiler.set_stance("force_eager") if may_compile else nullcontext()
+
+
+def is_compiled(module: torch.nn.Module) -> bool:
+    """Whether it came from `torch.compile`, or its own `compile` has been called."""
+    return "_orig_mod" in module._modules or getattr(module, "_compiled_call_impl", None) is not None
+
+
+def uncompiled(module: torch.nn.Module) -> torch.nn.Module:
+    """The module that `torch.compile` was given, or else this one."""
+    return getattr(module, "_orig_mod", module)
+
+
+def is_dynamo_frame(frame: FrameType) -> bool:
+    """Whether the frame is the compiler's own, as it looks at the job's code, and not that of a compiled module."""
+    module = str(frame.f_globals.get("__name__"))
+    return module.startswith("torch._dynamo.") and module != "torch._dynamo.eval_frame"

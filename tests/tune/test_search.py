@@ -1,0 +1,325 @@
+"""The search, on made-up trials whose step times follow from the source that they are given."""
+
+import itertools
+import sys
+from functools import partial
+from pathlib import Path
+
+import pytest
+from msgspec.structs import replace
+
+from lit_stallwatch._judge.trials import Measured, TimedOut, TrialFailed
+from lit_stallwatch._model.edit import Edit
+from lit_stallwatch._model.report import Finding, Loop, Results, Run, Site
+from lit_stallwatch._report.tuning import tuning_text
+from lit_stallwatch._script.trial.record import Behaviour, Layout, Stage, TrialRecord
+from lit_stallwatch._tune import search
+from lit_stallwatch._tune.editor import Change, Editor
+
+SAME = Behaviour({"0.1": [1, 2]}, {0: [5.0]}, [2.0, 1.9], [0.1, 0.2], 1.0, 0.5)
+
+
+class Fix:
+    """Its line is `name = False`, and the edit makes that True."""
+
+    def __init__(
+        self,
+        name,
+        factor,
+        *,
+        predicted_ms=30,
+        changes="numerics",
+        hidden_by=None,
+        once_ms=0,
+        does=None,
+        prefetched=0,
+        breaks=None,
+    ):
+        vars(self).update(locals())
+
+
+class FakeTrials:
+    """Each run takes 10 s of a clock of its own."""
+
+    script, loop, files, close = [], None, None, list
+
+    def __init__(self, fixes, drift):
+        self.fixes, self.drift, self.now, self.path = fixes, itertools.cycle(drift), 0, str(Path("train.py").resolve())
+        Path(self.path).write_text("".join(f"{fix.name} = False\n" for fix in fixes))
+
+    def run(self, variant, steps, limit_s, *, other_dropout=False, rehearsal=None, **_):
+        if rehearsal:
+            return self.rehearse(variant)
+        self.now += min(10, limit_s)
+        if limit_s < 10:
+            raise TimedOut("had not ended")
+        made = [fix for fix in self.fixes if f"{fix.name} = True" in variant.text(self.path)]
+        step_ms, behaviour = 100 * next(self.drift), replace(SAME, losses=[2.0, 1.9 + 0.2 * other_dropout])
+        for fix in made:
+            step_ms, behaviour = step_ms * fix.factor, fix.does() if fix.does else behaviour
+        prefetched = sum(fix.prefetched for fix in made)
+        step_ms *= 1 - prefetched / steps
+        showing = [fix for fix in self.fixes if fix not in made and fix.hidden_by in (None, *(f.name for f in made))]
+        loop = Loop(steps=steps, step_ms=step_ms, verdict="unknown", hidden_data_wait_ms=None, breakdown_ms={})
+        results = Results(
+            run=Run(world_size=2),
+            loops={"train": loop},
+            findings=list(map(self.finding, showing)),
+            run_time_ms={"start_up": 8000 + sum(fix.once_ms for fix in made)},
+        )
+        return Measured(results, TrialRecord("", None, True, behaviour, Layout([self.path], prefetched=prefetched)), 10)
+
+    def rehearse(self, variant):
+        """It takes no time."""
+        broken = {fix.breaks for fix in self.fixes if f"{fix.name} = True" in variant.text(self.path)}
+        passed = frozenset({Stage.EPOCH_END, Stage.VALIDATION} - broken)
+        return Measured(Results(), TrialRecord("", None, True, SAME, Layout()), 0, passed=passed)
+
+    def finding(self, fix):
+        line, text = self.fixes.index(fix) + 1, f"{fix.name} = "
+        site = Site(
+            file=self.path, line=line, text=text + "False", replacement=text + "True", fix="", changes=fix.changes
+        )
+        words = {"subject": fix.name, "title": fix.name, "message": "", "fix": "Do it."}
+        return Finding(
+            kind="setting",
+            severity="warning",
+            loop="train",
+            saved_ms=fix.predicted_ms,
+            saving=0.3,
+            sites=[site],
+            **words,
+        )
+
+
+@pytest.fixture
+def tune(monkeypatch):
+    def run(*fixes, drift=(1,), limit_s=6000, exact=False):
+        trials = FakeTrials(fixes, drift)
+        monkeypatch.setattr(search, "time", type("Clock", (), {"monotonic": lambda: trials.now}))
+        tuning = search.Search(trials, limit_s, lambda _: None, exact=exact).run(Path("a.patch"))
+        assert trials.now <= limit_s and Path("a.patch").exists() == bool(tuning.patch)
+        return tuning
+
+    return run
+
+
+def verdicts(tuning):
+    return [(trial.title, trial.kept or trial.why) for trial in tuning.trials]
+
+
+def fail(error):
+    raise error
+
+
+@pytest.mark.parametrize(("factor", "is_said"), [(0.02, True), (0.1, False)])
+def test_it_says_where_its_own_timing_hides_some_of_the_gain(tune, factor, is_said):
+    assert ("Timing adds about 0.1 ms" in tuning_text(tune(Fix("a", factor)))) == is_said
+
+
+def test_fixes_are_tried_best_first_and_one_uncovers_the_next(tune):
+    tuning = tune(Fix("small", 0.9, predicted_ms=10), Fix("large", 0.5), Fix("later", 0.8, hidden_by="large"))
+
+    assert verdicts(tuning) == [("large", True), ("later", True), ("small", True)]
+    assert (tuning.saving, tuning.after_ms, tuning.confirmed) == (pytest.approx(0.64), pytest.approx(36), True)
+    assert [round(trial.measured, 2) for trial in tuning.trials] == [0.5, 0.2, 0.1]
+    assert "2.78x faster" in (text := tuning_text(tuning)) and "on 2 ranks" in text
+    assert text.endswith("Next: git apply a.patch")
+
+
+@pytest.mark.parametrize(
+    ("fix", "why"),
+    [
+        (Fix("a", 1), "no gain"),
+        (Fix("a", 1.2), "it is slower"),
+        (Fix("a", 0.5, does=lambda: fail(TrialFailed("failed: OutOfMemoryError"))), "it failed: OutOfMemoryError"),
+        (Fix("a", 0.5, does=lambda: fail(TimedOut("had not ended after 80 s"))), "it had not ended after 80 s"),
+        (Fix("a", 0.5, does=lambda: replace(SAME, indices={"0.1": [1, 1]})), "it changes the samples and their order"),
+        (Fix("a", 0.5, does=lambda: replace(SAME, losses=[float("nan")] * 2)), "it changes the first loss"),
+        (Fix("a", 0.5, does=lambda: replace(SAME, gradient_norm=2.0)), "it changes the first gradients by 100%"),
+        (Fix("a", 0.5, changes="nothing", does=lambda: replace(SAME, losses=[2.0, 1.901])), "it changes the early"),
+    ],
+)
+def test_a_fix_is_dropped_with_its_reason(tune, fix, why):
+    tuning = tune(fix)
+
+    assert (tuning.trials[0].why[: len(why)], tuning.saving, tuning.patch, tuning.left) == (why, 0, None, [])
+
+
+@pytest.mark.parametrize("losses", [[2.0, 1.901], [2.0, 2.15]], ids=["rounding", "other dropout masks"])
+def test_a_fix_that_changes_numerics_may_change_them(tune, losses):
+    assert verdicts(tune(Fix("a", 0.5, does=lambda: replace(SAME, losses=losses)))) == [("a", True)]
+
+
+@pytest.mark.parametrize("drift", [(1, 1, 1, 0.85, 0.85, 0.85, 0.85, 0.85, 0.85), (1, 1.1, 1.15, 0.95, 0.9)])
+def test_a_host_that_drifts_gives_no_gain(tune, drift):
+    assert tune(Fix("a", 1), drift=drift).patch is None
+
+
+@pytest.mark.parametrize(("predicted_ms", "verdict"), [(30, True), (10, "it is slower")])
+def test_a_promising_fix_outlives_one_run_on_a_busy_host(tune, predicted_ms, verdict):
+    tuning = tune(Fix("a", 0.7, predicted_ms=predicted_ms), drift=(1, 1, 1, 2, *[1] * 20))
+
+    assert verdicts(tuning) == [("a", verdict)]
+
+
+@pytest.mark.parametrize(
+    ("last_runs", "speed_up", "note"),
+    [
+        ((1, 1.05, 1, 1.05, 1, 1.05, 9, 9), 1.9, None),
+        ((0.95, 1, 0.95, 1, 1.05, 1, 1.05, 1, 1, 1, 9, 9), 2.0, "1.90x to 2.10x"),
+        ((1, 1.25, 1, 0.8, 1, 1.15, 1, 0.8, 1, 1, 9, 9), 2.0, "1.60x to 2.50x"),
+    ],
+    ids=["steady", "two agree by chance", "unsteady"],
+)
+def test_the_last_runs_go_on_until_they_agree_and_their_spread_is_told(tune, last_runs, speed_up, note):
+    tuning = tune(Fix("a", 0.5), drift=(1, 1, 1, 1, *last_runs))
+
+    assert tuning.before_ms / tuning.after_ms == pytest.approx(speed_up, abs=0.01)
+    assert [note in each for each in tuning.notes] == [True] * bool(note)
+
+
+@pytest.mark.parametrize(
+    ("speed_ups", "verdict"),
+    [
+        ((0.96, 1.10, 1.02, 1.10, 1.05), "fresh runs showed no gain beyond the noise"),
+        ((1.02, 1.30, 1.25, 1.35, 1.30), True),
+        ((1.10, 3.00, 1.10, 1.10, 1.10), True),
+    ],
+)
+def test_a_gain_that_the_last_runs_cannot_tell_from_noise_gets_no_patch(tune, speed_ups, verdict):
+    last_runs = [drift for speed_up in speed_ups for drift in (1, 2 / speed_up)]
+
+    tuning = tune(Fix("a", 0.5), drift=(1, 1, 1, 1, *last_runs))
+
+    assert (verdicts(tuning), tuning.confirmed) == ([("a", verdict)], verdict is True)
+
+
+@pytest.mark.parametrize(("factor_afterwards", "verdict"), [(0.8, True), (1, "no gain")])
+def test_a_fix_that_gained_nothing_gets_one_more_trial_after_another_is_kept(
+    tune, monkeypatch, factor_afterwards, verdict
+):
+    early, trials, run = Fix("early", 1, predicted_ms=12), [], search.Search._try
+    later = Fix("later", 0.5, predicted_ms=10, does=lambda: setattr(early, "factor", factor_afterwards) or SAME)
+    monkeypatch.setattr(search.Search, "_try", lambda self, each: trials.append(each.title) or run(self, each))
+
+    tuning = tune(early, later, Fix("last", 0.5, predicted_ms=4))
+
+    assert trials == ["early", "later", "last", "early"]
+    assert verdicts(tuning) == [("later", True), ("last", True), ("early", verdict)]
+
+
+def test_another_number_of_workers_is_not_tried_after_one_has_gained_nothing(tune, monkeypatch):
+    numbers, finding = itertools.count(10), FakeTrials.finding
+
+    def with_another_number(trials, fix):
+        return replace(finding(trials, fix), kind="data_wait", sites=[], advised={"num_workers": next(numbers)})
+
+    def add_a_line(_, keyword, value):
+        return Change([(str(Path("train.py").resolve()), Edit((1, 0), (1, 0), f"{keyword} = {value}\n"))])
+
+    monkeypatch.setattr(FakeTrials, "finding", with_another_number)
+    monkeypatch.setattr(Editor, "set_on_loader", add_a_line)
+
+    assert [trial.why for trial in tune(Fix("workers", 1)).trials] == ["no gain"]
+
+
+@pytest.mark.parametrize("factor", [0.5, 1])
+def test_a_patch_with_cuda_graphs_says_what_a_trial_cannot_show(tune, monkeypatch, factor):
+    finding = FakeTrials.finding
+    monkeypatch.setattr(FakeTrials, "finding", lambda *args: replace(finding(*args), advised={"cuda_graphs": True}))
+
+    assert ("overwrites the outputs" in " ".join(tune(Fix("compile", factor)).notes)) == (factor < 1)
+
+
+def test_only_what_is_allowed_is_tried_and_the_rest_is_left(tune):
+    fixes = Fix("exact", 0.5, changes="nothing"), Fix("rounds", 0.5), Fix("trains", 0.5, changes="training")
+
+    tuning = tune(*fixes, exact=True)
+
+    assert verdicts(tuning) == [("exact", True)]
+    assert [(left.title, left.place) for left in tuning.left] == [("rounds", "train.py:2"), ("trains", "train.py:3")]
+
+
+def test_batches_that_workers_made_during_start_up_are_no_gain(tune):
+    tuning = tune(Fix("workers", 0.2, prefetched=24))
+
+    assert (tuning.trials[0].step_ms, tuning.after_ms) == (pytest.approx(8), pytest.approx(20, rel=0.051))
+
+
+def test_the_last_run_of_a_much_faster_form_is_as_long_as_the_originals(tune, monkeypatch):
+    steps, run = [], FakeTrials.run
+
+    def counted_run(*args, **options):
+        steps.extend([] if "rehearsal" in options else [args[2]])
+        return run(*args, **options)
+
+    monkeypatch.setattr(FakeTrials, "run", counted_run)
+
+    tune(Fix("a", 0.1))
+
+    assert steps[-7:] == [40] + [40, 300] * 3  # its trial, and the last pairs
+
+
+def test_the_longer_last_run_of_workers_fits_the_time_limit(tune):
+    assert tune(Fix("workers", 0.2, prefetched=24), limit_s=65).confirmed
+
+
+def test_a_cost_that_comes_once_is_set_against_the_gain(tune):
+    assert tune(Fix("compiled", 0.5, once_ms=30_000)).trials[0].pays_after_steps == 600
+
+
+def test_a_start_up_that_is_a_little_slower_by_chance_is_no_cost_of_the_fix(tune):
+    assert tune(Fix("fused", 0.5, once_ms=3000)).trials[0].pays_after_steps is None
+
+
+@pytest.mark.parametrize(
+    ("name", "factor", "pays_after_steps"), [("fused", 0.5, None), ("fused", 0.8, None), ("compile", 0.75, 600)]
+)
+def test_one_slow_start_is_a_cost_only_of_compiling_which_later_runs_find_cached(tune, name, factor, pays_after_steps):
+    delays_ms = iter([15_000])
+    fix = Fix(name, factor, does=lambda: setattr(fix, "once_ms", next(delays_ms, 0)) or SAME)
+
+    assert [(trial.kept, trial.pays_after_steps) for trial in tune(fix).trials] == [(True, pays_after_steps)]
+
+
+@pytest.mark.parametrize(("in_use", "verdict"), [(["compile"], True), ([], "torch compiled nothing")])
+def test_a_gain_is_not_put_down_to_compiling_that_did_not_happen(tune, monkeypatch, in_use, verdict):
+    monkeypatch.setattr(sys.modules[__name__], "Loop", partial(Loop, operators=["linear"], settings_in_use=in_use))
+
+    assert verdicts(tune(Fix("compile", 0.9))) == [("compile", verdict)]
+
+
+def test_the_time_limit_leaves_a_confirmed_patch(tune):
+    tuning = tune(Fix("first", 0.5), Fix("second", 0.5, predicted_ms=10), limit_s=65)
+
+    assert (verdicts(tuning), tuning.confirmed, tuning.saving) == ([("first", True)], True, 0.5)
+    assert "raise --minutes" in tuning.notes[0]
+
+
+def test_ctrl_c_leaves_the_best_patch_so_far(tune):
+    tuning = tune(Fix("first", 0.5), Fix("second", 0.5, predicted_ms=10, does=lambda: fail(KeyboardInterrupt())))
+
+    assert (tuning.patch, tuning.saving) == ("a.patch", 0.5)
+    assert "not confirmed by fresh runs" in " ".join(tuning_text(tuning).split())
+
+
+def test_a_patch_that_fails_in_its_last_run_is_not_called_confirmed(tune):
+    runs = itertools.count(1)
+    tuning = tune(Fix("fix", 0.8, does=lambda: SAME if next(runs) < 4 else fail(TrialFailed("was killed"))))
+
+    assert (next(runs), tuning.confirmed) == (5, False) and "was killed" in tuning.notes[0]
+
+
+def test_a_fix_that_fails_its_rehearsal_is_dropped_and_the_result_says_what_was_rehearsed(tune):
+    tuning = tune(Fix("breaks", 0.5, breaks=Stage.VALIDATION), Fix("sound", 0.5, predicted_ms=10))
+
+    assert verdicts(tuning) == [("breaks", "in a rehearsal, it fails at a validation"), ("sound", True)]
+    assert (
+        "Rehearsed with the patch: the end of an epoch and a validation. Not reached, so not rehearsed: the script's "
+        "checkpoint and the script's own resuming."
+    ) in " ".join(tuning_text(tuning).split())
+
+
+def test_a_script_that_is_fast_is_told_so(tune):
+    assert "already fast" in tuning_text(tune())
