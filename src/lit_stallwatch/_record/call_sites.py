@@ -3,7 +3,6 @@
 import math
 import re
 import sys
-import sysconfig
 from collections.abc import Iterable
 from functools import lru_cache
 from itertools import islice
@@ -12,6 +11,7 @@ from typing import Any, Protocol
 
 from msgspec.structs import replace
 
+from lit_stallwatch._installed import is_installed
 from lit_stallwatch._model.journal import CallSite, LibrarySource, Operand
 from lit_stallwatch._model.samples import Line
 from lit_stallwatch._record.allow import allowed
@@ -30,8 +30,7 @@ _PLUMBING = (
     "lightning_utilities.core.apply_func",
 )
 _NEVER_SHOWN = ("torch", *sys.stdlib_module_names)
-_INSTALLED = re.compile(r"[/\\](site|dist)-packages[/\\]|torchinductor_|^<(frozen|eval_with_key)")
-_STANDARD = sysconfig.get_paths()["stdlib"]
+_GENERATED = re.compile(r"torchinductor_|^<(frozen|eval_with_key)")
 _MAX_LIBRARY_FRAMES = 12  # a choice: enough to get from a sync in torch out to the library that called it
 _MAX_TEXT = 300  # characters of a line. A choice: more than any line that a person has written
 _MAX_SOURCE = 200_000  # characters. LibCST takes some seconds for that many
@@ -192,7 +191,7 @@ class CallSites:
             return _OURS
         if package in self._packages and not file.startswith(("<eval_with_key", "<frozen")):
             return _USER
-        return _LIBRARY if package in _LIBRARIES or _INSTALLED.search(file) or file.startswith(_STANDARD) else _USER
+        return _LIBRARY if package in _LIBRARIES or is_installed(file) or _GENERATED.search(file) else _USER
 
     def _describe(self, library: list[FrameType], user: FrameType, asked: CallSite | None) -> CallSite:
         library = library[:_MAX_LIBRARY_FRAMES]

@@ -3,12 +3,13 @@
 import re
 from typing import NamedTuple
 
+from lit_stallwatch._installed import is_installed
 from lit_stallwatch._model.steps import Array
 from lit_stallwatch._model.trace import CALL_ROLES, Frame, Role, Trace
 
 # The profiler strips the folders on sys.path from file names, so libraries are known by name too.
 _LIBRARY = re.compile(
-    r"^<(?!ipython)|(site|dist)-packages[/\\]|[/\\]lib[/\\]python\d|torchinductor_"
+    r"^<(?!ipython)|[/\\]lib[/\\]python\d|torchinductor_"
     r"|^(torch\w*|lightning\w*|pytorch_lightning|transformers|accelerate|numpy|tqdm|triton|logging|lit_stallwatch)[/\\]"
     r"|^(threading|contextlib|runpy|functools|typing|queue)\.py$"
 )
@@ -81,4 +82,5 @@ def _enter(trace: Trace, row: int, role: int, outer: Context) -> Context:
 
 
 def _in_frame(outer: Context, frame: Frame) -> Context:
-    return outer._replace(library=frame) if _LIBRARY.search(frame.file) else outer._replace(frame=frame, library=None)
+    is_library = is_installed(frame.file) or _LIBRARY.search(frame.file)
+    return outer._replace(library=frame) if is_library else outer._replace(frame=frame, library=None)

@@ -1,17 +1,13 @@
 """The user's files, as they are and as a trial sees them. Texts have "\\n" for each line's end."""
 
-import os
-import re
-import sysconfig
 import tokenize
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from difflib import SequenceMatcher
 from pathlib import Path
 
+from lit_stallwatch._installed import is_installed
 from lit_stallwatch._model.edit import Edit, apply_edits
-
-_INSTALLED = re.compile(r"[/\\](site|dist)-packages[/\\]")
 
 
 class Originals(dict[str, str]):
@@ -28,8 +24,7 @@ class Originals(dict[str, str]):
 
 
 def is_editable(path: str) -> bool:
-    is_installed = _INSTALLED.search(path) or path.startswith(os.path.realpath(sysconfig.get_paths()["stdlib"]))
-    return path.endswith(".py") and not is_installed and Path(path).is_file()
+    return path.endswith(".py") and not is_installed(path) and Path(path).is_file()
 
 
 @dataclass(frozen=True)

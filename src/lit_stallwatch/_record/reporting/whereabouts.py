@@ -6,9 +6,10 @@ import shlex
 import sys
 from pathlib import Path
 
+from lit_stallwatch._installed import is_installed
 from lit_stallwatch._words import nearby
 
-_INSTALLED = re.compile(r"[/\\]((site|dist)-packages|bin|Scripts|lit_stallwatch)[/\\]")
+_A_COMMAND = re.compile(r"[/\\](bin|Scripts|lit_stallwatch)[/\\]")
 _SECRET = re.compile(r"(token|key|secret|passw(or)?d|credentials?)(?![a-z])|://[^/]*@", re.IGNORECASE)
 
 
@@ -25,7 +26,9 @@ def script_command() -> str | None:
     # Python removes `__file__` once the script has ended, and a plain loop's summary comes after that.
     file = getattr(main, "__file__", None) or getattr(getattr(main, "__loader__", None), "path", None)
     module = getattr(getattr(main, "__spec__", None), "name", None)
-    if not file or _INSTALLED.search(file) or not Path(file).is_file() or "TORCHELASTIC_RUN_ID" in os.environ:
+    if not (file and Path(file).is_file()) or is_installed(file) or _A_COMMAND.search(file):
+        return None
+    if "TORCHELASTIC_RUN_ID" in os.environ:
         return None
     start = shlex.join(["-m", module.removesuffix(".__main__")] if module else [nearby(file)])
     arguments = shlex.join(map(str, sys.argv[1:]))

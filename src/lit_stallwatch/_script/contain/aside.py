@@ -1,13 +1,11 @@
 """The folder that takes what a cut run writes, and what says how the run's files are kept there."""
 
 import os
-import re
 import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-INSTALLED = re.compile(r"/(site|dist)-packages(/|$)")
 REMOVED = ".stallwatch-removed."  # begins the name of an empty file that hides the user's file of the name that follows
 _MOST_OF_THE_DISK = 0.5  # of the free space, for one file. A choice: other jobs may need that disk too
 

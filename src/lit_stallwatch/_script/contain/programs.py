@@ -12,8 +12,8 @@ from itertools import dropwhile, takewhile
 from pathlib import Path
 from typing import Any, Literal, NoReturn
 
+from lit_stallwatch._installed import is_installed
 from lit_stallwatch._script.contain import file_commands, stand_ins
-from lit_stallwatch._script.contain.aside import INSTALLED
 from lit_stallwatch._script.contain.view import View
 from lit_stallwatch._script.request import Request
 
@@ -138,6 +138,6 @@ def _started_by() -> Literal["script", "library", "us"]:
             continue
         if module.startswith("lit_stallwatch."):
             return "us"
-        is_installed = INSTALLED.search(frame.f_code.co_filename) and module != "__main__"
-        return "library" if is_installed or module.partition(".")[0] in sys.stdlib_module_names else "script"
+        is_library = is_installed(frame.f_code.co_filename) and module != "__main__"
+        return "library" if is_library or module.partition(".")[0] in sys.stdlib_module_names else "script"
     return "script"

@@ -15,14 +15,14 @@ from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
-from lit_stallwatch._script.contain.aside import INSTALLED, is_inside
+from lit_stallwatch._installed import is_installed
+from lit_stallwatch._script.contain.aside import is_inside
 from lit_stallwatch._script.contain.kernel import SYSTEM_FOLDERS
 from lit_stallwatch._script.contain.stand_ins import Around, StandIn
 from lit_stallwatch._script.contain.view import Entry, View, error
 
 _Function = Callable[..., Any]
 _OPENS_FOR_WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
-_STANDARD_LIBRARY = os.path.dirname(os.__file__)
 _KEEP_THE_ORIGINALS = ("posix", "_io", "_frozen_importlib_external")
 
 
@@ -230,8 +230,7 @@ class PythonFiles:
 
 def _unless_installed(ours: _Function, original: _Function, path: Any, /, *args: Any) -> Any:
     """Importing torch looks at many thousands of paths, which would take seconds in the view."""
-    is_installed = isinstance(path, str) and (INSTALLED.search(path) or path.startswith(_STANDARD_LIBRARY))
-    return (original if is_installed else ours)(path, *args)
+    return (original if isinstance(path, str) and is_installed(path) else ours)(path, *args)
 
 
 class _Listing:
