@@ -9,7 +9,8 @@ import torch
 
 from lit_stallwatch._judge.trials import Measured
 from lit_stallwatch._model.report import Finding, Loop, Results, Run, Site
-from lit_stallwatch._script.trial.record import Behaviour, Flag, Layout, TrialRecord
+from lit_stallwatch._model.script_layout import Flag, Layout
+from lit_stallwatch._script.trial.record import Behaviour, TrialRecord
 from lit_stallwatch._script.trial.recorder import _names_that_set
 from lit_stallwatch._source.variant import Variant
 from lit_stallwatch._tune.candidates import candidates

@@ -8,8 +8,9 @@ import torch
 from torch.utils.data import DataLoader, TensorDataset
 
 from lit_stallwatch._model.report import Finding, Results
+from lit_stallwatch._model.script_layout import Caller, Flag, Layout
 from lit_stallwatch._script.trial.callers import callers_with
-from lit_stallwatch._script.trial.record import Behaviour, Caller, Flag, Layout, TrialRecord
+from lit_stallwatch._script.trial.record import Behaviour, TrialRecord
 from lit_stallwatch._source.variant import Variant
 from lit_stallwatch._tune.editor import Editor
 from lit_stallwatch._tune.left import left_to_do

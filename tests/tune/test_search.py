@@ -11,8 +11,9 @@ from msgspec.structs import replace
 from lit_stallwatch._judge.trials import Measured, TimedOut, TrialFailed
 from lit_stallwatch._model.edit import Edit
 from lit_stallwatch._model.report import Finding, Loop, Results, Run, Site
+from lit_stallwatch._model.script_layout import Layout
 from lit_stallwatch._report.tuning import tuning_text
-from lit_stallwatch._script.trial.record import Behaviour, Layout, Stage, TrialRecord
+from lit_stallwatch._script.trial.record import Behaviour, Stage, TrialRecord
 from lit_stallwatch._tune import search
 from lit_stallwatch._tune.editor import Change, Editor
 

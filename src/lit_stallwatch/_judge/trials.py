@@ -15,6 +15,7 @@ import msgspec
 from lit_stallwatch._judge.terminal import streams_into
 from lit_stallwatch._judge.trial_files import TrialFiles
 from lit_stallwatch._model.report import Loop, Results
+from lit_stallwatch._model.script_layout import Place
 from lit_stallwatch._script import ending
 from lit_stallwatch._script.contain.cut_run import (
     CutRun,
@@ -27,7 +28,7 @@ from lit_stallwatch._script.contain.cut_run import (
 from lit_stallwatch._script.contain.publishing import ALLOWED
 from lit_stallwatch._script.request import Request, python_command
 from lit_stallwatch._script.trial import edited_source, record
-from lit_stallwatch._script.trial.record import SEEDED_BATCHES, Place, Plan, Stage, TrialRecord
+from lit_stallwatch._script.trial.record import SEEDED_BATCHES, Plan, Stage, TrialRecord
 from lit_stallwatch._source.variant import Variant
 from lit_stallwatch._store.folder import RunFolder
 from lit_stallwatch._store.results import read_report

@@ -10,7 +10,8 @@ import libcst as cst
 
 from lit_stallwatch._model.edit import Edit
 from lit_stallwatch._model.report import Site
-from lit_stallwatch._script.trial.record import Place, TrialRecord
+from lit_stallwatch._model.script_layout import Place
+from lit_stallwatch._script.trial.record import TrialRecord
 from lit_stallwatch._source import insertions, values
 from lit_stallwatch._source.callers import Callers
 from lit_stallwatch._source.kept_outputs import keeps_an_output

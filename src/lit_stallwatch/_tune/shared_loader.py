@@ -10,7 +10,7 @@ from typing import NamedTuple
 import libcst as cst
 
 from lit_stallwatch._model.edit import Edit
-from lit_stallwatch._script.trial.record import Caller
+from lit_stallwatch._model.script_layout import Caller
 from lit_stallwatch._source import insertions, values
 from lit_stallwatch._source.switches import is_literal
 from lit_stallwatch._source.tree import Tree, argument, called, last_name

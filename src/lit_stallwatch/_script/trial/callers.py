@@ -7,7 +7,7 @@ from typing import Any
 
 from torch.utils.data import Subset
 
-from lit_stallwatch._script.trial.record import Caller
+from lit_stallwatch._model.script_layout import Caller
 from lit_stallwatch._source.variant import is_editable
 
 _MOST_CHARACTERS = 40  # a choice: more than the name of any split

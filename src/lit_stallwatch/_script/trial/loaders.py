@@ -19,10 +19,10 @@ import torch
 from torch.utils.data import DataLoader
 
 from lit_stallwatch._model.samples import Line
+from lit_stallwatch._model.script_layout import Caller
 from lit_stallwatch._record.device import describe_loader, tensors_in
 from lit_stallwatch._record.sampling.stacks import stack_of
 from lit_stallwatch._script.trial.callers import callers_with, classes_of
-from lit_stallwatch._script.trial.record import Caller
 from lit_stallwatch._torch import loader_internals
 
 _MOST_VALUES = 256  # of each tensor. A choice: enough to notice a change, and it takes microseconds

@@ -13,6 +13,7 @@ import msgspec
 import torch
 
 from lit_stallwatch._model.samples import Line
+from lit_stallwatch._model.script_layout import Flag, Layout, Place
 from lit_stallwatch._record.probe import AfterStep, LoopState, NextCall, Probe, Stage
 from lit_stallwatch._record.sampling.stacks import stack_of
 from lit_stallwatch._record.source_search import users_files
@@ -21,7 +22,7 @@ from lit_stallwatch._script.step_counter import stop_script
 from lit_stallwatch._script.steps.module_calls import ModuleCalls
 from lit_stallwatch._script.trial import record
 from lit_stallwatch._script.trial.loaders import loaders
-from lit_stallwatch._script.trial.record import Flag, Layout, Place, Plan, TrialRecord
+from lit_stallwatch._script.trial.record import Plan, TrialRecord
 from lit_stallwatch._script.trial.rehearsal import rehearsal
 from lit_stallwatch._script.trial.training import training
 from lit_stallwatch._store.folder import whole_file
