@@ -9,7 +9,6 @@ import os
 import shlex
 import subprocess
 from contextlib import ExitStack, suppress
-from typing import ClassVar
 
 import msgspec
 
@@ -38,8 +37,6 @@ _NO_STAGE = b"\n\n"
 
 class WaitingShell:
     """One waiting shell. Later stages use it again, as not every container clears ended processes away."""
-
-    is_wanted: ClassVar[bool] = os.name == "posix"
 
     def __init__(self) -> None:
         self.is_busy, self.last_steps = False, LastSteps()
@@ -85,7 +82,7 @@ _shells: list[WaitingShell] = []
 
 def shell_for(output: RunOutput, steps: int) -> WaitingShell | None:
     """For a stage that begins after that many of the run's `steps`. None where no shell can be started."""
-    if not WaitingShell.is_wanted:
+    if os.name != "posix":
         return None
     notice = (
         f"StallWatch: process {os.getpid()} ended abruptly. If no summary follows, "

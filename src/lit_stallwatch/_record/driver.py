@@ -16,6 +16,7 @@ from lit_stallwatch._model.journal import LoopEntry
 from lit_stallwatch._model.steps import FIRST, GAP, OWN, PAUSE, PROFILED, Part
 from lit_stallwatch._record.cores import BusyCores
 from lit_stallwatch._record.device import device_mib, device_name, tensors_in
+from lit_stallwatch._record.overrides import overrides
 from lit_stallwatch._record.probe import AfterStep, LoopState, Probe, Stage
 from lit_stallwatch._record.probes import PROBES
 from lit_stallwatch._record.reporting.reporter import Reporter
@@ -73,7 +74,7 @@ class StepDriver:
         self._drain_rows, self._drain_at, self._probe_at = 4, 0.0, 0.0  # drained early too, in case the job is killed
         self._busy_cores, self._fills_the_cores = BusyCores(), False
         stage.timer.begin(0, GAP | PAUSE)
-        for kind in PROBES:
+        for kind in overrides.choose_probes(PROBES):
             self._probes.append(kind(stage))
 
     @_guarded

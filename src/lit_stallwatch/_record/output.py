@@ -13,6 +13,7 @@ from lit_stallwatch._model.journal import Caveat, Header, NewCallSites
 from lit_stallwatch._record.call_sites import CallSites
 from lit_stallwatch._record.cores import cores_per_rank
 from lit_stallwatch._record.device import library_versions
+from lit_stallwatch._record.overrides import overrides
 from lit_stallwatch._record.ranks import Ranks
 from lit_stallwatch._record.reporting.log import say
 from lit_stallwatch._record.signals import pass_on_signals
@@ -24,8 +25,6 @@ from lit_stallwatch._words import plain
 
 
 class RunOutput:
-    staging: Path | None = None  # in a run that will be cut short, which can't write to its folder
-
     def __init__(self, base: str, min_saving: float) -> None:
         self.ranks = ranks = Ranks()
         self.rank = ranks.rank
@@ -49,8 +48,8 @@ class RunOutput:
                 return str(claim(Path(tempfile.mkdtemp(prefix="stallwatch-"))))
 
         self.location = ranks.agree(choose)
-        self.mirror = None if self.staging or local_path(self.location) else Mirror(self.location)
-        local = stage(self.staging, self.location) if self.staging else Path(self.location)
+        self.mirror = None if overrides.staging or local_path(self.location) else Mirror(self.location)
+        local = stage(overrides.staging, self.location) if overrides.staging else Path(self.location)
         self.folder = RunFolder(self.mirror.local if self.mirror else local)
         self.journal = Journal(self.folder.journal(self.rank), self._header)
         if refusal:

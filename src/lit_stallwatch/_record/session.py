@@ -20,13 +20,14 @@ from lit_stallwatch._record.datasets.watch import note_starts
 from lit_stallwatch._record.device import CudaEvents
 from lit_stallwatch._record.driver import StepDriver
 from lit_stallwatch._record.output import RunOutput
+from lit_stallwatch._record.overrides import overrides
 from lit_stallwatch._record.probe import Stage
 from lit_stallwatch._record.reporting.log import logger, say
 from lit_stallwatch._record.reporting.reporter import Reporter
 from lit_stallwatch._record.reporting.trackers import Trackers
 from lit_stallwatch._record.sampling.worker import reach_workers
 from lit_stallwatch._record.signals import SignalErrorsKept, from_signal_handler, pass_on_signals
-from lit_stallwatch._record.timer import StepTimer
+from lit_stallwatch._record.timer import StepTimer, WholeStepTimer
 from lit_stallwatch._report.report import Report
 from lit_stallwatch._torch.patches import Patches
 from lit_stallwatch._words import plain
@@ -36,13 +37,11 @@ _R = TypeVar("_R")
 # failing, too little to matter to its scheduler.
 _PEER_WAIT_S, _HURRIED_PEER_WAIT_S = 20.0, 2.0
 _sessions: "weakref.WeakSet[Session]" = weakref.WeakSet()
-on_new_session: list[Callable[[], None]] = []  # by which `stallwatch run` learns that its script watches itself
-on_failure: list[Callable[[], None]] = []  # and that its steps are no longer counted
 
 
 class Session:
     def __init__(self, options: Options) -> None:
-        self.options = options
+        self.options = overrides.options or options
         self.driver = StepDriver()
         self.patches = Patches()  # the adapter's, undone when the stage ends
         self.sites = CallSites()
@@ -51,8 +50,7 @@ class Session:
         self._shell: WaitingShell | None = None
         self._failure: str | None = None
         self.prepared_at: float | None = None  # the run's start-up is counted from here
-        for notify in on_new_session:
-            notify()
+        overrides.on_new_session()
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy, such as one that comes with a copied model, has measured nothing."""
@@ -105,9 +103,11 @@ class Session:
                 "the part that waits for it, and syncs are not found."
             )
         events, driver = CudaEvents(device) if device.type == "cuda" else None, self.driver
-        self._shell = shell_for(self.output, sum(loop.steps for loop in driver.loops.values()))
+        timer = StepTimer(events) if overrides.times_parts else WholeStepTimer(events)
+        if overrides.reports_abrupt_end:
+            self._shell = shell_for(self.output, sum(loop.steps for loop in driver.loops.values()))
         driver.start(
-            Stage(self.options, device, events, StepTimer(events), self.sites, self.output, driver.flush, self.fail),
+            Stage(self.options, device, events, timer, self.sites, self.output, driver.flush, self.fail),
             self._reporter,
             self._shell.last_steps if self._shell else None,
         )
@@ -147,8 +147,7 @@ class Session:
         self.stop(whole=False, hurried=True)
         if is_the_jobs:
             raise error
-        for notify in on_failure:
-            notify()
+        overrides.on_failure()
 
     def _send_all(self) -> None:
         self.driver.analyse_now()

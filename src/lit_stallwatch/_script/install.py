@@ -8,12 +8,12 @@ import os
 import sys
 from functools import partial
 from pathlib import Path
-from types import ModuleType, TracebackType
+from types import TracebackType
 from typing import Any
 
 from lit_stallwatch._config import switched_off
+from lit_stallwatch._record.overrides import overrides
 from lit_stallwatch._script import ending
-from lit_stallwatch._script.imports import when_imported
 from lit_stallwatch._script.request import STAGED_REPORTS, VARIABLE, Request
 from lit_stallwatch._script.watching import Watching
 
@@ -33,25 +33,26 @@ def install(fields: dict[str, Any]) -> None:
     if switched_off():
         return
     watching = Watching(request)
-    when_imported("lit_stallwatch._record.probes", partial(_add_probes, request))
+    overrides.choose_probes = partial(_with_step_counter, request)
+    overrides.on_failure = partial(ending.after_failure, request)
     sys.excepthook = partial(_without_our_frames, sys.excepthook)
     if request.in_root:
         atexit.register(ending.report_at_exit, request, watching.why_no_step)  # first in, so it runs last
     if request.supervisor:
+        overrides.reports_abrupt_end = False  # the supervisor says what became of a cut run
         ending.end_with_supervisor(request)
     if request.aside and not request.trial:
-        staging = Path(request.scratch, STAGED_REPORTS)
-        when_imported("lit_stallwatch._record.output", lambda output: setattr(output.RunOutput, "staging", staging))
+        overrides.staging = Path(request.scratch, STAGED_REPORTS)
     if request.trial is not None:
         from lit_stallwatch._script.trial.start import start_trial
 
         start_trial(request)
 
 
-def _add_probes(request: Request, probes: ModuleType) -> None:
+def _with_step_counter(request: Request, usual: list[Any]) -> list[Any]:
     from lit_stallwatch._script.step_counter import StepCounter
 
-    probes.PROBES.append(partial(StepCounter, request=request))
+    return [*usual, partial(StepCounter, request=request)]
 
 
 def _without_our_frames(

@@ -5,6 +5,7 @@ from typing import NoReturn
 
 from lit_stallwatch._model.steps import GAP
 from lit_stallwatch._record.probe import AfterStep, LoopState, NextCall, Probe, Stage
+from lit_stallwatch._record.session import stop_all
 from lit_stallwatch._script import ending
 from lit_stallwatch._script.request import Request
 
@@ -39,8 +40,6 @@ class StepCounter(Probe):
 
 def stop_script(stage: Stage, request: Request) -> NoReturn:
     """Call it as a step ends. It reports, and ends the script."""
-    from lit_stallwatch._record.session import stop_all  # that module imports the probes
-
     try:
         stage.timer.begin(0, GAP)
         stop_all()

@@ -7,6 +7,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 import lit_stallwatch
+from lit_stallwatch._record.overrides import overrides
 from lit_stallwatch._script import ending
 from lit_stallwatch._script.imports import cannot_watch, when_imported
 from lit_stallwatch._script.request import Request
@@ -23,7 +24,7 @@ class Watching:
         self._hooks: ScriptHooks | None = None  # for a loop that is the script's own
         self._has_trainer = False
         when_imported("torch", self._on_torch)
-        when_imported("lit_stallwatch._record.session", self._on_session)
+        overrides.on_new_session = self._make_way
         when_imported("transformers.trainer", self._on_transformers)
         for namespace in ("lightning.pytorch", "pytorch_lightning"):
             when_imported(namespace, self._on_lightning)
@@ -45,11 +46,6 @@ class Watching:
             self._hooks.close()
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._hooks.after_fork)
-
-    def _on_session(self, session: ModuleType) -> None:
-        session.WaitingShell.is_wanted &= not self._request.supervisor  # which says itself what became of a cut run
-        session.on_new_session.append(self._make_way)
-        session.on_failure.append(partial(ending.after_failure, self._request))
 
     def _make_way(self) -> None:
         """A callback or a `Watcher` knows the steps better than we can tell them from outside."""

@@ -10,6 +10,7 @@ from lit_stallwatch._findings import rule_of
 from lit_stallwatch._model.journal import LoopEntry
 from lit_stallwatch._model.report import Finding, Results
 from lit_stallwatch._record.output import RunOutput
+from lit_stallwatch._record.overrides import overrides
 from lit_stallwatch._record.reporting.background_analysis import AnalysisRequest, BackgroundAnalysis
 from lit_stallwatch._record.reporting.log import say
 from lit_stallwatch._record.reporting.tensorboard_writer import TensorBoardWriter
@@ -49,7 +50,7 @@ class Reporter:
             self._trackers = trackers
             if trackers:
                 trackers.find_runs()
-            writer = None if self._output.staging else writer  # the job's own event file is put aside
+            writer = None if overrides.staging else writer  # the job's own event file is put aside
             forward = trackers.add_scalars if trackers else None
             self._writer = TensorBoardWriter(writer, self._output.folder.path, every, forward)
             self._logdir = common_folder(self._output.location, getattr(writer, "log_dir", None))
@@ -61,6 +62,8 @@ class Reporter:
 
     def occasion(self, last_window: str | None) -> str | None:
         """A name for the analysis that is due, if one is: after a window, and at ever longer intervals."""
+        if not overrides.analyses_while_running:
+            return None
         if last_window not in (self._window, None):
             self._window = last_window
             return last_window

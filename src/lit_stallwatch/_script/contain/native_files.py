@@ -7,8 +7,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
-from lit_stallwatch._script.contain import stand_ins
 from lit_stallwatch._script.contain.view import View
+from lit_stallwatch._torch.patches import patch
 
 
 class Argument(NamedTuple):
@@ -81,12 +81,12 @@ class NativeFiles:
 
     def start(self) -> None:
         for opener in OPENERS:
-            stand_ins.replace(opener.name, partial(self._open, opener))
-        stand_ins.replace("pyarrow.fs:LocalFileSystem", self._make_arrows_file_system)
+            patch(opener.name, partial(self._open, opener))
+        patch("pyarrow.fs:LocalFileSystem", self._make_arrows_file_system)
         for name in ("sqlite3:connect", "sqlite3.dbapi2:connect"):
-            stand_ins.replace(name, self._open_sqlite)
+            patch(name, self._open_sqlite)
         for name in ("lmdb:open", "lmdb:Environment"):
-            stand_ins.replace(name, self._open_lmdb)
+            patch(name, self._open_lmdb)
 
     def _open(self, opener: Opener, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         mode = (opener.mode_from and opener.mode_from.of(args, kwargs)) or opener.mode

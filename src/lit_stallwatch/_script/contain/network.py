@@ -13,8 +13,8 @@ from functools import partial
 from typing import Any
 from urllib.parse import urljoin, urlsplit
 
-from lit_stallwatch._script.contain import stand_ins
 from lit_stallwatch._script.contain.publishing import described, publishes
+from lit_stallwatch._torch.patches import patch
 
 _Function = Callable[..., Any]
 _SENDERS = ("socket:socket.send", "socket:socket.sendall", "ssl:SSLSocket.send", "ssl:SSLObject.write")
@@ -26,12 +26,12 @@ class Network:
         self._note = note
 
     def start(self) -> None:
-        stand_ins.replace("http.client:HTTPConnection.putrequest", self._put_request)
+        patch("http.client:HTTPConnection.putrequest", self._put_request)
         for module in ("httpx", "httpx2"):
-            stand_ins.replace(f"{module}:HTTPTransport.handle_request", partial(self._handle_request, module))
+            patch(f"{module}:HTTPTransport.handle_request", partial(self._handle_request, module))
         for name in _SENDERS:
-            stand_ins.replace(name, partial(self._send, "https" if name.startswith("ssl") else "http"))
-        stand_ins.replace("socket:socket.sendmsg", self._send_several)
+            patch(name, partial(self._send, "https" if name.startswith("ssl") else "http"))
+        patch("socket:socket.sendmsg", self._send_several)
 
     def _holds_back(self, method: str, url: str) -> bool:
         if is_held_back := publishes(method, url):

@@ -13,9 +13,10 @@ from pathlib import Path
 from typing import Any, Literal, NoReturn
 
 from lit_stallwatch._installed import is_installed
-from lit_stallwatch._script.contain import file_commands, stand_ins
+from lit_stallwatch._script.contain import file_commands
 from lit_stallwatch._script.contain.view import View
 from lit_stallwatch._script.request import Request
+from lit_stallwatch._torch.patches import patch
 
 # Each is matched against the start of a command, whose words are joined by spaces.
 _WRITES = re.compile(
@@ -33,7 +34,7 @@ _ONLY_READS = re.compile(
 _LEADS_UP_TO_A_PROGRAM = re.compile(
     r"(?!PYTHONPATH=)\w+=.*|PYTHONPATH=.*\$\{?PYTHONPATH.*|env|exec|nice|nohup|sudo|time|xargs", re.DOTALL
 )
-_ONLY_PASS_IT_ON = ("os", "subprocess", "threading", "concurrent.futures.thread")
+_ONLY_PASS_IT_ON = ("os", "subprocess", "threading", "concurrent.futures.thread", patch.__module__)
 
 
 class Programs:
@@ -41,11 +42,11 @@ class Programs:
         self._request, self._view, self._refuse = request, view, refuse
 
     def start(self) -> None:
-        stand_ins.replace("os:system", self._system)
-        stand_ins.replace("subprocess:Popen.__init__", self._popen)
-        stand_ins.replace("os:putenv", self._putenv)
+        patch("os:system", self._system)
+        patch("subprocess:Popen.__init__", self._popen)
+        patch("os:putenv", self._putenv)
         for name in ("execv", "execve", "posix_spawn", "posix_spawnp"):
-            stand_ins.replace(f"os:{name}", self._exec)
+            patch(f"os:{name}", self._exec)
 
     def _putenv(self, put: Callable[..., None], name: Any, value: Any) -> None:
         """A script that sets PYTHONPATH for its children must not take our guards from them."""

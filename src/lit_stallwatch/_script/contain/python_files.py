@@ -1,8 +1,6 @@
 """Has Python's own file functions use the cut run's view. Most libraries use nothing else."""
 
-import builtins
 import errno
-import inspect
 import io
 import os
 import posix
@@ -18,8 +16,8 @@ from typing import Any
 from lit_stallwatch._installed import is_installed
 from lit_stallwatch._script.contain.aside import is_inside
 from lit_stallwatch._script.contain.kernel import SYSTEM_FOLDERS
-from lit_stallwatch._script.contain.stand_ins import Around, StandIn
 from lit_stallwatch._script.contain.view import Entry, View, error
+from lit_stallwatch._torch.patches import Around, lasting, patch_everywhere
 
 _Function = Callable[..., Any]
 _OPENS_FOR_WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
@@ -49,15 +47,10 @@ class PythonFiles:
             ("chdir", self._chdir),
             ("getcwd", lambda getcwd: self._view.known_as(getcwd())),
         ]
-        stand_ins = [
-            StandIn(f"os:{name}", getattr(os, name), around)
-            for names, around in of_os
-            for name in names.split()
-            if hasattr(os, name)
-        ]
-        stand_ins.append(StandIn("os.path:realpath", os.path.realpath, self._realpath))
-        _put_everywhere([*stand_ins, StandIn("io:open", builtins.open, self._open)])
-        io.FileIO = StandIn("io:FileIO", io.FileIO, self._open)  # type: ignore[misc,assignment]
+        arounds = {f"os:{name}": around for names, around in of_os for name in names.split() if hasattr(os, name)}
+        arounds |= {"os.path:realpath": self._realpath, "io:open": self._open}
+        patch_everywhere(arounds, but_in=[sys.modules[name] for name in _KEEP_THE_ORIGINALS])
+        lasting.around(io, "FileIO", self._open)
         self._let_imports_in()
 
     def _let_imports_in(self) -> None:
@@ -66,11 +59,13 @@ class PythonFiles:
         ours = {name: getattr(os, name) for name in ("listdir", "mkdir", "open", "replace", "unlink")}
         ours["stat"] = self._stat_of_latest_change
         ours = {name: partial(_unless_installed, function, getattr(posix, name)) for name, function in ours.items()}
-        importer._os = SimpleNamespace(**vars(posix) | ours | {"getcwd": os.getcwd})
+        lasting.set(importer, "_os", SimpleNamespace(**vars(posix) | ours | {"getcwd": os.getcwd}))
         open_code = partial(_unless_installed, partial(self._read, io.open_code), io.open_code)
         open_file = partial(_unless_installed, io.FileIO, importer._io.FileIO)
-        importer._io = SimpleNamespace(**vars(importer._io) | {"open_code": open_code, "FileIO": open_file})
-        io.open_code = open_code
+        lasting.set(
+            importer, "_io", SimpleNamespace(**vars(importer._io) | {"open_code": open_code, "FileIO": open_file})
+        )
+        lasting.set(io, "open_code", open_code)
 
     def _stat_of_latest_change(self, path: str) -> os.stat_result:
         """importlib lists a folder again only when its time has changed."""
@@ -275,22 +270,3 @@ class _Listed:
     def is_file(self, *, follow_symlinks: bool = True) -> bool:
         is_link = follow_symlinks and self._entry.is_symlink()
         return os.path.isfile(self._path) if is_link else self._entry.is_file(follow_symlinks=False)
-
-
-def _put_everywhere(stand_ins: list[StandIn]) -> None:
-    """Modules that have been imported already may hold a function under another name, in a class, or as a default."""
-    by_id = {id(each.__wrapped__): each for each in stand_ins}
-
-    def put_in(owner: Any, module: str) -> None:
-        for name, member in list(vars(owner).items()):
-            value = member.__func__ if type(member) is staticmethod else member
-            if id(value) in by_id:
-                setattr(owner, name, by_id[id(value)])
-            elif inspect.isfunction(value) and value.__defaults__:
-                value.__defaults__ = tuple(by_id.get(id(each), each) for each in value.__defaults__)
-            elif type(value) is type and inspect.ismodule(owner) and value.__module__ == module:
-                put_in(value, module)
-
-    for name, module in list(sys.modules.items()):
-        if inspect.ismodule(module) and module.__name__ not in _KEEP_THE_ORIGINALS and module is not sys.modules["_io"]:
-            put_in(module, name)

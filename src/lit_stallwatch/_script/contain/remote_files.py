@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from lit_stallwatch._script.contain import stand_ins
+from lit_stallwatch._torch.patches import patch
 
 _Function = Callable[..., Any]
 _NOT_REMOTE = ("file", "local", "memory")
@@ -27,7 +27,7 @@ def start(folder: Path) -> None:
             _Remote(made, original(kind, *args, **kwargs | {"skip_instance_cache": True}), folder / protocol)
         return made
 
-    stand_ins.replace("fsspec.spec:_Cached.__call__", make)
+    patch("fsspec.spec:_Cached.__call__", make)
 
 
 class _Remote:

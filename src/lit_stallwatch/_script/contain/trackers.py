@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
-from lit_stallwatch._script.contain import stand_ins
+from lit_stallwatch._torch.patches import patch
 
 _VARIABLES = {
     "WANDB_MODE": "disabled",
@@ -34,17 +34,15 @@ def switch_off(scratch: str, refuse: Callable[[str], NoReturn]) -> None:
     for name in ("MLFLOW_RUN_ID", "MLFLOW_EXPERIMENT_ID"):  # they name what the scratch store doesn't have
         os.environ.pop(name, None)
     for name, keywords in _OFF_WITH.items():
-        stand_ins.replace(name, lambda start, *args, _off=keywords, **kwargs: start(*args, **kwargs | _off))
-    stand_ins.replace("mlflow:MlflowClient.__init__", lambda init, client, *_, **__: init(client, store, store))
+        patch(name, lambda start, *args, _off=keywords, **kwargs: start(*args, **kwargs | _off))
+    patch("mlflow:MlflowClient.__init__", lambda init, client, *_, **__: init(client, store, store))
     for name in ("mlflow:set_tracking_uri", "mlflow:tracking.set_tracking_uri"):
-        stand_ins.replace(name, _do_nothing)
-    stand_ins.replace("huggingface_hub.hf_api:HfApi.create_commit", _do_nothing)
+        patch(name, _do_nothing)
+    patch("huggingface_hub.hf_api:HfApi.create_commit", _do_nothing)
     for name in ("litlogger:Experiment", "litlogger:init"):  # it has no way to stay offline
-        stand_ins.replace(name, _accept_anything)
+        patch(name, _accept_anything)
     for name in ("wandb:sweep", "wandb:agent"):
-        stand_ins.replace(
-            name, lambda *_, **__: refuse("it would take part in a W&B sweep. Give it one set of values.")
-        )
+        patch(name, lambda *_, **__: refuse("it would take part in a W&B sweep. Give it one set of values."))
 
 
 def _accept_anything(*_: Any, **__: Any) -> Any:

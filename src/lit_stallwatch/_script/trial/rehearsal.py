@@ -5,10 +5,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from lit_stallwatch._script.contain import stand_ins
 from lit_stallwatch._script.request import Request
 from lit_stallwatch._script.trial import record, training_end
 from lit_stallwatch._script.trial.record import Stage
+from lit_stallwatch._torch.patches import patch
 
 _Function = Callable[..., Any]
 EPOCH_BATCHES = 6  # a choice: enough to load a state after the model has been found, and to go on from it
@@ -28,18 +28,18 @@ class _Rehearsal:
     def start(self, request: Request, *, hurries: bool) -> None:
         self._request = request
         training_end.on_normal_end.append(self._end_training)
-        stand_ins.replace("torch:nn.Module.train", self._set_mode)
-        stand_ins.replace("torch:optim.Optimizer.load_state_dict", self._load)
+        patch("torch:nn.Module.train", self._set_mode)
+        patch("torch:optim.Optimizer.load_state_dict", self._load)
         for name in ("torch:save", "safetensors.torch:save_file"):
-            stand_ins.replace(name, self._save)
-        stand_ins.replace("torch.utils.data:DataLoader.__iter__", self._begin_pass)
+            patch(name, self._save)
+        patch("torch.utils.data:DataLoader.__iter__", self._begin_pass)
         if not hurries:
             return
-        stand_ins.replace("torch.utils.data.dataloader:_BaseDataLoaderIter.__next__", self._next)
+        patch("torch.utils.data.dataloader:_BaseDataLoaderIter.__next__", self._next)
         for namespace in ("lightning.pytorch", "pytorch_lightning"):
-            stand_ins.replace(f"{namespace}:Trainer.__init__", _hurry_lightning)
-            stand_ins.replace(f"{namespace}:callbacks.ModelCheckpoint.__init__", _hurry_lightnings_checkpoints)
-        stand_ins.replace("transformers.trainer_callback:DefaultFlowCallback.on_step_end", _hurry_transformers)
+            patch(f"{namespace}:Trainer.__init__", _hurry_lightning)
+            patch(f"{namespace}:callbacks.ModelCheckpoint.__init__", _hurry_lightnings_checkpoints)
+        patch("transformers.trainer_callback:DefaultFlowCallback.on_step_end", _hurry_transformers)
 
     @property
     def has_passed_all(self) -> bool:

@@ -4,34 +4,36 @@ import argparse
 import random
 from collections.abc import Callable
 from functools import partial
-from types import ModuleType
 from typing import Any
 
 import msgspec
-from wrapt import register_post_import_hook
 
 from lit_stallwatch._config import Options
-from lit_stallwatch._script.contain import stand_ins
+from lit_stallwatch._record.overrides import overrides
 from lit_stallwatch._script.request import Request
 from lit_stallwatch._script.trial import edited_source, training_end
 from lit_stallwatch._script.trial.record import Plan
 from lit_stallwatch._script.trial.rehearsal import rehearsal
+from lit_stallwatch._torch.patches import lasting, patch, when_imported
 
 parsers: list[argparse.ArgumentParser] = []  # that the script has read its arguments with
 
 
 def start_trial(request: Request) -> None:
     plan = msgspec.convert(request.trial, Plan)
+    overrides.options = Options(**request.options)
+    overrides.choose_probes = partial(_choose_probes, request, plan)
+    overrides.times_parts = plan.checks
+    overrides.analyses_while_running = False  # an analysis would take a core from the trial
     edited_source.install(request)
     training_end.start(request)
-    stand_ins.replace("argparse:ArgumentParser.parse_known_args", _note_parser)
+    patch("argparse:ArgumentParser.parse_known_args", _note_parser)
     if plan.rehearsal:
         rehearsal.start(request, hurries=plan.rehearsal.hurries)
     # A script that sets no seed must still give the same results twice. One that does sets it after this.
     random.seed(0)
-    register_post_import_hook(lambda module: module.seed(0), "numpy.random")
-    register_post_import_hook(partial(_on_torch, plan), "torch")
-    register_post_import_hook(partial(_on_session, request, plan), "lit_stallwatch._record.session")
+    when_imported("numpy.random", lambda module: module.seed(0))
+    when_imported("torch", partial(_on_torch, plan))
 
 
 def _note_parser(parse: Callable[..., Any], parser: argparse.ArgumentParser, *args: Any, **kwargs: Any) -> Any:
@@ -49,30 +51,32 @@ def _on_torch(plan: Plan, torch: Any) -> None:
         training.start()
     if plan.other_dropout:
         # The weights are drawn by the time that an optimizer is made, so only dropout and the like come out otherwise.
-        init = torch.optim.Optimizer.__init__
-        torch.optim.Optimizer.__init__ = lambda *args, **kwargs: (init(*args, **kwargs), torch.manual_seed(1))[0]
+        lasting.around(torch.optim.Optimizer, "__init__", _seed_again_after)
 
 
-def _on_session(request: Request, plan: Plan, module: ModuleType) -> None:
-    """A script's own callback runs with the trial's options too."""
-    from lit_stallwatch._record.probes import PROBES
+def _seed_again_after(init: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    import torch
+
+    init(*args, **kwargs)
+    torch.manual_seed(1)
+
+
+def _choose_probes(request: Request, plan: Plan, usual: list[Any]) -> list[Any]:
+    """It is called as a stage starts, by when the script has imported torch."""
     from lit_stallwatch._record.probes.pauses import PauseTimer
     from lit_stallwatch._record.probes.saves import SaveTimer
     from lit_stallwatch._record.probes.spikes import SpikeSampler
     from lit_stallwatch._record.probes.syncs.probe import SyncCounter
-    from lit_stallwatch._record.timer import WholeStepTimer
     from lit_stallwatch._script.step_counter import StepCounter
     from lit_stallwatch._script.trial.recorder import Recorder
     from lit_stallwatch._script.trial.rehearser import Rehearser
 
     if not plan.checks:  # only the time is wanted, so all that would add to it is left out
-        PROBES[:] = [PauseTimer, SaveTimer, partial(StepCounter, request=request)]  # type: ignore[list-item]
-        module.StepTimer = WholeStepTimer  # type: ignore[attr-defined]
+        usual = [PauseTimer, SaveTimer]
     elif not plan.diagnoses:  # no finding is wanted, and these slow the steps that they look at
-        PROBES[:] = [probe for probe in PROBES if probe not in (SyncCounter, SpikeSampler)]
+        usual = [probe for probe in usual if probe not in (SyncCounter, SpikeSampler)]
+    probes = [*usual, partial(StepCounter, request=request)]
     if plan.rehearsal:
-        PROBES.append(partial(Rehearser, request=request, plan=plan.rehearsal))  # type: ignore[arg-type]
-    PROBES.append(partial(Recorder, request=request, plan=plan, parsers=parsers))  # type: ignore[arg-type]
-    module.Reporter.occasion = lambda *_: None  # an analysis during the run would take a core from it
-    init = module.Session.__init__
-    module.Session.__init__ = lambda session, _: init(session, Options(**request.options))
+        probes.append(partial(Rehearser, request=request, plan=plan.rehearsal))
+    probes.append(partial(Recorder, request=request, plan=plan, parsers=parsers))
+    return probes

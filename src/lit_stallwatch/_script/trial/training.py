@@ -10,9 +10,9 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from lit_stallwatch._model.samples import Line
 from lit_stallwatch._record.sampling.stacks import stack_of
-from lit_stallwatch._script.contain import stand_ins
 from lit_stallwatch._script.trial.loaders import is_plain, loaders, sample_of
 from lit_stallwatch._script.trial.record import Behaviour
+from lit_stallwatch._torch.patches import patch
 
 _LOSSES = 6  # a choice: rounding grows from step to step, until later losses say nothing
 
@@ -38,7 +38,7 @@ class _Training:
             return backward(tensors, *args, **kwargs)
 
         torch.autograd.backward = noted_backward
-        stand_ins.replace("torch:optim.Optimizer.__init__", self._make_optimizer)
+        patch("torch:optim.Optimizer.__init__", self._make_optimizer)
         register_optimizer_step_pre_hook(self._before)
         register_optimizer_step_post_hook(self._after)
 

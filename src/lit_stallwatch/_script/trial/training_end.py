@@ -5,9 +5,9 @@ from collections.abc import Callable
 from typing import Any, ClassVar
 
 from lit_stallwatch._script import ending
-from lit_stallwatch._script.contain import stand_ins
 from lit_stallwatch._script.request import Request
 from lit_stallwatch._script.trial import record
+from lit_stallwatch._torch.patches import patch
 
 # They call a Trainer's hooks for the end of training. tests/judge/test_trial_endings.py notices a change.
 LAST_HOOKS = (
@@ -37,7 +37,7 @@ def start(request: Request) -> None:
 
     UntilTrainingEnds.request = request
     for name in LAST_HOOKS:
-        stand_ins.replace(name, before_last_hooks)
+        patch(name, before_last_hooks)
 
 
 def note_error(request: Request, error: BaseException) -> None:
