@@ -467,7 +467,7 @@ def test_tune_tries_no_setting_that_is_unsafe(name, with_graphs):
     )
     findings = [replace(each, advised={"cuda_graphs": True}) for each in results.findings if each.subject == "compile"]
 
-    found = candidates(Measured(replace(results, findings=findings), editor._record, 10), editor)
+    found = candidates(Measured(replace(results, findings=findings), editor._record, 10), editor._variant, [])
 
     assert [bool(each.finding.advised) for each in found] == [True] * with_graphs + [False]
 

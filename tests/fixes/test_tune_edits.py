@@ -110,7 +110,9 @@ def test_what_is_left_has_the_line_numbers_of_the_source_without_the_patch():
     words = {"title": "train.py:3 is slow", "message": "", "fix": "Mend train.py:3, but not pretrain.py:3."}
     finding = Finding(kind="slow_line", severity="warning", sites=[Site(file=path, line=3, fix="")], **words)
 
-    (left,) = left_to_do(Results(run=Run(), loops={}, findings=[finding]), patched, [])
+    (left,) = left_to_do(
+        Measured(Results(findings=[finding]), TrialRecord("", None, True, Behaviour(), Layout()), 10), patched, [], []
+    )
 
     assert (left.title, left.place) == ("train.py:2 is slow", "train.py:2")
     assert left.fix == "Mend train.py:2, but not pretrain.py:3."
@@ -261,7 +263,7 @@ def test_mixed_precision_gets_a_trial_in_compiled_code_that_keeps_the_gpu_busy(i
     loop = Loop(settings_in_use=in_use, device_busy=busy, **figures)
     run = Measured(Results(run=Run(), loops={"train": loop}, findings=[]), editor._record, 10)
 
-    found = [edited(each.change) for each in candidates(run, editor)]
+    found = [edited(each.change) for each in candidates(run, Variant(), [])]
 
     assert found == ['Trainer(max_epochs=1, precision="bf16-mixed")'] * is_tried
 
@@ -273,7 +275,7 @@ def ways_to_compile(source, *, launch_bound=False, advised=False, **options):
     findings += [Finding(kind="launch_bound", **words)] * launch_bound
     loop = Loop(steps=40, step_ms=30, verdict="unknown", hidden_data_wait_ms=None, breakdown_ms={})
     return candidates(
-        Measured(Results(run=Run(), loops={"train": loop}, findings=findings), editor._record, 10), editor
+        Measured(Results(run=Run(), loops={"train": loop}, findings=findings), editor._record, 10), Variant(), []
     )
 
 

@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, TensorDataset
 
+from lit_stallwatch._judge.trials import Measured
 from lit_stallwatch._model.report import Finding, Results
 from lit_stallwatch._model.script_layout import Caller, Flag, Layout
 from lit_stallwatch._script.trial.callers import callers_with
@@ -169,7 +170,7 @@ def test_where_the_loaders_cannot_be_told_apart_the_result_says_so(script):
     words = {"title": "It waits", "message": "", "fix": "Set num_workers=2."}
     waits = Finding(kind="data_wait", severity="warning", advised={"num_workers": 2}, **words)
 
-    (left,) = left_to_do(Results(findings=[waits]), Variant(), [], editor)
+    (left,) = left_to_do(Measured(Results(findings=[waits]), editor._record, 10), Variant(), [], [])
 
     assert editor.set_on_loader("num_workers", 2) is None and "makes other loaders too" in left.fix
 

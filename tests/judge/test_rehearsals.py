@@ -5,10 +5,10 @@ from pathlib import Path
 import pytest
 
 from lit_stallwatch._judge.rehearsals import Rehearsals, not_rehearsed
+from lit_stallwatch._judge.runner import Runner
 from lit_stallwatch._judge.trials import TrialFailed, Trials
 from lit_stallwatch._script.trial.record import Stage
 from lit_stallwatch._source.variant import Variant
-from lit_stallwatch._tune.search import Search
 
 LIMIT_S = 600  # only there to end a trial that hangs
 PLAIN = """
@@ -174,9 +174,9 @@ def test_the_hugging_face_trainer_is_hurried_too():
 @pytest.mark.parametrize("batches", [24, 64])
 def test_an_update_is_checked_however_many_batches_it_takes(batches):
     Path("train.py").write_text(ACCUMULATES.format(batches=batches))
-    search = Search(Trials(["train.py"]), LIMIT_S, print, exact=False)
+    runner = Runner(Trials(["train.py"]), LIMIT_S)
 
-    search._measure_original()
+    first, rerun = runner.first_run(Variant()).record.behaviour, runner.run(Variant()).record.behaviour
 
-    assert search._first.record.behaviour.update_norm == pytest.approx(search._reruns[0].update_norm) != 0
-    assert search._first.record.behaviour.gradients
+    assert first.update_norm == pytest.approx(rerun.update_norm) != 0
+    assert first.gradients

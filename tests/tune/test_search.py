@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
+from lit_stallwatch._judge.runner import Runner
 from lit_stallwatch._judge.trials import Measured, TimedOut, TrialFailed
 from lit_stallwatch._model.edit import Edit
 from lit_stallwatch._model.report import Finding, Loop, Results, Run, Site
@@ -16,6 +17,7 @@ from lit_stallwatch._report.tuning import tuning_text
 from lit_stallwatch._script.trial.record import Behaviour, Stage, TrialRecord
 from lit_stallwatch._tune import search
 from lit_stallwatch._tune.editor import Change, Editor
+from lit_stallwatch._tune.outcome import conclude
 
 SAME = Behaviour({"0.1": [1, 2]}, {0: [5.0]}, [2.0, 1.9], [0.1, 0.2], 1.0, 0.5)
 
@@ -94,11 +96,11 @@ class FakeTrials:
 
 
 @pytest.fixture
-def tune(monkeypatch):
+def tune():
     def run(*fixes, drift=(1,), limit_s=6000, exact=False):
         trials = FakeTrials(fixes, drift)
-        monkeypatch.setattr(search, "time", type("Clock", (), {"monotonic": lambda: trials.now}))
-        tuning = search.Search(trials, limit_s, lambda _: None, exact=exact).run(Path("a.patch"))
+        found = search.search(Runner(trials, limit_s, lambda: trials.now), lambda _: None, exact=exact)
+        tuning = conclude(found, Path("a.patch"))
         assert trials.now <= limit_s and Path("a.patch").exists() == bool(tuning.patch)
         return tuning
 
@@ -200,9 +202,9 @@ def test_a_gain_that_the_last_runs_cannot_tell_from_noise_gets_no_patch(tune, sp
 def test_a_fix_that_gained_nothing_gets_one_more_trial_after_another_is_kept(
     tune, monkeypatch, factor_afterwards, verdict
 ):
-    early, trials, run = Fix("early", 1, predicted_ms=12), [], search.Search._try
+    early, trials, run = Fix("early", 1, predicted_ms=12), [], search._Search._try
     later = Fix("later", 0.5, predicted_ms=10, does=lambda: setattr(early, "factor", factor_afterwards) or SAME)
-    monkeypatch.setattr(search.Search, "_try", lambda self, each: trials.append(each.title) or run(self, each))
+    monkeypatch.setattr(search._Search, "_try", lambda self, each: trials.append(each.title) or run(self, each))
 
     tuning = tune(early, later, Fix("last", 0.5, predicted_ms=4))
 

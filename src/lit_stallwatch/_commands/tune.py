@@ -44,8 +44,10 @@ def main(arguments: Namespace) -> int:
         tell("of srun's tasks only this one searches, and it runs the script as a single task.")
         os.environ.update({name: value for name, value in _ONE_TASK.items() if name in os.environ})
     # Imported only now, as Windows lacks modules that they need.
+    from lit_stallwatch._judge.runner import Runner
     from lit_stallwatch._judge.trials import Trials
-    from lit_stallwatch._tune.search import Search
+    from lit_stallwatch._tune.outcome import conclude
+    from lit_stallwatch._tune.search import search
 
     tell("the script will be started several times, and stopped early. It changes no file, and publishes nothing.")
     stops = [
@@ -53,7 +55,8 @@ def main(arguments: Namespace) -> int:
     ]  # as by nohup
     handlers = {number: signal.signal(number, signal.default_int_handler) for number in stops}
     try:
-        tuning = Search(Trials(script), arguments.minutes * 60, tell, exact=arguments.exact).run(arguments.patch)
+        found = search(Runner(Trials(script), arguments.minutes * 60), tell, exact=arguments.exact)
+        tuning = conclude(found, arguments.patch)
     finally:
         for number, handler in handlers.items():
             signal.signal(number, handler)

@@ -19,7 +19,7 @@ from lit_stallwatch._script.trial.rehearsal import EPOCH_BATCHES
 from lit_stallwatch._source.variant import Variant, is_editable
 from lit_stallwatch._words import listed
 
-_MOST_STEPS = 5 * EPOCH_BATCHES  # a choice: work that is done every few epochs comes twice
+_MOST_STEPS = 5 * EPOCH_BATCHES  # so that work which is done every few epochs comes twice
 _RESUMES = re.compile(r"resume(_from)?(_checkpoint|_ckpt|_path|_training)?")  # the name of a flag's value
 _THE_SCRIPTS_OWN = (Stage.EPOCH_END, Stage.VALIDATION, Stage.CHECKPOINT, Stage.RESUMING)
 

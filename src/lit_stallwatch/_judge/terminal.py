@@ -10,7 +10,7 @@ from subprocess import DEVNULL
 from typing import Any, BinaryIO
 
 _ENDS_OF_INPUT = b"\x04" * 100  # each answers one prompt, which would otherwise wait for ever
-_READ_BYTES = 1 << 16  # a choice: more than a terminal holds
+_READ_BYTES = 1 << 16
 _LAST_OUTPUT_S = 1.0  # a limit on the wait for the last output, once the trial's processes have ended
 
 

@@ -19,6 +19,10 @@ class Trial(Struct, frozen=True, kw_only=True):
     to_set: str | None = None  # the flag, key or variable that it takes, where that is outside the source
     pays_after_steps: int | None = None  # where it costs time once, as compiling does
 
+    @property
+    def verdict(self) -> str:
+        return "kept" if self.kept else "to set" if self.to_set else "dropped"
+
 
 class Left(Struct, frozen=True, kw_only=True):
     """What is left for a person."""

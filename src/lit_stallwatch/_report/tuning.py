@@ -16,18 +16,19 @@ def tuning_text(tuning: Tuning) -> str:
     lines.append("")
     for paragraph in (*tuning.notes, *_conclusion(tuning)):
         lines += wrapped(paragraph, 0)
-    return "\n".join(map(plain, lines + [f"Next: {tuning.apply_with}"] * bool(tuning.apply_with)))
+    if tuning.apply_with:
+        lines.append(f"Next: {tuning.apply_with}")
+    return "\n".join(map(plain, lines))
 
 
 def _trial_lines(trial: Trial) -> list[str]:
-    verdict = "kept" if trial.kept else "to set" if trial.to_set else "dropped"
     time = duration(trial.step_ms) if trial.step_ms else ""
     why = f"{trial.why}; {_CHANGES[trial.changes]}" if trial.kept else trial.why
-    return [f"  {verdict:<9}{trial.title:<45}{time:>9}  {trial.place or ''}".rstrip(), *wrapped(why, 11)]
+    return [f"  {trial.verdict:<9}{trial.title:<45}{time:>9}  {trial.place or ''}".rstrip(), *wrapped(why, 11)]
 
 
 def _left_lines(left: Left) -> list[str]:
-    worth = "" if left.saving is None else "up to " * left.is_ceiling + percent(left.saving)
+    worth = "" if left.saving is None else ("up to " if left.is_ceiling else "") + percent(left.saving)
     place = f", at {left.place}" if left.place and left.place not in left.title else ""
     return [f"  {worth:>9}  {left.title}{place}", *wrapped(left.fix, 13)]
 
@@ -35,7 +36,7 @@ def _left_lines(left: Left) -> list[str]:
 def _conclusion(tuning: Tuning) -> list[str]:
     if not (tuning.patch and tuning.before_ms and tuning.after_ms):
         if any(trial.to_set for trial in tuning.trials):
-            return ["There is no patch: what pays is yours to set. Set it, and tune again to see what that uncovers."]
+            return ["There is no patch: what pays is set outside the source. Set it there, and tune again."]
         if tuning.trials:
             return ["There is no patch: no fix that was tried both paid and left the training the same."]
         if tuning.left or tuning.notes:

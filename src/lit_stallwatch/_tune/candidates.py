@@ -9,13 +9,14 @@ from msgspec.structs import replace
 
 from lit_stallwatch._advice.operations import Advice
 from lit_stallwatch._advice.switches import ADVICE, WITH_CUDA_GRAPHS
+from lit_stallwatch._judge.timing import LEAST_GAIN
 from lit_stallwatch._judge.trials import Measured
 from lit_stallwatch._model.report import Effect, Finding, most_changed
 from lit_stallwatch._source.switches import trainer_keywords
+from lit_stallwatch._source.variant import Variant
 from lit_stallwatch._tune.editor import Change, Editor
 from lit_stallwatch._words import sentence
 
-LEAST_GAIN = 0.03  # a choice: a smaller gain is not worth a change to someone's source, nor can a short run show it
 _MOSTLY_BUSY = 0.7  # of a step. A choice: a GPU that works less waits for the host, and faster kernels gain little
 _REDUCE_OVERHEAD = 'mode="reduce-overhead"'
 _OUTPUTS_ARE_OVERWRITTEN = (
@@ -40,6 +41,16 @@ class Candidate:
         return self.changes == "numerics" and self.finding.kind not in ("data_wait", "epoch_start")
 
     @property
+    def key(self) -> object:
+        """The same for the same fix in a later run, where its lines may have moved."""
+        return self.title, tuple(edit.text for _, edit in self.change.edits)
+
+    @property
+    def is_ceiling(self) -> bool:
+        """Whether `predicted` is only the most that it could save."""
+        return self.finding.basis == "bound"
+
+    @property
     def compiles(self) -> bool:
         return self.finding.subject == "compile"
 
@@ -49,7 +60,8 @@ class Candidate:
         return _OUTPUTS_ARE_OVERWRITTEN if self.finding.advised.get("cuda_graphs") else None
 
 
-def candidates(run: Measured, editor: Editor) -> list[Candidate]:
+def candidates(run: Measured, variant: Variant, script: list[str]) -> list[Candidate]:
+    editor = Editor(variant, run.record, script)
     found: list[Candidate] = []
     for finding in _with_each_way_to_compile(_findings_of(run), editor):
         predicted = (finding.saved_ms or 0) / run.step_ms
@@ -58,9 +70,7 @@ def candidates(run: Measured, editor: Editor) -> list[Candidate]:
             found += _line_and_setting_fixes(finding, predicted, run, editor)
             found += _loader_fixes(finding, predicted, editor)
     # A ceiling is seldom reached. Compiling is slow to try, and hides the operators that other fixes are found in.
-    return sorted(
-        found, key=lambda each: (each.compiles, -each.predicted / (2 if each.finding.basis == "bound" else 1))
-    )
+    return sorted(found, key=lambda each: (each.compiles, -each.predicted / (2 if each.is_ceiling else 1)))
 
 
 def _findings_of(run: Measured) -> list[Finding]:

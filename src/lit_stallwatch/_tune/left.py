@@ -4,11 +4,13 @@ import os
 import re
 
 from lit_stallwatch._findings import rule_of
-from lit_stallwatch._model.report import Finding, Results
+from lit_stallwatch._judge.timing import LEAST_GAIN
+from lit_stallwatch._judge.trials import Measured
+from lit_stallwatch._model.report import Finding
 from lit_stallwatch._model.tuning import Left
 from lit_stallwatch._report.phrases import fix_words
 from lit_stallwatch._source.variant import Variant
-from lit_stallwatch._tune.candidates import LEAST_GAIN, LOADER_KEYWORDS
+from lit_stallwatch._tune.candidates import LOADER_KEYWORDS, Candidate
 from lit_stallwatch._tune.editor import Editor
 from lit_stallwatch._words import file_name, nearby
 
@@ -29,18 +31,18 @@ def _without_the_patch(variant: Variant, text: str) -> str:
     return re.sub(rf"\b({'|'.join(map(re.escape, paths))}):(\d+)", renumbered, text) if paths else text
 
 
-def left_to_do(results: Results, variant: Variant, tried: list[Finding], editor: Editor | None = None) -> list[Left]:
-    """`results` and `editor` are of that form of the script. Advice that a trial has settled is not given again."""
-    left = []
-    for finding in results.findings:
+def left_to_do(run: Measured, variant: Variant, script: list[str], tried: list[Candidate]) -> list[Left]:
+    """`run` is of that form of the script. Advice that a trial has settled is not given again."""
+    left, editor = [], Editor(variant, run.record, script)
+    for finding in run.results.findings:
         rule, site = rule_of(finding), next((site for site in finding.sites if site.file and site.line), None)
         matters = finding.severity == "warning" or (rule.is_opportunity and (finding.saving or 0) >= LEAST_GAIN)
-        was_tried = any((each.kind, each.subject) == (finding.kind, finding.subject) for each in tried)
+        was_tried = any((each.finding.kind, each.finding.subject) == (finding.kind, finding.subject) for each in tried)
         if not (matters and rule.has_fix) or (was_tried and (finding.kind == "setting" or not site)):
             continue
         only_the_line = was_tried and site and not finding.own_sites
         fix = _without_the_patch(variant, fix_words(site if site and only_the_line else finding))
-        why_not = _why_not_tried(finding, editor) if editor and not was_tried else None
+        why_not = None if was_tried else _why_not_tried(finding, editor)
         left.append(
             Left(
                 title=_without_the_patch(variant, finding.title),

@@ -35,13 +35,13 @@ def write_patch(variant: Variant, path: Path) -> str:
 
 def diff(name: str, saved: bytes, text: str) -> bytes:
     old, new = io.BytesIO(saved).readlines(), io.BytesIO(_as_saved(saved, text)).readlines()
-    shown = os.fsencode(name) + b"\t" * (" " in name)
+    shown = os.fsencode(name) + (b"\t" if " " in name else b"")
     lines = difflib.diff_bytes(difflib.unified_diff, old, new, b"a/" + shown, b"b/" + shown)
     return b"".join(line if line.endswith(b"\n") else line + b"\n\\ No newline at end of file\n" for line in lines)
 
 
 def _as_saved(saved: bytes, text: str) -> bytes:
-    mark = codecs.BOM_UTF8 * saved.startswith(codecs.BOM_UTF8)
+    mark = codecs.BOM_UTF8 if saved.startswith(codecs.BOM_UTF8) else b""
     encoding = tokenize.detect_encoding(io.BytesIO(saved).readline)[0].removesuffix("-sig")
     old, new = saved.removeprefix(mark).splitlines(keepends=True), text.encode(encoding).splitlines(keepends=True)
     was, now = ([line.rstrip(b"\r\n") for line in lines] for lines in (old, new))
