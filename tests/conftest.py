@@ -7,7 +7,7 @@ import torch
 from clocks import FakeClock
 from jobs import ROOT
 
-from lit_stallwatch._record.probes.syncs.read_observer import CAN_OBSERVE
+from lit_stallwatch._torch.versions import PROFILE_HOOK_IS_HARMLESS
 
 pytest_plugins = ["pytester"]
 torch.set_num_threads(1)
@@ -18,7 +18,7 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("gpu") and not gpu:
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
-        if item.get_closest_marker("observes") and not CAN_OBSERVE:
+        if item.get_closest_marker("observes") and not PROFILE_HOOK_IS_HARMLESS:
             item.add_marker(pytest.mark.skip(reason="needs Python 3.11"))
         if item.get_closest_marker("no_gpu") and gpu:
             item.add_marker(pytest.mark.skip(reason="tests the simulation: run it with CUDA_VISIBLE_DEVICES="))

@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from lit_stallwatch import _old_pickles
+
 if TYPE_CHECKING:
     from lit_stallwatch._adapters.find_syncs import find_syncs as find_syncs
     from lit_stallwatch._adapters.lightning import StallWatch as StallWatch
@@ -24,6 +26,8 @@ _HOMES = {
 }
 # HFStallWatch needs an extra, which `import *` must not.
 __all__ = ["Report", "StallWatch", "Watcher", "allow_syncs", "analyze", "find_syncs"]
+
+_old_pickles.stand_in_for_old_modules()
 
 
 def __getattr__(name: str) -> Any:

@@ -42,7 +42,7 @@ class Options:
     min_saving: float = MIN_SAVING
     trace_ranks: Ranks = (0,)
     simulate_gpu: bool = False
-    all_loggers: bool = False  # new fields go last: a pickle holds the values in order
+    all_loggers: bool = False  # new fields go last: old pickles hold the values in order
 
     def __post_init__(self) -> None:
         for name in ("wait", "warmup", "active", "repeat"):

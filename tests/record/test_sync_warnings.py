@@ -8,7 +8,7 @@ import torch
 
 from lit_stallwatch._record.call_sites import CallSites
 from lit_stallwatch._record.probes.syncs import cuda_warnings
-from lit_stallwatch._record.warning_filters import filters_in_force
+from lit_stallwatch._torch.versions import filters_in_force
 
 
 @pytest.fixture

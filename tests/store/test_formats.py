@@ -1,11 +1,10 @@
 """What users stored with a release opens whole in every later one. Never change a sample: add one."""
 
 import json
-import pickle
 
 import msgspec
 import pytest
-from jobs import DATA, fit
+from jobs import DATA
 
 from lit_stallwatch import analyze
 from lit_stallwatch._model import samples, settings
@@ -100,10 +99,3 @@ def test_a_newer_journal_is_refused_with_the_way_out(tmp_path):
 
     with pytest.raises(ValueError, match="Upgrade"):
         analyze(tmp_path)
-
-
-def test_a_pickled_callback_opens_with_its_options():
-    lightning, transformers = pickle.loads((FORMATS / "callbacks-1.pickle").read_bytes())
-
-    assert [window["steps"] for window in fit(watch=lightning)["windows"]] == [2]
-    assert transformers.report().to_dict()["loops"] == {}

@@ -1,12 +1,14 @@
 """What every way of watching a job has: the options, a session, a report, and copies that have measured nothing."""
 
 import inspect
+import os
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 from typing_extensions import Unpack
 
 from lit_stallwatch._config import OptionArguments, Options
+from lit_stallwatch._old_pickles import upgraded
 from lit_stallwatch._record.session import Session
 from lit_stallwatch._report.report import Report
 
@@ -35,13 +37,15 @@ class Adapter:
         return self._session.report()
 
     def __getstate__(self) -> dict[str, Any]:
+        """It holds no class of ours, so that a pickle names nothing but the public path of the callback's own."""
         live = ("_session", "_driver", *self._NOT_COPIED)
-        return {name: value for name, value in vars(self).items() if not name.startswith(live)}
+        state = {name: value for name, value in vars(self).items() if not name.startswith(live)}
+        options = {name: getattr(self._options, name) for name in Options.__annotations__}
+        return state | {"_options": options | {"dirpath": options["dirpath"] and os.fspath(options["dirpath"])}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        if not hasattr(self._options, "all_loggers"):  # the first release kept it on the callback
-            object.__setattr__(self._options, "all_loggers", vars(self).pop("_all_loggers", False))
+        state = upgraded(state)
+        vars(self).update(state, _options=Options(**state["_options"]))
         self._reset()
 
     def _reset(self) -> None:

@@ -19,14 +19,14 @@ from lit_stallwatch._model.report import Site
 from lit_stallwatch._model.settings import SettingSources
 from lit_stallwatch._model.trace import STAGED_BYTES
 from lit_stallwatch._record.call_sites import CallSites
-from lit_stallwatch._record.device import library_versions, operand_of
+from lit_stallwatch._record.device import operand_of
 from lit_stallwatch._record.probes.syncs import cuda_warnings
 from lit_stallwatch._record.probes.syncs.blocking_ops import operation_of, operation_of_subscript
 from lit_stallwatch._record.probes.syncs.cpu_emulator import SyncEmulator
 from lit_stallwatch._record.probes.syncs.placement import Placement
 from lit_stallwatch._record.users_sources import users_sources
 from lit_stallwatch._report.finding_text import site_lines
-from lit_stallwatch._torch import torch_internals
+from lit_stallwatch._torch import torch_internals, versions
 
 _SUBSCRIPTS = ("__getitem__", "__setitem__")
 
@@ -61,7 +61,7 @@ class find_syncs:
         if not locations:
             return []
         self._others = self._others or users_sources(self._sites)
-        code = UserCode(self._sites.sources, list(locations.values()), None, library_versions(), self._others)
+        code = UserCode(self._sites.sources, list(locations.values()), None, versions.library_versions(), self._others)
         lines: dict[object, Sync] = {}
         for number, location in locations.items():
             if not location.allowed:
@@ -78,7 +78,7 @@ class find_syncs:
         self._sites.adopt(self._owners or ())
         with ExitStack() as stack:
             if torch.cuda.is_available():
-                stack.enter_context(torch_internals.eager())
+                stack.enter_context(versions.eager())
                 stack.enter_context(_CallWatcher(self._calls, self._count))
                 stack.callback(cuda_warnings.unlisten, self._count)
                 cuda_warnings.listen(self._count)

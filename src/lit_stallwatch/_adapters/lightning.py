@@ -6,7 +6,6 @@ import tempfile
 import uuid
 import weakref
 from contextlib import suppress
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +13,7 @@ import fsspec
 from typing_extensions import Unpack
 
 from lit_stallwatch._adapters.adapter import Adapter, takes_options
-from lit_stallwatch._adapters.lightning_internals import LoggedLines, Regions, is_a, loaders_of
+from lit_stallwatch._adapters.lightning_regions import LoggedLines, Regions
 from lit_stallwatch._config import LOG_EVERY, OptionArguments, switched_off
 from lit_stallwatch._model.journal import TrainerFacts
 from lit_stallwatch._model.report import Results
@@ -22,21 +21,11 @@ from lit_stallwatch._record.device import describe_loader
 from lit_stallwatch._record.schedule import LoopPlan
 from lit_stallwatch._report.report import Report
 from lit_stallwatch._store.results import parse_report
+from lit_stallwatch._torch.lightning_internals import batches_begun_in_epoch, loaders_of
+from lit_stallwatch._torch.versions import callback_bases, is_a
 
 
-def _callback_bases() -> tuple[type, ...]:
-    """Older Trainers accept a callback only from their own namespace."""
-    bases = []
-    for namespace in ("lightning.pytorch", "pytorch_lightning"):
-        try:
-            bases.append(import_module(namespace).Callback)
-        except ImportError:
-            if namespace == "pytorch_lightning" and not bases:
-                raise
-    return tuple(bases)
-
-
-class StallWatch(Adapter, *_callback_bases()):  # type: ignore[misc]
+class StallWatch(Adapter, *callback_bases()):  # type: ignore[misc]
     """Finds the lines that stall a Lightning job, and what fixing each would save.
 
     Args:
@@ -51,18 +40,19 @@ class StallWatch(Adapter, *_callback_bases()):  # type: ignore[misc]
         all_loggers: Send the scalars to the job's other loggers too, and the findings to W&B and MLflow.
     """
 
+    __module__ = "lit_stallwatch"  # the path under which it is pickled
     _NOT_COPIED = ("_regions", "_trainer", "on_")
 
     @takes_options
     def __init__(self, **options: Unpack[OptionArguments]) -> None:
         super().__init__(**options)
         # A spawned rank works on a copy of this object. It leaves word here of where its report is.
-        self._home, self._forwarding = os.getpid(), Path(tempfile.gettempdir()) / f"stallwatch-{uuid.uuid4().hex}"
-        weakref.finalize(self, _remove_in, self._home, self._forwarding)
+        self._home, self._forwarding = os.getpid(), f"{tempfile.gettempdir()}/stallwatch-{uuid.uuid4().hex}"
+        weakref.finalize(self, _remove_in, self._home, Path(self._forwarding))
 
     def report(self) -> Report:
-        if not self._session.output and self._forwarding.exists():
-            files, path = fsspec.core.url_to_fs(os.fsdecode(self._forwarding.read_bytes()))
+        if not self._session.output and (note := Path(self._forwarding)).exists():
+            files, path = fsspec.core.url_to_fs(os.fsdecode(note.read_bytes()))
             return Report((parse_report(files.cat_file(path), path) if files.exists(path) else None) or Results())
         return super().report()
 
@@ -166,7 +156,7 @@ class StallWatch(Adapter, *_callback_bases()):  # type: ignore[misc]
         if os.getpid() != self._home and trainer.is_global_zero and (output := session.output):
             with suppress(OSError):  # on another machine, where nobody will look
                 folder = output.location if output.mirror else output.folder.path
-                self._forwarding.write_bytes(os.fsencode(f"{folder}/{output.folder.report.name}"))
+                Path(self._forwarding).write_bytes(os.fsencode(f"{folder}/{output.folder.report.name}"))
         session.sites.adopt([trainer.lightning_module, trainer.datamodule])
         session.sites.mark_start()
         session.sites.resolver = LoggedLines(trainer, session)
@@ -215,7 +205,7 @@ def _plan(trainer: Any, name: str, done: int, resumed: bool) -> LoopPlan:
         batches = sum(getattr(trainer, f"num_{'val' if name == 'validate' else name}_batches"))
         return LoopPlan(end=done + int(batches) if math.isfinite(batches) else None, other_profiler=other_profiler)
     cycle, per_epoch = trainer.accumulate_grad_batches, trainer.num_training_batches
-    gone = trainer.fit_loop.epoch_loop.batch_progress.current.ready if resumed or trainer.ckpt_path else 0
+    gone = batches_begun_in_epoch(trainer) if resumed or trainer.ckpt_path else 0
     gone = gone if resumed or gone < per_epoch else 0
     left = math.inf
     if trainer.max_epochs not in (None, -1):

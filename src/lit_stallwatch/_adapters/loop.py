@@ -29,6 +29,7 @@ class Watcher(Adapter):
     that holds the job's tensors is not the one to time.
     """
 
+    __module__ = "lit_stallwatch"  # the path under which it is pickled
     _NOT_COPIED = ("_run",)
 
     @takes_options

@@ -17,6 +17,7 @@ from lit_stallwatch._model.steps import Part
 from lit_stallwatch._record.device import describe_loader, length_of
 from lit_stallwatch._record.probe import LoopState
 from lit_stallwatch._record.schedule import LoopPlan
+from lit_stallwatch._torch.versions import epoch_method
 
 try:
     from transformers import Trainer, TrainerCallback
@@ -38,6 +39,7 @@ class HFStallWatch(Adapter, TrainerCallback):
     `dirpath` is `stallwatch/` in the trainer's `output_dir` by default.
     """
 
+    __module__ = "lit_stallwatch"  # the path under which it is pickled
     _NOT_COPIED = ("_loop", "_trainer")
 
     def _reset(self) -> None:
@@ -87,8 +89,8 @@ class HFStallWatch(Adapter, TrainerCallback):
                 if callback is not self and getattr(type(callback), hook) is not getattr(TrainerCallback, hook):
                     part = Part.LOGGING if hook == "on_log" else Part.CALLBACKS
                     self._wrap_hook(callback, hook, self._driver.region(part, type(callback).__name__))
-        if hasattr(trainer, "_run_epoch"):
-            self._wrap(trainer, "_run_epoch", nullcontext())
+        if epoch := epoch_method(trainer):
+            self._wrap(trainer, epoch, nullcontext())
         for name, around in (("get_batch_samples", self._fetch), ("evaluation_loop", self._evaluate)):
             session.patches.shadow(trainer, name, functools.partial(around, getattr(trainer, name)))
 
@@ -107,7 +109,7 @@ class HFStallWatch(Adapter, TrainerCallback):
 
     def _timed(self, method: Callable[..., Any], name: str, region: AbstractContextManager[Any]) -> Callable[..., Any]:
         session = self._session
-        outermost = "_run_epoch" if hasattr(self._trainer, "_run_epoch") else name
+        outermost = epoch_method(self._trainer) or name
 
         def timed(*args: Any, **kwargs: Any) -> Any:
             try:

@@ -5,7 +5,6 @@ import re
 import sys
 from collections.abc import Iterable
 from functools import lru_cache
-from itertools import islice
 from types import CodeType, FrameType
 from typing import Any, Protocol
 
@@ -16,6 +15,7 @@ from lit_stallwatch._model.journal import CallSite, LibrarySource, Operand
 from lit_stallwatch._model.samples import Line
 from lit_stallwatch._record.allow import allowed
 from lit_stallwatch._record.source_lines import source_line, source_lines
+from lit_stallwatch._torch import versions
 
 _LIBRARIES = frozenset(
     ("torch", "lightning", "lightning_fabric", "lightning_utilities", "pytorch_lightning", "torchmetrics",
@@ -242,12 +242,10 @@ def _text_at(code: CodeType, number: int, namespace: dict[str, Any] | None = Non
 
 @lru_cache(maxsize=4096)
 def _span_of(code: CodeType, offset: int) -> tuple[int, int, int, int] | None:
-    """The span of one instruction's source, with columns in characters. Python 3.10 doesn't keep it."""
-    if not hasattr(code, "co_positions") or offset < 0:
+    """The span of one instruction's source, with columns in characters."""
+    if not (position := versions.position_of(code, offset)):
         return None
-    first, last, start, end = next(islice(code.co_positions(), offset // 2, None), (None,) * 4)
-    if first is None or last is None or start is None or end is None:
-        return None
+    first, last, start, end = position
 
     def column(line: int, in_bytes: int) -> int:
         text = source_line(code.co_filename, line)

@@ -1,11 +1,9 @@
 """Asks torch about a job's device, tensors and loaders."""
 
 import os
-import sys
 from typing import Any
 
 import torch
-from torch.torch_version import TorchVersion
 
 from lit_stallwatch._model.journal import Loader, Operand
 from lit_stallwatch._model.steps import MIB
@@ -66,7 +64,7 @@ def device_in_use() -> torch.device:
                 return torch.device("cuda", index)
     if torch.backends.mps.is_available() and torch.mps.current_allocated_memory():
         return torch.device("mps")
-    if hasattr(torch, "xpu") and torch.xpu.is_initialized():
+    if torch.xpu.is_initialized():
         return torch.device("xpu")
     return torch.device("cpu")
 
@@ -91,17 +89,6 @@ def device_name(device: torch.device) -> str:
 
 def device_mib(device: torch.device) -> float | None:
     return torch.cuda.get_device_properties(device).total_memory / MIB if device.type == "cuda" else None
-
-
-def library_versions() -> dict[str, str]:
-    """Returns the versions of the imported libraries for which the advice depends on the version."""
-    modules = {"pytorch_lightning": "lightning", "lightning": "lightning", "torchmetrics": "torchmetrics"}
-    found = [(name, getattr(sys.modules.get(module), "__version__", None)) for module, name in modules.items()]
-    versions: dict[str, str] = {}
-    for name, version in found:
-        if isinstance(version, str):  # either of Lightning's two packages may be the Trainer's, so the older one counts
-            versions[name] = min(version, versions.get(name, version), key=TorchVersion)
-    return versions
 
 
 def operand_of(tensor: torch.Tensor, *, on_host: bool | None = None) -> Operand:

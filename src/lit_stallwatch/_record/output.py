@@ -12,7 +12,6 @@ from msgspec.structs import replace
 from lit_stallwatch._model.journal import Caveat, Header, NewCallSites
 from lit_stallwatch._record.call_sites import CallSites
 from lit_stallwatch._record.cores import cores_per_rank
-from lit_stallwatch._record.device import library_versions
 from lit_stallwatch._record.overrides import overrides
 from lit_stallwatch._record.ranks import Ranks
 from lit_stallwatch._record.reporting.log import say
@@ -21,6 +20,7 @@ from lit_stallwatch._store.folder import RunFolder, claim
 from lit_stallwatch._store.journal import Journal
 from lit_stallwatch._store.remote import Mirror, claim_remote, local_path
 from lit_stallwatch._store.staging import stage
+from lit_stallwatch._torch.versions import library_versions
 from lit_stallwatch._words import plain
 
 

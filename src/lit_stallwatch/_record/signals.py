@@ -110,6 +110,15 @@ def pass_on_signals(error: BaseException) -> None:
         raise error
 
 
+@contextmanager
+def suppress_own(kind: type[Exception]) -> Iterator[None]:
+    """As `contextlib.suppress`, but not for an error that a signal handler has raised."""
+    try:
+        yield
+    except kind as error:
+        pass_on_signals(error)
+
+
 def raise_soon(error: BaseException) -> None:
     """Raises the error on the main thread a moment from now.
 

@@ -1,26 +1,13 @@
 """Python's warning filters, which all threads share."""
 
 import re
-import sys
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
+
+from lit_stallwatch._torch.versions import filters_in_force
 
 # Its pattern matches any message, and makes it equal to no filter of the job's.
 _IGNORE_ALL = ("ignore", re.compile("(?#StallWatch)"), Warning, None, 0)
-
-
-def filters_in_force() -> tuple[Any, str]:
-    """Returns the object and attribute name that hold the active warning filters.
-
-    From Python 3.14 on, `catch_warnings` may keep them in a context.
-    """
-    if getattr(sys.flags, "context_aware_warnings", False):
-        context = warnings._get_context()  # type: ignore[attr-defined]
-        if context._filters is not warnings.filters:
-            return context, "_filters"
-    return warnings, "filters"
 
 
 @contextmanager

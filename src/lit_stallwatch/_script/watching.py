@@ -55,7 +55,7 @@ class Watching:
                 self._hooks.close()
 
     def _on_lightning(self, namespace: ModuleType) -> None:
-        from lit_stallwatch._adapters.lightning_internals import add_to_every_trainer
+        from lit_stallwatch._torch.lightning_internals import add_to_every_trainer
 
         add_to_every_trainer(namespace, partial(self._callback_to_add, "StallWatch"))
 

@@ -2,7 +2,6 @@
 
 import random
 from collections.abc import Callable
-from functools import partialmethod
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,7 @@ from torch.utils.data._utils import fetch
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from lit_stallwatch._model.journal import Loader
-from lit_stallwatch._torch.patches import Patches
+from lit_stallwatch._torch.patches import Patches, lasting
 
 WORKER_LOOP = "_worker_loop"  # the function that a worker runs
 NEXT = _BaseDataLoaderIter, "__next__"
@@ -38,7 +37,7 @@ def wrap_worker_init(patches: Patches, wrap: Callable[[Any, int, Any], Any]) -> 
 def wrap_fetch(around: Callable[..., Any]) -> None:
     """For good, so only in a worker or a trial. `around` gets the function that makes a batch, and its arguments."""
     for kind in (fetch._MapDatasetFetcher, fetch._IterableDatasetFetcher):
-        kind.fetch = partialmethod(lambda fetcher, make, indices: around(make, fetcher, indices), kind.fetch)  # type: ignore[method-assign,assignment]
+        lasting.around(kind, "fetch", around)
 
 
 def dataset_of(iterator: Any) -> Any:

@@ -4,7 +4,7 @@ import gc
 import inspect
 import sys
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from functools import partial
 from types import CodeType, FrameType
 from typing import Any
@@ -141,7 +141,8 @@ def hide_from_compiler(seen: set[str]) -> None:
         return
     for name in [name for name in list(sys.modules) if name.startswith("lit_stallwatch.") and name not in seen]:
         seen.add(name)
-        owned = [value for value in vars(sys.modules[name]).values() if getattr(value, "__module__", None) == name]
+        homes = (name, "lit_stallwatch")  # the callbacks go by their public path
+        owned = [value for value in vars(sys.modules[name]).values() if getattr(value, "__module__", None) in homes]
         members = [member for value in owned if inspect.isclass(value) for member in vars(value).values()]
         codes = [value.__code__ for value in owned + members if inspect.isfunction(value)]
         for code in codes:
@@ -188,10 +189,14 @@ def named_arguments(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> d
     return {**defaults, **dict(zip((argument.name for argument in schema), args, strict=False)), **kwargs}
 
 
-def eager() -> AbstractContextManager[Any]:
-    """Runs compiled code eagerly for now. Otherwise, a dispatch mode would make it fall back to eager for good."""
-    may_compile = "torch._dynamo" in sys.modules and hasattr(torch.compiler, "set_stance")
-    return torch.compiler.set_stance("force_eager") if may_compile else nullcontext()
+def add_summary(writer: Any, summary: Any, step: int) -> None:
+    """Gives a `SummaryWriter` many scalars as one event, which costs a tenth of one event each."""
+    writer._get_file_writer().add_summary(summary, step)
+
+
+def has_members(module: torch.nn.Module) -> bool:
+    """Whether it has parameters or modules of its own. None of its code is run."""
+    return bool(vars(module).get("_parameters") or vars(module).get("_modules"))
 
 
 def is_compiled(module: torch.nn.Module) -> bool:

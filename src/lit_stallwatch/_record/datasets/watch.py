@@ -1,6 +1,5 @@
 """Looks at a loader's dataset around a few of its fetches, and notes what changes."""
 
-import functools
 import gc
 import sys
 import time
@@ -9,7 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch.utils.data import IterableDataset
 from torch.utils.weak import WeakIdKeyDictionary
@@ -22,7 +21,7 @@ from lit_stallwatch._record.datasets.reach import Reach, look
 from lit_stallwatch._record.device import tensors_in
 from lit_stallwatch._record.probe import LoopState
 from lit_stallwatch._record.schedule import NEVER
-from lit_stallwatch._record.signals import SignalErrorsKept, pass_on_signals
+from lit_stallwatch._record.signals import SignalErrorsKept, suppress_own
 from lit_stallwatch._record.source_search import users_files
 from lit_stallwatch._torch import loader_internals
 from lit_stallwatch._torch.patches import Patches
@@ -31,40 +30,28 @@ from lit_stallwatch._torch.patches import Patches
 _FETCHES = (1, 2, 8, 32, 128, 512, 2048)
 _EPOCHS = 4  # a choice: the syntax tree shows what the loop changes later than that
 _MOST_S = 0.2  # a limit on the time of all looks at one dataset, once the first two fetches have had theirs
-MOST_DATASETS = 16  # a limit on those that are looked at, for a loop that keeps making new ones
+MAX_DATASETS = 16  # a limit on those that are looked at, for a loop that keeps making new ones
 
-
-class _Start(NamedTuple):
-    worker_init: Any
-    open_files: set[str] | None  # None for any but a dataset's first iterator
-
-
-_starts = WeakIdKeyDictionary()  # each iterator's `_Start`
+# Each iterator's `worker_init_fn`, and for a dataset's first iterator, the names of the files that were open.
+_starts = WeakIdKeyDictionary()
 
 
 def note_starts(patches: Patches, sites: CallSites) -> None:
     """Notes what each loader begins with, until `patches` is closed. Its first fetches may come before any probe."""
     datasets: set[int] = set()
 
-    def noting(make_iterator: Callable[[Any], Any]) -> Callable[[Any], Any]:
-        @functools.wraps(make_iterator)
-        def noted(loader: Any) -> Any:
-            iterator = make_iterator(loader)
-            try:
-                if id(loader.dataset) not in datasets and len(datasets) < MOST_DATASETS:
-                    datasets.add(id(loader.dataset))
-                    with SignalErrorsKept():
-                        reach = look(loader_internals.parts_of(iterator), sites.is_users)
-                        _starts[iterator] = _Start(loader.worker_init_fn, _open_files(reach))
-                else:
-                    _starts[iterator] = _Start(loader.worker_init_fn, None)
-            except Exception as error:  # the probe then takes every open file to have been open from the start
-                pass_on_signals(error)
-            return iterator
+    def make_and_note(make_iterator: Callable[[Any], Any], loader: Any) -> Any:
+        iterator = make_iterator(loader)
+        with suppress_own(Exception):  # the probe then takes every open file to have been open from the start
+            open_files = None
+            if id(loader.dataset) not in datasets and len(datasets) < MAX_DATASETS:
+                datasets.add(id(loader.dataset))
+                with SignalErrorsKept():
+                    open_files = _open_files(look(loader_internals.parts_of(iterator), sites.is_users))
+            _starts[iterator] = loader.worker_init_fn, open_files
+        return iterator
 
-        return noted
-
-    patches.wrap(*loader_internals.NEW_ITERATOR, noting)
+    patches.around(*loader_internals.NEW_ITERATOR, make_and_note)
 
 
 class DatasetWatch:

@@ -19,7 +19,7 @@ from msgspec.structs import replace
 
 from lit_stallwatch._model.samples import DatasetStates, Line, LoaderProfile, Transform
 from lit_stallwatch._model.steps import OWN, Part
-from lit_stallwatch._record.datasets.watch import MOST_DATASETS, DatasetWatch
+from lit_stallwatch._record.datasets.watch import MAX_DATASETS, DatasetWatch
 from lit_stallwatch._record.device import length_of, tensors_in
 from lit_stallwatch._record.machine import describe_machine
 from lit_stallwatch._record.probe import AfterStep, LoopState, NextCall, Probe, Stage
@@ -122,7 +122,7 @@ class LoaderProbe(Probe):
         if key in self._datasets and self._datasets[key]() is not dataset:  # a new one has the id of one that has gone
             self._watches[object()] = self._watches.pop(key)
             del self._datasets[key]
-        if key not in self._watches and len(self._watches) < MOST_DATASETS:
+        if key not in self._watches and len(self._watches) < MAX_DATASETS:
             self._watches[key] = DatasetWatch(self.stage.sites)
             with suppress(TypeError):  # a plain list or dictionary
                 self._datasets[key] = weakref.ref(dataset)

@@ -15,6 +15,7 @@ from lit_stallwatch._record.device import idle_gpu
 from lit_stallwatch._record.optimizers import describe_optimizer
 from lit_stallwatch._record.probe import LoopState, NextCall, Probe, Stage
 from lit_stallwatch._record.users_sources import users_sources
+from lit_stallwatch._torch import versions
 
 _STEPS_TO_MEET_ALL = 1024  # a choice: each optimizer has stepped by then, and the hook adds microseconds to every step
 _MOST_OPTIMIZERS = 32  # a limit for a job that makes a new one in each step
@@ -69,12 +70,10 @@ class SettingsProbe(Probe):
 
     def _settings(self, loop: LoopState) -> Settings:
         backends, device = torch.backends, self.stage.device
-        # Reading `allow_tf32` raises once the newer `fp32_precision` has been set.
-        precision = getattr(backends.cuda.matmul, "fp32_precision", None)
         return Settings(
             loop.entry.name,
             launch_blocking=os.environ.get("CUDA_LAUNCH_BLOCKING") == "1",
-            tf32=backends.cuda.matmul.allow_tf32 if precision is None else precision == "tf32",
+            tf32=versions.uses_tf32(backends.cuda.matmul),
             cudnn_benchmark=backends.cudnn.enabled and backends.cudnn.benchmark,
             deterministic=torch.are_deterministic_algorithms_enabled() or backends.cudnn.deterministic,
             threads=torch.get_num_threads(),
@@ -87,13 +86,8 @@ class SettingsProbe(Probe):
 
 
 def _switch_for_full_precision() -> str | None:
-    """From torch 2.9, "highest" and allow_tf32 = False show as "ieee". Before that, they look like the default."""
-    backends, cudnn = torch.backends, torch.backends.cudnn
     if os.environ.get("NVIDIA_TF32_OVERRIDE") == "0":
         return "NVIDIA_TF32_OVERRIDE=0"
-    owners = [backends, backends.cuda.matmul, cudnn, getattr(cudnn, "conv", None), getattr(cudnn, "rnn", None)]
-    if any(getattr(owner, "fp32_precision", None) == "ieee" for owner in owners):
+    if versions.asks_for_ieee_precision():
         return 'an fp32_precision of "ieee"'
-    convolutions = getattr(getattr(cudnn, "conv", None), "fp32_precision", None)
-    allows_tf32 = cudnn.allow_tf32 if convolutions is None else convolutions == "tf32"
-    return None if allows_tf32 else "cudnn.allow_tf32 = False"
+    return None if versions.uses_tf32(torch.backends.cudnn, "conv") else "cudnn.allow_tf32 = False"

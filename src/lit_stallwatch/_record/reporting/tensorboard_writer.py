@@ -12,6 +12,7 @@ from torch.utils.tensorboard import SummaryWriter
 from lit_stallwatch._model.journal import LoopEntry
 from lit_stallwatch._model.steps import COMPUTE, DEVICE, FLAGS, GAP, HOST, LOOP, PEAK, PROFILED, WIDTH, Array, Part
 from lit_stallwatch._record.timer import TimedRows
+from lit_stallwatch._torch.torch_internals import add_summary
 
 Forward = Callable[[dict[str, float], int], None]
 _LAYOUT_RUN = "stallwatch-layout"
@@ -95,8 +96,7 @@ class TensorBoardWriter:
         if not self._charted:
             self._charted = True
             self._add_chart()
-        # One event for all of them costs a tenth of one each.
         summary = Summary(value=[Summary.Value(tag=tag, simple_value=value) for tag, value in scalars.items()])
-        self._writer._get_file_writer().add_summary(summary, interval.axis)
+        add_summary(self._writer, summary, interval.axis)
         if self._forward:
             self._forward(scalars, interval.axis)

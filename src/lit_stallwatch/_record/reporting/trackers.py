@@ -10,7 +10,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import partial, wraps
+from functools import partial
 from importlib.util import find_spec
 from typing import Any, Protocol
 
@@ -18,6 +18,7 @@ from lit_stallwatch._model.report import Results
 from lit_stallwatch._report.page import to_html
 from lit_stallwatch._report.table import COLUMNS, finding_rows
 from lit_stallwatch._torch.patches import Patches
+from lit_stallwatch._torch.versions import is_a
 
 _MOST_WAITING = 1000  # a limit on what is kept for a tracker that has fallen behind. What comes then is dropped
 # Choices. At the end of a run, a call that has taken this long is given up, and so is all that is left after that long.
@@ -156,13 +157,12 @@ class Trackers:
             self._add_mlflow(partial(mlflow.MlflowClient, mlflow.get_tracking_uri()), run.info.run_id)
 
     def _adopt(self, logger: Any) -> bool:
-        kinds = {kind.__name__ for kind in type(logger).__mro__}
-        if "WandbLogger" in kinds:
+        if is_wandb := is_a(logger, "WandbLogger"):
             self._add_wandb(logger.experiment)
-        elif "MLFlowLogger" in kinds:
+        if is_mlflow := is_a(logger, "MLFlowLogger"):
             client = logger.experiment
             self._add_mlflow(lambda: client, logger.run_id)
-        return bool(kinds & {"WandbLogger", "MLFlowLogger"})
+        return is_wandb or is_mlflow
 
     def _add_mlflow(self, make_client: Callable[[], Any], run_id: str) -> None:
         if run_id not in self._senders:
@@ -172,17 +172,12 @@ class Trackers:
         if id(run) not in self._senders:
             self._senders[id(run)] = _Sender(_Wandb(run))
             # Private, but it is all that `finish()` and the end of `with` share. Both are tested.
-            if finish := getattr(type(run), "_finish", None):
-                self._patches.set(type(run), "_finish", self._after_sending(finish))
+            if hasattr(type(run), "_finish"):
+                self._patches.around(type(run), "_finish", self._send_and_finish)
 
-    def _after_sending(self, finish: Callable[..., Any]) -> Callable[..., Any]:
+    def _send_and_finish(self, finish: Callable[..., Any], run: Any, *args: Any, **kwargs: Any) -> Any:
         """A run that is finished takes nothing more, and a script may finish its run before we have reported."""
-
-        @wraps(finish)
-        def send_and_finish(run: Any, *args: Any, **kwargs: Any) -> Any:
-            if sender := self._senders.get(id(run)):
-                self._send_all()
-                sender.close()
-            return finish(run, *args, **kwargs)
-
-        return send_and_finish
+        if sender := self._senders.get(id(run)):
+            self._send_all()
+            sender.close()
+        return finish(run, *args, **kwargs)

@@ -121,12 +121,11 @@ def _attributes(owner: object) -> dict[str, Any]:
         return {}
 
 
-def _steps_of(owner: object) -> list[Any]:
-    attributes = _attributes(owner)
-    steps: Any = attributes.get("transforms")
+def _steps_of(owner: Any) -> list[Any]:
+    steps: Any = _attributes(owner).get("transforms")
     if type(steps) in (list, tuple) and not issubclass(type(owner), torch.utils.data.Dataset):
         return list(steps)
-    return list(attributes["_modules"].values()) if issubclass(type(owner), torch.nn.Sequential) else []
+    return list(torch.nn.Sequential.__iter__(owner)) if issubclass(type(owner), torch.nn.Sequential) else []
 
 
 def _name(step: object) -> str:

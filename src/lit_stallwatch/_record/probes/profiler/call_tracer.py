@@ -87,7 +87,7 @@ class CallTracer(ProfileHook):
                 module = frame.f_locals["self"]
                 self._modules.append(type(module).__name__)
                 # A loss is a module too, which nobody puts in evaluation mode.
-                if vars(module).get("_parameters") or vars(module).get("_modules"):
+                if torch_internals.has_members(module):
                     self._training = bool(self._training or vars(module).get("training"))
             elif event == "return" and len(self._modules) > 1:
                 self._modules.pop()

@@ -10,7 +10,6 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +22,7 @@ from lit_stallwatch._record.probes.profiler.child_exit import let_forked_childre
 from lit_stallwatch._record.probes.profiler.memory_ceiling import MemoryCeiling
 from lit_stallwatch._record.signals import pass_on_signals
 from lit_stallwatch._record.warning_filters import ignoring_warnings
-from lit_stallwatch._torch import torch_internals
+from lit_stallwatch._torch import torch_internals, versions
 from lit_stallwatch._torch.patches import Patches
 
 _TEARDOWN = "TEARDOWN_CUPTI"
@@ -55,10 +54,7 @@ def why_cupti_stays() -> str | None:
     """Returns why CUPTI can't be torn down after a window, or None if it can. If it stays, launches remain slower."""
     if _TEARDOWN in os.environ:
         return None if os.environ[_TEARDOWN] == "1" else f"{_TEARDOWN} is set to {os.environ[_TEARDOWN]!r}"
-    # Such crashes have been reported below CUDA 12.6.
-    if torch.version.cuda and tuple(map(int, torch.version.cuda.split(".")[:2])) < (12, 6):
-        return "detaching it can crash CUDA below 12.6"
-    return None
+    return "detaching it can crash CUDA below 12.6" if versions.detaching_cupti_can_crash() else None
 
 
 def open_window(device: torch.device, give_way: Callable[[], None]) -> "ProfilerWindow | None":
@@ -103,7 +99,7 @@ class ProfilerWindow:
         patches = undo.enter_context(Patches())
         with self._own_call():
             for owner, name in torch_internals.PROFILER_STARTS:
-                patches.wrap(owner, name, partial(_with_prelude, self._on_profiler_start))
+                patches.around(owner, name, self._start_profiler)
             if any(name in os.environ for name in _OUTSIDE_TOOLS) or torch_internals.profiler_in_use():
                 raise AnotherProfiler
             self._profiler = torch_internals.new_profiler(activities, sync_records=self.on_gpu)
@@ -218,7 +214,11 @@ class ProfilerWindow:
             self._finish_teardown(_threads() - before if started is None else started)
             self.ceiling.give_back()
 
-    def _on_profiler_start(self, profiler: Any) -> None:
+    def _start_profiler(self, start: Callable[..., Any], profiler: Any, *args: Any, **kwargs: Any) -> Any:
+        self._make_way_for(profiler)
+        return start(profiler, *args, **kwargs)
+
+    def _make_way_for(self, profiler: Any) -> None:
         on_its_thread = threading.current_thread() is self._thread
         if on_its_thread and self._in_own_call:
             return
@@ -238,7 +238,7 @@ class ProfilerWindow:
         # CUPTI's teardown has its own thread which, once it is ready, waits for a CUDA call. Without one the process
         # hangs at exit, and the next window records no kernels. Sleeps of 20 ms before the call and 50 ms after it were
         # enough on an H100, but on a busy machine the thread is ready later, so this repeats until it has ended.
-        for _ in range(_TEARDOWN_TRIES * self._tears_down):
+        for _ in range(_TEARDOWN_TRIES if self._tears_down else 0):
             time.sleep(0.02)
             torch.cuda.synchronize(self._device)
             time.sleep(0.05)
@@ -264,13 +264,3 @@ def _threads() -> set[Path]:
     except OSError as error:  # not Linux, or out of file descriptors; the profiler must still be stopped
         pass_on_signals(error)
         return set()
-
-
-def _with_prelude(first: Callable[[Any], None], then: Callable[..., Any]) -> Callable[..., Any]:
-    """Returns a method that calls `first` with its profiler, and then the original method `then`."""
-
-    def both(profiler: Any, *args: Any, **kwargs: Any) -> Any:
-        first(profiler)
-        return then(profiler, *args, **kwargs)
-
-    return both

@@ -14,7 +14,7 @@ from lit_stallwatch._record.probes.syncs.blocking_ops import CHECKED_ON_CPU_ONLY
 from lit_stallwatch._record.probes.syncs.placement import Placement
 from lit_stallwatch._record.probes.syncs.read_observer import Report
 from lit_stallwatch._record.signals import pass_on_signals
-from lit_stallwatch._torch import torch_internals
+from lit_stallwatch._torch import torch_internals, versions
 
 _MOVES = ("to", "type_as")
 _FROM_DATA = ("tensor", "as_tensor", "asarray", "new_tensor")
@@ -37,7 +37,7 @@ class SyncEmulator:
         self._reported = False
 
     def start(self) -> None:
-        self._stack.enter_context(torch_internals.eager())
+        self._stack.enter_context(versions.eager())
         self._stack.enter_context(_OperatorMode(self))
         self._functions.__enter__()
         self._stack.callback(torch_internals.remove_function_mode, self._functions)

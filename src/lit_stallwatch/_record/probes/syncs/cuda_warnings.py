@@ -15,9 +15,9 @@ from typing import Any
 import torch
 
 from lit_stallwatch._record.probes.syncs.operator_warnings import GATHERER, with_python_warnings
-from lit_stallwatch._record.warning_filters import filters_in_force
 from lit_stallwatch._torch.patches import Patches, process_lock
 from lit_stallwatch._torch.torch_internals import OPERATOR_CALLS, SILENT_WAITS
+from lit_stallwatch._torch.versions import filters_in_force
 
 # A listener is given the frame, and the operation if that is known. It may return a context to enter around the wait.
 Listener = Callable[[FrameType, str | None], AbstractContextManager[Any] | None]
@@ -47,9 +47,9 @@ def listen(listener: Listener) -> None:
             _patches.callback(torch.cuda.set_sync_debug_mode, torch.cuda.get_sync_debug_mode())
             torch.cuda.set_sync_debug_mode("warn")
             for owner, name, known_as in SILENT_WAITS:
-                _patches.set(owner, name, _with_listeners(getattr(owner, name), known_as))
+                _patches.wrap(owner, name, functools.partial(_with_listeners, known_as=known_as))
             for operator, name in OPERATOR_CALLS:
-                _patches.set(operator, name, with_python_warnings(getattr(operator, name)))
+                _patches.wrap(operator, name, with_python_warnings)
 
 
 def unlisten(listener: Listener) -> None:

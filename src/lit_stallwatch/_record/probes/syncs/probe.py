@@ -17,9 +17,9 @@ from lit_stallwatch._record.probe import AfterStep, LoopState, NextCall, Probe, 
 from lit_stallwatch._record.probes.syncs import cuda_warnings
 from lit_stallwatch._record.probes.syncs.cpu_emulator import SyncEmulator
 from lit_stallwatch._record.probes.syncs.placement import Placement
-from lit_stallwatch._record.probes.syncs.read_observer import CAN_OBSERVE, ReadObserver
+from lit_stallwatch._record.probes.syncs.read_observer import ReadObserver
 from lit_stallwatch._statistics import GOLDEN_RATIO
-from lit_stallwatch._torch import torch_internals
+from lit_stallwatch._torch import torch_internals, versions
 
 _STEPS = 300  # a choice: enough to see a sync that comes once in a hundred steps three times
 _SIMULATED_STEPS = 110  # a choice: emulating is slow, and this covers two of Lightning's default logging intervals
@@ -130,7 +130,8 @@ class SyncCounter(Probe):
         # One step is observed: past the first step's one-off work, and with an optimizer step in it.
         first = 2 if loop.entry.steps_from == "optimizer" else 1  # step 1 then holds the end of the first iteration
         step = min(max(loop.plan.cycle - 1, first), (loop.plan.end or _STEPS) - 1)
-        return _Count(step, step + 1) if self._on_cpu and CAN_OBSERVE and loop.entry.name == "train" else None
+        can_observe = self._on_cpu and versions.PROFILE_HOOK_IS_HARMLESS
+        return _Count(step, step + 1) if can_observe and loop.entry.name == "train" else None
 
     def _save(self, loop: LoopState) -> None:
         if (count := self._counts[loop]) and count.steps:

@@ -7,7 +7,6 @@ used such a tensor or a variable that was set from one. `float(x)` and `if x > 0
 
 import dis
 import re
-import sys
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -26,9 +25,6 @@ from lit_stallwatch._record.profile_hook import ProfileHook
 from lit_stallwatch._torch import torch_internals
 
 Report = Callable[[FrameType, str, Operand | None], object]
-# Python 3.10 copies a frame's variables for each call of the hook, and writes them back afterwards. That keeps
-# tensors alive, and can undo another thread's assignment.
-CAN_OBSERVE = sys.version_info >= (3, 11)
 _READS = ("item", "tolist", "numpy", "cpu")
 _FINITE_CHECKS = ("isnan", "isinf", "isfinite")  # in a step, these are assumed to check tensors on the device
 _GIVE_NO_TENSOR = ("size", "dim", "numel", "stride", "element_size")

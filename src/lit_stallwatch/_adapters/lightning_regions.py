@@ -1,4 +1,4 @@
-"""Every private Lightning call. tests/torch/test_internals.py notices when one of them changes.
+"""Tells the parts of a Lightning step apart, and finds the lines behind Lightning's own syncs.
 
 Hooks can't tell a fetch from a copy, but the regions that Lightning reports to its profiler can. So the methods
 of the trainer's own profiler are shadowed, and each region's name is read as a part of the step.
@@ -10,15 +10,17 @@ import sys
 import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from importlib import import_module
-from types import FrameType, ModuleType
+from types import FrameType
 from typing import Any, cast
 
 from lit_stallwatch._model.journal import CallSite
 from lit_stallwatch._model.steps import Part
 from lit_stallwatch._record.probe import AfterStep, LoopState
 from lit_stallwatch._record.session import Session
+from lit_stallwatch._torch import lightning_internals
+from lit_stallwatch._torch.lightning_internals import is_empty_hook
 from lit_stallwatch._torch.patches import Patches
+from lit_stallwatch._torch.versions import is_a
 
 _NAME = re.compile(r"(?:\[(\w+)\](.*)\.)?(\w+)", re.DOTALL)
 _PARTS: dict[tuple[str | None, str], Part] = {
@@ -41,29 +43,6 @@ class _Nothing:
 
 
 _NOTHING = cast(AbstractContextManager[Any], _Nothing())
-
-
-def is_a(value: Any, class_name: str) -> bool:
-    """`isinstance` by name, as each of Lightning's two namespaces has its own classes."""
-    return any(kind.__name__ == class_name for kind in type(value).__mro__)
-
-
-def loaders_of(trainer: Any, name: str) -> list[Any]:
-    loop = trainer.fit_loop if name == "train" else trainer._active_loop
-    return list(loop._combined_loader.flattened) if loop._combined_loader is not None else []
-
-
-def add_to_every_trainer(namespace: ModuleType, callback_for: Callable[[list[Any]], Any]) -> None:
-    """As each stage begins, `callback_for` is given its callbacks, the model's own too, and may give one more."""
-    connector = import_module(f"{namespace.__name__}.trainer.connectors.callback_connector")._CallbackConnector
-    attach = connector._attach_model_callbacks
-
-    def attach_ours_too(self: Any) -> None:
-        attach(self)
-        if callback := callback_for(self.trainer.callbacks):
-            self.trainer.callbacks = self._reorder_callbacks([*self.trainer.callbacks, callback])
-
-    connector._attach_model_callbacks = attach_ours_too
 
 
 class _Span:
@@ -105,7 +84,7 @@ class Regions:
         self._trainer, self._driver, self._ours = trainer, session.driver, ours
         self._fetch = session.driver.region(Part.DATA_WAIT)
         self.loop: LoopState | None = None  # of the coming steps
-        self._epochs = trainer.fit_loop.epoch_loop
+        self._logger_step = lightning_internals.logger_step_reader(trainer)
         self._has_batch = False
         self._thread = threading.get_ident()
         self._regions = _ByName(trainer.profiler, lambda name: session.safely(self._read, name) or _NOTHING)
@@ -118,8 +97,10 @@ class Regions:
             # Its own `profile` is a generator that does nothing. Skipping that pays for much of our cost.
             patches.set(profiler, "profile", self._regions)
         # Lightning skips a hook that can't be called, which saves a few microseconds for each.
-        in_backward = ("on_before_backward", "on_after_backward") * trainer.lightning_module.automatic_optimization
-        for hook in ("on_before_zero_grad", "on_before_optimizer_step", *in_backward):
+        unused = ["on_before_zero_grad", "on_before_optimizer_step"]
+        if trainer.lightning_module.automatic_optimization:
+            unused += ["on_before_backward", "on_after_backward"]
+        for hook in unused:
             if getattr(type(ours), hook).__module__.startswith(_NOT_THE_USERS):
                 patches.set(ours, hook, None)
         for logger in trainer.loggers:
@@ -138,7 +119,7 @@ class Regions:
         if not self.in_batch:
             self.in_batch, self._has_batch = True, False
             training = self.loop and self.loop.entry.name == "train"  # then the step axis is that of its loggers
-            self._driver.step(self.loop, self._epochs._batches_that_stepped if training else None, slot)
+            self._driver.step(self.loop, self._logger_step() if training else None, slot)
 
     def _end_steps(self, then: AfterStep) -> None:
         self._driver.gap(then, whole=self._has_batch)
@@ -194,21 +175,16 @@ class Regions:
         """A hook that does nothing is not worth timing."""
         if kind == "Callback":
             callback = next((each for each in self._trainer.callbacks if each.state_key == owner), None)
-            if callback is None or callback is self._ours or _is_default(callback, hook):
+            if callback is None or callback is self._ours or is_empty_hook(callback, hook):
                 return _NOTHING
             part = Part.CHECKPOINT if is_a(callback, "Checkpoint") else Part.CALLBACKS
             return self._driver.region(part, type(callback).__name__)
         if kind in ("LightningModule", "LightningDataModule") and hook.startswith("on_"):
             holder = self._trainer.lightning_module if kind == "LightningModule" else self._trainer.datamodule
-            if not _is_default(holder, hook):
+            if not is_empty_hook(holder, hook):
                 part = Part.TRANSFER if hook.endswith("_batch_transfer") else Part.CALLBACKS
                 return self._driver.region(part, f"{owner}.{hook}")
         return _NOTHING
-
-
-def _is_default(owner: Any, hook: str) -> bool:
-    home = getattr(getattr(owner, hook, None), "__module__", None) or ""
-    return home.endswith((".callbacks.callback", ".core.hooks"))
 
 
 class LoggedLines:
@@ -222,40 +198,32 @@ class LoggedLines:
 
     def follow(self, on: bool) -> None:
         self._patches.close()
-        if not on:
-            return
-        collection = type(self._trainer.fit_loop.epoch_loop._results)
-        update = collection.update_metrics
-
-        def update_metrics(results: Any, key: str, *args: Any, **kwargs: Any) -> Any:
-            if key not in self._lines:
-                self._session.safely(self._remember, results, key, sys._getframe())
-            return update(results, key, *args, **kwargs)
-
-        # It runs with the compiler off, where a shadow of `self.log` would be traced.
-        self._patches.set(collection, "update_metrics", update_metrics)
+        if on:
+            lightning_internals.follow_logging(self._patches, self._trainer, self._on_log)
 
     def resolve(self, library: list[FrameType]) -> CallSite | None:
         for frame in library:
-            function = frame.f_code.co_name
-            if function == "metrics" and (metric := frame.f_locals.get("result_metric")) is not None:
-                return self._lines.get(f"{metric.meta.fx}.{metric.meta.name}")
-            if function == "log_metrics" and frame.f_code.co_filename.endswith("logger_connector.py"):
+            if (value := lightning_internals.logged_value_being_read(frame)) is not None:
+                return self._lines.get(lightning_internals.name_of_logged(value))
+            if lightning_internals.writes_to_loggers(frame):
                 return self._written
-            if function == "batch_to_device" and not self._trainer.sanity_checking:
+            if frame.f_code.co_name == "batch_to_device" and not self._trainer.sanity_checking:
                 return self._loader_line()
         return None
 
-    def _remember(self, results: Any, key: str, frame: FrameType) -> None:
-        meta = results[key].meta
-        self._lines[key] = self._lines[f"{meta.fx}.{meta.name}"] = self._session.sites.user_line(frame)
-        if meta.logger and meta.on_step:
-            self._written = self._written or self._lines[key]
+    def _on_log(self, logged: Any, key: str) -> None:
+        if key not in self._lines:
+            self._session.safely(self._remember, logged, key, sys._getframe())
+
+    def _remember(self, logged: Any, key: str, frame: FrameType) -> None:
+        line = self._session.sites.user_line(frame)
+        self._lines[key] = self._lines[lightning_internals.name_of_logged(logged[key])] = line
+        if lightning_internals.goes_to_logger_each_step(logged[key]):
+            self._written = self._written or line
 
     def _loader_line(self) -> CallSite | None:
         """The hook that makes the running loop's loader, if it is one of the user's."""
-        source = (self._trainer.fit_loop if self._trainer.training else self._trainer._active_loop)._data_source
-        hook = getattr(source.instance, source.name, None) if source.is_module() else None
+        hook = lightning_internals.loader_hook(self._trainer)
         code = getattr(inspect.unwrap(hook), "__code__", None) if hook else None
         if not code or str(getattr(hook, "__module__", "")).startswith(_NOT_THE_USERS):
             return None

@@ -1,1 +1,0 @@
-from lit_stallwatch._adapters.lightning import StallWatch as StallWatch

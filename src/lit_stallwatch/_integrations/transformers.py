@@ -1,1 +1,0 @@
-from lit_stallwatch._adapters.transformers import HFStallWatch as HFStallWatch
