@@ -1,7 +1,7 @@
 """A job for each kind of finding that comes from the always-on record, and a healthy twin of them all.
 
     python benchmarks/pauses.py FOLDER [NAME...]
-    torchrun --nproc-per-node 2 benchmarks/pauses.py FOLDER straggler
+    torchrun --nproc-per-node 2 benchmarks/pauses.py FOLDER straggler|even_ranks
 
 Each leaves its run in FOLDER. With no GPU they shrink. `hang` takes over a minute, and runs only if it is named.
 """
@@ -149,21 +149,25 @@ def hang(folder):
     fit(folder, Net(lambda _, step: step == 40 and threading.Event().wait(66)), rows(60, num_workers=2))
 
 
-def straggler(folder):
+def straggler(folder, fetch_s=0.03):
     dist.init_process_group("gloo")
     device = "cuda" if GPU else "cpu"
     net = nn.parallel.DistributedDataParallel(nn.Sequential(nn.Linear(256, 256), nn.Linear(256, 256)).to(device))
     optimizer, inputs = torch.optim.SGD(net.parameters(), 1e-6), torch.randn(ROWS, 256, device=device)
-    with Watcher(dirpath=folder) as watch:
-        for _ in watch.steps(rows(50, lambda: time.sleep(0.03 * dist.get_rank()))):
+    with Watcher(dirpath=folder, trace_ranks="all") as watch:
+        for _ in watch.steps(rows(50, lambda: time.sleep(fetch_s * dist.get_rank()))):
             optimizer.zero_grad()
             net(inputs).square().mean().backward()
             optimizer.step()
 
 
+def even_ranks(folder):
+    straggler(folder, fetch_s=0)
+
+
 QUICK = [healthy, callback, logging, checkpoint, epoch_start, validation, slowdown, recompile, tiny_transforms]
 QUICK += [launches_beside_a_small_loop, garbage]
-JOBS = {job.__name__: job for job in (*QUICK, hang, straggler)}
+JOBS = {job.__name__: job for job in (*QUICK, hang, straggler, even_ranks)}
 
 if __name__ == "__main__":
     for name in sys.argv[2:] or [job.__name__ for job in QUICK]:

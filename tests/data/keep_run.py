@@ -66,14 +66,18 @@ def keep_trace(source, target):
         span["args"] = {key: value for key, value in span.get("args", {}).items() if key in KEPT_ARGS}
         span["name"], span["ts"] = span["name"][:100], round(span["ts"] - origin, 2)
     target.parent.mkdir(parents=True, exist_ok=True)
-    text = json.dumps({"deviceProperties": trace.get("deviceProperties", [])[:1], "traceEvents": spans})
+    ranks = {key: value for key, value in trace.get("distributedInfo", {}).items() if key in ("rank", "world_size")}
+    devices = trace.get("deviceProperties", [])[:1]
+    text = json.dumps({"deviceProperties": devices, "distributedInfo": ranks, "traceEvents": spans})
     target.write_bytes(gzip.compress(text.encode(), mtime=0))
 
 
 for run in map(Path, sys.argv[1:]):
     fixture = Path(__file__).parent / "runs" / run.name
-    keep_journal(run / "records" / "rank0.journal", fixture / "records" / "rank0.journal")
-    for window in journal.read_journal(run / "records" / "rank0.journal").windows:
-        publish(RunFolder(run), window.name, 0)
+    for path in RunFolder(run).journals():
+        keep_journal(path, fixture / path.relative_to(run))
+        written = journal.read_journal(path)
+        for window in written.windows:
+            publish(RunFolder(run), window.name, written.header.rank)
     for path in run.glob("raw/*/*.json.gz"):
         keep_trace(path, fixture / path.relative_to(run))
