@@ -3,18 +3,26 @@
 import inspect
 import json
 import re
+import shutil
 from pathlib import Path
 
 import msgspec
+import numpy as np
 import pytest
-from jobs import ROOT, Net, finding, fit, loader, sleep, warned
+from jobs import DATA, ROOT, Net, finding, fit, loader, sleep, warned
+from msgspec.structs import replace
 
 import lit_stallwatch
 from lit_stallwatch import StallWatch, analyze
 from lit_stallwatch._findings import RULES
+from lit_stallwatch._findings.rule import Rule
+from lit_stallwatch._model.report import Finding
 from lit_stallwatch._record.probe import Probe
 from lit_stallwatch._record.probes import PROBES
-from lit_stallwatch._store.journal import read_journal
+from lit_stallwatch._store.folder import RunFolder
+from lit_stallwatch._store.journal import Journal, read_journal
+from lit_stallwatch._store.results import pack, pack_peers
+from lit_stallwatch._worker import work
 
 pytestmark = pytest.mark.usefixtures("fake_clock")
 JOURNAL = Path("stallwatch/records/rank0.journal")
@@ -22,10 +30,11 @@ JOURNAL = Path("stallwatch/records/rank0.journal")
 
 @pytest.fixture
 def example():
-    """What the examples define. The lists are put back afterwards."""
+    """What the examples define, and each rule by its name. The lists are put back afterwards."""
     names, rules, probes = {"__name__": __name__}, list(RULES), list(PROBES)
     for code in re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "architecture.md").read_text(), re.S):
         exec(code, names)
+        names |= {rule.name: rule for rule in [names.get("RULE")] if rule}
     yield names
     RULES[:], PROBES[:] = rules, probes
 
@@ -37,7 +46,7 @@ def test_a_new_rule_is_ranked_judged_and_shown(example, slow, caplog):
             sleep(30 * slow)
             super().optimizer_step(*args, **kwargs)
 
-    RULES.append(example["RULE"])
+    RULES.append(example["slow_optimizer"])
 
     report = fit(Stepping(10))
 
@@ -47,6 +56,38 @@ def test_a_new_rule_is_ranked_judged_and_shown(example, slow, caplog):
         assert finding(report, "slow_optimizer")["saving"] == pytest.approx(0.5, abs=0.01)
         assert report["saving_if_all_fixed"] == pytest.approx(0.5, abs=0.01)
         assert report["loops"]["train"]["verdict"] == "host_bound"
+
+
+@pytest.mark.parametrize(("sizes", "kinds"), [((4, 8), ["uneven_batches"]), ((4, 4), []), ((4, None), [])])
+def test_a_new_rule_across_ranks_gets_what_each_rank_has_sent(example, sizes, kinds):
+    RULES.append(example["uneven_batches"])
+    folder = RunFolder(Path(shutil.copytree(DATA / "runs" / "even_ranks", "run")))
+    for path, size in zip(folder.journals(), sizes, strict=True):
+        Journal(path, None).add(replace(read_journal(path).loops[0], batch_size=size))
+    folder.peers.write_bytes(pack_peers([pack(work(folder, 1, from_disk=False))]))
+    folder.journal(1).unlink()  # as if the ranks shared no disk
+
+    report = analyze("run")
+
+    assert warned(report.to_dict()) == kinds
+    assert ("from 4 to 8 samples" in str(report)) == bool(kinds)
+
+
+def test_a_saving_across_ranks_is_priced_and_joins_that_of_all_fixes(example):
+    def find(job):
+        half_ms = np.mean([rank.step_ms for rank in job.ranks]) / 2
+        yield Finding(kind="reduces_twice", saved_ms=half_ms, basis="measured", title="", message="", fix="")
+
+    before = analyze(DATA / "runs" / "even_ranks").to_dict()
+    RULES.append(Rule(("reduces_twice",), find_across_ranks=find, verdict="communication_bound"))
+
+    report = analyze(DATA / "runs" / "even_ranks").to_dict()
+
+    found, loop = finding(report, "reduces_twice"), report["loops"]["train"]
+    assert (found["severity"], found["rank"], loop["verdict"]) == ("warning", None, "communication_bound")
+    assert found["saving"] == pytest.approx(loop["run_share"] / 2)
+    assert report["saving_if_all_fixed"] == pytest.approx(before["saving_if_all_fixed"] + found["saving"])
+    assert loop["fixed_step_ms"] == pytest.approx(before["loops"]["train"]["fixed_step_ms"] - loop["step_ms"] / 2)
 
 
 def test_a_new_probes_entries_come_back_and_a_reader_that_knows_none_skips_them(example):

@@ -1,20 +1,18 @@
 """Runs the rules on each loop's evidence, for one rank of a live run or for one trace file."""
 
 from pathlib import Path
+from typing import Any
 
-import msgspec
-import numpy as np
 from msgspec.structs import replace
 
 from lit_stallwatch._analysis.small_findings import join_small
-from lit_stallwatch._analysis.verdict import MOST_SAVED, judged, priced, promises, ranked
+from lit_stallwatch._analysis.verdict import MOST_SAVED, judged, priced, promises, ranked, storable
 from lit_stallwatch._evidence.evidence import Evidence
 from lit_stallwatch._evidence.from_journal import evidence_of
 from lit_stallwatch._evidence.from_trace import evidence_in
 from lit_stallwatch._evidence.run_time import split_run
 from lit_stallwatch._evidence.traced_window import read_windows
 from lit_stallwatch._findings import RULES, rule_of
-from lit_stallwatch._findings.hang import find_hangs
 from lit_stallwatch._findings.rule import Replayed
 from lit_stallwatch._findings.settings.opportunities import settings_in_use
 from lit_stallwatch._findings.settings.script import unsafe_settings
@@ -25,9 +23,17 @@ from lit_stallwatch._model.trace import Trace
 from lit_stallwatch._replay.changes import AS_IT_IS
 from lit_stallwatch._replay.layout import lay_out
 from lit_stallwatch._replay.traced_times import device_totals
-from lit_stallwatch._statistics import without_one_off
 from lit_stallwatch._store.folder import RunFolder
 from lit_stallwatch._words import duration, encodable
+
+_UNTIMED = Loop(
+    steps=0,
+    step_ms=None,
+    verdict="unknown",
+    summary="No step has been timed.",
+    hidden_data_wait_ms=None,
+    breakdown_ms=dict.fromkeys(PART_KEYS),
+)
 
 
 def analyse_journal(journal: RankJournal, folder: RunFolder, known: list[Window]) -> RankResults:
@@ -35,48 +41,43 @@ def analyse_journal(journal: RankJournal, folder: RunFolder, known: list[Window]
     header, main, caveats = journal.header, (journal.loops or [LoopEntry("", "", "", False)])[0], list(journal.caveats)
     windows, latest = read_windows(journal, folder, known, caveats)
     loops = evidence_of(journal, latest)
-    peak_bytes, device_bytes = (
-        int(float(journal.table.values[:, PEAK].max(initial=0)) * MIB),
-        int((main.device_mib or 0) * MIB),
-    )
     run = Run(
         header.torch,
         main.device or None,
         header.world_size,
         main.batch_size,
         main.precision,
-        peak_bytes or None,
-        device_bytes or None,
+        peak_memory_bytes=int(float(journal.table.values[:, PEAK].max(initial=0)) * MIB) or None,
+        device_memory_bytes=int((main.device_mib or 0) * MIB) or None,
     )
     skipped = [caveat for window in latest.values() for caveat in window.trace.caveats]
-    one_offs = {}
-    for loop in (each.times for each in loops if header.world_size > 1):
-        excess = [float(np.mean(ms - without_one_off(ms))) for ms in loop.measured[loop.steady].T]
-        one_offs[loop.entry.name] = dict(zip(PART_KEYS, excess, strict=True))
-    results = _with_hangs(_results(loops, run, windows, caveats, skipped), find_hangs(journal))
-    results = replace(results, run_time_ms=split_run(journal, [each.times for each in loops]))
-    return RankResults(header.rank, results, journal.size, main.framework, one_offs)
-
-
-def _with_hangs(results: Results, hangs: list[Finding]) -> Results:
-    untimed = Loop(
-        steps=0,
-        step_ms=None,
-        verdict="unknown",
-        summary="No step has been timed.",
-        hidden_data_wait_ms=None,
-        breakdown_ms=dict.fromkeys(PART_KEYS),
+    results = _results(loops, run, windows, caveats, skipped)
+    found = [finding for rule in RULES for finding in rule.find_in_journal(journal)]
+    results = replace(
+        results,
+        loops=results.loops | {each.loop: _UNTIMED for each in found if each.loop not in results.loops},
+        findings=ranked([*found, *results.findings]),
+        run_time_ms=split_run(journal, [each.times for each in loops]),
     )
-    loops = results.loops | {hang.loop: untimed for hang in hangs if hang.loop not in results.loops}
-    return replace(results, loops=loops, findings=ranked([*hangs, *results.findings]))
+    return storable(RankResults(header.rank, results, journal.size, main.framework, _collect(loops, run)))
 
 
-def analyse_trace(trace: Trace, path: Path, step_ms: float | None) -> Results:
+def analyse_trace(trace: Trace, path: Path, step_ms: float | None) -> RankResults:
     layout = lay_out(trace)
     steps = None if layout.source == "whole" else len(layout.start)
     window = Window(encodable(str(path)), trace.rank, steps, *device_totals(trace, layout))
     run = Run(device=trace.device if len(layout.work) else None, world_size=trace.world_size)
-    return _results([evidence_in(trace, layout, step_ms)], run, [window], [*trace.caveats], [*trace.caveats])
+    loops = [evidence_in(trace, layout, step_ms)]
+    results = _results(loops, run, [window], [*trace.caveats], [*trace.caveats])
+    return storable(RankResults(trace.rank or 0, results, collected=_collect(loops, run)))
+
+
+def _collect(loops: list[Evidence], run: Run) -> dict[str, dict[str, Any]]:
+    return {
+        rule.name: {evidence.times.entry.name: rule.collect(evidence) for evidence in loops}
+        for rule in RULES
+        if rule.collect and (run.world_size or 1) > 1
+    }
 
 
 def _results(loops: list[Evidence], run: Run, windows: list[Window], caveats: list[str], skipped: list[str]) -> Results:
@@ -94,17 +95,15 @@ def _results(loops: list[Evidence], run: Run, windows: list[Window], caveats: li
                 "pause, and is left out of the means."
             )
         caveats += evidence.caveats
-    results = Results(
+    return Results(
         run=run,
         loops=figures,
         windows=windows,
         findings=ranked(findings),
         saving_if_all_fixed=min(sum(savings), MOST_SAVED) if savings else None,
-        caveats=list(dict.fromkeys(map(encodable, caveats + ["No step was measured."] * (not loops)))),
+        caveats=list(dict.fromkeys(map(encodable, caveats if loops else [*caveats, "No step was measured."]))),
         skipped=list(map(encodable, skipped)),
     )
-    # A rule may give NumPy's numbers, which can't be stored.
-    return msgspec.convert(msgspec.to_builtins(results, enc_hook=np.generic.item), Results)
 
 
 def _diagnose(evidence: Evidence) -> tuple[Loop, list[Finding], float | None]:

@@ -175,31 +175,30 @@ def _stored(path: Path) -> Results | None:
 
 
 def _analyse_traces(paths: Sequence[Path], step_ms: float | None, progress: Progress | None) -> Results:
-    by_rank: dict[int, Results] = {}
+    by_rank: dict[int, RankResults] = {}
     windows: list[Window] = []
     skipped: list[str] = []
     for path in paths:
         before, in_folder = len(windows), path.is_dir()
         for file in _files_in(path) if in_folder else [path]:
             try:
-                results = analyse_trace(read_trace(file, progress), file, step_ms)
+                found = analyse_trace(read_trace(file, progress), file, step_ms)
             except StallWatchError as error:
                 if not in_folder:
                     raise
                 skipped.append(encodable(f"Skipped: {error}"))
                 continue
-            windows += results.windows
-            skipped += results.skipped
-            rank = results.windows[0].rank or 0
-            if rank not in by_rank or results.loops[TRACE_LOOP].steps >= by_rank[rank].loops[TRACE_LOOP].steps:
-                by_rank[rank] = results
+            windows += found.results.windows
+            skipped += found.results.skipped
+            earlier = by_rank.get(found.rank, found)
+            by_rank[found.rank] = max(found, earlier, key=lambda each: each.results.loops[TRACE_LOOP].steps)
         if len(windows) == before:
             raise StallWatchError(f"{path} holds no profiler trace and no StallWatch run.")
     caveats = list(skipped)
     if len(windows) > len(by_rank):
-        used = ", ".join(Path(results.windows[0].path).name for results in list(by_rank.values())[:3])
+        used = ", ".join(Path(each.results.windows[0].path).name for each in list(by_rank.values())[:3])
         caveats.append(f"Of several traces of one rank, the findings are from the last of the longest ({used}).")
-    merged = merge([RankResults(rank, results) for rank, results in by_rank.items()], MIN_SAVING, traced=True)
+    merged = merge(list(by_rank.values()), MIN_SAVING, from_traces=True)
     return replace(merged, windows=windows, skipped=skipped, caveats=[]).with_caveats(*merged.caveats, *caveats)
 
 

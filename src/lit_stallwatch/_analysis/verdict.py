@@ -1,5 +1,9 @@
 """Ranks findings, and says in a word and a sentence what bounds a loop."""
 
+from typing import TypeVar
+
+import msgspec
+import numpy as np
 from msgspec.structs import replace
 
 from lit_stallwatch._findings import rule_of
@@ -11,6 +15,13 @@ from lit_stallwatch._words import duration, percent
 _BUSY, _COMMUNICATION, _OTHER_SHARE = 0.7, 0.2, 0.25
 _SETS_THE_PACE = 0.2  # of a step. A choice: with less, the step would be much the same without it
 MOST_SAVED = 0.99  # no fix makes a job take no time
+
+Record = TypeVar("Record", bound=msgspec.Struct)
+
+
+def storable(record: Record) -> Record:
+    """A rule may give NumPy's numbers, which can't be stored."""
+    return msgspec.convert(msgspec.to_builtins(record, enc_hook=np.generic.item), type(record))
 
 
 def priced(finding: Finding, loop: str, share_per_ms: float, min_saving: float) -> Finding:

@@ -26,7 +26,7 @@ _MOST_WORKER_LINES = 3  # a choice: workers mostly stand at the same line
 _LOOK = "Look at what this line is waiting for. StallWatch only reports it, and leaves the job running."
 
 
-def find_hangs(journal: RankJournal) -> list[Finding]:
+def find(journal: RankJournal) -> list[Finding]:
     latest = {hang.number: hang for hang in journal.entries(Hang)}
     rank = journal.header.rank if journal.header.world_size > 1 else None
     return [describe(_as_timed(hang, journal), rank) for hang in latest.values()]
@@ -117,4 +117,4 @@ def _site(line: Line, stack: list[Line], who: str) -> Site:
     return site_at(line, _LOOK, op=who, library_frame=inner and inner.library_frame)
 
 
-RULE = Rule(("hang",), has_fix=False, has_saving=False, names_rank=True, logged_at_once=True)
+RULE = Rule(("hang",), find_in_journal=find, has_fix=False, has_saving=False, names_rank=True, logged_at_once=True)

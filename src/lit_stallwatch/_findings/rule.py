@@ -2,9 +2,11 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from lit_stallwatch._evidence.evidence import Evidence
+from lit_stallwatch._evidence.job import JobEvidence
+from lit_stallwatch._model.journal import RankJournal
 from lit_stallwatch._model.report import Finding, Verdict
 from lit_stallwatch._model.steps import Part
 from lit_stallwatch._replay.changes import AS_IT_IS, Changes
@@ -23,6 +25,16 @@ class Replayed(NamedTuple):
     is_of_all_steps: bool = False  # its saving is a mean over the whole loop already, and not over the window's steps
 
 
+class SlowRank(NamedTuple):
+    """A finding of one `rank` that the others wait for. Its `subject` is that rank's slow part, if one is known.
+
+    What only the other ranks have found is then taken for their waiting, and is left out.
+    """
+
+    finding: Finding
+    is_by_design: bool = False  # it explains the waiting, but is not reported
+
+
 @dataclass(frozen=True, slots=True)
 class Rule:
     kinds: tuple[str, ...]
@@ -35,6 +47,10 @@ class Rule:
     needs_true_step: bool = False
     has_fix: bool = True  # False for what only explains the figures. `compare` leaves those out
     adds_up: bool = True  # False if its cause may be another finding, so that both would count the same time
+    # In place of `find`: for what may happen before any step is timed, and for what no one rank can see.
+    find_in_journal: Callable[[RankJournal], Iterable[Finding]] = lambda _: ()
+    find_across_ranks: Callable[[JobEvidence], Iterable[Finding | SlowRank]] | None = None
+    collect: Callable[[Evidence], Any] | None = None  # on each rank, a little plain data for `find_across_ranks`
     # How ranks merge it.
     needs_trace: bool = False  # a rank with no window can't see it, so its silence there means nothing
     part: Part | None = None  # it explains why one rank is slower than the others in this part
@@ -47,6 +63,10 @@ class Rule:
     in_summary: bool = True  # of the training log
     logged_at_once: bool = False  # the running job has logged it already
     lesson: str | None = None  # the caption of its diagram
+
+    @property
+    def name(self) -> str:
+        return "/".join((*self.kinds, *self.subjects))
 
 
 def large_enough(per_step_ms: float, step_ms: float) -> bool:

@@ -1,65 +1,79 @@
 """The rank that the others wait for."""
 
+from collections.abc import Iterator
 from statistics import median
 
-from lit_stallwatch._findings.rule import Rule
-from lit_stallwatch._model.report import Finding, RankFigures
+import numpy as np
+
+from lit_stallwatch._evidence.evidence import Evidence
+from lit_stallwatch._evidence.job import JobEvidence
+from lit_stallwatch._findings.rule import Rule, SlowRank
+from lit_stallwatch._model.report import TRACE_LOOP, Finding, RankFigures
+from lit_stallwatch._model.steps import PART_KEYS
+from lit_stallwatch._statistics import MAX_START_UP_STEPS, without_one_off
 from lit_stallwatch._words import duration
 
-# Choices: ranks always differ a little, in milliseconds and as a share of the step, and fewer steps may be start-up.
-_LEAST_MS, _LEAST_SHARE, _LEAST_STEPS = 1.0, 0.05, 10
+# Healthy ranks differ a little, and by more in a long part.
+_MIN_EXCESS_MS, _MIN_EXCESS_OF_STEP, _MIN_PART_RATIO = 1.0, 0.05, 1.15
 # Ranks keep in step, so one rank's slow part shows on the others as a slow part too: the one that holds the next
 # collective. Parts are tried from those that never wait for a rank to those that often do. Backward always does.
 _NEVER_WAITS = ("data_wait", "transfer", "checkpoint", "logging", "callbacks", "optimizer")
 _ORDER = {"lightning": (*_NEVER_WAITS, "forward"), None: (*_NEVER_WAITS, "other", "forward")}
-_FIXES = {
+_FIXES: dict[str | None, str] = {
     "data_wait": "Look at that rank's loader: its share of the data, its disk, and the cores that it has.",
     "forward": "Give the ranks equal work, by batching samples of like size. If they have it, check that "
     "GPU for throttling.",
+    None: "Compare that rank's trace with another's, just before each collective, and check how the work is shared.",
 }
 _OTHER_FIX = "Look for work that only that rank does, and make it cheaper or rarer."
-_UNKNOWN_FIX = (
-    "Compare that rank's trace with another's, just before each collective, and check how the work is shared."
-)
-# No one rank's evidence shows it, so it is found as their results are merged.
-RULE = Rule(("straggler",), verdict="communication_bound", names_rank=True)
 
 
-def find_straggler(
-    ranks: list[RankFigures], one_off_ms: dict[int, dict[str, float]], framework: str | None, *, traced: bool
-) -> list[Finding]:
-    """`one_off_ms` is by rank and part, and is left out: any machine hiccups once."""
-    timed = [rank for rank in ranks if rank.step_ms and (traced or rank.steps >= _LEAST_STEPS)]
-    if len(timed) < 2:
-        return []
-    least = max(_LEAST_MS, _LEAST_SHARE * median(rank.step_ms or 0 for rank in timed))
-    if traced and all(rank.exposed_communication_ms is not None for rank in timed):
-        return _by_communication(timed, least)
-    own = _ORDER.get(framework, _ORDER[None])
-    for part in own:
-        values = {rank.rank: (rank.breakdown_ms.get(part) or 0) - one_off_ms[rank.rank].get(part, 0) for rank in timed}
-        slowest = max(values, key=lambda rank: values[rank])
-        usual = median(ms for rank, ms in values.items() if rank != slowest)
-        # A long part differs by more between healthy ranks, so the excess must also be 15% of it.
-        if (excess := values[slowest] - usual) > least and values[slowest] > 1.15 * usual:
-            alike = sum(ms > usual + 0.75 * excess for ms in values.values()) - 1
-            also = f" {alike} more ranks are nearly as slow." if alike else ""
-            said = (
-                f"Rank {slowest} spends {duration(values[slowest])} a step in {part}, and the others "
-                f"{duration(usual)}.{also}"
-            )
-            return [_finding(slowest, part, excess, said)]
-    return []
+def one_offs_ms(evidence: Evidence) -> dict[str, float] | None:
+    """What a single slow step adds to the mean of each part, in a live run. Any machine pauses once."""
+    if not evidence.journal:
+        return None
+    parts_ms = evidence.times.measured[evidence.times.steady].T
+    return {key: float(np.mean(ms - without_one_off(ms))) for key, ms in zip(PART_KEYS, parts_ms, strict=True)}
 
 
-def _by_communication(ranks: list[RankFigures], least: float) -> list[Finding]:
+def find(job: JobEvidence) -> Iterator[SlowRank]:
+    timed = [rank for rank in job.ranks if rank.step_ms and (job.from_traces or rank.steps >= MAX_START_UP_STEPS)]
+    if job.loop not in ("train", TRACE_LOOP) or len(timed) < 2:
+        return
+    least_ms = max(_MIN_EXCESS_MS, _MIN_EXCESS_OF_STEP * median(rank.step_ms or 0 for rank in timed))
+    if job.from_traces and all(rank.exposed_communication_ms is not None for rank in timed):
+        finding = _by_communication(timed, least_ms)
+    else:
+        finding = _by_part(job, timed, least_ms)
+    if finding:  # only rank 0 writes checkpoints, and they have a finding of their own
+        yield SlowRank(finding, is_by_design=finding.subject == "checkpoint" and not job.from_traces)
+
+
+def _by_part(job: JobEvidence, ranks: list[RankFigures], least_ms: float) -> Finding | None:
+    for part in _ORDER.get(job.framework, _ORDER[None]):
+        part_ms = {
+            rank.rank: (rank.breakdown_ms.get(part) or 0) - job.collected.get(rank.rank, {}).get(part, 0)
+            for rank in ranks
+        }
+        slowest = max(part_ms, key=lambda rank: part_ms[rank])
+        usual = median(ms for rank, ms in part_ms.items() if rank != slowest)
+        if (excess := part_ms[slowest] - usual) > least_ms and part_ms[slowest] > _MIN_PART_RATIO * usual:
+            said = f"Rank {slowest} spends {duration(part_ms[slowest])} a step in {part}"
+            said += f", and the others {duration(usual)}."
+            if alike := sum(ms > usual + 0.75 * excess for ms in part_ms.values()) - 1:
+                said += f" {alike} more ranks are nearly as slow."
+            return _finding(slowest, part, excess, said)
+    return None
+
+
+def _by_communication(ranks: list[RankFigures], least_ms: float) -> Finding | None:
     """In a trace the waiting can be seen: the straggler is the rank that does the least of it."""
     slowest = min(ranks, key=lambda rank: rank.exposed_communication_ms or 0)
     others = [rank for rank in ranks if rank is not slowest]
     waits = [rank.exposed_communication_ms or 0 for rank in others]
     excess = min(waits) - (slowest.exposed_communication_ms or 0)
-    if excess < least:
-        return []
+    if excess < least_ms:
+        return None
     more = {
         part: ms - median(rank.breakdown_ms.get(part) or 0 for rank in others)
         for part, ms in slowest.breakdown_ms.items()
@@ -74,7 +88,7 @@ def _by_communication(ranks: list[RankFigures], least: float) -> list[Finding]:
         f"others {duration(median(waits))}. "
     )
     said += f"It differs most from them in {part}." if blamed else "No one part of its step explains that."
-    return [_finding(slowest.rank, blamed, excess, said)]
+    return _finding(slowest.rank, blamed, excess, said)
 
 
 def _finding(rank: int, part: str | None, excess_ms: float, said: str) -> Finding:
@@ -87,6 +101,9 @@ def _finding(rank: int, part: str | None, excess_ms: float, said: str) -> Findin
         title=f"Rank {rank} holds the other ranks up" + (f", in {part.replace('_', ' ')}" if part else ""),
         message=f"{said} They wait for it at each collective, which costs the job at least "
         f"{duration(excess_ms)} a step.",
-        fix=_FIXES.get(part, _OTHER_FIX) if part else _UNKNOWN_FIX,
+        fix=_FIXES.get(part, _OTHER_FIX),
         changes="training" if part == "forward" else "nothing",
     )
+
+
+RULE = Rule(("straggler",), collect=one_offs_ms, find_across_ranks=find, verdict="communication_bound", names_rank=True)

@@ -1,9 +1,9 @@
 """The report. It is a stored format: add fields only with a default. Unknown is None."""
 
 from collections.abc import Iterable
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
-from msgspec import Struct, field
+from msgspec import Struct
 from msgspec.structs import replace
 
 from lit_stallwatch._model.steps import StepsFrom
@@ -229,6 +229,12 @@ class Results(Struct, frozen=True, kw_only=True):
     caveats: list[str] = []
     skipped: list[str] = []  # for the command only: the caveats that say that input could not be read
 
+    @property
+    def first_stage(self) -> list[str]:
+        """The loops that `saving_if_all_fixed` covers."""
+        first = list(self.loops)[:1]
+        return ["train", "validate"] if first == ["train"] else first
+
     def with_caveats(self, *more: str) -> "Results":
         return replace(self, caveats=list(dict.fromkeys([*self.caveats, *map(plain, more)])))
 
@@ -240,5 +246,4 @@ class RankResults(Struct, frozen=True):
     results: Results
     journal_size: int = 0  # how much of its journal that covers
     framework: str | None = None
-    # By loop and part: what a one-off adds to the breakdown.
-    one_off_ms: dict[str, dict[str, float]] = field(default={}, name="hiccup_ms")
+    collected: dict[str, dict[str, Any]] = {}  # for the rules across ranks, by rule and loop

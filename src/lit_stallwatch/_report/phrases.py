@@ -113,9 +113,7 @@ def run_part(name: str) -> str:
 def saving_together(results: Results) -> float | None:
     """Only where it says more than one warning's own saving, and covers them all: it is for the first stage alone."""
     priced = [each for each in results.findings if each.severity == "warning" and each.basis != "bound"]
-    first = next(iter(results.loops), None)
-    first_stage = ("train", "validate") if first == "train" else (first,)
-    is_for_all = len(priced) > 1 and all(each.loop in first_stage for each in priced)
+    is_for_all = len(priced) > 1 and all(each.loop in results.first_stage for each in priced)
     return (results.saving_if_all_fixed or None) if is_for_all else None
 
 

@@ -16,7 +16,8 @@ import numpy as np
 from lit_stallwatch._errors import StallWatchError
 from lit_stallwatch._model import journal as entries
 from lit_stallwatch._model.journal import CallSite, Header, RankJournal
-from lit_stallwatch._model.steps import HOST_PAUSES, NOT_A_PAUSE, POWER, WIDTH, Array, Cost, Part, StepTable
+from lit_stallwatch._model.steps import HOST_PAUSES, NOT_A_PAUSE, WIDTH, Array, Cost, Part, StepTable
+from lit_stallwatch._store.older import FEWEST_COLUMNS, with_all_columns
 
 VERSION = 1  # of the stored format
 _MAGIC = b"stallwatch journal "
@@ -120,9 +121,9 @@ def _check(sound: bool) -> None:
 
 def _checked(block: entries.Block) -> Array:
     values = np.frombuffer(zlib.decompress(block.values), "<f4").reshape(block.width, -1).T
-    _check(block.width >= POWER and bool(np.isfinite(values).all()))
+    _check(block.width >= FEWEST_COLUMNS and bool(np.isfinite(values).all()))
     _check(all(0 <= row < len(values) and 0 <= part < len(Part) and 0 <= ms < 1e12 for row, _, part, ms in block.costs))
-    return np.pad(values, ((0, 0), (0, max(WIDTH - block.width, 0))))
+    return with_all_columns(values)
 
 
 def _fits(count: entries.SyncCount, call_sites: int) -> bool:

@@ -9,6 +9,7 @@ import msgspec
 
 from lit_stallwatch._errors import StallWatchError
 from lit_stallwatch._model.report import SCHEMA, RankResults, Results
+from lit_stallwatch._store.older import StoredRankResults
 
 _MAX_REPORT_BYTES = 64 << 20  # a choice: far above any real report, so that a large trace is not read to find out
 _STARTS_AS_A_REPORT = re.compile(r'\s*\{\s*"schema"\s*:\s*\d+\s*,\s*"(run|loops)"')
@@ -68,7 +69,7 @@ def pack_peers(messages: list[bytes]) -> bytes:
 
 def read_peers(path: Path) -> list[RankResults]:
     try:
-        return msgspec.msgpack.decode(path.read_bytes(), type=list[RankResults])
+        return [each.upgraded() for each in msgspec.msgpack.decode(path.read_bytes(), type=list[StoredRankResults])]
     except (FileNotFoundError, msgspec.DecodeError):
         return []
 
