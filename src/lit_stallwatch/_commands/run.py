@@ -46,7 +46,7 @@ def main(arguments: Namespace) -> int:
     script = script_of(arguments)
     if arguments.steps:
         require_containment("--steps")
-        from lit_stallwatch._script.few_steps import run_for_steps
+        from lit_stallwatch._script.contain.run_steps import run_for_steps  # it can't be imported on Windows
 
         return run_for_steps(script, options, arguments.steps)
     command, environment = python_command(script), Request(options).environment(os.environ)

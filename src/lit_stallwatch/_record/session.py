@@ -33,14 +33,13 @@ from lit_stallwatch._torch.patches import Patches
 from lit_stallwatch._words import plain
 
 _R = TypeVar("_R")
-# How long rank 0 waits for the others' results. Choices: enough to analyse a large trace; and, for a job that is
-# failing, too little to matter to its scheduler.
+# How long rank 0 waits for the others to analyse their traces. A failing job must not keep its scheduler waiting.
 _PEER_WAIT_S, _HURRIED_PEER_WAIT_S = 20.0, 2.0
 _sessions: "weakref.WeakSet[Session]" = weakref.WeakSet()
 
 
 class Session:
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: Options, *, by_step_finder: bool = False) -> None:
         self.options = overrides.options or options
         self.driver = StepDriver()
         self.patches = Patches()  # the adapter's, undone when the stage ends
@@ -50,7 +49,8 @@ class Session:
         self._shell: WaitingShell | None = None
         self._failure: str | None = None
         self.prepared_at: float | None = None  # the run's start-up is counted from here
-        overrides.on_new_session()
+        if not by_step_finder:
+            overrides.on_new_session()
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy, such as one that comes with a copied model, has measured nothing."""

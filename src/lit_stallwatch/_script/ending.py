@@ -1,4 +1,4 @@
-"""How a script ends under `run`: by itself, or cut short after its last step."""
+"""How a script ends: by itself, by an error, or cut short."""
 
 import os
 import shutil
@@ -7,18 +7,19 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import NoReturn
+from types import TracebackType
+from typing import Any, NoReturn
 
 from lit_stallwatch._console import tell
 from lit_stallwatch._script.request import Request
 
-STEPPED, CUT, REFUSED, HELD_BACK = "stepped", "cut", "refused", "held-back"  # marks
-_POLL_S = 0.1  # a choice: too short a delay to notice
-_END_WAIT_S = 120.0  # a limit on a process's wait to be ended: far longer than the first rank's report takes
+STEPPED, CUT, REFUSED, HELD_BACK = "stepped", "cut", "refused", "held-back"  # for `Request.mark`
+POLL_S = 0.1
+_WAIT_TO_BE_ENDED_S = 120.0  # the first rank writes its report meanwhile
 
 
 def report_at_exit(request: Request, why_no_step: Callable[[], str]) -> None:
-    if not request.in_root:  # a fork that exits as Python does
+    if not request.in_root:
         return
     if not request.is_marked(STEPPED):
         tell(f"No step was seen: {why_no_step()}")
@@ -32,11 +33,13 @@ def cut_short(request: Request, rank: int = 0) -> NoReturn:
     A child waits to be ended with the rest, or its parent would go on as if the training had finished.
     """
     try:
-        _flush()
+        for stream in (sys.stdout, sys.stderr):
+            with suppress(OSError, ValueError, AttributeError):
+                stream.flush()
         if not rank:
             request.mark(CUT)
         if not request.in_root:
-            time.sleep(_END_WAIT_S)
+            time.sleep(_WAIT_TO_BE_ENDED_S)
     finally:
         os._exit(0)
 
@@ -45,6 +48,10 @@ def refuse(request: Request, why: str) -> NoReturn:
     """The script is about to do what can't be contained. `why` goes on from "The script was stopped, as"."""
     request.mark(REFUSED, why)
     cut_short(request)
+
+
+def cannot_watch(what: str, error: Exception) -> None:
+    tell(f"{what} can't be watched ({type(error).__name__}: {error}).")
 
 
 def after_failure(request: Request) -> None:
@@ -58,7 +65,7 @@ def end_with_supervisor(request: Request) -> None:
 
     def wait() -> None:
         while os.getppid() == request.supervisor:
-            time.sleep(_POLL_S)
+            time.sleep(POLL_S)
         import psutil
 
         for child in psutil.Process().children(recursive=True):
@@ -70,7 +77,21 @@ def end_with_supervisor(request: Request) -> None:
         threading.Thread(target=wait, name="stallwatch-steps", daemon=True).start()
 
 
-def _flush() -> None:
-    for stream in (sys.stdout, sys.stderr):
-        with suppress(OSError, ValueError, AttributeError):
-            stream.flush()
+def show_without_our_frames(
+    show: Any, kind: type[BaseException], error: BaseException, traceback: TracebackType | None
+) -> None:
+    """Wraps `sys.excepthook`, so that a traceback has none of the frames that our patches add."""
+    seen: set[int] = set()
+    each: BaseException | None = error
+    while each and id(each) not in seen:
+        seen.add(id(each))
+        entries, entry = [], each.__traceback__
+        while entry:
+            entries.append(entry)
+            entry = entry.tb_next
+        for kept in reversed(entries):
+            if not str(kept.tb_frame.f_globals.get("__name__")).startswith(("lit_stallwatch.", "wrapt.importer")):
+                entry = TracebackType(entry, kept.tb_frame, kept.tb_lasti, kept.tb_lineno)
+        each.__traceback__ = entry
+        each = each.__cause__ or each.__context__
+    show(kind, error, error.__traceback__)

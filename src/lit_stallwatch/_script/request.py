@@ -16,7 +16,7 @@ from lit_stallwatch._words import plain
 VARIABLE = "STALLWATCH_RUN"  # startup/sitecustomize.py reads it
 STAGED_REPORTS = "reports"  # in the scratch folder: those of a cut run, which its supervisor puts in their places
 _STARTUP = Path(__file__).parent / "startup"
-_WOULD_HIDE_US = ("-E", "-I", "-S")  # with these, Python would not load our `sitecustomize`
+_FLAGS_THAT_SKIP_SITECUSTOMIZE = ("-E", "-I", "-S")
 
 
 def _new_scratch() -> str:
@@ -27,7 +27,7 @@ def _new_scratch() -> str:
 class Request:
     options: dict[str, Any]  # of `Options`
     steps: int | None = None  # the training steps after which the script is stopped
-    trial: dict[str, Any] | None = None  # under `tune`: the `checks`, `enough_s` and `other_dropout` of `Trials.run`
+    trial: dict[str, Any] | None = None  # the fields of a trial's `Plan`
     scratch: str = field(default_factory=_new_scratch)  # a folder that the processes share, made once it is needed
     folder: str = field(default_factory=os.getcwd)  # that the command was given in
     python: str = sys.prefix  # a script may start another Python, which is left alone
@@ -52,7 +52,7 @@ class Request:
         return self.root == os.getpid()
 
     def mark(self, name: str, note: str = "") -> None:
-        """Leaves word for the script's other processes, and for its supervisor."""
+        """Makes a file that the script's other processes and its supervisor can see, and adds the note to it."""
         Path(self.scratch).mkdir(mode=0o700, exist_ok=True)
         with Path(self.scratch, name).open("a", encoding="utf-8") as file:
             file.write(note and f"{plain(note)}\n")
@@ -74,4 +74,4 @@ def python_command(script: list[str]) -> list[str]:
     flags = python_flags()
     if flags and flags[-1].startswith("-") and flags[-1][-1] in "mc":  # it named us, and may end a group: `-um`
         flags[-1] = flags[-1][:-1]
-    return [sys.executable, *(flag for flag in flags if flag not in ("-", *_WOULD_HIDE_US)), *script]
+    return [sys.executable, *(flag for flag in flags if flag not in ("-", *_FLAGS_THAT_SKIP_SITECUSTOMIZE)), *script]

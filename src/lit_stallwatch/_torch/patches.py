@@ -21,6 +21,7 @@ from typing import Any
 
 from wrapt import ObjectProxy, register_post_import_hook
 
+Original = Callable[..., Any]
 Around = Callable[..., Any]
 _ABSENT = object()
 # Patches that were closed while a later patch covered them. Each id maps to the patch and the value that it replaced.

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 REMOVED = ".stallwatch-removed."  # begins the name of an empty file that hides the user's file of the name that follows
-_MOST_OF_THE_DISK = 0.5  # of the free space, for one file. A choice: other jobs may need that disk too
+_MAX_SHARE_OF_FREE_SPACE = 0.5  # for one file: other jobs may need that disk too
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Aside:
         return Path(self.folder, "reads")
 
     def has_room_for(self, size: int) -> bool:
-        return size <= _MOST_OF_THE_DISK * shutil.disk_usage(self.folder).free
+        return size <= _MAX_SHARE_OF_FREE_SPACE * shutil.disk_usage(self.folder).free
 
     def written(self) -> Iterator[Path]:
         """The files that have been put aside, without Python's bytecode."""

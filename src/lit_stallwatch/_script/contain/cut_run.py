@@ -22,10 +22,9 @@ from lit_stallwatch._script.contain.caches import caches, shared_caches
 from lit_stallwatch._script.request import VARIABLE, Request
 from lit_stallwatch._words import listed
 
-_POLL_S = 0.05  # a choice: too short a delay to notice
-_EXIT_WAIT_S = 5.0  # a limit on the wait for killed processes, which give their memory back as they go
+_EXIT_WAIT_S = 5.0  # for killed processes, which give their memory back as they go
 # A socket's path may have 103 bytes. Ours and multiprocessing's own folders take the rest.
-_LONGEST_TEMPORARY_FOLDER = 43
+_MAX_TEMPORARY_PATH_BYTES = 43
 
 
 class Refused(Exception):
@@ -35,7 +34,7 @@ class Refused(Exception):
 def private_folder(name: str | None = None, *, is_short: bool = False) -> str:
     """Makes a temporary folder. All who give the same `name` get the same one."""
     parent = os.path.realpath(tempfile.gettempdir())
-    parent = os.path.realpath("/tmp") if is_short and len(parent) > _LONGEST_TEMPORARY_FOLDER else parent
+    parent = os.path.realpath("/tmp") if is_short and len(parent) > _MAX_TEMPORARY_PATH_BYTES else parent
     if not name:
         return tempfile.mkdtemp(prefix="stallwatch-", dir=parent)
     (folder := Path(parent, f"stallwatch-{name}")).mkdir(mode=0o700, exist_ok=True)
@@ -51,7 +50,7 @@ def new_aside(folder: str, script: list[str], *, may_overlay: bool = True) -> As
     named = [word.rpartition("=")[2] for word in script]
     on_the_system_disk = [each.path for each in os.scandir("/") if not os.path.ismount(each.path)]
     places = [".", str(Path.home()), tempfile.gettempdir(), *links, *named, *on_the_system_disk]
-    return kernel.with_kernels_help(Aside(folder, [folder, *shared_caches()]), places if may_overlay else [])
+    return kernel.with_allowed_means(Aside(folder, [folder, *shared_caches()]), places if may_overlay else [])
 
 
 class CutRun:
@@ -61,7 +60,7 @@ class CutRun:
 
     def start(self, command: list[str], environment: dict[str, str], **options: Any) -> "subprocess.Popen[bytes]":
         """`options` are those of `Popen`. A `preexec_fn` among them runs before the containment begins."""
-        prepare = partial(self._enter, options.pop("preexec_fn", None))
+        prepare = partial(self._enter_containment, options.pop("preexec_fn", None))
         environment = self.request.environment(environment | self._variables())
         self.process = subprocess.Popen(command, env=environment, preexec_fn=prepare, **options)
         return self.process
@@ -71,7 +70,7 @@ class CutRun:
         deadline, request = time.monotonic() + limit_s, self.request
         try:
             while self.process.poll() is None and time.monotonic() < deadline and not request.is_marked(ending.CUT):
-                time.sleep(_POLL_S)
+                time.sleep(ending.POLL_S)
             status = 0 if request.is_marked(ending.CUT) else self.process.returncode
         finally:
             self._kill_all()
@@ -91,9 +90,9 @@ class CutRun:
                 with suppress(shutil.Error):  # a socket can't be copied to another disk
                     shutil.move(each, kept / each.name)
 
-    def _enter(self, first: Any) -> None:
-        if first:
-            first()
+    def _enter_containment(self, preexec_fn: Any) -> None:
+        if preexec_fn:
+            preexec_fn()
         kernel.enter(self._aside)
 
     def _variables(self) -> dict[str, str]:
@@ -104,11 +103,12 @@ class CutRun:
             with suppress(FileExistsError):
                 (temporary / name).symlink_to(usual / name)
         (programs := scratch / f"bin-{os.getpid()}").mkdir(exist_ok=True)
-        for name, command in uploaders.stand_ins(scratch / ending.HELD_BACK).items():
-            _put_program(programs / name, command)
+        commands = uploaders.commands(scratch / ending.HELD_BACK)
         if not is_inside(os.getcwd(), self._aside.overlaid):
-            for name in file_commands.NAMES:
-                _put_program(programs / name, file_commands.command(name))
+            commands |= file_commands.commands()
+        for name, command in commands.items():
+            (programs / name).write_text(f'#!/bin/sh\nexec {shlex.join(command)} "$@"\n')
+            (programs / name).chmod(0o755)
         return {
             "TMPDIR": str(temporary),
             "TORCHINDUCTOR_CACHE_DIR": caches()["TORCHINDUCTOR_CACHE_DIR"],
@@ -130,12 +130,7 @@ class CutRun:
         self.process.wait()
         deadline = time.monotonic() + _EXIT_WAIT_S
         while any(map(_is_running, ours)) and time.monotonic() < deadline:
-            time.sleep(_POLL_S)
-
-
-def _put_program(path: Path, command: list[str]) -> None:
-    path.write_text(f'#!/bin/sh\nexec {shlex.join(command)} "$@"\n')
-    path.chmod(0o755)
+            time.sleep(ending.POLL_S)
 
 
 def _is_running(process: psutil.Process) -> bool:

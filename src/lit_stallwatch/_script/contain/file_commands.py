@@ -5,12 +5,11 @@ import re
 import shutil
 import sys
 
-_OPTIONS = {"mkdir": "pv", "rm": "rRfv", "cp": "rRafpv", "mv": "fv", "touch": ""}  # that each can do without, or does
-NAMES = tuple(_OPTIONS)
+_OPTIONS = {"mkdir": "pv", "rm": "rRfv", "cp": "rRafpv", "mv": "fv", "touch": ""}  # that each obeys, or can ignore
 
 
-def command(name: str) -> list[str]:
-    return [sys.executable, "-c", f"import {__name__} as it; it.main()", name]
+def commands() -> dict[str, list[str]]:
+    return {name: [sys.executable, "-c", f"import {__name__} as it; it.main()", name] for name in _OPTIONS}
 
 
 def can_do(words: list[str]) -> bool:

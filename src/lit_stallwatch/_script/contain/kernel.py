@@ -31,7 +31,7 @@ _NO_NEW_PRIVS = 38
 _WRITES = {1: 0x1FF2, 2: 0x3FF2, 3: 0x7FF2}
 
 
-def with_kernels_help(aside: Aside, places: Iterable[str]) -> Aside:
+def with_allowed_means(aside: Aside, places: Iterable[str]) -> Aside:
     """Finds out, by trying, what this machine allows. `places` are where the script is likely to write."""
     allowed = os.environ.get(SWITCH, "overlay,landlock").split(",") if sys.platform == "linux" else []
     if "overlay" in allowed and _can_hold_an_overlay(aside.folder):
@@ -83,12 +83,14 @@ def _trees_around(places: Iterable[str], aside: Aside) -> list[str]:
         return not has_mounts and (is_ours(folder) or bool(folder.stat().st_mode & stat.S_ISVTX))
 
     trees: set[str] = set()
-    spoilt: set[str] = set()
+    with_others_folders: set[str] = set()
     for place in map(Path, map(os.path.realpath, places)):
         folders = [each for each in (*reversed(place.parents), place) if os.path.isdir(each)][1:]
         if tree := next(filter(can_overlay, folders), None):
-            (trees if all(map(is_ours, folders[folders.index(tree) + 1 :])) else spoilt).add(str(tree))
-    return sorted(tree for tree in trees - spoilt if not is_inside(tree, [*SYSTEM_FOLDERS, "/run", *aside.shared]))
+            (trees if all(map(is_ours, folders[folders.index(tree) + 1 :])) else with_others_folders).add(str(tree))
+    return sorted(
+        tree for tree in trees - with_others_folders if not is_inside(tree, [*SYSTEM_FOLDERS, "/run", *aside.shared])
+    )
 
 
 def _overlay(aside: Aside) -> None:

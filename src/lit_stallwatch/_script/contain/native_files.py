@@ -3,12 +3,11 @@
 import os
 import posix
 import re
-from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 from lit_stallwatch._script.contain.view import View
-from lit_stallwatch._torch.patches import patch
+from lit_stallwatch._torch.patches import Original, patch
 
 
 class Argument(NamedTuple):
@@ -76,8 +75,8 @@ _SQLITE_URI = re.compile(r"file:(?://)?([^?]*)(.*)")
 
 
 class NativeFiles:
-    def __init__(self, view: View, refuse: Callable[[str], NoReturn]) -> None:
-        self._view, self._refuse = view, refuse
+    def __init__(self, view: View) -> None:
+        self._view = view
 
     def start(self) -> None:
         for opener in OPENERS:
@@ -88,24 +87,24 @@ class NativeFiles:
         for name in ("lmdb:open", "lmdb:Environment"):
             patch(name, self._open_lmdb)
 
-    def _open(self, opener: Opener, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def _open(self, opener: Opener, original: Original, /, *args: Any, **kwargs: Any) -> Any:
         mode = (opener.mode_from and opener.mode_from.of(args, kwargs)) or opener.mode
         given, (position, keyword) = opener.path.of(args, kwargs), opener.path
-        at = self._place_of(given, "r+" if mode is True else str(mode))
+        at = self._redirected(given, "r+" if mode is True else str(mode))
         if position < len(args):
             args = (*args[:position], at, *args[position + 1 :])
         elif keyword in kwargs:
             kwargs[keyword] = at
         return original(*args, **kwargs)
 
-    def _place_of(self, given: Any, mode: str) -> Any:
+    def _redirected(self, given: Any, mode: str) -> Any:
         if type(given) is list:
-            return [self._place_of(each, mode) for each in given]
+            return [self._redirected(each, mode) for each in given]
         if not (isinstance(given, str | os.PathLike) and (path := os.fsdecode(given))):
             return given
         only_reads = mode.strip("bt") == "r"
         if _URL.match(path):
-            return given if only_reads else self._refuse(f"it would write to {path}, from C code.")
+            return given if only_reads else self._view.refuse(f"it would write to {path}, from C code.")
         if not only_reads:
             return self._view.to_write(os.path.expanduser(path), keeps_content=mode.strip("bt+") != "w")
         if self._view.may_differ_at(path) and os.path.exists(path):
@@ -114,7 +113,7 @@ class NativeFiles:
         was_removed = self._view.may_differ_at(path) and posix.access(path, os.F_OK)
         return self._view.aside.files + os.path.abspath(path) if was_removed else given
 
-    def _make_arrows_file_system(self, make: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _make_arrows_file_system(self, make: Original, *args: Any, **kwargs: Any) -> Any:
         """Arrow lists, writes and removes through it, and lets one that is written in Python take its place."""
         if self._view.find(".").is_direct:
             return make(*args, **kwargs)
@@ -123,7 +122,7 @@ class NativeFiles:
 
         return fs.PyFileSystem(fs.FSSpecHandler(fsspec.filesystem("file")))
 
-    def _open_sqlite(self, connect: Callable[..., Any], database: Any, *args: Any, **kwargs: Any) -> Any:
+    def _open_sqlite(self, connect: Original, database: Any, *args: Any, **kwargs: Any) -> Any:
         uri = _SQLITE_URI.fullmatch(os.fsdecode(database))
         path, options = uri.groups() if uri else (os.fsdecode(database), "")
         if path in ("", ":memory:") or "mode=memory" in options:
@@ -131,14 +130,14 @@ class NativeFiles:
         only_reads = "mode=ro" in options or "immutable=1" in options
         if not only_reads and os.path.exists(f"{path}-wal"):  # it holds the latest changes
             self._view.to_write(f"{path}-wal")
-        at = self._place_of(path, "r" if only_reads else "r+")
+        at = self._redirected(path, "r" if only_reads else "r+")
         return connect(f"file:{at}{options}" if uri else at, *args, **kwargs)
 
-    def _open_lmdb(self, open_folder: Callable[..., Any], path: Any, *args: Any, **kwargs: Any) -> Any:
+    def _open_lmdb(self, open_folder: Original, path: Any, *args: Any, **kwargs: Any) -> Any:
         """Even a reader writes to the lock file beside the data, unless it takes no lock."""
         has_folder, only_reads = kwargs.get("subdir", True), kwargs.get("readonly", False)
         if has_folder and not only_reads:
             os.makedirs(path, exist_ok=True)
-        data = self._place_of(os.path.join(path, "data.mdb") if has_folder else path, "r" if only_reads else "r+")
+        data = self._redirected(os.path.join(path, "data.mdb") if has_folder else path, "r" if only_reads else "r+")
         options = kwargs | {"lock": False} if only_reads else kwargs
         return open_folder(os.path.dirname(data) if has_folder else data, *args, **options)

@@ -14,9 +14,8 @@ from typing import Any
 from urllib.parse import urljoin, urlsplit
 
 from lit_stallwatch._script.contain.publishing import described, publishes
-from lit_stallwatch._torch.patches import patch
+from lit_stallwatch._torch.patches import Original, patch
 
-_Function = Callable[..., Any]
 _SENDERS = ("socket:socket.send", "socket:socket.sendall", "ssl:SSLSocket.send", "ssl:SSLObject.write")
 _REQUEST = re.compile(rb"(POST|PUT|PATCH|DELETE) (\S+) HTTP/1\.[01]\r\n(?:.*?^host: *(\S+))?", re.I | re.S | re.M)
 
@@ -38,26 +37,26 @@ class Network:
             self._note(described(method, url))
         return is_held_back
 
-    def _put_request(self, put: _Function, connection: Any, method: str, url: str, *args: Any, **kwargs: Any) -> None:
+    def _put_request(self, put: Original, connection: Any, method: str, url: str, *args: Any, **kwargs: Any) -> None:
         scheme, host = "https" if connection.default_port == 443 else "http", connection.host
         port = "" if connection.port == connection.default_port else f":{connection.port}"
         whole = url if re.match("https?://", url) else f"{scheme}://{connection._tunnel_host or host + port}{url}"
         if self._holds_back(method, whole):
             if connection.sock:
                 connection.sock.close()
-            connection.sock = _Nowhere(_answer(method, whole))
+            connection.sock = _AnsweredSocket(_success_body(method, whole))
         put(connection, method, url, *args, **kwargs)
 
-    def _handle_request(self, module: str, handle: _Function, transport: Any, request: Any) -> Any:
+    def _handle_request(self, module: str, handle: Original, transport: Any, request: Any) -> Any:
         if self._holds_back(request.method, str(request.url)):
-            return sys.modules[module].Response(200, content=_answer(request.method, str(request.url)))
+            return sys.modules[module].Response(200, content=_success_body(request.method, str(request.url)))
         return handle(transport, request)
 
-    def _send(self, scheme: str, send: _Function, connection: Any, data: Any, *args: Any, **kwargs: Any) -> Any:
+    def _send(self, scheme: str, send: Original, connection: Any, data: Any, *args: Any, **kwargs: Any) -> Any:
         self._check(scheme, data)
         return send(connection, data, *args, **kwargs)
 
-    def _send_several(self, send: _Function, connection: Any, buffers: Any, *args: Any) -> Any:
+    def _send_several(self, send: Original, connection: Any, buffers: Any, *args: Any) -> Any:
         if buffers := list(buffers):
             self._check("http", buffers[0])
         return send(connection, buffers, *args)
@@ -69,7 +68,7 @@ class Network:
                 raise ConnectionRefusedError("StallWatch lets a run that it cuts short publish nothing")
 
 
-def _answer(method: str, url: str) -> bytes:
+def _success_body(method: str, url: str) -> bytes:
     """An object store's client reads the id of an upload in parts, and the Hub's the address of a new repository."""
     if method.upper() != "POST":
         return b""
@@ -78,7 +77,7 @@ def _answer(method: str, url: str) -> bytes:
     return json.dumps({"url": urljoin(url, "/stallwatch/held-back")}).encode()
 
 
-class _Nowhere(socket.socket):
+class _AnsweredSocket(socket.socket):
     """Stands in for the socket of one request. It has the response waiting, and drops all that is sent."""
 
     def __init__(self, body: bytes) -> None:

@@ -10,13 +10,13 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from itertools import dropwhile, takewhile
 from pathlib import Path
-from typing import Any, Literal, NoReturn
+from typing import Any, Literal
 
 from lit_stallwatch._installed import is_installed
 from lit_stallwatch._script.contain import file_commands
 from lit_stallwatch._script.contain.view import View
 from lit_stallwatch._script.request import Request
-from lit_stallwatch._torch.patches import patch
+from lit_stallwatch._torch.patches import Original, patch
 
 # Each is matched against the start of a command, whose words are joined by spaces.
 _WRITES = re.compile(
@@ -31,15 +31,15 @@ _ONLY_READS = re.compile(
     r"|ffmpeg .* (-|pipe:1?) $"
 )
 # A PYTHONPATH of its own would take our guards away, so what follows that is an unknown program.
-_LEADS_UP_TO_A_PROGRAM = re.compile(
+_COMMAND_PREFIX = re.compile(
     r"(?!PYTHONPATH=)\w+=.*|PYTHONPATH=.*\$\{?PYTHONPATH.*|env|exec|nice|nohup|sudo|time|xargs", re.DOTALL
 )
-_ONLY_PASS_IT_ON = ("os", "subprocess", "threading", "concurrent.futures.thread", patch.__module__)
+_MODULES_IN_BETWEEN = ("os", "subprocess", "threading", "concurrent.futures.thread", patch.__module__)
 
 
 class Programs:
-    def __init__(self, request: Request, view: View, refuse: Callable[[str], NoReturn]) -> None:
-        self._request, self._view, self._refuse = request, view, refuse
+    def __init__(self, request: Request, view: View) -> None:
+        self._request, self._view = request, view
 
     def start(self) -> None:
         patch("os:system", self._system)
@@ -48,7 +48,7 @@ class Programs:
         for name in ("execv", "execve", "posix_spawn", "posix_spawnp"):
             patch(f"os:{name}", self._exec)
 
-    def _putenv(self, put: Callable[..., None], name: Any, value: Any) -> None:
+    def _putenv(self, put: Original, name: Any, value: Any) -> None:
         """A script that sets PYTHONPATH for its children must not take our guards from them."""
         if os.fsdecode(name) == "PYTHONPATH":
             value = self._request.environment({"PYTHONPATH": os.fsdecode(value)})["PYTHONPATH"]
@@ -58,12 +58,12 @@ class Programs:
         self._check(["sh", "-c", os.fsdecode(command)])
         return system(command)
 
-    def _exec(self, start: Callable[..., Any], path: Any, argv: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def _exec(self, start: Original, path: Any, argv: Any, /, *args: Any, **kwargs: Any) -> Any:
         if isinstance(path, str | bytes | os.PathLike) and shutil.which(os.fsdecode(path)):
             self._check(list(map(os.fsdecode, [path, *argv[1:]])))
         return start(path, argv, *args, **kwargs)
 
-    def _popen(self, start: Callable[..., None], process: Any, args: Any, *more: Any, **options: Any) -> None:
+    def _popen(self, start: Original, process: Any, args: Any, *more: Any, **options: Any) -> None:
         args = args if isinstance(args, str | bytes | os.PathLike) else list(args)
         words = list(map(os.fsdecode, args if isinstance(args, list) else [args]))
         self._check(["sh", "-c", *words] if options.get("shell") else words)
@@ -86,7 +86,7 @@ class Programs:
                 continue
             is_allowed = (allows_unknown or _ONLY_READS.match(text)) and not _WRITES.match(text)
             if command[0] == ">" or not is_allowed or (starter == "script" and any(map(self._is_aside, command[1:]))):
-                self._refuse(
+                self._view.refuse(
                     f"it runs `{words[2] if words[1:2] == ['-c'] else shlex.join(words)}`, and this machine allows no "
                     "overlay that would give another program the run's view of its files. "
                     "Do that in Python, or beforehand."
@@ -101,7 +101,7 @@ class Programs:
 
 def _simple_commands(words: list[str]) -> Iterator[list[str]]:
     """Those of a shell's line one by one. Output that is sent to a file is given as the command `>`."""
-    words = list(dropwhile(_LEADS_UP_TO_A_PROGRAM.fullmatch, words))
+    words = list(dropwhile(_COMMAND_PREFIX.fullmatch, words))
     if not (words[2:] and os.path.basename(words[0]) in ("sh", "bash", "zsh") and words[1] == "-c"):
         yield from filter(None, [words])
         return
@@ -135,7 +135,7 @@ def _gets_our_guards(command: list[str]) -> bool:
 def _started_by() -> Literal["script", "library", "us"]:
     for frame, _ in traceback.walk_stack(None):
         module = str(frame.f_globals.get("__name__"))
-        if module.startswith(__package__) or module in _ONLY_PASS_IT_ON:
+        if module.startswith(__package__) or module in _MODULES_IN_BETWEEN:
             continue
         if module.startswith("lit_stallwatch."):
             return "us"

@@ -7,7 +7,6 @@ import posix
 import shutil
 import stat
 import sys
-from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 from types import SimpleNamespace
@@ -17,9 +16,8 @@ from lit_stallwatch._installed import is_installed
 from lit_stallwatch._script.contain.aside import is_inside
 from lit_stallwatch._script.contain.kernel import SYSTEM_FOLDERS
 from lit_stallwatch._script.contain.view import Entry, View, error
-from lit_stallwatch._torch.patches import Around, lasting, patch_everywhere
+from lit_stallwatch._torch.patches import Around, Original, lasting, patch_everywhere
 
-_Function = Callable[..., Any]
 _OPENS_FOR_WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 _KEEP_THE_ORIGINALS = ("posix", "_io", "_frozen_importlib_external")
 
@@ -51,9 +49,9 @@ class PythonFiles:
         arounds |= {"os.path:realpath": self._realpath, "io:open": self._open}
         patch_everywhere(arounds, but_in=[sys.modules[name] for name in _KEEP_THE_ORIGINALS])
         lasting.around(io, "FileIO", self._open)
-        self._let_imports_in()
+        self._patch_importlib()
 
-    def _let_imports_in(self) -> None:
+    def _patch_importlib(self) -> None:
         """So that a script can import a config that it has just copied. importlib has its own file functions."""
         importer: Any = sys.modules["_frozen_importlib_external"]
         ours = {name: getattr(os, name) for name in ("listdir", "mkdir", "open", "replace", "unlink")}
@@ -81,7 +79,7 @@ class PythonFiles:
             return None
         return os.fsdecode(given) if folder is None else os.path.join(self._opened[folder], os.fsdecode(given))
 
-    def _open(self, original: _Function, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
+    def _open(self, original: Original, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
         has_opener = kwargs.get("opener")  # which calls `os.open`, perhaps with another path
         if not has_opener and (path := self._path(file)):
             flags = {"x": os.O_EXCL | os.O_CREAT, "w": os.O_TRUNC, "a": os.O_CREAT, "+": os.O_RDWR}
@@ -89,7 +87,7 @@ class PythonFiles:
         return original(file, mode, *args, **kwargs)
 
     def _open_descriptor(
-        self, original: _Function, path: Any, flags: int, mode: int = 0o777, *, dir_fd: int | None = None
+        self, original: Original, path: Any, flags: int, mode: int = 0o777, *, dir_fd: int | None = None
     ) -> int:
         name = self._path(path, dir_fd) or ""
         descriptor: int = original(self._to_open(path, name, flags), flags, mode, dir_fd=dir_fd)
@@ -98,20 +96,19 @@ class PythonFiles:
 
     def _to_open(self, given: Any, path: str, flags: int) -> Any:
         view, follow = self._view, not flags & os.O_NOFOLLOW
-        if not flags & _OPENS_FOR_WRITING:
-            return (
-                self._or_as_given(given, path, view.to_read(path, follow=follow)) if view.may_differ_at(path) else given
-            )
         if flags & os.O_EXCL and flags & os.O_CREAT:
-            return self._or_as_given(given, path, self._new(path))
-        return self._or_as_given(given, path, view.to_write(path, keeps_content=not flags & os.O_TRUNC, follow=follow))
-
-    def _or_as_given(self, given: Any, path: str, at: str) -> Any:
-        """So that a file's name, and an error's message, are as the script would see them without us."""
+            at = self._to_create(path)
+        elif flags & _OPENS_FOR_WRITING:
+            at = view.to_write(path, keeps_content=not flags & os.O_TRUNC, follow=follow)
+        elif view.may_differ_at(path):
+            at = view.to_read(path, follow=follow)
+        else:
+            return given
+        # If it can, the path stays as given, so that a file's name and an error's message are as they are without us.
         is_in_own_folder = not path.startswith("/") and posix.getcwd() != os.getcwd()
         return given if at == os.path.abspath(path) and ".." not in path and not is_in_own_folder else at
 
-    def _new(self, path: str) -> str:
+    def _to_create(self, path: str) -> str:
         if (entry := self._view.find(path, follow=False)).mode is not None:
             raise error(errno.EEXIST, path)
         return self._view.to_make(entry)
@@ -121,7 +118,7 @@ class PythonFiles:
             raise error(errno.ENOENT, path)
         return entry
 
-    def _read(self, original: _Function, path: Any, *args: Any, follows: bool = True, **kwargs: Any) -> Any:
+    def _read(self, original: Original, path: Any, *args: Any, follows: bool = True, **kwargs: Any) -> Any:
         if (name := self._path(path, kwargs.get("dir_fd"))) and self._view.may_differ_at(name):
             try:
                 path = self._existing(name, follow=kwargs.get("follow_symlinks", follows)).at
@@ -131,7 +128,7 @@ class PythonFiles:
                 raise
         return original(path, *args, **kwargs)
 
-    def _realpath(self, original: _Function, filename: Any, **options: Any) -> Any:
+    def _realpath(self, original: Original, filename: Any, **options: Any) -> Any:
         """Python's own would have each folder of the path found from the top again, and `inspect` calls it often."""
         if type(filename) is str and self._view.may_differ_at(filename):
             with suppress(OSError):
@@ -139,27 +136,27 @@ class PythonFiles:
                     return entry.path or "/"
         return original(filename, **options)
 
-    def _change(self, original: _Function, path: Any, *args: Any, follows: bool = True, **kwargs: Any) -> Any:
+    def _change(self, original: Original, path: Any, *args: Any, follows: bool = True, **kwargs: Any) -> Any:
         if name := self._path(path, kwargs.get("dir_fd")):
             path = self._view.to_write(name, follow=kwargs.get("follow_symlinks", follows))
         return original(path, *args, **kwargs)
 
-    def _make(self, original: _Function, path: Any, *args: Any, dir_fd: int | None = None, **kwargs: Any) -> Any:
-        return original(self._new(self._path(path, dir_fd) or ""), *args, **kwargs)
+    def _make(self, original: Original, path: Any, *args: Any, dir_fd: int | None = None, **kwargs: Any) -> Any:
+        return original(self._to_create(self._path(path, dir_fd) or ""), *args, **kwargs)
 
-    def _symlink(self, original: _Function, src: Any, dst: Any, *_: Any, dir_fd: int | None = None, **__: Any) -> None:
-        original(src, self._new(self._path(dst, dir_fd) or ""))
+    def _symlink(self, original: Original, src: Any, dst: Any, *_: Any, dir_fd: int | None = None, **__: Any) -> None:
+        original(src, self._to_create(self._path(dst, dir_fd) or ""))
 
-    def _link(self, original: _Function, src: Any, dst: Any, **options: Any) -> None:
-        source, target = self._pair(src, dst, options)
+    def _link(self, original: Original, src: Any, dst: Any, **options: Any) -> None:
+        source, target = self._source_and_target(src, dst, options)
         try:
-            original(self._view.to_write(self._existing(source).path, follow=False), self._new(target))
+            original(self._view.to_write(self._existing(source).path, follow=False), self._to_create(target))
         except OSError as failure:
             if failure.errno != errno.EXDEV:
                 raise
             shutil.copy2(source, target)
 
-    def _remove(self, original: _Function, path: Any, *, dir_fd: int | None = None, is_folder: bool) -> None:
+    def _remove(self, original: Original, path: Any, *, dir_fd: int | None = None, is_folder: bool) -> None:
         entry = self._existing(name := self._path(path, dir_fd) or "")
         if entry.is_direct:
             original(entry.at)
@@ -170,8 +167,8 @@ class PythonFiles:
         else:
             self._view.remove(entry)
 
-    def _rename(self, original: _Function, src: Any, dst: Any, **options: Any) -> None:
-        view, (old, new) = self._view, self._pair(src, dst, options)
+    def _rename(self, original: Original, src: Any, dst: Any, **options: Any) -> None:
+        view, (old, new) = self._view, self._source_and_target(src, dst, options)
         source, target = self._existing(old), view.find(new, follow=False)
         if source.path == target.path:
             return
@@ -204,52 +201,46 @@ class PythonFiles:
         os.replace(copy, target.path)
         (shutil.rmtree if source.is_folder else os.unlink)(source.path)
 
-    def _pair(self, src: Any, dst: Any, options: dict[str, Any]) -> tuple[str, str]:
+    def _source_and_target(self, src: Any, dst: Any, options: dict[str, Any]) -> tuple[str, str]:
         return self._path(src, options.get("src_dir_fd")) or "", self._path(dst, options.get("dst_dir_fd")) or ""
 
-    def _listdir(self, original: _Function, path: Any = ".") -> Any:
+    def _listdir(self, original: Original, path: Any = ".") -> Any:
         return [each.name for each in os.scandir(path)] if self._view.may_differ_at(".") else original(path)
 
-    def _scandir(self, original: _Function, path: Any = ".") -> Any:
+    def _scandir(self, original: Original, path: Any = ".") -> Any:
         path = "." if path is None else path
         name = self._opened.get(path) if isinstance(path, int) else self._path(path)
         if not (name and self._view.may_differ_at(name)):
             return original(path)
         folder = "" if isinstance(path, int) else os.fspath(path)
-        return _Listing(_Listed(each, folder, name) for each in self._view.listing(self._existing(name, follow=True)))
+        return _Listing(partial(_DirEntry, folder, name), self._view.listing(self._existing(name, follow=True)))
 
-    def _chdir(self, original: _Function, path: Any) -> None:
+    def _chdir(self, original: Original, path: Any) -> None:
         name = self._opened.get(path) if isinstance(path, int) else self._path(path)
         original(self._existing(name, follow=True).at if name else path)
 
 
-def _unless_installed(ours: _Function, original: _Function, path: Any, /, *args: Any) -> Any:
+def _unless_installed(ours: Original, original: Original, path: Any, /, *args: Any) -> Any:
     """Importing torch looks at many thousands of paths, which would take seconds in the view."""
     return (original if isinstance(path, str) and is_installed(path) else ours)(path, *args)
 
 
-class _Listing:
-    """What `os.scandir` returns."""
+class _Listing(map):  # type: ignore[type-arg]
+    """What `os.scandir` returns: an iterator that is also a context manager. This one holds nothing open."""
 
-    def __init__(self, entries: Iterator["_Listed"]) -> None:
-        self._entries = entries
-
-    def __iter__(self) -> "_Listing":
+    def __enter__(self) -> "_Listing":
         return self
 
-    def __next__(self) -> "_Listed":
-        return next(self._entries)
-
     def close(self, *_: object) -> None:
-        self._entries = iter(())
+        pass
 
-    __enter__, __exit__ = __iter__, close
+    __exit__ = close
 
 
-class _Listed:
+class _DirEntry:
     """An `os.DirEntry` with the path that the script knows. A link's target, too, is looked up in the view."""
 
-    def __init__(self, entry: "os.DirEntry[str]", folder_as_given: Any, folder: str) -> None:
+    def __init__(self, folder_as_given: Any, folder: str, entry: "os.DirEntry[str]") -> None:
         self._entry, self._path = entry, f"{folder}/{entry.name}"
         self.name = os.fsencode(entry.name) if isinstance(folder_as_given, bytes) else entry.name
         self.path = os.path.join(folder_as_given, self.name)

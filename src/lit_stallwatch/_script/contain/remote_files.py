@@ -4,22 +4,33 @@ Lightning, TensorBoard, pandas and `datasets` all go that way. The run reads its
 """
 
 import shutil
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from lit_stallwatch._torch.patches import patch
+from lit_stallwatch._torch.patches import Original, Patches, patch
 
-_Function = Callable[..., Any]
 _NOT_REMOTE = ("file", "local", "memory")
-# fsspec builds these on the few that are replaced. A file system's own versions would go straight to its store.
+_REPLACED = (
+    "open",
+    "info",
+    "ls",
+    "mkdir",
+    "makedirs",
+    "rmdir",
+    "rm_file",
+    "pipe_file",
+    "put_file",
+    "get_file",
+    "cp_file",
+)
+# fsspec builds these on those. A file system's own versions would go straight to its store.
 _DERIVED_READS = ("cat", "cat_file", "exists", "expand_path", "find", "get", "glob", "isdir", "isfile", "size", "walk")
 _DERIVED_WRITES = ("copy", "mv", "pipe", "put", "rm", "touch")
 
 
 def start(folder: Path) -> None:
-    def make(original: _Function, kind: type, /, *args: Any, **kwargs: Any) -> Any:
+    def make(original: Original, kind: type, /, *args: Any, **kwargs: Any) -> Any:
         made = original(kind, *args, **kwargs)
         protocol = made.protocol if isinstance(made.protocol, str) else made.protocol[0]
         has_another_inside = hasattr(made, "fs") or hasattr(made, "fo")  # as a cache or an archive has
@@ -38,16 +49,16 @@ class _Remote:
 
         self._store, self._folder = store, folder
         self._removed: set[Path] = set()
-        for name in (*_DERIVED_READS, *_DERIVED_WRITES):
+        patches = Patches()  # unlike `lasting`, it lets the file system be freed
+        for name in _DERIVED_READS:
             derived = partial(getattr(AbstractFileSystem, name), files)
-            setattr(
-                files, name, derived if name in _DERIVED_WRITES else partial(self._read, derived, getattr(store, name))
-            )
-        for name in ("open", "info", "ls", "rm_file", "rmdir", "pipe_file", "put_file", "get_file", "cp_file"):
-            setattr(files, name, getattr(self, name))
-        files.mkdir = files.makedirs = self.makedirs
+            patches.set(files, name, partial(self._read, derived, getattr(store, name)))
+        for name in _DERIVED_WRITES:
+            patches.set(files, name, partial(getattr(AbstractFileSystem, name), files))
+        for name in _REPLACED:
+            patches.set(files, name, getattr(self, name))
 
-    def _read(self, derived: _Function, own: _Function, /, *args: Any, **kwargs: Any) -> Any:
+    def _read(self, derived: Original, own: Original, /, *args: Any, **kwargs: Any) -> Any:
         """Its own way of reading is much quicker, and is right until something has been written."""
         return (derived if self._removed or self._folder.exists() else own)(*args, **kwargs)
 
@@ -91,7 +102,7 @@ class _Remote:
         if aside.exists():
             (shutil.rmtree if aside.is_dir() else Path.unlink)(aside)
 
-    rmdir = rm_file
+    mkdir, rmdir = makedirs, rm_file
 
     def pipe_file(self, path: str, value: bytes, *_: Any, **__: Any) -> None:
         with self.open(path, "wb") as file:

@@ -18,7 +18,7 @@ _VARIABLES = {
     "HF_HUB_DISABLE_XET": "1",
 }
 # A script's own arguments win over the variables.
-_OFF_WITH = {
+_OFFLINE_ARGUMENTS = {
     "wandb:init": {"mode": "disabled"},
     "swanlab:init": {"mode": "disabled"},
     "trackio:init": {"space_id": None},
@@ -26,6 +26,7 @@ _OFF_WITH = {
     "comet_ml:ExistingExperiment.__init__": {"disabled": True},
     "comet_ml:start": {"online": False},
 }
+_SKIPPED = ("mlflow:set_tracking_uri", "mlflow:tracking.set_tracking_uri", "huggingface_hub.hf_api:HfApi.create_commit")
 
 
 def switch_off(scratch: str, refuse: Callable[[str], NoReturn]) -> None:
@@ -33,12 +34,11 @@ def switch_off(scratch: str, refuse: Callable[[str], NoReturn]) -> None:
     os.environ.update(_VARIABLES, MLFLOW_TRACKING_URI=store, WANDB_DIR=scratch)
     for name in ("MLFLOW_RUN_ID", "MLFLOW_EXPERIMENT_ID"):  # they name what the scratch store doesn't have
         os.environ.pop(name, None)
-    for name, keywords in _OFF_WITH.items():
+    for name, keywords in _OFFLINE_ARGUMENTS.items():
         patch(name, lambda start, *args, _off=keywords, **kwargs: start(*args, **kwargs | _off))
     patch("mlflow:MlflowClient.__init__", lambda init, client, *_, **__: init(client, store, store))
-    for name in ("mlflow:set_tracking_uri", "mlflow:tracking.set_tracking_uri"):
-        patch(name, _do_nothing)
-    patch("huggingface_hub.hf_api:HfApi.create_commit", _do_nothing)
+    for name in _SKIPPED:
+        patch(name, lambda *_, **__: None)
     for name in ("litlogger:Experiment", "litlogger:init"):  # it has no way to stay offline
         patch(name, _accept_anything)
     for name in ("wandb:sweep", "wandb:agent"):
@@ -49,7 +49,3 @@ def _accept_anything(*_: Any, **__: Any) -> Any:
     from unittest.mock import MagicMock
 
     return MagicMock()
-
-
-def _do_nothing(*_: Any, **__: Any) -> None:
-    pass

@@ -10,22 +10,27 @@ from pathlib import Path
 from lit_stallwatch._script.contain.publishing import publishes
 
 _COPIERS = ("aws", "azcopy", "gcloud", "gsutil", "mc", "rclone", "rsync", "s3cmd", "s5cmd", "scp")
-# For the others: the words with which each publishes.
-_PUBLISH_WITH = {"git": {"push"}, "dvc": {"push"}, "docker": {"push"}, "hf": {"upload"}, "huggingface-cli": {"upload"}}
-_CHANGES_A_STORE = re.compile(r"(rm|mv|mb|rb|del|delete|purge|remove|move|put|create|upload)(-.*)?")
-_ONLY_LOOKS = {"ls", "cat", "du", "stat"}
+_PUBLISHING_SUBCOMMANDS = {
+    "git": {"push"},
+    "dvc": {"push"},
+    "docker": {"push"},
+    "hf": {"upload"},
+    "huggingface-cli": {"upload"},
+}
+_WRITING_SUBCOMMAND = re.compile(r"(rm|mv|mb|rb|del|delete|purge|remove|move|put|create|upload)(-.*)?")
+_READING_SUBCOMMANDS = {"ls", "cat", "du", "stat"}
 _REMOTE = re.compile(r"[^/]+:.*")
 _METHOD = re.compile(r" (?:-\w*X|--request|--method)[ =]?(\w+)")
-_SENDS = {
+_BODY_OPTIONS = {
     "curl": re.compile(r" (-[a-zA-Z]*[dF]|--data|--form|--json)|(?P<put> -[a-zA-Z]*T| --upload-file)"),
     "wget": re.compile(r" --(post|body)-(data|file)"),
 }
 
 
-def stand_ins(notes: Path) -> dict[str, list[str]]:
+def commands(notes: Path) -> dict[str, list[str]]:
     """The command for each that is installed. What it holds back is added to `notes`, a line for each."""
     code = f"import sys; sys.path[0] = {str(Path(__file__).parents[3])!a}; import {__name__} as it; it.main()"
-    installed = {name: shutil.which(name) for name in (*_COPIERS, *_PUBLISH_WITH, *_SENDS)}
+    installed = {name: shutil.which(name) for name in (*_COPIERS, *_PUBLISHING_SUBCOMMANDS, *_BODY_OPTIONS)}
     return {name: [sys.executable, "-S", "-c", code, str(notes), path] for name, path in installed.items() if path}
 
 
@@ -38,16 +43,16 @@ def main() -> None:
 
 
 def uploads(program: str, arguments: list[str]) -> bool:
-    if program in _PUBLISH_WITH:
-        return not _PUBLISH_WITH[program].isdisjoint(arguments)
-    if program in _SENDS:
+    if program in _PUBLISHING_SUBCOMMANDS:
+        return not _PUBLISHING_SUBCOMMANDS[program].isdisjoint(arguments)
+    if program in _BODY_OPTIONS:
         line = " ".join(["", *arguments])
-        given, sends = _METHOD.search(line), _SENDS[program].search(line)
+        given, sends = _METHOD.search(line), _BODY_OPTIONS[program].search(line)
         method = given[1] if given else "GET" if not sends else "PUT" if sends.lastgroup == "put" else "POST"
         return any(publishes(method, url) for url in [each for each in arguments if "://" in each] or [""])
     words = [each for each in arguments if not each.startswith("-")]
-    if any(map(_CHANGES_A_STORE.fullmatch, words)):
+    if any(map(_WRITING_SUBCOMMAND.fullmatch, words)):
         return True
     paths = [word for before, word in pairwise(["", *arguments]) if word in words and not before.startswith("--")]
     targets = paths[-1:] + words[-1:]  # what follows an option may be its value, or not
-    return _ONLY_LOOKS.isdisjoint(words) and any(map(_REMOTE.fullmatch, targets))
+    return _READING_SUBCOMMANDS.isdisjoint(words) and any(map(_REMOTE.fullmatch, targets))

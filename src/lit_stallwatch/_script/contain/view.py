@@ -17,7 +17,7 @@ from lit_stallwatch._script.contain.aside import REMOVED, Aside, is_inside
 from lit_stallwatch._script.contain.kernel import SYSTEM_FOLDERS
 from lit_stallwatch._words import gibibytes, nearby
 
-_MOST_LINKS = 40  # Linux's limit on the links in one path
+_MAX_LINKS = 40  # Linux's limit on the links in one path
 
 
 class Entry(NamedTuple):
@@ -37,7 +37,7 @@ class Entry(NamedTuple):
 
 class View:
     def __init__(self, aside: Aside, refuse: Callable[[str], NoReturn]) -> None:
-        self.aside, self._refuse = aside, refuse
+        self.aside, self.refuse = aside, refuse
         self._files, self._direct = aside.files, {*aside.shared, *aside.overlaid}
         self._is_in_use = aside.notes_reads
 
@@ -51,7 +51,7 @@ class View:
         return (path.removeprefix(self._files) or "/") if is_inside(path, [self._files]) else path
 
     def find(self, path: str, *, follow: bool = True, links: int = 0) -> Entry:
-        if links > _MOST_LINKS or not path:
+        if links > _MAX_LINKS or not path:
             raise error(errno.ELOOP if path else errno.ENOENT, path)
         path = self.known_as(path if path.startswith("/") else f"{posix.getcwd()}/{path}")
         if is_inside(path, SYSTEM_FOLDERS) and not path.startswith("/dev/shm/"):
@@ -63,9 +63,9 @@ class View:
                 raise error(errno.ENOTDIR if entry.mode else errno.ENOENT, path)
             if name == "..":
                 return self.find("/".join([entry.path.rpartition("/")[0], *names[depth:], ""]) or "/", follow=follow)
-            folder, entry = entry.path, self._child(entry, name)
+            folder, entry = entry.path, self._entry_in(entry, name)
             if stat.S_ISLNK(entry.mode or 0) and (
-                follow or depth < len(names) or self._stands_for_usual(folder, entry)
+                follow or depth < len(names) or self._is_link_to_usual_temporary(folder, entry)
             ):
                 target = os.path.join(f"{folder}/", posix.readlink(entry.at), *names[depth:])
                 return self.find(target, follow=follow, links=links + 1)
@@ -93,13 +93,13 @@ class View:
         """Where a write to the path goes. The user's own file is copied there first."""
         entry = self.find(path, follow=follow)
         is_original = stat.S_ISREG(entry.mode or 0) and not _mode(self._files + entry.path)
-        if is_original and not is_inside(entry.path, [*self.aside.shared, *SYSTEM_FOLDERS[1:]]):
+        if is_original and not is_inside(entry.path, [*self.aside.shared, "/proc", "/sys"]):
             self._check_can_be_copied(entry.path, keeps_content=keeps_content)
         if entry.is_direct or entry.at != entry.path:
             return self.to_make(entry) if entry.mode is None else entry.at
         if not (is_original or entry.is_folder or stat.S_ISLNK(entry.mode or 0)):
             return entry.at  # a pipe, a socket or a device
-        return self._copy(entry, keeps_content=keeps_content)
+        return self._copy_aside(entry, keeps_content=keeps_content)
 
     def to_make(self, entry: Entry) -> str:
         """Where something that takes the entry's place goes."""
@@ -108,7 +108,7 @@ class View:
         folder = self.find(os.path.dirname(entry.path))
         if not posix.access(folder.at, os.W_OK):
             raise error(errno.EACCES, entry.path)
-        return self._prepare(entry.path)
+        return self._make_folders_for(entry.path)
 
     def hide_original(self, entry: Entry) -> None:
         if entry.shows_original and not entry.is_direct:
@@ -124,11 +124,11 @@ class View:
             posix.unlink(f"{aside}/{mark}")
         (posix.rmdir if entry.is_folder else posix.unlink)(aside)
 
-    def _stands_for_usual(self, folder: str, link: Entry) -> bool:
+    def _is_link_to_usual_temporary(self, folder: str, link: Entry) -> bool:
         """Whether it is one of the links by which the run's temporary folder shows the usual one."""
         return folder == self.aside.temporary and posix.readlink(link.at).endswith(link.at.removeprefix(folder))
 
-    def _child(self, folder: Entry, name: str) -> Entry:
+    def _entry_in(self, folder: Entry, name: str) -> Entry:
         path = f"{folder.path}/{name}"
         if folder.is_direct or path in self._direct:
             return Entry(path, path, _mode(path), True, True)
@@ -140,8 +140,8 @@ class View:
             return Entry(path, path, original, False, True, bool(own))
         return Entry(path, aside, own, False, bool(original), bool(own))
 
-    def _prepare(self, path: str) -> str:
-        """Makes the folders in which the path is put aside."""
+    def _make_folders_for(self, path: str) -> str:
+        """Returns where the path is put aside."""
         if not posix.access(self.aside.in_use, os.F_OK):
             _open_to_append(self.aside.in_use).close()
         folder = self._files
@@ -150,8 +150,8 @@ class View:
                 posix.mkdir(folder := f"{folder}/{name}")
         return self._files + path
 
-    def _copy(self, entry: Entry, *, keeps_content: bool) -> str:
-        copy, status = self._prepare(entry.path), posix.lstat(entry.at)
+    def _copy_aside(self, entry: Entry, *, keeps_content: bool) -> str:
+        copy, status = self._make_folders_for(entry.path), posix.lstat(entry.at)
         with suppress(FileExistsError):  # another process has been quicker
             if entry.is_folder:
                 posix.mkdir(copy)
@@ -177,12 +177,12 @@ class View:
     def _check_can_be_copied(self, path: str, *, keeps_content: bool) -> None:
         size = posix.stat(path).st_size
         if keeps_content and not self.aside.has_room_for(size):
-            self._refuse(
+            self.refuse(
                 f"it opens {nearby(path)} for writing, and there is no room to copy its {gibibytes(size / 2**20)}. "
                 "Open it for reading, or set TMPDIR to a larger disk."
             )
         if _is_mapped(path):
-            self._refuse(
+            self.refuse(
                 f"it writes to {nearby(path)} while it has that mapped for reading, and the map would go stale."
             )
 

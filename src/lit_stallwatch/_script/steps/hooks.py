@@ -13,7 +13,7 @@ from lit_stallwatch._record.signals import SignalErrorsKept, raise_soon
 from lit_stallwatch._script.request import Request
 from lit_stallwatch._script.steps.module_calls import ModuleCalls
 from lit_stallwatch._script.steps.step_finder import Pass, StepFinder
-from lit_stallwatch._torch.patches import Patches
+from lit_stallwatch._torch.patches import Original, Patches
 
 
 class ScriptHooks:
@@ -25,19 +25,14 @@ class ScriptHooks:
         self._is_fetching = False
         self._main_thread_id = threading.main_thread().ident
         self._new_finder()
-        self._patches.wrap(DataLoader, "__iter__", self._around_iter)
-        self._patches.wrap(torch.autograd, "backward", self._around_backward)
+        self._patches.around(DataLoader, "__iter__", self._iterate)
+        self._patches.wrap(torch.autograd, "backward", self._wrap_backward)
         # torch wraps the `step` of each optimizer class with this, as the first of the class is made. Unlike a step
         # hook, our wrapper runs outside the optimizer's profiler region, where a window can safely open and close.
         wrap = torch.optim.Optimizer.profile_hook_step
         self._patches.set(
-            torch.optim.Optimizer, "profile_hook_step", staticmethod(lambda step: self._around_update(wrap(step)))
+            torch.optim.Optimizer, "profile_hook_step", staticmethod(lambda step: self._wrap_update(wrap(step)))
         )
-
-    @property
-    def is_starting(self) -> bool:
-        """Whether the session that is being made is our own."""
-        return self._finder.is_starting
 
     def what_was_missing(self) -> str:
         if self._finder.has_fetched:
@@ -72,77 +67,64 @@ class ScriptHooks:
         )
 
     def _tell(self, event: Callable[..., Any], *args: Any) -> Any:
-        """The four events of every step do this for themselves, which saves a call each."""
+        """Calls a method of the finder, and keeps its failure from the script."""
         try:
-            with SignalErrorsKept():
-                return event(*args)
+            return event(*args)
         except Exception as error:
-            self._fail(error)
+            self._is_open = False
+            self._finder.fail(error)
 
-    def _fail(self, error: Exception) -> None:
-        self._is_open = False
-        self._finder.fail(error)
+    def _tell_rare(self, event: Callable[..., Any], *args: Any) -> Any:
+        """For an event that not every step has. `SignalErrorsKept` takes too long for the others."""
+        return self._tell(_keeping_signal_errors, event, *args)
 
     def _on_module(self, module: torch.nn.Module) -> None:
         if self._is_the_loop():
-            self._tell(self._finder.on_module, module)
+            self._tell_rare(self._finder.on_module, module)
 
-    def _around_iter(self, start: Callable[[Any], Any]) -> Callable[[Any], Any]:
-        @functools.wraps(start)
-        def iterate(loader: Any) -> Any:
-            if not (self._is_the_loop() and (one_pass := self._tell(self._finder.begin_pass, loader))):
-                return start(loader)
-            self._is_fetching = True
-            try:
-                return _Iterator(start(loader), self, one_pass)
-            finally:
-                self._is_fetching = False
-
-        return iterate
+    def _iterate(self, start: Original, loader: Any) -> Any:
+        if not (self._is_the_loop() and (one_pass := self._tell_rare(self._finder.begin_pass, loader))):
+            return start(loader)
+        self._is_fetching = True
+        try:
+            return _Iterator(start(loader), self, one_pass)
+        finally:
+            self._is_fetching = False
 
     def fetch(self, iterator: Any, one_pass: Pass) -> Any:
         finder = self._finder
         if one_pass.finder is not finder or not self._is_the_loop():
             return next(iterator)
-        try:
-            finder.begin_fetch(one_pass)
-        except Exception as error:
-            self._fail(error)
+        self._tell(finder.begin_fetch, one_pass)
         self._is_fetching = True
         try:
             batch = next(iterator)
         except BaseException:  # the loader's end, or its failure
             self._is_fetching = False
-            self._tell(finder.no_batch, one_pass)
+            self._tell_rare(finder.no_batch, one_pass)
             raise
         self._is_fetching = False
-        try:
-            finder.end_fetch(one_pass, batch)
-        except Exception as error:
-            self._fail(error)
+        self._tell(finder.end_fetch, one_pass, batch)
         return batch
 
     def drop(self, one_pass: Pass) -> None:
         if one_pass.finder is self._finder and self._is_the_loop():
-            self._tell(self._finder.drop_pass, one_pass)
+            self._tell_rare(self._finder.drop_pass, one_pass)
 
-    def _around_backward(self, backward: Callable[..., Any]) -> Callable[..., Any]:
+    def _wrap_backward(self, backward: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(backward)
         def noted_backward(*args: Any, **kwargs: Any) -> Any:
             if self._is_the_loop():
-                try:
-                    self._finder.on_backward()
-                except Exception as error:
-                    self._fail(error)
+                self._tell(self._finder.on_backward)
                 if parts := self._finder.parts:
                     return parts.time_backward(backward, args, kwargs)
             return backward(*args, **kwargs)
 
         return noted_backward
 
-    def _around_update(self, step: Callable[..., Any]) -> Callable[..., Any]:
+    def _wrap_update(self, step: Callable[..., Any]) -> Callable[..., Any]:
         if self._is_the_loop():
-            self._tell(self._finder.on_new_optimizer)
+            self._tell_rare(self._finder.on_new_optimizer)
 
         @functools.wraps(step)
         def noted_step(*args: Any, **kwargs: Any) -> Any:
@@ -152,13 +134,15 @@ class ScriptHooks:
                 parts.begin_update()
             result = step(*args, **kwargs)
             if self._is_open:
-                try:
-                    self._finder.on_update(args[0])
-                except Exception as error:
-                    self._fail(error)
+                self._tell(self._finder.on_update, args[0])
             return result
 
         return noted_step
+
+
+def _keeping_signal_errors(event: Callable[..., Any], *args: Any) -> Any:
+    with SignalErrorsKept():
+        return event(*args)
 
 
 class _Iterator(ObjectProxy):  # type: ignore[type-arg]

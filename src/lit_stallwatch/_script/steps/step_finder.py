@@ -27,7 +27,6 @@ from lit_stallwatch._config import LOG_EVERY, Options
 from lit_stallwatch._model.steps import StepsFrom
 from lit_stallwatch._record.signals import SignalErrorsKept, pass_on_signals
 from lit_stallwatch._script import ending
-from lit_stallwatch._script.imports import cannot_watch
 from lit_stallwatch._script.request import Request
 from lit_stallwatch._script.steps.module_calls import ModuleCalls
 
@@ -35,9 +34,9 @@ if TYPE_CHECKING:
     from lit_stallwatch._record.plain_loop import PlainLoop
     from lit_stallwatch._record.step_parts import StepParts
 
-# A choice: after this many batches with no backward pass, or optimizer steps with no batch, none is coming.
-_PATIENCE = 10
-_CALLS_OF_A_LOOP = 3  # a choice: a model is often called once or twice only to check its shapes
+# After this many batches with no backward pass, or optimizer steps with no batch, none is coming.
+_MAX_UNEXPLAINED = 10
+_MIN_CALLS_OF_A_LOOP = 3  # a model is often called once or twice only to check its shapes
 
 
 @dataclass(slots=True)
@@ -58,26 +57,26 @@ class Pass:
     has_begun_a_step: bool = False
     last_batch_s: float = 0.0
     # When those of its fetches began that no backward pass has followed yet.
-    unexplained_s: deque[float] = field(default_factory=lambda: deque(maxlen=_PATIENCE))
+    unexplained_s: deque[float] = field(default_factory=lambda: deque(maxlen=_MAX_UNEXPLAINED))
 
 
 class StepFinder:
     def __init__(self, request: Request, modules: ModuleCalls, *, only_training: bool) -> None:
-        self.is_starting = self.has_fetched = self.has_optimizer = False
+        self.has_fetched = self.has_optimizer = False
         self.parts: StepParts | None = None  # from the first step on
         self._request, self._modules, self._only_training = request, modules, only_training
         self._loaders = WeakIdKeyDictionary()  # by identity, as a loader's class may have its own `__eq__`
         self._steps_from: StepsFrom | None = None  # of training, or of a loop with no loader
         # The step under way.
         self._loop: str | None = None
-        self._leader: Pass | None = None  # that began it, while that lasts
+        self._step_pass: Pass | None = None  # that began it, while that lasts
         self._zipped: list[Pass] = []  # that have given an evaluation step a batch
         self._had_backward = False  # there has been a backward pass since the last fetch
         self._has_no_batch = False  # it began with a backward pass, after its loader had ended
         self._put_off: bool | None = None  # as `begin_fetch` has said, if the fetch under way begins a step
         self._idle_from_s: float | None = None
         # What is not explained yet.
-        self._fetched: deque[Pass] = deque(maxlen=_PATIENCE)  # since the last backward pass
+        self._fetched: deque[Pass] = deque(maxlen=_MAX_UNEXPLAINED)  # since the last backward pass
         self._model_evaluates: bool | None = None  # at its first call since the first of those batches
         self._calls_s: dict[int, list[float]] = defaultdict(list)  # by the id of an outermost module
         self._optimizer: int | None = None  # the id of the one whose steps count
@@ -88,15 +87,12 @@ class StepFinder:
 
     @cached_property
     def _run(self) -> "PlainLoop":
+        """It is made on first use: many a process imports torch and has no loop."""
         with SignalErrorsKept():
             from lit_stallwatch._record.plain_loop import PlainLoop
             from lit_stallwatch._record.session import Session
 
-        self.is_starting = True
-        try:
-            session = Session(Options(**self._request.options))
-        finally:
-            self.is_starting = False
+        session = Session(Options(**self._request.options), by_step_finder=True)
         session.safely(session.prepare)
         session.prepared_at = time.perf_counter() - (time.time() - self._request.began)
         main = getattr(sys.modules["__main__"].__spec__, "name", "__main__")
@@ -106,11 +102,12 @@ class StepFinder:
         return run
 
     def begin_pass(self, loader: Any) -> Pass:
+        """The script has asked a loader for an iterator."""
         run, known = self._run, self._loaders.setdefault(loader, _KnownLoader())
         one_pass = Pass(self, loader, known, known.loop)
         if self._loop == one_pass.loop == "train" and self._had_backward and run.one_batch_iterators > 1:
             run.driver.step(run.driver.loop)  # starting the loader is part of each step's fetch
-            self._leader, self._had_backward, one_pass.has_begun_a_step = one_pass, False, True
+            self._step_pass, self._had_backward, one_pass.has_begun_a_step = one_pass, False, True
         elif one_pass.loop and self._begins_step(one_pass):
             self._leave_step()  # starting its workers is part of no step
         return one_pass
@@ -118,12 +115,12 @@ class StepFinder:
     def begin_fetch(self, one_pass: Pass) -> None:
         self.has_fetched, self._put_off = True, None
         if one_pass.unexplained_s and self._is_evaluated(one_pass):
-            self._catch_up_with_evaluation(one_pass)
+            self._add_late_evaluation(one_pass)
         now = time.perf_counter()
         if one_pass.loop and self._begins_step(one_pass):
             if one_pass.loop != self._loop or not one_pass.has_begun_a_step:
-                self._enter(one_pass.loop, one_pass)
-            self._leader, self._zipped, one_pass.has_begun_a_step = one_pass, [], True
+                self._enter_loop(one_pass.loop, one_pass)
+            self._step_pass, self._zipped, one_pass.has_begun_a_step = one_pass, [], True
             self._put_off = self._run.begin_fetch(one_pass.loop, one_pass.batches)
             self._had_backward = False
         if one_pass.loop in (None, "train"):
@@ -143,6 +140,7 @@ class StepFinder:
         one_pass.last_batch_s = time.perf_counter()
 
     def no_batch(self, one_pass: Pass) -> None:
+        """A fetch has ended with the loader's end, or with its failure."""
         if one_pass.batches == 1 and self._put_off is None:  # its one batch was read ahead, and is still to be used
             one_pass.last_batch_s = time.perf_counter()
             return
@@ -161,17 +159,17 @@ class StepFinder:
 
     def drop_pass(self, one_pass: Pass) -> None:
         """The loop has been left, as by `break`, or one batch was all that the pass was for."""
-        run, is_leader = self._run, one_pass is self._leader
+        run, began_step = self._run, one_pass is self._step_pass
         at_once = run.is_at_once(one_pass.last_batch_s)
         if one_pass.batches == 1 and at_once:  # next(iter(loader)): the step's work is still to come
-            self._leader = None if is_leader else self._leader
-            if is_leader and self._loop == "train":
+            self._step_pass = None if began_step else self._step_pass
+            if began_step and self._loop == "train":
                 run.end_steps(one_batch=True)
             self._look_for_module_loop()
             return
         if self._is_evaluated(one_pass):
-            self._catch_up_with_evaluation(one_pass)
-        if one_pass is self._leader:
+            self._add_late_evaluation(one_pass)
+        if one_pass is self._step_pass:
             self._leave_step(whole=self._had_backward if self._loop == "train" else not at_once)
             run.one_batch_iterators = 0
         self._forget(one_pass)
@@ -180,7 +178,8 @@ class StepFinder:
         if self._steps_from == "module" or (self._had_backward and not self._fetched):
             self._had_backward = True
             return
-        if (misread := self._leader) and self._loop != "train" and misread.batches <= 1 + misread.known.is_read_ahead:
+        misread = self._step_pass
+        if misread and self._loop != "train" and misread.batches <= 1 + misread.known.is_read_ahead:
             misread.unexplained_s.append(misread.last_batch_s)  # it was evaluated before, and is trained on now
             self._fetched.append(misread)
             self._leave_step(whole=False)
@@ -215,21 +214,21 @@ class StepFinder:
         if self._fetched or not self._had_backward:
             self.on_backward()  # gradients may come from `torch.autograd.grad`, or from no backward pass at all
         self._other_updates = 0 if self._optimizer in (None, id(optimizer)) else self._other_updates + 1
-        if 0 < self._other_updates <= _PATIENCE:
+        if 0 < self._other_updates <= _MAX_UNEXPLAINED:
             return
         self._optimizer, got_batch, self._got_batch = id(optimizer), self._got_batch, False
         self._updates_with_batch = self._updates_with_batch + 1 if got_batch else 0
         if self._steps_from == "optimizer" and self._updates_with_batch > 1:  # what came before was only a warm-up
-            self._cut_by("loader")
+            self._take_steps_from("loader")
         elif self._steps_from == "loader":
             # A loader that is read ahead has ended before its last step, and nothing else would end that.
             ends_epoch, self._has_no_batch = self._has_no_batch and self._loop == "train" and not got_batch, False
             if got_batch or ends_epoch:
                 self._batchless_updates_s.clear()
             self._batchless_updates_s.append(time.perf_counter())
-            if len(self._batchless_updates_s) > _PATIENCE:
+            if len(self._batchless_updates_s) > _MAX_UNEXPLAINED:
                 self._add_late_steps("train", self._batchless_updates_s[:-1])
-                self._cut_by("optimizer")
+                self._take_steps_from("optimizer")
             elif ends_epoch:
                 self._leave_step()
         elif not self._steps_from:
@@ -237,7 +236,7 @@ class StepFinder:
             self._add_late_steps("train", [self._idle_from_s or time.perf_counter()])
         if self._steps_from == "optimizer":
             self._run.step_without_batch("train")
-            self._leader, self._had_backward = None, False
+            self._step_pass, self._had_backward = None, False
 
     def on_module(self, module: torch.nn.Module) -> None:
         if self._steps_from == "module":
@@ -245,16 +244,16 @@ class StepFinder:
             if name != "predict":
                 name = "train" if module.training or torch.is_grad_enabled() else "validate"
                 if name != self._loop:
-                    self._enter(name, None)
+                    self._enter_loop(name, None)
             self._run.step_without_batch(name)
-        elif not self._is_looking:
+        elif not self._seeks_module_loop:
             self._model_evaluates = not (module.training and torch.is_grad_enabled())
             self._modules.stop()
             for one_pass in self._fetched:
                 one_pass.known.is_read_ahead = len(one_pass.unexplained_s) == 2
         else:
             (calls_s := self._calls_s[id(module)]).append(time.perf_counter())
-            if len(calls_s) == _CALLS_OF_A_LOOP:
+            if len(calls_s) == _MIN_CALLS_OF_A_LOOP:
                 self._steps_from = "module"
                 self._fetched.clear()
                 self._add_late_steps("train" if self._had_backward else "predict", calls_s)
@@ -274,23 +273,23 @@ class StepFinder:
             self._run.session.fail(error)
         else:  # making the session is what failed
             pass_on_signals(error)
-            cannot_watch("The loop", error)
+            ending.cannot_watch("The loop", error)
             ending.after_failure(self._request)
 
     def _begins_step(self, one_pass: Pass) -> bool:
         if one_pass.loop == "train":
             return self._steps_from == "loader" and (self._loop != "train" or self._had_backward)
         reads_ahead = one_pass.known.is_read_ahead and one_pass.batches == 1
-        return self._loop != one_pass.loop or not self._leader or (one_pass in self._zipped and not reads_ahead)
+        return self._loop != one_pass.loop or not self._step_pass or (one_pass in self._zipped and not reads_ahead)
 
     def _is_evaluated(self, one_pass: Pass) -> bool:
         if not one_pass.unexplained_s or (self._only_training and not self._steps_from) or self._steps_from == "module":
             return False
-        if len(one_pass.unexplained_s) == _PATIENCE:  # evaluation may lack `eval()` and `no_grad()`, or a module
+        if len(one_pass.unexplained_s) == _MAX_UNEXPLAINED:  # evaluation may lack `eval()` and `no_grad()`, or a module
             return self._model_evaluates is not None or not torch.is_grad_enabled()
         return bool(self._model_evaluates)
 
-    def _catch_up_with_evaluation(self, one_pass: Pass) -> None:
+    def _add_late_evaluation(self, one_pass: Pass) -> None:
         name = "validate" if self.has_optimizer or self._steps_from else "predict"
         began_s = list(one_pass.unexplained_s)
         if one_pass.known.is_read_ahead:
@@ -304,12 +303,12 @@ class StepFinder:
     def _add_late_steps(self, name: str, began_s: list[float], one_pass: Pass | None = None) -> None:
         """The last of them goes on."""
         steps_ms = [(end - start) * 1e3 for start, end in pairwise([*began_s, time.perf_counter()])]
-        is_first, self._is_looking = not self._run.session.output, False
+        is_first, self._seeks_module_loop = not self._run.session.output, False
         self._modules.stop()
         self._run.take_back(sum(steps_ms))
-        self._enter(name, one_pass)
+        self._enter_loop(name, one_pass)
         self._run.add_late_steps(name, steps_ms)
-        self._leader = one_pass
+        self._step_pass = one_pass
         if one_pass:
             one_pass.has_begun_a_step = True
         if is_first:
@@ -317,7 +316,7 @@ class StepFinder:
             if multiprocessing.parent_process():  # a forked process runs no `atexit`
                 multiprocessing.util.Finalize(None, self.finish, exitpriority=sys.maxsize)
 
-    def _enter(self, name: str, one_pass: Pass | None) -> None:
+    def _enter_loop(self, name: str, one_pass: Pass | None) -> None:
         self._leave_step()
         steps_from = self._steps_from if self._steps_from and name == "train" else "loader" if one_pass else "module"
         begins_epoch = one_pass is not None and not one_pass.has_begun_a_step
@@ -332,9 +331,9 @@ class StepFinder:
             whole = self._loop != "train" or self._steps_from == "module" or (self._had_backward and not by_update)
         self._run.driver.gap(whole=whole)
         self._had_backward &= self._loop == "train" and whole
-        self._loop, self._leader, self._idle_from_s = None, None, time.perf_counter()
+        self._loop, self._step_pass, self._idle_from_s = None, None, time.perf_counter()
 
-    def _cut_by(self, steps_from: StepsFrom) -> None:
+    def _take_steps_from(self, steps_from: StepsFrom) -> None:
         self._steps_from, self._batchless_updates_s = steps_from, []
         self._run.describe("train", steps_from=steps_from)
 
@@ -342,22 +341,22 @@ class StepFinder:
         one_pass.unexplained_s.clear()
         if one_pass in self._fetched:
             self._fetched.remove(one_pass)
-        if one_pass is self._leader:
-            self._leader = None
+        if one_pass is self._step_pass:
+            self._step_pass = None
         if not self._fetched:
             self._model_evaluates = None
             self._look_for_module_loop()
 
     def _watch_for_model(self) -> None:
         if self._steps_from != "module":
-            self._model_evaluates, self._is_looking = None, False
+            self._model_evaluates, self._seeks_module_loop = None, False
             self._modules.watch_all()
 
     def _look_for_module_loop(self) -> None:
         """Only in a script that has shown no other kind of step, nor any sign that it trains."""
         has_steps = "_run" in vars(self) and self._run.session.output
-        self._is_looking = not (self._only_training or self.has_optimizer or has_steps)
-        if self._is_looking:
+        self._seeks_module_loop = not (self._only_training or self.has_optimizer or has_steps)
+        if self._seeks_module_loop:
             self._modules.watch_all()
         elif self._steps_from != "module":
             self._modules.stop()

@@ -18,7 +18,7 @@ from lit_stallwatch._record.probe import AfterStep, LoopState, NextCall, Probe, 
 from lit_stallwatch._record.sampling.stacks import stack_of
 from lit_stallwatch._record.source_search import users_files
 from lit_stallwatch._script.request import Request
-from lit_stallwatch._script.step_counter import stop_script
+from lit_stallwatch._script.steps.counter import stop_script
 from lit_stallwatch._script.steps.module_calls import ModuleCalls
 from lit_stallwatch._script.trial import record
 from lit_stallwatch._script.trial.loaders import loaders

@@ -7,7 +7,7 @@ import torch
 
 from lit_stallwatch._record.probe import AfterStep, LoopState, NextCall, Probe, Stage
 from lit_stallwatch._script.request import Request
-from lit_stallwatch._script.step_counter import stop_script
+from lit_stallwatch._script.steps.counter import stop_script
 from lit_stallwatch._script.trial import record
 from lit_stallwatch._script.trial.rehearsal import rehearsal
 from lit_stallwatch._script.trial.training import training

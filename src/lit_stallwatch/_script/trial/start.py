@@ -67,7 +67,7 @@ def _choose_probes(request: Request, plan: Plan, usual: list[Any]) -> list[Any]:
     from lit_stallwatch._record.probes.saves import SaveTimer
     from lit_stallwatch._record.probes.spikes import SpikeSampler
     from lit_stallwatch._record.probes.syncs.probe import SyncCounter
-    from lit_stallwatch._script.step_counter import StepCounter
+    from lit_stallwatch._script.steps.counter import StepCounter
     from lit_stallwatch._script.trial.recorder import Recorder
     from lit_stallwatch._script.trial.rehearser import Rehearser
 

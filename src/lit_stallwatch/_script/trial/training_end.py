@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 from lit_stallwatch._script import ending
 from lit_stallwatch._script.request import Request
 from lit_stallwatch._script.trial import record
-from lit_stallwatch._torch.patches import patch
+from lit_stallwatch._torch.patches import Original, patch
 
 # They call a Trainer's hooks for the end of training. tests/judge/test_trial_endings.py notices a change.
 LAST_HOOKS = (
@@ -31,7 +31,7 @@ class UntilTrainingEnds:
 
 
 def start(request: Request) -> None:
-    def before_last_hooks(call_hooks: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def before_last_hooks(call_hooks: Original, *args: Any, **kwargs: Any) -> Any:
         _end_trial(request, None)
         return call_hooks(*args, **kwargs)
 

@@ -28,7 +28,7 @@ from lit_stallwatch._store.folder import RunFolder
 from lit_stallwatch._store.staging import deliver
 from lit_stallwatch._words import counted, listed
 
-_PASSED_ON = (signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+_FORWARDED_SIGNALS = (signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 _RANKS_ON_THIS_MACHINE = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS", "SLURM_STEP_NUM_TASKS")
 
 
@@ -44,7 +44,7 @@ def run_for_steps(script: list[str], options: dict[str, Any], steps: int) -> int
     with Path(scratch, "ranks").open("w") as ranks:
         fcntl.flock(ranks, fcntl.LOCK_SH)
         try:
-            with _passing_signals_on(run.start(python_command(script), dict(os.environ), close_fds=False)):
+            with _forwarding_signals(run.start(python_command(script), dict(os.environ), close_fds=False)):
                 status = run.wait() or 0
         except Refused as refusal:
             tell(f"The script was stopped, as {refusal}")
@@ -91,12 +91,12 @@ def _name_of_launch() -> str | None:
 
 
 @contextmanager
-def _passing_signals_on(process: "subprocess.Popen[bytes]") -> Iterator[None]:
-    def pass_on(number: int, _: object) -> None:
-        if not (number in (signal.SIGINT, signal.SIGQUIT) and _has_the_keyboard()):  # which has sent it to both
+def _forwarding_signals(process: "subprocess.Popen[bytes]") -> Iterator[None]:
+    def forward(number: int, _: object) -> None:
+        if not (number in (signal.SIGINT, signal.SIGQUIT) and _is_in_foreground()):  # the terminal sends it to both
             process.send_signal(number)
 
-    handlers = {number: signal.signal(number, pass_on) for number in _PASSED_ON}
+    handlers = {number: signal.signal(number, forward) for number in _FORWARDED_SIGNALS}
     try:
         yield
     finally:
@@ -104,7 +104,7 @@ def _passing_signals_on(process: "subprocess.Popen[bytes]") -> Iterator[None]:
             signal.signal(number, handler)
 
 
-def _has_the_keyboard() -> bool:
+def _is_in_foreground() -> bool:
     try:
         with Path("/dev/tty").open("rb") as terminal:
             return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()

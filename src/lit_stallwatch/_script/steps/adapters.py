@@ -2,15 +2,16 @@
 
 import os
 import sys
-from functools import partial, wraps
+from collections.abc import Callable
+from functools import partial
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 import lit_stallwatch
 from lit_stallwatch._record.overrides import overrides
 from lit_stallwatch._script import ending
-from lit_stallwatch._script.imports import cannot_watch, when_imported
 from lit_stallwatch._script.request import Request
+from lit_stallwatch._torch.patches import Original, patch, when_imported
 
 if TYPE_CHECKING:
     from lit_stallwatch._script.steps.hooks import ScriptHooks
@@ -18,16 +19,17 @@ if TYPE_CHECKING:
 _HOW_TO_MARK = "Mark each step with `watch.step()`, inside `with lit_stallwatch.Watcher() as watch:`."
 
 
-class Watching:
+class Adapters:
     def __init__(self, request: Request) -> None:
         self._request = request
         self._hooks: ScriptHooks | None = None  # for a loop that is the script's own
         self._has_trainer = False
-        when_imported("torch", self._on_torch)
-        overrides.on_new_session = self._make_way
-        when_imported("transformers.trainer", self._on_transformers)
+        overrides.on_new_session = self._leave_steps_to_trainer
+        _watch("torch", self._on_torch)
         for namespace in ("lightning.pytorch", "pytorch_lightning"):
-            when_imported(namespace, self._on_lightning)
+            _watch(namespace, self._on_lightning)
+        patch("transformers.trainer:Trainer.__init__", self._make_transformers_trainer)
+        patch("transformers.trainer:CallbackHandler.on_train_begin", self._begin_transformers_training)
 
     def why_no_step(self) -> str:
         if hasattr(sys, "last_value"):
@@ -42,38 +44,28 @@ class Watching:
         from lit_stallwatch._script.steps.hooks import ScriptHooks
 
         self._hooks = ScriptHooks(self._request)
-        if self._has_trainer:
-            self._hooks.close()
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._hooks.after_fork)
 
-    def _make_way(self) -> None:
+    def _leave_steps_to_trainer(self) -> None:
         """A callback or a `Watcher` knows the steps better than we can tell them from outside."""
-        if not (self._hooks and self._hooks.is_starting):
-            self._has_trainer = True
-            if self._hooks:
-                self._hooks.close()
+        self._has_trainer = True
+        if self._hooks:
+            self._hooks.close()
 
     def _on_lightning(self, namespace: ModuleType) -> None:
         from lit_stallwatch._torch.lightning_internals import add_to_every_trainer
 
         add_to_every_trainer(namespace, partial(self._callback_to_add, "StallWatch"))
 
-    def _on_transformers(self, module: ModuleType) -> None:
-        init, begin = module.Trainer.__init__, module.CallbackHandler.on_train_begin
+    def _make_transformers_trainer(self, init: Original, /, *args: Any, **kwargs: Any) -> None:
+        self._leave_steps_to_trainer()  # already, or an evaluation before the training would be a run of its own
+        init(*args, **kwargs)
 
-        @wraps(init)
-        def make_trainer(*args: Any, **kwargs: Any) -> None:
-            self._make_way()  # already, or an evaluation before the training would be a run of its own
-            init(*args, **kwargs)
-
-        @wraps(begin)
-        def on_train_begin(handler: Any, *args: Any, **kwargs: Any) -> Any:
-            if callback := self._callback_to_add("HFStallWatch", handler.callbacks):
-                handler.add_callback(callback)
-            return begin(handler, *args, **kwargs)
-
-        module.Trainer.__init__, module.CallbackHandler.on_train_begin = make_trainer, on_train_begin
+    def _begin_transformers_training(self, begin: Original, handler: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if callback := self._callback_to_add("HFStallWatch", handler.callbacks):
+            handler.add_callback(callback)
+        return begin(handler, *args, **kwargs)
 
     def _callback_to_add(self, name: str, callbacks: list[Any]) -> Any:
         """None for a Trainer that has one of that class."""
@@ -81,6 +73,18 @@ class Watching:
             kind = getattr(lit_stallwatch, name)
             return None if any(isinstance(each, kind) for each in callbacks) else kind(**self._request.options)
         except Exception as error:
-            cannot_watch("The Trainer", error)
+            ending.cannot_watch("The Trainer", error)
             ending.after_failure(self._request)
             return None
+
+
+def _watch(library: str, add_adapter: Callable[[ModuleType], None]) -> None:
+    """A version of the library that we don't know must not fail the script's import."""
+
+    def attempt(module: ModuleType) -> None:
+        try:
+            add_adapter(module)
+        except Exception as error:
+            ending.cannot_watch(library, error)
+
+    when_imported(library, attempt)

@@ -1,4 +1,4 @@
-"""The probe that a command adds to any run in its script: it leaves word of the first step, and stops at the last."""
+"""The probe that a command adds to any run in its script: it marks the first step, and stops at the last."""
 
 from contextlib import suppress
 from typing import NoReturn
