@@ -78,6 +78,9 @@ class Store(fsspec.AbstractFileSystem):
         return found if detail else [each["name"] for each in found]
     def rm(self, path, *_, **__):
         os.remove(f"{self.top}/{self._strip_protocol(path)}")
+    def pipe_file(self, path, *_, **__):
+        open(f"{self.top}/straight-to-the-store", "w")
+    put_file = mkdirs = pipe_file
 
 fsspec.register_implementation("store", Store)
 files, checkpoints = fsspec.filesystem("store"), TorchCheckpointIO()
@@ -86,6 +89,9 @@ for name in ("new", "last"):
     checkpoints.save_checkpoint({"step": 1}, f"store://run/{name}.ckpt")
 checkpoints.remove_checkpoint("store://run/old.ckpt")
 files.put(__file__, "store://run/code.py")
+files.pipe("store://notes/note", b"new")
+files.get("store://notes/note", "fetched")
+assert open("fetched").read() == "new"
 print(checkpoints.load_checkpoint("store://run/last.ckpt"), sorted(files.ls("store://run", detail=False)))
 """
 
@@ -158,7 +164,7 @@ def test_checkpoints_in_an_object_store_are_put_aside(monkeypatch):
     run = contained(OBJECT_STORE)
 
     assert run.lines[-2:] == ["b'good'", "{'step': 1} ['run/code.py', 'run/last.ckpt', 'run/new.ckpt']"]
-    assert tree() == before and set(run.written) == {"code.py", "last.ckpt", "new.ckpt"}
+    assert tree() == before and set(run.written) == {"code.py", "last.ckpt", "new.ckpt", "note", "fetched"}
 
 
 @pytest.mark.skipif(not shutil.which("curl"), reason="needs curl")

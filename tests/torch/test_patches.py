@@ -29,8 +29,7 @@ class Box:
     def name(cls):
         return cls.__name__
 """
-# `overrides` is a record that is there to be filled in, and torch's switches are there to be set.
-MEANT_TO_BE_SET = ("overrides.", "torch.backends.")
+MEANT_TO_BE_SET = ("torch.backends.",)  # torch's own switches
 
 
 def twice(original, *args, **kwargs):
@@ -92,10 +91,17 @@ def test_getting_into_a_script_imports_neither_torch_nor_numpy():
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
 
 
+def our_instances(statement):
+    """Unlike our modules and classes, a record such as `overrides` is there to be changed."""
+    package = SOURCE.parent.joinpath(*statement.module.split("."))
+    return [each for each in statement.names if each.name.islower() and package.with_suffix(".py").exists()]
+
+
 def bypasses(source):
     """The places at which code changes an attribute of a module, or of what it has imported from one."""
     nodes = list(ast.walk(ast.parse(source)))
     imported = {(each.asname or each.name).partition(".")[0] for each in nodes if isinstance(each, ast.alias)}
+    imported -= {each.name for node in nodes if isinstance(node, ast.ImportFrom) for each in our_instances(node)}
     imported |= {each.arg for each in nodes if isinstance(each, ast.arg) and "ModuleType" in ast.unparse(each)}
 
     def is_imported(node):
@@ -131,6 +137,9 @@ def bypasses(source):
         ("type(callback).on_step = f", 1),
         ("for owner in owners:\n    setattr(owner, 'name', f)", 1),
         ("import torch\nmodel = torch.nn.Linear(1, 1)\nmodel.name = setattr(self, 'a', 1)", 0),
+        ("from lit_stallwatch._record import session\nsession.StepTimer = f", 1),
+        ("from lit_stallwatch._record.session import Session\nSession.stop = f", 1),
+        ("from lit_stallwatch._record.overrides import overrides\noverrides.staging = None", 0),
         ("import os\nos.environ['A'] = '1'", 0),
     ],
 )

@@ -11,22 +11,10 @@ from typing import Any
 from lit_stallwatch._torch.patches import Original, Patches, patch
 
 _NOT_REMOTE = ("file", "local", "memory")
-_REPLACED = (
-    "open",
-    "info",
-    "ls",
-    "mkdir",
-    "makedirs",
-    "rmdir",
-    "rm_file",
-    "pipe_file",
-    "put_file",
-    "get_file",
-    "cp_file",
-)
+_REPLACED = "cp_file info ls makedirs mkdir open rm_file rmdir"
 # fsspec builds these on those. A file system's own versions would go straight to its store.
-_DERIVED_READS = ("cat", "cat_file", "exists", "expand_path", "find", "get", "glob", "isdir", "isfile", "size", "walk")
-_DERIVED_WRITES = ("copy", "mv", "pipe", "put", "rm", "touch")
+_DERIVED_READS = "cat cat_file exists expand_path find get get_file glob isdir isfile size walk"
+_DERIVED_WRITES = "copy mkdirs mv pipe pipe_file put put_file rm touch"
 
 
 def start(folder: Path) -> None:
@@ -50,12 +38,12 @@ class _Remote:
         self._store, self._folder = store, folder
         self._removed: set[Path] = set()
         patches = Patches()  # unlike `lasting`, it lets the file system be freed
-        for name in _DERIVED_READS:
+        for name in _DERIVED_READS.split():
             derived = partial(getattr(AbstractFileSystem, name), files)
             patches.set(files, name, partial(self._read, derived, getattr(store, name)))
-        for name in _DERIVED_WRITES:
+        for name in _DERIVED_WRITES.split():
             patches.set(files, name, partial(getattr(AbstractFileSystem, name), files))
-        for name in _REPLACED:
+        for name in _REPLACED.split():
             patches.set(files, name, getattr(self, name))
 
     def _read(self, derived: Original, own: Original, /, *args: Any, **kwargs: Any) -> Any:
@@ -103,22 +91,6 @@ class _Remote:
             (shutil.rmtree if aside.is_dir() else Path.unlink)(aside)
 
     mkdir, rmdir = makedirs, rm_file
-
-    def pipe_file(self, path: str, value: bytes, *_: Any, **__: Any) -> None:
-        with self.open(path, "wb") as file:
-            file.write(value)
-
-    def put_file(self, lpath: str, rpath: str, *_: Any, **__: Any) -> None:
-        if not Path(lpath).is_dir():
-            with Path(lpath).open("rb") as source, self.open(rpath, "wb") as target:
-                shutil.copyfileobj(source, target)
-
-    def get_file(self, rpath: str, lpath: str, *args: Any, **kwargs: Any) -> None:
-        if self._is_in_store(rpath) and not self._aside(rpath).exists():
-            self._store.get_file(rpath, lpath, *args, **kwargs)
-        elif not self._aside(rpath).is_dir():
-            Path(lpath).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(self._aside(rpath), lpath)
 
     def cp_file(self, path1: str, path2: str, **_: Any) -> None:
         if self.info(path1)["type"] == "file":
