@@ -9,6 +9,7 @@ import pytest
 from msgspec.structs import replace
 
 from lit_stallwatch._judge.runner import Runner
+from lit_stallwatch._judge.sameness import Sameness
 from lit_stallwatch._judge.trials import Measured, TimedOut, TrialFailed
 from lit_stallwatch._model.edit import Edit
 from lit_stallwatch._model.report import Finding, Loop, Results, Run, Site
@@ -19,7 +20,7 @@ from lit_stallwatch._tune import search
 from lit_stallwatch._tune.editor import Change, Editor
 from lit_stallwatch._tune.outcome import conclude
 
-SAME = Behaviour({"0.1": [1, 2]}, {0: [5.0]}, [2.0, 1.9], [0.1, 0.2], 1.0, 0.5)
+SAME = Sameness(True, "", ["the gradients"])
 
 
 class Fix:
@@ -37,6 +38,8 @@ class Fix:
         does=None,
         prefetched=0,
         breaks=None,
+        sameness=SAME,
+        rounds=False,
     ):
         vars(self).update(locals())
 
@@ -50,16 +53,18 @@ class FakeTrials:
         self.fixes, self.drift, self.now, self.path = fixes, itertools.cycle(drift), 0, str(Path("train.py").resolve())
         Path(self.path).write_text("".join(f"{fix.name} = False\n" for fix in fixes))
 
-    def run(self, variant, steps, limit_s, *, other_dropout=False, rehearsal=None, **_):
+    def run(self, variant, steps, limit_s, *, rehearsal=None, **_):
         if rehearsal:
             return self.rehearse(variant)
         self.now += min(10, limit_s)
         if limit_s < 10:
             raise TimedOut("had not ended")
         made = [fix for fix in self.fixes if f"{fix.name} = True" in variant.text(self.path)]
-        step_ms, behaviour = 100 * next(self.drift), replace(SAME, losses=[2.0, 1.9 + 0.2 * other_dropout])
+        step_ms = 100 * next(self.drift)
         for fix in made:
-            step_ms, behaviour = step_ms * fix.factor, fix.does() if fix.does else behaviour
+            step_ms *= fix.factor
+            if fix.does:
+                fix.does()
         prefetched = sum(fix.prefetched for fix in made)
         step_ms *= 1 - prefetched / steps
         showing = [fix for fix in self.fixes if fix not in made and fix.hidden_by in (None, *(f.name for f in made))]
@@ -70,13 +75,22 @@ class FakeTrials:
             findings=list(map(self.finding, showing)),
             run_time_ms={"start_up": 8000 + sum(fix.once_ms for fix in made)},
         )
-        return Measured(results, TrialRecord("", None, True, behaviour, Layout([self.path], prefetched=prefetched)), 10)
+        return Measured(
+            results, TrialRecord("", None, True, Behaviour(), Layout([self.path], prefetched=prefetched)), 10
+        )
+
+    def compare(self, variant, *, exact, may_be_slow):
+        """It takes no time."""
+        made = [fix for fix in self.fixes if f"{fix.name} = True" in variant.text(self.path)]
+        if exact and any(fix.rounds for fix in made):
+            return Sameness(False, "it rounds otherwise", [])
+        return next((fix.sameness for fix in made if not fix.sameness.same), SAME)
 
     def rehearse(self, variant):
         """It takes no time."""
         broken = {fix.breaks for fix in self.fixes if f"{fix.name} = True" in variant.text(self.path)}
         passed = frozenset({Stage.EPOCH_END, Stage.VALIDATION} - broken)
-        return Measured(Results(), TrialRecord("", None, True, SAME, Layout()), 0, passed=passed)
+        return Measured(Results(), TrialRecord("", None, True, Behaviour(), Layout()), 0, passed=passed)
 
     def finding(self, fix):
         line, text = self.fixes.index(fix) + 1, f"{fix.name} = "
@@ -96,9 +110,10 @@ class FakeTrials:
 
 
 @pytest.fixture
-def tune():
+def tune(monkeypatch):
     def run(*fixes, drift=(1,), limit_s=6000, exact=False):
         trials = FakeTrials(fixes, drift)
+        monkeypatch.setattr(search, "Reference", lambda *_: trials)
         found = search.search(Runner(trials, limit_s, lambda: trials.now), lambda _: None, exact=exact)
         tuning = conclude(found, Path("a.patch"))
         assert trials.now <= limit_s and Path("a.patch").exists() == bool(tuning.patch)
@@ -137,10 +152,8 @@ def test_fixes_are_tried_best_first_and_one_uncovers_the_next(tune):
         (Fix("a", 1.2), "it is slower"),
         (Fix("a", 0.5, does=lambda: fail(TrialFailed("failed: OutOfMemoryError"))), "it failed: OutOfMemoryError"),
         (Fix("a", 0.5, does=lambda: fail(TimedOut("had not ended after 80 s"))), "it had not ended after 80 s"),
-        (Fix("a", 0.5, does=lambda: replace(SAME, indices={"0.1": [1, 1]})), "it changes the samples and their order"),
-        (Fix("a", 0.5, does=lambda: replace(SAME, losses=[float("nan")] * 2)), "it changes the first loss"),
-        (Fix("a", 0.5, does=lambda: replace(SAME, gradient_norm=2.0)), "it changes the first gradients by 100%"),
-        (Fix("a", 0.5, changes="nothing", does=lambda: replace(SAME, losses=[2.0, 1.901])), "it changes the early"),
+        (Fix("a", 0.5, sameness=Sameness(False, "b differs", [])), "it changes the training: b differs"),
+        (Fix("a", 0.5, sameness=Sameness(None, "no step", [])), "it may change the training: no step"),
     ],
 )
 def test_a_fix_is_dropped_with_its_reason(tune, fix, why):
@@ -149,9 +162,11 @@ def test_a_fix_is_dropped_with_its_reason(tune, fix, why):
     assert (tuning.trials[0].why[: len(why)], tuning.saving, tuning.patch, tuning.left) == (why, 0, None, [])
 
 
-@pytest.mark.parametrize("losses", [[2.0, 1.901], [2.0, 2.15]], ids=["rounding", "other dropout masks"])
-def test_a_fix_that_changes_numerics_may_change_them(tune, losses):
-    assert verdicts(tune(Fix("a", 0.5, does=lambda: replace(SAME, losses=losses)))) == [("a", True)]
+@pytest.mark.parametrize(("changes", "is_kept"), [("numerics", True), ("nothing", False)])
+def test_only_a_fix_that_changes_numerics_may_change_the_rounding(tune, changes, is_kept):
+    tuning = tune(Fix("a", 0.5, changes=changes, rounds=True))
+
+    assert (tuning.trials[0].kept, tuning.checked) == (is_kept, SAME.checked if is_kept else [])
 
 
 @pytest.mark.parametrize("drift", [(1, 1, 1, 0.85, 0.85, 0.85, 0.85, 0.85, 0.85), (1, 1.1, 1.15, 0.95, 0.9)])

@@ -33,9 +33,7 @@ class Rehearsals:
         uses_safetensors = first.record.framework == "transformers" or bool(script.line_with(r"\bsafetensors\b"))
         self._plan = Rehearsal(True, script.may_resume, uses_safetensors)
 
-    def rehearse(
-        self, variant: Variant, trial: Measured, *, losses_may_differ_by: float = 0.0, may_be_slow: bool = False
-    ) -> frozenset[Stage]:
+    def rehearse(self, variant: Variant, trial: Measured, *, may_be_slow: bool = False) -> frozenset[Stage]:
         """Returns the stages that it has passed, and raises `TrialFailed`. `trial` is a timed run of the same form."""
         as_written, arguments = self._as_written
         run = self._rehearse(variant, self._plan, arguments, may_be_slow=may_be_slow)
@@ -44,7 +42,7 @@ class Rehearsals:
         before, after = trial.record.speed_settings, run.record.speed_settings
         if lost := [name for name in before if after.get(name, before[name]) != before[name]]:
             raise TrialFailed(f"is undone by resuming from an earlier checkpoint, which changes {listed(lost)}")
-        if not sameness.losses_agree(run.record.behaviour, as_written.record.behaviour, losses_may_differ_by):
+        if not sameness.losses_agree(run.record.behaviour, as_written.record.behaviour):
             raise TrialFailed("gives other losses after resuming from an earlier checkpoint")
         return run.passed
 

@@ -15,6 +15,12 @@ _EXACT_GRADIENTS = 1e-3  # a choice: single gradients are small differences of l
 _FIRST_LOSS, _ROUNDED_LOSSES, _NORMS = 0.02, 0.05, 0.1
 
 
+class Sameness(NamedTuple):
+    same: bool | None  # None where it can't be told
+    why: str  # a clause with no capital and no full stop, such as "from step 1, norm.weight gets no gradient"
+    checked: list[str]  # what was found to agree
+
+
 class Check(NamedTuple):
     what: str
     difference: float  # relative
@@ -41,10 +47,10 @@ def checks(
     return found
 
 
-def losses_agree(tried: Behaviour, original: Behaviour, allowed: float) -> bool:
-    """For runs that have no rerun of their own: `allowed` is from others, and a change of rounding is allowed too."""
+def losses_agree(tried: Behaviour, original: Behaviour) -> bool:
+    """For runs that have no rerun of their own. A change of rounding is allowed."""
     pairs = [pair for pair in zip(tried.losses, original.losses, strict=False) if math.isfinite(pair[1])]
-    return not pairs or _distance(*zip(*pairs, strict=True)) <= max(allowed, _ROUNDED_LOSSES)
+    return not pairs or _distance(*zip(*pairs, strict=True)) <= _ROUNDED_LOSSES
 
 
 def describe_failure(check: Check) -> str:

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from lit_stallwatch._judge.rehearsals import not_rehearsed
 from lit_stallwatch._judge.runner import FEWEST_STEPS, OutOfTime
+from lit_stallwatch._judge.sameness import Sameness
 from lit_stallwatch._judge.timing import LEAST_GAIN, Timing
 from lit_stallwatch._judge.trials import Measured
 from lit_stallwatch._model.tuning import Trial, Tuning
@@ -41,6 +42,12 @@ class Found:
     fresh: Timing = field(default_factory=Timing)  # of the original and the best, after the trials
     stops: list[BaseException] = field(default_factory=list)  # that ended the trials or the fresh runs early
     notes: list[str] = field(default_factory=list)
+
+
+def why_not_the_same(sameness: Sameness) -> str:
+    if sameness.same:
+        return ""
+    return f"it {'may change' if sameness.same is None else 'changes'} the training: {sameness.why}"
 
 
 def why_no_gain(timing: Timing) -> str:

@@ -60,7 +60,7 @@ class _Search:
         runner.lengthen_runs(short_run)
         first = runner.run(original)
         found.original, found.best, runner.usual_s = Best(original, first), Best(original, first), [first.took_s]
-        self._reference = Reference(runner, original, first, [short_run])
+        self._reference = Reference(runner, original)
         self._rehearsals = Rehearsals(runner.run, runner.trials.files, original, first)
         tell(f"as written: {duration(first.step_ms)} a step")
 
@@ -107,9 +107,8 @@ class _Search:
         is_second_trial = self._gained_nothing_on.pop(candidate.key, None) is not None
         try:
             timing.after.append(run := self._runner.run(variant, may_be_slow=compiles))
-            why_not = self._reference.why_not_the_same(run, changes_rounding=rounds)
-            if candidate.compiles and run.loop.operators and not run.is_compiled:
-                why_not = "torch compiled nothing"
+            compiled_nothing = candidate.compiles and run.loop.operators and not run.is_compiled
+            why_not = "torch compiled nothing" if compiled_nothing else ""
         except TrialFailed as failure:
             why_not = f"it {failure}"
         if not (why_not or self._is_faster(candidate, variant, timing, may_be_slow=compiles)):
@@ -117,18 +116,23 @@ class _Search:
             if not (is_second_trial or candidate.compiles):
                 self._gained_nothing_on[candidate.key] = best.variant
         if not why_not:
-            self._tell("rehearsing it: the end of an epoch, a validation, a checkpoint, resuming")
-            allowed = self._reference.losses_may_differ_by(run)
+            self._tell("checking that it trains the same")
             try:
-                rehearsed = self._rehearsals.rehearse(variant, run, losses_may_differ_by=allowed, may_be_slow=compiles)
+                sameness = self._reference.compare(variant, exact=not rounds, may_be_slow=compiles)
+                why_not = outcome.why_not_the_same(sameness)
+            except TrialFailed as failure:
+                why_not = f"it {failure}"
+        if not why_not:
+            self._tell("rehearsing it: the end of an epoch, a validation, a checkpoint, resuming")
+            try:
+                rehearsed = self._rehearsals.rehearse(variant, run, may_be_slow=compiles)
             except TrialFailed as failure:
                 why_not = f"in a rehearsal, it {failure}"
         trial = outcome.trial_of(candidate, best.variant, timing, why_not)
         found.tried.pop(candidate.key, None)
         found.tried[candidate.key] = candidate, trial
         if trial.kept:
-            checked = [check.what for check in self._reference.checks(run, changes_rounding=rounds)]
-            found.best = Best(variant, timing.after[-1], rounds, checked, rehearsed)
+            found.best = Best(variant, timing.after[-1], rounds, sameness.checked, rehearsed)
             runs = found.original.run, found.best.run
             self._runner.usual_s = [each.took_s for each in runs]
             self._runner.reserved_s = _RESERVE_TIMES * sum(map(self._runner.timed_run_s, runs))
