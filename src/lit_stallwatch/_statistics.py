@@ -9,31 +9,24 @@ import numpy as np
 
 from lit_stallwatch._model.steps import Array, Part
 
-# A spike is this many times the usual value, plus a floor. Both are choices: a time slice that is lost to another
-# process adds a millisecond or two, and may double a short time, but a loader that runs dry adds far more.
+# A time slice that is lost to another process adds a millisecond or two, and may double a short time.
 _SPIKE_RATIO, SPIKE_FLOOR_MS = 3.0, 2.0
-# A value stands apart if it lies twice as far above the median as any other, and is a tenth larger. Both are choices:
-# the first suits values that scatter, and the second those that hardly do.
-_APART_DISTANCE, _APART_RATIO = 2.0, 1.1
-# Choices: a one-off that is shorter than a blink, or under 1% of the run, changes no figure enough to mention.
-_PAUSE_MS, _PAUSE_SHARE = 100.0, 0.01
-# A choice: among fewer values, a cost that comes every few steps may well be seen only once.
-_STEPS_TO_TELL = 10
-# A choice: kernels are loaded and tuned in the first two or three steps, and workers take a few more to start.
-MAX_START_UP_STEPS = 10
-SLOW_RATIO = 1.5  # a choice: a step this much longer than the others is slow, beyond the usual scatter
-# A cost that comes now and then must be this long to be a finding. A choice: more than Lightning's own bookkeeping.
-EVENT_FLOOR_MS = 20.0
+SLOW_RATIO = 1.5  # of a slow step to the usual one
+EVENT_FLOOR_MS = 20.0  # for a cost that comes now and then: more than Lightning's own bookkeeping takes
+RUN_FLOOR_MS = 100.0  # a cost that comes to less in the whole run is not mentioned
+MIN_NOTED_SAVING = 0.01  # of the run: about what a saving can be off by
+MIN_MEDIAN_VALUES = 3  # the fewest whose median is not one of their extremes
+MIN_STEPS_FOR_ONE_OFF = 10  # among fewer, a cost that comes every few steps may well be seen only once
+MAX_START_UP_STEPS = 10  # kernels are loaded and tuned in the first two or three, and workers take a few more to start
 NOISE_ERRORS = 2.5  # standard errors of a difference, which chance exceeds about once in a hundred
 GOLDEN_RATIO = 0.6180339887  # its multiples fall in no regular pattern, so they keep in step with no period of a job's
-_REFERENCE_STEPS = 100  # a choice: enough to know the usual step, and near enough to the start to be like it
-# A slowdown is judged on blocks of steps, so that no spike passes for one. These are choices: the shortest block whose
-# median is steady, the fewest blocks on each side, and the most, which bounds the work on a long run.
+_MIN_PAUSE_SHARE_OF_RUN = 0.01
+_USUAL_STEPS_AFTER_START = 100
+# A slowdown is judged on blocks of steps, so that no spike passes for one.
 _BLOCK_STEPS, _MIN_BLOCKS, _MAX_BLOCKS = 10, 3, 200
-# Choices: the speed of a shared host drifts by up to a fifth, and a user can't notice less than 0.4 s in all.
-_SLOWDOWN_SHARE, _SLOWDOWN_TOTAL_MS = 0.2, 400.0
-_GROWTH_BLOCKS = 5  # a choice: enough that a cache which has filled in the last fifth of a run is seen to have
-_PATCHY_SLOWDOWN_MS = 10_000.0  # a choice: longer than most spells in which a neighbour takes the machine
+_MIN_SLOWDOWN_SHARE, _MIN_SLOWDOWN_TOTAL_MS = 0.2, 400.0  # the speed of a shared host drifts by up to a fifth
+_MIN_PATCHY_SLOWDOWN_MS = 10_000.0
+_GROWTH_BLOCKS = 5
 
 
 def spikes(values: Array, usual: Array) -> Array:
@@ -48,12 +41,13 @@ def long_events(values: Array, usual: Array) -> Array:
 
 
 def _stands_apart(values: Array, others: Array) -> Array:
+    """Marks the values that lie twice as far above the median as all `others` do, and are a tenth larger."""
     usual, largest = np.median(others), others.max()
-    return np.asarray(values > max(usual + _APART_DISTANCE * (largest - usual), _APART_RATIO * largest))
+    return np.asarray(values > max(usual + 2 * (largest - usual), 1.1 * largest))
 
 
 def without_one_off(values: Array) -> Array:
-    """Any machine hiccups once. If the largest value stands apart from the rest, it becomes the second largest."""
+    """Any machine pauses once. If the largest value stands apart from the rest, it becomes the second largest."""
     others = np.sort(values)[:-1]
     return np.asarray(np.minimum(values, others[-1])) if len(others) and _stands_apart(values, others).any() else values
 
@@ -61,10 +55,10 @@ def without_one_off(values: Array) -> Array:
 def lone_pause(step_ms: Array, timed: Array) -> int | None:
     """The one timed step that is a long one-off, as after Ctrl-Z or a breakpoint, if there is one."""
     times = step_ms[timed]
-    if len(times) < _STEPS_TO_TELL:
+    if len(times) < MIN_STEPS_FOR_ONE_OFF:
         return None
     excess = (times - without_one_off(times)) * spikes(times, times)
-    matters = excess.max() > max(_PAUSE_MS, _PAUSE_SHARE * times.sum())
+    matters = excess.max() > max(RUN_FLOOR_MS, _MIN_PAUSE_SHARE_OF_RUN * times.sum())
     pause = int(np.flatnonzero(timed)[excess.argmax()])
     return pause if matters and not _recurs_untimed(step_ms, pause, timed) else None
 
@@ -82,16 +76,16 @@ def start_up_steps(parts_ms: Array, timed: Array, at_least: int = 0) -> int:
     whole = parts_ms.sum(axis=1) - parts_ms[:, Part.CHECKPOINT]
     work = whole - parts_ms[:, Part.DATA_WAIT]  # a loader that stalls in bursts is not start-up
     early = min(MAX_START_UP_STEPS, len(whole) // 2)
-    later = early + np.flatnonzero(timed[early:])[:_REFERENCE_STEPS]
+    later = early + np.flatnonzero(timed[early:])[:_USUAL_STEPS_AFTER_START]
     if not len(later):
         return min(at_least, len(whole) - 1)
     slow = work[at_least:early] > SLOW_RATIO * np.quantile(work[later], 0.75)
     count = min(at_least + int(np.argmin(np.r_[slow, False])), len(whole) - 1)
     # Workers may still be starting, with a quick step in between. No later step is then nearly as slow.
     # With few later steps to show that, only the very first step is a candidate, and it must be a spike.
-    sure = len(later) >= 2 * _STEPS_TO_TELL
+    sure = len(later) >= 2 * MIN_STEPS_FOR_ONE_OFF
     early = MAX_START_UP_STEPS // 2 + at_least if sure else min(early, 1)
-    others = whole[early:][timed[early:]][:_REFERENCE_STEPS]
+    others = whole[early:][timed[early:]][:_USUAL_STEPS_AFTER_START]
     apart = _stands_apart(whole, others) & timed & (sure | spikes(whole, others))
     return int(max([count, *(np.flatnonzero(apart[:early]) + 1)]))
 
@@ -108,14 +102,14 @@ def lasting_slowdown(step_ms: Array) -> int | None:
     at = int(np.argmin(np.cumsum(level - level.mean())[_MIN_BLOCKS - 2 : -_MIN_BLOCKS])) + _MIN_BLOCKS - 1
     before, after = level[:at], level[at:]
     rise = float(np.median(after) - (usual := np.median(before)))
-    if rise < max(SPIKE_FLOOR_MS, _SLOWDOWN_SHARE * usual, _SLOWDOWN_TOTAL_MS / len(after) / size):
+    if rise < max(SPIKE_FLOOR_MS, _MIN_SLOWDOWN_SHARE * usual, _MIN_SLOWDOWN_TOTAL_MS / len(after) / size):
         return None
     # It has lasted if nearly all later blocks, and the last two, lie clear of nearly all earlier ones.
     if min(np.quantile(after, 0.15), after[-2:].min()) <= np.quantile(before, 0.85) + rise / 4:
         return None
     # A busy neighbour lets some steps through at full speed. Such a change must last longer to count.
     since = step_ms[at * size :]
-    if since.sum() < _PATCHY_SLOWDOWN_MS and np.quantile(since[size:], 0.1) < usual + rise / 4:
+    if since.sum() < _MIN_PATCHY_SLOWDOWN_MS and np.quantile(since[size:], 0.1) < usual + rise / 4:
         return None
     slower = step_ms[(at - 1) * size : (at + 1) * size] > usual + rise / 2
     return (at - 1) * size + int(np.argmin(np.r_[0, np.cumsum(slower - 0.5)][:-1]))

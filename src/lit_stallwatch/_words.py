@@ -26,7 +26,6 @@ def number(value: float) -> str:
 
 
 def duration(ms: float) -> str:
-    # A choice: at most four digits of milliseconds.
     return f"{number(ms / 1e3)} s" if abs(ms) >= 2000 else f"{number(ms)} ms"
 
 

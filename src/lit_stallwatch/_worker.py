@@ -1,7 +1,6 @@
 """The analysis of a live run, in a process of its own. It imports no torch."""
 
 import os
-import shutil
 import sys
 import time
 from contextlib import suppress
@@ -25,7 +24,7 @@ from lit_stallwatch._store.last_steps import rows_after
 from lit_stallwatch._store.results import pack, read_peers, to_json
 
 MARKER = b"\nstallwatch results\n"  # whatever a site's start-up scripts print comes before it
-_OTHER_RANKS_S = 2.0  # a choice: how long rank 0's waiting shell waits for the others' to add their last steps
+_WAIT_FOR_OTHER_RANKS_S = 2.0  # after an abrupt end, so that they can add their last steps
 
 
 class AbandonedRun(msgspec.Struct):
@@ -78,15 +77,12 @@ def _finish(run: AbandonedRun, last_steps: int) -> None:
     journal.add(Caveat(caveat))
     has_peers = written.header.world_size > 1
     if has_peers and not run.rank:
-        time.sleep(_OTHER_RANKS_S)
+        time.sleep(_WAIT_FOR_OTHER_RANKS_S)
     results = work(folder, run.rank, from_disk=has_peers).results
     if run.is_mirrored:
         from lit_stallwatch._store.remote import Mirror
 
-        mirror = Mirror(location)
-        shutil.copytree(folder.path, mirror.local, dirs_exist_ok=True)
-        mirror.remove()
-        shutil.rmtree(folder.path)
+        Mirror(location, folder.path).remove()
     if run.prints_summary and not run.rank and results.loops:
         print(closing_summary(results, list(results.loops), Whereabouts(location, location, None), {}), file=sys.stderr)
 

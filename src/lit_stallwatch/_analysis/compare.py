@@ -9,10 +9,9 @@ from lit_stallwatch._model.report import TRACE_LOOP, Finding, Loop, Results, Sit
 from lit_stallwatch._statistics import MAX_START_UP_STEPS, NOISE_ERRORS
 from lit_stallwatch._words import counted, encodable, file_name
 
-_MOST_NOISE = 0.25  # a choice: the most that a gate allows for. Noisier runs can't show that nothing has changed
-# Of a run, as a choice. What runs between steps runs seldom, so its noise is not known.
-_MOST_DRIFT_BETWEEN_STEPS = 0.5
-_PARTLY_FIXED = 0.3  # a choice: the cost of a finding that no one has touched differs by less from run to run
+_MAX_ALLOWED_NOISE = 0.25  # of a step, in a gate. Noisier runs can't show that nothing has changed
+_MAX_DRIFT_BETWEEN_STEPS = 0.5  # of the run. What runs between steps runs seldom, so its noise is not known
+_MIN_PARTLY_FIXED_SHARE = 0.3  # of a finding's cost
 
 
 def compare(earlier: ComparedRun, later: ComparedRun) -> Comparison:
@@ -34,11 +33,13 @@ def compare(earlier: ComparedRun, later: ComparedRun) -> Comparison:
         differences.append("kind: one is a trace, whose times include the profiler's own cost")
     elif alone := [name for name in (*before.loops, *after.loops) if name not in pairs]:
         differences.append(f"loops: only one has {' and '.join(alone)}")
-    same = ["It is the same as BEFORE."] * (earlier.path.resolve() == later.path.resolve())
+    same = ["It is the same as BEFORE."] if earlier.path.resolve() == later.path.resolve() else []
     old = [finding for finding in before.findings if finding.loop in pairs and rule_of(finding).has_fix]
     new = [finding for finding in after.findings if finding.loop in pairs.values() and rule_of(finding).has_fix]
-    gone = [each for each in old if not _lives_on(each, [other for other in new if other.loop == pairs[each.loop]])]
-    came = [each for each in new if not _lives_on(each, [other for other in old if pairs[other.loop] == each.loop])]
+    gone = [each for each in old if not _is_among(each, [other for other in new if other.loop == pairs[each.loop]])]
+    came = [each for each in new if not _is_among(each, [other for other in old if pairs[other.loop] == each.loop])]
+    fixed = [(each, 1.0 if each in gone else _share_fixed(each, new, pairs[each.loop])) for each in old]
+    predicted, not_predicted = _predicted(before, fixed)
 
     main = next(iter(pairs))
     wall = [(loop.step_ms or 0) / (loop.run_share or 1) for loop in (before.loops[main], after.loops[pairs[main]])]
@@ -46,13 +47,9 @@ def compare(earlier: ComparedRun, later: ComparedRun) -> Comparison:
         loops={name: _loop_change(before.loops[name], after.loops[other]) for name, other in pairs.items()},
         gone=gone,
         new=came,
-        kept=[
-            finding for finding in new if finding not in came and (finding.own_sites or finding.severity == "warning")
-        ],
-        predicted_saving=_predicted(
-            before,
-            [(each, 1.0 if each in gone else _share_fixed(each, new, pairs[each.loop])) for each in old],
-        ),
+        kept=[each for each in new if each not in came and (each.own_sites or each.severity == "warning")],
+        predicted_saving=predicted,
+        not_predicted=not_predicted,
         measured_saving=1 - wall[1] / wall[0] if all(wall) else None,
         differences=differences,
         before=Side(encodable(str(earlier.path)), before.caveats),
@@ -62,12 +59,12 @@ def compare(earlier: ComparedRun, later: ComparedRun) -> Comparison:
 
 def slower_loops(comparison: Comparison, percent: float) -> list[str]:
     """The loops that are slower by more than `percent`, and by more than the runs' own noise on top."""
-    noises = {name: min(loop.noise or 0, _MOST_NOISE) for name, loop in comparison.loops.items()}
+    noises = {name: min(loop.noise or 0, _MAX_ALLOWED_NOISE) for name, loop in comparison.loops.items()}
     slower = [name for name, loop in comparison.loops.items() if (loop.change or 0) - noises[name] > percent / 100]
-    # What runs between steps has no spread to go by, so it counts where a warning has come with it.
+    # What runs between steps has no known noise, so it counts only where a warning has come with it.
     warned = any(finding.severity == "warning" and finding.basis != "bound" for finding in comparison.new)
     noise = next(iter(noises.values()))
-    return slower or ["the run"] * (warned and -(comparison.measured_saving or 0) - noise > percent / 100)
+    return slower or (["the run"] if warned and -(comparison.measured_saving or 0) - noise > percent / 100 else [])
 
 
 def why_undecided(earlier: ComparedRun, later: ComparedRun, comparison: Comparison, percent: float) -> str | None:
@@ -85,7 +82,7 @@ def why_undecided(earlier: ComparedRun, later: ComparedRun, comparison: Comparis
             return f"the step time of the {name} loop is not known"
         if TRACE_LOOP not in after.loops and other.steps < min(loop.steps, MAX_START_UP_STEPS):
             return f"AFTER's {name} loop ended after {counted(other.steps, 'step')}"
-    if (longer := -(comparison.measured_saving or 0)) > percent / 100 + _MOST_DRIFT_BETWEEN_STEPS:
+    if (longer := -(comparison.measured_saving or 0)) > percent / 100 + _MAX_DRIFT_BETWEEN_STEPS:
         return f"the run takes {longer:.0%} longer, though its steps don't, and no new warning says why"
     return None
 
@@ -101,19 +98,19 @@ def _loop_change(before: Loop, after: Loop) -> LoopChange:
     )
 
 
-def _lives_on(finding: Finding, others: list[Finding]) -> bool:
+def _is_among(finding: Finding, others: list[Finding]) -> bool:
     """A warning that has shrunk to a note has gone, unless its line still syncs."""
     alike = [other for other in others if _is_alike(finding, other)]
-    return any(_goes_by_its_lines(finding) or finding.severity in ("note", other.severity) for other in alike)
+    return any(_is_known_by_lines(finding) or finding.severity in ("note", other.severity) for other in alike)
 
 
 def _is_alike(finding: Finding, other: Finding) -> bool:
-    if _goes_by_its_lines(finding):
+    if _is_known_by_lines(finding):
         return any(_same_site(site, its) for site in finding.own_sites for its in other.own_sites)
     return (other.kind, other.subject) == (finding.kind, finding.subject)
 
 
-def _goes_by_its_lines(finding: Finding) -> bool:
+def _is_known_by_lines(finding: Finding) -> bool:
     return bool(finding.own_sites) and not rule_of(finding).subjects
 
 
@@ -125,7 +122,7 @@ def _share_fixed(finding: Finding, later: list[Finding], loop: str) -> float:
     share = max(1 - sum(other.saved_ms or 0 for other in left) / finding.saved_ms, 0.0)
     its_sites = [site for other in left for site in other.own_sites]
     lost_a_line = any(not any(_same_site(site, its) for its in its_sites) for site in finding.own_sites)
-    return share if lost_a_line or (finding.severity == "warning" and share > _PARTLY_FIXED) else 0.0
+    return share if lost_a_line or (finding.severity == "warning" and share > _MIN_PARTLY_FIXED_SHARE) else 0.0
 
 
 def _same_site(one: Site, other: Site) -> bool:
@@ -141,13 +138,13 @@ def _first_line(text: str) -> list[str]:
     return text.split("\n")[0].split("#")[0].split()
 
 
-def _predicted(before: Results, fixed: list[tuple[Finding, float]]) -> float | None:
-    """`fixed` has the share of each finding that has gone. Savings don't add, so the sum is held to that of all."""
-    priced = [
-        (each, each.saving * share)
-        for each, share in fixed
-        if share and each.saving is not None and each.basis != "bound"
-    ]
-    savings = [saving for each, saving in priced if not rule_of(each).is_opportunity]
-    savings = savings or sorted(saving for _, saving in priced)[-1:]  # taking one opportunity ends others
-    return min(sum(savings), max(before.saving_if_all_fixed or 0, *savings)) if savings else None
+def _predicted(before: Results, fixed: list[tuple[Finding, float]]) -> tuple[float | None, str | None]:
+    """The saving, and what it leaves out. `fixed` has the share of each finding that has gone."""
+    gains = [(each, saving * share) for each, share in fixed if share and (saving := each.expected_saving) is not None]
+    stalls = [saving for each, saving in gains if not rule_of(each).is_opportunity]
+    savings = stalls or sorted(saving for _, saving in gains)[-1:]  # taking one opportunity ends others
+    if not savings:
+        return None, None
+    left_out = "the opportunities" if stalls else "all but the largest opportunity"
+    ceiling = max(before.saving_if_all_fixed or 0, *savings)  # savings overlap
+    return min(sum(savings), ceiling), left_out if len(savings) < len(gains) else None

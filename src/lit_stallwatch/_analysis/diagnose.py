@@ -6,14 +6,14 @@ from typing import Any
 from msgspec.structs import replace
 
 from lit_stallwatch._analysis.small_findings import join_small
-from lit_stallwatch._analysis.verdict import MOST_SAVED, judged, priced, promises, ranked, storable
+from lit_stallwatch._analysis.verdict import MOST_SAVED, is_additive, judged, ranked, storable, with_saving
 from lit_stallwatch._evidence.evidence import Evidence
 from lit_stallwatch._evidence.from_journal import evidence_of
 from lit_stallwatch._evidence.from_trace import evidence_in
 from lit_stallwatch._evidence.run_time import split_run
 from lit_stallwatch._evidence.traced_window import read_windows
 from lit_stallwatch._findings import RULES, rule_of
-from lit_stallwatch._findings.rule import Replayed
+from lit_stallwatch._findings.rule import Replayed, Rule
 from lit_stallwatch._findings.settings.opportunities import settings_in_use
 from lit_stallwatch._findings.settings.script import unsafe_settings
 from lit_stallwatch._model.journal import LoopEntry, RankJournal
@@ -86,7 +86,8 @@ def _results(loops: list[Evidence], run: Run, windows: list[Window], caveats: li
         times, name = evidence.times, evidence.times.entry.name
         figures[name], found, saving = _diagnose(evidence)
         findings += found
-        savings += [saving] if saving is not None and times.entry.stage == loops[0].times.entry.stage else []
+        if saving is not None and times.entry.stage == loops[0].times.entry.stage:
+            savings.append(saving)
         caveats += evidence.traced.caveats
         if times.lone_pause is not None:
             caveats.append(
@@ -115,27 +116,29 @@ def _diagnose(evidence: Evidence) -> tuple[Loop, list[Finding], float | None]:
             if isinstance(found, Replayed):
                 findings.append(found.finding if found.is_of_all_steps else _over_all_steps(found.finding, evidence))
                 changes, saved_ms = changes | found.changes, saved_ms + found.beyond_replay_ms
-            elif (
-                evidence.sound or (found.own_sites and not rule.is_opportunity) or not rule.has_fix
-            ):  # the others rest on step times alone
+            elif evidence.sound or not _rests_on_step_times(found, rule):
                 if rule.needs_trace and evidence.traced.replay and found.basis != "measured":
                     found = _over_all_steps(found, evidence)
                 findings.append(found)
-                saved_ms += (found.saved_ms or 0) * promises(found)
+                saved_ms += (found.saved_ms or 0) if is_additive(found) else 0
         distorted |= rule.distorts_step and any((each.saved_ms or 0) >= evidence.warn_ms for each in findings)
     saved_ms += evidence.traced.replay.gain_ms(changes) * evidence.window_share if evidence.traced.replay else 0
-    # A finding may have been priced outside the replay. All fixes together never save less than one of them.
-    saved_ms = max([saved_ms, *(each.saved_ms or 0 for each in findings if promises(each))])
+    # A finding may have a saving from outside the replay. All fixes together never save less than one.
+    saved_ms = max([saved_ms, *(each.saved_ms or 0 for each in findings if is_additive(each))])
     saving = None
     if saved_ms or (evidence.sound and evidence.complete):
         saving = saved_ms * evidence.run_share_per_ms
         between_ms = sum(each.saved_ms or 0 for each in findings if rule_of(each).is_between_steps)
         of_a_step = (saved_ms - between_ms) / max(1 / max(evidence.loop_share_per_ms, 1e-12) - between_ms, 1e-9)
         loop = replace(loop, fixed_step_ms=(loop.step_ms or 0) * (1 - min(of_a_step, MOST_SAVED)))
-    findings = [priced(each, entry.name, evidence.run_share_per_ms, evidence.min_saving) for each in findings]
+    findings = [with_saving(each, entry.name, evidence.run_share_per_ms, evidence.min_saving) for each in findings]
     findings = join_small(findings, saving, evidence.min_saving)
     loop = replace(loop, settings_in_use=settings_in_use(evidence.compute), unsafe_settings=unsafe_settings(evidence))
     return judged(loop, findings, on_gpu=entry.device != "cpu"), findings, saving
+
+
+def _rests_on_step_times(finding: Finding, rule: Rule) -> bool:
+    return rule.has_fix and (rule.is_opportunity or not finding.own_sites)
 
 
 def _over_all_steps(finding: Finding, evidence: Evidence) -> Finding:

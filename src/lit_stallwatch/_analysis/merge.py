@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from lit_stallwatch._analysis.verdict import MOST_SAVED, judged, priced, promises, ranked, storable
+from lit_stallwatch._analysis.verdict import MOST_SAVED, is_additive, judged, ranked, storable, with_saving
 from lit_stallwatch._evidence.job import JobEvidence, figures_across
 from lit_stallwatch._findings import RULES, rule_of
 from lit_stallwatch._findings.rule import Rule, SlowRank
@@ -38,11 +38,11 @@ def merge(ranks: list[RankResults], min_saving: float, *, from_traces: bool = Fa
         blamed, merged = _merge_findings(name, having, slow.finding if slow else None)
         if slow and blamed and not slow.is_by_design and (from_traces or _its_rank_agrees(blamed, having)):
             # What each rank has found includes its waiting, so only what they all share is added.
-            shared = sum(each.saving or 0 for each in merged if each.rank is None and promises(each))
+            shared = sum(each.saving or 0 for each in merged if each.rank is None and is_additive(each))
             saving, merged = min((blamed.saving or 0) + shared, MOST_SAVED), [blamed, *merged]
             loop = replace(loop, fixed_step_ms=(loop.step_ms or 0) * (1 - saving))
         of_the_job = [each for each in across if isinstance(each, Finding)]
-        if loop.step_ms and (saved_ms := sum(each.saved_ms or 0 for each in of_the_job if promises(each))):
+        if loop.step_ms and (saved_ms := sum(each.saved_ms or 0 for each in of_the_job if is_additive(each))):
             fixed_ms = (loop.fixed_step_ms or loop.step_ms) - saved_ms
             loop = replace(loop, fixed_step_ms=max(fixed_ms, loop.step_ms * (1 - MOST_SAVED)))
             added += saved_ms * _run_share_per_ms(loop) if name in first.first_stage else 0
@@ -62,10 +62,10 @@ def merge(ranks: list[RankResults], min_saving: float, *, from_traces: bool = Fa
 def _across_ranks(
     name: str, loop: Loop, ranks: list[RankResults], min_saving: float, from_traces: bool
 ) -> Iterator[Finding | SlowRank]:
-    """Runs the rules across ranks, and prices what they find."""
+    """Runs the rules across ranks, and gives each finding its saving."""
 
-    def price(finding: Finding) -> Finding:
-        return priced(storable(finding), name, _run_share_per_ms(loop), min_saving)
+    def rated(finding: Finding) -> Finding:
+        return with_saving(storable(finding), name, _run_share_per_ms(loop), min_saving)
 
     for rule in RULES:
         if rule.find_across_ranks and len(ranks) > 1:
@@ -73,7 +73,7 @@ def _across_ranks(
             collected = {rank: data for rank, data in sent.items() if data is not None}
             job = JobEvidence(name, loop.ranks or [], collected, ranks[0].framework, from_traces)
             for found in rule.find_across_ranks(job):
-                yield found._replace(finding=price(found.finding)) if isinstance(found, SlowRank) else price(found)
+                yield found._replace(finding=rated(found.finding)) if isinstance(found, SlowRank) else rated(found)
 
 
 def _run_share_per_ms(loop: Loop) -> float:
@@ -104,7 +104,7 @@ def _merge_findings(
             own += [replace(finding, rank=rank) for rank, finding in found.items()]
             continue
         lines = [] if rule_of(sample).subjects else sample.own_sites
-        # A rank with no window counts the same syncs, but can't price them.
+        # A rank with no window counts the same syncs, but can't estimate their cost.
         needs_trace = bool(lines) or rule_of(sample).needs_trace
         seeing = traced if needs_trace and traced & found.keys() else everyone
         if seeing <= found.keys() and (not lines or lines[0].file is None or everyone <= found.keys()):

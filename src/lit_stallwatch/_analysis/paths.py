@@ -25,7 +25,6 @@ from lit_stallwatch._traces.source import CHUNK_BYTES, Progress, starts_like_jso
 from lit_stallwatch._words import encodable, plain
 
 _NUMBERED = re.compile(r"(run|version)_(\d+)")
-_HAS_OWN_STEP_TIME = "The given step time was not used: the run has its own."
 
 
 def analyse_paths(paths: Sequence[Path], step_ms: float | None = None, progress: Progress | None = None) -> Results:
@@ -38,14 +37,15 @@ def analyse_paths(paths: Sequence[Path], step_ms: float | None = None, progress:
                 "A run folder or a report is analysed by itself. To set two side by side, use compare."
             )
         if stored:
-            return stored[0].with_caveats(_HAS_OWN_STEP_TIME) if step_ms else stored[0]
+            unused = "The given step time was not used: the run has its own."
+            return stored[0].with_caveats(unused) if step_ms else stored[0]
         results = _analyse_traces(paths, step_ms, progress)
         windows = [replace(each, path=encodable(given.get(each.path, each.path))) for each in results.windows]
         return replace(results, windows=windows)
 
 
 def analyse_side(path: Path, other: Path, progress: Progress | None = None, *, is_before: bool) -> ComparedRun:
-    """One side of a comparison: a folder's latest run, but for any that `other` names."""
+    """One side of a comparison: a folder's latest run, leaving out the one that `other` names."""
     with _readable(path):
         runs = find_runs(path) if path.is_dir() else []
         if not runs:
@@ -131,15 +131,14 @@ def _last_written(folder: RunFolder) -> Results:
 
 def find_runs(root: Path) -> list[RunFolder]:
     """The runs under a folder, the oldest first."""
-    marks, seen = [], set()
+    folders, seen = {}, set()
     for folder, inside, files in os.walk(root, followlinks=True):  # as TensorBoard does
         seen.add(Path(folder).resolve())
         inside[:] = [name for name in sorted(inside) if Path(folder, name).resolve() not in seen]
-        marks += [Path(folder)] * (Path(folder).name == RECORDS and bool(fnmatch.filter(files, "rank*.journal")))
-        marks += [Path(folder, "report.json")] * ("report.json" in files)
-    folders = {
-        mark.parent: mark.stat().st_mtime for mark in marks if mark.exists() and (mark.is_dir() or _is_report(mark))
-    }
+        if Path(folder).name == RECORDS and fnmatch.filter(files, "rank*.journal"):
+            folders[Path(folder).parent] = Path(folder).stat().st_mtime
+        if "report.json" in files and _is_report(report := Path(folder, "report.json")):
+            folders[Path(folder)] = report.stat().st_mtime
     # Copying a folder changes its files' times. So runs that differ only in their numbers go by those.
     latest: dict[Path, float] = {}
     for path, time in folders.items():
@@ -170,7 +169,7 @@ def _stored(path: Path) -> Results | None:
     if not (runs := find_runs(path)):
         return None
     run = RunFolder(path) if RunFolder(path) in runs else runs[-1]
-    several = [f"{path} holds {len(runs)} runs. This is the one in {run.path}."] * (len(runs) > 1)
+    several = [f"{path} holds {len(runs)} runs. This is the one in {run.path}."] if len(runs) > 1 else []
     return analyse_run(run).with_caveats(*several)
 
 

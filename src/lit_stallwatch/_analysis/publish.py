@@ -9,7 +9,7 @@ from lit_stallwatch._errors import StallWatchError
 from lit_stallwatch._store.folder import RunFolder, whole_file
 from lit_stallwatch._traces.profiler_tab import write_for_tab
 
-_GZIP_LEVEL = 3  # a choice: traces are repetitive, so a quick level already shrinks them well
+_GZIP_LEVEL = 3  # traces are repetitive, so a quick level already shrinks them well
 _packing = partial(gzip.GzipFile, "", "wb", _GZIP_LEVEL)
 
 

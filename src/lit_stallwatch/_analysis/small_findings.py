@@ -2,31 +2,27 @@
 
 from msgspec.structs import replace
 
-from lit_stallwatch._analysis.verdict import promises
+from lit_stallwatch._analysis.verdict import is_additive
 from lit_stallwatch._model.report import Finding, most_changed
+from lit_stallwatch._statistics import MIN_NOTED_SAVING
 from lit_stallwatch._words import listed, percent
-
-_WORTH_AN_EDIT = 0.01  # of the run: about what a saving can be off by
 
 
 def join_small(findings: list[Finding], all_fixed: float | None, min_saving: float) -> list[Finding]:
     """The findings are one loop's, and have their savings. `all_fixed` is their joint saving."""
-    small = [each for each in findings if each.severity == "note" and (each.saving or 0) >= _WORTH_AN_EDIT]
-    small = list(filter(promises, small))
+    small = [each for each in findings if each.severity == "note" and (each.saving or 0) >= MIN_NOTED_SAVING]
+    small = list(filter(is_additive, small))
     total = sum(each.saving or 0 for each in small)
     saving = min(total, total if all_fixed is None else all_fixed)
     if len(small) < 2 or saving < min_saving:
         return findings
     small.sort(key=lambda each: -(each.saving or 0))
-    largest = next(
-        (each for each in small if each.own_sites), small[0]
-    )  # a finding with sites is of a kind that has them
-    # Beside sites, whose fixes are shown with their lines, the other fixes go with what they are for.
-    parts = [
-        f"{each.title} ({percent(each.saving or 0)}). {each.message}"
-        + f" {each.fix}" * bool(largest.own_sites and not each.own_sites)
-        for each in small
-    ]
+    largest = next((each for each in small if each.own_sites), small[0])  # so that its kind is one that has sites
+    parts = []
+    for each in small:
+        parts.append(f"{each.title} ({percent(each.saving or 0)}). {each.message}")
+        if largest.own_sites and not each.own_sites:  # a finding with sites shows only their fixes
+            parts.append(each.fix)
     joined = replace(
         largest,
         severity="warning",

@@ -11,9 +11,8 @@ from lit_stallwatch._model.report import HEADLINES, LESSER_HEADLINES, Finding, L
 from lit_stallwatch._model.steps import COMPUTE
 from lit_stallwatch._words import duration, percent
 
-# Choices, as shares of a step: a GPU this busy sets the pace; and so do ranks that wait, or work in no known part.
-_BUSY, _COMMUNICATION, _OTHER_SHARE = 0.7, 0.2, 0.25
-_SETS_THE_PACE = 0.2  # of a step. A choice: with less, the step would be much the same without it
+# Shares of a step, from which each is said to set the pace.
+_DEVICE_BUSY_SHARE, _COMMUNICATION_SHARE, _OTHER_SHARE, _STALL_SHARE = 0.7, 0.2, 0.25, 0.2
 MOST_SAVED = 0.99  # no fix makes a job take no time
 
 Record = TypeVar("Record", bound=msgspec.Struct)
@@ -24,17 +23,17 @@ def storable(record: Record) -> Record:
     return msgspec.convert(msgspec.to_builtins(record, enc_hook=np.generic.item), type(record))
 
 
-def priced(finding: Finding, loop: str, share_per_ms: float, min_saving: float) -> Finding:
+def with_saving(finding: Finding, loop: str, share_per_ms: float, min_saving: float) -> Finding:
     """Adds the saving and severity. `share_per_ms` is the share of the run that a millisecond in each step is."""
     saving = None if finding.saved_ms is None else min(max(finding.saved_ms * share_per_ms, 0.0), MOST_SAVED)
     rule = rule_of(finding)
-    warns = bool(saving) and (saving or 0) >= min_saving and not rule.is_opportunity
-    warns = warns if rule.has_saving else finding.severity == "warning"
+    is_large = bool(saving and saving >= min_saving)
+    warns = is_large and not rule.is_opportunity if rule.has_saving else finding.severity == "warning"
     return replace(finding, loop=loop, saving=saving, severity="warning" if warns else "note")
 
 
-def promises(finding: Finding) -> bool:
-    """Whether its saving can be added to those of others. A bound promises nothing."""
+def is_additive(finding: Finding) -> bool:
+    """Whether its saving can be added to those of others. A ceiling can't."""
     return finding.basis != "bound" and rule_of(finding).adds_up
 
 
@@ -63,7 +62,7 @@ def judged(loop: Loop, findings: list[Finding], *, on_gpu: bool) -> Loop:
         verdict = "data_bound"
     headline = _headline(loop, verdict, warnings)
     details = []
-    if verdict == "host_bound" and _mostly_other(loop) and not any(each.severity == "warning" for each in findings):
+    if verdict == "host_bound" and _mostly_other(loop) and not warnings:
         other = percent((loop.breakdown_ms["other"] or 0) / (loop.step_ms or 1))
         details.append(f"{other} of a step is in no known part. In a loop of your own, watch.part() can name it.")
     details += _best_opportunity(findings, always=verdict == "compute_bound")
@@ -83,8 +82,8 @@ def judged(loop: Loop, findings: list[Finding], *, on_gpu: bool) -> Loop:
 def _headline(loop: Loop, verdict: Verdict, warnings: list[Finding]) -> str:
     """Only a cause that takes much of the step is said to set the pace."""
     costs_ms = [each.saved_ms or 0 for each in warnings if rule_of(each).verdict == verdict]
-    waits_ms = (loop.breakdown_ms.get("data_wait") or 0) * (verdict == "data_bound")
-    is_lesser = costs_ms and max(sum(costs_ms), waits_ms) < _SETS_THE_PACE * (loop.step_ms or 0)
+    waits_ms = (loop.breakdown_ms.get("data_wait") or 0) if verdict == "data_bound" else 0
+    is_lesser = costs_ms and max(sum(costs_ms), waits_ms) < _STALL_SHARE * (loop.step_ms or 0)
     return LESSER_HEADLINES.get(verdict, HEADLINES[verdict]) if is_lesser else HEADLINES[verdict]
 
 
@@ -97,7 +96,7 @@ def _best_opportunity(findings: list[Finding], *, always: bool) -> list[str]:
     if not always and (best.basis == "bound" or best.saving <= max(fixes, default=0)):
         return []
     hedge = "up to" if best.basis == "bound" else "about"
-    catch = ", but changes the training" * (best.changes == "training")
+    catch = ", but changes the training" if best.changes == "training" else ""
     return [f"{best.title} would cut the run's time by {hedge} {percent(best.saving)}{catch}."]
 
 
@@ -111,12 +110,12 @@ def _verdict(loop: Loop, warnings: list[Finding], on_gpu: bool) -> Verdict:
             return verdict
     if not loop.step_ms:
         return "unknown"
-    if (loop.exposed_communication_ms or 0) > _COMMUNICATION * loop.step_ms:
+    if (loop.exposed_communication_ms or 0) > _COMMUNICATION_SHARE * loop.step_ms:
         return "communication_bound"
     if loop.device_busy is not None:
-        return "compute_bound" if loop.device_busy >= _BUSY else "host_bound"
+        return "compute_bound" if loop.device_busy >= _DEVICE_BUSY_SHARE else "host_bound"
     compute = [loop.breakdown_ms.get(part.key) for part in COMPUTE]
-    if compute == [None] * len(compute):
+    if all(ms is None for ms in compute):
         return "unknown"
     if sum(ms or 0 for ms in compute) < loop.step_ms / 2 or _mostly_other(loop):
         return "host_bound"

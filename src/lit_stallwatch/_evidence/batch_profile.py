@@ -8,12 +8,12 @@ import numpy as np
 
 from lit_stallwatch._evidence.fetch_times import FetchTimes
 from lit_stallwatch._evidence.spots import CallStack, PlaceOf, Sample, Spot, read_samples, tally, total_ms
-from lit_stallwatch._model.samples import Line, LoaderProfile, LoopSamples, WorkerSamples
+from lit_stallwatch._model.samples import Line, LoaderProfile, LoopSamples, Tick, WorkerSamples
 from lit_stallwatch._model.steps import Part
 from lit_stallwatch._statistics import spikes
 
-_EXPLAINED = 0.4  # a choice: samples that hold less of the measured fetch than this are of other batches than it is
-_SATURATED = 0.8  # a choice: cores or workers this busy have no room to spare, as work never spreads evenly
+_MIN_SAMPLED_SHARE = 0.4  # of the measured fetch. Samples that hold less are of batches unlike those that were timed
+_SATURATED_SHARE = 0.8  # cores or workers this busy have no room to spare, as work never spreads evenly
 _LOADER = "torch.utils.data.dataloader"
 _PROBES = "lit_stallwatch._record.probes."
 _NOT_A_DATASET = ("torch", "lit_stallwatch", "functools", "contextlib")
@@ -68,20 +68,20 @@ def profile_batches(
     fetching = _samples_of_fetches(samples, fetches)
     place_of = _place_in_table if facts and facts.tensor_rows else _place_of
     workers, sampled_ms = facts.loader.workers if facts else 0, total_ms(fetching) / max(window.steps, 1)
-    computing = [tick for tick in window.samples.ticks if _part_of(tick.stack, window) != Part.DATA_WAIT]
+    computing = [tick for tick in window.samples.ticks if _part_of(tick, window) != Part.DATA_WAIT]
     loop_cores = max(sum(tick.process_cpu_ms for tick in computing) / max(sum(tick.ms for tick in computing), 1e-9), 1)
     profile = BatchProfile([], [], facts, loop_cores, facts.machine.cores if facts else 1)
     if facts and workers and not facts.loader.restarts_each_step:
         own = [spot for spot in tally(fetching, window.steps, place_of) if spot.name != LoaderPhase.WAITING.value]
-        # A worker that is busy in Python is slow to answer for a batch's shared memory. That wait is its work's doing.
+        # A worker that is busy in Python is slow to answer for a batch's shared memory. Its work causes that wait.
         own = [replace(spot, ms=spot.cpu_ms) if spot.name == LoaderPhase.RECEIVING.value else spot for spot in own]
         profile = replace(profile, in_loop=own)
-        workers_keep_up = _interval_ms(facts, _making_ms(facts)) < _SATURATED * fetches.step_ms
-        if not facts.workers or (workers_keep_up and total_ms(own) > (1 - _EXPLAINED) * fetches.host_ms):
-            return profile if total_ms(own) >= _EXPLAINED * fetches.host_ms else None
+        workers_keep_up = _interval_ms(facts, _making_ms(facts)) < _SATURATED_SHARE * fetches.step_ms
+        if not facts.workers or (workers_keep_up and total_ms(own) > (1 - _MIN_SAMPLED_SHARE) * fetches.host_ms):
+            return profile if total_ms(own) >= _MIN_SAMPLED_SHARE * fetches.host_ms else None
         return _with_workers(profile, facts, fetches, window, place_of)
     # The rows of a table cost the same in every batch, so any samples of them will do.
-    if sampled_ms <= (0 if facts and facts.tensor_rows else _EXPLAINED * fetches.host_ms):
+    if sampled_ms <= (0 if facts and facts.tensor_rows else _MIN_SAMPLED_SHARE * fetches.host_ms):
         return None
     steps = window.steps * sampled_ms / max(fetches.host_ms, 1e-9)  # so that they add up to the measured fetch
     if facts and facts.loader.restarts_each_step:
@@ -131,8 +131,8 @@ def _is_watching(stack: CallStack) -> bool:
     return in_probe and all(line.module != _LOADER for line in stack.lines)
 
 
-def _part_of(stack: int, window: LoopSamples) -> int | None:
-    return window.samples.stacks[stack].part if 0 <= stack < len(window.samples.stacks) else None
+def _part_of(tick: Tick, window: LoopSamples) -> int | None:
+    return window.samples.stacks[tick.stack].part if 0 <= tick.stack < len(window.samples.stacks) else None
 
 
 def _with_workers(
@@ -145,12 +145,12 @@ def _with_workers(
     thread_ms, process_ms = sum(tick.cpu_ms for tick in ticks), sum(tick.process_cpu_ms for tick in ticks)
     sending_ms, cores = sum(worker.sending_ms for worker in workers), _cores_of(workers, facts)
     spots, busy_ms = tally(samples, steps, place_of), fetches.step_ms - fetches.exposed_ms
-    if fetches.starved and not fetches.burst_ms and total_ms(spots) < _EXPLAINED * fetches.host_ms:
+    if fetches.starved and not fetches.burst_ms and total_ms(spots) < _MIN_SAMPLED_SHARE * fetches.host_ms:
         return None
     if not spots:
         return None
 
-    saturated = (process_ms / steps + profile.loop_cores * busy_ms) / fetches.step_ms > _SATURATED * cores
+    saturated = (process_ms / steps + profile.loop_cores * busy_ms) / fetches.step_ms > _SATURATED_SHARE * cores
     if saturated and facts.loader.workers >= cores:
         # A worker is then mostly waiting for a core, and how long for says nothing of its work.
         factor = min(process_ms / steps / total_ms(spots), 1)
@@ -158,9 +158,7 @@ def _with_workers(
     spots.append(
         Spot(None, LoaderPhase.SENDING.value, sending_ms / steps, sending_ms / steps, CallStack((), Part.DATA_WAIT))
     )
-    launching = [
-        tick for tick in window.samples.ticks if _part_of(tick.stack, window) in (Part.FORWARD, Part.OPTIMIZER)
-    ]
+    launching = [tick for tick in window.samples.ticks if _part_of(tick, window) in (Part.FORWARD, Part.OPTIMIZER)]
     crowding = sum(tick.ms for tick in launching) / max(sum(tick.cpu_ms for tick in launching), 1e-9)
     tokenizes = spots[0].stack.tokenizes
     return replace(
@@ -192,28 +190,22 @@ def _place_of(stack: CallStack) -> tuple[Line | None, str | None]:
     if user:
         return user, None
     dataset = [line for line in inside if line.package not in (*_NOT_A_DATASET, *_TRAINERS)]
-    stage = _stage_of(inside)
-    if (
-        dataset
-        and stage in (LoaderPhase.ROWS, LoaderPhase.OTHER)
-        and (_in_fetcher(stack) or inside == list(stack.lines))
-    ):
+    phase = _phase_of(inside)
+    is_fetching = _in_fetcher(stack) or inside == list(stack.lines)
+    if dataset and is_fetching and phase in (LoaderPhase.ROWS, LoaderPhase.OTHER):
         return next(line for line in dataset if line.package == dataset[-1].package), None
-    return None, stage.value
+    return None, phase.value
 
 
 def _place_in_table(stack: CallStack) -> tuple[Line | None, str | None]:
     """Making the rows of a TensorDataset, stacking them and freeing them are one cause, with one fix."""
     line, name = _place_of(stack)
-    return (
-        (None, LoaderPhase.TENSOR_ROWS.value)
-        if name in (LoaderPhase.ROWS, LoaderPhase.COLLATE, LoaderPhase.OTHER)
-        else (line, name)
-    )
+    is_of_rows = name in (LoaderPhase.ROWS, LoaderPhase.COLLATE, LoaderPhase.OTHER)
+    return (None, LoaderPhase.TENSOR_ROWS.value) if is_of_rows else (line, name)
 
 
 def _place_in_restart(stack: CallStack) -> tuple[Line | None, str | None]:
-    """All of it is the doing of the line that makes the iterator."""
+    """All of it goes to the line that makes the iterator."""
     outside = stack.lines[len(_inside_loader(stack)) :] or stack.lines
     return next((line for line in outside if line.is_users), None), LoaderPhase.STARTING.value
 
@@ -228,7 +220,7 @@ def _in_fetcher(stack: CallStack) -> bool:
     return any(line.module == "torch.utils.data._utils.fetch" for line in stack.lines)
 
 
-def _stage_of(lines: list[Line]) -> LoaderPhase:
+def _phase_of(lines: list[Line]) -> LoaderPhase:
     modules, functions = {line.module for line in lines}, {line.function for line in lines if line.module == _LOADER}
     tests = {
         LoaderPhase.COLLATE: "torch.utils.data._utils.collate" in modules,
@@ -240,4 +232,4 @@ def _stage_of(lines: list[Line]) -> LoaderPhase:
         or any("loads(" in (each.text or "") for each in lines),
         LoaderPhase.WAITING: "_get_data" in functions,
     }
-    return next((stage for stage, applies in tests.items() if applies), LoaderPhase.OTHER)
+    return next((phase for phase, applies in tests.items() if applies), LoaderPhase.OTHER)

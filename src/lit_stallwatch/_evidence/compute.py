@@ -12,7 +12,7 @@ from lit_stallwatch._model.settings import Settings
 from lit_stallwatch._model.trace import Trace
 from lit_stallwatch._replay.layout import Layout
 
-_MOST_ROWS = 15  # a choice: a table that fits a screen
+_MAX_TABLE_ROWS = 15
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,11 +48,12 @@ class Compute:
                 groups[name, line_of(operator)].append(operator)
         scale = 1.0 if self.on_gpu else min(most_ms / max(self.total_ms, 1e-9), 1.0)
         rows = [self._row(name, line, group, scale) for (name, line), group in groups.items()]
-        return sorted(rows, key=lambda row: -row.ms)[:_MOST_ROWS]
+        return sorted(rows, key=lambda row: -row.ms)[:_MAX_TABLE_ROWS]
 
     def _row(self, name: str, line: CallSite | None, group: list[Operator], scale: float) -> ComputeRow:
         counted = [(piece.counted.flops, piece.us) for each in group for piece in each.pieces if piece.counted]
         ms, counted_us = self.per_step_ms(sum(each.us for each in group)), sum(us for _, us in counted)
+        is_mostly_counted = self.per_step_ms(counted_us) > ms / 2
         return ComputeRow(
             name=name,
             file=line.file if line else None,
@@ -61,9 +62,7 @@ class Compute:
             ms=ms * scale,
             backward_ms=self.per_step_ms(sum(each.us for each in group if each.is_node)) * scale,
             share=ms / self.total_ms,
-            flops_per_s=sum(flops for flops, _ in counted) / counted_us * 1e6
-            if self.per_step_ms(counted_us) > ms / 2
-            else None,
+            flops_per_s=sum(flops for flops, _ in counted) / counted_us * 1e6 if is_mostly_counted else None,
         )
 
 
@@ -85,14 +84,14 @@ def read_compute(
         return Compute()
     operators, on_gpu = find_operators(trace, layout, steps, window, sites), bool(len(layout.work))
     tuned = [each for each in operators if each.tunes]
-    recurs = len({each.step for each in tuned}) > 1
+    tuning_us = sum(float(trace.end[each.row] - trace.start[each.row]) for each in tuned)
     return Compute(
         operators,
         len(steps),
         on_gpu,
         speeds_of(trace) if on_gpu else None,
         float((layout.end - layout.start)[steps].mean()) / 1e3,
-        recurs * sum(float(trace.end[each.row] - trace.start[each.row]) for each in tuned) / len(steps) / 1e3,
+        tuning_us / len(steps) / 1e3 if len({each.step for each in tuned}) > 1 else 0.0,
         next((label.owner for label in trace.labels if label.owner), None),
         window.traced_calls if window else TracedCalls(),
         settings,

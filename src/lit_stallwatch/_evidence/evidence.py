@@ -26,7 +26,7 @@ class Evidence:
     caveats: list[str]
     window_share: float = 1.0  # of the steps, those that the window stands for: only the later ones after a slowdown
     sound: bool = True  # the step times can be trusted
-    complete: bool = True  # every stall that was seen can be priced
+    complete: bool = True  # the cost of every stall that was seen is known
     threads_lack_cores: bool = False  # on a CPU, so that any operator may be slow
     journal: RankJournal | None = None  # for the process's facts, and any probe's own entries. A trace file has none
     untraced_syncs: list[SyncRate] = field(default_factory=list)  # counted, but in no window

@@ -8,12 +8,10 @@ from lit_stallwatch._config import MIN_SAVING
 from lit_stallwatch._evidence.loop_times import LoopTimes
 from lit_stallwatch._model.steps import Array, Part
 from lit_stallwatch._replay.changes import READY_FETCH_MS
-from lit_stallwatch._statistics import SPIKE_FLOOR_MS, without_one_off
+from lit_stallwatch._statistics import MIN_STEPS_FOR_ONE_OFF, SPIKE_FLOOR_MS, without_one_off
 
-# Ceilings, as choices, on taking a batch from a worker: for each tensor, and for mapping a large batch's shared memory.
-_HAND_OVER_MS, _MAPPING_MS = 1.0, 5.0
-_STARVED_SHARE = MIN_SAVING  # of a step. A smaller wait is no reason to hold other fixes back
-_STEPS_TO_TELL = 20  # a choice: in fewer steps, a burst that comes only once may well be a regular one
+# On taking a batch from a worker: for each tensor, and for mapping a large batch's shared memory.
+_MAX_HAND_OVER_MS, _MAX_MAPPING_MS = 1.0, 5.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,7 +31,7 @@ class FetchTimes:
     def starved(self) -> bool:
         """Whether workers set the pace. Time that is saved elsewhere in the step then only makes the wait longer."""
         waiting_ms = min(self.exposed_ms, self.host_ms - self.hand_over_ms)
-        return self.has_workers and waiting_ms > max(_STARVED_SHARE * self.step_ms, SPIKE_FLOOR_MS)
+        return self.has_workers and waiting_ms > max(MIN_SAVING * self.step_ms, SPIKE_FLOOR_MS)
 
 
 def measure_fetches(loop: LoopTimes, ready_fetches_ms: Array, *, has_workers: bool) -> FetchTimes:
@@ -42,15 +40,15 @@ def measure_fetches(loop: LoopTimes, ready_fetches_ms: Array, *, has_workers: bo
     wait_ms = (loop.base[:, Part.DATA_WAIT] - loop.first_fetch_excess)[steady]
     host_ms = loop.host[steady, Part.DATA_WAIT]
     bursts = (loop.bursts & ~loop.first)[steady]
-    if bursts.any() and len(bursts) >= _STEPS_TO_TELL:
+    if bursts.any() and len(bursts) >= 2 * MIN_STEPS_FOR_ONE_OFF:
         wait_ms, host_ms = without_one_off(wait_ms), without_one_off(host_ms)
     exposed_ms = float(wait_ms.mean(dtype=np.float64))
     burst_ms = max(exposed_ms - float(wait_ms[~bursts].mean()), 0.0) if bursts.any() and not bursts.all() else 0.0
     ready_ms = READY_FETCH_MS
     if entry.workers and entry.device == "cpu":
         # With no thread to pin them, the loop itself takes each tensor over from a worker, however many there are.
-        ready_ms = min(float(np.median(host_ms)), _HAND_OVER_MS * (1 + (entry.batch_tensors or 1)))
+        ready_ms = min(float(np.median(host_ms)), _MAX_HAND_OVER_MS * (1 + (entry.batch_tensors or 1)))
     typical_ms = float(np.median(ready_fetches_ms)) if len(ready_fetches_ms) else 0.0
-    hand_over_ms = typical_ms * (typical_ms <= _MAPPING_MS + _HAND_OVER_MS * (entry.batch_tensors or 0))
+    hand_over_ms = typical_ms if typical_ms <= _MAX_MAPPING_MS + _MAX_HAND_OVER_MS * (entry.batch_tensors or 0) else 0.0
     fetch_ms, share = float(host_ms.mean(dtype=np.float64)), float(bursts.mean())
     return FetchTimes(loop.step_ms, fetch_ms, exposed_ms, burst_ms, share, has_workers, ready_ms, hand_over_ms)

@@ -13,10 +13,8 @@ from lit_stallwatch._model.report import Breakdown, Loop, Series, SlowStep
 from lit_stallwatch._model.steps import PART_KEYS, Array, Part
 from lit_stallwatch._statistics import SLOW_RATIO, spread, standard_error
 
-_MAX_BUCKETS = 10_000  # a choice: enough to zoom in on, in a page that stays small
-_MAX_PAUSES = 500  # a choice: more marks than this can't be told apart on a chart
-_MEMORY_POINTS = 80  # a choice: enough to show whether it grows
-_MOST_SLOW_STEPS = 5  # a choice: as many as a reader will look at
+_MAX_CHART_BUCKETS, _MAX_CHART_MARKS, _MAX_MEMORY_POINTS = 10_000, 500, 80
+_MAX_SLOWEST_STEPS = 5
 
 
 def figures_of(
@@ -58,7 +56,7 @@ def breakdown_of(parts_ms: Array, unmarked: tuple[str, ...]) -> Breakdown:
 def slowest_steps(loop: LoopTimes) -> list[SlowStep]:
     return [
         SlowStep(int(loop.numbers[step]), float(loop.measured[step].sum()), cause)
-        for step, cause in _slow_steps(loop, _MOST_SLOW_STEPS)
+        for step, cause in _slow_steps(loop, _MAX_SLOWEST_STEPS)
     ]
 
 
@@ -81,7 +79,7 @@ def _slow_steps(loop: LoopTimes, most: int) -> list[tuple[int, str]]:
 
 def _series(loop: LoopTimes, windows: list[tuple[int, int]], pauses: list[tuple[int, float, str]]) -> Series:
     """Every step, thinned out for the page without losing a spike."""
-    steps, stride = loop.steps, math.ceil(loop.steps / _MAX_BUCKETS)
+    steps, stride = loop.steps, math.ceil(loop.steps / _MAX_CHART_BUCKETS)
     table, starts = np.column_stack([loop.measured, loop.hidden_wait]), np.arange(0, steps, stride)
     ends = np.r_[starts[1:], steps]
     mean = np.add.reduceat(table, starts) / (ends - starts)[:, None]
@@ -93,12 +91,12 @@ def _series(loop: LoopTimes, windows: list[tuple[int, int]], pauses: list[tuple[
         _packed(mean),
         _packed(np.c_[worst, table[worst]]) if stride > 1 else "",
         windows,
-        sorted(sorted(pauses, key=lambda pause: -pause[1])[:_MAX_PAUSES]),
+        sorted(sorted(pauses, key=lambda pause: -pause[1])[:_MAX_CHART_MARKS]),
         _packed(loop.numbers[np.c_[starts, worst, ends - 1]]),
-        _slow_steps(loop, _MAX_PAUSES),
+        _slow_steps(loop, _MAX_CHART_MARKS),
         [
             (int(loop.numbers[step]), float(loop.memory_mib[step, 0]), float(loop.memory_mib[step, 2]))
-            for step in read[:: math.ceil(len(read) / _MEMORY_POINTS) or 1].tolist()
+            for step in read[:: math.ceil(len(read) / _MAX_MEMORY_POINTS) or 1].tolist()
         ],
     )
 

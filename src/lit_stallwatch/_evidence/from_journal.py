@@ -20,15 +20,15 @@ from lit_stallwatch._model.journal import LoopEntry, RankJournal, WindowEntry
 from lit_stallwatch._model.samples import LoaderProfile, LoopSamples
 from lit_stallwatch._model.settings import Settings, SettingSources
 from lit_stallwatch._model.steps import GAP, LOOP, PAUSE, Part
-from lit_stallwatch._model.trace import Role
+from lit_stallwatch._model.trace import Role, Trace
 from lit_stallwatch._replay.changes import READY_FETCHES
 from lit_stallwatch._replay.replay import UnprofiledTimes
 from lit_stallwatch._replay.traced_times import observe
 from lit_stallwatch._statistics import SLOW_RATIO
 
-_NEARBY_STEPS = 200  # a choice: enough for a steady mean, and near enough to the window to be like it
-_METERED_MS = 200.0  # ten of the driver's power samples
-_MUCH_BUSIER = 0.1  # a choice: fixes that save less of a step than this raise the power draw too little to matter
+_STEPS_NEAR_WINDOW = 200  # against which its replay is checked
+_MIN_POWER_READING_MS = 200.0  # ten of the driver's power samples
+_MIN_GAIN_TO_RAISE_POWER = 0.1  # of a step
 
 
 def evidence_of(journal: RankJournal, latest: dict[str, TracedWindow]) -> list[Evidence]:
@@ -64,19 +64,10 @@ def _evidence(journal: RankJournal, loop: LoopTimes, window: TracedWindow | None
     if window and entry.device_clock:
         lines = WindowLines(journal.call_sites, window.entry, rates, window.steps, code)
         warn_share = header.min_saving / max(share_per_ms * loop.step_ms, 1e-9)
-        workers_ms = batch_interval_ms(journal.latest(LoaderProfile, entry.name)) or window.entry.workers_ms
-        was_sampled = journal.latest(LoopSamples, entry.name) is not None
-        traced = _analyse_window(loop, window, lines, fetches, warn_share, workers_ms, was_sampled=was_sampled)
+        traced = _analyse_window(journal, loop, window, lines, fetches, warn_share)
 
     compute = Compute()
-    # Where the profiler has missed the kernels, as it does on MPS, an operator's time on the host says nothing.
-    on_cpu = entry.device == "cpu" or (
-        entry.device_clock
-        and window
-        and not len(window.trace.rows(Role.LAUNCH))
-        and len(window.trace.rows(Role.EVENT_RECORD))
-    )
-    if window and (on_cpu or len(window.layout.work)):
+    if window and (len(window.layout.work) or _computes_on_cpu(entry, window.trace)):
         settings = journal.latest(Settings, entry.name)
         compute = read_compute(window.trace, window.layout, window.steps, window.entry, journal.call_sites, settings)
 
@@ -87,7 +78,7 @@ def _evidence(journal: RankJournal, loop: LoopTimes, window: TracedWindow | None
         )
     elif entry.device_clock and not (len(window.layout.work) if window else header.rank):
         what = "loop's window holds no GPU work" if window else "loop had no window"
-        caveats.append(f"The {entry.name} {what}, so its syncs are not priced and the GPU's idle time is not known.")
+        caveats.append(f"The {entry.name} {what}, so the cost of its syncs and the GPU's idle time are unknown.")
     window_share = 1.0
     if window and loop.slower_from is not None and window.entry.first_step >= loop.slower_from:
         window_share = float(loop.mean(np.arange(loop.steps) >= loop.slower_from))
@@ -127,6 +118,12 @@ def _evidence(journal: RankJournal, loop: LoopTimes, window: TracedWindow | None
     )
 
 
+def _computes_on_cpu(entry: LoopEntry, trace: Trace) -> bool:
+    """Where the profiler has only missed the kernels, as it does on MPS, an operator's host time says nothing."""
+    only_our_events = len(trace.rows(Role.EVENT_RECORD)) > 0 and not len(trace.rows(Role.LAUNCH))
+    return entry.device == "cpu" or (entry.device_clock and only_our_events)
+
+
 def _threads_lack_cores(compute: Compute, sampled: Sampled) -> bool:
     """An operator's threads all wait for the one that has lost its core, which can slow any operator many times."""
     has_threads = compute.settings is not None and compute.settings.threads > 1
@@ -134,44 +131,44 @@ def _threads_lack_cores(compute: Compute, sampled: Sampled) -> bool:
 
 
 def _analyse_window(
+    journal: RankJournal,
     loop: LoopTimes,
     window: TracedWindow,
     lines: WindowLines,
     fetches: FetchTimes,
     warn_share: float,
-    workers_ms: float | None,
-    *,
-    was_sampled: bool,
 ) -> TraceAnalysis:
     # The replay is checked against steps like the window's: near it, and with nothing else going on.
     rare = [rate.steps(loop) for rate in lines.rates.values() if rate.rare_for(len(lines.steps))]
     like, first = np.flatnonzero(loop.calm(np.any(rare, axis=0) if rare else None)), window.entry.first_step
     same_side = like[(like >= (loop.slower_from or 0)) == (first >= (loop.slower_from or 0))]
     like = same_side if len(same_side) else like
-    near = like[np.argsort(np.abs(like - first), kind="stable")[:_NEARBY_STEPS]]
+    near = like[np.argsort(np.abs(like - first), kind="stable")[:_STEPS_NEAR_WINDOW]]
     timed = step_ms = None
     if loop.trusted and len(near) >= 2:
         metered_ms = loop.base[near].sum(axis=1) * (loop.power[near] > 0)
-        power = float(np.average(loop.power[near], weights=metered_ms)) if metered_ms.sum() > _METERED_MS else None
+        power = (
+            float(np.average(loop.power[near], weights=metered_ms))
+            if metered_ms.sum() > _MIN_POWER_READING_MS
+            else None
+        )
         host_ms, device_ms = (ms[near].mean(axis=0, dtype=np.float64) for ms in (loop.host, loop.base))
         # Where workers set the pace, the timer's time would only be spent waiting for them.
         timing_ms = 0.0 if fetches.starved else float(loop.timing_ms[near].mean())
+        workers_ms = batch_interval_ms(journal.latest(LoaderProfile, loop.entry.name)) or window.entry.workers_ms
+        was_sampled = journal.latest(LoopSamples, loop.entry.name) is not None
         timed = UnprofiledTimes(host_ms, device_ms, power, True, timing_ms, workers_ms, was_sampled)
         step_ms = float(device_ms.sum())
     trace, layout = window.trace, window.layout
     found = analyse_steps(
         trace, layout, observe(trace, layout), lines.steps, fetches, step_ms, timed, lines, warn_share
     )
-    if (
-        timed
-        and timed.power is None
-        and found.replay
-        and found.replay.gain_ms(found.groups.all_removed | READY_FETCHES) + fetches.burst_ms
-        > _MUCH_BUSIER * loop.step_ms
-    ):
-        found.caveats.append(
-            "The GPU's power draw is not known. If a fix takes it to its power limit, the saving will be smaller."
-        )
+    if timed and timed.power is None and found.replay:
+        gain_ms = found.replay.gain_ms(found.groups.all_removed | READY_FETCHES) + fetches.burst_ms
+        if gain_ms > _MIN_GAIN_TO_RAISE_POWER * loop.step_ms:
+            found.caveats.append(
+                "The GPU's power draw is not known. If a fix takes it to its power limit, the saving will be smaller."
+            )
     return found
 
 

@@ -1,5 +1,7 @@
 """The evidence in one trace file from anyone's profiler run."""
 
+from collections.abc import Iterator
+
 import numpy as np
 from msgspec.structs import replace
 
@@ -46,9 +48,8 @@ def evidence_in(trace: Trace, layout: Layout, step_ms: float | None) -> Evidence
     # A replayed saving is a share of the step as it runs with no profiler.
     true_ms = loop.step_ms if whole or not traced.replay else step_ms or traced.replay.step_ms() + fetches.burst_ms
     is_short = np.ptp(np.searchsorted(trace.start, [layout.start[steps[0]], layout.end[steps[-1]]])) <= MAX_STEP_EVENTS
-    compute = (
-        read_compute(trace, layout, steps) if (on_gpu or on_cpu) and is_short and not observed.fault else Compute()
-    )
+    has_compute = (on_gpu or on_cpu) and is_short and not observed.fault
+    compute = read_compute(trace, layout, steps) if has_compute else Compute()
     figures = _figures(loop, observed, traced, compute, fetches, step_ms)
     return Evidence(
         times=loop,
@@ -58,7 +59,7 @@ def evidence_in(trace: Trace, layout: Layout, step_ms: float | None) -> Evidence
         min_saving=MIN_SAVING,
         run_share_per_ms=true_ms and 1 / true_ms,
         loop_share_per_ms=true_ms and 1 / true_ms,
-        caveats=_caveats(trace, layout, traced, step_ms),
+        caveats=list(_caveats(trace, layout, traced, step_ms)),
         sound=not observed.fault,
         complete=bool(traced.replay) or not on_gpu,
         compute=compute,
@@ -93,26 +94,30 @@ def _figures(
     )
 
 
-def _caveats(trace: Trace, layout: Layout, traced: TraceAnalysis, step_ms: float | None) -> list[str]:
-    several_gpus = len({trace.lane_process[lane] for lane in np.unique(trace.lane[layout.work]).tolist()}) > 1
-    notes = {
-        "The trace has no GPU activity, so syncs and idle time can't be seen. For a GPU job, record it with "
-        "activities=[ProfilerActivity.CPU, ProfilerActivity.CUDA].": not len(layout.work),
-        "The trace has no launches on the host, so nothing can be replayed. Record ProfilerActivity.CPU too.": len(
-            layout.work
+def _caveats(trace: Trace, layout: Layout, traced: TraceAnalysis, step_ms: float | None) -> Iterator[str]:
+    if not len(layout.work):
+        yield (
+            "The trace has no GPU activity, so syncs and idle time can't be seen. For a GPU job, record it with "
+            "activities=[ProfilerActivity.CPU, ProfilerActivity.CUDA]."
         )
-        and not (layout.launch >= 0).any(),
-        "The trace has no steps, so all of it counts as one. Call profiler.step() after each.": layout.source
-        == "whole",
-        "The trace has no steps of its own: they were inferred from what repeats in it.": layout.source == "inferred",
-        f"Times are as traced. Savings allow {DEFAULT_EVENT_US:g} µs of profiler cost for each event, which differs "
-        "between machines: where the host sets the pace they can be several points off. Give --step-ms, the step time "
-        "with no profiler, to calibrate them.": traced.replay and not step_ms,
-        "With no replay to calibrate, the given step time only scales the parts. Findings are as traced.": step_ms
-        and not traced.replay,
-        "The trace has work on several GPUs. The busy time is that in which any of them works.": several_gpus,
-        "This trace has no exact lines. Run the job with StallWatch or Watcher to get them; with_stack=True gives "
-        "only the line at which the calling function is defined.": any(stall.drains for stall in traced.stalls)
-        or traced.groups.worth_fixing,
-    }
-    return [note for note, applies in notes.items() if applies]
+    elif not (layout.launch >= 0).any():
+        yield "The trace has no launches on the host, so nothing can be replayed. Record ProfilerActivity.CPU too."
+    if layout.source == "whole":
+        yield "The trace has no steps, so all of it counts as one. Call profiler.step() after each."
+    if layout.source == "inferred":
+        yield "The trace has no steps of its own: they were inferred from what repeats in it."
+    if traced.replay and not step_ms:
+        yield (
+            f"Times are as traced. Savings allow {DEFAULT_EVENT_US:g} µs of profiler cost for each event, which "
+            "differs between machines: where the host sets the pace they can be several points off. Give --step-ms, "
+            "the step time with no profiler, to calibrate them."
+        )
+    if step_ms and not traced.replay:
+        yield "With no replay to calibrate, the given step time only scales the parts. Findings are as traced."
+    if len({trace.lane_process[lane] for lane in np.unique(trace.lane[layout.work]).tolist()}) > 1:
+        yield "The trace has work on several GPUs. The busy time is that in which any of them works."
+    if any(stall.drains for stall in traced.stalls) or traced.groups.worth_fixing:
+        yield (
+            "This trace has no exact lines. Run the job with StallWatch or Watcher to get them; with_stack=True gives "
+            "only the line at which the calling function is defined."
+        )

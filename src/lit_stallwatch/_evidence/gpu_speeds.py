@@ -41,14 +41,9 @@ def speeds_of(trace: Trace) -> GpuSpeeds | None:
     """None for a GPU with no tensor cores, or that is not NVIDIA's."""
     capability, name = (trace.compute_major or 0, trace.compute_minor or 0), trace.device or ""
     known = [each for each in _RATES if each <= capability and each[0] == capability[0]]
-    if not (known and trace.multiprocessors and trace.multiprocessors > 0) or any(
-        each in name for each in ("AMD", "Radeon", "GTX")
-    ):
+    is_other_kind = any(each in name for each in ("AMD", "Radeon", "GTX"))
+    if not known or (size := trace.multiprocessors or 0) <= 0 or is_other_kind:
         return None
     *tflops, gigabytes = _RATES[max(known)]
-    flops = {
-        key: rate * 1e6 * trace.multiprocessors
-        for key, rate in zip(("float32", "tf32", "half"), tflops, strict=True)
-        if rate
-    }
-    return GpuSpeeds(flops, gigabytes * 1e3 * trace.multiprocessors, capability >= (8, 0))
+    flops = {key: rate * 1e6 * size for key, rate in zip(("float32", "tf32", "half"), tflops, strict=True) if rate}
+    return GpuSpeeds(flops, gigabytes * 1e3 * size, capability >= (8, 0))

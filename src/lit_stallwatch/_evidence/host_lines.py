@@ -9,18 +9,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lit_stallwatch._evidence.spots import CallStack, Sample, Spot, tally, total_ms
+from lit_stallwatch._evidence.spots import CallStack, Sample, Spot, ms_by_line, tally, total_ms
 from lit_stallwatch._model.journal import WindowEntry
 from lit_stallwatch._model.spans import merge_spans
-from lit_stallwatch._model.steps import Array, Part
+from lit_stallwatch._model.steps import Array
 from lit_stallwatch._model.trace import CALL_ROLES, Role, Trace
 from lit_stallwatch._replay.layout import Layout
 from lit_stallwatch._statistics import without_one_off
 
-_SHORTEST_GAP_US = 400.0  # a choice: twice the gap that taking a sample makes
-# A choice: a line that spends this much less by itself than in torch is only calling torch, and freeing its tensors.
-_BETWEEN_OPERATORS = 0.5
-HAVE_OWN_FINDINGS = (Part.DATA_WAIT, Part.CALLBACKS, Part.LOGGING, Part.CHECKPOINT)
+_MIN_GAP_US = 400.0  # twice the gap that taking a sample makes
+# A line that spends this much less by itself than in torch is only calling torch, and freeing its tensors.
+_MIN_OWN_TO_TORCH_RATIO = 0.5
 
 
 class Gap(NamedTuple):
@@ -74,17 +73,15 @@ def find_host_work(
     }
     traced = np.isin(layout.step_at(times), steps)
     in_gaps = [each for found in seen.values() for each in found]
-    own_ms = {spot.line: spot.ms for spot in tally((each for each in in_gaps if not each.stack.in_framework), 1)}
+    own_ms = ms_by_line(each for each in in_gaps if not each.stack.in_framework)
     # On a GPU, time in an operator may be a wait for the device, which says nothing of what the line is.
     for_torch = [samples[index] for index in np.flatnonzero(traced & ~inside & on_cpu).tolist()]
-    torch_ms = {
-        spot.line: spot.ms for spot in tally([*for_torch, *(each for each in in_gaps if each.stack.in_framework)], 1)
-    }
+    torch_ms = ms_by_line([*for_torch, *(each for each in in_gaps if each.stack.in_framework)])
 
     def is_slow_line(stack: CallStack) -> bool:
-        if not stack.user or stack.in_framework or stack.part in HAVE_OWN_FINDINGS:
+        if not (stack.user and stack.is_users_work):
             return False
-        return bool(stack.called) or own_ms.get(stack.user, 0) >= _BETWEEN_OPERATORS * torch_ms.get(stack.user, 0)
+        return bool(stack.called) or own_ms.get(stack.user, 0) >= _MIN_OWN_TO_TORCH_RATIO * torch_ms.get(stack.user, 0)
 
     named: dict[object, tuple[list[Sample], list[Gap]]] = defaultdict(lambda: ([], []))
     for kind, found in seen.items():
@@ -93,8 +90,8 @@ def find_host_work(
         scale = float(lengths.sum()) / 1e3 / max(total_ms(found), 1e-9)
         by_function: dict[object, list[Sample]] = defaultdict(list)
         # A sample just after a long call may be in the next call of the same line, such as a module's `__setattr__`.
-        slow_ms = {spot.line: spot.ms for spot in tally((each for each in found if is_slow_line(each.stack)), 1)}
-        mostly_slow = {spot.line for spot in tally(found, 1) if slow_ms.get(spot.line, 0) > spot.ms / 2}
+        slow_ms = ms_by_line(each for each in found if is_slow_line(each.stack))
+        mostly_slow = {line for line, ms in ms_by_line(found).items() if slow_ms.get(line, 0) > ms / 2}
         for sample in (each for each in found if each.stack.user in mostly_slow or is_slow_line(each.stack)):
             assert sample.stack.user
             by_function[sample.stack.user.file, sample.stack.user.function].append(sample)
@@ -150,8 +147,8 @@ def _gaps(trace: Trace, layout: Layout, steps: list[int]) -> tuple[Array, Array,
     busy_from, busy_until = merge_spans(began[order], np.r_[trace.end[rows], edges][order])
     names = np.r_[trace.label[rows], np.full(len(edges), -1)][order][np.searchsorted(began[order], busy_from)]
     start, end = busy_until[:-1], busy_from[1:]
-    keep = (end - start >= _SHORTEST_GAP_US) & np.isin(layout.step_at(start), steps)
+    keep = (end - start >= _MIN_GAP_US) & np.isin(layout.step_at(start), steps)
     # Gaps of very different lengths are different work, whatever stands beside them.
-    sizes = np.log10((end - start)[keep] / _SHORTEST_GAP_US).astype(int)
+    sizes = np.log10((end - start)[keep] / _MIN_GAP_US).astype(int)
     columns = (layout.part_at(start[keep]), names[:-1][keep], names[1:][keep], sizes)
     return start[keep], end[keep], list(zip(*(column.tolist() for column in columns), strict=True))

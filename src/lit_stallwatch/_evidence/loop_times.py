@@ -8,8 +8,7 @@ from lit_stallwatch import _statistics as statistics
 from lit_stallwatch._model import steps as columns
 from lit_stallwatch._model.journal import LoopEntry
 from lit_stallwatch._model.steps import COMPILE, COMPUTE, GC, OWN, Array, Cost, Part, StepTable
-
-_FEWEST_STEPS = 3  # the fewest whose median is not one of their extremes
+from lit_stallwatch._statistics import MIN_MEDIAN_VALUES
 
 
 @dataclass(frozen=True, slots=True)
@@ -98,7 +97,7 @@ class LoopTimes:
             eventful |= pause.ms > statistics.SPIKE_FLOOR_MS
         eventful |= False if leave_out is None else leave_out
         calm = self.steady & ~eventful & ~np.r_[False, eventful[:-1]]
-        return next((rows for rows in (calm, self.steady & ~eventful) if rows.sum() >= _FEWEST_STEPS), self.steady)
+        return next((rows for rows in (calm, self.steady & ~eventful) if rows.sum() >= MIN_MEDIAN_VALUES), self.steady)
 
     def _steps_of(self, cost: Cost) -> tuple[Array, Array]:
         at = np.minimum(np.searchsorted(self.rows, cost.rows), self.steps - 1)
@@ -109,7 +108,7 @@ class LoopTimes:
         total, exposed = np.zeros(self.steps, np.float32), np.zeros(self.steps, np.float32)
         for cost in (cost for cost in table.costs if cost.is_pause and cost.name == name):
             ms = np.bincount(*self._steps_of(cost), self.steps)
-            column, usual, comparable = device[:, cost.part], 0.0, (ms == 0).sum() >= _FEWEST_STEPS
+            column, usual, comparable = device[:, cost.part], 0.0, (ms == 0).sum() >= MIN_MEDIAN_VALUES
             if self.entry.device_clock and cost.part in COMPUTE:
                 # The part's kernels ran during the pause, so only what it took beyond its usual time was lost.
                 usual = float(np.median(column[ms == 0] if comparable else column - ms))

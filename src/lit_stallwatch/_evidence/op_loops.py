@@ -6,18 +6,18 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from lit_stallwatch._evidence.operators import NO_COMPUTE
 from lit_stallwatch._evidence.spots import CallStack, Sample, Spot, tally, total_ms
 from lit_stallwatch._model.samples import Line
-from lit_stallwatch._model.steps import Array, Part
+from lit_stallwatch._model.steps import Array
 from lit_stallwatch._model.trace import Role, Trace
 from lit_stallwatch._replay.changes import Changes, ScaleKernels, ShortenHost, removing
 from lit_stallwatch._replay.graph import Graph
 from lit_stallwatch._replay.replay import Replay
 
-_LONGEST_PASS, _FEWEST_PASSES = 16, 16  # choices: a model's layers launch more in each pass, or are fewer
-_TINY_US = 15.0  # a choice: about what launching a kernel costs the host
+_MAX_LAUNCHES_PER_PASS, _MIN_PASSES = 16, 16  # a model's layers launch more in each pass, or are fewer
+_TINY_KERNEL_US = 15.0  # about what launching a kernel costs the host
 _GATHERS = ("aten::stack", "aten::cat")  # joining the results goes with the loop
-_NOT_THE_USERS = (Part.DATA_WAIT, Part.TRANSFER, Part.CHECKPOINT)
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,9 +34,8 @@ def find_op_loops(trace: Trace, replay: Replay, samples: list[Sample], times: Ar
     graph, actions = replay.graph, replay.graph.actions
     runs: dict[object, list[tuple[int, int, int, list[Sample]]]] = defaultdict(list)
     for first, last, passes in _repeats(graph):
-        during = [
-            samples[at] for at in np.flatnonzero((times > actions[first].end_us) & (times <= actions[last].end_us))
-        ]
+        began_us, ended_us = actions[first].end_us, actions[last].end_us
+        during = [samples[at] for at in np.flatnonzero((times > began_us) & (times <= ended_us))]
         looping = [sample for sample in during if _line_in_loop(sample.stack)[0]]
         if total_ms(looping) > total_ms(during) / 2 and (line := tally(looping, 1, _line_in_loop)[0].line):
             runs[line.file, line.loop_line].append((first, last, passes, looping))
@@ -94,27 +93,21 @@ def _repeats(graph: Graph) -> Iterator[tuple[int, int, int]]:
     launches = [
         (at, action.context.op, action.work.us)
         for at, action in enumerate(graph.actions)
-        if action.work and action.context and not action.context.node and action.part not in _NOT_THE_USERS
+        if action.work and action.context and not action.context.node and action.part not in NO_COMPUTE
     ]
     if not launches:
         return
     indices, ops, us = zip(*launches, strict=True)
-    # Steps never repeat each other.
-    names = np.unique(
-        [f"{graph.actions[at].step} {op}" for at, op in zip(indices, ops, strict=True)], return_inverse=True
-    )[1]
+    keys = [f"{graph.actions[at].step} {op}" for at, op in zip(indices, ops, strict=True)]  # no run spans two steps
+    _, names = np.unique(keys, return_inverse=True)
     taken = np.zeros(len(names), bool)
-    for period in range(_LONGEST_PASS, 0, -1):
+    for period in range(_MAX_LAUNCHES_PER_PASS, 0, -1):
         same = np.r_[False, names[period:] == names[:-period], False]
         for first, end in np.flatnonzero(same[1:] != same[:-1]).reshape(-1, 2).tolist():
             span = slice(first, end + period)
             passes = (end + period - first) // _shortest_period(names[span], period)
-            if (
-                end - first >= period
-                and passes >= _FEWEST_PASSES
-                and not taken[span].any()
-                and np.mean(us[span]) < _TINY_US
-            ):
+            repeats = end - first >= period and passes >= _MIN_PASSES
+            if repeats and not taken[span].any() and np.mean(us[span]) < _TINY_KERNEL_US:
                 taken[span] = True
                 yield indices[first], indices[end + period - 1], passes
 

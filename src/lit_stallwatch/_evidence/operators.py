@@ -15,7 +15,7 @@ from lit_stallwatch._replay.layout import Layout
 OPTIMIZER, COMPILED = "the optimizer", "compiled code"
 ANOMALY_CHECKS = ("aten::isnan", "aten::_is_any_true", "aten::item")  # of each gradient, in anomaly mode
 _SUBSCRIPTS = ("select", "slice", "index", "index_put_", "unsqueeze", "copy_", "fill_")
-_NO_COMPUTE = (Part.DATA_WAIT, Part.TRANSFER, Part.CHECKPOINT)
+NO_COMPUTE = (Part.DATA_WAIT, Part.TRANSFER, Part.CHECKPOINT)
 
 
 @dataclass(slots=True, eq=False)
@@ -66,17 +66,17 @@ def find_operators(
     """In the order of their calls. A live run's `window` and `sites` give their modules and lines."""
     operators, creators = _Sweep(trace, layout, steps).run()
     if window:
-        _place(operators, creators, window, sites or [])
+        _add_lines(operators, creators, window, sites or [])
     for operator in creators.values():
         operator.makes_node = True
     for node in (each for each in operators if each.is_node):
         if forward := creators.get(int(trace.link[node.row])):
             node.forward, forward.has_backward = forward, True
             node.name, node.module, node.location = forward.name, forward.module, forward.location
-    return [each for each in operators if each.part not in _NO_COMPUTE]
+    return [each for each in operators if each.part not in NO_COMPUTE]
 
 
-def _place(
+def _add_lines(
     operators: list[Operator], creators: dict[int, Operator], window: WindowEntry, sites: list[CallSite]
 ) -> None:
     """Each step is taken to make the calls of the one that was followed."""
@@ -98,11 +98,8 @@ def _place(
     for sequence, operator in creators.items():
         number = sequence - window.sequence_starts[min(operator.step, len(window.sequence_starts) - 1)]
         if not operator.location and (at := bisect_right(ends, number)) < len(ends) and number >= calls.nodes[at][0]:
-            lines = (
-                calls.subscripts
-                if operator.short_name in _SUBSCRIPTS and number in calls.subscripts
-                else calls.operators
-            )
+            is_subscript = operator.short_name in _SUBSCRIPTS and number in calls.subscripts
+            lines = calls.subscripts if is_subscript else calls.operators
             put(operator, lines.get(number, calls.nodes[at][2]), calls.nodes[at][3])
 
 
@@ -114,9 +111,8 @@ class _Sweep:
         rows = trace.rows(*HOST_ROLES)
         rows = rows[np.isin(trace.lane[rows], layout.lanes)]
         self._rows = rows[np.isin(layout.step_at(trace.start[rows]), steps)]
-        launched = np.isin(layout.launch, self._rows) & np.isin(
-            trace.role[layout.work], (Role.KERNEL, Role.DEVICE_COPY)
-        )
+        computes = np.isin(trace.role[layout.work], (Role.KERNEL, Role.DEVICE_COPY))
+        launched = computes & np.isin(layout.launch, self._rows)
         self._kernels: dict[int, list[int]] = {}
         for call, work in zip(layout.launch[launched].tolist(), layout.work[launched].tolist(), strict=True):
             self._kernels.setdefault(call, []).append(work)

@@ -6,15 +6,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from lit_stallwatch._evidence.host_lines import HAVE_OWN_FINDINGS
 from lit_stallwatch._evidence.loop_times import LoopTimes
-from lit_stallwatch._evidence.spots import Sample, Spot, tally, total_ms
+from lit_stallwatch._evidence.spots import Sample, Spot, ms_by_line, tally, total_ms
 from lit_stallwatch._model.journal import CallSite
 from lit_stallwatch._model.samples import Spike
 from lit_stallwatch._model.steps import Array
 from lit_stallwatch._statistics import SLOW_RATIO, long_events, without_one_off
 
-_MOST_OF_IT = 0.5  # a choice: a function with less of the slow steps' extra time is not what made them slow
+_MIN_CAUSE_SHARE = 0.5  # of the slow steps' extra time, for a function to be their cause
 _NAMES_AN_OPERATOR = re.compile(r"\b(torch|F)\.[\w.]+\(|\s@=?\s")
 
 
@@ -39,14 +38,9 @@ def find_rare_work(
     functions: dict[tuple[int, str, str], list[Sample]] = defaultdict(list)
     for sample in samples:
         stack, line = sample.stack, sample.stack.user
-        if (
-            line
-            and not stack.in_framework
-            and stack.part not in HAVE_OWN_FINDINGS
-            and (line.file, line.number) not in syncing
-        ):
+        if line and stack.is_users_work and (line.file, line.number) not in syncing:
             functions[stack.part, line.file, line.function].append(sample)
-    found, usual_ms = [], {spot.line: spot.ms for spot in tally(usual, 1)}
+    found, usual_ms = [], ms_by_line(usual)
     for (part, *_), own in functions.items():
         spots = [
             spot.scaled(1 - usual_ms.get(spot.line, 0) / spot.ms)
@@ -57,7 +51,7 @@ def find_rare_work(
         least_ms, most_ms = _sizes_like_its_own(own, in_part)
         of_other_causes_ms = sum(spike.excess_ms for spike in in_part if not least_ms <= spike.excess_ms <= most_ms)
         share = min(total_ms(spots) / max(excess_ms.get(part, np.inf) - of_other_causes_ms, 1e-9), 1)
-        if share < _MOST_OF_IT:
+        if share < _MIN_CAUSE_SHARE:
             continue
         host_ms, device_ms = loop.host[:, part], loop.base[:, part]
         extra_ms = host_ms - np.median(host_ms[loop.steady])
@@ -78,7 +72,7 @@ def _sizes_like_its_own(own: list[Sample], spikes: list[Spike]) -> tuple[float, 
     own_ms: dict[float, float] = defaultdict(float)
     for sample in own:
         own_ms[sample.at_s] += sample.ms
-    caused_ms = [spike.excess_ms for spike in spikes if own_ms[spike.end_s] > _MOST_OF_IT * spike.excess_ms]
+    caused_ms = [spike.excess_ms for spike in spikes if own_ms[spike.end_s] > _MIN_CAUSE_SHARE * spike.excess_ms]
     if len(caused_ms) < 2:
         return 0.0, np.inf
     least_ms, most_ms = min(caused_ms) / SLOW_RATIO, max(caused_ms) * SLOW_RATIO

@@ -20,10 +20,8 @@ def split_run(journal: RankJournal, loops: list[LoopTimes]) -> dict[str, float] 
     split = dict.fromkeys(("start_up", "training", "validation", "checkpoints", "epoch_boundaries"), 0.0)
     split["start_up"], split["checkpoints"] = row_ms[:first_step].sum(), parts_ms[:, Part.CHECKPOINT].sum()
     for loop in loops:
-        name, gaps_ms = (
-            _NAMES.get(loop.entry.name, loop.entry.name),
-            row_ms[loop.gap_rows[loop.gap_rows > first_step]].sum(),
-        )
+        name = _NAMES.get(loop.entry.name, loop.entry.name)
+        gaps_ms = row_ms[loop.gap_rows[loop.gap_rows > first_step]].sum()
         excess_ms = max(row_ms[loop.rows[: loop.start_up]].sum() - loop.start_up * loop.step_ms, 0)
         split["start_up"] += excess_ms
         split[name] = split.get(name, 0.0) + row_ms[loop.rows].sum() - excess_ms

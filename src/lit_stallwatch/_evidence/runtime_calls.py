@@ -12,8 +12,8 @@ from lit_stallwatch._replay.graph import Graph
 from lit_stallwatch._replay.layout import Layout
 from lit_stallwatch._words import percent
 
-_LISTED_SHARE, _MOST_CALLS = 0.01, 6  # choices: the calls that a reader would notice at the top of a profile
-_FIRST_USE_US = 5000.0  # a choice: a launch that takes this long is loading its kernel, as no queue is that slow
+_MIN_LISTED_SHARE, _MAX_LISTED_CALLS = 0.01, 6
+_FIRST_USE_US = 5000.0  # a launch that takes this long is loading its kernel, as no queue is that slow
 _FIRST_USE = {
     "loading kernels at their first launch": (Role.LAUNCH, Role.CALL, Role.KERNEL_LOADING),
     "allocating GPU memory": (Role.MALLOC,),
@@ -38,8 +38,8 @@ def explain_calls(
         if action.call and action.context and (op := action.context.op or action.context.node):
             ops[action.call][op] += 1
     steps, found, bookkeeping = len(layout.start), [], []
-    for label in np.argsort(-took)[:_MOST_CALLS].tolist():
-        if took[label] >= _LISTED_SHARE * (layout.end - layout.start).sum():
+    for label in np.argsort(-took)[:_MAX_LISTED_CALLS].tolist():
+        if took[label] >= _MIN_LISTED_SHARE * (layout.end - layout.start).sum():
             mine, name = trace.label[calls] == label, trace.labels[label].name
             meaning = _meaning(trace, layout, calls[mine], step[mine], start_up, busy)
             behind = [op for op, _ in ops[name].most_common(3)]

@@ -69,7 +69,7 @@ def _in_slow_steps(journal: RankJournal, loop: LoopTimes) -> Sampled:
 def _each_line_once(
     loop: LoopTimes, in_window: list[HostWork], in_spikes: list[RareWork]
 ) -> tuple[list[HostWork], list[RareWork]]:
-    """A rare line may fall in the window, and a line of every step is slower in some. The larger cost stands."""
+    """A rare line may fall in the window, and a line of every step is slower in some. The larger cost is kept."""
     every_step_ms = {work.spots[0].line: work.every_step_ms for work in in_window}
     rare = [work for work in in_spikes if loop.mean(work.lost_ms) >= every_step_ms.get(work.spots[0].line, 0)]
     rare_lines = [work.spots[0].line for work in rare] + [

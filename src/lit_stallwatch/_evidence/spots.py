@@ -10,11 +10,12 @@ from typing import NamedTuple
 from msgspec import structs
 
 from lit_stallwatch._model.samples import Line, Samples, Transform
+from lit_stallwatch._model.steps import Part
 
 # Fast tokenizers work on threads of their own, while the thread that called them sleeps.
 _TOKENIZES = re.compile(r"tokeniz|encode_batch", re.IGNORECASE)
 _FRAMEWORKS = ("torch", "lightning", "pytorch_lightning", "lightning_fabric", "accelerate", "lit_stallwatch")
-_ALL_COMPUTING = 0.8  # of its time. A thread was measured to stand still for up to a sixth of it while it is sampled
+_ALL_COMPUTING_SHARE = 0.8  # a thread was measured to stand still for up to a sixth of its time while it is sampled
 _COMPREHENSIONS = ("<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>")
 _NOT_THE_MODEL = ("torchmetrics", "torch.utils.tensorboard", "torch.serialization")
 
@@ -50,11 +51,13 @@ class CallStack:
             return True
         if any(line.module.startswith(_NOT_THE_MODEL) for line in self.called):
             return False
-        return bool(self.called) and (self.called[0].package in _FRAMEWORKS or self.in_module)
+        in_module = any(line.module.startswith("torch.nn.modules") for line in self.called)
+        return bool(self.called) and (self.called[0].package in _FRAMEWORKS or in_module)
 
     @property
-    def in_module(self) -> bool:
-        return any(line.module.startswith("torch.nn.modules") for line in self.called)
+    def is_users_work(self) -> bool:
+        """Fetches, callbacks, logging and checkpoints don't count: they have findings of their own."""
+        return not (self.in_framework or self.part in (Part.DATA_WAIT, Part.CALLBACKS, Part.LOGGING, Part.CHECKPOINT))
 
     @property
     def uses_numpy(self) -> bool:
@@ -112,16 +115,12 @@ def read_samples(samples: Samples, *, alone: bool = False) -> list[Sample]:
         )
         for number, stack in enumerate(samples.stacks)
     }
-    return [
-        Sample(
-            stack,
-            tick.ms,
-            (tick.process_cpu_ms if alone or stack.tokenizes else tick.cpu_ms) * samples.crowding,
-            tick.at_s,
-        )
-        for tick in samples.ticks
-        if (stack := stacks.get(tick.stack))
-    ]
+    found = []
+    for tick in samples.ticks:
+        if stack := stacks.get(tick.stack):
+            cpu_ms = tick.process_cpu_ms if alone or stack.tokenizes else tick.cpu_ms
+            found.append(Sample(stack, tick.ms, cpu_ms * samples.crowding, tick.at_s))
+    return found
 
 
 def _without_comprehensions(lines: list[Line]) -> tuple[Line, ...]:
@@ -132,15 +131,7 @@ def _without_comprehensions(lines: list[Line]) -> tuple[Line, ...]:
     return tuple(lines)
 
 
-def users_line(stack: CallStack) -> tuple[Line | None, str | None]:
-    return stack.user, None
-
-
-def tally(
-    samples: Iterable[Sample],
-    steps: float,
-    place_of: PlaceOf = users_line,
-) -> list[Spot]:
+def tally(samples: Iterable[Sample], steps: float, place_of: PlaceOf = lambda stack: (stack.user, None)) -> list[Spot]:
     """The largest first, with their times in each of `steps`. Samples that have no place are left out."""
     totals: dict[CallStack, list[float]] = defaultdict(lambda: [0.0, 0.0])
     for sample in samples:
@@ -155,8 +146,12 @@ def tally(
     for stacks in places.values():
         main = max(stacks, key=lambda stack: totals[stack][0])
         ms, cpu_ms = (sum(totals[stack][column] for stack in stacks) for column in (0, 1))
-        spots.append(Spot(*place_of(main), ms, ms if cpu_ms > _ALL_COMPUTING * ms else cpu_ms, main))
+        spots.append(Spot(*place_of(main), ms, ms if cpu_ms > _ALL_COMPUTING_SHARE * ms else cpu_ms, main))
     return sorted(spots, key=lambda spot: -spot.ms)
+
+
+def ms_by_line(samples: Iterable[Sample]) -> dict[Line | None, float]:
+    return {spot.line: spot.ms for spot in tally(samples, 1)}
 
 
 def total_ms(timed: Iterable[Spot | Sample]) -> float:

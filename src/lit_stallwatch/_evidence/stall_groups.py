@@ -1,4 +1,4 @@
-"""Which of a trace's stalls are worth fixing, and which of those pay only together."""
+"""Which of a trace's stalls are worth fixing, and which of those save time only if all are fixed."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -9,9 +9,9 @@ from lit_stallwatch._replay.changes import AS_IT_IS, READY_FETCHES, Changes, rem
 from lit_stallwatch._replay.replay import Replay
 
 NEGLIGIBLE = 0.005  # of a step: about the error of a replayed saving, at its best
-_STANDS_ALONE = 0.7  # a choice: a fix that by itself gains this much of its worth is a finding by itself
+_MIN_SHARE_ALONE = 0.7  # of what a fix saves with the others: one that saves this much alone is a finding by itself
 _MAX_SEPARATE = 16  # a limit on the replays that are run: the stalls beyond these are only tried together
-OVERLAP = 0.2  # a choice: the share of the loader's cost that syncs must cause for the report to say so
+OVERLAP = 0.2  # the share of the loader's cost that syncs must cause for the report to say so
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,10 +54,10 @@ def _groups(replay: Replay, stalls: list[SyncStall], start: Changes) -> list[lis
     def stands_alone(group: list[SyncStall], least_ms: float) -> bool:
         alone_ms = step_ms - replay.step_ms(start | without(group))
         worth_ms = replay.step_ms(start | needed - without(group)) - replay.step_ms(start | needed)
-        return alone_ms >= max(_STANDS_ALONE * worth_ms, least_ms)
+        return alone_ms >= max(_MIN_SHARE_ALONE * worth_ms, least_ms)
 
     alone = [stall for stall in stalls[:_MAX_SEPARATE] if stands_alone([stall], slack)]
     joint = [stall for stall in stalls if stall not in alone]
     if joint and not stands_alone(joint, -step_ms):
         return [stalls]
-    return [[stall] for stall in alone] + [joint] * bool(joint)
+    return [[stall] for stall in alone] + ([joint] if joint else [])

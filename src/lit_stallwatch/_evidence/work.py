@@ -62,13 +62,8 @@ def _product(name: str, inputs: Inputs) -> OpCost:
     (*batches, rows, inner), columns = inputs.sizes[at], inputs.sizes[at + 1][-1]
     batch = math.prod(batches)
     elements = batch * (rows * inner + inner * columns + rows * columns)
-    return OpCost(
-        Kind.PRODUCT,
-        inputs.dtypes[at] or "",
-        2.0 * batch * rows * inner * columns,
-        elements,
-        (batch, rows, inner, columns),
-    )
+    sizes = batch, rows, inner, columns
+    return OpCost(Kind.PRODUCT, inputs.dtypes[at] or "", 2.0 * math.prod(sizes), elements, sizes)
 
 
 def _convolution(name: str, inputs: Inputs) -> OpCost:

@@ -6,20 +6,18 @@ from lit_stallwatch._evidence.evidence import Evidence
 from lit_stallwatch._findings.rule import Rule
 from lit_stallwatch._model.report import Finding
 from lit_stallwatch._model.steps import GC
-from lit_stallwatch._statistics import without_one_off
+from lit_stallwatch._statistics import RUN_FLOOR_MS, without_one_off
 from lit_stallwatch._words import counted, duration
-
-_FLOOR_MS = 100.0  # a choice: collections that take less in the whole run are not worth a line
 
 
 def find(evidence: Evidence) -> Iterator[Finding]:
     loop = evidence.times
     pause = loop.pauses[GC]
     ms, exposed = pause.ms[loop.past_start], pause.exposed_ms[loop.past_start]
-    if ms.sum() < _FLOOR_MS:
+    if ms.sum() < RUN_FLOOR_MS:
         return
     # One long pause says nothing of how often it will come.
-    recurs = ms.sum() - ms.max() >= _FLOOR_MS
+    recurs = ms.sum() - ms.max() >= RUN_FLOOR_MS
     yield Finding(
         kind="gc",
         saved_ms=float(without_one_off(exposed).sum()) / loop.steps if recurs else None,

@@ -1,13 +1,14 @@
 """A step that has not ended. It is read from the journal alone, as a job may hang before it has timed any step."""
 
 from collections import Counter
+from itertools import takewhile
 
 from msgspec.structs import replace
 
 from lit_stallwatch._findings.rule import Rule
 from lit_stallwatch._findings.sampled_sites import place_of, site_at
 from lit_stallwatch._model.journal import RankJournal
-from lit_stallwatch._model.report import Finding, Site
+from lit_stallwatch._model.report import Finding
 from lit_stallwatch._model.samples import Hang, Line
 from lit_stallwatch._model.steps import GAP, LOOP, NUMBER, Part
 from lit_stallwatch._words import counted, duration
@@ -22,7 +23,7 @@ _COMPILERS = (
 _SAVERS = ("torch.serialization", "torch.distributed.checkpoint", "safetensors")
 _DEBUGGERS = ("bdb", "pdb", "pydevd", "_pydevd_bundle", "debugpy")
 _PLUMBING = ("lit_stallwatch", "threading", "queue", "selectors", "multiprocessing", "contextlib", "functools")
-_MOST_WORKER_LINES = 3  # a choice: workers mostly stand at the same line
+_MAX_WORKER_LINES = 3
 _LOOK = "Look at what this line is waiting for. StallWatch only reports it, and leaves the job running."
 
 
@@ -44,11 +45,9 @@ def _as_timed(hang: Hang, journal: RankJournal) -> Hang:
 
 def describe(hang: Hang, rank: int | None) -> Finding:
     """`rank` is None for a job that has only one."""
-    what = (
-        f"The {hang.loop} loop, between two steps,"
-        if hang.step is None
-        else f"Step {hang.step} of the {hang.loop} loop"
-    )
+    what = f"Step {hang.step} of the {hang.loop} loop"
+    if hang.step is None:
+        what = f"The {hang.loop} loop, between two steps,"
     what += "" if rank is None else f" on rank {rank}"
     waited, reason, line = duration(hang.waited_ms), _known_reason(hang), _line_to_show(hang.stack)
     if hang.ended:
@@ -56,15 +55,15 @@ def describe(hang: Hang, rank: int | None) -> Finding:
     else:
         title = f"{what} has been {reason or 'stuck'} for {waited}"
     message = "" if hang.usual_ms is None else f"A step usually takes {duration(hang.usual_ms)}. "
-    message += f"The loop {'stood' if hang.ended else 'stands'} at {place_of(line) if line else 'an unknown line'}"
+    message += f"The loop {'was' if hang.ended else 'is'} at {place_of(line) if line else 'an unknown line'}"
     message += f", {waits}." if (waits := _waits_for(hang)) else "."
-    workers = Counter(filter(None, (_line_to_show(stack or []) for stack in hang.workers))).most_common(
-        _MOST_WORKER_LINES
-    )
+    worker_lines = Counter(filter(None, (_line_to_show(stack or []) for stack in hang.workers)))
+    workers = worker_lines.most_common(_MAX_WORKER_LINES)
     message += "".join(f" At {place_of(at)}: {counted(count, 'worker')}." for at, count in workers)
     if silent := hang.workers.count(None):
         message += f" No answer came from {counted(silent, 'worker')}, as from one that has died or is stuck in C code."
-    sites = [_site(line, hang.stack, "the loop")] if line else []
+    inner = _in_library(hang.stack[: hang.stack.index(line)]) if line else None
+    sites = [site_at(line, _LOOK, op="the loop", library_frame=inner and inner.library_frame)] if line else []
     sites += [site_at(at, _LOOK, op=counted(count, "worker")) for at, count in workers]
     return Finding(
         kind="hang",
@@ -78,10 +77,9 @@ def describe(hang: Hang, rank: int | None) -> Finding:
 
 
 def _known_reason(hang: Hang) -> str | None:
-    modules = [line.module for line in hang.stack]
-    if any(module.partition(".")[0] in _DEBUGGERS for module in modules[: _depth_of_user(hang.stack)]):
+    if any(line.package in _DEBUGGERS for line in takewhile(lambda line: not line.is_users, hang.stack)):
         return "in a debugger"
-    if any(module.startswith(_COMPILERS) for module in modules):
+    if any(line.module.startswith(_COMPILERS) for line in hang.stack):
         return "compiling"
     saving = hang.part == Part.CHECKPOINT or any(
         line.module.startswith(_SAVERS) and "save" in line.function for line in hang.stack
@@ -99,10 +97,6 @@ def _in_collective(hang: Hang) -> bool:
     return any(line.module == "torch.distributed.distributed_c10d" for line in hang.stack)
 
 
-def _depth_of_user(stack: list[Line]) -> int:
-    return next((depth for depth, line in enumerate(stack) if line.is_users), len(stack))
-
-
 def _line_to_show(stack: list[Line]) -> Line | None:
     """The user's innermost, or else that of a library."""
     return next((line for line in stack if line.is_users), None) or _in_library(stack)
@@ -110,11 +104,6 @@ def _line_to_show(stack: list[Line]) -> Line | None:
 
 def _in_library(stack: list[Line]) -> Line | None:
     return next((line for line in stack if line.package not in _PLUMBING), None)
-
-
-def _site(line: Line, stack: list[Line], who: str) -> Site:
-    inner = _in_library(stack[: stack.index(line)])
-    return site_at(line, _LOOK, op=who, library_frame=inner and inner.library_frame)
 
 
 RULE = Rule(("hang",), find_in_journal=find, has_fix=False, has_saving=False, names_rank=True, logged_at_once=True)

@@ -74,7 +74,7 @@ def _describe(name: str, part: Part, times: Array, saved_ms: float, framework: s
         saved_ms=saved_ms,
         basis="measured",
         subject=name,
-        title=f"{name} is slow{' at logging' * (part == Part.LOGGING)}",
+        title=f"{name} is slow at logging" if part == Part.LOGGING and name != "Logging" else f"{name} is slow",
         message=f"{name} holds the loop up for {duration(float(times.mean()))} each time, and ran "
         f"{counted(len(times), 'time')} in the steps that were timed.",
         fix=fix,

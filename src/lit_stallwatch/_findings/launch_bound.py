@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from lit_stallwatch._advice.slow_code import LAUNCHES
 from lit_stallwatch._evidence.evidence import Evidence
-from lit_stallwatch._evidence.spots import tally, total_ms
+from lit_stallwatch._evidence.spots import Sample, tally, total_ms
 from lit_stallwatch._evidence.stalls import launching_modules
 from lit_stallwatch._findings.rule import Replayed, Rule
 from lit_stallwatch._findings.sampled_sites import sites_of
@@ -16,9 +16,9 @@ from lit_stallwatch._replay.changes import FREE_LAUNCHES, READY_FETCHES
 from lit_stallwatch._replay.diagram import draw
 from lit_stallwatch._words import duration, listed
 
-_LEAST_GAIN = 0.15  # of the step as it is. A choice: this saving is only a ceiling, so it must be large to matter
-_STARVED = 1.2  # a choice: a host that waits this much for a core is slow for that reason
-_IN_LOOPS = 0.25  # of the host's compute time. A choice: loops that take less are not where to start
+_MIN_GAIN_OF_STEP = 0.15  # this saving is only a ceiling, so it must be large to matter
+_MAX_CROWDING = 1.2  # a host that waits more for a core is slow for that reason
+_MIN_SHARE_IN_LOOPS = 0.25  # of the host's compute time, for the loops' lines to be shown
 _WITH_GRAPHS = (
     'torch.compile(model, mode="reduce-overhead"), whose CUDA graphs need fixed shapes and overwrite their outputs at '
     "the next call"
@@ -31,31 +31,20 @@ _LESSON = (
 
 def find(evidence: Evidence) -> Iterator[Replayed]:
     replay, sampled = evidence.traced.replay, evidence.sampled
-    if not replay or (sampled.batches and sampled.batches.loop_crowding > _STARVED):
+    if not replay or (sampled.batches and sampled.batches.loop_crowding > _MAX_CROWDING):
         return
     graph = replay.graph
     others_fixed = evidence.traced.groups.all_removed | READY_FETCHES | without_slow_lines(evidence, replay)
     step_ms, gain = replay.step_ms(others_fixed), replay.gain_ms(others_fixed | FREE_LAUNCHES, others_fixed)
     launches = [action.work for action in graph.actions if action.work]
     # Where most of the idle time would stay, it is other work on the host that sets the pace.
-    if not launches or gain < max(_LEAST_GAIN * replay.step_ms(), (step_ms - replay.device_ms) / 2):
+    if not launches or gain < max(_MIN_GAIN_OF_STEP * replay.step_ms(), (step_ms - replay.device_ms) / 2):
         return
     who, unit = launching_modules(graph, evidence.traced.lines)
     most = listed([f"{name} ({count:,})" for name, count in who.most_common(3)])
     computing = [sample for sample in sampled.samples if sample.stack.part in COMPUTE]
-    # The training loop itself, which has the backward pass in it, is no loop of small operations.
-    outer = {
-        (line.file, line.loop_line)
-        for each in computing
-        if each.stack.part != Part.FORWARD
-        for line in each.stack.users
-    }
-    in_loops = [
-        each
-        for each in computing
-        if (line := each.stack.user) and line.loop_line and (line.file, line.loop_line) not in outer
-    ]
-    if total_ms(in_loops) < _IN_LOOPS * total_ms(computing):
+    in_loops = _in_inner_loops(computing)
+    if total_ms(in_loops) < _MIN_SHARE_IN_LOOPS * total_ms(computing):
         in_loops = []
     compiling = "torch.compile(model)" if is_ruled_out(evidence, "cuda_graphs") else _WITH_GRAPHS
     finding = Finding(
@@ -75,6 +64,14 @@ def find(evidence: Evidence) -> Iterator[Replayed]:
         timeline=draw(replay, others_fixed | FREE_LAUNCHES, 0, others_fixed),
     )
     yield Replayed(finding)
+
+
+def _in_inner_loops(samples: list[Sample]) -> list[Sample]:
+    """The training loop itself, which has the backward pass in it, is no loop of small operations."""
+    outer = {(at.file, at.loop_line) for each in samples if each.stack.part != Part.FORWARD for at in each.stack.users}
+    return [
+        each for each in samples if (at := each.stack.user) and at.loop_line and (at.file, at.loop_line) not in outer
+    ]
 
 
 RULE = Rule(

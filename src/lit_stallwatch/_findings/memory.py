@@ -16,10 +16,8 @@ from lit_stallwatch._model.settings import MemoryLimits
 from lit_stallwatch._statistics import steady_growth
 from lit_stallwatch._words import counted, gibibytes
 
-_FLOOR_MIB = 16.0  # a choice: an allocator's own pools grow by less over a run
-_LONG_JOB = (
-    100_000  # steps. A choice: a job whose length isn't known, or that this run was a trial for, may make as many
-)
+_MIN_GROWTH_MIB = 16.0  # over the run. An allocator's own pools grow a little
+_LONG_JOB_STEPS = 100_000  # assumed for a job whose length isn't known, or that this run was a trial for
 _ADDS_TO_ITSELF = re.compile(r"([\w.\[\]\"']+)\s*(\+=|=\s*\1\s*\+)")
 _KEEP_LESS = Advice(
     "it keeps tensors from one step to the next",
@@ -36,36 +34,33 @@ def find(evidence: Evidence) -> Iterator[Finding]:
     allocated, peak, resident = loop.memory_mib.T
     # A step needs room for its own peak, beyond what it begins with.
     last = int(np.flatnonzero(resident)[-1]) if resident.any() else 0
-    device_free = (
-        None if limits.device_free is None else max(limits.device_free - float(peak[last] - allocated[last]), 0)
-    )
+    step_needs = float(peak[last] - allocated[last])
+    device_free = None if limits.device_free is None else max(limits.device_free - step_needs, 0)
     # A window takes memory, and gives back more than it took.
     windows = [each.first_step for each in journal.windows if each.loop == loop.entry.name]
     for place, used, free in (("GPU", allocated, device_free), ("host", resident, limits.host_free)):
         steps = np.flatnonzero((used > 0) & loop.past_start)
         growth = steady_growth(steps, used[steps], unknown_at=windows)
-        if growth and free is not None and growth * np.ptp(steps) >= _FLOOR_MIB:
+        if growth and free is not None and growth * np.ptp(steps) >= _MIN_GROWTH_MIB:
             yield _describe(evidence, place, growth, free, limits.steps_left)
 
 
 def _describe(evidence: Evidence, place: str, growth: float, free: float, planned: int | None) -> Finding:
     lines, steps = _keeping_lines(evidence), int(free / growth)
     # While the run goes on, growth with no such line may be a cache that is still filling.
-    horizon = max(_LONG_JOB if planned == 0 or lines else 0, 10 * evidence.times.steps if planned is None else planned)
+    steps_left = 10 * evidence.times.steps if planned is None else planned
+    horizon = max(_LONG_JOB_STEPS if planned == 0 or lines else 0, steps_left)
     about = counted(int(float(f"{steps:.2g}")), "step")
-    message = f"{gibibytes(free)} is free, so at this rate it runs out in about {about}."
+    cause = "Look for a list, a dictionary or a sum that each step adds to."
+    if lines:
+        cause = "This line keeps tensors from one step to the next."
     return Finding(
         kind="memory",
         severity="warning" if steps < horizon else "note",
         subject="device" if place == "GPU" else place,
         title=f"Memory on the {place} grows by {gibibytes(growth)} with every step",
         sites=[site_of(line, _KEEP_LESS) for line in lines],
-        message=message
-        + (
-            " This line keeps tensors from one step to the next."
-            if lines
-            else " Look for a list, a dictionary or a sum that each step adds to."
-        ),
+        message=f"{gibibytes(free)} is free, so at this rate it runs out in about {about}. {cause}",
         fix=_KEEP_LESS.fix,
         changes="nothing",
     )

@@ -12,12 +12,12 @@ from lit_stallwatch._model.steps import Part
 from lit_stallwatch._replay.changes import AS_IT_IS, Changes
 
 # A job with tiny steps spends a large share of them on bookkeeping that nobody could do without, and a share alone
-# would warn of it. So a cost must also be large in itself. A choice: above what Lightning's own bookkeeping takes.
+# would warn of it. So a cost must also be large in itself. This is above what Lightning's own bookkeeping takes.
 _STEP_FLOOR_MS = 1.0
 
 
 class Replayed(NamedTuple):
-    """A finding that the replay has priced. Savings overlap, so the changes of all such are replayed together."""
+    """A finding whose saving is from the replay. Savings overlap, so the changes of all such are replayed together."""
 
     finding: Finding
     changes: Changes = AS_IT_IS  # none, if its fix is no part of the saving with everything fixed

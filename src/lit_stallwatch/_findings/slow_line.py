@@ -24,8 +24,8 @@ from lit_stallwatch._replay.graph import Wait
 from lit_stallwatch._replay.replay import Replay
 from lit_stallwatch._words import duration, rate
 
-_WORTH_NAMING = 0.02  # of a step. A choice: about what the gaps of a few traced steps can be off by
-_NEARBY_LINES = 3  # a choice: an upload this close below the work is taken to be that of its result
+_MIN_SHARE_OF_STEP = 0.02  # about what the gaps of a few traced steps can be off by
+_MAX_LINES_TO_UPLOAD = 3  # an upload this close below the work is taken to be that of its result
 _LESSON = (
     "Python only hands work to the GPU, which runs it later. While Python is busy with this line it hands over "
     "nothing, and once the GPU has run what it had, it stands idle."
@@ -34,7 +34,7 @@ _LESSON = (
 
 def find(evidence: Evidence) -> Iterator[Finding | Replayed]:
     sampled, replay = evidence.sampled, evidence.traced.replay
-    yield from (_rare(evidence, work) for work in sampled.rare_work if _matters(evidence, _mean_loss(evidence, work)))
+    yield from (_rare(evidence, work) for work in sampled.rare_work if _is_large(evidence, _mean_loss(evidence, work)))
     if evidence.fetches.starved:  # time that is saved in the step would only make the wait for workers longer
         return
     if replay:
@@ -43,10 +43,10 @@ def find(evidence: Evidence) -> Iterator[Finding | Replayed]:
         ]
         found = [_on_gpu(evidence, replay, work) for work in sampled.host_work]
         found += [_tiny_operations(evidence, replay, loop) for loop in sampled.op_loops if loop not in with_syncs]
-        yield from (each for each in found if _matters(evidence, each.finding.saved_ms or 0))
+        yield from (each for each in found if _is_large(evidence, each.finding.saved_ms or 0))
     elif evidence.times.entry.device == "cpu":
         on_cpu = (_on_cpu(evidence, work) for work in sampled.host_work)
-        yield from (each for each in on_cpu if _matters(evidence, each.saved_ms or 0))
+        yield from (each for each in on_cpu if _is_large(evidence, each.saved_ms or 0))
 
 
 def without_slow_lines(evidence: Evidence, replay: Replay) -> Changes:
@@ -67,9 +67,9 @@ def advise_line(spot: Spot) -> Advice:
     return slow_code.NUMPY if spot.stack.uses_numpy else slow_code.ON_THE_HOST
 
 
-def _matters(evidence: Evidence, saved_ms: float) -> bool:
+def _is_large(evidence: Evidence, saved_ms: float) -> bool:
     step_ms = evidence.times.step_ms
-    return large_enough(saved_ms, step_ms) and saved_ms >= _WORTH_NAMING * step_ms
+    return large_enough(saved_ms, step_ms) and saved_ms >= _MIN_SHARE_OF_STEP * step_ms
 
 
 def _on_cpu(evidence: Evidence, work: HostWork) -> Finding:
@@ -77,9 +77,8 @@ def _on_cpu(evidence: Evidence, work: HostWork) -> Finding:
     parts = list({spot.stack.part for spot in work.spots} & set(Part))
     parts_ms = float(evidence.times.mean(evidence.times.base)[parts].sum())
     saved_ms = min(total_ms(work.spots) * evidence.window_share, parts_ms)
-    return _describe(
-        work.spots, f"It takes {duration(saved_ms)} a step, outside torch's operators.", saved_ms, "measured"
-    )
+    message = f"It takes {duration(saved_ms)} a step, outside torch's operators."
+    return _describe(work.spots, message, saved_ms, "measured")
 
 
 def _on_gpu(evidence: Evidence, replay: Replay, work: HostWork) -> Replayed:
@@ -89,7 +88,7 @@ def _on_gpu(evidence: Evidence, replay: Replay, work: HostWork) -> Replayed:
     gain = replay.gain_ms(changes := changes | upload)
     idle_ms = gain if upload else min(gain, took_ms)
     message = f"It takes the host {duration(took_ms)} a step, and the GPU stands idle for {duration(idle_ms)} of that."
-    message += " That includes the copy of its result to the GPU." * bool(upload)
+    message += " That includes the copy of its result to the GPU." if upload else ""
     return Replayed(_describe(work.spots, message, gain, evidence.traced.basis, draw(replay, changes, last)), changes)
 
 
@@ -112,7 +111,7 @@ def _upload_after(evidence: Evidence, replay: Replay, work: HostWork, last: int)
     for stall in evidence.traced.stalls:
         location = stall.ranked[0].location
         if action.wait == Wait.UPLOAD and stall.number == action.stall and location and line:
-            if location.file == line.file and 0 <= location.line - line.number <= _NEARBY_LINES:
+            if location.file == line.file and 0 <= location.line - line.number <= _MAX_LINES_TO_UPLOAD:
                 return without([stall])
     return AS_IT_IS
 
@@ -148,9 +147,8 @@ def _describe(
 ) -> Finding:
     first, main = spots[0], advice or advise_line(spots[0])
     assert first.line
-    callers = [
-        line for line in first.stack.users if (line.file, line.function) != (first.line.file, first.line.function)
-    ]
+    own_function = first.line.file, first.line.function
+    callers = [line for line in first.stack.users if (line.file, line.function) != own_function]
     return Finding(
         kind="slow_line",
         saved_ms=saved_ms,

@@ -20,19 +20,18 @@ from lit_stallwatch._findings.sampled_sites import site_of
 from lit_stallwatch._model.journal import CallSite
 from lit_stallwatch._model.report import Finding
 from lit_stallwatch._model.steps import Part
-from lit_stallwatch._statistics import without_one_off
+from lit_stallwatch._statistics import MIN_MEDIAN_VALUES, without_one_off
 from lit_stallwatch._words import duration, file_name
 
-# How many times longer than it need be. Choices, above what healthy kernels were seen to take on an H100: products come
-# near the device's speed, and the others not.
-_SLOW = {Kind.PRODUCT: 4, Kind.ATTENTION: 12, Kind.CONVOLUTION: 12, Kind.GROUPED_CONVOLUTION: 25, None: 25}
-_COSTLY_BACKWARD = 12  # times its forward pass. A choice: two or three is usual
-_ALWAYS_BUSY = 0.97  # of a step. A choice: the rest is the gaps between kernels
-_FEWEST_CALLS = 3  # the fewest whose median is not the first call, which may have had to load its kernel
-_SHORTEST_US = 200.0  # a choice: a shorter call is mostly its fixed cost
-_WORTH_NAMING = 0.1  # of a step. A choice: the saving is only a ceiling, so it must be large
-# For each microsecond. Choices, a few times below what one x86-64 core reaches, so that a busy machine looks healthy.
-_CPU_FLOPS, _CPU_BYTES = 10e3, 2e3
+# How many times longer than it need be. These are above what healthy kernels were seen to take on an H100: products
+# come near the device's speed, and the others not.
+_SLOW_RATIOS = {Kind.PRODUCT: 4, Kind.ATTENTION: 12, Kind.CONVOLUTION: 12, Kind.GROUPED_CONVOLUTION: 25, None: 25}
+_COSTLY_BACKWARD_RATIO = 12  # to its forward pass. Two or three is usual
+_ALWAYS_BUSY_SHARE = 0.97  # of a step. The rest is the gaps between kernels
+_MIN_CALL_US = 200.0  # a shorter call is mostly its fixed cost
+_MIN_SHARE_OF_STEP = 0.1  # the saving is only a ceiling, so it must be large
+# A few times below what one x86-64 core reaches, so that a busy machine looks healthy.
+_CPU_FLOPS_PER_US, _CPU_BYTES_PER_US = 10e3, 2e3
 # Operators that write no more than they read, and do little with each element.
 _ONLY_MOVES_MEMORY = re.compile(r"pool\dd|_norm|softmax|^aten::(sum|mean|cumsum|amax|max|min)$")
 
@@ -46,17 +45,15 @@ def find(evidence: Evidence) -> Iterator[Finding]:
     for operator in compute.operators:
         if operator.name != COMPILED and operator.part != Part.OPTIMIZER and operator.us > 0:
             groups[operator.short_name, operator.module, line_of(operator)].append(operator)
-    for (name, module, line), group in groups.items():
-        if compute.per_step_ms(sum(each.us for each in group)) < _WORTH_NAMING * evidence.times.step_ms:
+    for group in groups.values():
+        if compute.per_step_ms(sum(each.us for each in group)) < _MIN_SHARE_OF_STEP * evidence.times.step_ms:
             continue
         needed_us, costly_backward = _off_the_fast_path(compute, group, crowding), False
         if not needed_us:
             needed_us, costly_backward = _costly_backward(group), True
         saved_ms = _saving_ms(evidence, needed_us) if needed_us else 0
-        if saved_ms >= _WORTH_NAMING * evidence.times.step_ms and large_enough(saved_ms, evidence.times.step_ms):
-            yield _describe(
-                compute, " in ".join(filter(None, [name, module])), line, group, needed_us, costly_backward, saved_ms
-            )
+        if saved_ms >= _MIN_SHARE_OF_STEP * evidence.times.step_ms and large_enough(saved_ms, evidence.times.step_ms):
+            yield _describe(compute, group[0], needed_us, costly_backward, saved_ms)
 
 
 def _off_the_fast_path(compute: Compute, group: list[Operator], crowding: float) -> dict[Piece, float]:
@@ -71,11 +68,9 @@ def _off_the_fast_path(compute: Compute, group: list[Operator], crowding: float)
     for pieces in alike.values():
         first, usual_us = pieces[0], median(piece.us for piece in pieces) / crowding
         needed_us = _needed_us(compute, first)
-        if (
-            len(pieces) >= _FEWEST_CALLS
-            and needed_us
-            and usual_us > max(_SHORTEST_US, _SLOW[first.counted.kind if first.counted else None] * needed_us)
-        ):
+        ratio = _SLOW_RATIOS[first.counted.kind if first.counted else None]
+        # The first call may have had to load its kernel.
+        if len(pieces) >= MIN_MEDIAN_VALUES and needed_us and usual_us > max(_MIN_CALL_US, ratio * needed_us):
             found |= dict.fromkeys(pieces, needed_us)
     return found
 
@@ -87,15 +82,14 @@ def _needed_us(compute: Compute, piece: Piece) -> float | None:
     if not work:
         if not (piece.inputs and _ONLY_MOVES_MEMORY.search(piece.name)):
             return None
-        return KERNEL_US + 2 * input_bytes(piece.inputs) / (speeds.bytes if speeds else _CPU_BYTES)
+        return KERNEL_US + 2 * input_bytes(piece.inputs) / (speeds.bytes if speeds else _CPU_BYTES_PER_US)
     if not speeds:
-        return work.flops / _CPU_FLOPS + work.bytes / _CPU_BYTES
+        return work.flops / _CPU_FLOPS_PER_US + work.bytes / _CPU_BYTES_PER_US
     if work.dtype not in ("float32", *HALF):
         return None
     # Whether float32 may use the tensor cores is a setting, with a finding of its own. Grouped convolutions hardly do.
-    return speeds.us_for(
-        work, "half" if work.dtype in HALF and work.kind is not Kind.GROUPED_CONVOLUTION else "float32"
-    )
+    uses_tensor_cores = work.dtype in HALF and work.kind is not Kind.GROUPED_CONVOLUTION
+    return speeds.us_for(work, "half" if uses_tensor_cores else "float32")
 
 
 def _costly_backward(group: list[Operator]) -> dict[Piece, float]:
@@ -110,16 +104,16 @@ def _costly_backward(group: list[Operator]) -> dict[Piece, float]:
         return {}
     forward_us, backward_us = np.array(list(by_step.values())).T
     forward_us = without_one_off(forward_us)  # so short that one lost time slice can be most of it
-    if (backward_us < _COSTLY_BACKWARD * forward_us).any():
+    if (backward_us < _COSTLY_BACKWARD_RATIO * forward_us).any():
         return {}
     forward_share = float(forward_us.sum()) / float(backward_us.sum())
     return {piece: piece.us * forward_share for piece in pieces}
 
 
 def _saving_ms(evidence: Evidence, needed_us: dict[Piece, float]) -> float:
-    """Another kernel may well be faster than was reckoned, so the ceiling is all of their time."""
+    """Another kernel may well be faster than was estimated, so the ceiling is all of their time."""
     if replay := evidence.traced.replay:
-        if (evidence.traced.busy or 0) > _ALWAYS_BUSY:  # a full queue hides how little time the host needs
+        if (evidence.traced.busy or 0) > _ALWAYS_BUSY_SHARE:  # a full queue hides how little time the host needs
             return min(evidence.compute.per_step_ms(sum(piece.us for piece in needed_us)), replay.step_ms())
         estimate = Estimate(replay)
         for piece in needed_us:
@@ -131,41 +125,27 @@ def _saving_ms(evidence: Evidence, needed_us: dict[Piece, float]) -> float:
 
 
 def _describe(
-    compute: Compute,
-    name: str,
-    line: CallSite | None,
-    group: list[Operator],
-    needed_us: dict[Piece, float],
-    costly_backward: bool,
-    saved_ms: float,
+    compute: Compute, operator: Operator, needed_us: dict[Piece, float], costly_backward: bool, saved_ms: float
 ) -> Finding:
+    name, line = " in ".join(filter(None, [operator.short_name, operator.module])), line_of(operator)
     slowest = max(needed_us, key=lambda piece: piece.us)
-    took_ms, needed_ms = (
-        compute.per_step_ms(sum(each.us for each in needed_us)),
-        compute.per_step_ms(sum(needed_us.values())),
-    )
+    took = duration(compute.per_step_ms(sum(each.us for each in needed_us)))
+    needed = duration(compute.per_step_ms(sum(needed_us.values())))
     if costly_backward:
-        what, message = (
-            "has a very costly backward pass",
-            f"That takes {duration(took_ms)} a step, and its forward pass {duration(needed_ms)}.",
-        )
+        what, message = "has a very costly backward pass", f"That takes {took} a step, and its forward pass {needed}."
     else:
-        sizes = (
-            " and ".join("x".join(map(str, size)) for size in slowest.inputs.sizes[:2] if size)
-            if slowest.inputs
-            else ""
-        )
+        inputs = slowest.inputs.sizes[:2] if slowest.inputs else ()
+        sizes = " and ".join("x".join(map(str, size)) for size in inputs if size)
         what = "is off the fast path"
-        message = f"{slowest.name} on inputs such as {sizes} takes {duration(took_ms)} a step"
-        message += f", where its work explains {duration(needed_ms)}."
-    advice = _advise(compute, group[0], slowest, costly_backward)
+        message = f"{slowest.name} on inputs such as {sizes} takes {took} a step, where its work explains {needed}."
+    advice = _advise(compute, operator, slowest, costly_backward)
     return Finding(
         kind="slow_op",
         subject=name,
         saved_ms=saved_ms,
         basis="bound",
         title=f"{name}{f' at {file_name(line.file)}:{line.line}' if line else ''} {what}",
-        sites=[site_of(line, advice, op=group[0].name, share=1.0)] if line else [],
+        sites=[site_of(line, advice, op=operator.name, share=1.0)] if line else [],
         message=message,
         fix=advice.fix,
         example=None if line else advice.example,

@@ -11,7 +11,7 @@ from lit_stallwatch._findings.rule import Rule, SlowRank
 from lit_stallwatch._model.report import TRACE_LOOP, Finding, RankFigures
 from lit_stallwatch._model.steps import PART_KEYS
 from lit_stallwatch._statistics import MAX_START_UP_STEPS, without_one_off
-from lit_stallwatch._words import duration
+from lit_stallwatch._words import counted, duration
 
 # Healthy ranks differ a little, and by more in a long part.
 _MIN_EXCESS_MS, _MIN_EXCESS_OF_STEP, _MIN_PART_RATIO = 1.0, 0.05, 1.15
@@ -58,11 +58,11 @@ def _by_part(job: JobEvidence, ranks: list[RankFigures], least_ms: float) -> Fin
         slowest = max(part_ms, key=lambda rank: part_ms[rank])
         usual = median(ms for rank, ms in part_ms.items() if rank != slowest)
         if (excess := part_ms[slowest] - usual) > least_ms and part_ms[slowest] > _MIN_PART_RATIO * usual:
-            said = f"Rank {slowest} spends {duration(part_ms[slowest])} a step in {part}"
-            said += f", and the others {duration(usual)}."
+            message = f"Rank {slowest} spends {duration(part_ms[slowest])} a step in {part.replace('_', ' ')}"
+            message += f", and the others {duration(usual)}."
             if alike := sum(ms > usual + 0.75 * excess for ms in part_ms.values()) - 1:
-                said += f" {alike} more ranks are nearly as slow."
-            return _finding(slowest, part, excess, said)
+                message += f" Nearly as slow: {counted(alike, 'more rank')}."
+            return _finding(slowest, part, excess, message)
     return None
 
 
@@ -83,15 +83,15 @@ def _by_communication(ranks: list[RankFigures], least_ms: float) -> Finding | No
     # A part is blamed only if the rank is the slowest in it, by enough to explain most of the others' waiting.
     is_slowest = all((rank.breakdown_ms.get(part) or 0) < (slowest.breakdown_ms[part] or 0) for rank in others)
     blamed = part if is_slowest and more[part] > excess / 2 else None
-    said = (
+    message = (
         f"Rank {slowest.rank} waits {duration(slowest.exposed_communication_ms or 0)} a step in collectives, and the "
         f"others {duration(median(waits))}. "
     )
-    said += f"It differs most from them in {part}." if blamed else "No one part of its step explains that."
-    return _finding(slowest.rank, blamed, excess, said)
+    message += f"It differs most in {part.replace('_', ' ')}." if blamed else "No one part of its step explains that."
+    return _finding(slowest.rank, blamed, excess, message)
 
 
-def _finding(rank: int, part: str | None, excess_ms: float, said: str) -> Finding:
+def _finding(rank: int, part: str | None, excess_ms: float, message: str) -> Finding:
     return Finding(
         kind="straggler",
         rank=rank,
@@ -99,7 +99,7 @@ def _finding(rank: int, part: str | None, excess_ms: float, said: str) -> Findin
         basis="measured",
         subject=part,
         title=f"Rank {rank} holds the other ranks up" + (f", in {part.replace('_', ' ')}" if part else ""),
-        message=f"{said} They wait for it at each collective, which costs the job at least "
+        message=f"{message} They wait for it at each collective, which costs the job at least "
         f"{duration(excess_ms)} a step.",
         fix=_FIXES.get(part, _OTHER_FIX),
         changes="training" if part == "forward" else "nothing",

@@ -8,10 +8,10 @@ from lit_stallwatch._evidence.spots import tally, total_ms
 from lit_stallwatch._findings.rule import Rule
 from lit_stallwatch._findings.sampled_sites import sites_of
 from lit_stallwatch._model.report import Finding
+from lit_stallwatch._statistics import RUN_FLOOR_MS
 from lit_stallwatch._words import counted, duration, percent
 
-_MUCH = 0.25  # of the run. A choice: a tenth of the data, with no backward pass, takes about a thirtieth
-_FLOOR_MS = 100.0  # a choice: an evaluation that takes less in the whole run is not worth a line
+_MIN_SHARE_OF_RUN = 0.25  # a tenth of the data, with no backward pass, takes about a thirtieth
 _LESS_OFTEN: dict[str | None, str] = {
     "lightning": " (check_val_every_n_epoch, val_check_interval, limit_val_batches)",
     "transformers": " (eval_steps)",
@@ -24,7 +24,7 @@ def find(evidence: Evidence) -> Iterator[Finding]:
     if loop.entry.name != "validate" or not any(each.name == "train" for each in beside):
         return
     share = evidence.run_share_per_ms / evidence.loop_share_per_ms
-    if share < _MUCH or loop.wall_ms < _FLOOR_MS:
+    if share < _MIN_SHARE_OF_RUN or loop.wall_ms < RUN_FLOOR_MS:
         return
     advice = Advice(
         "it evaluates", "Do less here for each batch, such as a narrower beam or fewer samples.", "training"
@@ -41,4 +41,4 @@ def find(evidence: Evidence) -> Iterator[Finding]:
     )
 
 
-RULE = Rule(("validation",), find, ranks_as=_MUCH)
+RULE = Rule(("validation",), find, ranks_as=_MIN_SHARE_OF_RUN)

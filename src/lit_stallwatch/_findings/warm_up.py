@@ -10,7 +10,7 @@ from lit_stallwatch._model.steps import Part
 from lit_stallwatch._statistics import spread
 from lit_stallwatch._words import counted, duration, listed
 
-_FLOOR_MS = 50.0  # a choice: nobody wonders about a start-up that is shorter
+_MIN_START_UP_MS = 50.0
 
 
 def find(evidence: Evidence) -> Iterator[Finding]:
@@ -26,7 +26,7 @@ def find(evidence: Evidence) -> Iterator[Finding]:
         return
     step_ms, first_ms = loop.measured.sum(axis=1), loop.measured[: loop.start_up].sum(axis=0)
     excess = first_ms - loop.start_up * loop.mean(loop.measured)
-    if excess.sum() < max(_FLOOR_MS, 2 * loop.step_ms) or loop.entry.name == "validate":
+    if excess.sum() < max(_MIN_START_UP_MS, 2 * loop.step_ms) or loop.entry.name == "validate":
         return
     if not causes and excess[Part.DATA_WAIT] > excess.sum() / 2:
         causes = f"{duration(excess[Part.DATA_WAIT])} waiting for data"

@@ -104,6 +104,11 @@ class Finding(Struct, frozen=True, kw_only=True):
         return [site for site in self.sites if site.share is None]
 
     @property
+    def expected_saving(self) -> float | None:
+        """None for a ceiling, which no fix is expected to reach."""
+        return None if self.basis == "bound" else self.saving
+
+    @property
     def in_library(self) -> bool:
         """Whether its sites are lines of the library that `subject` names."""
         return self.kind == "sync" and bool(self.sites and self.subject)

@@ -24,7 +24,7 @@ class Line(Struct, frozen=True, array_like=True):
     @property
     def library_frame(self) -> str:
         """As a report's site gives it."""
-        path = self.module.replace(".", "/") + "/__init__" * self.file.endswith("__init__.py")
+        path = self.module.replace(".", "/") + ("/__init__" if self.file.endswith("__init__.py") else "")
         return f"{path}.py:{self.number} in {self.function}"
 
     @property

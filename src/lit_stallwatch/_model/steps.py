@@ -58,8 +58,7 @@ GC = "garbage collection"
 COMPILE = "torch.compile"
 OWN = "StallWatch"
 HOST_PAUSES = (GC, COMPILE, OWN)
-# A named region is stored only in the rows where it takes this long. A choice, to keep the journal small.
-NAMED_FLOOR_MS = 0.25
+NAMED_FLOOR_MS = 0.25  # a named region is stored only in the rows where it takes this long
 NOT_A_PAUSE = "\0"  # stored before the name of a region that the user has given one of those names
 
 

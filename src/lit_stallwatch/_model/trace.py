@@ -13,8 +13,7 @@ STEP_MARK = "ProfilerStep#"
 FETCH_MARK = "enumerate(DataLoader)#StallWatch.__next__"
 OWN_MARK = "stallwatch::"
 PART_MARK = OWN_MARK + "part#"
-# Added to a part's number to say that the previous mark should have named this part. A choice: any number above those
-# of `Part` would do, but saved traces contain this one.
+# Added to a part's number to say that the previous mark should have named this part. Saved traces contain it.
 CORRECTS_LAST_MARK = 100
 SITE_MARK = OWN_MARK + "site#"
 LOOKUP_MARK = OWN_MARK + "lookup"  # time spent finding a line, which the job doesn't otherwise spend
@@ -23,7 +22,6 @@ LOOKUP_MARK = OWN_MARK + "lookup"  # time spent finding a line, which the job do
 # This is an estimate of that buffer's size.
 STAGED_BYTES = 2 << 20
 # A launch that takes SLOW_CALL_US, while the device is BACKLOG_US behind, was waiting for room in the launch queue.
-# Both are choices: several times a launch that does not block, and far more than launch latency.
 SLOW_CALL_US, BACKLOG_US = 40.0, 200.0
 
 

@@ -22,20 +22,14 @@ from lit_stallwatch._replay.graph import Action, Graph, Wait, Work
 from lit_stallwatch._replay.layout import Layout
 from lit_stallwatch._replay.order import CLOCK_SLACK_US, Order
 
-# An estimate of what the profiler's timing adds to the duration of each kernel.
-_KERNEL_COST_US = 0.5
-# An estimate of the profiler's cost for a Python call, as a share of its cost for an operation.
-_PYTHON_EVENT_COST = 0.3
-# The host time given to a runtime call once its wait is taken out. An estimate of a launch that doesn't block.
-_PLAIN_CALL_US = 5.0
-# The slowest that a pageable upload is taken to be staged: a call that takes longer was waiting. A choice: 2 GB/s is
-# well below the 9 GB/s at which such a copy ran on an H100.
-_STAGING_BYTES_PER_US = 2e3
-# The longest gap between two queued kernels that counts as the device's own overhead, and the longest launch latency. A
-# choice: both usually take a few microseconds.
-_MAX_GAP_US = 10.0
-# The longest that a sync is taken to need to return once its work has ended. A choice: a few times a plain call.
-_MAX_WAKE_US = 25.0
+# These are estimates.
+_PROFILER_US_PER_KERNEL = 0.5
+_PYTHON_EVENT_COST = 0.3  # to the profiler, as a share of an operation's
+_PLAIN_CALL_US = 5.0  # a runtime call that doesn't block
+_COPY_SETUP_US, _DEFAULT_GAP_US = 2.0, 1.0
+_MAX_GAP_US = 10.0  # between two queued kernels, or from a launch to its kernel. Both usually take a few microseconds
+_MAX_WAKE_US = 25.0  # for a sync to return once its work has ended
+_MIN_STAGING_BYTES_PER_US = 2e3  # a pageable upload that is slower was waiting. On an H100 they ran at 9 GB/s
 _PURE_READS = ("aten::item", "aten::is_nonzero")  # operations that do nothing but read a value back
 _PAGEABLE = (Role.PAGEABLE_UPLOAD, Role.PAGEABLE_DOWNLOAD)
 _UPLOADS = (Role.UPLOAD, Role.PAGEABLE_UPLOAD)
@@ -62,7 +56,6 @@ def build_graph(
 
 def pinned_bytes_per_us(trace: Trace) -> float:
     """Returns the speed of a pinned copy: that of the trace's large ones, or else a guess from the kind of GPU."""
-    # Four times the staging buffer is a choice: large enough that a copy's fixed cost hardly counts.
     rows = np.flatnonzero(np.isin(trace.role, (Role.UPLOAD, Role.DOWNLOAD)) & (trace.detail > 4 * STAGED_BYTES))
     if (took := (trace.end[rows] - trace.start[rows]).sum()) > 0:
         return float(trace.detail[rows].sum() / took)
@@ -122,8 +115,8 @@ class _Builder:
         # How far the host's timeline has been turned into actions, the profiler events up to there, and the time since
         # then that the next action must leave out.
         self.now = self.counted = self.skipped_us = 0.0
-        self.copy: Action | None = None  # the latest copy; the next line has the reason to give to a sync that ends it
-        self.copy_wait_reason = Wait.READ
+        self.copy: Action | None = None  # the latest
+        self.copy_wait_reason = Wait.READ  # for a sync that ends that copy
         self.part = 0
 
     def _measure_gaps(self, wanted: Array) -> tuple[dict[int, float], float]:
@@ -141,8 +134,7 @@ class _Builder:
         if (idle := trace.start[launch] > before).any():
             latency = np.median((trace.start[work] - trace.end[launch])[idle])
             self.graph.latency_us = float(np.clip(latency, 0, _MAX_GAP_US))
-        # With none to measure, 1 µs is a guess.
-        usual = max(float(np.median(gap[queued])), 0.0) if queued.any() else 1.0
+        usual = max(float(np.median(gap[queued])), 0.0) if queued.any() else _DEFAULT_GAP_US
         return dict(zip(work[queued].tolist(), gap[queued].tolist(), strict=True)), usual
 
     def add_step(self, start: float, end: float) -> None:
@@ -230,9 +222,9 @@ class _Builder:
             us = float((ends - starts).sum() + np.minimum(starts[1:] - ends[:-1], _MAX_GAP_US).sum())
         stream = self.streams[int(trace.lane[first])]
         # Kernels on one stream can overlap a little, which shows as a negative gap. Neither that nor the profiler's
-        # cost may take off more than half of the work, a choice that keeps durations positive.
+        # cost may take off more than half of the work, so that durations stay positive.
         gap = max(self.gaps.get(first, self.usual_gap), -us / 2)
-        us = max(us - _KERNEL_COST_US * len(rows), us / 2)
+        us = max(us - _PROFILER_US_PER_KERNEL * len(rows), us / 2)
         own = [self.order.last[stream]] if stream in self.order.last else []
         collective = trace.role[first] == Role.COLLECTIVE
         index, after = self.order.add(stream, launched, start, end, collective=collective)
@@ -241,7 +233,7 @@ class _Builder:
             ready = max(launched + self.graph.latency_us, *(self.order.ends[work] + gap for work in (*after, *own)))
             us += float(np.ptp(np.interp([ready, start], *self.busy))) if start > ready else 0.0
         self.graph.works = index + 1
-        self.staged *= trace.role[first] != Role.KERNEL
+        self.staged = 0 if trace.role[first] == Role.KERNEL else self.staged
         return Work(index, stream, us, gap, us, after)
 
     def _note_stream_wait(self, link: int) -> None:
@@ -259,18 +251,17 @@ class _Builder:
         buffer_full = staged and end - start > BACKLOG_US and abs(trace.start[copy] - end) < BACKLOG_US
         self.staged += size if role == Role.PAGEABLE_UPLOAD else 0
         waits = waits or buffer_full or role == Role.PAGEABLE_DOWNLOAD or self.staged > STAGED_BYTES
-        self.staged *= not waits
+        self.staged = 0 if waits else self.staged
         action = self._call_action(row, min(end, start + (_PLAIN_CALL_US if waits else SLOW_CALL_US)))
         work = action.work = self._add_work(rows, end)
         action.bytes, action.pageable = size, role in _PAGEABLE
         if action.pageable:
-            # 2 µs is an estimate of the fixed cost of a copy.
-            work.pinned_us = min(work.us, 2 + size / self.pinned_speed)
+            work.pinned_us = min(work.us, _COPY_SETUP_US + size / self.pinned_speed)
         self.copy, self.copy_wait_reason = action, Wait.UPLOAD if role in _UPLOADS else Wait.READ
         if waits:
             action.wait, action.streams = self.copy_wait_reason, (work.stream,)
             action.tail_us = max(end - max(self.order.ends[-1], self.now), 0)
-        elif staged and end - start < BACKLOG_US + size / _STAGING_BYTES_PER_US:
+        elif staged and end - start < BACKLOG_US + size / _MIN_STAGING_BYTES_PER_US:
             action.wait, action.tail_us = Wait.UPLOAD, end - self.now  # it waits for no stream, but takes time
         action.traced_wait_us, self.now = max(end - self.now, 0), max(self.now, end)
 

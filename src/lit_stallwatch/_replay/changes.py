@@ -8,8 +8,8 @@ import numpy as np
 from lit_stallwatch._model.steps import COMPUTE, Array, Part
 from lit_stallwatch._replay.graph import Graph
 
-READY_FETCH_MS = 0.15  # a choice: about what a DataLoader takes to hand out a batch that is waiting
-_LAUNCH_US_PER_EVENT = 30.0  # a choice: several times what a launch costs. Host time beyond it is the user's Python
+READY_FETCH_MS = 0.15  # about what a DataLoader takes to hand out a batch that is waiting
+_MAX_LAUNCH_US_PER_EVENT = 30.0  # host time beyond it is the user's own Python
 
 
 class Change:
@@ -72,7 +72,7 @@ class _ReadyFetches(Change):
 class _FreeLaunches(Change):
     def host_us_saved(self, graph: Graph, host_us: Array) -> Array:
         launching = [each.part in COMPUTE or bool(each.work and each.part != Part.DATA_WAIT) for each in graph.actions]
-        return np.asarray(_LAUNCH_US_PER_EVENT * np.maximum([each.events for each in graph.actions], 1) * launching)
+        return np.asarray(_MAX_LAUNCH_US_PER_EVENT * np.maximum([each.events for each in graph.actions], 1) * launching)
 
 
 READY_FETCHES: Changes = frozenset({_ReadyFetches()})  # every batch is waiting when the loop asks for it

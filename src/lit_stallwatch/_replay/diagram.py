@@ -8,24 +8,23 @@ from lit_stallwatch._replay.changes import AS_IT_IS, Changes
 from lit_stallwatch._replay.replay import Replay
 from lit_stallwatch._replay.simulator import Moment
 
-_LEAD = 0.6  # a choice: how much of the picture comes before the end of the stall
-_WORTH_DRAWING = 0.02  # of a step. A choice: a smaller gain can't be seen in the picture
-_RESOLUTION = 600  # about the picture's width in pixels
-_UNCHANGED = 0.97  # a choice: other fixes that shorten the step by less are not worth a mention
+_SHARE_BEFORE_STALL_ENDS = 0.6  # of the picture
+_MIN_VISIBLE_GAIN, _MIN_GAIN_FROM_OTHER_FIXES = 0.02, 0.03  # of a step
+_WIDTH_PIXELS = 600
 
 
 def draw(replay: Replay, changes: Changes, action: int, after: Changes = AS_IT_IS) -> StepDiagram | None:
     """The step around `action`, before and after `changes`, both from the same point of the host's work."""
-    if replay.gain_ms(changes, after) <= _WORTH_DRAWING * replay.step_ms(after):
+    if replay.gain_ms(changes, after) <= _MIN_VISIBLE_GAIN * replay.step_ms(after):
         return None
     graph, now, fixed = replay.graph, replay.moments(after), replay.moments(changes)
     now_ms, fixed_ms = replay.step_ms(after), replay.step_ms(changes)
-    start = now[action + len(graph.actions)].released - _LEAD * now_ms * 1e3 if graph.looped else 0.0
+    start = now[action + len(graph.actions)].released - _SHARE_BEFORE_STALL_ENDS * now_ms * 1e3 if graph.looped else 0.0
     first = next(index for index, moment in enumerate(now) if moment.released >= start)
     return StepDiagram(
         _lanes(replay, now, max(start, now[first].began), now_ms, after, changes),
         _lanes(replay, fixed, fixed[first].began, fixed_ms, changes, changes),
-        now_ms < _UNCHANGED * replay.step_ms(),
+        now_ms < (1 - _MIN_GAIN_FROM_OTHER_FIXES) * replay.step_ms(),
     )
 
 
@@ -48,7 +47,7 @@ def _lanes(
 
 def _merged(spans: Iterable[tuple[float, float, str]], start: float, step_ms: float) -> list[tuple[float, float, str]]:
     merged: list[tuple[float, float, str]] = []
-    least = step_ms / _RESOLUTION
+    least = step_ms / _WIDTH_PIXELS
     for began, ended, what in spans:
         a, b = max((began - start) / 1e3, 0), min((ended - start) / 1e3, step_ms)
         if b <= a:

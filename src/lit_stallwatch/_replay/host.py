@@ -7,16 +7,15 @@ from lit_stallwatch._replay.graph import Graph
 from lit_stallwatch._replay.simulator import QUEUE_DEPTH
 
 # What the profiler costs the host for each event that it records, where nothing better is known, and the range that a
-# fit may reach. Chosen to cover the costs that were fitted on the hosts of H100s.
+# fit may reach. It covers the costs that were fitted on the hosts of H100s.
 DEFAULT_EVENT_US, EVENT_US_RANGE = 2.0, (0.3, 8.0)
 # What an event of the forward pass costs in a window with samples and shapes, against one of the backward pass, which
 # runs no Python. The median of the jobs in which neither part waits, on H100s: they range from 1.1 to 2.
 _SAMPLED_FORWARD_COST = 1.5
-_LEAST_SHARE = 0.15  # a choice: however many events an action has, this much of its traced time is its own
-_MAX_DEBT_US = 50.0  # a choice: the profiler's cost that one action may pass on to the next, about one launch's worth
-_EVENTS_TO_MEASURE = 100  # a choice: with fewer in a step, the profiler's cost is lost in the step's noise
-# A choice, several times what recording an event takes. An event that takes longer is waiting for room in the queue.
-_MAX_TIMER_US = 75.0
+_MIN_OWN_SHARE = 0.15  # of an action's traced time, however many events it has
+_MAX_CARRIED_COST_US = 50.0  # of the profiler's, from one action to the next
+_MIN_EVENTS_TO_MEASURE = 100  # with fewer in a step, the profiler's cost is lost in the step's noise
+_MAX_TIMER_US = 75.0  # a CUDA event that takes longer to record is waiting for room in the queue
 
 
 class HostTimes:
@@ -50,12 +49,12 @@ class HostTimes:
         return (traced_us - self._known_us.get(Part.DATA_WAIT, traced_us)) / 1e3
 
     def without_profiler(self, event_us: float) -> Array:
-        times, debt = [], 0.0
+        times, carried = [], 0.0
         for traced, events in zip(self._traced.tolist(), self._events.tolist(), strict=True):
             # An event's cost falls partly on its way out, which is in the next action.
-            wanted = traced - event_us * events - debt
-            times.append(max(wanted, traced * _LEAST_SHARE))
-            debt = min(times[-1] - wanted, _MAX_DEBT_US)
+            wanted = traced - event_us * events - carried
+            times.append(max(wanted, traced * _MIN_OWN_SHARE))
+            carried = min(times[-1] - wanted, _MAX_CARRIED_COST_US)
         host = np.array(times)
         for part, us in self._known_us.items():
             mine = self._part == part
@@ -76,9 +75,8 @@ class HostTimes:
         return np.diff(np.maximum.accumulate(np.r_[0, np.cumsum(host) - taken]))
 
     def _measure(self, measured_us: Array, waiting: set[int], queue_has_room: bool) -> None:
-        traced, events = (
-            np.bincount(self._part, each, len(Part)) / self._steps for each in (self._traced, self._events)
-        )
+        traced = np.bincount(self._part, self._traced, len(Part)) / self._steps
+        events = np.bincount(self._part, self._events, len(Part)) / self._steps
         self._at_most_us = {part: float(measured_us[part]) for part in waiting if measured_us[part] > 0}
         for part in set(self._part.tolist()) - waiting:
             # Where a part took longer with no profiler, its launches may have waited for room in the queue.
@@ -94,5 +92,5 @@ class HostTimes:
         # A part that waits shows too low a cost. So where it shows a higher one than the others, it hardly waited.
         least = cost(compute) if compute else DEFAULT_EVENT_US
         compute += [part for part in COMPUTE if part in self._at_most_us and cost([part]) > least]
-        if events[compute].sum() >= _EVENTS_TO_MEASURE:
+        if events[compute].sum() >= _MIN_EVENTS_TO_MEASURE:
             self.event_us, self.cost_measured = float(np.clip(cost(compute), *EVENT_US_RANGE)), True

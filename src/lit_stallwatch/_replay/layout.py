@@ -9,12 +9,8 @@ from lit_stallwatch._model.spans import merge_spans
 from lit_stallwatch._model.steps import Array, Part
 from lit_stallwatch._model.trace import CALL_ROLES, CORRECTS_LAST_MARK, DEVICE_ROLES, HOST_ROLES, Role, Trace
 
-# The last step is dropped if it has under this share of a usual step's events. A choice: the stub that the profiler
-# leaves has next to none.
-_MIN_LAST_STEP_SHARE = 0.1
-# How often something must repeat to be taken for the steps. A choice: twice may be chance, and three cuts give two
-# steps.
-_MIN_REPEATS = 3
+_MIN_LAST_STEP_SHARE = 0.1  # of a usual step's events
+_MIN_REPEATS = 3  # of a span, for it to be taken for the steps
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,12 +6,8 @@ trace shows: the next work follows everything that was queued before the wait an
 
 from bisect import bisect
 
-# How far two timestamps may be out of order and still count as in order, as the host's and the device's clocks differ a
-# little. A choice: about as long as the shortest kernels.
-CLOCK_SLACK_US = 3.0
-# Work that starts _LATE_US after it was ready is taken to have waited for other work that ended at most _JUST_BEFORE_US
-# earlier. Both are choices: the first is well above launch latency, and a longer gap shows no link.
-_LATE_US, _JUST_BEFORE_US = 25.0, 200.0
+CLOCK_SLACK_US = 3.0  # how far timestamps may be out of order, as the host's and the device's clocks differ a little
+_LATE_US, _JUST_BEFORE_US = 25.0, 200.0  # the first is well above launch latency
 
 
 class Order:
@@ -57,7 +53,8 @@ class Order:
         index, own = len(self.ends), self.last.get(stream)
         self.ends.append(end)
         self._on_stream[stream].append(index)
-        self._collectives |= {index} if collective else set()
+        if collective:
+            self._collectives.add(index)
         self.last[stream], self.last_stream = index, stream
         return index, tuple(work for work in after if work != own)
 

@@ -12,12 +12,12 @@ from lit_stallwatch._replay.graph import Graph
 from lit_stallwatch._replay.host import EVENT_US_RANGE, HostTimes
 from lit_stallwatch._replay.simulator import Moment, Outcome, simulate
 
-# The weights of the calibration, as choices: how far a replayed step is expected to be off, and how far the logarithm
+# The weights of the calibration: how far a replayed step is expected to be off, and how far the logarithm
 # of the profiler's cost is, when it is a guess and when other parts of the same step have shown it.
 _STEP_SPREAD, _COST_SPREAD, _MEASURED_COST_SPREAD = 0.005, 0.5, 0.1
-# Choices that keep a bad fit from running away. A GPU's clock differs by under a tenth between steps of one run.
+# These keep a bad fit from running away. A GPU's clock differs by under a tenth between steps of one run.
 _STALL_SCALE_RANGE, _KERNEL_SCALE_RANGE = (0.3, 1.3), (0.9, 1.1)
-_TELLING_SHARE = 0.4  # a choice: parts with less of the kernels' time than this don't speak for the rest
+_MIN_MEASURED_SHARE = 0.4  # of the kernels' time, in the parts from which the GPU's clock is worked out
 _IDLE_POWER = 1 / 6  # of its limit, which an H100 was measured to draw while it waits for work at its full clock
 
 
@@ -50,7 +50,7 @@ class Replay:
         for stall, weight in weights.items():
             self._rare[round(weight, 3)] |= removing([stall])
         self._calm = removing(weights)
-        self._use(self.times.event_us)
+        self._take_off_profiler(self.times.event_us)
         self.error: float | None = None  # of the unedited replay against the measured step, as a share of it
         self._stall_scale = self._kernel_scale = 1.0
         self._shortest_at_full_clock_ms = self._workers_ms = 0.0
@@ -65,7 +65,7 @@ class Replay:
             working = (min(timed.power, 1) - _IDLE_POWER) / (1 - _IDLE_POWER)
             self._shortest_at_full_clock_ms = working * self.step_ms(self._calm)
         if timed and timed.timing_ms:
-            self._use(self.event_us, timed.timing_ms)
+            self._take_off_profiler(self.event_us, timed.timing_ms)
         if timed and timed.workers_ms:
             self._workers_ms = min(timed.workers_ms, self.step_ms())
 
@@ -85,11 +85,6 @@ class Replay:
         if demand <= 1:
             return 0.0
         return self._run(changes | self._calm | {ScaleKernels(demand ** (1 / 3))}) - self._run(changes | self._calm)
-
-    @property
-    def host_us(self) -> Array:
-        """For each action, as it is with no profiler."""
-        return self._as_is
 
     def as_traced_ms(self) -> float:
         """The replayed step with the profiler's cost left in."""
@@ -122,9 +117,10 @@ class Replay:
         unstalled = self._run(changes | self._every_stall)
         return unstalled + max(ms - unstalled, 0) * self._stall_scale
 
-    def _use(self, event_us: float, timing_ms: float = 0.0) -> None:
+    def _take_off_profiler(self, event_us: float, timing_ms: float = 0.0) -> None:
         host = self.times.without_profiler(event_us)
-        self.event_us, self._as_is = event_us, self.times.without_timer(host, timing_ms) if timing_ms else host
+        self.event_us = event_us
+        self.host_us: Array = self.times.without_timer(host, timing_ms) if timing_ms else host  # for each action
         self._known: dict[Changes, float] = {}
 
     def _run(self, changes: Changes) -> float:
@@ -133,7 +129,7 @@ class Replay:
         return self._known[changes]
 
     def _simulate(self, changes: Changes, *, record: bool = False) -> Outcome:
-        graph, host = self.graph, self._as_is
+        graph, host = self.graph, self.host_us
         left = np.maximum(host - sum(change.host_us_saved(graph, host) for change in changes), 0)
         scales = np.full(len(host), self._kernel_scale) * math.prod(change.kernel_scale(graph) for change in changes)
         return simulate(graph, left.tolist(), scales.tolist(), {change.stall for change in changes}, record=record)
@@ -143,7 +139,7 @@ class Replay:
         replayed = self.parts_ms(self._calm)
         queued = self.parts_ms(self._device_alone)
         busy = [part for part in COMPUTE if abs(replayed[part] - queued[part]) < _STEP_SPREAD * queued[part]]
-        if queued[busy].sum() <= _TELLING_SHARE * queued.sum():
+        if queued[busy].sum() <= _MIN_MEASURED_SHARE * queued.sum():
             return 1.0
         return float(np.clip(measured_ms[busy].sum() / replayed[busy].sum(), *_KERNEL_SCALE_RANGE))
 
@@ -152,7 +148,7 @@ class Replay:
         expected, spread = self.event_us, _MEASURED_COST_SPREAD if self.times.cost_measured else _COST_SPREAD
 
         def misfit(event_us: float) -> float:
-            self._use(event_us)
+            self._take_off_profiler(event_us)
             off = (self.step_ms(measured) / step_ms - 1) / _STEP_SPREAD
             return off**2 + (math.log(event_us / expected) / spread) ** 2
 
@@ -162,7 +158,7 @@ class Replay:
                 if (found := misfit(tried)) < least:
                     best, least = tried, found
                     break
-        self._use(best)
+        self._take_off_profiler(best)
         replayed = self.step_ms(measured)
         self.error = replayed / step_ms - 1
         # With no stall, a step is a sum of measured times. So what is left over is put down to the stalls.

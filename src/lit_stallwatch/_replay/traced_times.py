@@ -10,7 +10,7 @@ from lit_stallwatch._model.trace import Role, Trace
 from lit_stallwatch._replay.layout import Layout
 from lit_stallwatch._statistics import start_up_steps
 
-_SKEW_US = 100.0  # a choice: the device's clock is matched to the host's only roughly, but far better than this
+_MAX_CLOCK_SKEW_US = 100.0  # the device's clock is matched to the host's only roughly
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,7 +91,7 @@ def _fault(trace: Trace, layout: Layout) -> str | None:
     if missing > max(2, 0.1 * len(launches)) or (missing and not len(layout.work)):
         return f"{missing} of its {len(launches)} launches have no kernel"
     known = layout.launch >= 0
-    early = trace.start[layout.work[known]] < trace.start[layout.launch[known]] - _SKEW_US
+    early = trace.start[layout.work[known]] < trace.start[layout.launch[known]] - _MAX_CLOCK_SKEW_US
     if early.sum() > 0.02 * len(early):
         return f"{int(early.sum())} of its kernels start before their launch"
     return None

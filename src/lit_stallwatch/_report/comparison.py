@@ -2,9 +2,8 @@
 
 import msgspec
 
-from lit_stallwatch._findings import rule_of
 from lit_stallwatch._model.comparison import BeforeAfter, Comparison
-from lit_stallwatch._report.phrases import short_gain, where
+from lit_stallwatch._report.phrases import MIN_SHOWN_SHARE, short_gain, where
 from lit_stallwatch._words import number, percent, plain
 
 
@@ -19,23 +18,19 @@ def comparison_text(comparison: Comparison) -> str:
             verdict = f"{percent(abs(loop.change))} {'more' if loop.change > 0 else 'less'} time"
             verdict += ", which is within the runs' noise" if abs(loop.change) <= (loop.noise or 0) else ""
         lines.append(f"{name}: {_ms(loop.step_ms.before)} -> {_ms(loop.step_ms.after)} ms a step ({verdict})")
-        least = 0.005 * (loop.step_ms.before or 0)
+        least = MIN_SHOWN_SHARE * (loop.step_ms.before or 0)
         lines += [
             _part(part, ms) for part, ms in loop.breakdown_ms.items() if max(ms.before or 0, ms.after or 0) >= least
         ]
     for heading, findings in (("Gone", comparison.gone), ("New", comparison.new), ("Still there", comparison.kept)):
-        lines += [f"{heading}:"] * bool(findings) + [
-            f"  {short_gain(each):>12}  {each.title}{where(each)}" for each in findings
-        ]
+        if findings:
+            lines += [f"{heading}:", *(f"  {short_gain(each):>12}  {each.title}{where(each)}" for each in findings)]
     if comparison.predicted_saving is not None and comparison.measured_saving is not None:
         lines.append(
             f"Saving predicted: {percent(comparison.predicted_saving)}. Measured: "
             f"{percent(comparison.measured_saving)}."
         )
-        priced = [each for each in comparison.gone if each.saving is not None and each.basis != "bound"]
-        opportunities = sum(rule_of(each).is_opportunity for each in priced)
-        if opportunities and len(priced) > 1:
-            left_out = "the opportunities" if len(priced) > opportunities else "all but the largest opportunity"
+        if left_out := comparison.not_predicted:
             lines.append(f"The prediction leaves out {left_out}, as their savings can't be added to others.")
     if abs((saving := comparison.measured_saving or 0) + (next(iter(comparison.loops.values())).change or 0)) > 0.02:
         lines.append(
@@ -46,6 +41,7 @@ def comparison_text(comparison: Comparison) -> str:
 
 def comparison_json(comparison: Comparison) -> str:
     data = msgspec.to_builtins(comparison)
+    del data["not_predicted"]
     for finding in (*data["gone"], *data["new"], *data["kept"]):
         del finding["timeline"]
     return msgspec.json.format(msgspec.json.encode(data)).decode()

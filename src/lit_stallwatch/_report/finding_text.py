@@ -9,8 +9,8 @@ from lit_stallwatch._model.report import Finding, Results, Site
 from lit_stallwatch._report.phrases import WIDTH, fix_words, gain, place, site_facts, where, wrapped
 from lit_stallwatch._words import counted, percent, plain, rate
 
-_LOGGED_LINES = 3  # a choice: what a reader takes in at a glance. The report has the rest
-_LOGGED_SHARE = 0.15  # of a finding's time. A choice: a line with less is not the one to start with
+_MAX_LOGGED_LINES = 3
+_MIN_LOGGED_SHARE = 0.15  # of a finding's time, for any line but its first
 
 
 def warning(finding: Finding, results: Results | None) -> str:
@@ -52,8 +52,8 @@ def diff_lines(site: Site) -> list[str]:
     for change, old_start, old_end, start, end in SequenceMatcher(None, before, after, autojunk=False).get_opcodes():
         if change != "equal":
             for sign, changed in (("-", before[old_start:old_end]), ("+", after[start:end])):
-                numbers = [f"{(site.line or 1) + old_start + at} " * (len(before) > 1) for at in range(len(changed))]
-                lines += [f"{number}{sign} {line}" for number, line in zip(numbers, changed, strict=True)]
+                for number, line in enumerate(changed, (site.line or 1) + old_start):
+                    lines.append(f"{number} {sign} {line}" if len(before) > 1 else f"{sign} {line}")
     return lines
 
 
@@ -65,7 +65,7 @@ def sites_to_fix(finding: Finding) -> list[Site]:
 
 def _lines_to_fix(finding: Finding, in_full: bool) -> list[str]:
     sites, lines = sites_to_fix(finding), []
-    shown = sites if in_full else sites[:_LOGGED_LINES]
+    shown = sites if in_full else sites[:_MAX_LOGGED_LINES]
     for _, alike in groupby(shown, lambda site: (site.fix, site.example, site.changes)):
         for site in alike:
             facts = site_facts(site) if in_full else rate(site.per_step) if site.per_step else ""
@@ -80,8 +80,8 @@ def _lines_to_fix(finding: Finding, in_full: bool) -> list[str]:
 def _lines_that_take_the_time(finding: Finding, in_full: bool) -> list[str]:
     """The finding's own fix speaks of the first of them."""
     lines = []
-    for at, site in enumerate(finding.sites if in_full else finding.sites[:_LOGGED_LINES]):
-        if at and not in_full and site.share is not None and site.share < _LOGGED_SHARE:
+    for at, site in enumerate(finding.sites if in_full else finding.sites[:_MAX_LOGGED_LINES]):
+        if at and not in_full and site.share is not None and site.share < _MIN_LOGGED_SHARE:
             break
         share = f"{percent(site.share)} of the time" if site.share else None
         brief = ", ".join(filter(None, [site.file and site.op, share]))

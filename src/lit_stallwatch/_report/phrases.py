@@ -6,10 +6,12 @@ from lit_stallwatch._advice.switches import ADVICE
 from lit_stallwatch._findings import rule_of
 from lit_stallwatch._model.report import TRACE_LOOP, ComputeRow, Finding, Loop, Results, Run, Site
 from lit_stallwatch._model.steps import MIB
-from lit_stallwatch._words import duration, file_name, gibibytes, listed, nearby, number, percent, plain, rate
+from lit_stallwatch._words import counted, duration, file_name, gibibytes, listed, nearby, number, percent, plain, rate
 
-WIDTH = 100  # characters in a line. A choice: it fits half of a laptop's screen
-_ALL_OF_THE_RUN = 0.98  # a choice: with so little outside its steps, a share of the run is one of the step too
+WIDTH = 100  # characters in a line
+MIN_SHOWN_SHARE = 0.005  # of a step or of the run, for one of its parts
+SHOWN_COMPUTE_ROWS = 3
+_NEARLY_ALL_OF_RUN = 0.98  # with so little outside its steps, a share of the run is one of the step too
 _CHANGES: dict[str | None, str] = {
     "numerics": " This can change rounding or random numbers.",
     "training": " This can change what is trained, logged or saved.",
@@ -29,7 +31,7 @@ def gain(finding: Finding, results: Results | None) -> str:
     step_ms, figures = loop.step_ms or 0, ""
     if finding.loop == TRACE_LOOP and finding.saved_ms and finding.saving:
         step_ms = finding.saved_ms / finding.saving  # the saving is a share of the step with no profiler
-    if (loop.run_share or 0) >= _ALL_OF_THE_RUN and rule.shortens_steps and finding.basis != "bound":
+    if (loop.run_share or 0) >= _NEARLY_ALL_OF_RUN and rule.shortens_steps and finding.basis != "bound":
         figures = f" ({number(step_ms)} -> {number(step_ms * (1 - finding.saving))} ms a step)"
     return f"{'It' if rule.is_opportunity else 'Fixing it'} would cut the run's time by {short_gain(finding)}{figures}."
 
@@ -43,8 +45,8 @@ def short_gain(finding: Finding) -> str:
 def where(finding: Finding, results: Results | None = None) -> str:
     """The loop and rank, where there is more than one that it could be."""
     many_ranks = bool(results and results.loops[finding.loop].ranks) and not rule_of(finding).names_rank
-    names = [finding.loop] * (finding.loop not in ("train", TRACE_LOOP))
-    names += [f"rank {finding.rank}"] * (many_ranks and finding.rank is not None)
+    names = [] if finding.loop in ("train", TRACE_LOOP) else [finding.loop]
+    names += [f"rank {finding.rank}"] if many_ranks and finding.rank is not None else []
     return f" [{', '.join(names)}]" if names else ""
 
 
@@ -71,12 +73,12 @@ def fix_words(of: Site | Finding) -> str:
     return of.fix + _CHANGES.get(of.changes, "")
 
 
-def step_time(loop: Loop) -> str:
-    return "an unknown time" if loop.step_ms is None else duration(loop.step_ms)
+def steps(loop: Loop) -> str:
+    return f"{counted(loop.steps, 'step')} of {'an unknown time' if loop.step_ms is None else duration(loop.step_ms)}"
 
 
 def steps_from(loop: Loop) -> str:
-    """How steps were told, where the user has not marked them."""
+    """What counts as a step, where the user has not marked them."""
     return _STEPS_FROM.get(loop.steps_from, "")
 
 
@@ -84,16 +86,13 @@ def run_time(results: Results) -> str:
     """Where the whole run's time went. Savings are shares of it, less start-up and `other`."""
     split = results.run_time_ms or {}
     whole_ms = sum(split.values())
-    shown = [f"{run_part(name)} {ms / whole_ms:.0%}" for name, ms in split.items() if ms > 0.005 * whole_ms]
+    shown = [f"{run_part(name)} {ms / whole_ms:.0%}" for name, ms in split.items() if ms > MIN_SHOWN_SHARE * whole_ms]
     return f"The run took {duration(whole_ms)}: {', '.join(shown)}." if shown else ""
 
 
 def memory(run: Run) -> str:
-    if not (run.peak_memory_bytes and run.device_memory_bytes):
-        return ""
-    return (
-        f"GPU memory peaked at {gibibytes(run.peak_memory_bytes / MIB)} of {gibibytes(run.device_memory_bytes / MIB)}."
-    )
+    peak, whole = run.peak_memory_bytes, run.device_memory_bytes
+    return f"GPU memory peaked at {gibibytes(peak / MIB)} of {gibibytes(whole / MIB)}." if peak and whole else ""
 
 
 def settings_in_use(loop: Loop) -> str:
@@ -112,8 +111,8 @@ def run_part(name: str) -> str:
 
 def saving_together(results: Results) -> float | None:
     """Only where it says more than one warning's own saving, and covers them all: it is for the first stage alone."""
-    priced = [each for each in results.findings if each.severity == "warning" and each.basis != "bound"]
-    is_for_all = len(priced) > 1 and all(each.loop in results.first_stage for each in priced)
+    warnings = [each for each in results.findings if each.severity == "warning" and each.basis != "bound"]
+    is_for_all = len(warnings) > 1 and all(each.loop in results.first_stage for each in warnings)
     return (results.saving_if_all_fixed or None) if is_for_all else None
 
 
@@ -131,7 +130,7 @@ def latency(loop: Loop) -> str:
 
 def compute_row(row: ComputeRow) -> str:
     facts = [row.file and f"{file_name(row.file)}:{row.line}", row.flops_per_s and speed(row.flops_per_s)]
-    return f"{row.name} {row.share:.0%}" + f" ({', '.join(map(str, filter(None, facts)))})" * any(facts)
+    return f"{row.name} {row.share:.0%}" + (f" ({', '.join(map(str, filter(None, facts)))})" if any(facts) else "")
 
 
 def wrapped(text: str, indent: int, later: int | None = None) -> list[str]:

@@ -9,14 +9,14 @@ from lit_stallwatch._model.report import Finding, Loop, Results
 from lit_stallwatch._report import phrases
 from lit_stallwatch._report.finding_text import first_line
 from lit_stallwatch._report.phrases import WIDTH, place, short_gain, where, wrapped
-from lit_stallwatch._words import counted, nearby, percent, plain
+from lit_stallwatch._statistics import MIN_NOTED_SAVING
+from lit_stallwatch._words import nearby, percent, plain
 
 _HEIGHT = 24  # the lines of a terminal
-_GAIN_WIDTH = 13  # a choice: "up to 12%" and "about 4.6%" line up within it
-_HAS_CHANGED = 0.02  # a choice: a saving that has moved by less is the same figure to a reader
-_LEAST_NOTE = 0.01  # a choice: a note that is worth less of the run can wait for the report
-_BASE = "with the share of the run's time that it saves"
-# What is given up first, where the screen is full: the highest.
+_GAIN_WIDTH = 13  # "up to 12%" and "about 4.6%" line up within it
+_MIN_CHANGE_OF_SAVING = 0.02  # since its warning, for the summary to say so
+_WITH_SAVING = "with the share of the run's time that it saves"
+# Priorities. Where the screen is full, the last is left out first.
 _ALWAYS, _FIRST_FEW, _CAVEATS, _FIGURES, _THE_REST, _ASIDE = range(6)
 
 
@@ -26,8 +26,8 @@ class Whereabouts(NamedTuple):
     script: str | None  # the arguments with which `stallwatch tune` would run this job, if it can
 
 
-class _Piece(NamedTuple):
-    rank: int
+class _Block(NamedTuple):
+    priority: int
     lines: list[str]
     heading: str | None = None
 
@@ -38,20 +38,20 @@ def closing_summary(results: Results, loops: list[str], files: Whereabouts, logg
     warnings = [finding for finding in findings if finding.severity == "warning"]
     opportunities = [finding for finding in findings if rule_of(finding).is_opportunity]
     notes = [each for each in findings if each not in warnings and each not in opportunities and _is_notable(each)]
-    pieces = [_Piece(_ALWAYS, ["StallWatch summary"])]
-    pieces += [_Piece(_ALWAYS, _verdict_lines(name, results.loops[name])) for name in loops]
-    fixes = [*_listed(f"Worth fixing, {_BASE}:", warnings, 3, results, logged)]
+    blocks = [_Block(_ALWAYS, ["StallWatch summary"])]
+    blocks += [_Block(_ALWAYS, _verdict_lines(name, results.loops[name])) for name in loops]
+    fixes = [*_listed(f"Worth fixing, {_WITH_SAVING}:", warnings, 3, results, logged)]
     if together := phrases.saving_together(results) if len(warnings) > 1 else None:
-        fixes.append(_Piece(_FIRST_FEW, _row(percent(together), "with all of them fixed")))
-    offers = [*_listed(f"Opportunities, each by itself, {_BASE}:", opportunities, 2, results, logged)]
-    pieces += offers + fixes if _beats_every_fix(opportunities, warnings) else fixes + offers
-    pieces += _listed("Notes:", notes, 1, results, logged)
+        fixes.append(_Block(_FIRST_FEW, _row(percent(together), "with all of them fixed")))
+    offers = [*_listed(f"Opportunities, each by itself, {_WITH_SAVING}:", opportunities, 2, results, logged)]
+    blocks += offers + fixes if _beats_every_fix(opportunities, warnings) else fixes + offers
+    blocks += _listed("Notes:", notes, 1, results, logged)
     for key, old in logged.items():
         if old.loop in loops and old.saving and key not in {each.identity for each in (*warnings, *notes)}:
-            pieces.append(_Piece(_CAVEATS, _row("", f"No longer worth fixing by itself: {old.title}"), "Notes:"))
-    pieces += _figures(results, results.loops[loops[0]])
-    pieces += [_Piece(_CAVEATS, wrapped(f"Caveat: {caveat}", 0, 2)) for caveat in results.caveats]
-    return "\n".join(map(plain, _fitted(pieces, _last_lines(files, [*warnings, *opportunities]))))
+            blocks.append(_Block(_CAVEATS, _row("", f"No longer worth fixing by itself: {old.title}"), "Notes:"))
+    blocks += _figures(results, results.loops[loops[0]])
+    blocks += [_Block(_CAVEATS, wrapped(f"Caveat: {caveat}", 0, 2)) for caveat in results.caveats]
+    return "\n".join(map(plain, _fitted(blocks, _last_lines(files, [*warnings, *opportunities]))))
 
 
 def unanalysed(problem: str, folder: str) -> str:
@@ -60,24 +60,24 @@ def unanalysed(problem: str, folder: str) -> str:
 
 
 def _beats_every_fix(opportunities: list[Finding], warnings: list[Finding]) -> bool:
-    """A ceiling promises nothing, and a warning with no saving is of something worse than lost time."""
-    best = max((each.saving or 0 for each in opportunities if each.basis != "bound"), default=0)
+    """A warning with no saving is of something worse than lost time."""
+    best = max((each.expected_saving or 0 for each in opportunities), default=0)
     return all(each.saving is not None and each.saving < best for each in warnings)
 
 
 def _is_notable(note: Finding) -> bool:
-    return rule_of(note).in_summary and (note.saving is None or note.saving >= _LEAST_NOTE)
+    return rule_of(note).in_summary and (note.saving is None or note.saving >= MIN_NOTED_SAVING)
 
 
 def _verdict_lines(name: str, loop: Loop) -> list[str]:
     verdict = f"{loop.headline}." if loop.headline and loop.verdict != "host_bound" else loop.summary
-    opening = f"{name}: {counted(loop.steps, 'step')} of {phrases.step_time(loop)}."
-    return wrapped(f"{opening} {verdict} {phrases.steps_from(loop) * (name != 'validate')}", 0, 2)
+    what_a_step_is = "" if name == "validate" else phrases.steps_from(loop)
+    return wrapped(f"{name}: {phrases.steps(loop)}. {verdict} {what_a_step_is}", 0, 2)
 
 
 def _listed(
     heading: str, findings: list[Finding], few: int, results: Results, logged: dict[object, Finding]
-) -> Iterable[_Piece]:
+) -> Iterable[_Block]:
     for at, finding in enumerate(findings):
         site, words = next(iter(finding.sites), None), finding.title + where(finding, results)
         if site and site.file and (finding.kind in ("setting", "data_wait")):  # the others' titles name their lines
@@ -85,12 +85,12 @@ def _listed(
         if rule_of(finding).is_opportunity and finding.changes != "nothing":
             words += f" (changes {'rounding' if finding.changes == 'numerics' else 'the training'})"
         earlier = logged[finding.identity].saving if finding.identity in logged else None
-        if earlier is not None and abs(earlier - (finding.saving or 0)) >= _HAS_CHANGED:
+        if earlier is not None and abs(earlier - (finding.saving or 0)) >= _MIN_CHANGE_OF_SAVING:
             words += f" (its warning said {percent(earlier)}; the run has changed since)"
         lines = _row(short_gain(finding), words)
         if (code := _one_line_of_code(finding)) and len(line := f"{'':{_GAIN_WIDTH + 2}}{code}") <= WIDTH:
             lines.append(line)
-        yield _Piece(_FIRST_FEW if at < few else _THE_REST, lines, heading)
+        yield _Block(_FIRST_FEW if at < few else _THE_REST, lines, heading)
 
 
 def _one_line_of_code(finding: Finding) -> str | None:
@@ -109,45 +109,39 @@ def _row(worth: str, words: str) -> list[str]:
     return [f"{worth:>{_GAIN_WIDTH}}{first[_GAIN_WIDTH:]}", *rest]
 
 
-def _figures(results: Results, loop: Loop) -> Iterable[_Piece]:
+def _figures(results: Results, loop: Loop) -> Iterable[_Block]:
     whole_ms = loop.step_ms or 0
     shown = [
         f"{part.replace('_', ' ')} {ms / whole_ms:.0%}"
         for part, ms in loop.breakdown_ms.items()
         if ms is not None and whole_ms and (ms >= 0.01 * whole_ms or part == "data_wait")
     ]
-    computing = [phrases.compute_row(row) for row in (loop.modules or loop.operators)[:3]]
+    computing = [phrases.compute_row(row) for row in (loop.modules or loop.operators)[: phrases.SHOWN_COMPUTE_ROWS]]
     while len(computing) > 1 and len(", ".join(computing)) > WIDTH - len("  Compute: ."):
         computing.pop()
-    for rank, text in (
+    for priority, text in (
         (_FIGURES, phrases.run_time(results)),
-        (_FIGURES, f"A step: {', '.join(shown)}." * bool(shown)),
-        (_FIGURES, f"Compute: {', '.join(computing)}." * bool(computing)),
+        (_FIGURES, f"A step: {', '.join(shown)}." if shown else ""),
+        (_FIGURES, f"Compute: {', '.join(computing)}." if computing else ""),
         (_THE_REST, phrases.communication(loop)),
         (_ASIDE, phrases.latency(loop)),
         (_THE_REST, phrases.memory(results.run)),
         (_THE_REST, phrases.settings_in_use(loop)),
     ):
         if text:
-            yield _Piece(rank, wrapped(text, 2, 4), "Where the time goes:")
+            yield _Block(priority, wrapped(text, 2, 4), "Where the time goes:")
 
 
 def _last_lines(files: Whereabouts, to_act_on: list[Finding]) -> list[str]:
-    report, board = (
-        f"Report: {nearby(files.folder)}/report.html",
-        f"tensorboard --logdir {shlex.quote(nearby(files.logdir))}",
-    )
+    report, folder = f"Report: {nearby(files.folder)}/report.html", shlex.quote(nearby(files.folder))
+    board = f"tensorboard --logdir {shlex.quote(nearby(files.logdir))}"
     if files.script and any(map(_can_be_tried, to_act_on)):
-        return [
-            report,
-            f"Charts: {board}",
-            "Next, to try these fixes and get a patch:",
-            f"  stallwatch tune {files.script}",
-        ]
-    if to_act_on and "://" not in files.folder:
-        command = f"stallwatch analyze {shlex.quote(nearby(files.folder))}"
-        return [report, f"Charts: {board}", "Next, to read each fix in full:", f"  {command}"]
-    return [report, "Next, for the charts:", f"  {board}"]
+        purpose, command = "to try these fixes and get a patch", f"tune {files.script}"
+    elif to_act_on and "://" not in files.folder:
+        purpose, command = "to read each fix in full", f"analyze {folder}"
+    else:
+        return [report, "Next, for the charts:", f"  {board}"]
+    return [report, f"Charts: {board}", f"Next, {purpose}:", f"  stallwatch {command}"]
 
 
 def _can_be_tried(finding: Finding) -> bool:
@@ -156,16 +150,17 @@ def _can_be_tried(finding: Finding) -> bool:
     return bool(has_edit) and finding.loop == "train" and finding.changes != "training"
 
 
-def _fitted(pieces: list[_Piece], last_lines: list[str]) -> list[str]:
+def _fitted(blocks: list[_Block], last_lines: list[str]) -> list[str]:
     """Leaves out what matters least, from the end, until the screen holds it all."""
-    kept = list(range(len(pieces)))
+    kept = list(range(len(blocks)))
     while True:
         lines, heading = [], None
-        for piece in (pieces[at] for at in kept):
-            lines += [piece.heading] if piece.heading and piece.heading != heading else []
-            lines, heading = lines + piece.lines, piece.heading or heading
-        lines += ["The report has more."] * any(at not in kept and each.rank < _ASIDE for at, each in enumerate(pieces))
-        least = max(kept, key=lambda at: (pieces[at].rank, at))
-        if len(lines) + len(last_lines) <= _HEIGHT or pieces[least].rank == _ALWAYS:
+        for block in (blocks[at] for at in kept):
+            lines += [block.heading] if block.heading and block.heading != heading else []
+            lines, heading = lines + block.lines, block.heading or heading
+        if any(at not in kept and each.priority < _ASIDE for at, each in enumerate(blocks)):
+            lines.append("The report has more.")
+        least = max(kept, key=lambda at: (blocks[at].priority, at))
+        if len(lines) + len(last_lines) <= _HEIGHT or blocks[least].priority == _ALWAYS:
             return lines + last_lines
         kept.remove(least)

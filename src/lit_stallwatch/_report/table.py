@@ -7,15 +7,8 @@ COLUMNS = ("severity", "kind", "loop", "title", "saving", "line", "fix")
 
 
 def finding_rows(results: Results) -> list[list[str | float | None]]:
-    return [
-        [
-            finding.severity,
-            finding.kind,
-            finding.loop,
-            finding.title,
-            finding.saving,
-            finding.sites[0].place if finding.sites else None,
-            fix_words(finding),
-        ]
-        for finding in results.findings
-    ]
+    rows: list[list[str | float | None]] = []
+    for each in results.findings:
+        line = each.sites[0].place if each.sites else None
+        rows.append([each.severity, each.kind, each.loop, each.title, each.saving, line, fix_words(each)])
+    return rows

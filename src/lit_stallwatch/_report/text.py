@@ -5,10 +5,10 @@ from lit_stallwatch._model.report import Finding, Loop, Results
 from lit_stallwatch._report import phrases
 from lit_stallwatch._report.finding_text import finding_lines, first_line
 from lit_stallwatch._report.phrases import place, short_gain, where, wrapped
-from lit_stallwatch._words import counted, duration, number, percent, plain, rate
+from lit_stallwatch._words import duration, number, percent, plain, rate
 
-_BAR = 30  # a choice, in characters: the bar of a whole step
-_MAX_SITES, _MAX_NOTES, _MAX_COMPUTE_ROWS = 4, 8, 3  # choices: what a reader takes in. The page has the rest
+_BAR_WIDTH = 30  # of a whole step
+_MAX_SITES, _MAX_NOTES = 4, 8
 
 
 def to_text(results: Results) -> str:
@@ -24,7 +24,7 @@ def to_text(results: Results) -> str:
         lines += [line for finding in opportunities for line in ("", *finding_lines(finding, results, in_full=True))]
     if notes := [finding for finding in results.findings if finding not in warnings and finding not in opportunities]:
         lines += ["", "Notes:", *(line for finding in notes[:_MAX_NOTES] for line in _note_lines(finding, results))]
-        lines += [f"  and {len(notes) - _MAX_NOTES} more, in the report"] * (len(notes) > _MAX_NOTES)
+        lines += [f"  and {len(notes) - _MAX_NOTES} more, in the report"] if len(notes) > _MAX_NOTES else []
     lines += [line for loop in results.loops.values() for line in _call_lines(loop)]
     if results.caveats:
         lines += ["", "Caveats:", *(line for caveat in results.caveats for line in wrapped(f"- {caveat}", 2, 4))]
@@ -32,21 +32,19 @@ def to_text(results: Results) -> str:
 
 
 def _loop_lines(name: str, loop: Loop) -> list[str]:
-    lines = wrapped(f"{name}: {counted(loop.steps, 'step')} of {phrases.step_time(loop)}. {loop.summary}", 0, 2)
+    lines = wrapped(f"{name}: {phrases.steps(loop)}. {loop.summary}", 0, 2)
     lines += wrapped(phrases.steps_from(loop), 2)
     for part, ms in loop.breakdown_ms.items():
-        if ms is not None and loop.step_ms and (ms >= 0.005 * loop.step_ms or part == "data_wait"):
+        if ms is not None and loop.step_ms and (ms >= phrases.MIN_SHOWN_SHARE * loop.step_ms or part == "data_wait"):
             hidden = loop.hidden_data_wait_ms if part == "data_wait" else None
             aside = f"  (and {duration(hidden)} hidden)" if hidden and hidden >= 0.01 * loop.step_ms else ""
-            bar = "#" * round(_BAR * min(ms / loop.step_ms, 1))
+            bar = "#" * round(_BAR_WIDTH * min(ms / loop.step_ms, 1))
             lines.append(
-                f"  {part.replace('_', ' '):<11}{bar:<{_BAR}} {number(ms):>7} ms {ms / loop.step_ms:>4.0%}{aside}"
+                f"  {part.replace('_', ' '):<11}{bar:<{_BAR_WIDTH}} {number(ms):>7} ms {ms / loop.step_ms:>4.0%}{aside}"
             )
     for what, rows in (("module", loop.modules), ("operator", loop.operators)):
-        if rows:
-            lines += wrapped(
-                f"Compute by {what}: {', '.join(map(phrases.compute_row, rows[:_MAX_COMPUTE_ROWS]))}", 2, 4
-            )
+        if shown := ", ".join(map(phrases.compute_row, rows[: phrases.SHOWN_COMPUTE_ROWS])):
+            lines += wrapped(f"Compute by {what}: {shown}", 2, 4)
     lines += wrapped(phrases.settings_in_use(loop), 2, 4)
     lines += wrapped(phrases.communication(loop), 2) + wrapped(phrases.latency(loop), 2, 4)
     if loop.slowest_steps and loop.slowest_steps[0].step_ms > 2 * (loop.step_ms or 0):
@@ -62,7 +60,7 @@ def _note_lines(finding: Finding, results: Results) -> list[str]:
         return [*wrapped(title, 2, 4), *wrapped(finding.message, 4), *sites, *wrapped(finding.fix, 4)]
     if finding.sites and finding.saving is None:  # it may well matter, so it gets its fix
         return [f"  {line}" for line in finding_lines(finding, results, in_full=True)]
-    lines = wrapped(title + f" (a fix saves {short_gain(finding)})" * (finding.saving is not None), 2, 4)
+    lines = wrapped(title if finding.saving is None else f"{title} (a fix saves {short_gain(finding)})", 2, 4)
     if finding.own_sites and (text := first_line(finding.own_sites[0])):
         lines.append(f"    | {text}")
     return lines + wrapped(finding.message, 4)

@@ -74,12 +74,12 @@ def read_journal(path: Path) -> RankJournal:
                 case entries.LoopEntry():
                     loops[entry.name] = entry
                 case entries.Block():
-                    blocks.append(_checked(entry))
+                    blocks.append(_rows_of(entry))
                     for row, name, part, ms in entry.costs:
                         costs[name, part].append((rows + row, ms))
                     rows += len(blocks[-1])
                 case entries.SyncCounts():
-                    _check(entry.steps > 0 and all(_fits(count, len(call_sites)) for count in entry.counts))
+                    _check(entry.steps > 0 and all(_is_valid(count, len(call_sites)) for count in entry.counts))
                     sync_counts[entry.loop, entry.first_step] = entry
                 case entries.NewCallSites():
                     call_sites += entry.added
@@ -114,19 +114,19 @@ def split_entries(data: bytes) -> Iterator[memoryview]:
         yield view[start:at]
 
 
-def _check(sound: bool) -> None:
-    if not sound:
+def _check(is_valid: bool) -> None:
+    if not is_valid:
         raise ValueError
 
 
-def _checked(block: entries.Block) -> Array:
+def _rows_of(block: entries.Block) -> Array:
     values = np.frombuffer(zlib.decompress(block.values), "<f4").reshape(block.width, -1).T
     _check(block.width >= FEWEST_COLUMNS and bool(np.isfinite(values).all()))
     _check(all(0 <= row < len(values) and 0 <= part < len(Part) and 0 <= ms < 1e12 for row, _, part, ms in block.costs))
     return with_all_columns(values)
 
 
-def _fits(count: entries.SyncCount, call_sites: int) -> bool:
+def _is_valid(count: entries.SyncCount, call_sites: int) -> bool:
     return 0 <= count.location < call_sites and len(count.steps) == len(count.times) > 0 and min(count.steps) >= 0
 
 

@@ -11,8 +11,8 @@ from lit_stallwatch._model.steps import DEVICE, FLAGS, HOST, LOOP, NUMBER, PROFI
 
 _COUNT = struct.Struct("=q")  # of the run's steps so far
 _STEP = struct.Struct("=3d")  # its loop, its place on the logger's step axis, and its seconds
-_ROOM = 4096  # steps. A choice: four times the most that wait for the journal
-_BYTES = _COUNT.size + _ROOM * _STEP.size
+_RING_STEPS = 4096  # four times the most that wait for the journal
+_BYTES = _COUNT.size + _RING_STEPS * _STEP.size
 
 
 class LastSteps:
@@ -33,7 +33,7 @@ class LastSteps:
         _COUNT.pack_into(self._memory, 0, steps)
 
     def add(self, loop: int, axis: int, seconds: float) -> None:
-        _STEP.pack_into(self._memory, _COUNT.size + self._count % _ROOM * _STEP.size, loop, axis, seconds)
+        _STEP.pack_into(self._memory, _COUNT.size + self._count % _RING_STEPS * _STEP.size, loop, axis, seconds)
         self._count += 1
         _COUNT.pack_into(self._memory, 0, self._count)
 
@@ -42,8 +42,8 @@ def rows_after(file: int, steps: int) -> Array:
     """Rows for the steps that followed the run's first `steps`. Their parts are not known, so no mean has them."""
     data = os.pread(file, _BYTES, 0)
     (count,) = _COUNT.unpack_from(data)
-    ring = np.frombuffer(data, np.float64, offset=_COUNT.size).reshape(_ROOM, -1)
-    loops, axis, seconds = ring[np.arange(max(steps, count - _ROOM), count) % _ROOM].T
+    ring = np.frombuffer(data, np.float64, offset=_COUNT.size).reshape(_RING_STEPS, -1)
+    loops, axis, seconds = ring[np.arange(max(steps, count - _RING_STEPS), count) % _RING_STEPS].T
     rows = np.zeros((len(loops), WIDTH), np.float32)
     rows[:, LOOP], rows[:, FLAGS], rows[:, NUMBER] = loops, PROFILED, axis + 1
     rows[:, DEVICE + Part.OTHER] = rows[:, HOST + Part.OTHER] = seconds * 1e3

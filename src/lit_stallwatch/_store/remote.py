@@ -31,10 +31,10 @@ def claim_remote(base: str) -> str:
 
 
 class Mirror:
-    """A temporary local folder whose files are copied to a remote one."""
+    """A local folder, by default a new temporary one, whose files are copied to a remote one."""
 
-    def __init__(self, location: str) -> None:
-        self.local = Path(tempfile.mkdtemp(prefix="stallwatch-"))
+    def __init__(self, location: str, local: Path | None = None) -> None:
+        self.local = local or Path(tempfile.mkdtemp(prefix="stallwatch-"))
         self._files, self._root = fsspec.core.url_to_fs(location)
         self._copied: dict[Path, tuple[int, int]] = {}
 

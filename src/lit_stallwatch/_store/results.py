@@ -11,7 +11,7 @@ from lit_stallwatch._errors import StallWatchError
 from lit_stallwatch._model.report import SCHEMA, RankResults, Results
 from lit_stallwatch._store.older import StoredRankResults
 
-_MAX_REPORT_BYTES = 64 << 20  # a choice: far above any real report, so that a large trace is not read to find out
+_MAX_REPORT_BYTES = 64 << 20  # far above any real report, so that a large trace is not read to find out
 _STARTS_AS_A_REPORT = re.compile(r'\s*\{\s*"schema"\s*:\s*\d+\s*,\s*"(run|loops)"')
 
 

@@ -22,10 +22,9 @@ def stage(staging: Path, location: str) -> Path:
 def deliver(staged: Path) -> str:
     """Returns where the files are now. If another run has taken their folder meanwhile, this one gets the next."""
     location = os.fsdecode((staged / _DESTINATION).read_bytes())
-    location = str(claim(Path(location))) if local_path(location) else claim_remote(location)
-    mirror = None if local_path(location) else Mirror(location)
-    target = mirror.local if mirror else location
+    if not local_path(location):
+        Mirror(location := claim_remote(location), staged).upload()
+        return location
+    target = claim(Path(location))
     shutil.copytree(staged, target, ignore=shutil.ignore_patterns(".*"), copy_function=shutil.copy, dirs_exist_ok=True)
-    if mirror:
-        mirror.remove()
-    return location
+    return str(target)

@@ -12,8 +12,8 @@ _DTYPES = {
     "float": "float32", "double": "float64", "c10::Half": "float16", "c10::BFloat16": "bfloat16", "long int": "int64",
     "long": "int64", "__int64": "int64", "int": "int32", "bool": "bool", "unsigned char": "uint8",
 }  # fmt: skip
-_VALUE = re.compile(r"-?\d{1,9}|True|False")
-_MOST_ELEMENTS = 1 << 48  # more than any memory holds. A damaged trace may claim any size
+_VALUE = re.compile(r"-?\d{1,9}")
+_MAX_ELEMENTS = 1 << 48  # more than any memory holds. A damaged trace may claim any size
 
 
 def parse_inputs(dims: bytes, types: bytes, concrete: bytes) -> Inputs | None:
@@ -26,14 +26,9 @@ def parse_inputs(dims: bytes, types: bytes, concrete: bytes) -> Inputs | None:
         for name, size in zip(names, sizes, strict=True)
     ]
     values += [""] * (len(sizes) - len(values))
-    return Inputs(
-        tuple(tuple(size) if dtype else () for size, dtype in zip(sizes, dtypes, strict=True)),
-        tuple(dtypes),
-        tuple(
-            tuple(int(each.replace("True", "1").replace("False", "0")) for each in _VALUE.findall(str(value)))
-            for value in values
-        ),
-    )
+    digits = [str(value).replace("True", "1").replace("False", "0") for value in values]
+    tensor_sizes = tuple(tuple(size) if dtype else () for size, dtype in zip(sizes, dtypes, strict=True))
+    return Inputs(tensor_sizes, tuple(dtypes), tuple(tuple(map(int, _VALUE.findall(each))) for each in digits))
 
 
 def _as_list(data: bytes) -> list[Any]:
@@ -43,9 +38,6 @@ def _as_list(data: bytes) -> list[Any]:
         return []
 
 
-def _is_size(size: object) -> bool:
-    return (
-        isinstance(size, list)
-        and all(type(each) is int and each >= 0 for each in size)
-        and math.prod(size) < _MOST_ELEMENTS
-    )
+def _is_size(size: Any) -> bool:
+    is_size = isinstance(size, list) and all(type(each) is int and each >= 0 for each in size)
+    return is_size and math.prod(size) < _MAX_ELEMENTS

@@ -17,7 +17,7 @@ from lit_stallwatch._traces.names import frame_of, label_of
 from lit_stallwatch._traces.scanner import Scanner
 from lit_stallwatch._traces.source import Progress
 
-_HOUR_US = 3.6e9  # the microseconds in an hour
+_HOUR_US = 3.6e9
 # The older autograd profiler writes no category, and names the process instead.
 _LEGACY: dict[int | str, str] = {"CPU functions": "operator"}
 
@@ -61,24 +61,19 @@ class _Columns:
         spans = [event for event in events if event.ph == "X"]
         args = [span.args or _NO_ARGS for span in spans]
         labels, lanes, stacks, inputs = self.labels, self.lanes, self.stacks, self.inputs
-        for name, values, dtype in (
-            ("label", [labels[span.cat or _LEGACY.get(span.pid, ""), span.name] for span in spans], np.int32),
-            ("lane", [lanes[span.pid, span.tid] for span in spans], np.int32),
-            ("start", [span.ts for span in spans], np.float64),
-            ("end", [span.ts + span.dur for span in spans], np.float64),
-            ("link", [a.correlation if a.correlation >= 0 else a.sequence for a in args], np.float64),
-            (
-                "inputs",
-                [inputs[bytes(a.dims), bytes(a.types), bytes(a.concrete)] if a.dims else -1 for a in args],
-                np.int32,
-            ),
-            (
-                "detail",
-                [stacks[a.stack] if a.stack else a.bytes if a.bytes >= 0 else a.recorded_by for a in args],
-                np.float64,
-            ),
-        ):
-            self._batches[name].append(np.array(values, dtype=dtype))
+        for name, values in {
+            "label": [labels[span.cat or _LEGACY.get(span.pid, ""), span.name] for span in spans],
+            "lane": [lanes[span.pid, span.tid] for span in spans],
+            "inputs": [inputs[bytes(a.dims), bytes(a.types), bytes(a.concrete)] if a.dims else -1 for a in args],
+        }.items():
+            self._batches[name].append(np.array(values, np.int32))
+        for name, numbers in {
+            "start": [span.ts for span in spans],
+            "end": [span.ts + span.dur for span in spans],
+            "link": [a.correlation if a.correlation >= 0 else a.sequence for a in args],
+            "detail": [stacks[a.stack] if a.stack else a.bytes if a.bytes >= 0 else a.recorded_by for a in args],
+        }.items():
+            self._batches[name].append(np.array(numbers, np.float64))
 
     def take(self, name: str) -> Array:
         return np.concatenate(self._batches.pop(name, [np.empty(0, np.int32)]))
@@ -93,7 +88,7 @@ def read_trace(path: Path, progress: Progress | None = None) -> Trace:
     label, start, end = columns.take("label"), columns.take("start"), columns.take("end")
     role = np.array([entry.role for entry in labels], dtype=np.int8)[label]
     known = role != Role.IGNORED
-    usable = known & _plausible(role, start, end)
+    usable = known & _has_possible_times(role, start, end)
     if not usable.any():
         raise StallWatchError(f"{path} holds no PyTorch profiler events. Record it with torch.profiler.profile().")
     order = np.flatnonzero(usable)
@@ -122,8 +117,8 @@ def read_trace(path: Path, progress: Progress | None = None) -> Trace:
         lane=columns.take("lane")[order],
         start=start,
         end=end,
-        link=_whole(columns.take("link")[order]),
-        detail=_whole(columns.take("detail")[order]),
+        link=_as_integers(columns.take("link")[order]),
+        detail=_as_integers(columns.take("detail")[order]),
         lane_process=[process for process, _ in columns.lanes],
         device=_get(device, "name", str) or None,
         compute_major=_get(device, "computeMajor", int),
@@ -138,7 +133,7 @@ def read_trace(path: Path, progress: Progress | None = None) -> Trace:
     )
 
 
-def _plausible(role: Array, start: Array, end: Array) -> Array:
+def _has_possible_times(role: Array, start: Array, end: Array) -> Array:
     """Some drivers stamp kernels with time 0, which would read as days of idling."""
     sound: Array = (np.abs(start) < 1e18) & (end >= start) & (end < start + 24 * _HOUR_US)
     host = sound & (role >= HOST_ROLES[0]) & (role <= HOST_ROLES[1])
@@ -149,7 +144,7 @@ def _plausible(role: Array, start: Array, end: Array) -> Array:
     return sound
 
 
-def _whole(values: Array) -> Array:
+def _as_integers(values: Array) -> Array:
     return np.where(np.abs(values) < 2.0**62, values, -1).astype(np.int64)
 
 

@@ -11,9 +11,7 @@ import msgspec
 from lit_stallwatch._errors import StallWatchError
 from lit_stallwatch._traces.source import Progress, read_chunks
 
-# The most that is buffered without finding an event. A choice: far larger than any real event, and small enough that a
-# file which isn't a trace can't fill the memory.
-MAX_EVENT_BYTES = 32 << 20
+MAX_EVENT_BYTES = 32 << 20  # buffered without finding an event, so that a file which is no trace can't fill the memory
 _ARRAY = re.compile(rb'\A\s*\[|"traceEvents"\s*:\s*\[')
 _EVENT_KEY = r'\{\s*"(?:ph|name|cat|pid|tid|ts|dur|args|id|bp)"\s*:'
 _NEXT_EVENT = re.compile(rf"\}}\s*,\s*(?={_EVENT_KEY})")
@@ -108,7 +106,7 @@ class Scanner(Generic[Event]):
 
     def _take_events(self, buffer: bytes) -> tuple[list[Event], bytes]:
         """Decodes the complete events in the buffer, in one call if possible. Returns them and the bytes left over."""
-        # Only the last boundary between events is needed. 8 KiB is a choice: room for several usual events.
+        # Only the last boundary between events is needed. The last 8 KiB hold several.
         cuts = list(_NEXT_EVENT_BYTES.finditer(buffer, max(0, len(buffer) - 8192)))
         if cuts:
             try:
@@ -135,7 +133,7 @@ class Scanner(Generic[Event]):
                 self.skipped, at = self.skipped + 1, following.end()
                 continue
             try:
-                events.append(msgspec.convert(self._with_raw_args(_printable(value)), self._type, strict=False))
+                events.append(msgspec.convert(self._with_raw_args(_with_valid_name(value)), self._type, strict=False))
             except (msgspec.ValidationError, UnicodeError):
                 self.skipped += 1
         return events, text[at:].encode(errors="surrogateescape")
@@ -146,7 +144,7 @@ class Scanner(Generic[Event]):
         return event
 
 
-def _printable(event: Any) -> Any:
+def _with_valid_name(event: Any) -> Any:
     """Replaces the bytes in an event's name that were not valid UTF-8."""
     if isinstance(event, dict) and isinstance(name := event.get("name"), str) and not name.isascii():
         event["name"] = _SURROGATE.sub("\ufffd", name)

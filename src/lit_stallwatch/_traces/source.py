@@ -11,10 +11,9 @@ from typing import BinaryIO
 from lit_stallwatch._errors import StallWatchError
 
 CHUNK_BYTES = 128 << 10  # so that a chunk's events stay in the processor's cache
-MAX_UNPACKED_BYTES = 64 << 30  # a stated limit, far above any trace that the profiler can write
-# Real traces pack 10 to 30 times. Small files may pack as well as they like.
-MAX_PACKING = 300
-_ALWAYS_UNPACKED_BYTES = 128 << 20  # a choice: that much is read in a second or two
+MAX_UNPACKED_BYTES = 64 << 30  # far above any trace that the profiler can write
+MAX_PACKING = 300  # real traces pack 10 to 30 times
+_ALWAYS_UNPACKED_BYTES = 128 << 20  # however well they pack
 _GZIP = b"\x1f\x8b"
 
 Progress = Callable[[Path, float], None]
