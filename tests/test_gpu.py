@@ -20,7 +20,7 @@ from lightning.pytorch.loggers import TensorBoardLogger
 from torch.profiler import profile
 
 from lit_stallwatch import StallWatch, Watcher, allow_syncs, find_syncs
-from lit_stallwatch._advice import operations
+from lit_stallwatch._fixes.syncs import operations
 from lit_stallwatch._model.steps import GAP, POWER, TIMING
 from lit_stallwatch._store.journal import read_journal
 

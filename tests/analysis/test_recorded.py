@@ -14,7 +14,7 @@ from test_gpu import ASSIGNING, BLOCKS
 from lit_stallwatch import analyze
 from lit_stallwatch._analysis.paths import analyse_paths
 from lit_stallwatch._analysis.verdict import judged
-from lit_stallwatch._findings.settings import opportunities
+from lit_stallwatch._fixes.settings import batch_size
 
 
 def recorded(name):
@@ -366,7 +366,7 @@ def test_a_slow_line_is_no_reason_for_a_larger_batch():
 
 def test_a_larger_batch_is_not_said_to_take_the_gpu_past_its_speed(monkeypatch):
     """Neither job waits for the host enough to be offered one, so that condition is lifted."""
-    monkeypatch.setattr(opportunities, "_WORTH_A_TRIAL", 0)
+    monkeypatch.setattr(batch_size, "MIN_CEILING_SHARE", 0)
 
     near_its_speed, far_from_it = settings_of(recorded("bert")), settings_of(recorded("resnet50"))
 

@@ -5,7 +5,7 @@ from test_always_on import SlowToStart
 
 from lit_stallwatch import StallWatch
 from lit_stallwatch._evidence.fetch_times import FetchTimes
-from lit_stallwatch._findings.data_wait import advise
+from lit_stallwatch._findings.data_wait.remedy import advise
 from lit_stallwatch._model.journal import Loader, LoopEntry
 
 pytestmark = pytest.mark.usefixtures("fake_clock")

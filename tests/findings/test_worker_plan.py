@@ -9,7 +9,7 @@ from lit_stallwatch._evidence.batch_profile import BatchProfile, profile_batches
 from lit_stallwatch._evidence.fetch_times import FetchTimes
 from lit_stallwatch._evidence.spots import CallStack, Spot, read_samples
 from lit_stallwatch._findings.data_wait.remedy import choose_remedy
-from lit_stallwatch._findings.data_wait.workers import WorkerModel
+from lit_stallwatch._fixes.loader.worker_model import WorkerModel
 from lit_stallwatch._model.journal import Loader, LoopEntry
 from lit_stallwatch._model.samples import Line, LoaderProfile, LoopSamples, Machine, Samples, Stack, Tick, WorkerSamples
 from lit_stallwatch._model.steps import Part

@@ -11,9 +11,9 @@ from jobs import sites, sync_sites
 from lightning.fabric.utilities import move_data_to_device
 
 from lit_stallwatch import analyze
-from lit_stallwatch._advice.choose import Sync
-from lit_stallwatch._advice.sites import loader_site, site_of
-from lit_stallwatch._advice.user_code import UserCode
+from lit_stallwatch._evidence.syncs import Sync
+from lit_stallwatch._evidence.user_code import UserCode
+from lit_stallwatch._fixes.syncs.sites import loader_site, site_of
 from lit_stallwatch._model.journal import CallSite, Loader, LoopEntry, Operand
 from lit_stallwatch._record.call_sites import CallSites
 from lit_stallwatch._replay.graph import Wait

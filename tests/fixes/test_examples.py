@@ -11,10 +11,14 @@ from jobs import Net
 from lightning.pytorch import Trainer
 from packaging.version import Version
 
-from lit_stallwatch._advice import libraries, operations
-from lit_stallwatch._advice.choose import Sync, advise
-from lit_stallwatch._advice.operations import Advice
-from lit_stallwatch._advice.user_code import UserCode
+from lit_stallwatch._evidence.syncs import Sync
+from lit_stallwatch._evidence.user_code import UserCode
+from lit_stallwatch._fixes import FIXES, fix_named
+from lit_stallwatch._fixes.advice import Advice
+from lit_stallwatch._fixes.fix import Fix
+from lit_stallwatch._fixes.syncs import libraries, operations
+from lit_stallwatch._fixes.syncs.choose import advise
+from lit_stallwatch._fixes.syncs.fill_element import FillElement
 from lit_stallwatch._model.journal import CallSite
 from lit_stallwatch._record.probes.syncs.blocking_ops import operation_of_subscript
 
@@ -85,9 +89,12 @@ TESTED_APART = [
     operations.BACKWARD,
     operations.EXPLICIT,
 ]
+PLAIN_EDITS = [fix_named(name).advice for name in ("keep_on_device", "non_blocking", "make_on_device", "fill_element")]
+EDITED = [fix.advice for fix in FIXES if type(fix).rewrite is not Fix.rewrite]
 ALL = [
     *(each for module in (operations, libraries) for each in vars(module).values() if isinstance(each, Advice)),
     *operations._BY_NAME.values(),
+    *EDITED,
     *libraries._SETTINGS.values(),
 ]
 
@@ -130,16 +137,18 @@ def test_an_example_gives_the_same_result_with_no_sync(name, dtype):
 
 def test_every_example_of_an_operation_has_a_test():
     examples = {
-        each.example for each in (*vars(operations).values(), *operations._BY_NAME.values()) if isinstance(each, Advice)
+        each.example
+        for each in (*vars(operations).values(), *operations._BY_NAME.values(), *PLAIN_EDITS)
+        if isinstance(each, Advice)
     }
 
     assert examples - {None} == {*(each.example for each in TESTED_APART), *map(example_for, CASES)} & examples
-    assert all(each.changes for each in ALL if each.example or each.rewrite)
+    assert all(each.changes for each in ALL if each.example)
 
 
 SUBSCRIPTS = [
     ("x[:length]", operations.SIZE),
-    ("x[0] = 0.5", operations.ASSIGN),
+    ("x[0] = 0.5", FillElement.advice),
     ("x[[0, 2]]", operations.HOST_INDEX),
     ("x[mask]", operations.MASK),
     ("x[mask] = values[:4]", operations.MASKED_ASSIGN),
@@ -154,7 +163,7 @@ def test_a_subscript_gets_its_advice_where_only_the_source_is_known(code, advice
 
 
 @pytest.mark.parametrize(
-    ("code", "advice"), [*SUBSCRIPTS, ("x[length]", operations.SIZE), ("x[number] = value", operations.ASSIGN)]
+    ("code", "advice"), [*SUBSCRIPTS, ("x[length]", operations.SIZE), ("x[number] = value", FillElement.advice)]
 )
 def test_a_subscript_gets_its_advice_from_its_index(code, advice):
     ops = []

@@ -9,8 +9,9 @@ from edited import DEVICE, run, script, site_at
 from jobs import Net, fit, loader
 
 from lit_stallwatch import StallWatch, find_syncs
-from lit_stallwatch._advice.choose import Sync, advise
-from lit_stallwatch._advice.user_code import UserCode
+from lit_stallwatch._evidence.syncs import Sync
+from lit_stallwatch._evidence.user_code import UserCode
+from lit_stallwatch._fixes.syncs.choose import advise
 from lit_stallwatch._model.journal import CallSite
 
 FSDP = "torch/distributed/fsdp/fully_sharded_data_parallel.py:851 in forward"

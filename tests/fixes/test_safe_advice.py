@@ -13,17 +13,19 @@ import torch
 from edited import pasted
 from jobs import DATA, Net, fit, loader, trainer
 from msgspec.structs import replace
-from test_tune_edits import editor_of
+from projects import project_of, record_of, setup_of, sites_of
 from torch import nn
 
 from lit_stallwatch import StallWatch, Watcher, analyze
-from lit_stallwatch._advice.obstacles import Job, Risk, obstacles_to
-from lit_stallwatch._advice.switches import ADVICE, Script
 from lit_stallwatch._analysis.paths import analyse_paths
-from lit_stallwatch._findings.settings import script
+from lit_stallwatch._findings import setting
+from lit_stallwatch._fixes import fix_named
+from lit_stallwatch._fixes.settings.setting import Risk
 from lit_stallwatch._judge.trials import Measured
-from lit_stallwatch._model.journal import LoopEntry, TrainerFacts
+from lit_stallwatch._model.journal import TrainerFacts
 from lit_stallwatch._model.settings import OptimizerFacts, Settings, SettingSources
+from lit_stallwatch._source.numpy_reads import first_output_to_numpy
+from lit_stallwatch._source.sources import Sources
 from lit_stallwatch._store.journal import Journal, read_journal
 from lit_stallwatch._tune.candidates import candidates
 
@@ -48,17 +50,20 @@ def offer(report, subject):
 @pytest.fixture
 def jobs(monkeypatch):
     """What the analysis knew of each loop."""
-    seen, job_of = [], script._job_of
-    monkeypatch.setattr(script, "_job_of", lambda evidence: seen.append(job_of(evidence)) or seen[-1])
+    seen, real = [], setting.setup_of
+    monkeypatch.setattr(setting, "setup_of", lambda evidence: seen.append(real(evidence)) or seen[-1])
     return seen
 
 
-def worst(switch, job, source=""):
-    """With this source in place of the tests' own."""
-    job = dataclasses.replace(
-        job, script=dataclasses.replace(job.script, files={"train.py": source}, has_all_files=True)
-    )
-    return next((each.risk for each in obstacles_to(switch, job)), None)
+def worst(name, setup, source=""):
+    """With this source in place of the tests' own, and without the precision that another test may have set."""
+    own = {"sources": Sources({"train.py": source}), "settings": replace(setup.settings, full_precision=None)}
+    found = fix_named(name).worst_first(dataclasses.replace(setup, **own))
+    return found[0].risk if found else None
+
+
+def settings_with(*optimizers):
+    return Settings("train", False, False, False, False, 1, 1, None, True, optimizers=optimizers)
 
 
 def watched(step, steps=8):
@@ -146,8 +151,8 @@ def test_what_lightning_refuses_is_ruled_out_wherever_it_was_set(jobs, switch, p
 
 
 def edited_for_fusing(source, optimizers=1, **others):
-    found = Script({"train.py": source, **others}, optimizer="AdamW", optimizers=optimizers)
-    (site,) = found.sites("fused_optimizer", ADVICE["fused_optimizer"])
+    settings = settings_with(*[OptimizerFacts("AdamW")] * optimizers)
+    (site,) = sites_of("fused_optimizer", setup_of(source, others=others, settings=settings))
     return site.replacement and pasted(source, site)
 
 
@@ -193,6 +198,9 @@ def test_a_fused_optimizer_resumes_an_older_checkpoint_under_a_scaler(name, devi
         ("fabric.load(path, state)", True),
         ("trainer.train(resume_from_checkpoint=path)", True),
         ("model.load_state_dict(weights)  # can't resume", False),
+        ("trainer.train()\nmodel.train(False)\nprint('a.load_state(')", False),
+        ("optimizer.load_state_dict(  # a comment\n    saved)", True),
+        ("%time trainer.fit(model)", True),
     ],
 )
 def test_the_hook_is_only_for_a_script_that_may_resume(other, resumes):
@@ -200,9 +208,9 @@ def test_the_hook_is_only_for_a_script_that_may_resume(other, resumes):
 
 
 def test_the_hugging_face_trainer_gets_an_example_if_it_may_resume():
-    found = Script({"train.py": "TrainingArguments('out')"}, {}, "transformers", "AdamW", has_resumed=True)
+    setup = setup_of("TrainingArguments('out')", "transformers", trainer={"may_resume": True})
 
-    (site,) = found.sites("fused_optimizer", found.adapted("fused_optimizer", ADVICE["fused_optimizer"]))
+    (site,) = sites_of("fused_optimizer", setup)
 
     assert not site.replacement and "adamw_torch_fused" in site.example and "fresh start" in site.fix
 
@@ -366,7 +374,7 @@ def test_an_output_that_goes_to_numpy_is_found_where_bfloat16_would_raise(body, 
     exec(source, names := {})
     module = type("Module", (Net,), {"validation_step": names["validation_step"], "forward": lambda it, x: it.net(x)})
 
-    found = Script({"train.py": source}).output_to_numpy()
+    found = first_output_to_numpy(Sources({"train.py": source}))
 
     validate = trainer(precision="bf16-mixed").validate
     assert bool(found) == raises
@@ -432,11 +440,9 @@ def test_accumulation_is_seen_in_a_plain_loop(jobs, every):
     ],
 )
 def test_what_keeps_the_hugging_face_trainer_from_compiling(switch, facts, source, risk):
-    loop = LoopEntry("train", "0", "H100", True, trainer=TrainerFacts(**facts))
-    settings = Settings("train", False, False, False, False, 1, 1, None, True, optimizers=())
-    job = Job(Script(framework="transformers"), loop, settings, True, False, set(), set(), False)
+    setup = setup_of(source, "transformers", trainer=facts, settings=settings_with(), on_gpu=True)
 
-    assert worst(switch, job, source) == risk
+    assert worst(switch, setup, source) == risk
 
 
 @pytest.mark.gpu
@@ -461,13 +467,13 @@ def test_cuda_graphs_spoil_accumulated_gradients():
 
 @pytest.mark.parametrize(("name", "with_graphs"), [("accumulated_item", False), ("launch_bound", True)])
 def test_tune_tries_no_setting_that_is_unsafe(name, with_graphs):
-    editor, results = (
-        editor_of('TrainingArguments("out")', framework="transformers"),
+    project, results = (
+        project_of('TrainingArguments("out")', framework="transformers"),
         analyse_paths([DATA / "runs" / name]),
     )
     findings = [replace(each, advised={"cuda_graphs": True}) for each in results.findings if each.subject == "compile"]
 
-    found = candidates(Measured(replace(results, findings=findings), editor._record, 10), editor._variant, [])
+    found = candidates(Measured(replace(results, findings=findings), record_of(project), 10), project._variant, [])
 
     assert [bool(each.finding.advised) for each in found] == [True] * with_graphs + [False]
 

@@ -5,9 +5,11 @@ import os
 import lightning.pytorch as pl
 import pytest
 import torch
+from projects import setup_of, sites_of
 from torch import nn
 
-from lit_stallwatch._advice.switches import ADVICE, FOR_TRANSFORMERS, MIXED_PRECISION, WITH_CUDA_GRAPHS, Script
+from lit_stallwatch._fixes import fix_named
+from lit_stallwatch._model.settings import Settings
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -20,10 +22,13 @@ def settings_put_back(monkeypatch):
     torch.set_float32_matmul_precision(precision)
 
 
-def sites(subject, source, ran=(), **facts):
-    return Script({"train.py": source}, {"train.py": set(ran)}, **{"optimizer": "AdamW"} | facts).sites(
-        subject, ADVICE.get(subject, WITH_CUDA_GRAPHS)
-    )
+def sites(name, source, ran=(), **facts):
+    settings = Settings("train", False, False, False, False, 1, 1, None, True, optimizers=())
+    return sites_of(name, setup_of(source, ran={"train.py": set(ran)}, settings=settings, **facts))
+
+
+def example_of(name, framework=None, source="", **facts):
+    return fix_named(name).advice_for(setup_of(source, framework, **facts)).example
 
 
 def run_edited(subject, source, **facts):
@@ -90,16 +95,13 @@ def test_the_hugging_face_trainer_gets_its_own_argument(subject, keyword):
 
     assert site.replacement == f"arguments = TrainingArguments('out', {keyword})"
     assert keyword.partition("=")[0] in arguments.__dataclass_fields__
-    assert all(
-        example.rpartition(" ")[2].partition("=")[0] in arguments.__dataclass_fields__
-        for example in FOR_TRANSFORMERS.values()
-    )
+    assert example_of(subject, "transformers") == f"TrainingArguments(output_dir, {keyword})"
 
 
 def test_a_gpu_with_no_bfloat16_is_given_float16():
     assert (
         "16-mixed"
-        in (edit := sites("mixed_precision", "Trainer()", framework="lightning", bfloat16=False)[0].replacement)
+        in (edit := sites("mixed_precision", "Trainer()", framework="lightning", has_bfloat16=False)[0].replacement)
         and "bf16" not in edit
     )
 
@@ -147,29 +149,33 @@ def trained_with(example):
 
 @pytest.mark.parametrize("subject", ["grad_in_eval", "tf32", "channels_last", "fused_optimizer"])
 def test_an_example_leaves_the_results_as_they_were(subject):
-    assert torch.allclose(trained_with(ADVICE[subject].example), trained_with(""), atol=1e-2)
+    assert torch.allclose(trained_with(example_of(subject)), trained_with(""), atol=1e-2)
 
 
-@pytest.mark.parametrize("advice", [ADVICE["compile"], WITH_CUDA_GRAPHS], ids=["plain", "graphs"])
-def test_compiling_leaves_the_results_as_they_were(advice):
-    assert torch.allclose(trained_with(advice.example), trained_with(""), atol=1e-2)
+@pytest.mark.parametrize("name", ["compile", "cuda_graphs"])
+def test_compiling_leaves_the_results_as_they_were(name):
+    assert torch.allclose(trained_with(example_of(name)), trained_with(""), atol=1e-2)
 
 
 @pytest.mark.parametrize("bfloat16", [True, False])
 def test_a_step_in_mixed_precision_is_like_one_in_float32(bfloat16):
     plain = trained_with("loss_of(model(inputs), targets).backward()\noptimizer.step()")
 
-    mixed = trained_with(MIXED_PRECISION[None, bfloat16].replace('GradScaler("cuda")', 'GradScaler("cuda", 1024.0)'))
+    mixed = trained_with(
+        example_of("mixed_precision", has_bfloat16=bfloat16).replace('GradScaler("cuda")', 'GradScaler("cuda", 1024.0)')
+    )
 
     assert torch.allclose(mixed, plain, atol=1e-3) and not torch.allclose(mixed, trained_with(""), atol=1e-3)
-    assert eval(MIXED_PRECISION["lightning", bfloat16], {"Trainer": pl.Trainer}).precision.endswith("16-mixed")
+    assert eval(
+        example_of("mixed_precision", "lightning", has_bfloat16=bfloat16), {"Trainer": pl.Trainer}
+    ).precision.endswith("16-mixed")
 
 
 def test_fused_attention_gives_what_the_written_out_one_does():
     query, key, value = torch.randn(3, 2, 4, 5, 8)
     names = {"torch": torch, "query": query, "key": key, "value": value, "mask": (mask := torch.randn(5, 5))}
 
-    exec(ADVICE["attention"].example, names)
+    exec(example_of("attention"), names)
 
     assert torch.allclose(names["mixed"], (query @ key.mT / 8**0.5 + mask).softmax(-1) @ value, atol=1e-5)
 
@@ -177,7 +183,9 @@ def test_fused_attention_gives_what_the_written_out_one_does():
 def test_the_hugging_face_trainers_compile_mode_turns_compiling_on():
     arguments = pytest.importorskip("transformers").TrainingArguments
 
-    assert eval(FOR_TRANSFORMERS["cuda_graphs"], {"TrainingArguments": arguments, "output_dir": "out"}).torch_compile
+    assert eval(
+        example_of("cuda_graphs", "transformers"), {"TrainingArguments": arguments, "output_dir": "out"}
+    ).torch_compile
 
 
 def test_the_line_for_tf32_goes_after_the_imports():
@@ -191,6 +199,4 @@ def test_the_line_for_tf32_goes_after_the_imports():
     [("", "AdamW", "TrainingArguments("), ("AdamW(weights)", "AdamW", "optimizer ="), ("", "SGD", "optimizer =")],
 )
 def test_the_example_for_a_fused_optimizer_is_for_whoever_makes_it(source, optimizer, example):
-    script = Script({"train.py": source}, framework="transformers", optimizer=optimizer)
-
-    assert script.adapted("fused_optimizer", ADVICE["fused_optimizer"]).example.startswith(example)
+    assert example_of("fused_optimizer", "transformers", source, optimizer=optimizer).startswith(example)

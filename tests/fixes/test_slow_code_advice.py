@@ -10,13 +10,14 @@ import pytest
 import torch
 from torch.utils import data
 
-from lit_stallwatch._advice import slow_code
+from lit_stallwatch._fixes import slow_code
+from lit_stallwatch._fixes.loader.index_by_batch import IndexByBatch
 
 
 def test_no_example_is_left_out():
     with_examples = {name for name, advice in vars(slow_code).items() if name.isupper() and advice.example}
 
-    assert with_examples == {"TABLE_ROWS", "TENSOR_ROWS", "KEEP_THE_ITERATOR", "REPEATED_INDICES", "SLICES"}
+    assert with_examples == {"TABLE_ROWS", "KEEP_THE_ITERATOR", "REPEATED_INDICES", "SLICES"}
 
 
 def test_arrays_give_the_rows_of_the_table():
@@ -33,7 +34,7 @@ def test_whole_batches_have_each_row_once_in_the_same_shapes(part):
     table = data.TensorDataset(torch.arange(20.0).reshape(10, 2), torch.arange(10))
     names = vars(data) | {"dataset": data.Subset(table, range(1, 10)) if part else table, "batch_size": 4}
 
-    exec(slow_code.TENSOR_ROWS.example, names)
+    exec(IndexByBatch.advice.example, names)
 
     before, after = list(data.DataLoader(names["dataset"], 4)), list(names["loader"])
     assert [[each.shape for each in batch] for batch in after] == [[each.shape for each in batch] for batch in before]

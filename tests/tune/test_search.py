@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
+from lit_stallwatch._fixes import fix_named
 from lit_stallwatch._judge.runner import Runner
 from lit_stallwatch._judge.sameness import Sameness
 from lit_stallwatch._judge.trials import Measured, TimedOut, TrialFailed
@@ -16,8 +17,8 @@ from lit_stallwatch._model.report import Finding, Loop, Results, Run, Site
 from lit_stallwatch._model.script_layout import Layout
 from lit_stallwatch._report.tuning import tuning_text
 from lit_stallwatch._script.trial.record import Behaviour, Stage, TrialRecord
+from lit_stallwatch._source.change import Change
 from lit_stallwatch._tune import search
-from lit_stallwatch._tune.editor import Change, Editor
 from lit_stallwatch._tune.outcome import conclude
 
 SAME = Sameness(True, "", ["the gradients"])
@@ -233,11 +234,11 @@ def test_another_number_of_workers_is_not_tried_after_one_has_gained_nothing(tun
     def with_another_number(trials, fix):
         return replace(finding(trials, fix), kind="data_wait", sites=[], advised={"num_workers": next(numbers)})
 
-    def add_a_line(_, keyword, value):
-        return Change([(str(Path("train.py").resolve()), Edit((1, 0), (1, 0), f"{keyword} = {value}\n"))])
+    def add_a_line(_, project, finding):
+        return Change([(str(Path("train.py").resolve()), Edit((1, 0), (1, 0), f"{finding.advised}\n"))])
 
     monkeypatch.setattr(FakeTrials, "finding", with_another_number)
-    monkeypatch.setattr(Editor, "set_on_loader", add_a_line)
+    monkeypatch.setattr(type(fix_named("num_workers")), "write", add_a_line)
 
     assert [trial.why for trial in tune(Fix("workers", 1)).trials] == ["no gain"]
 

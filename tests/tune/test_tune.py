@@ -7,14 +7,15 @@ from pathlib import Path
 import pytest
 import torch
 from jobs import python
+from projects import project_in, write
 
 from lit_stallwatch._cli import main
 from lit_stallwatch._judge import sameness
 from lit_stallwatch._judge.trials import TimedOut, TrialFailed, Trials
 from lit_stallwatch._script.trial.loaders import _own_random_numbers
 from lit_stallwatch._script.trial.record import Behaviour
+from lit_stallwatch._source.model_call import call_on_model
 from lit_stallwatch._source.variant import Variant
-from lit_stallwatch._tune.editor import Editor
 
 LIMIT_S = 600  # only there to end a trial that hangs
 PLAIN = """\
@@ -146,9 +147,11 @@ def test_edits_of_a_plain_loop_run_under_its_own_name_and_end_with_its_loop(monk
     write_plain(batch_size=40, options=', num_workers=1, multiprocessing_context="spawn"')
     trials, original = Trials(["train.py"]), Variant()
     first = trials.run(original, 5, LIMIT_S, diagnoses=False)
-    trials.loop, editor = first.record.layout.loop, Editor(original, first.record, ["train.py"])
-    change = editor.call_on_model("compile()") + editor.call_on_model("to(memory_format=torch.channels_last)")
-    edited = (change + editor.autocast() + editor.set_on_loader("persistent_workers", True)).applied_to(original)
+    trials.loop, project = first.record.layout.loop, project_in(first)
+    change = call_on_model(project, "compile()") + call_on_model(project, "to(memory_format=torch.channels_last)")
+    edited = (change + write(project, "mixed_precision") + write(project, "persistent_workers", True)).applied_to(
+        original
+    )
     (path,) = edited.edited
     # The spawned worker must import the edited class too.
     edited.edited[path] = edited.edited[path].replace("index / 400", "index / 399")
@@ -166,7 +169,7 @@ def test_workers_pass_the_checks_unless_the_dataset_has_a_state_that_they_would_
     write_plain(value=value)
     trials, original = Trials(["train.py"]), Variant()
     first = trials.run(original, 10, LIMIT_S, diagnoses=False)
-    edited = Editor(original, first.record, []).set_on_loader("num_workers", 2).applied_to(original)
+    edited = write(project_in(first), "num_workers", 2).applied_to(original)
 
     failed = failures(trials.run(edited, 10, LIMIT_S, diagnoses=False), first)
 
@@ -179,7 +182,7 @@ def test_of_two_loaders_on_one_line_the_trainings_is_edited():
     Path("train.py").write_text(code.replace("train(net, ", "train(net, DataLoader(Rows()), "))
     first = Trials(["train.py"]).run(Variant(), 5, LIMIT_S, diagnoses=False)
 
-    (text,) = Editor(Variant(), first.record, []).set_on_loader("num_workers", 2).applied_to(Variant()).edited.values()
+    (text,) = write(project_in(first), "num_workers", 2).applied_to(Variant()).edited.values()
 
     assert "DataLoader(Rows()), DataLoader(Rows(), batch_size=4, shuffle=True, num_workers=2))" in text
 
@@ -189,7 +192,7 @@ def test_workers_that_a_dictionary_sets_are_changed_there():
     trials, original = Trials(["train.py"]), Variant()
     first = trials.run(original, 5, LIMIT_S, diagnoses=False)
 
-    edited = Editor(original, first.record, []).set_on_loader("num_workers", 2).applied_to(original)
+    edited = write(project_in(first), "num_workers", 2).applied_to(original)
 
     layout = trials.run(edited, 5, LIMIT_S, diagnoses=False).record.layout
     assert (layout.given_workers, layout.prefetched, first.record.layout.prefetched) == (2, 4, 2)
@@ -254,14 +257,14 @@ def test_a_trainers_loader_is_edited_in_its_own_file_and_its_last_hooks_never_ru
     Path("data.py").write_text(DATA)
     trials, original = Trials(["train.py"]), Variant()
     first = trials.run(original, 100, LIMIT_S, diagnoses=False)
-    editor = Editor(original, first.record, [])
-    change = editor.set_on_loader("num_workers", 1) + editor.set_on_loader("persistent_workers", True)
+    project = project_in(first)
+    change = write(project, "num_workers", 1) + write(project, "persistent_workers", True)
 
     second = trials.run(change.applied_to(original), 100, LIMIT_S, diagnoses=False)
 
     assert (second.loop.steps, failures(second, first), files()) == (12, [], ["data.py", "train.py"])
     assert [Path(path).name for path, _ in change.edits] == ["data.py"]
-    assert editor.call_on_model("compile()").edits[0][1].text == "\n        self.net.compile()"
+    assert call_on_model(project, "compile()").edits[0][1].text == "\n        self.net.compile()"
 
 
 @pytest.mark.parametrize(

@@ -10,10 +10,11 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from lit_stallwatch._advice.choose import Sync, key_of
-from lit_stallwatch._advice.sites import site_of
-from lit_stallwatch._advice.user_code import UserCode
 from lit_stallwatch._config import require
+from lit_stallwatch._evidence.syncs import Sync
+from lit_stallwatch._evidence.user_code import UserCode
+from lit_stallwatch._fixes.syncs.choose import key_of
+from lit_stallwatch._fixes.syncs.sites import site_of
 from lit_stallwatch._model.journal import Operand
 from lit_stallwatch._model.report import Site
 from lit_stallwatch._model.settings import SettingSources

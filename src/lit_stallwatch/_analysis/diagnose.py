@@ -14,8 +14,8 @@ from lit_stallwatch._evidence.run_time import split_run
 from lit_stallwatch._evidence.traced_window import read_windows
 from lit_stallwatch._findings import RULES, rule_of
 from lit_stallwatch._findings.rule import Replayed, Rule
-from lit_stallwatch._findings.settings.opportunities import settings_in_use
-from lit_stallwatch._findings.settings.script import unsafe_settings
+from lit_stallwatch._findings.setting import settings_in_use, unsafe_settings
+from lit_stallwatch._fixes.syncs.choose import SYNC_FIXES
 from lit_stallwatch._model.journal import LoopEntry, RankJournal
 from lit_stallwatch._model.report import Finding, Loop, RankResults, Results, Run, Window
 from lit_stallwatch._model.steps import MIB, PART_KEYS, PEAK
@@ -40,7 +40,7 @@ def analyse_journal(journal: RankJournal, folder: RunFolder, known: list[Window]
     """`known` has windows from an earlier analysis, which need not be read again."""
     header, main, caveats = journal.header, (journal.loops or [LoopEntry("", "", "", False)])[0], list(journal.caveats)
     windows, latest = read_windows(journal, folder, known, caveats)
-    loops = evidence_of(journal, latest)
+    loops = evidence_of(journal, latest, SYNC_FIXES)
     run = Run(
         header.torch,
         main.device or None,
@@ -67,7 +67,7 @@ def analyse_trace(trace: Trace, path: Path, step_ms: float | None) -> RankResult
     steps = None if layout.source == "whole" else len(layout.start)
     window = Window(encodable(str(path)), trace.rank, steps, *device_totals(trace, layout))
     run = Run(device=trace.device if len(layout.work) else None, world_size=trace.world_size)
-    loops = [evidence_in(trace, layout, step_ms)]
+    loops = [evidence_in(trace, layout, step_ms, SYNC_FIXES)]
     results = _results(loops, run, [window], [*trace.caveats], [*trace.caveats])
     return storable(RankResults(trace.rank or 0, results, collected=_collect(loops, run)))
 
@@ -133,7 +133,7 @@ def _diagnose(evidence: Evidence) -> tuple[Loop, list[Finding], float | None]:
         loop = replace(loop, fixed_step_ms=(loop.step_ms or 0) * (1 - min(of_a_step, MOST_SAVED)))
     findings = [with_saving(each, entry.name, evidence.run_share_per_ms, evidence.min_saving) for each in findings]
     findings = join_small(findings, saving, evidence.min_saving)
-    loop = replace(loop, settings_in_use=settings_in_use(evidence.compute), unsafe_settings=unsafe_settings(evidence))
+    loop = replace(loop, settings_in_use=settings_in_use(evidence), unsafe_settings=unsafe_settings(evidence))
     return judged(loop, findings, on_gpu=entry.device != "cpu"), findings, saving
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from lit_stallwatch._evidence.gpu_speeds import GpuSpeeds, speeds_of
-from lit_stallwatch._evidence.operators import Operator, Piece, find_operators
+from lit_stallwatch._evidence.operators import COMPILED, Operator, Piece, find_operators
 from lit_stallwatch._model.journal import CallSite, TracedCalls, WindowEntry
 from lit_stallwatch._model.report import ComputeRow
 from lit_stallwatch._model.settings import Settings
@@ -39,6 +39,11 @@ class Compute:
     @property
     def total_ms(self) -> float:
         return self.per_step_ms(sum(operator.us for operator in self.operators))
+
+    @property
+    def is_compiled(self) -> bool:
+        launches = ((piece.name, kernel) for _, piece in self.pieces() for _, kernel, _ in piece.launches)
+        return any(name == COMPILED or "triton_" in kernel for name, kernel in launches)
 
     def table(self, name_of: Callable[[Operator], str | None], most_ms: float) -> list[ComputeRow]:
         """By name and line. The profiler slows a CPU's operators, so their total is held to `most_ms`."""

@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass, field
 
-from lit_stallwatch._advice.user_code import UserCode
 from lit_stallwatch._evidence.compute import Compute
 from lit_stallwatch._evidence.fetch_times import FetchTimes
 from lit_stallwatch._evidence.loop_times import LoopTimes
 from lit_stallwatch._evidence.sampled import Sampled
 from lit_stallwatch._evidence.sync_rates import SyncRate
 from lit_stallwatch._evidence.trace_analysis import TraceAnalysis
+from lit_stallwatch._evidence.user_code import UserCode
 from lit_stallwatch._model.journal import RankJournal
 from lit_stallwatch._model.report import Loop
 

@@ -33,6 +33,10 @@ class FetchTimes:
         waiting_ms = min(self.exposed_ms, self.host_ms - self.hand_over_ms)
         return self.has_workers and waiting_ms > max(MIN_SAVING * self.step_ms, SPIKE_FLOOR_MS)
 
+    def come_in_bursts(self, workers: int) -> bool:
+        # Workers that are too slow deliver together, so one step in every few waits: that is no burst.
+        return self.burst_ms > self.exposed_ms / 2 and self.burst_share < 0.7 / max(workers, 2)
+
 
 def measure_fetches(loop: LoopTimes, ready_fetches_ms: Array, *, has_workers: bool) -> FetchTimes:
     """`ready_fetches_ms` are fetches that probably found their batch waiting. With very slow workers, none has."""

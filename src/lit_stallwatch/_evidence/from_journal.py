@@ -3,8 +3,6 @@
 import numpy as np
 from msgspec.structs import replace
 
-from lit_stallwatch._advice.choose import key_of
-from lit_stallwatch._advice.user_code import UserCode
 from lit_stallwatch._evidence.batch_profile import batch_interval_ms
 from lit_stallwatch._evidence.compute import Compute, read_compute
 from lit_stallwatch._evidence.evidence import Evidence
@@ -14,8 +12,10 @@ from lit_stallwatch._evidence.loop_times import LoopTimes
 from lit_stallwatch._evidence.sampled import Sampled, read_sampled
 from lit_stallwatch._evidence.stalls import WindowLines
 from lit_stallwatch._evidence.sync_rates import count_syncs
+from lit_stallwatch._evidence.syncs import SyncFixes
 from lit_stallwatch._evidence.trace_analysis import TraceAnalysis, analyse_steps
 from lit_stallwatch._evidence.traced_window import TracedWindow
+from lit_stallwatch._evidence.user_code import UserCode
 from lit_stallwatch._model.journal import LoopEntry, RankJournal, WindowEntry
 from lit_stallwatch._model.samples import LoaderProfile, LoopSamples
 from lit_stallwatch._model.settings import Settings, SettingSources
@@ -31,11 +31,11 @@ _MIN_POWER_READING_MS = 200.0  # ten of the driver's power samples
 _MIN_GAIN_TO_RAISE_POWER = 0.1  # of a step
 
 
-def evidence_of(journal: RankJournal, latest: dict[str, TracedWindow]) -> list[Evidence]:
+def evidence_of(journal: RankJournal, latest: dict[str, TracedWindow], fixes: SyncFixes) -> list[Evidence]:
     present = set(journal.table.values[~journal.table.flagged(GAP), LOOP].astype(int).tolist())
     entries = [_with_seen_loader(journal, entry) for entry in journal.loops]
     loops = [LoopTimes(journal.table, number, entry) for number, entry in enumerate(entries) if number in present]
-    return [_evidence(journal, loop, latest.get(loop.entry.name), loops) for loop in loops]
+    return [_evidence(journal, loop, latest.get(loop.entry.name), loops, fixes) for loop in loops]
 
 
 def _with_seen_loader(journal: RankJournal, entry: LoopEntry) -> LoopEntry:
@@ -46,13 +46,15 @@ def _with_seen_loader(journal: RankJournal, entry: LoopEntry) -> LoopEntry:
     return replace(entry, loader=seen.loader)
 
 
-def _evidence(journal: RankJournal, loop: LoopTimes, window: TracedWindow | None, loops: list[LoopTimes]) -> Evidence:
+def _evidence(
+    journal: RankJournal, loop: LoopTimes, window: TracedWindow | None, loops: list[LoopTimes], fixes: SyncFixes
+) -> Evidence:
     run_ms = sum(each.wall_ms for each in loops if each.entry.stage == loop.entry.stage)
     entry, header, share_per_ms = loop.entry, journal.header, loop.steps / max(run_ms, 1e-9)
     stretches = [each for each in journal.sync_counts if each.loop == entry.name]
-    rates = count_syncs(stretches, journal.call_sites)
+    rates = count_syncs(stretches, journal.call_sites, fixes.key_of)
     synced = dict.fromkeys(journal.call_sites[count.location] for each in stretches for count in each.counts)
-    steady = [each for each in synced if (key_of(each), each.deferred) in rates]
+    steady = [each for each in synced if (fixes.key_of(each), each.deferred) in rates]
     others = next(reversed(journal.entries(SettingSources)), SettingSources({}))
     code = UserCode(journal.sources, steady, entry, header.versions, others)
     spans = [_with_warm_up(each, loop) for each in journal.windows if each.loop == entry.name]
@@ -62,9 +64,9 @@ def _evidence(journal: RankJournal, loop: LoopTimes, window: TracedWindow | None
 
     traced = TraceAnalysis()
     if window and entry.device_clock:
-        lines = WindowLines(journal.call_sites, window.entry, rates, window.steps, code)
+        lines = WindowLines(journal.call_sites, window.entry, rates, window.steps, code, fixes.key_of)
         warn_share = header.min_saving / max(share_per_ms * loop.step_ms, 1e-9)
-        traced = _analyse_window(journal, loop, window, lines, fetches, warn_share)
+        traced = _analyse_window(journal, loop, window, lines, fetches, fixes, warn_share)
 
     compute = Compute()
     if window and (len(window.layout.work) or _computes_on_cpu(entry, window.trace)):
@@ -136,6 +138,7 @@ def _analyse_window(
     window: TracedWindow,
     lines: WindowLines,
     fetches: FetchTimes,
+    fixes: SyncFixes,
     warn_share: float,
 ) -> TraceAnalysis:
     # The replay is checked against steps like the window's: near it, and with nothing else going on.
@@ -161,7 +164,7 @@ def _analyse_window(
         step_ms = float(device_ms.sum())
     trace, layout = window.trace, window.layout
     found = analyse_steps(
-        trace, layout, observe(trace, layout), lines.steps, fetches, step_ms, timed, lines, warn_share
+        trace, layout, observe(trace, layout), lines.steps, fetches, fixes, step_ms, timed, lines, warn_share
     )
     if timed and timed.power is None and found.replay:
         gain_ms = found.replay.gain_ms(found.groups.all_removed | READY_FETCHES) + fetches.burst_ms

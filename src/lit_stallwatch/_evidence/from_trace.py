@@ -12,6 +12,7 @@ from lit_stallwatch._evidence.fetch_times import FetchTimes, measure_fetches
 from lit_stallwatch._evidence.figures import breakdown_of, figures_of
 from lit_stallwatch._evidence.loop_times import LoopTimes
 from lit_stallwatch._evidence.runtime_calls import first_use_costs
+from lit_stallwatch._evidence.syncs import SyncFixes
 from lit_stallwatch._evidence.trace_analysis import MAX_STEP_EVENTS, TraceAnalysis, analyse_steps, sample_steps
 from lit_stallwatch._model.journal import LoopEntry
 from lit_stallwatch._model.report import TRACE_LOOP, Loop
@@ -23,7 +24,7 @@ from lit_stallwatch._replay.replay import UnprofiledTimes
 from lit_stallwatch._replay.traced_times import TracedTimes, observe
 
 
-def evidence_in(trace: Trace, layout: Layout, step_ms: float | None) -> Evidence:
+def evidence_in(trace: Trace, layout: Layout, step_ms: float | None, fixes: SyncFixes) -> Evidence:
     """`step_ms` is the step time with no profiler, if the user has given it."""
     observed, on_gpu, whole = observe(trace, layout), bool(len(layout.work)), layout.source == "whole"
     values = np.zeros((len(layout.start), WIDTH))
@@ -43,7 +44,7 @@ def evidence_in(trace: Trace, layout: Layout, step_ms: float | None) -> Evidence
     calm_step_ms = step_ms and max(step_ms - fetches.burst_ms, step_ms / 100)
     steps = [step for step in sample_steps(trace, layout, loop.start_up) if loop.steady[step]]
     steps = steps or np.flatnonzero(loop.steady)[:1].tolist()
-    traced = analyse_steps(trace, layout, observed, steps, fetches, step_ms=calm_step_ms, timed=timed)
+    traced = analyse_steps(trace, layout, observed, steps, fetches, fixes, step_ms=calm_step_ms, timed=timed)
 
     # A replayed saving is a share of the step as it runs with no profiler.
     true_ms = loop.step_ms if whole or not traced.replay else step_ms or traced.replay.step_ms() + fetches.burst_ms

@@ -3,6 +3,7 @@
 The trace says exactly when the host was in no operator. Samples that fall in those gaps say at which line it was.
 """
 
+from bisect import bisect_left
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -14,7 +15,9 @@ from lit_stallwatch._model.journal import WindowEntry
 from lit_stallwatch._model.spans import merge_spans
 from lit_stallwatch._model.steps import Array
 from lit_stallwatch._model.trace import CALL_ROLES, Role, Trace
+from lit_stallwatch._replay.changes import Changes, ShortenHost
 from lit_stallwatch._replay.layout import Layout
+from lit_stallwatch._replay.replay import Replay
 from lit_stallwatch._statistics import without_one_off
 
 _MIN_GAP_US = 400.0  # twice the gap that taking a sample makes
@@ -152,3 +155,21 @@ def _gaps(trace: Trace, layout: Layout, steps: list[int]) -> tuple[Array, Array,
     sizes = np.log10((end - start)[keep] / _MIN_GAP_US).astype(int)
     columns = (layout.part_at(start[keep]), names[:-1][keep], names[1:][keep], sizes)
     return start[keep], end[keep], list(zip(*(column.tolist() for column in columns), strict=True))
+
+
+def without_host_work(works: list[HostWork], replay: Replay) -> Changes:
+    """Takes out the time of lines that launch nothing, such as NumPy's work or a request."""
+    return frozenset(_shortened(replay, work) for work in works)
+
+
+def _shortened(replay: Replay, work: HostWork) -> ShortenHost:
+    host_us = np.array([action.host_us for action in replay.graph.actions])
+    own_us = np.bincount(
+        [action_at(replay, gap.end_us) for gap in work.gaps], [gap.us for gap in work.gaps], len(host_us)
+    )
+    return ShortenHost(tuple(np.minimum(own_us / np.maximum(host_us, 1e-9), 1).tolist()))
+
+
+def action_at(replay: Replay, time_us: float) -> int:
+    actions = replay.graph.actions
+    return min(bisect_left(actions, time_us, key=lambda action: action.end_us), len(actions) - 1)

@@ -29,7 +29,7 @@ def without(stalls: Iterable[SyncStall]) -> Changes:
 def group_stalls(replay: Replay, stalls: list[SyncStall], fetches: FetchTimes, warn_ms: float) -> StallGroups:
     # With workers that can't keep up, a sync's cost shows only once they can.
     start = READY_FETCHES if fetches.starved else AS_IT_IS
-    groups = _groups(replay, [stall for stall in stalls if stall.ranked[0].fixable], start)
+    groups = _groups(replay, stalls, start)
     # Groups that are worth a warning only together become one.
     large = [group for group in groups if replay.gain_ms(start | without(group), start) >= warn_ms]
     small = [stall for group in groups if group not in large for stall in group]

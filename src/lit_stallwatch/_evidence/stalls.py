@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from lit_stallwatch._advice.choose import NUMBER_BYTES, Sync, SyncKey, key_of
-from lit_stallwatch._advice.user_code import UserCode
 from lit_stallwatch._evidence.sync_rates import RARE, SyncRate
+from lit_stallwatch._evidence.syncs import NUMBER_BYTES, KeyOf, Sync, SyncKey
+from lit_stallwatch._evidence.user_code import UserCode
 from lit_stallwatch._model.journal import CallSite, Copy, WindowEntry
 from lit_stallwatch._model.spans import covered_until
 from lit_stallwatch._model.steps import PART_KEYS, Part
@@ -15,7 +15,7 @@ from lit_stallwatch._replay.context import Context
 from lit_stallwatch._replay.graph import ALLOCATIONS, Action, Graph, Wait
 from lit_stallwatch._replay.simulator import Moment
 
-_MIN_WAIT_US = 50.0  # a choice: about what reading a value takes from an idle GPU
+_MIN_WAIT_US = 50.0  # about what reading a value takes from an idle GPU
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,6 +27,7 @@ class WindowLines:
     rates: dict[tuple[SyncKey, bool], SyncRate]
     steps: list[int]  # the window's step that each of the graph's steps is
     code: UserCode
+    key_of: KeyOf
 
     def node(self, context: Context, step: int) -> tuple[int, str] | None:
         """The location and module of the forward operation with the context's sequence number."""
@@ -61,7 +62,7 @@ class SyncStall:
         return self.weight == 0
 
 
-def find_stalls(graph: Graph, lines: WindowLines | None) -> list[SyncStall]:
+def find_stalls(graph: Graph, lines: WindowLines | None, key_of: KeyOf) -> list[SyncStall]:
     """Groups the graph's waits into stalls, and numbers each waiting action with its stall."""
     stalls: dict[SyncKey, SyncStall] = {}
     forward = {
@@ -179,7 +180,7 @@ def _from_traced_calls(action: Action, context: Context, lines: WindowLines) -> 
 
     def unlikeness(copy: Copy) -> tuple[object, ...]:
         location = lines.call_sites[copy.location]
-        warned = (key_of(location), False) in lines.rates  # then its syncs have their line already
+        warned = (lines.key_of(location), False) in lines.rates  # then its syncs have their line already
         # Sizes may vary from step to step.
         sizes = abs(np.log((copy.bytes + 1) / (action.bytes + 1)))
         return copy.part != action.part, warned, sizes, "non_blocking" not in (location.text or "")
@@ -196,7 +197,7 @@ def _set_rate(stall: SyncStall, graph: Graph, lines: WindowLines | None) -> None
             stall.weight = 0.0
             return
     for sync in stall.syncs.values() if lines else ():
-        rate = sync.location and lines and lines.rates.get((key_of(sync.location), sync.location.deferred))
+        rate = sync.location and lines and lines.rates.get((lines.key_of(sync.location), sync.location.deferred))
         if rate and rate.rare_for(graph.steps):
             stall.weight, sync.per_step = rate.share / seen, rate.per_step
         elif rate and sync.wait in ALLOCATIONS:

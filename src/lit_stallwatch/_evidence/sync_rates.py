@@ -7,15 +7,15 @@ from itertools import pairwise
 
 import numpy as np
 
-from lit_stallwatch._advice.choose import Sync, SyncKey, key_of
-from lit_stallwatch._advice.user_code import UserCode
 from lit_stallwatch._evidence.loop_times import LoopTimes
+from lit_stallwatch._evidence.syncs import KeyOf, Sync, SyncKey
+from lit_stallwatch._evidence.user_code import UserCode
 from lit_stallwatch._model.journal import CallSite, SyncCounts
 from lit_stallwatch._model.steps import Array
 
-RARE = 0.67  # a choice: a sync in fewer than two steps of three is not one of every step
-_FIRST_STEPS = 3  # a choice: set-up, such as an optimizer making its state, syncs in these and never again
-_MISSED = 0.7  # a choice: where only some steps are counted, a period shows in fewer than it should
+RARE = 0.67  # a sync in fewer than two steps of three is not one of every step
+_SET_UP_STEPS = 3  # set-up, such as an optimizer making its state, syncs in these and never again
+_MIN_COVERED_SHARE = 0.7  # where only some steps are counted, a period shows in fewer than it should
 
 
 @dataclass(slots=True)
@@ -30,7 +30,9 @@ class SyncRate:
     def share(self) -> float:
         """The share of steps that sync here. A regular period gives it exactly, however the count was cut off."""
         period = math.gcd(*(later - earlier for earlier, later in pairwise(sorted(self.times))))
-        if period and (len(self.times) + 1) * period + _FIRST_STEPS >= self.span * (1 if period == 1 else _MISSED):
+        if period and (len(self.times) + 1) * period + _SET_UP_STEPS >= self.span * (
+            1 if period == 1 else _MIN_COVERED_SHARE
+        ):
             return 1 / period
         return min(len(self.times) / self.span, 1.0)
 
@@ -63,7 +65,9 @@ class SyncRate:
         return hit
 
 
-def count_syncs(stretches: list[SyncCounts], call_sites: list[CallSite]) -> dict[tuple[SyncKey, bool], SyncRate]:
+def count_syncs(
+    stretches: list[SyncCounts], call_sites: list[CallSite], key_of: KeyOf
+) -> dict[tuple[SyncKey, bool], SyncRate]:
     """The rates, by site and by whether it is in a backward pass. A later count replaces an earlier one of the site."""
     found: dict[tuple[SyncKey, bool], SyncRate] = {}
     for stretch in stretches:
@@ -76,7 +80,7 @@ def count_syncs(stretches: list[SyncCounts], call_sites: list[CallSite]) -> dict
             if location.operands and not rate.location.operands:
                 rate.location = location
         for key, rate in latest.items():
-            start_up_only = max(rate.times) < _FIRST_STEPS < stretch.steps - _FIRST_STEPS
+            start_up_only = max(rate.times) < _SET_UP_STEPS < stretch.steps - _SET_UP_STEPS
             if not start_up_only and (key not in found or stretch.steps >= 2 / found[key].share):
                 found[key] = rate
     return found

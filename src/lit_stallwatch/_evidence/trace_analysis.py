@@ -4,12 +4,12 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from lit_stallwatch._advice.choose import SyncKey, key_of
 from lit_stallwatch._config import MIN_SAVING
 from lit_stallwatch._evidence.fetch_times import FetchTimes
 from lit_stallwatch._evidence.runtime_calls import explain_calls
 from lit_stallwatch._evidence.stall_groups import StallGroups, group_stalls
 from lit_stallwatch._evidence.stalls import SyncStall, WindowLines, find_stalls, measure_waits
+from lit_stallwatch._evidence.syncs import SyncFixes, SyncKey
 from lit_stallwatch._model.report import Basis, Call
 from lit_stallwatch._model.steps import Array
 from lit_stallwatch._model.trace import SYNC_ROLES, Role, Trace
@@ -19,9 +19,9 @@ from lit_stallwatch._replay.replay import Replay, UnprofiledTimes
 from lit_stallwatch._replay.traced_times import TracedTimes
 from lit_stallwatch._words import duration, percent
 
-# Limits, chosen so that replaying takes seconds: the steps and events of a long trace, and the events of one step.
+# So that replaying takes seconds: the steps and events of a long trace, and the events of one step.
 _MAX_STEPS, _MAX_EVENTS, MAX_STEP_EVENTS = 8, 60_000, 400_000
-# Errors of the unedited replay, as choices. Beyond the first a saving is rough, and beyond the second none is given.
+# Errors of the unedited replay. Beyond the first a saving is rough, and beyond the second none is given.
 ROUGH, _USELESS = 0.05, 0.3
 
 
@@ -59,6 +59,7 @@ def analyse_steps(
     observed: TracedTimes,
     steps: list[int],
     fetches: FetchTimes,
+    fixes: SyncFixes,
     step_ms: float | None,
     timed: UnprofiledTimes | None = None,
     lines: WindowLines | None = None,
@@ -81,7 +82,7 @@ def analyse_steps(
     if not graph.works:
         return found
 
-    stalls = find_stalls(graph, lines)
+    stalls = find_stalls(graph, lines, fixes.key_of)
     if not lines:
         _weigh_by_file(trace, layout, observed, steps, stalls)
     weights = {stall.number: stall.weight for stall in stalls if stall.weight is not None}
@@ -99,7 +100,7 @@ def analyse_steps(
         of_loop = f" of the {lines.window.loop} loop" if lines else ""
         found.caveats.append(f"The replay{of_loop} is {percent(error)} off the {against}, so {verdict}.")
     syncs = [sync for stall in stalls for sync in stall.syncs.values()]
-    found.seen = {key_of(sync.location) for sync in syncs if sync.location}
+    found.seen = {fixes.key_of(sync.location) for sync in syncs if sync.location}
     found.seen_backward = any(sync.node for sync in syncs)
     found.stalls, found.lines = [stall for stall in stalls if not stall.first_use], lines
     if error <= _USELESS and not cut:
@@ -107,7 +108,8 @@ def analyse_steps(
         found.replay, found.traced_ms, found.unprofiled_ms = replay, min(traced), step_ms
         found.basis = "rough" if error > ROUGH or not graph.looped else "replay"
         found.stalls.sort(key=lambda stall: -stall.blocked_ms)
-        found.groups = group_stalls(replay, found.stalls, fetches, warn_share * true_ms)
+        removable = [stall for stall in found.stalls if fixes.can_remove(stall.ranked[0])]
+        found.groups = group_stalls(replay, removable, fetches, warn_share * true_ms)
         found.busy = min(replay.device_ms / (fetches.step_ms if lines else true_ms), 1.0) if graph.looped else None
     found.calls, found.bookkeeping = explain_calls(trace, layout, graph, observed.start_up, found.busy)
     return found

@@ -11,6 +11,7 @@ from lit_stallwatch._findings import (
     memory,
     observer,
     recompile,
+    setting,
     slow_line,
     slow_op,
     slowdown,
@@ -20,20 +21,19 @@ from lit_stallwatch._findings import (
     warm_up,
 )
 from lit_stallwatch._findings.rule import Rule
-from lit_stallwatch._findings.settings import debugging, mistakes, opportunities
 from lit_stallwatch._model.report import Finding
 
 # Findings with equal savings are reported in this order.
 RULES = [
-    debugging.RULE,  # first, as it can rule others out
-    mistakes.RULE,
+    setting.DEBUGGING_RULE,  # first, as it can rule others out
+    setting.MISTAKE_RULE,
     memory.RULE,
     sync.RULE,
     data_wait.RULE,
     slow_line.RULE,
     slow_op.RULE,
     launch_bound.RULE,
-    opportunities.RULE,
+    setting.OPPORTUNITY_RULE,
     observer.RULE,
     garbage.RULE,
     recompile.RULE,

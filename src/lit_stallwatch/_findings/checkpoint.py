@@ -4,10 +4,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from lit_stallwatch._advice.libraries import at_least
 from lit_stallwatch._evidence.evidence import Evidence
-from lit_stallwatch._findings.rule import Rule, large_enough
-from lit_stallwatch._findings.sampled_sites import site_at
+from lit_stallwatch._findings.rule import Rule
+from lit_stallwatch._fixes.estimate import large_enough
+from lit_stallwatch._fixes.sampled_sites import site_at
+from lit_stallwatch._fixes.syncs.libraries import at_least
 from lit_stallwatch._model.report import Finding, Site
 from lit_stallwatch._model.samples import SavedAt
 from lit_stallwatch._model.steps import Part

@@ -6,7 +6,7 @@ from itertools import takewhile
 from msgspec.structs import replace
 
 from lit_stallwatch._findings.rule import Rule
-from lit_stallwatch._findings.sampled_sites import place_of, site_at
+from lit_stallwatch._fixes.sampled_sites import place_of, site_at
 from lit_stallwatch._model.journal import RankJournal
 from lit_stallwatch._model.report import Finding
 from lit_stallwatch._model.samples import Hang, Line

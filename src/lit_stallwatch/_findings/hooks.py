@@ -5,12 +5,13 @@ from collections.abc import Iterator
 import numpy as np
 from msgspec.structs import replace
 
-from lit_stallwatch._advice.operations import Advice
 from lit_stallwatch._evidence.evidence import Evidence
 from lit_stallwatch._evidence.sampled import Sampled
 from lit_stallwatch._evidence.spots import tally, total_ms
-from lit_stallwatch._findings.rule import Rule, large_enough
-from lit_stallwatch._findings.sampled_sites import sites_of
+from lit_stallwatch._findings.rule import Rule
+from lit_stallwatch._fixes.advice import Advice
+from lit_stallwatch._fixes.estimate import large_enough
+from lit_stallwatch._fixes.sampled_sites import sites_of
 from lit_stallwatch._model.report import Effect, Finding, Site
 from lit_stallwatch._model.steps import NAMED_FLOOR_MS, Array, Part
 from lit_stallwatch._statistics import EVENT_FLOOR_MS, without_one_off

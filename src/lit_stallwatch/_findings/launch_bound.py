@@ -2,14 +2,15 @@
 
 from collections.abc import Iterator
 
-from lit_stallwatch._advice.slow_code import LAUNCHES
 from lit_stallwatch._evidence.evidence import Evidence
 from lit_stallwatch._evidence.spots import Sample, tally, total_ms
 from lit_stallwatch._evidence.stalls import launching_modules
 from lit_stallwatch._findings.rule import Replayed, Rule
-from lit_stallwatch._findings.sampled_sites import sites_of
-from lit_stallwatch._findings.settings.script import is_ruled_out
 from lit_stallwatch._findings.slow_line import without_slow_lines
+from lit_stallwatch._fixes.sampled_sites import sites_of
+from lit_stallwatch._fixes.settings.cuda_graphs import CudaGraphs
+from lit_stallwatch._fixes.settings.setup import setup_of
+from lit_stallwatch._fixes.slow_code import LAUNCHES
 from lit_stallwatch._model.report import Finding
 from lit_stallwatch._model.steps import COMPUTE, Part
 from lit_stallwatch._replay.changes import FREE_LAUNCHES, READY_FETCHES
@@ -46,7 +47,7 @@ def find(evidence: Evidence) -> Iterator[Replayed]:
     in_loops = _in_inner_loops(computing)
     if total_ms(in_loops) < _MIN_SHARE_IN_LOOPS * total_ms(computing):
         in_loops = []
-    compiling = "torch.compile(model)" if is_ruled_out(evidence, "cuda_graphs") else _WITH_GRAPHS
+    compiling = "torch.compile(model)" if CudaGraphs().is_ruled_out(setup_of(evidence)) else _WITH_GRAPHS
     finding = Finding(
         kind="launch_bound",
         saved_ms=gain,

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from lit_stallwatch._advice.operations import Advice
 from lit_stallwatch._evidence.compute import line_of
 from lit_stallwatch._evidence.evidence import Evidence
 from lit_stallwatch._findings.rule import Rule
-from lit_stallwatch._findings.sampled_sites import site_of
+from lit_stallwatch._fixes.advice import Advice
+from lit_stallwatch._fixes.sampled_sites import site_of
 from lit_stallwatch._model.journal import CallSite
 from lit_stallwatch._model.report import Finding
 from lit_stallwatch._model.settings import MemoryLimits

@@ -11,10 +11,6 @@ from lit_stallwatch._model.report import Finding, Verdict
 from lit_stallwatch._model.steps import Part
 from lit_stallwatch._replay.changes import AS_IT_IS, Changes
 
-# A job with tiny steps spends a large share of them on bookkeeping that nobody could do without, and a share alone
-# would warn of it. So a cost must also be large in itself. This is above what Lightning's own bookkeeping takes.
-_STEP_FLOOR_MS = 1.0
-
 
 class Replayed(NamedTuple):
     """A finding whose saving is from the replay. Savings overlap, so the changes of all such are replayed together."""
@@ -67,8 +63,3 @@ class Rule:
     @property
     def name(self) -> str:
         return "/".join((*self.kinds, *self.subjects))
-
-
-def large_enough(per_step_ms: float, step_ms: float) -> bool:
-    """Whether a cost in each step passes the floor. Half the floor is enough where that is much of the step."""
-    return per_step_ms >= _STEP_FLOOR_MS or (per_step_ms >= _STEP_FLOOR_MS / 2 and per_step_ms >= 0.4 * step_ms)

@@ -1,24 +1,22 @@
 """A line of host code that holds the device up, or that on a CPU is not tensor work."""
 
-from bisect import bisect_left
 from collections.abc import Iterator
 
-import numpy as np
-
-from lit_stallwatch._advice import slow_code
-from lit_stallwatch._advice.operations import Advice
 from lit_stallwatch._evidence.evidence import Evidence
-from lit_stallwatch._evidence.host_lines import HostWork
+from lit_stallwatch._evidence.host_lines import HostWork, action_at, without_host_work
 from lit_stallwatch._evidence.op_loops import OpLoop
 from lit_stallwatch._evidence.rare_lines import RareWork
 from lit_stallwatch._evidence.spots import Spot, total_ms
 from lit_stallwatch._evidence.stall_groups import without
-from lit_stallwatch._findings.rule import Replayed, Rule, large_enough
-from lit_stallwatch._findings.sampled_sites import place_of, sites_of
+from lit_stallwatch._findings.rule import Replayed, Rule
 from lit_stallwatch._findings.sync.traced import loops_fixed_with
+from lit_stallwatch._fixes import slow_code
+from lit_stallwatch._fixes.advice import Advice
+from lit_stallwatch._fixes.estimate import large_enough
+from lit_stallwatch._fixes.sampled_sites import place_of, sites_of
 from lit_stallwatch._model.report import Basis, Finding, StepDiagram
 from lit_stallwatch._model.steps import Part
-from lit_stallwatch._replay.changes import AS_IT_IS, Changes, ShortenHost
+from lit_stallwatch._replay.changes import AS_IT_IS, Changes
 from lit_stallwatch._replay.diagram import draw
 from lit_stallwatch._replay.graph import Wait
 from lit_stallwatch._replay.replay import Replay
@@ -51,12 +49,9 @@ def find(evidence: Evidence) -> Iterator[Finding | Replayed]:
 
 def without_slow_lines(evidence: Evidence, replay: Replay) -> Changes:
     """All that takes the host's time at a line of the user's, whether or not it holds the GPU up now."""
-    return without_host_work(evidence, replay).union(*(loop.changes for loop in evidence.sampled.op_loops))
-
-
-def without_host_work(evidence: Evidence, replay: Replay) -> Changes:
-    """The part of that which launches nothing, such as NumPy's work or a request."""
-    return AS_IT_IS.union(*(_shortened(replay, work) for work in evidence.sampled.host_work))
+    return without_host_work(evidence.sampled.host_work, replay).union(
+        *(loop.changes for loop in evidence.sampled.op_loops)
+    )
 
 
 def advise_line(spot: Spot) -> Advice:
@@ -82,27 +77,14 @@ def _on_cpu(evidence: Evidence, work: HostWork) -> Finding:
 
 
 def _on_gpu(evidence: Evidence, replay: Replay, work: HostWork) -> Replayed:
-    changes, took_ms = _shortened(replay, work), total_ms(work.spots)
-    last = _action_at(replay, max(work.gaps, key=lambda gap: gap.us).end_us)
+    changes, took_ms = without_host_work([work], replay), total_ms(work.spots)
+    last = action_at(replay, max(work.gaps, key=lambda gap: gap.us).end_us)
     upload = _upload_after(evidence, replay, work, last)
     gain = replay.gain_ms(changes := changes | upload)
     idle_ms = gain if upload else min(gain, took_ms)
     message = f"It takes the host {duration(took_ms)} a step, and the GPU stands idle for {duration(idle_ms)} of that."
     message += " That includes the copy of its result to the GPU." if upload else ""
     return Replayed(_describe(work.spots, message, gain, evidence.traced.basis, draw(replay, changes, last)), changes)
-
-
-def _shortened(replay: Replay, work: HostWork) -> Changes:
-    host_us = np.array([action.host_us for action in replay.graph.actions])
-    own_us = np.bincount(
-        [_action_at(replay, gap.end_us) for gap in work.gaps], [gap.us for gap in work.gaps], len(host_us)
-    )
-    return frozenset({ShortenHost(tuple(np.minimum(own_us / np.maximum(host_us, 1e-9), 1).tolist()))})
-
-
-def _action_at(replay: Replay, time_us: float) -> int:
-    actions = replay.graph.actions
-    return min(bisect_left(actions, time_us, key=lambda action: action.end_us), len(actions) - 1)
 
 
 def _upload_after(evidence: Evidence, replay: Replay, work: HostWork, last: int) -> Changes:

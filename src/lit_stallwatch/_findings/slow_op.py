@@ -7,16 +7,16 @@ from statistics import median
 
 import numpy as np
 
-from lit_stallwatch._advice import slow_code
-from lit_stallwatch._advice.operations import Advice
 from lit_stallwatch._evidence.compute import Compute, line_of
 from lit_stallwatch._evidence.evidence import Evidence
 from lit_stallwatch._evidence.gpu_speeds import HALF, KERNEL_US
 from lit_stallwatch._evidence.operators import COMPILED, Operator, Piece
 from lit_stallwatch._evidence.work import Kind, input_bytes
-from lit_stallwatch._findings.estimate import Estimate
-from lit_stallwatch._findings.rule import Rule, large_enough
-from lit_stallwatch._findings.sampled_sites import site_of
+from lit_stallwatch._findings.rule import Rule
+from lit_stallwatch._fixes import slow_code
+from lit_stallwatch._fixes.advice import Advice
+from lit_stallwatch._fixes.estimate import Estimate, large_enough
+from lit_stallwatch._fixes.sampled_sites import site_of
 from lit_stallwatch._model.journal import CallSite
 from lit_stallwatch._model.report import Finding
 from lit_stallwatch._model.steps import Part

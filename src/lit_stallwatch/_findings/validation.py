@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
-from lit_stallwatch._advice.operations import Advice
 from lit_stallwatch._evidence.evidence import Evidence
 from lit_stallwatch._evidence.spots import tally, total_ms
 from lit_stallwatch._findings.rule import Rule
-from lit_stallwatch._findings.sampled_sites import sites_of
+from lit_stallwatch._fixes.advice import Advice
+from lit_stallwatch._fixes.sampled_sites import sites_of
 from lit_stallwatch._model.report import Finding
 from lit_stallwatch._statistics import RUN_FLOOR_MS
 from lit_stallwatch._words import counted, duration, percent

@@ -10,12 +10,12 @@ from typing import Any
 
 from msgspec.structs import replace as replace_fields
 
-from lit_stallwatch._advice.switches import Script
 from lit_stallwatch._judge import sameness
 from lit_stallwatch._judge.trial_files import TrialFiles
 from lit_stallwatch._judge.trials import Measured, TrialFailed
 from lit_stallwatch._script.trial.record import Rehearsal, Stage
 from lit_stallwatch._script.trial.rehearsal import EPOCH_BATCHES
+from lit_stallwatch._source.sources import Sources
 from lit_stallwatch._source.variant import Variant, is_editable
 from lit_stallwatch._words import listed
 
@@ -29,9 +29,9 @@ class Rehearsals:
 
     def __init__(self, run: Callable[..., Measured], files: TrialFiles, original: Variant, first: Measured) -> None:
         self._run, self._files, self._original, self._layout = run, files, original, first.record.layout
-        script = Script({path: original.text(path) for path in self._layout.files if is_editable(path)})
-        uses_safetensors = first.record.framework == "transformers" or bool(script.line_with(r"\bsafetensors\b"))
-        self._plan = Rehearsal(True, script.may_resume, uses_safetensors)
+        sources = Sources({path: original.text(path) for path in self._layout.files if is_editable(path)})
+        uses_safetensors = first.record.framework == "transformers" or bool(sources.first_use("safetensors"))
+        self._plan = Rehearsal(True, sources.may_resume, uses_safetensors)
 
     def rehearse(self, variant: Variant, trial: Measured, *, may_be_slow: bool = False) -> frozenset[Stage]:
         """Returns the stages that it has passed, and raises `TrialFailed`. `trial` is a timed run of the same form."""

@@ -104,7 +104,7 @@ class Trials:
 
         A rehearsal that hurries makes the periodic tests in `step_files` come true sooner.
         """
-        plan = Plan(seeded_batches=self.seeded_batches, **asked)
+        plan = Plan(seeded_batches=self.seeded_batches, switched_on=variant.switched_on, **asked)
         scratch = Path(private_folder(is_short=True))
         options = (_WINDOW if plan.diagnoses else {"active": 0}) | {"dirpath": str(scratch / "run")}
         request = Request(options, steps, msgspec.to_builtins(plan), str(scratch))
@@ -159,7 +159,7 @@ class Trials:
             if report.exists() and (results := read_report(report)) and "train" in results.loops:
                 passed = frozenset(map(Stage, run.request.notes(record.PASSED)))
                 measured = Measured(results, found, took_s, error and error[:_MOST_CHARACTERS], passed)
-        if error and measured and not (variant.edited or variant.unset):
+        if error and measured and not (variant.edited or variant.unset or variant.switched_on):
             self._own_errors.add(error.partition(":")[0])
         if error and error.partition(":")[0] not in self._own_errors:
             raise TrialFailed(f"failed: {error[:_MOST_CHARACTERS]}{_may_be_held_back(run.held_back)}")

@@ -1,23 +1,6 @@
 """The switches and the memory that a job runs with. These are journal entries: add fields only with a default."""
 
-import re
-
 from msgspec import Struct
-
-MAKES_A_SETTING = re.compile(
-    r"Trainer\(|TrainingArguments\(|\b(Adam|AdamW|SGD)\(|detect_anomaly|CUDA_LAUNCH_BLOCKING|cudnn\.(benchmark|determin)"
-    r"|use_deterministic_algorithms|set_num_threads|matmul_precision|allow_tf32|fp32_precision|attn_implementation"
-)
-
-
-def keep_fused(name: str, indent: str = "    ") -> str:
-    """The lines that keep the optimizer of that name fused when it loads a checkpoint."""
-    groups = '[{**group, "fused": True} for group in state["param_groups"]]'
-    return (
-        f"{name}.register_load_state_dict_pre_hook(  # an older checkpoint would undo fused=True\n"
-        f'{indent}lambda _, state: {{**state, "param_groups": {groups}}}\n'
-        ")"
-    )
 
 
 class OptimizerFacts(Struct, frozen=True):

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Iterator
 from pathlib import Path
 
-from lit_stallwatch._model.settings import MAKES_A_SETTING, SettingSources
+from lit_stallwatch._model.settings import SettingSources
 from lit_stallwatch._record.call_sites import CallSites
 from lit_stallwatch._record.sampling.stacks import stack_of
 from lit_stallwatch._record.source_search import users_files
@@ -16,7 +16,7 @@ _LATE_IMPORT = re.compile(r"^[ \t]+(?:import|from) \.?(\w[\w.]*)(?: import (\w+)
 
 
 def users_sources(sites: CallSites) -> SettingSources:
-    """Where they don't all fit, the files that are running come first, and then those that make a setting."""
+    """Where they don't all fit, the files that are running come first, and then those that use torch."""
     running = [line.file for line in stack_of(threading.get_ident()) if sites.is_users(line.module, line.file)]
     paths = list(dict.fromkeys([*running, *users_files(sites)]))
     texts: dict[str, str] = {}
@@ -31,7 +31,7 @@ def users_sources(sites: CallSites) -> SettingSources:
         elif _is_file(path) and path.endswith(".py") and Path(path).stat().st_size:
             complete = False  # it is too long
     kept, room = {}, _MOST_CHARACTERS
-    for name in sorted(texts, key=lambda name: not (name in running or MAKES_A_SETTING.search(texts[name]))):
+    for name in sorted(texts, key=lambda name: (name not in running, "torch" not in texts[name])):
         if len(texts[name]) <= room:
             kept[name], room = texts[name], room - len(texts[name])
     return SettingSources(kept, complete and len(kept) == len(texts) and len(paths) < _MOST_FILES)

@@ -2,8 +2,8 @@
 
 import textwrap
 
-from lit_stallwatch._advice.switches import ADVICE
 from lit_stallwatch._findings import rule_of
+from lit_stallwatch._fixes import fix_named
 from lit_stallwatch._model.report import TRACE_LOOP, ComputeRow, Finding, Loop, Results, Run, Site
 from lit_stallwatch._model.steps import MIB
 from lit_stallwatch._words import counted, duration, file_name, gibibytes, listed, nearby, number, percent, plain, rate
@@ -96,7 +96,7 @@ def memory(run: Run) -> str:
 
 
 def settings_in_use(loop: Loop) -> str:
-    names = [ADVICE[subject].what if subject in ADVICE else subject for subject in loop.settings_in_use]
+    names = [fix.advice.what if (fix := fix_named(subject)) else subject for subject in loop.settings_in_use]
     return f"Already in use: {listed(names, len(names))}." if names else ""
 
 

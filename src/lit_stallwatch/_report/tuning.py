@@ -12,7 +12,11 @@ def tuning_text(tuning: Tuning) -> str:
     for trial in tuning.trials:
         lines += _trial_lines(trial)
     if tuning.left:
-        lines += ["", "Left for you:", *(line for each in tuning.left for line in _left_lines(each))]
+        lines += [
+            "",
+            f"Left for you{', at their lines with the patch' if tuning.patch else ''}:",
+            *(line for each in tuning.left for line in _left_lines(each)),
+        ]
     lines.append("")
     for paragraph in (*tuning.notes, *_conclusion(tuning)):
         lines += wrapped(paragraph, 0)

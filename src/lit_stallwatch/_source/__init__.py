@@ -1,1 +1,1 @@
-"""Reads the user's source with LibCST, and works out edits to it. It is imported only once there is a sync."""
+"""The user's code as syntax trees, questions about it, and edits to it. It knows no fix."""

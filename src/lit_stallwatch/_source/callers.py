@@ -3,15 +3,15 @@
 A run sees only the callers that it reaches, so what it recorded of such an expression says nothing of the others.
 """
 
+from __future__ import annotations
+
 import re
 from collections.abc import Hashable, Iterable, Iterator
 from typing import NamedTuple
 
-import libcst as cst
+from lit_stallwatch._source.tree import Tree, argument, called, cst, inherits, last_name, parse, receiver
 
-from lit_stallwatch._source.tree import Tree, argument, called, last_name, parse, receiver
-
-_MAX_HOPS = 6  # a choice: enough for a value that is passed through a few functions, and it ends any cycle
+_MAX_HOPS = 6  # through functions and assignments. It ends any cycle
 
 
 class Value(NamedTuple):
@@ -81,7 +81,7 @@ class Callers:
         elif name == "__init__":
             for each in (tree, *self.others_with(tree, owner.name.value)):
                 uses = global_uses(each, owner.name.value, is_defined_here=each is tree)
-                heirs = [heir for heir in each.find(cst.ClassDef) if _inherits(heir, owner)]
+                heirs = [heir for heir in each.find(cst.ClassDef) if inherits(heir, owner)]
                 uses += [call.func for call in each.calls_to(name) if each.enclosing(call, cst.ClassDef) in heirs]
                 yield from (Value(each, use) for use in uses if isinstance(each.parent(use), cst.Call))
         else:
@@ -97,7 +97,7 @@ class Callers:
     def _may_be_instance(self, tree: Tree, node: cst.BaseExpression, owner: cst.ClassDef) -> bool:
         """False where the source shows it to be made by another class, or by a library, as in `bar = tqdm()`."""
         if tree.code(node) == "self" and (holder := tree.enclosing(node, cst.ClassDef)):
-            return holder is owner or _inherits(holder, owner) or _inherits(owner, holder)
+            return holder is owner or inherits(holder, owner) or inherits(owner, holder)
         makers, name = {called(value) for value in tree.values_of(node)}, owner.name.value
         if not makers or makers & {"", name} or _parameter_of(tree, node):
             return True
@@ -158,10 +158,6 @@ def _parameter_of(tree: Tree, variable: cst.CSTNode) -> cst.Param | None:
 def _is_bound(tree: Tree, function: cst.FunctionDef) -> bool:
     is_static = any(last_name(each.decorator) == "staticmethod" for each in function.decorators)
     return isinstance(tree.parent(tree.parent(function)), cst.ClassDef) and not is_static
-
-
-def _inherits(heir: cst.ClassDef, base: cst.ClassDef) -> bool:
-    return any(last_name(each.value) == base.name.value for each in heir.bases)
 
 
 def global_uses(tree: Tree, name: str, *, is_defined_here: bool) -> list[cst.CSTNode]:

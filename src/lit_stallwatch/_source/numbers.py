@@ -1,19 +1,18 @@
 """Decides from the source whether an expression is a Python number."""
 
+from __future__ import annotations
+
 import re
 
-import libcst as cst
-
-from lit_stallwatch._source.tree import Tree, called, last_name, number_in, receiver
+from lit_stallwatch._source.tree import Tree, called, cst, last_name, number_in, receiver
 
 _LIGHTNING_COUNTS = ("global_step", "current_epoch")
 _LIGHTNING_HOOK = re.compile(r"(training|validation|test|predict)_step|on_\w+")
 _NAMED_AS_A_COUNT = re.compile(r"n|bs|bsz|(n|num)_\w+|\w*(size|steps|batches|accum\w*)", re.IGNORECASE)
-# How many assignments are followed back from a name. A choice: enough for a short chain, and it ends any cycle.
-_MAX_HOPS = 3
+_MAX_ASSIGNMENTS_FOLLOWED = 3
 
 
-def is_number(tree: Tree, node: cst.BaseExpression, hops: int = _MAX_HOPS) -> bool:
+def is_number(tree: Tree, node: cst.BaseExpression, hops: int = _MAX_ASSIGNMENTS_FOLLOWED) -> bool:
     """Whether the source shows the expression to be a Python number, and not an array or a NumPy scalar."""
     if isinstance(node, cst.BinaryOperation):
         return is_number(tree, node.left, hops) and is_number(tree, node.right, hops)
@@ -31,7 +30,7 @@ def is_number(tree: Tree, node: cst.BaseExpression, hops: int = _MAX_HOPS) -> bo
     return bool(values) and all(is_number(tree, value, hops - 1) for value in values)
 
 
-def is_plain_factor(tree: Tree, node: cst.BaseExpression, hops: int = _MAX_HOPS) -> bool:
+def is_plain_factor(tree: Tree, node: cst.BaseExpression, hops: int = _MAX_ASSIGNMENTS_FOLLOWED) -> bool:
     """Whether the expression is a number, or a setting such as `args.batch_size` or a parameter `n=1`."""
     if is_number(tree, node) or last_name(node) == "shape" or called(node) == "size":  # batch, length = x.shape
         return True

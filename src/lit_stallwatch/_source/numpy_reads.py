@@ -1,13 +1,13 @@
 """Finds where a model's output is handed to NumPy, which has no bfloat16."""
 
+from __future__ import annotations
+
 import re
 
-import libcst as cst
-
 from lit_stallwatch._source.callers import Callers, Value, assigned_to
-from lit_stallwatch._source.tree import Tree, called, last_name, positional, receiver
+from lit_stallwatch._source.sources import Code, Sources
+from lit_stallwatch._source.tree import Tree, called, cst, last_name, positional, receiver
 
-MAY_CONVERT = re.compile(r"\.numpy\(|\b(np|numpy)\.")
 _TAKE_TENSORS = ("array", "asarray", "stack", "vstack", "hstack", "concatenate", "mean", "argmax", "save")
 _GIVE_NO_BFLOAT16 = (
     "float", "double", "half", "long", "int", "bool", "byte", "item", "tolist", "numpy", "len", "size",
@@ -19,13 +19,14 @@ _NAMED_AS_OUTPUT = re.compile(r"(\w+_)?(model|net|module|forward|predict|predict
 _OF_A_DATASET = {"__getitem__", "__iter__"}
 
 
-def first_output_to_numpy(tree: Tree, callers: Callers) -> cst.Call | None:
-    for call in tree.find(cst.Call):
+def first_output_to_numpy(sources: Sources) -> Code[cst.Call] | None:
+    for code in sources.find(cst.Call, "numpy", "np."):
+        tree, call = code.tree, code.node
         is_numpys = last_name(receiver(call)) in ("np", "numpy") and called(call) in _TAKE_TENSORS
         tensor = next(iter(positional(call)), None) if is_numpys else receiver(call)
         converts = tensor and (is_numpys or called(call) == "numpy") and not _is_in_dataset(tree, call)
-        if tensor and converts and _may_be_output(Value(tree, tensor), callers):
-            return call
+        if tensor and converts and _may_be_output(Value(tree, tensor), sources.callers):
+            return code
     return None
 
 

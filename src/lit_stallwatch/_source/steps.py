@@ -1,10 +1,10 @@
 """Tells the code that runs at each step from the code that runs now and then."""
 
+from __future__ import annotations
+
 import re
 
-import libcst as cst
-
-from lit_stallwatch._source.tree import Tree, last_name
+from lit_stallwatch._source.tree import Tree, cst, last_name
 
 _RUNS_EACH_STEP = re.compile(r"(^|_)(step|batch|backward|forward|update)(_|$)")
 

@@ -1,25 +1,43 @@
 """One of the user's files as a syntax tree, with the questions that edits ask of it."""
 
+from __future__ import annotations
+
+import json
 from collections.abc import Iterator
 from functools import cached_property, lru_cache
-from typing import Any, TypeVar
-
-import libcst as cst
-from libcst.metadata import MetadataWrapper, ParentNodeProvider, PositionProvider, ScopeProvider
+from importlib import import_module
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from lit_stallwatch._model.edit import Edit, Position
 
-_Node = TypeVar("_Node", bound=cst.CSTNode)
-_NEEDS_NO_PARENTHESES = (cst.Name, cst.Attribute, cst.Call, cst.Subscript, cst.Integer, cst.Float)
+
+class _LibCstOnFirstUse:
+    """LibCST is slow to import, and neither a training process nor most analyses need it."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):  # other code asks every object that it meets for such names
+            raise AttributeError(name)
+        vars(self)[name] = value = getattr(import_module("libcst"), name)
+        return value
+
+
+if TYPE_CHECKING:
+    import libcst as cst
+    import libcst.metadata  # noqa: F401
+else:
+    cst = _LibCstOnFirstUse()
+
+Node = TypeVar("Node", bound="cst.CSTNode", covariant=True)
+Constant = bool | int | str
 
 
 class Tree:
     def __init__(self, text: str) -> None:
         self.lines = text.split("\n")
-        self._wrapper = MetadataWrapper(cst.parse_module(text), unsafe_skip_copy=True)
-        self._ranges = self._wrapper.resolve(PositionProvider)
+        self._wrapper = cst.MetadataWrapper(cst.parse_module(text), unsafe_skip_copy=True)
+        self._ranges = self._wrapper.resolve(cst.metadata.PositionProvider)
         self._by_kind: dict[type, list[Any]] = {}
-        self._parents = self._wrapper.resolve(ParentNodeProvider)
+        self._parents = self._wrapper.resolve(cst.metadata.ParentNodeProvider)
 
     def start(self, node: cst.CSTNode) -> Position:
         """Returns where the node starts. Like `end`, it leaves out any parentheses around the node."""
@@ -34,7 +52,19 @@ class Tree:
 
     def operand(self, node: cst.BaseExpression) -> str:
         """Returns the node's source text, in parentheses if it needs them before a dot or beside an operator."""
-        return self.code(node) if node.lpar or isinstance(node, _NEEDS_NO_PARENTHESES) else f"({self.code(node)})"
+        is_atom = isinstance(node, cst.Name | cst.Attribute | cst.Call | cst.Subscript | cst.Integer | cst.Float)
+        return self.code(node) if node.lpar or is_atom else f"({self.code(node)})"
+
+    def indentation(self, node: cst.CSTNode) -> str:
+        line = self.lines[self.start(node)[0] - 1]
+        return line[: len(line) - len(line.lstrip())]
+
+    def spans(self, node: cst.CSTNode, line: int) -> bool:
+        return self.start(node)[0] <= line <= self.end(node)[0]
+
+    def line_after(self, statement: cst.CSTNode, code: str) -> Edit:
+        end = self.end(statement)[0], len(self.lines[self.end(statement)[0] - 1])
+        return Edit(end, end, f"\n{self.indentation(statement)}{code}")
 
     def replace(self, node: cst.CSTNode, text: str) -> Edit:
         return Edit(self.start(node), self.end(node), text)
@@ -69,13 +99,13 @@ class Tree:
         while parent := self.parent(node):
             yield (node := parent)
 
-    def enclosing(self, node: cst.CSTNode, *kinds: type[_Node]) -> _Node | None:
+    def enclosing(self, node: cst.CSTNode, *kinds: type[Node]) -> Node | None:
         return next((each for each in self.ancestors(node) if isinstance(each, kinds)), None)
 
     def within(self, node: cst.CSTNode, outer: cst.CSTNode) -> bool:
         return node is outer or outer in self.ancestors(node)
 
-    def find(self, kind: type[_Node], inside: cst.CSTNode | None = None) -> list[_Node]:
+    def find(self, kind: type[Node], inside: cst.CSTNode | None = None) -> list[Node]:
         """Returns all the nodes of a kind in source order, from the whole file or only from `inside`."""
         if kind not in self._by_kind:
             self._by_kind[kind] = sorted((node for node in self._ranges if isinstance(node, kind)), key=self.start)
@@ -84,6 +114,9 @@ class Tree:
     def calls_to(self, name: str) -> list[cst.Call]:
         """Returns the calls to any function or method with this name."""
         return [call for call in self.find(cst.Call) if called(call) == name]
+
+    def calls_at(self, line: int) -> list[cst.Call]:
+        return [call for call in self.find(cst.Call) if self.spans(call, line)]
 
     def call_on(self, node: cst.CSTNode | None) -> cst.Call | None:
         """Returns the call `node.method(...)`, if the node is the object of one."""
@@ -107,7 +140,7 @@ class Tree:
             each
             for each in self.find(cst.Name)
             if each.value == name
-            and self._names_a_variable(each)
+            and self.names_a_variable(each)
             and (its_scope := self._scopes.get(each))
             and its_scope[name] == scope[name]
         ]
@@ -148,15 +181,26 @@ class Tree:
         ]
         return any(alias.evaluated_name.partition(".")[0] == "torch" and not alias.asname for alias in aliases)
 
-    def _names_a_variable(self, name: cst.Name) -> bool:
+    def last_import_with_torch(self) -> cst.SimpleStatementLine | None:
+        """The last of the imports that follow `import torch` at the top level, with nothing else between them."""
+        last = None
+        for line in (each for each in self._wrapper.module.body if isinstance(each, cst.SimpleStatementLine)):
+            if last and not isinstance(line.body[0], cst.Import | cst.ImportFrom):
+                break
+            if last or self.code(line.body[0]) == "import torch":
+                last = line
+        return last
+
+    def names_a_variable(self, name: cst.Name) -> bool:
+        """False for the name of an attribute or a keyword."""
         parent = self.parent(name)
         is_attribute = isinstance(parent, cst.Attribute) and parent.attr is name
         is_keyword = isinstance(parent, cst.Arg) and parent.keyword is name
         return not (is_attribute or is_keyword or isinstance(parent, cst.NameItem))
 
     @cached_property
-    def _scopes(self) -> "dict[cst.CSTNode, cst.metadata.Scope | None]":
-        return dict(self._wrapper.resolve(ScopeProvider))
+    def _scopes(self) -> dict[cst.CSTNode, cst.metadata.Scope | None]:
+        return dict(self._wrapper.resolve(cst.metadata.ScopeProvider))
 
 
 @lru_cache(maxsize=32)  # a limit on memory: trees are large, and a job's syncs are usually in a few files
@@ -190,6 +234,29 @@ def argument(call: cst.Call, keyword: str, index: int | None = None) -> cst.Base
     """Returns the argument of a call that is given by `keyword`, or else at position `index`."""
     by_position = positional(call)[index : index + 1] if index is not None else []
     return next((each.value for each in call.args if last_name(each.keyword) == keyword), next(iter(by_position), None))
+
+
+def unpacked_in(call: cst.Call) -> cst.BaseExpression | None:
+    """The `options` of `**options`, if the call unpacks nothing else."""
+    unpacked = [each for each in call.args if each.star]
+    return unpacked[0].value if [each.star for each in unpacked] == ["**"] else None
+
+
+def inherits(heir: cst.ClassDef, base: cst.ClassDef) -> bool:
+    return any(last_name(each.value) == base.name.value for each in heir.bases)
+
+
+def is_container(node: cst.CSTNode | None) -> bool:
+    """Whether it is a tuple, a list or a dictionary that is written out, or an element of one."""
+    return isinstance(node, cst.Element | cst.StarredElement | cst.DictElement | cst.Tuple | cst.List | cst.Dict)
+
+
+def is_literal(node: cst.CSTNode) -> bool:
+    return last_name(node) in ("True", "False", "None") or string_in(node) is not None or number_in(node) is not None
+
+
+def code_of(value: Constant) -> str:
+    return json.dumps(value, ensure_ascii=False) if isinstance(value, str) else str(value)
 
 
 def number_in(node: cst.CSTNode | None) -> float | None:

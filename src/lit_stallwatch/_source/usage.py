@@ -1,15 +1,36 @@
 """Finds a sync in its file, and tells what the code around it does with the result."""
 
-import libcst as cst
+from __future__ import annotations
+
+from dataclasses import dataclass
 
 from lit_stallwatch._model.journal import CallSite
-from lit_stallwatch._model.usage import FROM_DATA, MOVES, READS, Usage
 from lit_stallwatch._source.numbers import is_number
-from lit_stallwatch._source.tree import Tree, argument, called, last_name, positional, string_in
+from lit_stallwatch._source.tree import Tree, argument, called, cst, last_name, positional, string_in
 
+# Functions and methods, by what they do to a tensor.
+READS = ("item", "float", "int", "bool", "tolist", "cpu", "numpy")
+MOVES = ("to", "cuda", "type_as", "copy_")
+FROM_DATA = ("tensor", "as_tensor", "new_tensor")
 _PRINTS = ("print", "info", "debug", "warning", "write", "set_postfix", "set_description", "add_scalar", "format")
 _FINITE_CHECKS = ("isnan", "isinf", "isfinite")
-_CONDITIONS = (cst.If, cst.While, cst.Assert, cst.IfExp, cst.CompIf)
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    """What the source shows about the expression that syncs. A field's comment gives code for which it is true."""
+
+    call: str = ""  # the function that is called, or "index"
+    assigned_to: bool = False  # x[i] = ...
+    list_index: bool = False  # x[[0, 2]]
+    rules_out_mask: bool = False  # x[:n], x[0] or x[i] = 0.5
+    names_host: bool = False  # x.to("cpu")
+    in_condition: bool = False
+    checks_finite: bool = False  # if loss.isnan(): ...
+    read_as_number: bool = False  # x.cpu().item()
+    as_size: bool = False  # range(n), or x[:n]
+    printed: bool = False
+    beside_download: bool = False  # the file copies to the host with non_blocking=True
 
 
 def expressions_at(tree: Tree, location: CallSite) -> list[cst.BaseExpression]:
@@ -75,8 +96,9 @@ def _name_at(tree: Tree, node: cst.BaseExpression) -> tuple[int, int]:
 
 
 def _condition_at(tree: Tree, line: int, node: cst.BaseExpression | None) -> cst.BaseExpression | None:
-    for test in (each.test for kind in _CONDITIONS for each in tree.find(kind)):  # type: ignore[attr-defined]
-        if tree.within(node, test) if node else tree.start(test)[0] <= line <= tree.end(test)[0]:
+    conditions = cst.If, cst.While, cst.Assert, cst.IfExp, cst.CompIf
+    for test in (each.test for kind in conditions for each in tree.find(kind)):  # type: ignore[attr-defined]
+        if tree.within(node, test) if node else tree.spans(test, line):
             return test  # type: ignore[no-any-return]
     return None
 

@@ -1,9 +1,9 @@
 """Finds every use of one variable in a file, if the user's files can show that there are no others."""
 
-import libcst as cst
+from __future__ import annotations
 
 from lit_stallwatch._source.callers import Callers, global_uses
-from lit_stallwatch._source.tree import Tree, called, last_name
+from lit_stallwatch._source.tree import Tree, called, cst, inherits, last_name
 
 _SEE_ALL_NAMES = ("locals()", "globals()", "vars()")
 _SEE_ALL_ATTRIBUTES = ("vars", "asdict", "astuple")
@@ -54,7 +54,7 @@ def _belongs_to(tree: Tree, attribute: cst.Attribute, owner: cst.ClassDef) -> bo
 
 def _is_instance(tree: Tree, node: cst.BaseExpression, owner: cst.ClassDef) -> bool | None:
     if _is_self(node) and (holder := tree.enclosing(node, cst.ClassDef)):
-        return holder is owner or _is_base(holder, owner) or _is_base(owner, holder)
+        return holder is owner or inherits(holder, owner) or inherits(owner, holder)
     mentions = tree.mentions(node)
     makers = {called(value) for value in tree.values_of(node)}
     return True if makers == {owner.name.value} and not any(map(tree.is_bound_unseen, mentions)) else None
@@ -62,7 +62,3 @@ def _is_instance(tree: Tree, node: cst.BaseExpression, owner: cst.ClassDef) -> b
 
 def _is_self(node: cst.BaseExpression) -> bool:
     return isinstance(node, cst.Name) and node.value == "self"
-
-
-def _is_base(base: cst.ClassDef, derived: cst.ClassDef) -> bool:
-    return any(last_name(each.value) == base.name.value for each in derived.bases)

@@ -35,6 +35,8 @@ class Variant:
     edited: dict[str, str] = field(default_factory=dict)
     arguments: tuple[str, ...] = ()  # added to the command
     unset: tuple[str, ...] = ()  # variables that are taken out of the environment
+    # The fixes that are switched on in the running job, with their values.
+    switched_on: dict[str, dict[str, bool | int]] = field(default_factory=dict)
 
     def text(self, path: str) -> str:
         return self.edited[path] if path in self.edited else self.originals[path]

@@ -58,6 +58,11 @@ class Patches(ExitStack):
         shadow.method = owner, name
         self.set(owner, name, shadow)
 
+    def set_property(self, owner: Any, name: str, value: Any) -> None:
+        """For one of a library's switches, such as `torch.backends.cudnn.benchmark`."""
+        self.callback(setattr, owner, name, getattr(owner, name))
+        setattr(owner, name, value)
+
     def set_variable(self, name: str, value: str | None) -> None:
         self.callback(_set_variable, name, os.environ.get(name))
         _set_variable(name, value)

@@ -14,6 +14,7 @@ from torch.autograd import profiler as autograd_profiler
 from torch.autograd import profiler_legacy
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils._pytree import tree_leaves as tree_leaves
+from torch.utils._pytree import tree_map_only as tree_map_only
 
 # A span in the trace that costs a tenth of what `record_function` does.
 fast_mark: Callable[[str], AbstractContextManager[Any]] = torch._C._profiler._RecordFunctionFast

@@ -15,9 +15,9 @@ from lit_stallwatch._model.tuning import Trial, Tuning
 from lit_stallwatch._script.trial.record import Stage
 from lit_stallwatch._source.variant import Variant
 from lit_stallwatch._tune.candidates import Candidate
-from lit_stallwatch._tune.left import left_to_do, place_of
+from lit_stallwatch._tune.left import left_to_do
 from lit_stallwatch._tune.patch import write_patch
-from lit_stallwatch._words import counted, duration
+from lit_stallwatch._words import counted, duration, nearby
 
 _TIMING_MS = 0.1  # measured: about what timing adds to each step of a fresh run
 
@@ -66,7 +66,7 @@ def trial_of(candidate: Candidate, base: Variant, timing: Timing, why_dropped: s
         step_ms=timing.after_ms if timing.after else None,
         kept=False,
         why=why_dropped,
-        place=next((place_of(base, path, edit.start[0]) for path, edit in change.edits), None),
+        place=next((f"{nearby(path)}:{base.original_line(path, edit.start[0])}" for path, edit in change.edits), None),
     )
     if why_dropped:
         return trial

@@ -12,11 +12,11 @@ from lit_stallwatch._evidence.fetch_times import FetchTimes
 from lit_stallwatch._evidence.spots import total_ms
 from lit_stallwatch._evidence.stall_groups import NEGLIGIBLE
 from lit_stallwatch._findings.data_wait.lines import advise_line, describe_batch
-from lit_stallwatch._findings.data_wait.remedy import choose_remedy
-from lit_stallwatch._findings.data_wait.settings import advise, in_bursts
-from lit_stallwatch._findings.data_wait.state import against_more_workers, with_states
-from lit_stallwatch._findings.rule import Replayed, Rule, large_enough
-from lit_stallwatch._findings.sampled_sites import sites_of
+from lit_stallwatch._findings.data_wait.remedy import advise, choose_remedy
+from lit_stallwatch._findings.rule import Replayed, Rule
+from lit_stallwatch._fixes.estimate import large_enough
+from lit_stallwatch._fixes.loader.dataset_state import against_more_workers, with_states
+from lit_stallwatch._fixes.sampled_sites import sites_of
 from lit_stallwatch._model.journal import LoopEntry
 from lit_stallwatch._model.report import Finding
 from lit_stallwatch._model.steps import Part
@@ -25,9 +25,8 @@ from lit_stallwatch._replay.diagram import draw
 from lit_stallwatch._statistics import long_events
 from lit_stallwatch._words import duration, percent
 
-# Choices: later epochs that wait less than this share of the first one's wait have none to speak of, and so many of
-# their steps show that.
-_LATER_WAIT, _STEPS_TO_TELL = 0.1, 10
+_NEGLIGIBLE_SHARE_OF_FIRST_WAIT = 0.1  # for the epochs after the first
+_MIN_LATER_STEPS = 10
 _LESSON = (
     "Python only hands work to the GPU, which runs it later. While Python loads a batch, the GPU gets on with what it "
     "has been given. When that runs out, it stands idle."
@@ -95,10 +94,10 @@ def _without_harmful_workers(evidence: Evidence, found: Replayed) -> Replayed:
 def _waits_only_at_first(evidence: Evidence) -> bool:
     times = evidence.times
     starts, wait_ms = np.flatnonzero(times.first)[1:], times.base[:, Part.DATA_WAIT]
-    if not len(starts) or times.steps - starts[0] < min(starts[0], _STEPS_TO_TELL):
+    if not len(starts) or times.steps - starts[0] < min(starts[0], _MIN_LATER_STEPS):
         return False
     first_ms, later_ms = wait_ms[1 : starts[0]], wait_ms[starts[0] :]
-    return len(first_ms) > 1 and float(later_ms.mean()) < _LATER_WAIT * float(np.median(first_ms))
+    return len(first_ms) > 1 and float(later_ms.mean()) < _NEGLIGIBLE_SHARE_OF_FIRST_WAIT * float(np.median(first_ms))
 
 
 def _bursts_cost_ms(evidence: Evidence) -> float:
@@ -154,7 +153,7 @@ def _with_causes(evidence: Evidence, profile: BatchProfile, found: Replayed) -> 
 def _longest_batches_ms(evidence: Evidence, profile: BatchProfile) -> float:
     """Being sampled can double the time of a worker that makes many tiny calls. A steady run shows the true limit."""
     fetches, workers = evidence.fetches, evidence.times.entry.workers
-    if not (workers and profile.for_workers) or evidence.times.slower_from or in_bursts(fetches, workers):
+    if not (workers and profile.for_workers) or evidence.times.slower_from or fetches.come_in_bursts(workers):
         return math.inf
     return workers * fetches.step_ms + total_ms(profile.in_loop)
 
@@ -165,7 +164,7 @@ def _what_happens(fetches: FetchTimes, entry: LoopEntry, who: str) -> str:
         message += (
             f" A fetch takes {duration(fetches.host_ms)}, and the GPU is still busy for {duration(hidden)} of that."
         )
-    if in_bursts(fetches, entry.workers):
+    if fetches.come_in_bursts(entry.workers):
         message += (
             f" The wait comes in bursts: one step in {1 / fetches.burst_share:.0f} waits about "
             f"{duration(fetches.burst_ms / fetches.burst_share)}."

@@ -3,17 +3,18 @@
 import re
 from dataclasses import replace
 
-from lit_stallwatch._advice import slow_code
-from lit_stallwatch._advice.operations import Advice
 from lit_stallwatch._evidence.batch_profile import BatchProfile, LoaderPhase
 from lit_stallwatch._evidence.spots import Spot, total_ms
-from lit_stallwatch._findings.sampled_sites import place_of
+from lit_stallwatch._fixes import slow_code
+from lit_stallwatch._fixes.advice import Advice
+from lit_stallwatch._fixes.loader.index_by_batch import IndexByBatch
+from lit_stallwatch._fixes.sampled_sites import place_of
 from lit_stallwatch._words import duration, percent
 
 _SHRINKS = re.compile("Crop|Resize")
 _CONVERTS = re.compile("^To|Convert|Normalize|Decode|Load|Read")  # these have their place in a pipeline
 _BY_STAGE: dict[str | None, Advice] = {
-    LoaderPhase.TENSOR_ROWS.value: slow_code.TENSOR_ROWS,
+    LoaderPhase.TENSOR_ROWS.value: IndexByBatch.advice,
     LoaderPhase.COLLATE.value: slow_code.COLLATES,
     LoaderPhase.SAMPLER.value: slow_code.SAMPLES,
     LoaderPhase.PINNING.value: slow_code.HANDS_OVER,

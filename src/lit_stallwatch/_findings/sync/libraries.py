@@ -3,11 +3,12 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from lit_stallwatch._advice.choose import Sync
-from lit_stallwatch._advice.sites import site_of
 from lit_stallwatch._evidence.evidence import Evidence
 from lit_stallwatch._evidence.stall_groups import without
+from lit_stallwatch._evidence.syncs import Sync
 from lit_stallwatch._findings.sync.wording import fixes_of
+from lit_stallwatch._fixes.syncs.choose import library_of
+from lit_stallwatch._fixes.syncs.sites import site_of
 from lit_stallwatch._model.report import Finding
 from lit_stallwatch._replay.changes import READY_FETCHES
 from lit_stallwatch._words import counted, file_name, listed, percent, rate, sentence
@@ -19,12 +20,12 @@ def find_in_libraries(evidence: Evidence) -> Iterator[Finding]:
     stalls = [stall for stall in evidence.traced.stalls if replay or stall.drains]
     syncs: dict[str | None, list[Sync]] = defaultdict(list)
     for stall in stalls:
-        syncs[stall.ranked[0].library] += stall.ranked
+        syncs[library_of(stall.ranked[0])] += stall.ranked
     for sync in (each.as_sync(evidence.code) for each in evidence.untraced_syncs):
-        syncs[sync.library].append(sync)
+        syncs[library_of(sync)].append(sync)
     for library in filter(None, syncs):
         # What would be left of them once the user has done all that they can.
-        its_own = without(stall for stall in stalls if stall.ranked[0].library == library)
+        its_own = without(stall for stall in stalls if library_of(stall.ranked[0]) == library)
         cost = replay.gain_ms(all_fixed | its_own, all_fixed) / replay.step_ms() if replay and its_own else None
         yield _describe(library, syncs[library], cost, any(each.simulated for each in evidence.untraced_syncs))
 
@@ -38,6 +39,6 @@ def _describe(library: str, syncs: list[Sync], cost: float | None, simulated: bo
     message += f", reached from {listed(list(dict.fromkeys(callers)))}." if callers else "."
     title = f"{library} {'would sync' if simulated else 'syncs'} in its own code"
     if cost is not None:
-        title += f", which costs {percent(cost)} of a step and is not yours to fix"
+        title += f", which costs {percent(cost)} of a step"
         message += " That cost is no part of any saving here."
     return Finding(kind="sync", subject=library, title=title, sites=sites, message=message, fix=fixes_of(sites))

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator
 
-from lit_stallwatch._advice.sites import site_of
 from lit_stallwatch._evidence.evidence import Evidence
 from lit_stallwatch._evidence.op_loops import OpLoop
 from lit_stallwatch._evidence.stall_groups import NEGLIGIBLE, OVERLAP, without
 from lit_stallwatch._evidence.stalls import SyncStall
 from lit_stallwatch._findings.rule import Replayed
 from lit_stallwatch._findings.sync.wording import describe, place_of
+from lit_stallwatch._fixes.syncs.choose import can_remove, library_of
+from lit_stallwatch._fixes.syncs.sites import site_of
 from lit_stallwatch._model.report import Finding
 from lit_stallwatch._model.steps import Part
 from lit_stallwatch._replay.changes import Changes, ShortenHost
@@ -16,7 +17,7 @@ from lit_stallwatch._replay.diagram import draw
 from lit_stallwatch._replay.replay import Replay
 from lit_stallwatch._words import duration, percent
 
-_MOST_TRIED_ALONE = 16  # a limit on the replays that are run for one group
+_MAX_REPLAYED_ALONE = 16  # of the stalls in one group
 
 
 def find_traced(evidence: Evidence) -> Iterator[Replayed]:
@@ -26,7 +27,7 @@ def find_traced(evidence: Evidence) -> Iterator[Replayed]:
         loops = loops_fixed_with(evidence, group)
         yield Replayed(_describe_group(evidence, replay, group, loops), _fixing(group, loops))
     for stall in evidence.traced.stalls:
-        if stall.drains and not stall.ranked[0].library and not without([stall]) <= groups.all_removed:
+        if stall.drains and not library_of(stall.ranked[0]) and not without([stall]) <= groups.all_removed:
             yield Replayed(_describe_minor(evidence, replay, stall) if replay else describe(stall.ranked, []))
 
 
@@ -71,7 +72,7 @@ def _describe_group(evidence: Evidence, replay: Replay, group: list[SyncStall], 
             f"The saving is {duration(throttled)} less than it might be, as the GPU is likely to reach its power limit."
         )
     if len(group) > 1:
-        best = max(group[:_MOST_TRIED_ALONE], key=lambda stall: replay.gain_ms(now | without([stall]), now))
+        best = max(group[:_MAX_REPLAYED_ALONE], key=lambda stall: replay.gain_ms(now | without([stall]), now))
         alone = percent(replay.gain_ms(now | without([best]), now) / step_ms)
         notes.append(
             f"Fix {'both' if len(group) == 2 else 'them all'}, or the GPU waits at another in its place: "
@@ -96,7 +97,7 @@ def _describe_group(evidence: Evidence, replay: Replay, group: list[SyncStall], 
 
 def _describe_minor(evidence: Evidence, replay: Replay, stall: SyncStall) -> Finding:
     gain, step_ms = replay.gain_ms(without([stall])), replay.step_ms()
-    if not stall.ranked[0].fixable:
+    if not can_remove(stall.ranked[0]):
         return describe(stall.ranked, [f"It costs {percent(gain / step_ms)} of a step."])
     if replay.held_by_workers_ms(without([stall])) > NEGLIGIBLE * step_ms:
         why = "The loader's workers only just keep up, so removing it would gain little until they are faster."

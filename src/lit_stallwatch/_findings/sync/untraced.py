@@ -9,6 +9,7 @@ from lit_stallwatch._evidence.evidence import Evidence
 from lit_stallwatch._evidence.loop_times import LoopTimes
 from lit_stallwatch._evidence.sync_rates import SyncRate
 from lit_stallwatch._findings.sync.wording import describe
+from lit_stallwatch._fixes.syncs.choose import can_remove, library_of
 from lit_stallwatch._model.report import Finding
 from lit_stallwatch._model.steps import Array, Part
 
@@ -20,8 +21,8 @@ def find_untraced(evidence: Evidence) -> Iterator[Finding]:
     loop, rates = evidence.times, evidence.untraced_syncs
     together: dict[object, list[SyncRate]] = defaultdict(list)  # rare syncs in the same steps share one cost
     for rate in rates:
-        if not (sync := rate.as_sync(evidence.code)).library:
-            shares_cost = rate.rare and not rate.simulated and sync.fixable
+        if not library_of(sync := rate.as_sync(evidence.code)):
+            shares_cost = rate.rare and not rate.simulated and can_remove(sync)
             together[frozenset(rate.times) if shares_cost else id(rate)].append(rate)
     any_rare = np.any([np.zeros(loop.steps, bool), *(rate.steps(loop) for rate in rates if rate.rare)], axis=0)
     slow_lines_ms = np.sum([np.zeros(loop.steps), *(work.lost_ms for work in evidence.sampled.rare_work)], axis=0)
@@ -31,7 +32,7 @@ def find_untraced(evidence: Evidence) -> Iterator[Finding]:
             yield describe(syncs, ["There is no GPU here, so it costs nothing yet."], simulated=True)
         elif (
             first.rare
-            and syncs[0].fixable
+            and can_remove(syncs[0])
             and (saved_ms := _excess_ms(first, loop, any_rare, slow_lines_ms)) is not None
         ):
             note = "No window traced it: the saving is how much longer those steps took, whatever else ran in them."

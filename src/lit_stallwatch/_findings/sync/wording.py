@@ -2,8 +2,9 @@
 
 import math
 
-from lit_stallwatch._advice.choose import Sync, advise
-from lit_stallwatch._advice.sites import loader_site, site_of
+from lit_stallwatch._evidence.syncs import Sync
+from lit_stallwatch._fixes.syncs.choose import advise
+from lit_stallwatch._fixes.syncs.sites import loader_site, site_of
 from lit_stallwatch._model.report import Basis, Finding, Site, StepDiagram, most_changed
 from lit_stallwatch._replay.graph import ALLOCATIONS, Wait
 from lit_stallwatch._words import duration, file_name, listed, rate, sentence
@@ -11,7 +12,7 @@ from lit_stallwatch._words import duration, file_name, listed, rate, sentence
 _QUEUED = ("transfer", "forward", "backward", "optimizer")
 _WAITS = "Python has to wait for the GPU, which then stands idle until Python catches up, because {}."
 _WOULD_WAIT = "On a GPU, Python would have to wait until all its work is done, because {}."
-_MOST_FIXES = 3  # a choice: what one paragraph can hold. Each site has its own fix too
+_MAX_FIXES_IN_A_PARAGRAPH = 3  # each site has its own fix too
 
 
 def kind_of(sync: Sync) -> str:
@@ -42,9 +43,9 @@ def describe(
     if simulated:
         title = f"{listed(places)} would sync on a GPU"
     elif saved_ms and saved_ms >= warn_ms:
-        title = f"{listed(places)} make{'s' * one} the GPU wait"
+        title = f"{listed(places)} {'makes' if one else 'make'} the GPU wait"
     else:
-        title = f"{listed(places)} sync{'s' * one}"
+        title = f"{listed(places)} {'syncs' if one else 'sync'}"
     loaders = {site.place: site for sync in syncs if (site := loader_site(sync))}
     fixed = [*(sites[:1] if one else sites), *loaders.values()]
     return Finding(
@@ -62,7 +63,7 @@ def describe(
 
 
 def fixes_of(sites: list[Site]) -> str:
-    return " ".join(list(dict.fromkeys(site.fix for site in sites))[:_MOST_FIXES])
+    return " ".join(list(dict.fromkeys(site.fix for site in sites))[:_MAX_FIXES_IN_A_PARAGRAPH])
 
 
 def _what_happens(sync: Sync, simulated: bool) -> str:

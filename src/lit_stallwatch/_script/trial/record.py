@@ -38,6 +38,7 @@ class Plan(Struct, frozen=True):
     other_dropout: bool = False  # dropout is seeded in another way
     seeded_batches: int = SEEDED_BATCHES
     rehearsal: Rehearsal | None = None
+    switched_on: dict[str, dict[str, bool | int]] = {}  # as in a `Variant`
 
 
 class Behaviour(Struct):

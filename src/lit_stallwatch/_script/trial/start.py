@@ -46,6 +46,10 @@ def _on_torch(plan: Plan, torch: Any) -> None:
     from lit_stallwatch._script.trial.training import training
 
     torch.manual_seed(0)
+    if plan.switched_on:
+        from lit_stallwatch._script.trial.live_fixes import switch_on_later
+
+        switch_on_later(plan.switched_on)
     if plan.checks:
         loaders.start(plan.seeded_batches)
         training.start()

@@ -1,1 +1,0 @@
-"""Switches: mistakes that are left on, and opportunities that are not taken."""

@@ -1,0 +1,92 @@
+"""What every fix has. `Setting`, `LoaderSetting` and `SyncEdit` fill in what their kind shares.
+
+Analysing a file imports no torch, so `switch_on` imports it itself.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from lit_stallwatch._evidence.evidence import Evidence
+from lit_stallwatch._evidence.user_code import Rewritten, UserCode
+from lit_stallwatch._fixes.advice import Advice
+from lit_stallwatch._model.journal import CallSite
+from lit_stallwatch._model.report import Basis, Effect, Finding, Results, Site
+from lit_stallwatch._replay.changes import Changes
+from lit_stallwatch._source.change import Change
+from lit_stallwatch._source.project import Project
+from lit_stallwatch._torch.patches import Patches
+
+if TYPE_CHECKING:
+    from lit_stallwatch._torch.live_job import LiveJob
+
+Advised = dict[str, bool | int]  # the values that a fix names, such as {"num_workers": 4}
+
+
+@dataclass(frozen=True, slots=True)
+class Offer:
+    """A fix applies to a job."""
+
+    why: str
+    saved_ms: float  # in each step
+    basis: Basis = "rough"
+    title: str | None = None  # by default, the setting's name
+    advice: Advice | None = None  # in place of the fix's usual one
+    advised: Advised = field(default_factory=dict)
+    sites: list[Site] | None = None  # by default, they are looked for in the source
+    replayed: Changes | None = None  # what it does to the replay, if it counts in the saving with everything fixed
+
+
+class Fix:
+    name: str  # a finding gives it as its `subject`, or as a key of its `advised`
+    advice: Advice
+    label: str | None = None  # in the result of `tune`. By default, its finding's title
+    caution: str | None = None  # what a trial can't show, for whoever applies the patch
+    compiles = False  # it is slow to try, and hides the operators in which other fixes are found
+
+    @property
+    def changes(self) -> Effect | None:
+        return self.advice.changes
+
+    def offer(self, evidence: Evidence) -> Offer | None:
+        """Whether it applies, in what words, and what it saves. None too where another finding has priced the cause."""
+        return None
+
+    def rewrite(self, code: UserCode, location: CallSite) -> Rewritten | None:
+        """Its edit at a sync that has been given this fix's `advice`."""
+        return None
+
+    def findings_to_try(self, results: Results, project: Project) -> Iterable[Finding]:
+        """Those of a run that ask `tune` for this fix. Fixes that return the very same finding are tried together."""
+        as_setting = ("setting", self.name)
+        return (
+            each for each in results.findings if self.name in each.advised or (each.kind, each.subject) == as_setting
+        )
+
+    def label_for(self, finding: Finding) -> str:
+        return self.label or finding.title
+
+    def write(self, project: Project, finding: Finding) -> Change | None:
+        """For `tune`, where the finding has no drop-in to paste. It can go further than one, as a trial checks it."""
+        return None
+
+    def why_not_written(self, project: Project, finding: Finding) -> str | None:
+        """Where `write` gives nothing for a reason that the user should know."""
+        return None
+
+    def switch_on(self, job: LiveJob, advised: Advised, undo: Patches) -> None:
+        """Changes a running job, and leaves in `undo` what puts it back. Omit it if the fix needs a fresh process."""
+        raise NotImplementedError(f"{self.name} needs a fresh process")
+
+    @property
+    def needs_fresh_process(self) -> bool:
+        return type(self).switch_on is Fix.switch_on
+
+    @contextmanager
+    def applied(self, job: LiveJob, advised: Advised) -> Iterator[None]:
+        with Patches() as undo:
+            self.switch_on(job, advised, undo)
+            yield

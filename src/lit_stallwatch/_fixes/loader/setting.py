@@ -1,0 +1,106 @@
+"""What the settings of a DataLoader share."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from lit_stallwatch._evidence.fetch_times import FetchTimes
+from lit_stallwatch._fixes.fix import Advised, Fix
+from lit_stallwatch._model.journal import Loader, LoopEntry
+from lit_stallwatch._model.report import Effect, Finding
+from lit_stallwatch._source.change import Change
+from lit_stallwatch._source.project import Project
+from lit_stallwatch._source.shared_loader import CannotTellApart
+from lit_stallwatch._source.sources import Code
+from lit_stallwatch._source.training_loader import TrainingLoader
+from lit_stallwatch._source.tree import argument, cst, is_literal
+
+
+@dataclass(frozen=True, slots=True)
+class DataWait:
+    """A wait for a DataLoader, which its finding has priced."""
+
+    fetches: FetchTimes
+    entry: LoopEntry
+    loader: Loader
+    cores: int
+    ready_ms: float  # the step, if every batch were waiting
+    only_computes: bool = False  # a batch is known to take its time on a core, where it might otherwise be waiting
+
+
+class LoaderAdvice(NamedTuple):
+    fix: str
+    changes: Effect
+    advised: Advised
+
+    def followed_by(self, other: LoaderAdvice) -> LoaderAdvice:
+        """`other` changes nothing, and may be empty."""
+        return self._replace(fix=f"{self.fix} {other.fix}".strip(), advised=self.advised | other.advised)
+
+
+class LoaderSetting(Fix):
+    """Its `name` is the keyword. It is set for the training's loader alone: only that one's dataset was looked at."""
+
+    default: str  # the code of the value that a DataLoader takes without it
+    other_flag_names: tuple[str, ...] = ()  # that scripts often give it
+    needs_workers = False  # a DataLoader with none raises if it is set
+    copies_dataset = False  # into workers, which not every dataset can take
+
+    def advise(self, wait: DataWait) -> LoaderAdvice | None:
+        return None
+
+    def name_in(self, framework: str | None) -> str:
+        return f"dataloader_{self.name}" if framework == "transformers" else self.name
+
+    def label_for(self, finding: Finding) -> str:
+        return f"{self.name}={finding.advised[self.name]}"
+
+    def write(self, project: Project, finding: Finding) -> Change | None:
+        try:
+            return self._set(project, finding.advised[self.name])
+        except CannotTellApart:
+            return None
+
+    def why_not_written(self, project: Project, finding: Finding) -> str | None:
+        try:
+            self._set(project, finding.advised[self.name])
+        except CannotTellApart:
+            if call := TrainingLoader(project).call:
+                return f"{project.place_of(call)} makes other loaders too, so set it for the training's alone."
+            return "The Trainer gives that setting to its evaluation's loaders too, so check their datasets first."
+        return None
+
+    def set_on(self, loader: TrainingLoader, value: bool | int) -> Change | None:
+        code = self._only_with_workers(loader.call, value) if loader.call and self.needs_workers else ""
+        change = loader.set_keyword(self.name, value, self.default, code)
+        if change or loader.has_others or (loader.chain and loader.chain.is_shared()):
+            return change
+        by_flags = (loader.project.set_flag(name, value) for name in (self.name, *self.other_flag_names))
+        return next(filter(None, by_flags), None)
+
+    def _set(self, project: Project, value: bool | int) -> Change | None:
+        if project.framework != "transformers":
+            return self.set_on(TrainingLoader(project), value)
+        if self.copies_dataset and _may_evaluate_another_kind_of_dataset(project):
+            raise CannotTellApart
+        return project.set_on_trainer(self.name_in(project.framework), value)
+
+    def _only_with_workers(self, call: Code[cst.Call], value: bool | int) -> str:
+        """The code for the value, where the number of workers may turn out to be 0."""
+        if not (workers := argument(call.node, "num_workers")) or is_literal(workers):
+            return ""
+        has_workers = f"{call.tree.operand(workers)} > 0"
+        return has_workers if value is True else f"{value} if {has_workers} else {self.default}"
+
+
+def _may_evaluate_another_kind_of_dataset(project: Project) -> bool:
+    """A Hugging Face Trainer gives one setting to all its loaders."""
+    sources = project.sources
+    return bool(sources.first_use("eval_dataset") or sources.calls_to("evaluate", "predict")) and any(
+        method.node.name.value in ("__getitem__", "__iter__")
+        and (owner := method.tree.enclosing(method.node, cst.ClassDef))
+        and owner.name.value not in project.layout.dataset_classes
+        and not any("Sampler" in method.tree.code(base) for base in owner.bases)
+        for method in sources.find(cst.FunctionDef, "__getitem__", "__iter__")
+    )

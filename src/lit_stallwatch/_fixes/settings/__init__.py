@@ -1,0 +1,1 @@
+"""Switches of torch and of its Trainers. Each gives a finding of its own."""

@@ -1,0 +1,109 @@
+"""Keeping images with their channels last."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from lit_stallwatch._evidence.compute import Compute
+from lit_stallwatch._evidence.evidence import Evidence
+from lit_stallwatch._evidence.gpu_speeds import HALF
+from lit_stallwatch._evidence.operators import Piece
+from lit_stallwatch._evidence.work import Kind as Work
+from lit_stallwatch._fixes.advice import Advice
+from lit_stallwatch._fixes.estimate import (
+    Estimate,
+    offer_alone,
+)
+from lit_stallwatch._fixes.fix import Advised, Offer
+from lit_stallwatch._fixes.settings.setting import Obstacle, Risk, Setting
+from lit_stallwatch._fixes.settings.setup import Setup
+from lit_stallwatch._model.report import Finding
+from lit_stallwatch._source.change import Change
+from lit_stallwatch._source.model_call import call_on_model
+from lit_stallwatch._source.project import Project
+from lit_stallwatch._source.sources import Code
+from lit_stallwatch._source.tree import (
+    called,
+    cst,
+)
+from lit_stallwatch._torch.patches import Patches
+
+if TYPE_CHECKING:
+    from lit_stallwatch._torch.live_job import LiveJob
+
+CHANGES_LAYOUT = re.compile(r"nchwToNhwc|nhwcToNchw")  # in the name of a kernel
+_BATCH_NORM_SHARE = {"float32": 0.75, "half": 0.47}  # of its time with channels first, for library models on an H100
+_METHOD = "to(memory_format=torch.channels_last)"
+
+
+class ChannelsLast(Setting):
+    name = "channels_last"
+    advice = Advice(
+        "the channels_last layout",
+        "Keep images with their channels last, as the GPU's convolutions need them.",
+        "numerics",
+        f"model.{_METHOD}",
+        condition="Weights and convolutions' outputs are then not contiguous: a .view() of one must become .reshape(), "
+        "and safetensors' save_file raises unless it is given each weight's .contiguous().",
+    )
+
+    def is_in_use(self, compute: Compute) -> bool:
+        """Then the layout is changed for hardly any convolution."""
+        pieces = [piece for _, piece in compute.pieces() if piece.counted and piece.counted.kind is Work.CONVOLUTION]
+        in_that_layout = [piece for piece in pieces if any("nhwc" in kernel for _, kernel, _ in piece.launches)]
+        return sum(map(_changes_layout, pieces)) < len(in_that_layout) / 4
+
+    def offer(self, evidence: Evidence) -> Offer | None:
+        compute = evidence.compute
+        changes_layout = any(_changes_layout(piece) for _, piece in compute.pieces())
+        if not changes_layout or compute.is_compiled or self.is_in_use(compute):
+            return None
+        why = "Convolutions change the layout of their images on the way in, and back on the way out."
+        return offer_alone(evidence, why, partial(_estimate, compute))
+
+    def obstacles(self, setup: Setup) -> Iterator[Obstacle]:
+        saves = setup.sources.calls_to("save_file") if setup.sources.first_use("safetensors") else []
+        if call := next((each for each in saves if not _makes_contiguous(each)), None):
+            yield Obstacle(Risk.NEEDS_A_CHANGE, f"This job calls save_file at {call.place}.")
+        if setup.optimizers and setup.may_resume:  # fusing may be advised beside it
+            words = "A fused optimizer goes wrong with the state from an older checkpoint, which has the other layout."
+            is_fused = any(each.made_fused for each in setup.optimizers)
+            yield Obstacle(Risk.NEEDS_A_CHANGE if is_fused else Risk.UNKNOWN, words)
+
+    def write(self, project: Project, finding: Finding) -> Change | None:
+        return call_on_model(project, _METHOD)
+
+    def switch_on(self, job: LiveJob, advised: Advised, undo: Patches) -> None:
+        import torch
+
+        weights = [each for model in job.models for each in model.parameters() if each.dim() == 4]
+        weights = [each for each in weights if each.is_contiguous()]
+        undo.callback(_lay_out, job, weights, torch.contiguous_format)
+        _lay_out(job, weights, torch.channels_last)
+
+
+def _lay_out(job: LiveJob, weights: list[Any], layout: Any) -> None:
+    """A fused optimizer goes through a weight, its gradient and its state side by side, so they all get the layout."""
+    for weight in weights:
+        states = [value for each in job.optimizers for value in each.state.get(weight, {}).values()]
+        for tensor in (weight, weight.grad, *states):
+            if getattr(tensor, "shape", None) == weight.shape:
+                tensor.data = tensor.data.to(memory_format=layout)
+
+
+def _makes_contiguous(call: Code[cst.Call]) -> bool:
+    return any(called(each) == "contiguous" for each in call.tree.find(cst.Call, call.node))
+
+
+def _changes_layout(piece: Piece) -> bool:
+    return any(CHANGES_LAYOUT.search(kernel) for _, kernel, _ in piece.launches)
+
+
+def _estimate(compute: Compute, estimate: Estimate) -> None:
+    for operator, piece in compute.pieces():
+        estimate.remove_kernels(piece, CHANGES_LAYOUT)
+        if operator.short_name == "batch_norm" and piece.inputs and len(piece.inputs.sizes[0]) == 4:
+            estimate.scale(piece, _BATCH_NORM_SHARE["half" if piece.inputs.dtypes[0] in HALF else "float32"])

@@ -1,0 +1,60 @@
+"""Leaving deterministic algorithms."""
+
+from __future__ import annotations
+
+import re
+from functools import partial
+from typing import TYPE_CHECKING
+
+from lit_stallwatch._evidence.compute import Compute
+from lit_stallwatch._evidence.evidence import Evidence
+from lit_stallwatch._fixes.advice import Advice
+from lit_stallwatch._fixes.estimate import (
+    Estimate,
+    offer_alone,
+)
+from lit_stallwatch._fixes.fix import Advised, Offer
+from lit_stallwatch._fixes.settings.setting import Switch
+from lit_stallwatch._torch.patches import Patches
+
+if TYPE_CHECKING:
+    from lit_stallwatch._torch.live_job import LiveJob
+
+_HAS_SLOWER_KERNEL = re.compile(
+    r"convolution|index_(put|add|copy)|scatter|embedding_\w*backward|attention_backward|upsample|cumsum"
+)
+
+
+class Deterministic(Switch):
+    name = "deterministic"
+    advice = Advice(
+        "leaving deterministic algorithms",
+        "Switch deterministic algorithms off, unless two runs must agree to the last bit.",
+        "numerics",
+    )
+    functions = ("use_deterministic_algorithms",)
+    keywords = ("deterministic", "full_determinism")
+    variables = ("cudnn.deterministic",)
+    may_edit_several_lines = True
+
+    def offer(self, evidence: Evidence) -> Offer | None:
+        if not (evidence.compute.settings and evidence.compute.settings.deterministic):
+            return None
+        why = "Deterministic mode fills each new tensor, and uses slower kernels for some operators."
+        return offer_alone(evidence, why, partial(_at_best, evidence.compute), "bound")
+
+    def switch_on(self, job: LiveJob, advised: Advised, undo: Patches) -> None:
+        import torch
+
+        mode = torch.get_deterministic_debug_mode()
+        undo.callback(torch.set_deterministic_debug_mode, mode)
+        torch.use_deterministic_algorithms(False)
+        undo.set_property(torch.backends.cudnn, "deterministic", False)
+
+
+def _at_best(compute: Compute, estimate: Estimate) -> None:
+    for operator, piece in compute.pieces():
+        if piece.name == "aten::fill_" and (piece.caller or "").startswith(("aten::empty", "aten::resize_")):
+            estimate.remove(piece)
+        elif _HAS_SLOWER_KERNEL.search(f"{piece.name} {piece.caller} {operator.name}"):
+            estimate.scale(piece, 0)

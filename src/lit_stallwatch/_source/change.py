@@ -1,0 +1,49 @@
+"""What turns one form of a script into another."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+
+from lit_stallwatch._model.edit import Edit
+from lit_stallwatch._source.variant import Variant
+
+
+@dataclass(frozen=True, slots=True)
+class Change:
+    edits: list[tuple[str, Edit]] = field(default_factory=list)  # each with its file's real path
+    arguments: tuple[str, ...] = ()
+    unset: tuple[str, ...] = ()
+    switched_on: dict[str, dict[str, bool | int]] = field(default_factory=dict)
+    to_set: str | None = None  # what the user must do, where no patch can. The rest is then only for a trial
+    note: str | None = None
+
+    @staticmethod
+    def of(path: str, edit: Edit | None) -> Change | None:
+        return Change([(path, edit)]) if edit else None
+
+    def __add__(self, other: Change) -> Change:
+        """Two edits that insert at one place are joined."""
+        edits = {(path, edit.start, edit.end): edit for path, edit in self.edits}
+        for path, edit in other.edits:
+            earlier = edits.get(key := (path, edit.start, edit.end))
+            edits[key] = edit._replace(text=earlier.text + edit.text) if earlier and earlier != edit else edit
+        return Change(
+            [(key[0], edit) for key, edit in edits.items()],
+            self.arguments + other.arguments,
+            self.unset + other.unset,
+            self.switched_on | other.switched_on,
+            _joined(self.to_set, other.to_set),
+            _joined(self.note, other.note),
+        )
+
+    def applied_to(self, variant: Variant) -> Variant:
+        return replace(
+            variant.with_edits(self.edits),
+            arguments=variant.arguments + self.arguments,
+            unset=variant.unset + self.unset,
+            switched_on=variant.switched_on | self.switched_on,
+        )
+
+
+def _joined(*texts: str | None) -> str | None:
+    return "; ".join(dict.fromkeys(filter(None, texts))) or None

@@ -1,0 +1,123 @@
+"""All of the user's files, with the questions that are asked across them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Generic
+
+from lit_stallwatch._source.callers import Callers
+from lit_stallwatch._source.tree import Node, Tree, called, cst, last_name, parse, receiver, string_in
+from lit_stallwatch._words import file_name
+
+# What may load an optimizer's state: torch, Lightning and its CLI, Fabric, Accelerate, DeepSpeed and the Trainer.
+_NAMES_OF_RESUMING = (
+    "resume", "ckpt_path", "LightningCLI", "load_checkpoint", "set_state_dict", "set_optimizer_state_dict",
+)  # fmt: skip
+_CALLS_OF_RESUMING = ("load_state", "abric.load(", ".fit(", ".train(")
+
+
+@dataclass(frozen=True)
+class Code(Generic[Node]):
+    """A node, and the file that it is in."""
+
+    path: str
+    tree: Tree
+    node: Node
+
+    @property
+    def line(self) -> int:
+        return self.tree.start(self.node)[0]
+
+    @property
+    def place(self) -> str:
+        return f"{file_name(self.path)}:{self.line}"
+
+
+@dataclass(frozen=True)
+class Sources:
+    """Parsing is slow, so each question names some words, and only the files that have one of them are parsed."""
+
+    files: dict[str, str] = field(default_factory=dict)
+    complete: bool = True  # no file of the job's is missing
+    unreadable: set[str] = field(default_factory=set)  # the files that a question has failed to parse
+
+    @cached_property
+    def callers(self) -> Callers:
+        return Callers(self.files.values(), complete=self.complete)
+
+    def tree_of(self, path: str) -> Tree | None:
+        if path in self.files and not parse(self.files[path]):
+            self.unreadable.add(path)
+        return parse(self.files[path]) if path in self.files else None
+
+    def trees_with(self, *words: str) -> Iterator[tuple[str, Tree]]:
+        paths = (path for path, text in self.files.items() if any(word in text for word in words))
+        return ((path, tree) for path in paths if (tree := self.tree_of(path)))
+
+    def find(self, kind: type[Node], *words: str) -> Iterator[Code[Node]]:
+        return (Code(path, tree, node) for path, tree in self.trees_with(*words) for node in tree.find(kind))
+
+    def calls_to(self, *names: str) -> list[Code[cst.Call]]:
+        return [code for code in self.find(cst.Call, *names) if called(code.node) in names]
+
+    def first_use(self, *names: str) -> Code[cst.Name] | None:
+        """Of a variable, an attribute, a keyword or a module."""
+        return next((code for code in self.find(cst.Name, *names) if code.node.value in names), None)
+
+    def assignments_to(self, *names: str) -> Iterator[Code[cst.Assign]]:
+        """The name "b.c" is that of `a.b.c = ...`, and "c" is also that of `a["c"] = ...`."""
+        for code in self.find(cst.Assign, *names):
+            targets = [f".{_name_of_target(code.tree, each.target)}" for each in code.node.targets]
+            if any(target.endswith(f".{name}") for target in targets for name in names):
+                yield code
+
+    def values_given(self, *names: str) -> Iterator[Code[cst.BaseExpression]]:
+        """What is assigned to one of the names, passed by that keyword, or made the default of such a parameter."""
+        for code in self.find(cst.Name, *names):
+            if code.node.value in names and (value := _value_for(code.tree, code.node)):
+                yield Code(code.path, code.tree, value)
+
+    def trainer_calls(self, framework: str | None) -> list[Code[cst.Call]]:
+        """Those that take a framework's settings. A plain loop may give some to an Accelerator."""
+        if framework != "transformers":
+            return self.calls_to("Trainer" if framework else "Accelerator")
+        calls = self.find(cst.Call, "TrainingArguments")
+        return [code for code in calls if called(code.node).endswith("TrainingArguments")]
+
+    @cached_property
+    def may_resume(self) -> bool:
+        """Whether the job may load an optimizer's state. A flag or a config's key counts by its name."""
+        names = (code.node.value for code in self.find(cst.Name, *_NAMES_OF_RESUMING))
+        texts = (code.node.value for code in self.find(cst.SimpleString, *_NAMES_OF_RESUMING))
+        return (
+            not self.complete
+            or any(word in each for found in (names, texts) for each in found for word in _NAMES_OF_RESUMING)
+            or any(_may_load_an_optimizer(code.node) for code in self.find(cst.Call, *_CALLS_OF_RESUMING))
+            or bool(self.unreadable)
+        )
+
+
+def _name_of_target(tree: Tree, target: cst.BaseExpression) -> str:
+    index = target.slice[0].slice if isinstance(target, cst.Subscript) else None
+    return (isinstance(index, cst.Index) and string_in(index.value)) or tree.code(target)
+
+
+def _value_for(tree: Tree, name: cst.Name) -> cst.BaseExpression | None:
+    parent = tree.parent(name)
+    if isinstance(parent, cst.Arg) and parent.keyword is name:
+        return parent.value
+    if isinstance(parent, cst.Param) and parent.name is name:
+        return parent.default
+    return tree.assigned_value(parent if isinstance(parent, cst.Attribute) and parent.attr is name else name)
+
+
+def _may_load_an_optimizer(call: cst.Call) -> bool:
+    name, owner = called(call), (last_name(receiver(call)) or called(receiver(call))).lower()
+    if name == "load_state_dict":
+        return not owner.endswith(("model", "net", "module"))
+    if name in ("fit", "train"):
+        is_given_a_checkpoint = name == "train" and owner.endswith("trainer") and bool(call.args)
+        return is_given_a_checkpoint or any(each.star == "**" for each in call.args)
+    return name == "load_state" or (name == "load" and owner.endswith("fabric"))

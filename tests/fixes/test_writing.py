@@ -1,0 +1,361 @@
+"""The edits that `tune` makes, and the patch that holds them."""
+
+import argparse
+import subprocess
+from pathlib import Path
+
+import pytest
+import torch
+from projects import project_of, record_of, write
+
+from lit_stallwatch._fixes import fix_named
+from lit_stallwatch._fixes.settings.compile import Compile
+from lit_stallwatch._judge.trials import Measured
+from lit_stallwatch._model.report import Finding, Loop, Results, Run, Site
+from lit_stallwatch._model.script_layout import Flag
+from lit_stallwatch._script.trial.recorder import _names_that_set
+from lit_stallwatch._source.change import Change
+from lit_stallwatch._source.model_call import call_on_model
+from lit_stallwatch._source.variant import Variant
+from lit_stallwatch._tune.candidates import candidates
+from lit_stallwatch._tune.left import left_to_do
+from lit_stallwatch._tune.patch import write_patch
+
+FLAG = 'parser.add_argument("-j", "--workers", default=0)\n'
+
+
+def edited(change):
+    (text,) = change.applied_to(Variant()).edited.values()
+    return text
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ("DataLoader(rows)", "DataLoader(rows, num_workers=4)"),
+        ("DataLoader(rows, num_workers=0)", "DataLoader(rows, num_workers=4)"),
+        ("N = 0\nDataLoader(rows, num_workers=N)", "N = 4\nDataLoader(rows, num_workers=N)"),
+        ("N = 1\nPool(N)\nDataLoader(rows, num_workers=N)", "N = 1\nPool(N)\nDataLoader(rows, num_workers=4)"),
+        (
+            "make(0)\ndef make(count):\n    return DataLoader(rows, num_workers=count)",
+            "make(4)\ndef make(count):\n    return DataLoader(rows, num_workers=count)",
+        ),
+        (
+            FLAG + "DataLoader(rows, num_workers=args.workers)",
+            FLAG.replace("0", "4") + "DataLoader(rows, num_workers=args.workers)",
+        ),
+    ],
+)
+def test_a_value_is_changed_where_it_is_written(before, after):
+    change = write(project_of(before, flags={"workers": Flag(["-j", "--workers"], True)}), "num_workers", 4)
+
+    assert (edited(change), change.to_set) == (after, None)
+
+
+@pytest.mark.parametrize("call", ["DataLoader(rows, num_workers=args.workers)", "DataLoader(rows, **options)"])
+def test_a_flag_that_the_command_gives_is_the_users_to_set(call):
+    project = project_of(FLAG + call, command=["train.py", "-j0"], flags={"workers": Flag(["-j", "--workers"], True)})
+
+    change = write(project, "num_workers", 4)
+
+    assert (change.edits, change.arguments, change.to_set) == ([], ("--workers", "4"), "Pass --workers 4")
+
+
+def workers_after(change, **names):
+    exec(edited(change), names := {"DataLoader": torch.utils.data.DataLoader, **names})
+    return names["loader"].num_workers
+
+
+@pytest.mark.parametrize("unpacked", ["options", "options or {}"])
+@pytest.mark.parametrize(("later_options", "workers"), [({"batch_size": 2}, 2), ({"num_workers": 0}, 0)])
+def test_unpacked_options_with_no_workers_get_a_default(unpacked, later_options, workers):
+    change = write(project_of(f"loader = DataLoader([1], **{unpacked})"), "num_workers", 2)
+
+    assert (workers_after(change, options=later_options), change.to_set) == (workers, None)
+
+
+@pytest.mark.parametrize(
+    ("making", "to_set"),
+    [
+        ("options = {}\noptions.update({'num_workers': 1})", None),
+        ("options = dict(num_workers=1)", None),
+        ("options = config", "Set num_workers to 2 in options, for train.py:2"),
+        ("options = config or {'num_workers': 0}", "Set num_workers to 2 in options, for train.py:2"),
+    ],
+)
+def test_workers_that_are_in_the_options_are_really_changed(making, to_set):
+    project = project_of(f"{making}\nloader = DataLoader([1], **options)", given_workers=1)
+
+    change = write(project, "num_workers", 2)
+
+    assert (workers_after(change, config={"num_workers": 1}), change.to_set) == (2, to_set)
+
+
+def run_with(project, *findings):
+    loop = Loop(steps=40, step_ms=30, verdict="unknown", hidden_data_wait_ms=None, breakdown_ms={})
+    return Measured(Results(loops={"train": loop}, findings=list(findings)), record_of(project), 10)
+
+
+def test_a_drop_in_for_a_sync_comes_with_its_words():
+    text, advice = "self.log('loss', loss, prog_bar=True)", fix_named("no_progress_bar").advice
+    site = Site(file="train.py", line=1, text=text, replacement=text.replace("True", "False"), fix=advice.fix)
+    finding = Finding(kind="sync", loop="train", saved_ms=9, sites=[site], title="", message="", fix="")
+
+    (found,) = candidates(run_with(project_of(text), finding), Variant(), [])
+
+    assert edited(found.change) == site.replacement and "no longer shows the value" in found.change.note
+
+
+@pytest.mark.parametrize(("subject", "is_tried"), [("deterministic", True), ("attention", False)])
+def test_a_setting_with_no_place_to_be_written_is_tried_in_the_live_job_if_it_can_be(subject, is_tried):
+    finding = Finding(kind="setting", subject=subject, loop="train", saved_ms=9, title="", message="", fix="Do it.")
+
+    found = candidates(run_with(project_of("pass"), finding), Variant(), [])
+
+    assert [each.change for each in found] == [Change(switched_on={subject: {}}, to_set="Do it.")] * is_tried
+
+
+def test_two_changes_together_lose_nothing():
+    flag, variable = Change(arguments=("-j", "2"), to_set="Pass -j 2"), Change(unset=("A",), to_set="Unset A", note="a")
+
+    assert flag + variable == Change([], ("-j", "2"), ("A",), {}, "Pass -j 2; Unset A", "a")
+
+
+def test_what_is_left_has_the_line_numbers_of_the_patched_source():
+    project = project_of("first = 1\nslow()\n")
+    patched = Variant(edited={(path := project.layout.files[0]): "first = 1\nadded = 2\nslow()\n"})
+    words = {"title": "train.py:3 is slow", "message": "", "fix": "Mend train.py:3."}
+    finding = Finding(kind="slow_line", severity="warning", sites=[Site(file=path, line=3, fix="")], **words)
+
+    (left,) = left_to_do(run_with(project, finding), patched, [], [])
+
+    assert (left.title, left.place, left.fix) == (words["title"], "train.py:3", words["fix"])
+
+
+def test_a_configs_key_is_named_and_written_over_only_for_the_trial():
+    change = write(project_of('DataLoader(rows, num_workers=config["data"]["workers"])'), "num_workers", 4)
+
+    assert change.to_set == 'Set config["data"]["workers"] to 4, for train.py:1'
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_setting_that_needs_workers_holds_whatever_their_number_turns_out_to_be(workers):
+    project = project_of("loader = DataLoader([1], num_workers=int(workers))")
+    change = write(project, "persistent_workers", True) + write(project, "prefetch_factor", 5)
+
+    exec(edited(change), names := {"DataLoader": torch.utils.data.DataLoader, "workers": workers})
+
+    assert (names["loader"].persistent_workers, names["loader"].prefetch_factor) == (bool(workers), 5 * workers or None)
+
+
+def test_the_hugging_face_trainers_loader_is_set_in_its_arguments():
+    change = write(project_of('TrainingArguments("out")', framework="transformers"), "num_workers", 4)
+
+    assert edited(change) == 'TrainingArguments("out", dataloader_num_workers=4)'
+
+
+def test_indexing_by_batch_gives_the_same_batches():
+    source = (
+        "import torch\nrows = torch.utils.data.TensorDataset(torch.arange(10))\n"
+        "loader = torch.utils.data.DataLoader(rows, batch_size=4, shuffle=True)"
+    )
+    batches = []
+    for code in (source, edited(write(project_of(source), "index_by_batch"))):
+        torch.manual_seed(0)
+        exec(code, names := {})
+        batches.append([batch[0].tolist() for batch in names["loader"]])
+
+    assert batches[0] == batches[1] and names["loader"].batch_size is None
+
+
+@pytest.mark.parametrize(
+    ("use", "is_edited"),
+    [
+        ("len(train_dl.sampler)", False),
+        ("each.batch_size", False),
+        ("loaders[0].batch_size", False),
+        ("args.batch_size", True),
+        ("torch.utils.data.sampler", True),
+    ],
+)
+def test_no_indexing_by_batch_where_the_loaders_own_settings_may_be_read(use, is_edited):
+    project = project_of(f"import torch\n{use}\ntrain_dl = DataLoader(rows, batch_size=4)")
+
+    assert bool(write(project, "index_by_batch")) == is_edited
+
+
+def test_a_flag_that_turns_a_setting_off_is_never_passed_to_turn_it_on():
+    parser = argparse.ArgumentParser()
+    both = parser.add_argument("--pin", action=argparse.BooleanOptionalAction)
+    off = parser.add_argument("--unpinned", action="store_false")
+
+    assert [_names_that_set(both), _names_that_set(off)] == [["--pin"], []]
+
+
+def test_a_model_that_is_made_in_a_branch_is_compiled_after_all_of_them():
+    source = "if big:\n    model = Big()\nelif small:\n    model = Small()\nfor batch in loader:\n    model(batch)\n"
+    project = project_of(source, model="model", model_stack=[(str(Path("train.py").resolve()), 6)])
+
+    assert "Small()\nmodel.compile()\nfor batch" in edited(call_on_model(project, "compile()"))
+
+
+def compiling(options):
+    return type("WithOptions", (Compile,), {"options": options})()
+
+
+def test_one_of_torchs_own_modules_is_really_compiled_and_keeps_its_keys():
+    source = "import torch\nnet = torch.nn.Sequential(torch.nn.Linear(2, 2))\nout = net(torch.ones(2))\n"
+    layout = {"model": "net", "model_is_torchs": True, "model_stack": [(str(Path("train.py").resolve()), 3)]}
+    graphs = []
+
+    change = compiling("backend=note").write(project_of(source, **layout), None)
+    torch.compiler.reset()
+    exec(edited(change), names := {"note": lambda graph, _: graphs.append(graph) or graph.forward})
+
+    assert (len(graphs), list(names["net"].state_dict())) == (1, ["0.weight", "0.bias"])
+    assert write(project_of(source + "net = other\n", **layout), "compile") is None
+
+
+@pytest.mark.parametrize(("second", "is_edited"), [("critic", False), ("net", True)])
+def test_no_edit_of_a_model_in_a_function_that_trains_another_too(second, is_edited):
+    source = f"""import torch
+def train(model):
+    model = model.cuda()
+    loss = model(x)
+    loss.backward()
+train(net)
+train({second})
+"""
+    path = str(Path("train.py").resolve())
+    project = project_of(source, model="model", model_stack=[(path, 4)], backward=(path, 5))
+
+    assert [bool(change) for change in (write(project, "mixed_precision"), call_on_model(project, "compile()"))] == [
+        is_edited
+    ] * 2
+
+
+def test_no_autocast_where_numpy_would_meet_bfloat16():
+    source = "import torch\nwhile True:\n\tout = model(x)\n\tloss = out.sum()\n\tloss.backward()\n"
+    path = str(Path("train.py").resolve())
+    layout = {"backward": (path, 5), "model_stack": [(path, 3)]}
+
+    assert "bfloat16):\n\t\tout = model(x)\n\t\tloss" in edited(write(project_of(source, **layout), "mixed_precision"))
+    assert write(project_of(source + "\tout.numpy()\n", **layout), "mixed_precision") is None
+
+
+SOURCE = "# coding: {}\nname = 'caf\xe9'\nloader = DataLoader(\n    rows,\n)\nlast = 1\n"
+
+
+@pytest.mark.parametrize("name", ["train.py", "my job/tr\xe4in.py", "../outside.py"])
+@pytest.mark.parametrize(
+    ("encoding", "line_end", "ends"),
+    [("utf-8", "\n", True), ("utf-8-sig", "\r\n", True), ("latin-1", "\r\n", False), ("utf-8", "\n", False)],
+)
+def test_git_applies_the_patch_and_the_file_keeps_its_form(monkeypatch, name, encoding, line_end, ends):
+    def saved(text):
+        text = text.format(encoding.removesuffix("-sig"))
+        return (text if ends else text.rstrip()).replace("\n", line_end).encode(encoding)
+
+    subprocess.run(["git", "init", "-q"], check=True)
+    Path("inner/my job").mkdir(parents=True)
+    monkeypatch.chdir("inner")
+    Path(name).write_bytes(saved(SOURCE))
+    variant, path = Variant(), str(Path(name).resolve())
+    variant.edited[path] = variant.text(path).replace("rows,", "rows,\n    num_workers=4,").replace("= 1", "= 1\nmore")
+
+    subprocess.run(write_patch(variant, Path("a.patch")), shell=True, check=True)
+
+    assert Path(name).read_bytes() == saved(SOURCE.replace("rows,", "rows,\n    num_workers=4,") + "more\n")
+
+
+@pytest.mark.parametrize(
+    ("in_use", "busy", "is_tried"),
+    [
+        (["compile"], 0.9, True),
+        (["compile"], 0.3, False),
+        (["compile", "mixed_precision"], 0.9, False),
+        ([], 0.9, False),
+    ],
+)
+def test_mixed_precision_gets_a_trial_in_compiled_code_that_keeps_the_gpu_busy(in_use, busy, is_tried):
+    project = project_of("Trainer(max_epochs=1)", framework="lightning")
+    figures = {"steps": 40, "step_ms": 30, "verdict": "unknown", "hidden_data_wait_ms": None, "breakdown_ms": {}}
+    loop = Loop(settings_in_use=in_use, device_busy=busy, **figures)
+    run = Measured(Results(run=Run(), loops={"train": loop}, findings=[]), record_of(project), 10)
+
+    found = [edited(each.change) for each in candidates(run, Variant(), [])]
+
+    assert found == ['Trainer(max_epochs=1, precision="bf16-mixed")'] * is_tried
+
+
+def ways_to_compile(source, *, launch_bound=False, advised=False, **options):
+    project = project_of(source, **options)
+    words = {"loop": "train", "saved_ms": 15, "basis": "bound", "title": "Compiling", "message": "", "fix": ""}
+    findings = [Finding(kind="setting", subject="compile", advised={"cuda_graphs": True} if advised else {}, **words)]
+    findings += [Finding(kind="launch_bound", **words)] * launch_bound
+    loop = Loop(steps=40, step_ms=30, verdict="unknown", hidden_data_wait_ms=None, breakdown_ms={})
+    return candidates(
+        Measured(Results(run=Run(), loops={"train": loop}, findings=findings), record_of(project), 10), Variant(), []
+    )
+
+
+@pytest.mark.parametrize(("launch_bound", "advised"), [(True, False), (False, True), (False, False)])
+def test_cuda_graphs_are_tried_first_where_launches_set_the_pace(launch_bound, advised):
+    found = ways_to_compile(
+        'TrainingArguments("out")', launch_bound=launch_bound, advised=advised, framework="transformers"
+    )
+
+    with_graphs = [('TrainingArguments("out", torch_compile_mode="reduce-overhead")', True)] * (launch_bound or advised)
+    plain = 'TrainingArguments("out", torch_compile=True)', False
+    assert [(edited(each.change), bool(each.caution)) for each in found] == [*with_graphs, plain]
+
+
+def test_no_cuda_graphs_for_a_trainer_that_collects_logits():
+    found = ways_to_compile(
+        'Trainer(model, TrainingArguments("out"), compute_metrics=score)', advised=True, framework="transformers"
+    )
+
+    assert ["torch_compile=True" in edited(each.change) for each in found] == [True]
+
+
+@pytest.mark.parametrize(
+    ("body", "is_kept"),
+    [
+        ("kept.append(encoder(batch))", True),
+        ("logits = encoder(batch); kept.append(logits.detach())", True),
+        ("logits, loss = encoder(batch); kept.append({'loss': loss})", True),
+        ("out = encoder(batch); scores = out.logits[:, 0]; kept.extend(scores)", True),
+        ("self.out = encoder(batch); kept.append((self.out.float(), labels))", True),
+        ("logits = encoder(batch); kept.append(logits.detach().cpu())", False),
+        ("logits = encoder(batch); kept.append(logits.argmax(1))", False),
+        ("loss = criterion(encoder(batch)); kept.append(loss.detach())", False),
+        ("out = encoder(batch); out = out[0]; kept.append(table[out])", False),
+    ],
+)
+def test_no_cuda_graphs_where_they_would_overwrite_an_output_that_is_kept(body, is_kept):
+    source = f"import torch\nencoder = Encoder()\nfor batch in loader:\n    {body}\n"
+
+    found = ways_to_compile(source, advised=True, model="encoder", model_stack=[(str(Path("train.py").resolve()), 4)])
+
+    assert ["reduce-overhead" in edited(each.change) for each in found] == [True] * (not is_kept) + [False]
+
+
+@pytest.mark.parametrize(
+    ("making", "compiled_calls"),
+    [("net = Net()", ["train"]), ("net = Net()\nnet = net.cpu()", ["train", "sample"])],
+    ids=["a stand-in", "assigned twice"],
+)
+def test_only_the_training_steps_call_is_compiled_where_that_is_safe(making, compiled_calls):
+    class Net(torch.nn.Module):
+        def forward(self, calls, name):
+            calls += [name] * torch.compiler.is_compiling()
+            return torch.ones(1) + 1
+
+    source = f"import torch\n{making}\nnet(calls, 'train')\nnet(calls, 'sample')\n"
+    place = str(Path("train.py").resolve()), source.count("\n") - 1
+
+    change = compiling("backend='eager'").write(project_of(source, model="net", model_stack=[place]), None)
+    torch.compiler.reset()
+    exec(edited(change), names := {"Net": Net, "calls": []})
+
+    assert names["calls"] == compiled_calls
