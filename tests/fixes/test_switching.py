@@ -31,6 +31,7 @@ IS_ON = {
     "mixed_precision": lambda *job: outputs_dtype(*job) == torch.bfloat16,
     "channels_last": lambda model, _: not model[0].weight.is_contiguous(),
     "fused_optimizer": lambda _, optimizer: bool(optimizer.param_groups[0]["fused"]),
+    "set_to_none": drops_gradients,
     "deterministic": lambda *_: not torch.are_deterministic_algorithms_enabled(),
 }
 

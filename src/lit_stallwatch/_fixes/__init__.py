@@ -18,6 +18,7 @@ from lit_stallwatch._fixes.settings.fused_optimizer import FusedOptimizer
 from lit_stallwatch._fixes.settings.grad_in_eval import GradInEval
 from lit_stallwatch._fixes.settings.launch_blocking import LaunchBlocking
 from lit_stallwatch._fixes.settings.mixed_precision import MixedPrecision
+from lit_stallwatch._fixes.settings.set_to_none import SetToNone
 from lit_stallwatch._fixes.settings.tf32 import Tf32
 from lit_stallwatch._fixes.settings.threads import Threads
 from lit_stallwatch._fixes.settings.unused_gpu import UnusedGpu
@@ -39,6 +40,7 @@ FIXES: list[Fix] = [
     MixedPrecision(),
     ChannelsLast(),
     FusedOptimizer(),
+    SetToNone(),
     Attention(),
     Deterministic(),
     CudaGraphs(),  # before Compile: they have one subject, and the first that applies is shown
