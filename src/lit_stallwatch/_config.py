@@ -9,7 +9,7 @@ from typing import Literal, TypedDict
 from lit_stallwatch._errors import StallWatchError
 
 LOG_EVERY = 50  # steps in a TensorBoard point, as in Lightning's Trainer
-MIN_SAVING = 0.05  # a choice: well above the point or so by which a saving can be off
+MIN_SAVING = 0.05  # well above the point or so by which a saving can be off
 OFF_SWITCH = "STALLWATCH_DISABLE"
 
 Folder = str | os.PathLike[str] | None
@@ -36,7 +36,7 @@ class Options:
 
     wait: int = 15  # past start-up, with some steps to time before the window
     warmup: int = 2  # one is followed call by call, and one lets the profiler settle
-    active: int = 5  # a choice: enough for the replay to reach a steady state, in a window that costs under a second
+    active: int = 5  # enough for the replay to reach a steady state
     repeat: int = 1  # one window for each loop
     dirpath: Folder = None
     min_saving: float = MIN_SAVING

@@ -88,13 +88,13 @@ def test_a_job_fills_the_cores_if_its_operators_do(machine, monkeypatch, allowed
     clocks = SimpleNamespace(**{name: iter([0.0, value]).__next__ for name, value in readings.items()})
     monkeypatch.setattr(cores, "time", clocks)
 
-    assert cores.BusyCores().are_all(threads) == expected
+    assert cores.BusyCores().fill_all(threads) == expected
 
 
 @pytest.mark.parametrize("fills_the_cores", [True, False])
 def test_steps_that_our_analysis_slows_are_not_held_against_the_job(fake_clock, monkeypatch, fills_the_cores):
     slowed, step = range(60, 80), 0
-    monkeypatch.setattr(cores.BusyCores, "are_all", lambda *_: fills_the_cores)
+    monkeypatch.setattr(cores.BusyCores, "fill_all", lambda *_: fills_the_cores)
     monkeypatch.setattr(Reporter, "is_analysing", property(lambda _: slowed.start - 10 <= step < slowed.stop))
 
     with Watcher(wait=2, warmup=1, active=1) as watch:

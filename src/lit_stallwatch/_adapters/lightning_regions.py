@@ -109,7 +109,8 @@ class Regions:
                 patches.shadow(logger, method, self._timed(getattr(logger, method), region))
 
     def batch_started(self) -> None:
-        self._ensure_step()
+        if not self.in_batch:
+            self._ensure_step()
         self._has_batch = True
 
     def batch_ended(self) -> None:

@@ -71,7 +71,7 @@ class Batches(Generic[Batch]):
         if run.leader is not self._key or threading.current_thread() is not run.thread:
             return
         at_once = run.is_at_once(self._first_batch_at) and not self._interrupted_a_step
-        run.last_batch_at = self._first_batch_at * at_once
+        run.last_batch_at = self._first_batch_at if at_once else 0.0
         try:
             run.end_steps(one_batch=at_once)
         except BaseException as error:  # Ctrl-C while a window closes, which Python would drop here

@@ -31,10 +31,10 @@ _PLUMBING = (
 )
 _NEVER_SHOWN = ("torch", *sys.stdlib_module_names)
 _GENERATED = re.compile(r"torchinductor_|^<(frozen|eval_with_key)")
-_MAX_LIBRARY_FRAMES = 12  # a choice: enough to get from a sync in torch out to the library that called it
-_MAX_TEXT = 300  # characters of a line. A choice: more than any line that a person has written
-_MAX_SOURCE = 200_000  # characters. LibCST takes some seconds for that many
-_MAX_OPERANDS = 16  # a limit on the kinds of tensor at one call
+_MAX_LIBRARY_FRAMES = 12
+_MAX_LINE_CHARACTERS = 300
+_MAX_FILE_CHARACTERS = 200_000  # LibCST takes some seconds for that many
+_MAX_OPERANDS_PER_CALL = 16
 _OURS, _LIBRARY, _USER = range(3)
 
 
@@ -91,7 +91,7 @@ class CallSites:
         """What the call that `frame` is making has been given. Its later locations include that."""
         call = _call_of(*self._walk(frame))
         known = self._operands.get(call, ())
-        if operand not in known and len(known) < _MAX_OPERANDS:
+        if operand not in known and len(known) < _MAX_OPERANDS_PER_CALL:
             self._operands[call] = (*known, operand)
 
     def find(self, frame: FrameType, op: str | None = None, region: str | None = None) -> int:
@@ -127,7 +127,7 @@ class CallSites:
     def source_of(self, path: str) -> tuple[str, str | None]:
         """The name that a file is shown under, and its text unless that is too long."""
         text = _printable("".join(source_lines(path)))
-        return _printable(_cell_name(path)), text if 0 < len(text) <= _MAX_SOURCE else None
+        return _printable(_cell_name(path)), text if 0 < len(text) <= _MAX_FILE_CHARACTERS else None
 
     def number_line(self, frame: FrameType, line: int | None = None) -> int:
         """The location of the user's innermost line, whatever it calls; -1 if that only started the loop."""
@@ -145,10 +145,13 @@ class CallSites:
     def is_users(self, module: str, file: str) -> bool:
         return self._kind(module, file) == _USER
 
+    def users_lines(self, lines: Iterable[Line]) -> list[Line]:
+        return [line for line in lines if self.is_users(line.module, line.file)]
+
     def complete(self, line: Line) -> Line:
         """Adds whose a sampled line is, and its text. The user's line that only starts the loop is no one's."""
         is_users = self.is_users(line.module, line.file) and (line.file, line.number) not in self._starters
-        text = _printable(source_line(line.file, line.number).strip()[:_MAX_TEXT]) or None
+        text = _text_at(line.file, line.number)
         loop_line = _loop_around(line.file, line.number) if is_users else None
         return replace(line, file=_printable(_cell_name(line.file)), is_users=is_users, text=text, loop_line=loop_line)
 
@@ -156,7 +159,7 @@ class CallSites:
         file = _printable(_cell_name(code.co_filename))
         if file not in self.sources:
             self._paths[file] = code.co_filename
-        return CallSite(file, number, _text_at(code, number, namespace), function=code.co_name)
+        return CallSite(file, number, _text_at(code.co_filename, number, namespace), function=code.co_name)
 
     def _line_of(self, frame: FrameType) -> CallSite:
         line = self.line_at(frame.f_code, frame.f_lineno or 0, frame.f_globals)
@@ -202,10 +205,7 @@ class CallSites:
         return replace(
             asked or self._line_of(user),
             library=tuple(f"{_module_path(frame)}:{frame.f_lineno} in {frame.f_code.co_name}" for frame in library),
-            library_sources=tuple(
-                LibrarySource(_printable(frame.f_code.co_filename), _text_at(frame.f_code, frame.f_lineno or 0))
-                for frame in library[: shown + 1]
-            ),
+            library_sources=tuple(_library_source(frame) for frame in library[: shown + 1]),
             in_step=bool(asked) or (user.f_code.co_filename, user.f_lineno) not in self._starters,
         )
 
@@ -236,8 +236,12 @@ def _call_of(library: list[FrameType], user: FrameType | None) -> tuple[Any, ...
     )
 
 
-def _text_at(code: CodeType, number: int, namespace: dict[str, Any] | None = None) -> str | None:
-    return _printable(source_line(code.co_filename, number, namespace).strip()[:_MAX_TEXT]) or None
+def _library_source(frame: FrameType) -> LibrarySource:
+    return LibrarySource(_printable(file := frame.f_code.co_filename), _text_at(file, frame.f_lineno or 0))
+
+
+def _text_at(file: str, number: int, namespace: dict[str, Any] | None = None) -> str | None:
+    return _printable(source_line(file, number, namespace).strip()[:_MAX_LINE_CHARACTERS]) or None
 
 
 @lru_cache(maxsize=4096)

@@ -10,9 +10,8 @@ from typing import Any
 _CGROUPS = Path("/sys/fs/cgroup")
 _OWN_CGROUPS = Path("/proc/self/cgroup")
 _WORKER_NAME = "pt_data_worker"  # as torch names its workers' processes
-
-_SEVERAL_CORES = 1.3  # a choice: more than one thread and its helpers use
-_AT_WORK = 0.1  # of a core. A choice: more than our own threads use, so the operators' threads are not just asleep
+_MAX_CORES_OF_ONE_THREAD = 1.3  # with its helpers
+_MAX_CORES_OF_OUR_THREADS = 0.1
 
 
 def allowed_cores() -> frozenset[int]:
@@ -85,7 +84,8 @@ def worker_processes() -> list[Any]:
     workers = []
     for child in psutil.Process().children(recursive=True):
         with suppress(psutil.Error):  # the process has just ended
-            workers += [child] if child.name() == _WORKER_NAME else []
+            if child.name() == _WORKER_NAME:
+                workers.append(child)
     return workers
 
 
@@ -95,10 +95,10 @@ class BusyCores:
     def __init__(self) -> None:
         self._began_s, self._process_s, self._loop_s = time.monotonic(), time.process_time(), time.thread_time()
 
-    def are_all(self, operator_threads: int) -> bool:
+    def fill_all(self, operator_threads: int) -> bool:
         """Whether it leaves no core free: on the whole, or in the part of each step in which its operators run."""
         elapsed_s, cores = max(time.monotonic() - self._began_s, 1e-9), len(allowed_cores())
         busy = (time.process_time() - self._process_s) / elapsed_s
         beside_the_loop = busy - (time.thread_time() - self._loop_s) / elapsed_s
-        has_thread_on_each = operator_threads >= cores > 1 and beside_the_loop > _AT_WORK
-        return has_thread_on_each or busy > max(cores - 1, _SEVERAL_CORES)
+        has_thread_on_each = operator_threads >= cores > 1 and beside_the_loop > _MAX_CORES_OF_OUR_THREADS
+        return has_thread_on_each or busy > max(cores - 1, _MAX_CORES_OF_ONE_THREAD)

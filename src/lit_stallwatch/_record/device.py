@@ -7,8 +7,10 @@ import torch
 
 from lit_stallwatch._model.journal import Loader, Operand
 from lit_stallwatch._model.steps import MIB
-from lit_stallwatch._record.signals import pass_on_signals
+from lit_stallwatch._record.signals import suppress_own
 from lit_stallwatch._torch.torch_internals import tree_leaves
+
+_MAX_NESTED_WRAPPERS = 3
 
 
 class CudaEvents:
@@ -48,11 +50,9 @@ class CudaEvents:
 
 
 def _allocator_stats(device: torch.device | int) -> dict[str, Any] | None:
-    try:
+    with suppress_own(RuntimeError):  # a custom allocator keeps no statistics
         return torch.cuda.memory.memory_stats_as_nested_dict(device)
-    except RuntimeError as error:  # a custom allocator keeps no statistics
-        pass_on_signals(error)
-        return None
+    return None
 
 
 def device_in_use() -> torch.device:
@@ -73,14 +73,12 @@ def idle_gpu() -> str | None:
     """The name of a GPU that torch could use. Asking torch would start CUDA, after which the job could not fork."""
     if not torch.version.cuda or os.environ.get("CUDA_VISIBLE_DEVICES", "0").strip() in ("", "-1"):
         return None
-    try:
+    with suppress_own(Exception):  # no NVIDIA driver, or no GPU
         import pynvml
 
         pynvml.nvmlInit()
         return str(pynvml.nvmlDeviceGetName(pynvml.nvmlDeviceGetHandleByIndex(0)))
-    except Exception as error:  # no NVIDIA driver, or no GPU
-        pass_on_signals(error)
-        return None
+    return None
 
 
 def device_name(device: torch.device) -> str:
@@ -103,7 +101,7 @@ def describe_loader(candidates: list[Any]) -> Loader | None:
     """Returns the settings of the loader with the fewest workers, looking through wrappers such as tqdm and Fabric."""
     found = []
     for loader in candidates:
-        for _ in range(4):  # a choice: up to three nested wrappers, and no endless loop if one refers to itself
+        for _ in range(_MAX_NESTED_WRAPPERS + 1):
             if isinstance(loader, torch.utils.data.DataLoader):
                 size = loader.batch_size or getattr(loader.batch_sampler, "batch_size", None)
                 size = size if isinstance(size, int) else None
@@ -117,11 +115,9 @@ def describe_loader(candidates: list[Any]) -> Loader | None:
 
 
 def length_of(loader: Any) -> int | None:
-    try:
+    with suppress_own(Exception):  # a loader with no length may raise any exception
         return len(loader)
-    except Exception as error:  # a loader with no length may raise any exception
-        pass_on_signals(error)
-        return None
+    return None
 
 
 def tensors_in(value: Any) -> list[torch.Tensor]:

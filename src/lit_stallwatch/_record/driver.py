@@ -1,4 +1,4 @@
-"""Turns an adapter's hooks into steps: it runs the timer, calls the probes, and hands on what they measure."""
+"""Turns an adapter's hooks into steps: it runs the timer, calls the probes, and passes on what they measure."""
 
 import dataclasses
 import functools
@@ -26,10 +26,9 @@ from lit_stallwatch._store.last_steps import LastSteps
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
-# Choices. Rows are written this often, or once there are this many.
-_DRAIN_S, _DRAIN_ROWS = 1.0, 512
-_PROBE_S = 0.25  # a choice: calling the probes takes up to 0.3 ms, which is about 0.1% at this rate
-_LAST_EVENTS_S = 5.0  # a limit on the wait for a device that never finishes its last step
+_DRAIN_S, _DRAIN_ROWS = 1.0, 512  # rows are written this often, or once there are this many
+_PROBE_S = 0.25  # calling the probes takes up to 0.3 ms, which is about 0.1% at this rate
+_LAST_EVENTS_WAIT_S = 5.0
 
 
 def _guarded(
@@ -59,7 +58,7 @@ class StepDriver:
         self.loop: LoopState | None = None  # of the step under way
         self.wants_batch = False
         self._probes: list[Probe] = []
-        self._stages = self._wished_step = 0
+        self._stages = self._next_probed_step = 0
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy, such as one that comes with a copied model, has measured nothing."""
@@ -68,11 +67,11 @@ class StepDriver:
     def start(self, stage: Stage, reporter: Reporter, last_steps: LastSteps | None) -> None:
         self._last_steps = last_steps
         self._began_at, self._axis = 0.0, 0  # of the step under way
-        self.stage, self._reporter, self._thread, self._probes = stage, reporter, threading.get_ident(), []
+        self.stage, self._reporter, self._probes = stage, reporter, []
         self._stages += 1
         self._probed = False  # the probes were called for the step under way
         self._drain_rows, self._drain_at, self._probe_at = 4, 0.0, 0.0  # drained early too, in case the job is killed
-        self._busy_cores, self._fills_the_cores = BusyCores(), False
+        self._busy_cores, self._uses_all_cores = BusyCores(), False
         stage.timer.begin(0, GAP | PAUSE)
         for kind in overrides.choose_probes(PROBES):
             self._probes.append(kind(stage))
@@ -94,7 +93,7 @@ class StepDriver:
             self.loops[name] = LoopState(len(self.loops), entry, LoopPlan())
             stage.output.add(entry)
         loop = self.loops[name]
-        loop.plan, loop.fresh, self._wished_step = plan(loop.steps), not resumed, 0
+        loop.plan, loop.fresh, self._next_probed_step = plan(loop.steps), not resumed, 0
         self.describe(loop, **facts)
         return loop
 
@@ -105,7 +104,7 @@ class StepDriver:
             stage.output.add(entry)
 
     def replan(self, loop: LoopState, **changes: Any) -> None:
-        loop.plan, self._wished_step = dataclasses.replace(loop.plan, **changes), 0
+        loop.plan, self._next_probed_step = dataclasses.replace(loop.plan, **changes), 0
 
     def step(self, loop: LoopState | None, axis: int | None = None, slot: int = int(Part.DATA_WAIT)) -> None:
         """Ends the step under way and begins the next, in `slot`. `axis` is its place on the logger's step axis."""
@@ -115,7 +114,7 @@ class StepDriver:
             timer, flags, now = stage.timer, FIRST if loop.fresh else 0, time.perf_counter()
             if self.loop and self._last_steps:
                 self._last_steps.add(self.loop.number, self._axis, now - self._began_at)
-            due = self._probed or now > self._probe_at or loop.steps >= self._wished_step
+            due = self._probed or now > self._probe_at or loop.steps >= self._next_probed_step
             if due or loop is not self.loop or len(timer.rows) > self._drain_rows:
                 with signals_put_off():  # probes start the profiler and threads here
                     flags |= self._probe(stage, loop, now)
@@ -136,7 +135,7 @@ class StepDriver:
         self.switch(Part.DATA_WAIT)
         return True
 
-    def end_fetch(self, loop: LoopState | None, then: Part | None, axis: int | None = None, *, put_off: bool) -> None:
+    def end_fetch(self, loop: LoopState | None, then: int | None, axis: int | None = None, *, put_off: bool) -> None:
         """`then` is the part that follows, or None if there was no batch, and so is no step."""
         if put_off and then is not None:
             self.step(loop, axis, then)
@@ -185,7 +184,7 @@ class StepDriver:
     @_guarded
     def analyse_now(self, stage: Stage) -> None:
         """The time that this takes is not the job's."""
-        if threading.get_ident() != self._thread:
+        if threading.get_ident() != stage.thread:
             self._reporter.analyse_now()  # of what has been written: the timer is the loop's thread's alone
             return
         if self.loop:
@@ -208,7 +207,8 @@ class StepDriver:
         if not stage:
             return []
         end_steps = functools.partial(self._end_steps, stage, AfterStep.GAP, whole)
-        return [end_steps, *(probe.close for probe in probes), self._save, functools.partial(self._finish, stage)]
+        closes = [probe.close for probe in probes]
+        return [end_steps, stage.patches.close, *closes, self._save, functools.partial(self._finish, stage)]
 
     def abandon(self) -> None:
         """In a forked child. The stage is never freed there: a child can't destroy its parent's CUDA events."""
@@ -219,6 +219,7 @@ class StepDriver:
             _inherited.extend([stage, sys.modules.get("__main__")])
             stage.sites.resolver = None  # or it would keep the Trainer and the model too
             stage.timer.detach()
+            stage.patches.close()
             for probe in self._probes:
                 probe.after_fork()
 
@@ -239,14 +240,14 @@ class StepDriver:
             self._drain_at = now + _DRAIN_S
         if self.loop is not loop and timer.in_gap:
             timer.relabel(loop.number)
-        self._wished_step, slowed = NEVER, False
+        self._next_probed_step, slowed = NEVER, False
         for probe in self._probes:
-            wish = probe.step(loop)
-            self._wished_step, slowed = min(self._wished_step, wish.next_step), slowed or wish.slows
-        if self._fills_the_cores and self._reporter.is_analysing:
-            self._wished_step, slowed = 0, True
+            if call := probe.step(loop):
+                self._next_probed_step, slowed = min(self._next_probed_step, call.next_step), slowed or call.slows
+        if self._uses_all_cores and self._reporter.is_analysing:
+            self._next_probed_step, slowed = 0, True
         # A probe that wants the very next step is at work in this one. A loop's first batch is always looked at.
-        self._probed, self._probe_at = self._wished_step <= loop.steps + 1 or not loop.steps, now + _PROBE_S
+        self._probed, self._probe_at = self._next_probed_step <= loop.steps + 1 or not loop.steps, now + _PROBE_S
         timer.own_s += time.perf_counter() - now
         return PROFILED if slowed else 0
 
@@ -274,7 +275,7 @@ class StepDriver:
         if self.stage and (occasion := self._reporter.occasion(stage.last_window)):
             self._save()
             # Such a job's threads wait for each other, so a core that the analysis takes slows a step many times.
-            self._fills_the_cores = stage.device.type == "cpu" and self._busy_cores.are_all(torch.get_num_threads())
+            self._uses_all_cores = stage.device.type == "cpu" and self._busy_cores.fill_all(torch.get_num_threads())
             self._reporter.analyse_later(occasion)
 
     def _save(self) -> None:
@@ -285,7 +286,7 @@ class StepDriver:
         """What follows the last step is shut-down. Its last events are polled for, never synchronised with."""
         stage.timer.relabel(flags=GAP | PAUSE)
         stage.timer.begin(0, GAP | PAUSE)
-        deadline = time.monotonic() + _LAST_EVENTS_S
+        deadline = time.monotonic() + _LAST_EVENTS_WAIT_S
         self._drain(stage)
         while len(stage.timer.rows) > 1 and time.monotonic() < deadline:
             time.sleep(0.001)

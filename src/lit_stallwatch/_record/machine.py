@@ -11,7 +11,7 @@ from lit_stallwatch._model.samples import Machine
 from lit_stallwatch._record.cores import allowed_cores, control_groups, cores_per_rank, worker_processes
 
 # What a core's second hardware thread adds to its work, as a share. An estimate: a quarter is the usual figure.
-_HYPERTHREAD = 0.25
+_HYPERTHREAD_SHARE = 0.25
 _SHARED_MEMORY = Path("/dev/shm")
 
 
@@ -47,7 +47,7 @@ def _whole_cores(threads: frozenset[int]) -> float:
     for thread in threads:
         siblings = Path(f"/sys/devices/system/cpu/cpu{thread}/topology/thread_siblings_list")
         cores.add(siblings.read_text() if siblings.exists() else thread)
-    return len(cores) + _HYPERTHREAD * (len(threads) - len(cores))
+    return len(cores) + _HYPERTHREAD_SHARE * (len(threads) - len(cores))
 
 
 def _widest_affinity() -> frozenset[int]:

@@ -17,10 +17,9 @@ from lit_stallwatch._record.session import Session
 from lit_stallwatch._record.step_parts import StepParts
 
 _UNMARKED = (Part.TRANSFER.key, Part.CALLBACKS.key, Part.LOGGING.key, Part.CHECKPOINT.key)
-_TOO_FEW_TO_FIT = 4  # a choice: a window in an epoch this short would leave no step to time
-_MOST_ZIPPED = 16  # a limit on the loaders that can give one step a batch
-# A choice: an iterator that is dropped this soon after its first batch was made only to get that batch.
-_AT_ONCE_S = 0.002
+_MIN_STEPS_FOR_WINDOW = 4  # in a shorter epoch, a window would leave no step to time
+_MAX_ZIPPED_LOADERS = 16
+_AT_ONCE_S = 0.002  # an iterator that is dropped this soon after its first batch was made only to get that batch
 _MARKED = object()  # leads a step that `watch.step()` began
 _FORWARD = int(Part.FORWARD)
 _NEW_ITERATORS = (
@@ -76,7 +75,7 @@ class PlainLoop:
         return self.driver.begin_fetch(self.driver.loops.get(name), last=batches == self._lengths.get(name))
 
     def end_fetch(self, name: str, batch: Any, *, put_off: bool) -> None:
-        self.driver.end_fetch(self.driver.loops.get(name), Part.FORWARD, put_off=put_off)
+        self.driver.end_fetch(self.driver.loops.get(name), _FORWARD, put_off=put_off)
         if self.driver.wants_batch:
             self.driver.batch_ready(batch)
 
@@ -111,17 +110,19 @@ class PlainLoop:
     def claim_thread(self) -> bool:
         """Whether this is the loop's thread. Timers and the profiler are that thread's alone."""
         current = threading.current_thread()
-        if current is not self.thread and not (self.thread and (self.thread.is_alive() or self.leader)):
+        if current is not self.thread:
+            if self.thread and (self.thread.is_alive() or self.leader):
+                self._met_other_thread = True
+                return False
             self.thread = current
-        self._met_other_thread |= current is not self.thread
-        return current is self.thread
+        return True
 
     def in_step_of(self, name: str) -> bool:
         return bool(self.driver.loop and self.driver.loop.entry.name == name)
 
     def joins_step(self, name: str, fetcher: object) -> bool:
         """Zipped loaders each give a step one batch. One that is asked again has no partner, and cuts steps itself."""
-        if fetcher in self.fetched or len(self.fetched) >= 2 * _MOST_ZIPPED or not self.in_step_of(name):
+        if fetcher in self.fetched or len(self.fetched) >= 2 * _MAX_ZIPPED_LOADERS or not self.in_step_of(name):
             return False
         return self.leader is not None or self.is_at_once(self.last_batch_at)
 
@@ -157,7 +158,7 @@ class PlainLoop:
         length = self._lengths[name] = length_of(loader)
 
         def plan(done: int) -> LoopPlan:
-            if length is None or (done == 0 and length < _TOO_FEW_TO_FIT):
+            if length is None or (done == 0 and length < _MIN_STEPS_FOR_WINDOW):
                 return LoopPlan(**accumulation)
             # There may be no second epoch.
             return LoopPlan(None, done + length, **accumulation) if done else LoopPlan(length, **accumulation)

@@ -1,5 +1,6 @@
 """The interface between the step driver and the things that measure."""
 
+import threading
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
@@ -10,13 +11,19 @@ import torch
 
 from lit_stallwatch._config import Options
 from lit_stallwatch._model.journal import LoopEntry
+from lit_stallwatch._model.samples import Line, Samples, Transform
 from lit_stallwatch._model.steps import Part
 from lit_stallwatch._record.call_sites import CallSites
 from lit_stallwatch._record.device import CudaEvents
 from lit_stallwatch._record.output import RunOutput
 from lit_stallwatch._record.sampling.pipelines import Pipelines
 from lit_stallwatch._record.schedule import NEVER, LoopPlan, WindowSteps
+from lit_stallwatch._record.signals import SignalErrorsKept
+from lit_stallwatch._record.source_search import completed
 from lit_stallwatch._record.timer import StepTimer, TimedRows
+from lit_stallwatch._torch.patches import Patches
+
+EARLY_STEPS = 300  # of each loop, in which syncs are counted and the GPU's power is read
 
 
 @dataclass(slots=True, eq=False)
@@ -46,7 +53,10 @@ class Stage:
     sites: CallSites
     output: RunOutput
     flush: Callable[[], None]  # writes out the steps that have been timed
-    fail: Callable[[Exception], None]  # for a failure in code that the job calls, where the driver can't catch it
+    fail: Callable[[Exception], None]  # ends the measuring
+    thread: int = field(default_factory=threading.get_ident)  # the loop's
+    patches: Patches = field(default_factory=Patches)  # undone as the stage ends, and in a forked child
+    _built_at: dict[Transform, Line | None] = field(default_factory=dict)
     pipelines: Pipelines = field(default_factory=Pipelines)  # only the loader probe adds to it
     # Only the profiler probe writes these.
     window: WindowSteps | None = None  # the one that is open
@@ -55,6 +65,17 @@ class Stage:
     def region(self, part: Part, name: str | None = None) -> AbstractContextManager[Any]:
         """A part of a step, as a context manager that may be entered again and again."""
         return _Region(self, part, name)
+
+    def guarded(self, action: Callable[..., Any], *args: Any) -> Any:
+        """Runs a probe's work inside code that the job calls, where the driver can't catch a failure."""
+        try:
+            with SignalErrorsKept():
+                return action(*args)
+        except Exception as error:
+            self.fail(error)
+
+    def completed(self, samples: Samples) -> Samples:
+        return completed(samples, self.sites, self._built_at)
 
 
 class NextCall(NamedTuple):
@@ -73,15 +94,14 @@ class AfterStep(Enum):
 class Probe:
     """One way of measuring. Making it starts it, and the driver catches whatever it raises.
 
-    Most steps are only timed. Probes are called for a step that any of them has wished for, and four times a second.
+    Most steps are only timed. Probes are called for a step that any of them has asked for, and four times a second.
     """
 
     def __init__(self, stage: Stage) -> None:
         self.stage = stage
 
-    def step(self, loop: LoopState) -> NextCall:
+    def step(self, loop: LoopState) -> NextCall | None:
         """Step number `loop.steps` is about to begin."""
-        return NextCall()
 
     def batch(self, batch: Any, on_device: Callable[[], Iterable[Any]], devices: list[Any]) -> None:
         """The step has its batch. `on_device` gives what else would be on a GPU, and `devices` what would name it."""
@@ -96,7 +116,7 @@ class Probe:
         """The journal is about to be analysed, so it should have all that the probe knows."""
 
     def close(self) -> None:
-        """Puts back all that the probe has changed."""
+        """Puts back what the probe has changed, other than through `stage.patches`."""
 
     def after_fork(self) -> None:
         """Called in a forked child, such as a loader's worker. It may add to the journal, but not touch the device."""

@@ -13,10 +13,8 @@ import torch
 from lit_stallwatch._record.cores import allowed_cores
 from lit_stallwatch._torch import torch_internals
 
-_POLL_S = 0.02  # a choice: too short a delay to notice, and only 50 requests a second to the store
-# How long a rank waits to be told the run's folder. A choice: enough for a rank 0 that is somewhat late, and a short
-# delay if it never answers.
-_FOLDER_WAIT_S = 10.0
+_POLL_S = 0.02
+_FOLDER_WAIT_S = 10.0  # for rank 0 to name the run's folder
 _CLOCK_SLACK_S = 2.0  # the system gives a process's start time only to about a second, and this is twice that
 _runs = count()  # all ranks start their runs in the same order, so a number means the same run on each
 

@@ -15,7 +15,7 @@ from typing import Any
 
 from lit_stallwatch._record.main_thread import call_on_main_thread
 
-_FINALISER_WAIT_S = 0.01  # a choice: long enough for the finaliser to return, and too short to notice
+_FINALISER_WAIT_S = 0.01
 _SIGNALS = range(1, signal.NSIG)
 _ACTION_BYTES = 512  # room for a `struct sigaction`, which has 152 on Linux
 _sigaction = ctypes.PyDLL(None).sigaction if os.name == "posix" else None

@@ -4,21 +4,22 @@ import ast
 import sys
 from collections.abc import Iterator
 
-from lit_stallwatch._model.samples import Line
-from lit_stallwatch._record.call_sites import CallSites
-from lit_stallwatch._record.source_lines import source_lines
-from lit_stallwatch._record.warning_filters import ignoring_warnings
+from msgspec.structs import replace
 
-_MAX_FILES = 500  # a limit on the user's modules that are searched, so that it takes milliseconds
+from lit_stallwatch._model.samples import Line, Samples, Transform
+from lit_stallwatch._record.call_sites import CallSites
+from lit_stallwatch._record.datasets.syntax import name_of, source_of, text_of
+
+MAX_FILES = 500
 
 
 def find_calls(name: str, sites: CallSites) -> Iterator[tuple[Line, list[str]]]:
     """Each call of a function or method of that name, with the names of the calls in the same list or statement."""
-    for module, file, tree in _files_with(f"{name}(", sites):
-        for parent in ast.walk(tree):
-            calls = [node for node in ast.iter_child_nodes(parent) if isinstance(node, ast.Call)]
-            names = [getattr(call.func, "attr", None) or getattr(call.func, "id", "") for call in calls]
-            for call in (call for call, called in zip(calls, names, strict=True) if called == name):
+    for file, module in users_files(sites).items():
+        if f"{name}(" in text_of(file) and (source := source_of(file, module)):
+            for call in source.calls_of(name):
+                beside = ast.iter_child_nodes(source.parent(call) or call)
+                names = [name_of(each.func) for each in beside if isinstance(each, ast.Call)]
                 yield sites.complete(Line(file, call.lineno, "", module)), names
 
 
@@ -29,16 +30,22 @@ def users_files(sites: CallSites) -> dict[str, str]:
         (name, vars(each).get("__file__")) for name, each in list(sys.modules.items()) if type(each) is type(sys)
     ]
     files = [(file, name) for name, file in modules if isinstance(file, str) and sites.is_users(name, file)]
-    return dict(files[:_MAX_FILES])
+    return dict(files[:MAX_FILES])
 
 
-def _files_with(text: str, sites: CallSites) -> Iterator[tuple[str, str, ast.Module]]:
-    for file, module in users_files(sites).items():
-        if text not in (source := "".join(source_lines(file))):
-            continue
-        try:
-            with ignoring_warnings():  # the job has had any warning about its own source already
-                tree = ast.parse(source)
-        except (SyntaxError, ValueError):  # it has been edited since it was imported
-            continue
-        yield module, file, tree
+def completed(samples: Samples, sites: CallSites, known: dict[Transform, Line | None]) -> Samples:
+    """Adds whose each line is, its text, and where transforms are built. `known` keeps those for the next call."""
+    transforms = {stack.transform for stack in samples.stacks if stack.transform}
+    known.update({each: _built_at(each, sites) for each in transforms if each not in known})
+    built_at = {each.name: line for each in transforms if (line := known[each])}
+    return replace(samples, lines=list(map(sites.complete, samples.lines)), built_at=built_at)
+
+
+def _built_at(transform: Transform, sites: CallSites) -> Line | None:
+    """The one call of that name in the user's code whose neighbours best match the pipeline. A tie gives None."""
+    scored = [
+        (sum(1 if name in transform.pipeline else -1 for name in neighbours), line)
+        for line, neighbours in find_calls(transform.name, sites)
+    ]
+    best = [line for score, line in scored if score == max(score for score, _ in scored)]
+    return best[0] if len(best) == 1 else None

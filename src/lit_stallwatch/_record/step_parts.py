@@ -13,8 +13,8 @@ from lit_stallwatch._model.steps import Part
 from lit_stallwatch._record.driver import StepDriver
 from lit_stallwatch._torch.patches import Patches
 
-# Choices: the longest accumulation that a window is stretched to hold, and the optimizer steps that it is learnt from.
-_LONGEST_CYCLE, _UPDATES_TO_TELL = 64, 20
+_MAX_CYCLE_STEPS = 64  # of an accumulation that a window is stretched to hold
+_UPDATES_TO_LEARN_CYCLE = 20
 _FORWARD, _OPTIMIZER, _OTHER = int(Part.FORWARD), int(Part.OPTIMIZER), int(Part.OTHER)
 
 
@@ -68,7 +68,7 @@ class StepParts:
             return
         self._driver.switch(_OTHER)
         # A second optimizer in the same step makes no new cycle.
-        if self._updates < _UPDATES_TO_TELL and loop.entry.name == "train" and loop.steps > self._updated_at:
+        if self._updates < _UPDATES_TO_LEARN_CYCLE and loop.entry.name == "train" and loop.steps > self._updated_at:
             self._updates += 1
             self._cycles[loop.steps - self._updated_at] += 1
             self._updated_at, self._first_update = loop.steps, self._first_update or loop.steps
@@ -76,5 +76,5 @@ class StepParts:
 
     def accumulation(self) -> dict[str, Any]:
         """Fields of the training loop's `LoopPlan`."""
-        cycle = next((steps for steps, _ in self._cycles.most_common() if steps <= _LONGEST_CYCLE), 1)
+        cycle = next((steps for steps, _ in self._cycles.most_common() if steps <= _MAX_CYCLE_STEPS), 1)
         return {"cycle": cycle, "first_update": self._first_update}

@@ -21,10 +21,9 @@ import torch
 
 from lit_stallwatch._torch import loader_internals
 
-# Limits, so that a huge dataset takes no longer than a small one: on the items that are taken from one container, on
-# the values in one variable, on how deep they lie, and on the numbers that are read from one array.
-_MOST_ITEMS, _MOST_VALUES, _MOST_DEPTH, _MOST_NUMBERS = 32, 400, 5, 1024
-_SHORT_TEXT = 200  # characters. A choice: longer text is data, and no setting
+# So that a huge dataset takes no longer than a small one.
+_MAX_CONTAINER_ITEMS, _MAX_VARIABLE_VALUES, _MAX_DEPTH, _MAX_ARRAY_NUMBERS = 32, 400, 5, 1024
+_MAX_SETTING_CHARACTERS = 200
 _MEMO: Any = type(functools.cache(print))
 _SCALARS = (type(None), bool, int, float)
 _CONTAINERS = (list, tuple, deque, set, frozenset)
@@ -84,7 +83,7 @@ class Summariser:
     def sum_up(self, value: Any) -> Contents:
         contents, seen = Contents(), set[int]()
         queue = deque([(value, 0, False)])
-        while queue and len(seen) < _MOST_VALUES:
+        while queue and len(seen) < _MAX_VARIABLE_VALUES:
             value, depth, is_private = queue.popleft()
             if is_setting(value):
                 contents.checksum = contents.checksum if is_private else hash((contents.checksum, repr(value)))
@@ -95,7 +94,7 @@ class Summariser:
                 found.checksum = hash((found.checksum, id(value)))
                 inner, are_private = self._look_at(value, found)
                 contents.kinds |= found.kinds & {Kind.GENERATOR, Kind.FILE, Kind.SHARED}
-                if depth < _MOST_DEPTH:
+                if depth < _MAX_DEPTH:
                     queue.extend((each, depth + 1, is_private or are_private) for each in inner)
         self.values_seen += len(seen) + 1
         return contents
@@ -110,7 +109,7 @@ class Summariser:
             found.kinds.add(Kind.MEMO)
             self._adopt(value.__wrapped__)
             found.items += (size := value.cache_info().currsize)
-            return _results_in(value) if size <= _MOST_ITEMS else [], False
+            return _results_in(value) if size <= _MAX_CONTAINER_ITEMS else [], False
         if kind in (np.ndarray, torch.Tensor, torch.nn.Parameter, bytearray):
             _add_numbers(value, found)
             return [], False
@@ -127,19 +126,19 @@ class Summariser:
             return [vars(value).get("__wrapped__"), *closure_of(value).values()], False
         found.kinds.add(Kind.DATA)
         found.data_bytes += len(value) if kind in (str, bytes) else 0
-        return list(attributes_of(value).values())[:_MOST_ITEMS], Mapping not in kind.__mro__
+        return list(attributes_of(value).values())[:_MAX_CONTAINER_ITEMS], Mapping not in kind.__mro__
 
     def _items_of(self, container: Any, base: Any, found: Contents) -> list[Any]:
         size = base.__len__(container)
         if base is dict:
-            pairs = list(itertools.islice(dict.items(container), _MOST_VALUES))
+            pairs = list(itertools.islice(dict.items(container), _MAX_VARIABLE_VALUES))
             if named := [value for key, value in pairs if type(key) is str and key in self._keys]:
                 return named
-            items = [value for _, value in pairs[:_MOST_ITEMS]]
+            items = [value for _, value in pairs[:_MAX_CONTAINER_ITEMS]]
         elif base in (list, tuple):
-            items = list(base.__getitem__(container, slice(None, None, size // _MOST_ITEMS + 1)))
+            items = list(base.__getitem__(container, slice(None, None, size // _MAX_CONTAINER_ITEMS + 1)))
         else:
-            items = list(itertools.islice(base.__iter__(container), _MOST_ITEMS))
+            items = list(itertools.islice(base.__iter__(container), _MAX_CONTAINER_ITEMS))
         found.items += size
         found.checksum = hash((found.checksum, size))
         return items
@@ -147,7 +146,9 @@ class Summariser:
 
 def is_setting(value: Any) -> bool:
     kind = type(value)
-    return len(value) <= _SHORT_TEXT if kind is str else value.bit_length() <= 64 if kind is int else kind in _SCALARS
+    if kind is str:
+        return len(value) <= _MAX_SETTING_CHARACTERS
+    return value.bit_length() <= 64 if kind is int else kind in _SCALARS
 
 
 def package_of(kind: type) -> str:
@@ -215,7 +216,7 @@ def _add_numbers(array: Any, found: Contents) -> None:
     if type(array) in (np.ndarray, bytearray):
         array = np.frombuffer(array, np.uint8) if type(array) is bytearray else array
         found.data_bytes += array.nbytes
-        changes = zlib.crc32(array.flat[:: array.size // _MOST_NUMBERS + 1].tobytes())
+        changes = zlib.crc32(array.flat[:: array.size // _MAX_ARRAY_NUMBERS + 1].tobytes())
     elif array.layout == torch.strided and not array.is_nested:
         found.data_bytes += array.nbytes
         found.kinds |= {Kind.SHARED} if array.is_shared() else set()

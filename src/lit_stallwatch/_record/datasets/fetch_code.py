@@ -6,25 +6,16 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from lit_stallwatch._model.samples import Line
+from lit_stallwatch._record.datasets import syntax
 from lit_stallwatch._record.datasets.reach import ENTRIES, Reach, Scope
-from lit_stallwatch._record.datasets.syntax import (
-    Budget,
-    Function,
-    Mention,
-    Source,
-    Write,
-    name_of,
-    names_under,
-    source_of,
-)
+from lit_stallwatch._record.datasets.syntax import Function, Mention, Source, Write, name_of, names_under
 
 _ASKS_FOR_ITS_PROCESS = {"get_worker_info", "getpid", "initial_seed", "current_process"}
 _SAVES = {"save", "savez", "savez_compressed", "save_file", "dump", "tofile", "write_bytes", "imwrite", "to_pickle"}
 _SAVES |= {"to_parquet", "to_feather", "to_csv", "write", "write_text", "copy", "copyfile", "copy2", "urlretrieve"}
 _LOOKS_FOR_A_FILE = {"exists", "isfile", "is_file", "FileNotFoundError", "OSError"}
 _BRANCHES = (ast.If, ast.IfExp, ast.ExceptHandler, ast.Match, ast.BoolOp, ast.While)
-_MOST_CALLS = 3  # a limit on the helpers that are followed back to their callers, which ends any recursion
-_MOST_CALLERS = 8  # a limit on the calls of one helper that are followed
+_MAX_CALL_DEPTH, _MAX_CALLERS = 3, 8  # in following a helper back to its callers
 
 
 class Use(NamedTuple):
@@ -36,18 +27,26 @@ class Use(NamedTuple):
     def line(self) -> Line:
         return self.source.line(self.node)
 
+    @property
+    def call(self) -> ast.Call | None:
+        return self.source.call_of(self.node)
+
+    @property
+    def assigned_value(self) -> ast.expr | None:
+        return self.source.assigned_value(self.node)
+
 
 class FetchCode:
     """`settings` are the variables that keep their values, by name. A branch that they switch off is left out."""
 
     def __init__(self, reach: Reach, settings: Mapping[str, object]) -> None:
-        self._settings, self._budget = settings, Budget()
+        self._settings, budget = settings, syntax.Budget()
         self.functions: dict[Function, Source] = {}
         self._lines: dict[str, set[int]] = defaultdict(set)  # by file
         self._uses: dict[tuple[str, Scope | None], list[Use]] = {}
         self._switched_off: dict[ast.AST, bool] = {}
         for code, module in reach.functions.items():
-            if self._budget.allows_more() and (source := source_of(code.co_filename, module)):
+            if budget.allows_more() and (source := syntax.source_of(code.co_filename, module)):
                 for function in source.functions_of(code):
                     self.functions[function] = source
                     self._lines[source.file].update(range(function.lineno, (function.end_lineno or 0) + 1))
@@ -97,7 +96,7 @@ class FetchCode:
         if not any(self.uses(name) for name in _LOOKS_FOR_A_FILE):
             return None
         saves = [use for name in sorted(_SAVES) for use in self.uses(name)]
-        return next((use.line for use in saves if _is_a_statement(use)), None)
+        return next((use.line for use in saves if use.call and use.source.is_statement(use.call)), None)
 
     def entry(self, *names: str) -> Line | None:
         functions = self.functions.items()
@@ -105,9 +104,9 @@ class FetchCode:
 
     def _callers(self, source: Source, node: ast.AST) -> list[Use]:
         name = getattr(source.function_around(node), "name", "")
-        return [] if name in ENTRIES else self.all_uses(name)[:_MOST_CALLERS]
+        return [] if name in ENTRIES else self.all_uses(name)[:_MAX_CALLERS]
 
-    def _conditions(self, source: Source, node: ast.AST, calls: int = _MOST_CALLS) -> Iterator[ast.expr]:
+    def _conditions(self, source: Source, node: ast.AST, calls: int = _MAX_CALL_DEPTH) -> Iterator[ast.expr]:
         """The tests that are true where it runs, with those around the calls of its function."""
         for block, child in source.blocks_around(node):
             if isinstance(block, ast.If) and child in block.body:
@@ -115,7 +114,7 @@ class FetchCode:
         for caller in self._callers(source, node) if calls else ():
             yield from self._conditions(caller.source, caller.node, calls - 1)
 
-    def _always_runs(self, source: Source, node: ast.expr, calls: int = _MOST_CALLS) -> bool:
+    def _always_runs(self, source: Source, node: ast.expr, calls: int = _MAX_CALL_DEPTH) -> bool:
         function = source.function_around(node)
         if not function or any(isinstance(block, _BRANCHES) for block, _ in source.blocks_around(node)):
             return False
@@ -134,7 +133,7 @@ class FetchCode:
         if function not in self._switched_off:
             self._switched_off[function] = False  # for a function that calls itself
             callers = self._callers(source, node)
-            self._switched_off[function] = 0 < len(callers) < _MOST_CALLERS and all(
+            self._switched_off[function] = 0 < len(callers) < _MAX_CALLERS and all(
                 self._is_switched_off(*each[:2]) for each in callers
             )
         return self._switched_off[function]
@@ -164,11 +163,6 @@ def _overwrites(use: Use) -> bool:
     if use.write and use.write.how == "stores" and isinstance(parent, ast.Subscript):
         return ast.unparse(parent.slice) in (":", "...")
     return bool(use.write and use.write.how in ("replaces", "seeds"))
-
-
-def _is_a_statement(use: Use) -> bool:
-    call = use.source.parent(use.node)
-    return isinstance(call, ast.Call) and isinstance(use.source.parent(call), ast.Expr)
 
 
 def _tests_for_unset(test: ast.expr) -> bool:

@@ -8,25 +8,15 @@ from enum import IntEnum
 from functools import cached_property
 
 from lit_stallwatch._model.samples import Line
+from lit_stallwatch._record.datasets import syntax
 from lit_stallwatch._record.datasets.contents import Kind
 from lit_stallwatch._record.datasets.fetch_code import FetchCode
 from lit_stallwatch._record.datasets.reach import Reach, Variable
-from lit_stallwatch._record.datasets.syntax import (
-    LOOPS,
-    Budget,
-    Function,
-    Source,
-    Write,
-    is_self,
-    is_stored,
-    name_of,
-    names_under,
-    source_of,
-    text_of,
-)
+from lit_stallwatch._record.datasets.syntax import Function, Loop, Source, Write, name_of, spans
 
 _CLASS = re.compile(r"class (\w+)")
 _SETS_UP = ("__init__", "__post_init__", "__new__", "__setstate__", "__getstate__", "setup", "prepare_data")
+_TRAINS = ("fit", "train")
 _RUNS_IN_A_STEP = re.compile(r"training_step|on_(train_batch|before|after|step|substep)_\w+")
 _BEGINS_OR_ENDS = re.compile(r"on_(fit|train)_(start|begin|end)|teardown")
 
@@ -47,7 +37,7 @@ class LoopCode:
         self._files = {each.file: each.module for each in stack} | files
         self._sources: dict[str, Source | None] = {}
         self._when_called: dict[Function, When] = {}
-        self._budget = Budget()
+        self._budget = syntax.Budget()
 
     @property
     def is_complete(self) -> bool:
@@ -56,13 +46,13 @@ class LoopCode:
 
     def change_of(self, variable: Variable) -> tuple[When, Line] | None:
         """The write to it that may run most often."""
-        names = [variable.name, *self._other_names(variable)]
+        names = [variable.name, *self._aliases(variable)]
         found = [
             (self._when(source, write.node), source.line(write.node))
             for name in names
             for source in self._sources_with(name, as_variable=True)
             for write in source.writes(name)
-            if self._changes(source, write, variable)
+            if self._may_change(source, write, variable)
         ]
         return max((each for each in found if each[0]), key=lambda each: each[0], default=None)
 
@@ -71,15 +61,13 @@ class LoopCode:
         for name in sorted(each for each in self._reach.library_methods if each.startswith("set_")):
             for source in self._sources_with(name):
                 for node in source.mentions[name]:
-                    if self._may_be_an_owner(source, getattr(node, "value", None)) and (
-                        when := self._when(source, node)
-                    ):
+                    if self._is_on_an_owner(source, node) and (when := self._when(source, node)):
                         yield when, source.line(node), name
 
     def reads(self, variable: Variable) -> bool:
         is_read = any(
-            not (is_stored(node) or source.write_at(node) or self._fetching.contains(source, node))
-            and self._names_it(source, node, getattr(node, "value", None), variable)
+            not (syntax.is_stored(node) or source.write_at(node) or self._fetching.contains(source, node))
+            and self._refers_to(source, node, getattr(node, "value", None), variable)
             and self._when(source, node)
             for source in self._sources_with(variable.name, as_variable=True)
             for node in source.mentions[variable.name]
@@ -92,22 +80,22 @@ class LoopCode:
             for source in self._sources_with(variable.name, as_variable=True)
             for write in source.writes(variable.name)
             if write.how == "replaces" and not self._fetching.contains(source, write.node)
-            if self._names_it(source, write.node, write.receiver, variable)
+            if self._refers_to(source, write.node, write.receiver, variable)
         )
         return next(lines, None)
 
-    def _changes(self, source: Source, write: Write, variable: Variable) -> bool:
+    def _may_change(self, source: Source, write: Write, variable: Variable) -> bool:
         if self._fetching.contains(source, write.node) or (write.key and write.key not in self._reach.names):
             return False
         if write.how != "replaces" and Kind.SHARED in variable.contents.kinds:
             return False  # workers see that
         if write.name != variable.name:  # only a change of the object itself reaches it under another name
             return write.how != "replaces"
-        return self._names_it(source, write.node, write.receiver, variable) or (
-            write.how != "replaces" and write.name in self._other_names(variable)
+        return self._refers_to(source, write.node, write.receiver, variable) or (
+            write.how != "replaces" and write.name in self._aliases(variable)
         )
 
-    def _names_it(self, source: Source, node: ast.expr, receiver: ast.expr | None, variable: Variable) -> bool:
+    def _refers_to(self, source: Source, node: ast.expr, receiver: ast.expr | None, variable: Variable) -> bool:
         if receiver:
             return variable.scope != "closure" and self._may_be_an_owner(source, receiver)
         if variable.scope == "attribute":  # in its class's body, or as a global of a module that fetching reads from
@@ -117,20 +105,23 @@ class LoopCode:
         has_the_code = any(code.co_filename == source.file for code in self._reach.functions)
         return has_the_code and (variable.scope == "closure" or not source.is_local(node))
 
-    def _may_be_an_owner(self, source: Source, receiver: ast.expr | None) -> bool:
-        if receiver and is_self(receiver):
+    def _is_on_an_owner(self, source: Source, node: ast.expr) -> bool:
+        return isinstance(node, ast.Attribute) and self._may_be_an_owner(source, node.value)
+
+    def _may_be_an_owner(self, source: Source, receiver: ast.expr) -> bool:
+        if syntax.is_self(receiver):
             return source.class_around(receiver) in self._reach.classes
         if not isinstance(receiver, ast.Name):
-            return receiver is not None and name_of(receiver) not in ("grad", "weight", "bias", "sampler")
+            return name_of(receiver) not in ("grad", "weight", "bias", "sampler")
         for block, _ in source.blocks_around(receiver):
-            if isinstance(block, ast.For) and receiver.id in names_under(block.target):
+            if isinstance(block, ast.For) and receiver.id in syntax.names_under(block.target):
                 return not (block is self._batch_loop or "param" in ast.unparse(block.iter))
         namespace = getattr(sys.modules.get(source.module), "__dict__", {})
         if source.is_local(receiver) or receiver.id not in namespace:
             return "sampler" not in receiver.id
         return id(namespace[receiver.id]) in self._reach.owner_ids
 
-    def _other_names(self, variable: Variable) -> set[str]:
+    def _aliases(self, variable: Variable) -> set[str]:
         """Under which the loop may hold the same list or array."""
         if not (ids := variable.contents.container_ids):
             return set()
@@ -160,12 +151,13 @@ class LoopCode:
                     yield from filter(None, [given.get(name_of(value))])
 
     def _when(self, source: Source, node: ast.expr) -> When:
-        function, loops = source.function_around(node), self._loops_around(source, node)
+        function = source.function_around(node)
+        loops = [block for block, _ in source.blocks_around(node) if isinstance(block, Loop)]
         if self._batch_loop in loops:
             return When.IN_STEPS
         for running in (each for each in self._stack if each.file == source.file):
             if function is _function_at(source, running.number):
-                is_repeated = any(each.lineno <= running.number <= (each.end_lineno or 0) for each in loops)
+                is_repeated = any(spans(each, running.number) for each in loops)
                 if is_repeated or node.lineno > running.number:
                     return When.BETWEEN_EPOCHS
         return self._when_is_called(source, function) if function else When.NEVER
@@ -183,6 +175,7 @@ class LoopCode:
         if function.name in _SETS_UP or _BEGINS_OR_ENDS.fullmatch(function.name):
             return
         is_method = isinstance(source.parent(function), ast.ClassDef)
+        is_owners_method = is_method and source.class_around(function) in self._reach.classes
         is_running = any(each.file == source.file and each.function == function.name for each in self._stack)
         mentions = [
             (other, node)
@@ -191,12 +184,12 @@ class LoopCode:
             if isinstance(node, ast.Attribute) == is_method or (not is_method and other is not source)
         ]
         for other, node in mentions:
-            call = other.parent(node)
-            if not (isinstance(call, ast.Call) and call.func is node):  # it is handed to something that calls it
-                yield When.NEVER if is_running or name_of(call) or _is_for_workers(call) else When.BETWEEN_EPOCHS
-            elif not (is_method and self._is_another_objects(source, function, other, node)):
+            parent = other.parent(node)
+            if not other.call_of(node):  # it is handed to something that calls it
+                yield When.NEVER if is_running or name_of(parent) or _is_for_workers(parent) else When.BETWEEN_EPOCHS
+            elif not is_owners_method or self._is_on_an_owner(other, node):  # `sampler.set_epoch` is another's
                 yield self._when(other, node)
-        if is_method and source.class_around(function) in self._reach.classes and not function.name.startswith("on_"):
+        if is_owners_method and not function.name.startswith("on_"):
             if function.name == "set_epoch" and "accelerate" in sys.modules:  # its loaders call that
                 yield When.BETWEEN_EPOCHS
         elif _RUNS_IN_A_STEP.fullmatch(function.name):
@@ -205,32 +198,17 @@ class LoopCode:
             is_loader = function.name.endswith("_dataloader")
             yield When.NEVER if is_loader and not any(self._sources_with("reload_dataloaders")) else When.BETWEEN_EPOCHS
 
-    def _is_another_objects(self, source: Source, method: Function, other: Source, call: ast.expr) -> bool:
-        """As `sampler.set_epoch` is, where the dataset has such a method too."""
-        is_owners = source.class_around(method) in self._reach.classes
-        return is_owners and not self._may_be_an_owner(other, getattr(call, "value", None))
-
     @cached_property
     def _batch_loop(self) -> ast.AST | None:
         """None under a Trainer, whose loop isn't the user's."""
         for line in self._stack:
             source = self._source(line.file)
-            function = source and _function_at(source, line.number)
-            calls = [each for each in source.calls if each.lineno == line.number] if source else []
-            if not source or any(name_of(each.func) in ("fit", "train") for each in calls):
+            if not source or any(each.lineno == line.number for name in _TRAINS for each in source.calls_of(name)):
                 return None
-            loops = [
-                each
-                for each in ast.walk(function or source.tree)
-                if isinstance(each, LOOPS) and each.lineno <= line.number <= (each.end_lineno or 0)
-            ]
-            if loops:
+            nodes = ast.walk(_function_at(source, line.number) or source.tree)
+            if loops := [each for each in nodes if isinstance(each, Loop) and spans(each, line.number)]:
                 return max(loops, key=lambda each: each.lineno)
         return None
-
-    @staticmethod
-    def _loops_around(source: Source, node: ast.AST) -> list[ast.For | ast.While]:
-        return [block for block, _ in source.blocks_around(node) if isinstance(block, LOOPS)]
 
     @cached_property
     def _running_sources(self) -> list[Source]:
@@ -238,11 +216,11 @@ class LoopCode:
 
     def _sources_with(self, name: str, *, as_variable: bool = False) -> Iterator[Source]:
         """Far from the dataset's code and the loop's, a variable of the dataset's is another object's attribute."""
-        anywhere, from_afar = (
+        anywhere, as_attribute = (
             re.compile(rf"{start}{re.escape(name)}\b") for start in (r"\b", r"((?<!self)\.|setattr.*)")
         )
         for file, text in self._texts.items():
-            pattern = from_afar if as_variable and file not in self._near_files else anywhere
+            pattern = as_attribute if as_variable and file not in self._near_files else anywhere
             if name in text and self._budget.allows_more() and pattern.search(text) and (source := self._source(file)):
                 yield source
 
@@ -254,11 +232,11 @@ class LoopCode:
 
     @cached_property
     def _texts(self) -> dict[str, str]:
-        return {file: text_of(file) for file in self._files if self._budget.allows_more()}
+        return {file: syntax.text_of(file) for file in self._files if self._budget.allows_more()}
 
     def _source(self, file: str) -> Source | None:
         if file not in self._sources:
-            self._sources[file] = source_of(file, self._files[file])
+            self._sources[file] = syntax.source_of(file, self._files[file])
         return self._sources[file]
 
 

@@ -25,8 +25,7 @@ from lit_stallwatch._record.datasets.contents import (
 # The methods that Python or a loader calls, though no code names them.
 ENTRIES = frozenset(("__getitem__", "__getitems__", "__iter__", "__next__", "__call__", "__getattr__", "forward"))
 NO_SETTING = object()
-_MOST_VALUES = 5_000  # a limit on one look, which then takes some tens of milliseconds. Most see under a hundred
-_REMEMBERED = 512  # a limit on the functions and classes whose names are kept
+_MAX_VALUES_PER_LOOK = 5_000  # that many take some tens of milliseconds. Most looks see under a hundred
 _PLAIN_BASES = (object, Generic, Dataset, torch.nn.Module)
 
 Scope = Literal["attribute", "global", "closure"]
@@ -39,8 +38,8 @@ class Variable:
     scope: Scope
     contents: Contents
     setting: object  # its value if that is a number, a short text or None, and otherwise `NO_SETTING`
-    is_librarys: bool  # it belongs to a library's transform or tokenizer, which may change it as it likes
-    knows_workers: bool  # it belongs to a library's object that allows for workers
+    of_library: bool = False  # it belongs to a library's transform or tokenizer, which may change it as it likes
+    knows_workers: bool = False  # it belongs to a library's object that allows for workers
 
 
 @dataclass(slots=True)
@@ -71,23 +70,23 @@ class _Walk:
         self._read = set(entries)  # the attributes that the code so far may read
         self._summariser = Summariser(self._adopt, self._read)
         self._unread: list[tuple[int, dict[str, Any]]] = []  # the attributes of each owner that no code has named yet
-        self._queue: deque[tuple[int, str, Any, Scope, bool, bool]] = deque()
+        self._queue: deque[tuple[Any, ...]] = deque()  # arguments for `_add`
         self._class_ids: set[int] = set()
         self._users_modules: dict[str, bool] = {}
 
     def run(self, roots: dict[str, Any]) -> Reach:
-        self._queue.extend((0, name, value, "attribute", False, False) for name, value in roots.items())
-        while self._queue and self._summariser.values_seen < _MOST_VALUES:
+        self._queue.extend((0, name, value, "attribute") for name, value in roots.items())
+        while self._queue and self._summariser.values_seen < _MAX_VALUES_PER_LOOK:
             self._add(*self._queue.popleft())
             if not self._queue:
                 self._queue_what_is_named()
         self._reach.names |= self._read
         return self._reach
 
-    def _add(self, owner: int, name: str, value: Any, scope: Scope, is_librarys: bool, knows_workers: bool) -> None:
+    def _add(self, owner: int, name: str, value: Any, scope: Scope, *flags: bool) -> None:
         if (owner, name) not in self._reach.variables:
             contents, setting = self._summariser.sum_up(value), value if is_setting(value) else NO_SETTING
-            self._reach.variables[owner, name] = Variable(name, scope, contents, setting, is_librarys, knows_workers)
+            self._reach.variables[owner, name] = Variable(name, scope, contents, setting, *flags)
 
     def _queue_what_is_named(self) -> None:
         count = -1
@@ -99,7 +98,7 @@ class _Walk:
                     if type(value) is FunctionType and not (self._is_users_function(value) or _is_decorated(value)):
                         self._read |= names_in(value.__code__).attributes  # a method that a library's base gives
                     else:
-                        self._queue.append((owner, name, value, "attribute", False, False))
+                        self._queue.append((owner, name, value, "attribute"))
 
     def _adopt(self, value: Any) -> bool:
         kind = type(value)
@@ -114,7 +113,7 @@ class _Walk:
         elif kind in (Namespace, SimpleNamespace) or self._is_users_module(kind.__module__):
             add = self._add_object
         else:
-            add = self._add_librarys if _is_dataset_or_transform(kind) else None
+            add = self._add_library_object if _is_dataset_or_transform(kind) else None
         if add:
             self._reach.owner_ids.add(id(value))
             add(value)
@@ -127,9 +126,9 @@ class _Walk:
         self._read |= names.attributes
         defaults = zip(reversed(code.co_varnames[: code.co_argcount]), reversed(function.__defaults__ or ()))  # noqa: B905
         kept = closure_of(function) | dict(defaults) | (function.__kwdefaults__ or {})
-        self._queue.extend((id(function), name, value, "closure", False, False) for name, value in kept.items())
+        self._queue.extend((id(function), name, value, "closure") for name, value in kept.items())
         read = [name for name in sorted(names.globals) if name in namespace]
-        self._queue.extend((id(namespace), name, namespace[name], "global", False, False) for name in read)
+        self._queue.extend((id(namespace), name, namespace[name], "global") for name in read)
 
     def _add_module(self, module: ModuleType) -> None:
         self._unread.append((id(module), dict(vars(module))))
@@ -146,15 +145,15 @@ class _Walk:
         self._add_class(type(owner))
         self._unread.append((id(owner), attributes_of(owner)))
 
-    def _add_librarys(self, owner: Any) -> None:
+    def _add_library_object(self, owner: Any) -> None:
         """Its code isn't followed, so all its attributes count as read."""
         kind: Any = type(owner)
         methods, knows_workers = _methods_of(kind)
         self._reach.library_methods |= methods
         self._reach.knows_workers |= knows_workers and "__iter__" in methods
         attributes = attributes_of(owner)
-        is_librarys = Dataset not in kind.__mro__ and "__wrapped__" not in attributes  # a decorator's cache counts
-        self._queue.extend((id(owner), *each, "attribute", is_librarys, knows_workers) for each in attributes.items())
+        of_library = Dataset not in kind.__mro__ and "__wrapped__" not in attributes  # a decorator's cache counts
+        self._queue.extend((id(owner), *each, "attribute", of_library, knows_workers) for each in attributes.items())
 
     def _is_users_function(self, function: FunctionType) -> bool:
         return self._is_users_module(function.__globals__.get("__name__"), function.__code__.co_filename)
@@ -165,16 +164,16 @@ class _Walk:
         if file:
             return self._is_users(name, file)
         if name not in self._users_modules:
-            self._users_modules[name] = name == "__main__" or (bool(at := file_of(name)) and self._is_users(name, at))
+            self._users_modules[name] = name == "__main__" or (bool(at := _file_of(name)) and self._is_users(name, at))
         return self._users_modules[name]
 
 
-def file_of(module: str) -> str:
+def _file_of(module: str) -> str:
     found = sys.modules.get(module)
     return str(vars(found).get("__file__") or "") if type(found) is ModuleType else ""
 
 
-@lru_cache(maxsize=_REMEMBERED)
+@lru_cache(maxsize=512)
 def names_in(code: CodeType) -> _Names:
     """With those of the functions and comprehensions inside it."""
     attributes, in_globals = set(), set()
@@ -201,7 +200,7 @@ def _is_dataset_or_transform(kind: type) -> bool:
     return is_callable or Dataset in kind.__mro__ or package_of(kind) == "datasets"
 
 
-@lru_cache(maxsize=_REMEMBERED)
+@lru_cache(maxsize=512)
 def _methods_of(kind: type) -> tuple[frozenset[str], bool]:
     """Their names, and whether any asks which worker it is in."""
     members = [(name, each) for base in kind.__mro__ if base not in _PLAIN_BASES for name, each in vars(base).items()]

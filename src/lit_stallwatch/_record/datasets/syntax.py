@@ -1,7 +1,6 @@
 """The user's source as Python's own syntax tree, which is quick enough to make inside the job."""
 
 import ast
-import linecache
 import time
 from collections import defaultdict
 from collections.abc import Iterator
@@ -11,29 +10,16 @@ from types import CodeType
 from typing import Literal
 
 from lit_stallwatch._model.samples import Line
+from lit_stallwatch._record.source_lines import source_lines
 from lit_stallwatch._record.warning_filters import ignoring_warnings
 
-FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
-LOOPS = (ast.For, ast.While)
+Loop = ast.For | ast.While
 Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 Mention = ast.Name | ast.Attribute
-_REMEMBERED = 16  # a limit on the trees that are kept
-_BUDGET_S = 0.5  # a choice: some tens of thousands of lines. A single script takes a few milliseconds
+_BUDGET_S = 0.5  # enough for some tens of thousands of lines. A single script takes a few milliseconds
 _STORES = ("setdefault", "add", "update", "move_to_end", "put")
 _TAKES = ("pop", "popleft", "popitem", "setdefault")  # these change their object even where the result is used
-_CHANGES = (
-    *_STORES,
-    "append",
-    "appendleft",
-    "extend",
-    "insert",
-    "remove",
-    "discard",
-    "clear",
-    "sort",
-    "reverse",
-    "fill",
-)
+_CHANGES = ("append", "appendleft", "extend", "insert", "remove", "discard", "clear", "sort", "reverse", "fill")
 _VIEWS = ("loc", "iloc", "at", "iat", "data", "flat", "values", "value")  # writing through one changes its object
 
 How = Literal["replaces", "stores", "changes", "seeds"]  # `stores` puts an item in it, as a cache does
@@ -54,16 +40,13 @@ class Source:
         self._parents: dict[ast.AST, ast.AST] = {}
         self.mentions: dict[str, list[Mention]] = defaultdict(list)  # by name, in the order of their lines
         self.functions: list[Function] = []
-        self.calls: list[ast.Call] = []
         self._locals: dict[Function, set[str]] = {}
         for node in ast.walk(tree):
             self._parents.update(dict.fromkeys(ast.iter_child_nodes(node), node))
             if isinstance(node, Mention):
                 self.mentions[name_of(node)].append(node)
-            elif isinstance(node, FUNCTIONS):
+            elif isinstance(node, Function):
                 self.functions.append(node)
-            elif isinstance(node, ast.Call):
-                self.calls.append(node)
         for nodes in self.mentions.values():
             nodes.sort(key=lambda node: (node.lineno, node.col_offset))
 
@@ -74,19 +57,29 @@ class Source:
     def parent(self, node: ast.AST | None) -> ast.AST | None:
         return self._parents.get(node) if node else None
 
+    def call_of(self, node: ast.AST | None) -> ast.Call | None:
+        """The call in which it is what is called."""
+        return call if isinstance(call := self.parent(node), ast.Call) and call.func is node else None
+
+    def calls_of(self, name: str) -> list[ast.Call]:
+        return list(filter(None, map(self.call_of, self.mentions.get(name, ()))))
+
+    def is_statement(self, node: ast.AST) -> bool:
+        return isinstance(self.parent(node), ast.Expr)
+
     def ancestors(self, node: ast.AST) -> Iterator[ast.AST]:
         while parent := self._parents.get(node):
             yield (node := parent)
 
     def function_around(self, node: ast.AST) -> Function | None:
-        return next((each for each in self.ancestors(node) if isinstance(each, FUNCTIONS)), None)
+        return next((each for each in self.ancestors(node) if isinstance(each, Function)), None)
 
     def class_around(self, node: ast.AST) -> str:
         return next((each.name for each in self.ancestors(node) if isinstance(each, ast.ClassDef)), "")
 
     def blocks_around(self, node: ast.AST) -> Iterator[tuple[ast.AST, ast.AST]]:
         """Each node that contains it inside its function, with that one's child on the way there."""
-        while (parent := self._parents.get(node)) and not isinstance(parent, FUNCTIONS):
+        while (parent := self._parents.get(node)) and not isinstance(parent, Function):
             yield parent, node
             node = parent
 
@@ -100,11 +93,9 @@ class Source:
         ]
 
     def writes(self, name: str) -> Iterator[Write]:
-        for node in self.mentions.get(name, ()):
-            if found := self.write_at(node):
-                yield found
-        for call in (self.parent(node) for node in self.mentions.get("setattr", ())):
-            if isinstance(call, ast.Call) and len(call.args) == 3 and text_in(call.args[1]) == name:
+        yield from filter(None, map(self.write_at, self.mentions.get(name, ())))
+        for call in self.calls_of("setattr"):
+            if len(call.args) == 3 and text_in(call.args[1]) == name:
                 yield Write(call.args[1], name, "replaces", call.args[0])
 
     def write_at(self, node: Mention) -> Write | None:
@@ -126,14 +117,13 @@ class Source:
             return "replaces" if outer is node else "stores"
         if isinstance(parent, ast.Call) and name_of(parent.func) == "shuffle" and outer in parent.args:
             return "changes"
-        call = self.parent(parent)
-        if not (isinstance(parent, ast.Attribute) and isinstance(call, ast.Call) and call.func is parent):
+        if not (isinstance(parent, ast.Attribute) and (call := self.call_of(parent))):
             return None
-        method, is_statement = parent.attr, isinstance(self.parent(call), ast.Expr)
+        method, is_statement = parent.attr, self.is_statement(call)
         if method in ("seed", "manual_seed", "set_state", "setstate"):
             return "seeds"
         is_in_place = method.endswith("_") and not method.endswith("__")
-        if method in _TAKES or is_in_place or (is_statement and method in _CHANGES):
+        if method in _TAKES or is_in_place or (is_statement and method in _STORES + _CHANGES):
             return "stores" if method in _STORES else "changes"
         return None
 
@@ -173,10 +163,10 @@ def source_of(file: str, module: str) -> Source | None:
 
 
 def text_of(file: str) -> str:
-    return "".join(linecache.getlines(file))
+    return "".join(source_lines(file))
 
 
-@lru_cache(maxsize=_REMEMBERED)
+@lru_cache(maxsize=16)
 def _parsed(file: str, module: str, text: str) -> Source | None:
     try:
         with ignoring_warnings():  # the job has had any warning about its own source already
@@ -195,6 +185,10 @@ def names_under(node: ast.AST) -> set[str]:
 
 def text_in(node: ast.AST) -> str | None:
     return node.value if isinstance(node, ast.Constant) and isinstance(node.value, str) else None
+
+
+def spans(node: ast.stmt | ast.expr, line: int) -> bool:
+    return node.lineno <= line <= (node.end_lineno or 0)
 
 
 def is_self(node: ast.AST | None) -> bool:

@@ -4,10 +4,12 @@ import gc
 import sys
 import time
 import traceback
+import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from types import FrameType
 from typing import Any
 
 from torch.utils.data import IterableDataset
@@ -16,8 +18,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 from lit_stallwatch._model.samples import Line, State
 from lit_stallwatch._record.call_sites import CallSites
 from lit_stallwatch._record.datasets.contents import Kind
-from lit_stallwatch._record.datasets.judge import Judge, Observations
 from lit_stallwatch._record.datasets.reach import Reach, look
+from lit_stallwatch._record.datasets.state_finder import Observations, StateFinder
 from lit_stallwatch._record.device import tensors_in
 from lit_stallwatch._record.probe import LoopState
 from lit_stallwatch._record.schedule import NEVER
@@ -26,11 +28,10 @@ from lit_stallwatch._record.source_search import users_files
 from lit_stallwatch._torch import loader_internals
 from lit_stallwatch._torch.patches import Patches
 
-# Choices. The fetches that are looked at come ever more seldom, so that a long run pays nothing for them.
-_FETCHES = (1, 2, 8, 32, 128, 512, 2048)
-_EPOCHS = 4  # a choice: the syntax tree shows what the loop changes later than that
-_MOST_S = 0.2  # a limit on the time of all looks at one dataset, once the first two fetches have had theirs
-MAX_DATASETS = 16  # a limit on those that are looked at, for a loop that keeps making new ones
+_DUE_FETCHES = (1, 2, 8, 32, 128, 512, 2048)  # ever more seldom, so that a long run pays nothing for them
+_MAX_EPOCHS = 4  # the source shows what the loop changes later than that
+_MAX_LOOKING_S = 0.2  # for one dataset, once the first two fetches have had their looks
+MAX_DATASETS = 16
 
 # Each iterator's `worker_init_fn`, and for a dataset's first iterator, the names of the files that were open.
 _starts = WeakIdKeyDictionary()
@@ -55,13 +56,15 @@ def note_starts(patches: Patches, sites: CallSites) -> None:
 
 
 class DatasetWatch:
-    """It keeps no reference to the dataset. Call `before_fetch` and `after_fetch` around each fetch that `is_due`."""
+    """It doesn't keep the dataset alive. Call `before_fetch` and `after_fetch` around each fetch that is due."""
 
-    def __init__(self, sites: CallSites) -> None:
+    def __init__(self, dataset: Any, sites: CallSites) -> None:
         self.steps: Counter[str] = Counter()  # that have fetched from it, by loop
+        self.fetches, self.due_fetch = 0, 1
         self._sites = sites
+        self._dataset = weakref.ref(dataset) if type(dataset).__weakrefoffset__ else None  # not for a plain list
         self._seen: Observations | None = None
-        self._fetches, self._due, self._epochs, self._latest_step = 0, 1, 0, -1
+        self._epochs, self._latest_step = 0, -1
         self._looked_after = 0  # the number of fetches at the latest look
         self._spent_s, self._written_before = 0.0, 0
         self._states: tuple[object, list[State]] = None, []
@@ -69,31 +72,35 @@ class DatasetWatch:
     @property
     def is_done(self) -> bool:
         """No fetch is due but the first of an epoch."""
-        return self._due == NEVER
+        return self.due_fetch == NEVER
 
-    def is_due(self, iterator: Any) -> bool:
-        if self._fetches + 1 == self._due:
-            return True
-        return self._epochs < _EPOCHS and self._spent_s < _MOST_S and loader_internals.is_unused(iterator)
+    @property
+    def wants_new_epoch(self) -> bool:
+        return self._epochs < _MAX_EPOCHS and self._spent_s < _MAX_LOOKING_S
+
+    def is_of(self, dataset: Any) -> bool:
+        return self._dataset is None or self._dataset() is dataset
 
     def before_fetch(self, iterator: Any) -> None:
         is_new_epoch, has_workers = loader_internals.is_unused(iterator), loader_internals.has_workers(iterator)
         self._epochs += is_new_epoch
         if seen := self._seen:
-            changed, has_fetched = self._changes(seen, iterator), self._fetches > self._looked_after
+            changed, has_fetched = self._changes(seen, iterator), self.fetches > self._looked_after
             if has_fetched and not has_workers:
                 seen.at_some_time |= changed
             elif has_fetched or is_new_epoch:
                 seen.between_epochs |= changed
             else:
                 seen.in_steps |= changed
-            seen.open_at_first |= _open_files(seen.latest) if has_workers else set()
+            if has_workers:
+                seen.open_at_first |= _open_files(seen.latest)
         else:
             seen = self._seen = self._first_look(iterator)
-        seen.stack, self._written_before = self._users_stack(), _bytes_written() or 0
+        seen.stack = self._sites.users_lines(_lines_of(sys._getframe()))
+        self._written_before = _bytes_written() or 0
 
     def count_fetch(self, loop: LoopState | None) -> None:
-        self._fetches += 1
+        self.fetches += 1
         if loop and loop.steps != self._latest_step:
             self.steps[loop.entry.name] += 1
             self._latest_step = loop.steps
@@ -104,24 +111,22 @@ class DatasetWatch:
                 seen.has_written = seen.has_written or written > self._written_before
             seen.gives_device_tensors |= not all(tensor.is_cpu for tensor in tensors_in(batch))
             seen.in_fetches.update(self._changes(seen, iterator))
-        self._looked_after = self._fetches
+        self._looked_after = self.fetches
         # The next fetch's look shows what the step in between has changed.
-        later = (each + step for each in _FETCHES for step in (0, 1) if each + step > self._fetches)
-        self._due = next(later, NEVER) if self._fetches < 2 or self._spent_s < _MOST_S else NEVER
+        later = (each + step for each in _DUE_FETCHES for step in (0, 1) if each + step > self.fetches)
+        self.due_fetch = next(later, NEVER) if self.fetches < 2 or self._spent_s < _MAX_LOOKING_S else NEVER
 
     def states(self) -> list[State]:
         if not (seen := self._seen):
             return []
         changed = (seen.in_fetches, seen.in_steps, seen.between_epochs, seen.at_some_time)
-        kinds = {(each.name, *each.contents.kinds) for each in seen.latest.variables.values()}
-        memos = [
-            each.contents.items.bit_length()
-            for each in seen.latest.variables.values()
-            if Kind.MEMO in each.contents.kinds
-        ]
+        variables = seen.latest.variables.values()
+        kinds = {(each.name, *each.contents.kinds) for each in variables}
+        memos = [each.contents.items.bit_length() for each in variables if Kind.MEMO in each.contents.kinds]
         if (key := (list(map(set, changed)), kinds, memos, seen.has_written)) != self._states[0]:
             with _no_garbage_collection():
-                self._states = key, list(map(self._completed, Judge(seen, users_files(self._sites)).states()))
+                found = StateFinder(seen, users_files(self._sites)).states()
+                self._states = key, list(map(self._completed, found))
         return self._states[1]
 
     def _first_look(self, iterator: Any) -> Observations:
@@ -137,8 +142,10 @@ class DatasetWatch:
         changed = set()
         for key, now in seen.latest.variables.items():
             if earlier := before.variables.get(key):
-                changed |= {now.name} if earlier.contents.checksum != now.contents.checksum else set()
-                seen.grown |= {now.name} if earlier.contents.items < now.contents.items else set()
+                if earlier.contents.checksum != now.contents.checksum:
+                    changed.add(now.name)
+                if earlier.contents.items < now.contents.items:
+                    seen.grown.add(now.name)
             elif key[0] in before.owner_ids and Kind.OWNER not in now.contents.kinds and now.name in before.names:
                 changed.add(now.name)
         return changed
@@ -148,13 +155,6 @@ class DatasetWatch:
         reach = look(loader_internals.parts_of(iterator), self._sites.is_users)
         self._spent_s += time.thread_time() - began
         return reach
-
-    def _users_stack(self) -> list[Line]:
-        lines = (
-            Line(frame.f_code.co_filename, number, frame.f_code.co_name, str(frame.f_globals.get("__name__")))
-            for frame, number in traceback.walk_stack(sys._getframe())
-        )
-        return [line for line in lines if self._sites.is_users(line.module, line.file)]
 
     def _completed(self, state: State) -> State:
         line, made_at = (each and self._sites.complete(each) for each in (state.line, state.made_at))
@@ -171,6 +171,11 @@ def _no_garbage_collection() -> Iterator[None]:
     finally:
         if was_on:
             gc.enable()
+
+
+def _lines_of(innermost: FrameType) -> Iterator[Line]:
+    for frame, number in traceback.walk_stack(innermost):
+        yield Line(frame.f_code.co_filename, number, frame.f_code.co_name, str(frame.f_globals.get("__name__")))
 
 
 def _open_files(reach: Reach) -> set[str]:

@@ -10,19 +10,17 @@ from msgspec.structs import replace
 
 from lit_stallwatch._findings.hang import describe
 from lit_stallwatch._model.samples import Hang
-from lit_stallwatch._model.steps import DEVICE, FLAGS, GAP, HOST, LOOP, Part
-from lit_stallwatch._record.probe import AfterStep, LoopState, NextCall, Probe, Stage
+from lit_stallwatch._model.steps import DEVICE, HOST, Part
+from lit_stallwatch._record.probe import AfterStep, LoopState, Probe, Stage
 from lit_stallwatch._record.reporting.log import logger, say
 from lit_stallwatch._record.sampling import worker
 from lit_stallwatch._record.sampling.stacks import stack_of
-from lit_stallwatch._record.timer import TimedRows
+from lit_stallwatch._record.timer import RECENT_STEPS, TimedRows
 from lit_stallwatch._report.finding_text import warning
 
-# Choices: longer than any ordinary hiccup of a disk or a network, and far beyond the scatter of a loop's steps.
-_STUCK_S, _TIMES_USUAL = 60.0, 10
-_POLL_S = 1.0  # a choice: nothing beside a minute, and waking up that often costs nothing
-_MOST_REPORTS = 10  # a choice: a job that keeps getting stuck at new lines must not fill its log
-_REMEMBERED_STEPS = 100  # a choice: enough for a steady median
+_STUCK_S, _STUCK_TIMES_USUAL = 60.0, 10  # a step is stuck once it has passed both
+_POLL_S = 1.0
+_MAX_REPORTS = 10
 
 
 class HangWatch(Probe):
@@ -30,7 +28,7 @@ class HangWatch(Probe):
 
     def __init__(self, stage: Stage) -> None:
         super().__init__(stage)
-        self._loop_thread, self._stopped = threading.get_ident(), threading.Event()
+        self._stopped = threading.Event()
         self._loop: LoopState | None = None
         self._recent_ms: dict[int, list[float]] = {}  # by loop
         self._reported: set[object] = set()
@@ -38,9 +36,8 @@ class HangWatch(Probe):
         with suppress(RuntimeError):  # no thread can be started
             threading.Thread(target=self._watch, name="stallwatch-hang", daemon=True).start()
 
-    def step(self, loop: LoopState) -> NextCall:
+    def step(self, loop: LoopState) -> None:
         self._loop = loop
-        return NextCall()
 
     def end_step(self, then: AfterStep, *, whole: bool) -> None:
         if whole and (stuck := self._open):
@@ -48,10 +45,9 @@ class HangWatch(Probe):
             self.stage.output.add(replace(stuck[0], waited_ms=(time.monotonic() - stuck[1]) * 1e3, ended=True))
 
     def drain(self, rows: TimedRows) -> None:
-        steps = rows.values[rows.values[:, FLAGS].astype(int) & GAP == 0][-_REMEMBERED_STEPS:]
-        for loop in set(steps[:, LOOP].tolist()):
-            step_ms = steps[steps[:, LOOP] == loop, DEVICE:HOST].sum(axis=1).tolist()
-            self._recent_ms[int(loop)] = (self._recent_ms.get(int(loop), []) + step_ms)[-_REMEMBERED_STEPS:]
+        for loop, steps in rows.steps_by_loop().items():
+            step_ms = steps[-RECENT_STEPS:, DEVICE:HOST].sum(axis=1).tolist()
+            self._recent_ms[loop] = (self._recent_ms.get(loop, []) + step_ms)[-RECENT_STEPS:]
 
     def close(self) -> None:
         self._stopped.set()
@@ -78,15 +74,15 @@ class HangWatch(Probe):
     def _is_overdue(self, stuck_s: float) -> bool:
         timer = self.stage.timer
         # Between the steps of a plain loop the script may do anything, for any time. A framework's loop does not.
-        in_our_care = (
-            not timer.in_gap or timer.running[0] is not Part.OTHER or (self._loop and self._loop.entry.framework)
-        )
-        return bool(in_our_care) and stuck_s * 1e3 > _TIMES_USUAL * (self._usual_ms() or 0)
+        is_own_code = timer.in_gap and timer.running[0] is Part.OTHER
+        if is_own_code and not (self._loop and self._loop.entry.framework):
+            return False
+        return stuck_s * 1e3 > _STUCK_TIMES_USUAL * (self._usual_ms() or 0)
 
     def _report(self, stuck_s: float, row: object) -> None:
         timer, output, loop, began = self.stage.timer, self.stage.output, self._loop, time.monotonic() - stuck_s
         complete, part = self.stage.sites.complete, timer.running[0]
-        stack, mailboxes = list(map(complete, stack_of(self._loop_thread))), list(worker.mailboxes.values())
+        stack, mailboxes = list(map(complete, stack_of(self.stage.thread))), list(worker.mailboxes.values())
         for mailbox in mailboxes:
             mailbox.ask_for_stacks()
         if mailboxes and self._stopped.wait(2 * worker.LISTEN_S):
@@ -96,7 +92,7 @@ class HangWatch(Probe):
         name, step = loop.entry.name if loop else "train", None if timer.in_gap or not loop else timer.step_number
         hang = Hang(len(self._reported), name, step, stuck_s * 1e3, self._usual_ms(), int(part), stack, workers)
         finding = describe(hang, output.rank if output.ranks.world_size > 1 else None)
-        if timer.rows[-1] is row and finding.identity not in self._reported and len(self._reported) < _MOST_REPORTS:
+        if timer.rows[-1] is row and finding.identity not in self._reported and len(self._reported) < _MAX_REPORTS:
             self._reported.add(finding.identity)
             self._open = hang, began
             with suppress(OSError):  # the disk may be the very thing that has failed

@@ -7,32 +7,28 @@ import functools
 import sys
 import threading
 import time
-import weakref
 from collections import defaultdict
 from collections.abc import Callable
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from msgspec.structs import replace
 
-from lit_stallwatch._model.samples import DatasetStates, Line, LoaderProfile, Transform
+from lit_stallwatch._model.samples import DatasetStates, LoaderProfile
 from lit_stallwatch._model.steps import OWN, Part
 from lit_stallwatch._record.datasets.watch import MAX_DATASETS, DatasetWatch
 from lit_stallwatch._record.device import length_of, tensors_in
 from lit_stallwatch._record.machine import describe_machine
-from lit_stallwatch._record.probe import AfterStep, LoopState, NextCall, Probe, Stage
-from lit_stallwatch._record.sampled_lines import completed
+from lit_stallwatch._record.probe import AfterStep, LoopState, Probe, Stage
 from lit_stallwatch._record.sampling.worker import Mailbox, mailboxes
-from lit_stallwatch._record.signals import SignalErrorsKept
 from lit_stallwatch._record.source_search import find_calls
 from lit_stallwatch._torch import loader_internals
-from lit_stallwatch._torch.patches import Patches
 
 _SETS_AFFINITY = ("sched_setaffinity", "cpu_affinity")
-_FEEDS_THE_LOOP = 0.5  # of the steps. A choice: a loader that fewer steps fetch from serves an evaluation inside them
-_UNREACHED = (
+_MIN_SHARE_OF_STEPS = 0.5  # a loader that fewer steps fetch from is taken to serve an evaluation inside them
+_WORKERS_NOT_SAMPLED = (
     "A DataLoader's workers could not be sampled, so its slow lines are not named. Workers are reached only if they "
     "start after StallWatch does: give watch.steps() the loader itself, not an iterator of it."
 )
@@ -53,21 +49,19 @@ class _Use:
 class LoaderProbe(Probe):
     def __init__(self, stage: Stage) -> None:
         super().__init__(stage)
-        self._thread, self._patches = threading.get_ident(), Patches()
         self._window: tuple[str, int] | None = None  # the loop and first step of the one that is open
         self._steps = 0  # of that window, with its warm-up
         self._uses: dict[int, _Use] = defaultdict(_Use)  # by the id of the dataset
         self._profiles: dict[str, tuple[LoaderProfile, list[Mailbox]]] = {}  # each loop's latest
-        self._transforms: dict[Transform, Line | None] = {}
         self._loop: LoopState | None = None  # the latest to make a step
+        self._region = stage.region(Part.DATA_WAIT)
         self._watches: dict[object, DatasetWatch] = {}  # by the id of the dataset, while that lasts
-        self._datasets: dict[int, weakref.ref[Any]] = {}
         self._looks_at_datasets = self._has_new_iterator = True  # so that a long epoch's later fetches cost nothing
         self._states: dict[str, DatasetStates] = {}  # each loop's latest
-        self._patches.wrap(*loader_internals.ITER, functools.partial(self._as_data_wait, noted=False))
-        self._patches.wrap(*loader_internals.NEXT, functools.partial(self._as_data_wait, noted=True))
+        stage.patches.around(*loader_internals.ITER, self._start_loader)
+        stage.patches.wrap(*loader_internals.NEXT, self._timed_fetch)
 
-    def step(self, loop: LoopState) -> NextCall:
+    def step(self, loop: LoopState) -> None:
         self._loop = loop
         self._looks_at_datasets = self._has_new_iterator or not all(each.is_done for each in self._watches.values())
         window = (loop.entry.name, self.stage.window.first) if self.stage.window else None
@@ -75,7 +69,6 @@ class LoaderProbe(Probe):
             self._end_window()
             self._window, self._steps = window, 0
         self._steps += 1
-        return NextCall()
 
     def end_step(self, then: AfterStep, *, whole: bool) -> None:
         if then is AfterStep.GAP:
@@ -86,51 +79,42 @@ class LoaderProbe(Probe):
         for name, (profile, boxes) in list(self._profiles.items()):
             workers = [worker for mailbox in boxes for worker in mailbox.samples()]
             if sum(each.batches for each in workers) > sum(each.batches for each in profile.workers):
-                sites, known = self.stage.sites, self._transforms
-                workers = [replace(each, samples=completed(each.samples, sites, known)) for each in workers]
+                workers = [replace(each, samples=self.stage.completed(each.samples)) for each in workers]
                 self._profiles[name] = replace(profile, workers=workers), boxes
                 self.stage.output.add(self._profiles[name][0])
         self._save_states()
 
     def close(self) -> None:
-        self._patches.close()
         self._end_window()
 
-    def after_fork(self) -> None:
-        self._patches.close()
+    def _start_loader(self, start: Callable[[Any], Any], loader: Any) -> Any:
+        if torch.compiler.is_compiling() or threading.get_ident() != self.stage.thread:
+            return start(loader)
+        self._looks_at_datasets = self._has_new_iterator = True
+        with self._region if self.stage.timer.is_past_fetch() else nullcontext():
+            return start(loader)
 
-    def _as_data_wait(self, original: Callable[[Any], Any], *, noted: bool) -> Callable[[Any], Any]:
-        timer, region = self.stage.timer, self.stage.region(Part.DATA_WAIT)
+    def _timed_fetch(self, fetch: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        thread, is_past_fetch = self.stage.thread, self.stage.timer.is_past_fetch
 
-        @functools.wraps(original)
-        def timed(loader: Any) -> Any:
-            if torch.compiler.is_compiling() or threading.get_ident() != self._thread:
-                return original(loader)
-            if not noted:
-                self._looks_at_datasets = self._has_new_iterator = True
-            is_noted = noted and (self._looks_at_datasets or self._window)
-            call = functools.partial(self._fetch, original) if is_noted else original
-            if timer.running[0] is Part.DATA_WAIT or timer.in_gap:
-                return call(loader)
-            with region:
-                return call(loader)
+        @functools.wraps(fetch)
+        def timed(iterator: Any) -> Any:
+            if torch.compiler.is_compiling() or threading.get_ident() != thread:
+                return fetch(iterator)
+            is_noted = self._looks_at_datasets or self._window
+            if not is_past_fetch():
+                return self._noted_fetch(fetch, iterator) if is_noted else fetch(iterator)
+            with self._region:
+                return self._noted_fetch(fetch, iterator) if is_noted else fetch(iterator)
 
         return timed
 
-    def _watch_of(self, dataset: Any) -> DatasetWatch | None:
-        key = id(dataset)
-        if key in self._datasets and self._datasets[key]() is not dataset:  # a new one has the id of one that has gone
-            self._watches[object()] = self._watches.pop(key)
-            del self._datasets[key]
-        if key not in self._watches and len(self._watches) < MAX_DATASETS:
-            self._watches[key] = DatasetWatch(self.stage.sites)
-            with suppress(TypeError):  # a plain list or dictionary
-                self._datasets[key] = weakref.ref(dataset)
-        return self._watches.get(key)
-
-    def _fetch(self, fetch: Callable[[Any], Any], iterator: Any) -> Any:
-        watch, self._has_new_iterator = self._watch_of(loader_internals.dataset_of(iterator)), False
-        if is_due := watch and watch.is_due(iterator):
+    def _noted_fetch(self, fetch: Callable[[Any], Any], iterator: Any) -> Any:
+        dataset, is_first = loader_internals.dataset_of(iterator), loader_internals.is_unused(iterator)
+        watch, self._has_new_iterator = self._watches.get(id(dataset)), False
+        if is_first or not watch:
+            watch = self._watch_of(dataset)
+        if is_due := watch and (watch.fetches + 1 == watch.due_fetch or (is_first and watch.wants_new_epoch)):
             self._as_own_time(watch.before_fetch, iterator)
         batch = self._fetch_in_window(fetch, iterator) if self._window else fetch(iterator)
         if watch:
@@ -139,22 +123,30 @@ class LoaderProbe(Probe):
                 self._as_own_time(watch.after_fetch, iterator, batch)
         return batch
 
+    def _watch_of(self, dataset: Any) -> DatasetWatch | None:
+        key = id(dataset)
+        if key in self._watches and not self._watches[key].is_of(dataset):  # it has the id of one that has gone
+            self._watches[object()] = self._watches.pop(key)
+        if key not in self._watches and len(self._watches) < MAX_DATASETS:
+            self._watches[key] = DatasetWatch(dataset, self.stage.sites)
+        return self._watches.get(key)
+
     def _as_own_time(self, action: Callable[..., None], *args: Any) -> None:
         began = time.perf_counter()
-        self._guarded(action, *args)
-        self._guarded(self.stage.timer.add_pause, OWN, began, time.perf_counter())
+        self.stage.guarded(action, *args)
+        self.stage.guarded(self.stage.timer.add_pause, OWN, began, time.perf_counter())
 
     def _save_states(self) -> None:
         for name in {name for watch in self._watches.values() for name in watch.steps}:
             most = max(watch.steps[name] for watch in self._watches.values())
-            feeding = [watch for watch in self._watches.values() if watch.steps[name] >= _FEEDS_THE_LOOP * most]
+            feeding = [watch for watch in self._watches.values() if watch.steps[name] >= _MIN_SHARE_OF_STEPS * most]
             entry = DatasetStates(name, list(dict.fromkeys(state for watch in feeding for state in watch.states())))
             if entry != self._states.get(name):
                 self._states[name] = entry
                 self.stage.output.add(entry)
 
     def _fetch_in_window(self, fetch: Callable[[Any], Any], iterator: Any) -> Any:
-        use, began = self._guarded(self._note_use, iterator), time.monotonic()
+        use, began = self.stage.guarded(self._note_use, iterator), time.monotonic()
         learns = use and not (use.followed or use.mailboxes or sys.getprofile())
         with self.stage.pipelines.learning() if learns else nullcontext():
             batch = fetch(iterator)
@@ -162,15 +154,8 @@ class LoaderProbe(Probe):
             use.followed |= bool(learns)
             use.seconds += time.monotonic() - began
             if not use.facts:
-                use.facts = self._guarded(_facts_of, iterator, batch) or {}
+                use.facts = self.stage.guarded(_facts_of, iterator, batch) or {}
         return batch
-
-    def _guarded(self, action: Callable[..., Any], *args: Any) -> Any:
-        try:
-            with SignalErrorsKept():
-                return action(*args)
-        except Exception as error:
-            self.stage.fail(error)
 
     def _note_use(self, iterator: Any) -> _Use:
         use = self._uses[id(loader_internals.dataset_of(iterator))]
@@ -191,14 +176,13 @@ class LoaderProbe(Probe):
         if use.first_fetches == use.fetches > 1 and use.facts["batches"] != 1:
             use.facts["loader"] = replace(use.facts["loader"], restarts_each_step=True)
         if use.facts["loader"].workers and not use.mailboxes:
-            self.stage.output.caveat(_UNREACHED)
+            self.stage.output.caveat(_WORKERS_NOT_SAMPLED)
         machine = describe_machine(*self.stage.output.count_ranks())
         profile = LoaderProfile(*window, machine=machine, per_step=use.fetches / self._steps, **use.facts)
         if machine.cores < machine.unpinned_cores:
             calls = (call for name in _SETS_AFFINITY for call in find_calls(name, self.stage.sites))
-            profile = replace(
-                profile, affinity_lines=sorted((line for line, _ in calls), key=lambda at: (at.file, at.number))
-            )
+            lines = sorted((line for line, _ in calls), key=lambda at: (at.file, at.number))
+            profile = replace(profile, affinity_lines=lines)
         self._profiles[profile.loop] = profile, use.mailboxes
         self.stage.output.add(profile)
 

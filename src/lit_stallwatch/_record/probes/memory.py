@@ -10,9 +10,8 @@ from lit_stallwatch._record.machine import free_bytes, resident_bytes
 from lit_stallwatch._record.probe import LoopState, NextCall, Probe, Stage
 from lit_stallwatch._record.timer import TimedRows
 
-# A reading takes about 0.15 ms, by estimate. Choices: early steps are read often enough to show a trend in a short
-# run, and later ones in under 0.1% of the time.
-_EARLY_STEPS, _EARLY_STRIDE, _READ_EVERY_S = 120, 3, 0.25
+# Early steps are read often enough to show a trend in a short run.
+_OFTEN_READ_STEPS, _EARLY_STRIDE, _READ_EVERY_S = 120, 3, 0.25
 
 
 class MemoryProbe(Probe):
@@ -24,14 +23,14 @@ class MemoryProbe(Probe):
         self._readings: list[tuple[int, tuple[float, float, float]]] = []  # each with the number of its row
         self._loops: dict[LoopState, None] = {}
 
-    def step(self, loop: LoopState) -> NextCall:
-        self._loops[loop], early = None, loop.steps < _EARLY_STEPS
+    def step(self, loop: LoopState) -> NextCall | None:
+        self._loops[loop], early = None, loop.steps < _OFTEN_READ_STEPS
         due = loop.steps % _EARLY_STRIDE == 0 if early else time.monotonic() > self._read_at
         if due and not self.stage.window:
             allocated, peak, _ = self.stage.events.memory_mib() if self.stage.events else (0, 0, 0)
             self._readings.append((self.stage.timer.rows_begun, (allocated, peak, resident_bytes(self._process) / MIB)))
             self._read_at = time.monotonic() + _READ_EVERY_S
-        return NextCall(loop.steps + _EARLY_STRIDE - loop.steps % _EARLY_STRIDE) if early else NextCall()
+        return NextCall(loop.steps + _EARLY_STRIDE - loop.steps % _EARLY_STRIDE) if early else None
 
     def drain(self, rows: TimedRows) -> None:
         while self._readings and (at := self._readings[0][0] - rows.first) < len(rows.values):

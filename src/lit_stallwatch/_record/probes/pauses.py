@@ -9,11 +9,11 @@ from functools import partial
 from typing import Any
 
 from lit_stallwatch._model.steps import COMPILE, GC
-from lit_stallwatch._record.probe import AfterStep, LoopState, NextCall, Probe, Stage
+from lit_stallwatch._record.probe import AfterStep, LoopState, Probe, Stage
 from lit_stallwatch._torch import torch_internals
 
-_GC_FLOOR_S = 0.0005  # a choice: collections of the young generations take less, and come too often to list
-_MAX_TIMES = 100_000  # a limit on memory, for a step that never ends
+_MIN_COLLECTION_S = 0.0005  # those of the young generations take less, and come too often to list
+_MAX_TIMES = 100_000  # for a step that never ends
 
 
 def _stamper(times: deque[float]) -> Callable[..., Any]:
@@ -36,14 +36,13 @@ class PauseTimer(Probe):
         self._hidden: set[str] = set()
         gc.callbacks.append(self._on_collection)
 
-    def step(self, loop: LoopState) -> NextCall:
+    def step(self, loop: LoopState) -> None:
         """The compiler may be imported late, and its `reset()` drops every callback."""
         if lists := torch_internals.compile_callbacks():
             for callbacks, ours in zip(lists, (self._on_compile_start, self._on_compile_end), strict=True):
                 if ours not in callbacks:
                     callbacks.append(ours)
                     torch_internals.hide_from_compiler(self._hidden)
-        return NextCall()
 
     def end_step(self, then: AfterStep, *, whole: bool) -> None:
         self._report_collections()
@@ -51,7 +50,7 @@ class PauseTimer(Probe):
     def _report_collections(self) -> None:
         for _ in range(len(self._times) // 2):
             start, end = self._times.popleft(), self._times.popleft()
-            if end - start > _GC_FLOOR_S and not 0 < self._compiling < start:
+            if end - start > _MIN_COLLECTION_S and not 0 < self._compiling < start:
                 self._report(GC, start, end)
 
     def close(self) -> None:

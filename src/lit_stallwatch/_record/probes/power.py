@@ -8,12 +8,11 @@ import numpy as np
 import torch
 
 from lit_stallwatch._model.steps import POWER, Array
-from lit_stallwatch._record.probe import LoopState, NextCall, Probe, Stage
+from lit_stallwatch._record.probe import EARLY_STEPS, LoopState, Probe, Stage
 from lit_stallwatch._record.signals import pass_on_signals
 from lit_stallwatch._record.timer import TimedRows
 
-_BUDGET = 0.01  # a choice: the share of the time that readings may take
-_FIRST_STEPS = 300  # a choice: these hold the steps against which a loop's first window is calibrated
+_MAX_SHARE_OF_TIME = 0.01
 
 
 class PowerProbe(Probe):
@@ -24,9 +23,8 @@ class PowerProbe(Probe):
         self._meter = PowerMeter(stage.device) if stage.events and stage.options.traces(stage.output.rank) else None
         self._early = False
 
-    def step(self, loop: LoopState) -> NextCall:
-        self._early = loop.steps < _FIRST_STEPS
-        return NextCall()
+    def step(self, loop: LoopState) -> None:
+        self._early = loop.steps < EARLY_STEPS  # which hold those against which the first window is calibrated
 
     def drain(self, rows: TimedRows) -> None:
         if self._meter and (self._early or self.stage.window):
@@ -67,6 +65,6 @@ class PowerMeter:
         limit = pynvml.nvmlDeviceGetEnforcedPowerLimit(self._handle)
         _, samples = pynvml.nvmlDeviceGetSamples(self._handle, pynvml.NVML_TOTAL_POWER_SAMPLES, 0)
         now = time.perf_counter()
-        self._read_from = began + (now - began) / _BUDGET
+        self._read_from = began + (now - began) / _MAX_SHARE_OF_TIME
         found = np.array(sorted((each.timeStamp / 1e6, each.sampleValue.uiVal / limit) for each in samples))
         return found[:, 0] - time.time() + now, found[:, 1]

@@ -13,8 +13,8 @@ class RetryCounter(Probe):
         self._retries = stage.events.retries() if stage.events else 0
         self._read_at = 0.0
 
-    def step(self, loop: LoopState) -> NextCall:
-        return NextCall(loop.steps + 1) if self._retries else NextCall()  # once there are any, it matters in which step
+    def step(self, loop: LoopState) -> NextCall | None:
+        return NextCall(loop.steps + 1) if self._retries else None  # once there are any, it matters in which step
 
     def end_step(self, then: AfterStep, *, whole: bool) -> None:
         # The steps before a gap may be the last, or the next may be another loop's.

@@ -13,12 +13,12 @@ from lit_stallwatch._model.settings import OptimizerFacts, Settings
 from lit_stallwatch._record.cores import cores_per_rank
 from lit_stallwatch._record.device import idle_gpu
 from lit_stallwatch._record.optimizers import describe_optimizer
-from lit_stallwatch._record.probe import LoopState, NextCall, Probe, Stage
+from lit_stallwatch._record.probe import LoopState, Probe, Stage
 from lit_stallwatch._record.users_sources import users_sources
 from lit_stallwatch._torch import versions
 
-_STEPS_TO_MEET_ALL = 1024  # a choice: each optimizer has stepped by then, and the hook adds microseconds to every step
-_MOST_OPTIMIZERS = 32  # a limit for a job that makes a new one in each step
+_OPTIMIZER_HOOK_STEPS = 1024  # the hook adds microseconds to every step, so it is removed after these
+_MAX_OPTIMIZERS = 32
 
 
 class SettingsProbe(Probe):
@@ -28,19 +28,17 @@ class SettingsProbe(Probe):
         self._written: Settings | None = None
         self._kept_sources = False
         self._optimizers: dict[int, OptimizerFacts] = {}  # by id
-        self._thread = threading.get_ident()
         self._is_traced = stage.options.traces(stage.output.rank)
         self._hook = register_optimizer_step_post_hook(self._after_update) if self._is_traced else None
 
-    def step(self, loop: LoopState) -> NextCall:
+    def step(self, loop: LoopState) -> None:
         stage = self.stage
         if stage.window and stage.window is not self._window and self._is_traced:
             self._window, self._written = stage.window, self._settings(loop)
             stage.output.add(self._written)
             self._keep_sources()
-        if self._written and self._optimizers and loop.steps > _STEPS_TO_MEET_ALL:
+        if self._written and self._optimizers and loop.steps > _OPTIMIZER_HOOK_STEPS:
             self.close()
-        return NextCall()
 
     def save(self) -> None:
         optimizers = tuple(self._optimizers.values())
@@ -57,11 +55,9 @@ class SettingsProbe(Probe):
     def _after_update(self, optimizer: Any, *_: Any) -> None:
         if torch.compiler.is_compiling() or id(optimizer) in self._optimizers:
             return
-        if threading.get_ident() == self._thread and len(self._optimizers) < _MOST_OPTIMIZERS:
-            try:
-                self._optimizers[id(optimizer)] = describe_optimizer(optimizer)
-            except Exception as error:
-                self.stage.fail(error)
+        if threading.get_ident() == self.stage.thread and len(self._optimizers) < _MAX_OPTIMIZERS:
+            if facts := self.stage.guarded(describe_optimizer, optimizer):
+                self._optimizers[id(optimizer)] = facts
 
     def _keep_sources(self) -> None:
         if not self._kept_sources:

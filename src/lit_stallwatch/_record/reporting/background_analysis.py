@@ -15,16 +15,10 @@ from lit_stallwatch._record.own_python import own_python
 from lit_stallwatch._store.folder import whole_file
 from lit_stallwatch._store.results import pack, pack_peers, unpack
 
-# The time after which an analysis is given up. A choice: far above the 18 s measured for a trace of 2 GB.
-_ANALYSIS_LIMIT_S = 300.0
-# A short wait before an analysis starts, by choice. A run often ends just after its window, and one analysis then
-# serves both.
-_SETTLE_S = 0.3
-# Below this size the journal is analysed in this process. A choice: starting Python would take longer than the work.
-_SMALL_JOURNAL_BYTES = 2 << 20
-# Once the process group has gone, rank 0 reads the other ranks' journals from the disk, and waits this long for them to
-# be written. A choice: ranks finish at nearly the same time, and this delays the job's exit.
-_LAST_STEPS_S = 1.0
+_ANALYSIS_LIMIT_S = 300.0  # a trace of 2 GB was measured to take 18 s
+_START_DELAY_S = 0.3  # a run often ends just after its window, and one analysis then serves both
+_MAX_IN_PROCESS_BYTES = 2 << 20  # of a journal that is analysed without starting another Python
+_PEER_JOURNAL_WAIT_S = 1.0  # for the other ranks to write theirs, once the process group has gone
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,7 +57,7 @@ class BackgroundAnalysis:
 
     def _work(self) -> None:
         while True:
-            self._hurry.wait(_SETTLE_S)
+            self._hurry.wait(_START_DELAY_S)
             with self._lock:
                 job, self._next_request = self._next_request, None
                 self._hurry.clear()
@@ -86,7 +80,7 @@ class BackgroundAnalysis:
                 with whole_file(output.folder.peers) as file:
                     file.write(pack_peers(messages))
         elif ranks.world_size > 1 and not ranks.rank and job.awaited:
-            time.sleep(min(job.peer_wait_s, _LAST_STEPS_S))
+            time.sleep(min(job.peer_wait_s, _PEER_JOURNAL_WAIT_S))
         message = self._analyse(job)
         self.results = unpack(message).results
         if output.mirror:
@@ -98,7 +92,7 @@ class BackgroundAnalysis:
     def _analyse(self, job: AnalysisRequest) -> bytes:
         folder, rank = self._output.folder, self._ranks.rank
         from_disk = self._ranks.world_size > 1 and not self._ranks.connected
-        if job.awaited and not folder.has_traces() and folder.journal(rank).stat().st_size < _SMALL_JOURNAL_BYTES:
+        if job.awaited and not folder.has_traces() and folder.journal(rank).stat().st_size < _MAX_IN_PROCESS_BYTES:
             return pack(_worker.work(folder, rank, from_disk))  # quicker than starting Python
         try:
             command, environment = own_python("main", nice=not job.awaited)

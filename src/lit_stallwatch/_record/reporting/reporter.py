@@ -22,9 +22,8 @@ from lit_stallwatch._report.markdown import to_markdown
 from lit_stallwatch._report.summary import Whereabouts, closing_summary, unanalysed
 from lit_stallwatch._statistics import MAX_START_UP_STEPS
 
-# Choices: a warning comes while the user is still watching, and a long job is analysed four times an hour.
-_FIRST_ANALYSIS_S, _LONGEST_INTERVAL_S = 10.0, 900.0
-_PEER_WAIT_S = 5.0  # a choice: how long an analysis in the middle of the run waits for the other ranks'
+_FIRST_ANALYSIS_S, _MAX_ANALYSIS_INTERVAL_S = 10.0, 900.0
+_MID_RUN_PEER_WAIT_S = 5.0
 _STEPS_TO_WARN = MAX_START_UP_STEPS + 2  # while the run goes on: fewer may all be start-up
 
 
@@ -71,7 +70,7 @@ class Reporter:
         self._due = self._due or now + self._interval_s
         if now < self._due:
             return None
-        self._interval_s = min(2 * self._interval_s, _LONGEST_INTERVAL_S)
+        self._interval_s = min(2 * self._interval_s, _MAX_ANALYSIS_INTERVAL_S)
         self._due += self._interval_s
         return f"timed{next(self._occasions)}"
 
@@ -81,7 +80,7 @@ class Reporter:
 
     def analyse_later(self, occasion: str) -> None:
         self._output.count_cores()
-        self._analysis.submit(AnalysisRequest(occasion, _PEER_WAIT_S))
+        self._analysis.submit(AnalysisRequest(occasion, _MID_RUN_PEER_WAIT_S))
 
     def analyse_now(self) -> None:
         self._analysis.submit(AnalysisRequest("asked", 0.0, awaited=True))
@@ -119,11 +118,11 @@ class Reporter:
             return
         self._shown = results
         for finding in results.findings:
-            ripe = final or results.loops[finding.loop].steps >= _STEPS_TO_WARN
+            is_past_start_up = final or results.loops[finding.loop].steps >= _STEPS_TO_WARN
             # A finding is worth saying again once its lines are known.
             key = finding.identity, bool(finding.sites)
-            fresh = not self._warned & {key, (finding.identity, True)} and not rule_of(finding).logged_at_once
-            if finding.severity == "warning" and ripe and fresh:
+            is_new = not self._warned & {key, (finding.identity, True)} and not rule_of(finding).logged_at_once
+            if finding.severity == "warning" and is_past_start_up and is_new:
                 self._warned.add(key)
                 self._logged[finding.identity] = finding
                 say(logging.WARNING, warning(finding, results))

@@ -9,8 +9,9 @@ import numpy as np
 from tensorboard.compat.proto.summary_pb2 import Summary
 from torch.utils.tensorboard import SummaryWriter
 
+from lit_stallwatch._model import steps
 from lit_stallwatch._model.journal import LoopEntry
-from lit_stallwatch._model.steps import COMPUTE, DEVICE, FLAGS, GAP, HOST, LOOP, PEAK, PROFILED, WIDTH, Array, Part
+from lit_stallwatch._model.steps import DEVICE, FLAGS, GAP, HOST, LOOP, PEAK, PROFILED, WIDTH, Array, Part
 from lit_stallwatch._record.timer import TimedRows
 from lit_stallwatch._torch.torch_internals import add_summary
 
@@ -49,8 +50,8 @@ class TensorBoardWriter:
         self._text = ""
 
     def add(self, rows: TimedRows, loops: list[LoopEntry]) -> None:
-        steps = rows.values[:, FLAGS].astype(int) & GAP == 0
-        values, axis = rows.values[steps], rows.axis[steps]
+        is_step = rows.values[:, FLAGS].astype(int) & GAP == 0
+        values, axis = rows.values[is_step], rows.axis[is_step]
         loop, number = values[:, LOOP].astype(int), axis // self._every
         cuts = np.flatnonzero((np.diff(loop) != 0) | (np.diff(number) != 0)) + 1
         for first, end in zip([0, *cuts], [*cuts, len(values)], strict=True) if len(values) else ():
@@ -85,8 +86,8 @@ class TensorBoardWriter:
     def _write(self, interval: _Interval) -> None:
         loop, means = interval.loop, interval.means()
         parts = means[DEVICE : DEVICE + len(Part)]
-        figures = {part.key: parts[part] for part in Part if parts[part] or part.key not in loop.unmarked}
-        figures |= {"step": sum(parts), "compute": sum(parts[part] for part in COMPUTE)}
+        figures = {key: ms for key, ms in zip(steps.PART_KEYS, parts, strict=True) if ms or key not in loop.unmarked}
+        figures |= {"step": sum(parts), "compute": sum(parts[part] for part in steps.COMPUTE)}
         if (loop.device_clock or loop.device == "cpu") and Part.DATA_WAIT.key in figures:
             figures["hidden_data_wait"] = means[WIDTH]
         scalars = {f"stallwatch/{loop.name}/{name}_ms": value for name, value in figures.items()}

@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from importlib.util import find_spec
-from typing import Any, Protocol
+from typing import Any
 
 from lit_stallwatch._model.report import Results
 from lit_stallwatch._report.page import to_html
@@ -20,17 +20,10 @@ from lit_stallwatch._report.table import COLUMNS, finding_rows
 from lit_stallwatch._torch.patches import Patches
 from lit_stallwatch._torch.versions import is_a
 
-_MOST_WAITING = 1000  # a limit on what is kept for a tracker that has fallen behind. What comes then is dropped
-# Choices. At the end of a run, a call that has taken this long is given up, and so is all that is left after that long.
+_MAX_QUEUED_CALLS = 1000  # for a tracker that has fallen behind. What comes then is dropped
+# At the end of a run, a call that has taken this long is given up, and so is all that is left after that long.
 _CALL_LIMIT_S, _LAST_WAIT_S = 5.0, 20.0
-_POLL_S = 0.01  # a choice: too short a delay to notice
-
-
-class _Tracker(Protocol):
-    name: str
-
-    def send_scalars(self, scalars: dict[str, float], step: int) -> None: ...
-    def send_report(self, results: Results) -> None: ...
+_POLL_S = 0.01
 
 
 class _Wandb:
@@ -81,10 +74,10 @@ class _Mlflow:
 
 
 class _Sender:
-    def __init__(self, tracker: _Tracker) -> None:
+    def __init__(self, tracker: _Wandb | _Mlflow) -> None:
         self.tracker = tracker
         self.problem: str | None = None
-        self._calls: queue.Queue[Callable[[], None] | None] = queue.Queue(_MOST_WAITING)
+        self._calls: queue.Queue[Callable[[], None] | None] = queue.Queue(_MAX_QUEUED_CALLS)
         self._busy_from_s: float | None = None
         self._is_closed = False
         with suppress(RuntimeError):  # no thread can start while the interpreter exits

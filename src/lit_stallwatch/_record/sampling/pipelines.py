@@ -23,8 +23,8 @@ from lit_stallwatch._record.profile_hook import ProfileHook
 
 _CALLS = ("__call__", "forward")
 _MAX_CHANNELS = 4  # red, green, blue and alpha
-# Limits on the calls and returns that are followed, before a pipeline is met and inside it. Each takes a microsecond.
-_EVENTS_BEFORE, _EVENTS_INSIDE = 3_000, 20_000
+# The calls and returns that are followed, before a pipeline is met and inside it. Each takes a microsecond.
+_MAX_EVENTS_BEFORE, _MAX_EVENTS_INSIDE = 3_000, 20_000
 
 
 class Pipelines:
@@ -45,7 +45,7 @@ class Pipelines:
     @contextmanager
     def learning(self) -> Iterator[None]:
         """Wraps a fetch, on the thread that makes it. It does nothing where another hook or a debugger is at work."""
-        events_left, pipeline, steps = _EVENTS_BEFORE, None, {}
+        events_left, pipeline, steps = _MAX_EVENTS_BEFORE, None, {}
 
         def follow(frame: FrameType, event: str, _: Any) -> None:
             nonlocal events_left, pipeline, steps
@@ -57,7 +57,7 @@ class Pipelines:
             elif event == "call" and (frame.f_code.co_name in _CALLS or id(frame.f_code) in steps):
                 given = _arguments(frame)
                 if pipeline is None and given and _steps_of(given[0]):
-                    events_left, pipeline, steps = _EVENTS_INSIDE, frame, self._add(frame.f_code, given[0])
+                    events_left, pipeline, steps = _MAX_EVENTS_INSIDE, frame, self._add(frame.f_code, given[0])
                 transform = steps.get(id(frame.f_code)) or steps.get(id(given[0]) if given else 0)
                 if transform and (size := next(filter(None, map(_image_size, given)), None)):
                     self._sizes.setdefault(transform, size)
@@ -136,10 +136,8 @@ def _image_size(value: Any) -> tuple[int, int] | None:
     kind = type(value)
     if kind.__module__.startswith("PIL."):
         return getattr(value, "size", None)
-    if (
-        not (kind in (np.ndarray, torch.Tensor) or kind.__module__.startswith("torchvision.tv_tensors"))
-        or value.ndim != 3
-    ):
+    is_array = kind in (np.ndarray, torch.Tensor) or kind.__module__.startswith("torchvision.tv_tensors")
+    if not is_array or value.ndim != 3:
         return None
     first, second, third = value.shape
     return (third, second) if first <= _MAX_CHANNELS else (second, first) if third <= _MAX_CHANNELS else None

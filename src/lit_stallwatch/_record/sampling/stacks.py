@@ -21,20 +21,20 @@ from lit_stallwatch._model.steps import Part
 from lit_stallwatch._record.sampling.own_time import OwnTime
 from lit_stallwatch._record.sampling.pipelines import Pipelines
 from lit_stallwatch._record.sampling.snapshot import Frame, snapshot
-from lit_stallwatch._record.sampling.switching import Promptness, quick_switching
+from lit_stallwatch._record.sampling.switching import ShortTimerSlack, quick_switching
 from lit_stallwatch._statistics import GOLDEN_RATIO
 from lit_stallwatch._torch import torch_internals
 from lit_stallwatch._words import encodable
 
-# Intervals, as choices. Each sample stops the thread for up to 0.2 ms. Fine samples split a batch among its lines,
+# Intervals. Each sample stops the thread for up to 0.2 ms. Fine samples split a batch among its lines,
 # sparse ones name the gaps of a trace without distorting it, and coarse ones show what takes tens of milliseconds.
 FINE_S, SPARSE_S, COARSE_S = 0.001, 0.003, 0.01
-_GROWTH = 500  # a limit on the samples of long steps: the interval grows to this fraction of the time sampled so far
+_MIN_INTERVAL_SHARE = 1 / 500  # of the time sampled so far, so that long steps give few samples
 # Where cores are short, the sampler may get through its own work only once the thread waits, and the next sample would
 # give all that time to the line that waits. So past this long, it goes to the sample before. Of 3 and 20 ms, measured
 # on a busy machine, 3 gave the truer shares.
 _HELD_UP_S = 0.003
-_MAX_DEPTH = 200  # a limit for deep recursion. The outer frames are dropped
+_MAX_DEPTH = 200  # frames. The outer ones are dropped
 # Instructions that let go of a value. Python never pauses a thread at one, but torch does while it frees a tensor.
 _FREEING = {
     number
@@ -46,13 +46,11 @@ _FREEING = {
 Where = Callable[[Any], tuple[int, str | None] | None]
 
 
-class _Collector(NamedTuple):
-    """The garbage collector's counters at one moment."""
-
+class _GcCounters(NamedTuple):
     stats: list[dict[str, Any]]
     pending: tuple[int, ...]
 
-    def ran_in_full_since(self, earlier: "_Collector") -> bool:
+    def ran_in_full_since(self, earlier: "_GcCounters") -> bool:
         """A full collection is counted only as it ends, but resets `pending` as it begins.
 
         Both matter: a finaliser lets the sampler in half way through.
@@ -83,26 +81,26 @@ class StackSampler:
         """Call it on another thread. `sleep` is a C function, and is given seconds."""
         coarse = self.every_s >= COARSE_S
         with nullcontext() if coarse else quick_switching():
-            promptness = None if coarse else Promptness()
+            slack = None if coarse else ShortTimerSlack()
             sampled_s, before = 0.0, [clock() for clock in self._clocks]
-            collector = _Collector(gc.get_stats(), gc.get_count())
+            collector = _GcCounters(gc.get_stats(), gc.get_count())
             stack: int | None = None
             late_s = 0.0  # of the latest sample
             for count in itertools.count():
-                interval_s = self.every_s if coarse else max(self.every_s, sampled_s / _GROWTH)
+                interval_s = self.every_s if coarse else max(self.every_s, sampled_s * _MIN_INTERVAL_SHARE)
                 nap_s = interval_s * (0.5 + count * GOLDEN_RATIO % 1)
                 # A call that keeps the interpreter lock is sampled only as it ends. A whole nap from there would step
                 # over a short line after it every time. So fine samples keep to their times, as if none had been late.
-                gone_s = late_s % nap_s if self.every_s == FINE_S and stack is not None else 0.0
-                before = self._hand_on(gone_s, before)
-                nap = partial(sleep, nap_s - gone_s)
+                carried_s = late_s % nap_s if self.every_s == FINE_S and stack is not None else 0.0
+                before = self._move_to_next_tick(carried_s, before)
+                nap = partial(sleep, nap_s - carried_s)
                 readings, threads = snapshot(*self._clocks, nap, gc.get_stats, gc.get_count, self._state, *self._clocks)
                 ready, (_, stats, pending, state, *now) = readings[: len(before)], readings[len(before) :]
-                late_s = max(now[0] - ready[0] - (nap_s - gone_s), 0)
-                earlier, collector = collector, _Collector(stats, pending)
+                late_s = max(now[0] - ready[0] - (nap_s - carried_s), 0)
+                earlier, collector = collector, _GcCounters(stats, pending)
                 # A full collection has a finding of its own, and is not the doing of the line that it stops.
-                counts = not collector.ran_in_full_since(earlier)
-                if counts and stack is not None and ready[0] - before[0] - gone_s > _HELD_UP_S:
+                is_counted = not collector.ran_in_full_since(earlier)
+                if is_counted and stack is not None and ready[0] - before[0] - carried_s > _HELD_UP_S:
                     held = _tick(stack, before, ready)
                     self._ticks.append(self._own_time.without_pauses(held, 0) if coarse else held)
                     sampled_s, before = sampled_s + ready[0] - before[0], ready
@@ -110,12 +108,12 @@ class StackSampler:
                 if coarse:  # such samples are for slow steps, which the machine's own pauses make too
                     tick = self._own_time.without_pauses(tick, nap_s)
                 where, frames = self._where(state), _frames_of(threads, self._thread, self._outermost)
-                stack = self._number(frames, *where) if counts and where and frames else None
+                stack = self._number(frames, *where) if is_counted and where and frames else None
                 if stack is not None:
                     self._ticks.append(tick._replace(stack=stack))
                     sampled_s += tick.ms / 1e3
-                    if promptness:
-                        promptness.note(late_ms=(late_s - interval_s / 2) * 1e3, own_cpu_ms=(now[-1] - ready[-1]) * 1e3)
+                    if slack:
+                        slack.note(late_ms=(late_s - interval_s / 2) * 1e3, own_cpu_ms=(now[-1] - ready[-1]) * 1e3)
                 before = now
                 if is_over():
                     return
@@ -129,7 +127,7 @@ class StackSampler:
         )
         return Samples([_line(*key) for key in list(self._lines)], stacks, ticks, 1 + queued / max(running, 1))
 
-    def _hand_on(self, seconds: float, clocks: list[float]) -> list[float]:
+    def _move_to_next_tick(self, seconds: float, clocks: list[float]) -> list[float]:
         """Takes that long off the latest tick, and sets `clocks` back by as much, so that the next tick gets it."""
         if not seconds:
             return clocks

@@ -14,9 +14,8 @@ from pathlib import Path
 
 from lit_stallwatch._torch.patches import process_lock
 
-_AT_ONCE_US = 1  # the least that Python takes. An interval that the job sets meanwhile is left alone
-_SPIN_MS, _SPIN_SHARE = 1.0, 0.05  # choices: more than waking a thread takes, and more often than a machine hiccups
-_RECENT = 40  # samples. A choice: few enough that a calm stretch can't outweigh the spins after it
+_SHORTEST_INTERVAL_US = 1  # the least that Python takes. An interval that the job sets meanwhile is left alone
+_MIN_SPIN_MS, _MAX_SPIN_SHARE, _RECENT_SAMPLES = 1.0, 0.05, 40
 # Of 0.001, 10 and 50 µs, measured on six loaders, 10 gave the truest shares: the first spins, the last hides lines.
 _SLACK_NS = 10_000
 _usual_us: list[int] = []  # one for each sampler that is running; the first is the job's own
@@ -26,14 +25,14 @@ _usual_us: list[int] = []  # one for each sampler that is running; the first is 
 def quick_switching() -> Iterator[None]:
     with process_lock():
         _usual_us.append(_interval_us())
-        _set(_AT_ONCE_US)
+        _set(_SHORTEST_INTERVAL_US)
     try:
         yield
     finally:
         _leave(samplers=1)
 
 
-class Promptness:
+class ShortTimerSlack:
     """Linux lengthens a thread's short waits by 50 µs, which hides lines that take about that long each time.
 
     With less, a sampler all but spins for as long as the lock is kept: by a long call, or by a thread that is waiting
@@ -42,14 +41,14 @@ class Promptness:
     """
 
     def __init__(self) -> None:
-        self._spun: deque[bool] = deque(maxlen=_RECENT)
+        self._spun: deque[bool] = deque(maxlen=_RECENT_SAMPLES)
         self._file = Path(f"/proc/{threading.get_native_id()}/timerslack_ns")
         self._set_slack(_SLACK_NS)
 
     def note(self, *, late_ms: float, own_cpu_ms: float) -> None:
         """Of one sample. Processor time alone won't show a spin, as some systems count it in steps of 10 ms."""
-        self._spun.append(spun := min(late_ms, own_cpu_ms) > _SPIN_MS)
-        if spun and sum(self._spun) > 1 + _SPIN_SHARE * len(self._spun):
+        self._spun.append(spun := min(late_ms, own_cpu_ms) > _MIN_SPIN_MS)
+        if spun and sum(self._spun) > 1 + _MAX_SPIN_SHARE * len(self._spun):
             self._set_slack(0)  # which is the default
 
     def _set_slack(self, ns: int) -> None:
@@ -67,7 +66,7 @@ def _leave(samplers: int) -> None:
         if _usual_us:
             usual_us = _usual_us[0]
             del _usual_us[-samplers:]
-            if not _usual_us and _interval_us() == _AT_ONCE_US:
+            if not _usual_us and _interval_us() == _SHORTEST_INTERVAL_US:
                 _set(usual_us)
 
 

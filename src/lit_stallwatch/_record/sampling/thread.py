@@ -7,7 +7,7 @@ from lit_stallwatch._record.sampling.pipelines import Pipelines
 from lit_stallwatch._record.sampling.stacks import StackSampler
 from lit_stallwatch._record.timer import StepTimer
 
-_JOIN_S = 1.0  # a limit. The thread is woken, so it ends at once unless the machine is starved
+_JOIN_LIMIT_S = 1.0  # the thread is woken, so it ends at once unless the machine is starved
 
 
 class SamplingThread:
@@ -28,7 +28,7 @@ class SamplingThread:
         self._stopped = True
         self._running.release()
         if threading.current_thread() is not self._thread:  # a finaliser can run on any thread
-            self._thread.join(_JOIN_S)
+            self._thread.join(_JOIN_LIMIT_S)
 
     def _where(self, slot: int) -> tuple[int, str | None] | None:
         """A sample stands for all the time since the last, so it is left out if any of that was between steps."""

@@ -25,16 +25,16 @@ from lit_stallwatch._model.steps import Part
 from lit_stallwatch._record.cores import allowed_cores
 from lit_stallwatch._record.sampling.pipelines import Pipelines
 from lit_stallwatch._record.sampling.stacks import StackSampler, compacted, cpu_clock, stack_of
-from lit_stallwatch._record.signals import pass_on_signals
+from lit_stallwatch._record.signals import pass_on_signals, suppress_own
 from lit_stallwatch._torch import loader_internals
 from lit_stallwatch._torch.patches import Patches
 
 _Answer = TypeVar("_Answer")
 _SAMPLES, _STACK = 0, 1  # the two things that a worker can be asked for
-_ANSWER_BYTES = 16 << 10  # a choice: room for some hundreds of stacks, and little of a container's 64 MB
-_MOST_BATCHES = 50  # a limit for a window that stays open for long: shares are known well enough long before
-_IDLE_S = 0.1  # a choice: how soon the sampler of an idle worker sees that its window has closed
-LISTEN_S = 1.0  # a choice: how soon a worker that is stuck says where
+_ANSWER_BYTES = 16 << 10  # room for some hundreds of stacks, and little of a container's 64 MB of shared memory
+_MAX_SAMPLED_BATCHES = 50
+_IDLE_POLL_S = 0.1  # how soon the sampler of an idle worker sees that its window has closed
+LISTEN_S = 1.0  # how soon a worker that is stuck says where
 
 mailboxes = WeakIdKeyDictionary()  # each iterator's `Mailbox`
 
@@ -81,12 +81,10 @@ def reach_workers(patches: Patches) -> None:
     """Gives a mailbox to each iterator with workers that is made until `patches` is closed."""
 
     def with_mailbox(iterator: Any, workers: int, init: Callable[[int], None] | None) -> Any:
-        try:
+        with suppress_own(Exception):  # no shared memory or no file descriptor to spare: the loader works without us
             mailboxes[iterator] = mailbox = Mailbox(workers)
-        except Exception as error:  # no shared memory or no file descriptor to spare: the loader works without us
-            pass_on_signals(error)
-            return init
-        return _WorkerInit(mailbox, init)
+            return _WorkerInit(mailbox, init)
+        return init
 
     loader_internals.wrap_worker_init(patches, with_mailbox)
 
@@ -158,7 +156,7 @@ class _Listener:
         assert self._sampler
         self._batches += 1
         samples, sending_ms = self._sampler.samples(), (_sending_s() - self._sending_before_s) * 1e3
-        if self._batches >= _MOST_BATCHES or self._mailbox.requests[_SAMPLES] < 0:
+        if self._batches >= _MAX_SAMPLED_BATCHES or self._mailbox.requests[_SAMPLES] < 0:
             self._sampler = None
         # The latest batch hasn't been sent yet, but the one before the first may have been while it was fetched.
         found = WorkerSamples(self._batches, sending_ms, sorted(allowed_cores()), compacted(samples))
@@ -174,7 +172,7 @@ class _Listener:
     def _sample_or_answer(self) -> None:
         def is_over() -> bool:
             self._send_stack()
-            self._fetching.wait(_IDLE_S)
+            self._fetching.wait(_IDLE_POLL_S)
             return self._sampler is not sampler or (not self._depth and self._mailbox.requests[_SAMPLES] < 0)
 
         if sampler := self._sampler:

@@ -20,9 +20,7 @@ from lit_stallwatch._record.probes.profiler.operation_lines import OperationLine
 from lit_stallwatch._record.profile_hook import ProfileHook
 from lit_stallwatch._torch import torch_internals
 
-# Tracing stops after this many hook events. A choice: meant to be above what an ordinary step makes. A step that
-# compiles makes far more, and is not worth slowing down.
-_MAX_EVENTS = 2_000_000
+_MAX_EVENTS = 2_000_000  # a step that compiles makes far more, and is not worth slowing down
 
 
 class CallTracer(ProfileHook):

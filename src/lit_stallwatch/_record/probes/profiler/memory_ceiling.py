@@ -13,15 +13,11 @@ from lit_stallwatch._record.machine import resident_bytes
 from lit_stallwatch._record.main_thread import call_on_main_thread
 from lit_stallwatch._torch import torch_internals
 
-# A choice, to bound the peak: this is about 330,000 events, which take 500 MB for a moment when the window closes.
-CEILING_BYTES = 64 << 20
-_WORTH_GIVING_BACK_BYTES = 4 << 20  # a choice: less than this isn't worth the time of a `malloc_trim`
-# The fastest that the profiler's memory is taken to grow. Measured on a fast host, in a loop of tiny operations.
-_MAX_BYTES_PER_S = 500 << 20
-_POLL_S = 0.05  # a choice: even at the fastest growth, one interval adds under half of the ceiling
-# How many polls in a row must be over the ceiling. A choice, to ignore brief peaks: the profiler's memory only grows,
-# while the job's own comes and goes.
-_POLLS_TO_BE_SURE = 3
+CEILING_BYTES = 64 << 20  # about 330,000 events, which take 500 MB for a moment when the window closes
+_MIN_TRIM_BYTES = 4 << 20
+_MAX_BYTES_PER_S = 500 << 20  # of the profiler's growth. Measured on a fast host, in a loop of tiny operations
+_POLL_S = 0.05  # even at that rate, one interval adds under half of the ceiling
+_POLLS_OVER_CEILING = 3  # in a row: the profiler's memory only grows, while the job's own comes and goes
 
 
 class MemoryCeiling:
@@ -58,10 +54,10 @@ class MemoryCeiling:
         if self.reached:
             torch_internals.record_operations(True)
 
-    def give_back(self) -> None:
+    def release_freed_memory(self) -> None:
         """Returns freed memory to the system. glibc keeps it for the process unless it is told not to."""
         trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
-        if trim and self._grown > _WORTH_GIVING_BACK_BYTES:
+        if trim and self._grown > _MIN_TRIM_BYTES:
             trim(0)
 
     def _watch(self) -> None:
@@ -74,7 +70,7 @@ class MemoryCeiling:
             polls_over = polls_over + 1 if self._grown > CEILING_BYTES else 0
             # A climb through the whole ceiling is no brief peak, and waiting to be sure could double it.
             still_climbing = polls_over and self._unbroken_rise > CEILING_BYTES
-            if (still_climbing or polls_over == _POLLS_TO_BE_SURE) and self._on_main_thread:
+            if (still_climbing or polls_over == _POLLS_OVER_CEILING) and self._on_main_thread:
                 call_on_main_thread(self._cut_off)
                 return
 

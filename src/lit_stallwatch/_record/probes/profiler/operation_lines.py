@@ -11,8 +11,8 @@ import torch
 from lit_stallwatch._record.call_sites import CallSites
 from lit_stallwatch._torch import torch_internals
 
-_MOST_CALLS = 20_000  # a limit on the journal's size
-_LONG_LIST = 10  # a choice: fewer items than there are steps before a default window
+_MAX_NOTED_CALLS = 20_000
+_MIN_KEPT_ITEMS = 10  # in a list that grows with the steps: fewer than there are steps before a default window
 _OPERATORS = ("BINARY_", "INPLACE_", "STORE_SUBSCR", "STORE_SLICE", "UNARY_NEGATIVE")
 
 
@@ -30,14 +30,14 @@ class OperationLines:
         return [location for location in self._lists.values() if location >= 0]
 
     def note_call(self, frame: FrameType, name: str, module: str) -> None:
-        if self._calls < _MOST_CALLS:
+        if self._calls < _MAX_NOTED_CALLS:
             self._calls += 1
             self.functions[name].append((self._sites.number_line(frame), module))
 
     def note_append(self, frame: FrameType, items: list[Any]) -> None:
         """Only its first append in the step counts, so the list is as long as earlier steps have left it."""
         if id(items) not in self._lists:
-            is_kept = len(items) >= _LONG_LIST and _holds_memory(items[-1])
+            is_kept = len(items) >= _MIN_KEPT_ITEMS and _holds_memory(items[-1])
             self._lists[id(items)] = self._sites.number_line(frame) if is_kept else -1
 
     def note_nodes(self, frame: FrameType, event: str, numbers: range) -> None:
@@ -60,7 +60,7 @@ class OperationLines:
 
 
 def _holds_memory(item: Any) -> bool:
-    inner = item.values() if type(item) is dict else item[:_LONG_LIST] if type(item) in (list, tuple) else [item]
+    inner = item.values() if type(item) is dict else item[:_MIN_KEPT_ITEMS] if type(item) in (list, tuple) else [item]
     with torch_internals.no_torch_function():
         return any(isinstance(each, torch.Tensor) and (each.grad_fn is not None or each.is_cuda) for each in inner)
 

@@ -26,9 +26,9 @@ from lit_stallwatch._statistics import lasting_slowdown
 from lit_stallwatch._torch import torch_internals
 from lit_stallwatch._words import counted
 
-_MAX_SETTLING_STEPS = 10  # a choice: with many workers, a short loop would otherwise have no timed steps left
-_MAX_SLOWDOWN_WINDOWS = 3  # a choice: a job that keeps slowing down must not keep paying for windows
-_REMEMBERED_STEPS = 2000  # a choice: looking through that many for a slowdown takes well under a millisecond
+_MAX_SETTLING_STEPS = 10  # with many workers, a short loop would otherwise have no timed steps left
+_MAX_SLOWDOWN_WINDOWS = 3
+_SLOWDOWN_HISTORY_STEPS = 2000
 
 
 @dataclass(slots=True)
@@ -40,7 +40,7 @@ class _Windows:
     slowdowns: int = 0
     has_repeated: bool = False  # a window that missed the GPU
     settled_from: int = 0  # the steps just after a window are not typical either
-    recent_ms: deque[float] = field(default_factory=lambda: deque(maxlen=_REMEMBERED_STEPS))
+    recent_ms: deque[float] = field(default_factory=lambda: deque(maxlen=_SLOWDOWN_HISTORY_STEPS))
 
 
 class Profiler(Probe):
@@ -141,7 +141,7 @@ class Profiler(Probe):
                     profiler.began_s,
                 )
             )
-        elif profiler and not profiler.wanted:
+        elif profiler and not profiler.is_awaited:
             output.caveat(f"Window {name} left no trace: the profiler was stopped, or could not write.")
 
     def after_fork(self) -> None:
@@ -150,7 +150,7 @@ class Profiler(Probe):
             sys.setprofile(None)
 
     def _close_if_due(self, loop: LoopState) -> None:
-        if self._profiler and self._profiler.wanted:
+        if self._profiler and self._profiler.is_awaited:
             self._give_way()
         if self.stage.window and (loop is not self._loop or loop.steps >= self.stage.window.end):
             self.close()

@@ -7,8 +7,7 @@ from pathlib import Path
 
 from lit_stallwatch._store.remote import Mirror
 
-_LOCAL_POLL_S = 0.25  # a choice: it feels immediate, and spares quick steps a `stat` each
-_REMOTE_POLL_S = 2.0  # a choice: less often, as each poll is a request to a server
+_LOCAL_POLL_S, _REMOTE_POLL_S = 0.25, 2.0
 
 
 class WindowRequests:

@@ -20,23 +20,19 @@ from lit_stallwatch._model.steps import Part
 from lit_stallwatch._model.trace import FETCH_MARK, PART_MARK, STEP_MARK
 from lit_stallwatch._record.probes.profiler.child_exit import let_forked_children_exit
 from lit_stallwatch._record.probes.profiler.memory_ceiling import MemoryCeiling
-from lit_stallwatch._record.signals import pass_on_signals
+from lit_stallwatch._record.signals import suppress_own
 from lit_stallwatch._record.warning_filters import ignoring_warnings
 from lit_stallwatch._torch import torch_internals, versions
 from lit_stallwatch._torch.patches import Patches
 
 _TEARDOWN = "TEARDOWN_CUPTI"
-# How often to wait for CUPTI's teardown. A choice: one try is enough on an idle machine, and six take under half a
-# second.
-_TEARDOWN_TRIES = 6
+_TEARDOWN_TRIES = 6  # one is enough on an idle machine
 # Set by Nsight Systems, Nsight Compute, compute-sanitizer and rocprof, which need the GPU's profiling interface.
 _OUTSIDE_TOOLS = (
     "NSYS_PROFILING_SESSION_ID", "CUDA_INJECTION64_PATH", "NV_COMPUTE_PROFILER_PERFWORKS_DIR",
     "NV_NSIGHT_INJECTION_PORT_BASE", "NV_SANITIZER_INJECTION_PORT_BASE", "ROCP_TOOL_LIBRARIES",
 )  # fmt: skip
-# How long a profiler that starts on another thread waits for our window to close. The wait is limited because the loop
-# may be waiting for that thread. A choice: longer than most steps, and still a short delay.
-_GIVE_WAY_S = 2.0
+_GIVE_WAY_S = 2.0  # a profiler on another thread waits no longer for our window, as the loop may be waiting for it
 # The lock that an open window holds, by process id, as a forked child would inherit a lock that is held.
 _window_locks: dict[int, threading.Lock] = {}
 _open_windows: list["ProfilerWindow"] = []  # one at most. In a forked child, it may be the parent's
@@ -84,7 +80,7 @@ class ProfilerWindow:
     def __init__(self, device: torch.device, give_way: Callable[[], None], undo: ExitStack) -> None:
         self.began_s: list[float] = []  # when each traced step began, by `time.monotonic`
         self.sequence_starts: list[int] = []
-        self.wanted = False  # whether a profiler on another thread is waiting for this window to close
+        self.is_awaited = False  # whether a profiler on another thread is waiting for this window to close
         self.on_gpu = device.type == "cuda"
         self.missed_the_gpu = False  # whether it has closed with a trace that holds nothing of the GPU's
         self._device, self._give_way = device, give_way
@@ -212,7 +208,7 @@ class ProfilerWindow:
         finally:
             torch_internals.forget_trace(self._profiler)
             self._finish_teardown(_threads() - before if started is None else started)
-            self.ceiling.give_back()
+            self.ceiling.release_freed_memory()
 
     def _start_profiler(self, start: Callable[..., Any], profiler: Any, *args: Any, **kwargs: Any) -> Any:
         self._make_way_for(profiler)
@@ -225,7 +221,7 @@ class ProfilerWindow:
         if os.getpid() != self._process:
             self.discard_in_child()
         elif not on_its_thread:
-            self.wanted = True
+            self.is_awaited = True
             if self._other_profilers or not self._closed.wait(_GIVE_WAY_S):
                 self._take_session(profiler)
         elif self._closing:
@@ -259,8 +255,6 @@ class ProfilerWindow:
 
 def _threads() -> set[Path]:
     """Returns the /proc entries of this process's threads."""
-    try:
+    with suppress_own(OSError):  # not Linux, or out of file descriptors; the profiler must still be stopped
         return set(Path("/proc/self/task").iterdir())
-    except OSError as error:  # not Linux, or out of file descriptors; the profiler must still be stopped
-        pass_on_signals(error)
-        return set()
+    return set()

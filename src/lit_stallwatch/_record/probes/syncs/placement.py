@@ -13,6 +13,7 @@ from lit_stallwatch._record.device import tensors_in
 from lit_stallwatch._record.source_lines import source_line
 from lit_stallwatch._torch import torch_internals
 
+_STORAGES_BETWEEN_PRUNINGS = 4096
 _NAMES_THE_HOST = re.compile(r"(?i)\bcpu|cpu\b|\bhost")
 
 
@@ -30,9 +31,7 @@ class Placement:
         self._host_views = WeakIdKeyDictionary()
         # Batches that the loop has yet to move. They count as on the device, as a script for a CPU may never move them.
         self.unmoved = WeakIdKeyDictionary()
-        # Dead storages are dropped once there are this many entries. A choice: pruning is rare, and the table stays
-        # small.
-        self._prune_at = 4096
+        self._prune_at = _STORAGES_BETWEEN_PRUNINGS
 
     def adopt(self, owners: Iterable[Any]) -> None:
         """Marks the tensors of modules, optimizers and containers as being on the device."""
@@ -56,7 +55,7 @@ class Placement:
                 self._storages[key] = StorageWeakRef(tensor.untyped_storage())
         if len(self._storages) > self._prune_at:
             self._storages = {key: storage for key, storage in self._storages.items() if not storage.expired()}
-            self._prune_at = 2 * len(self._storages) + 4096
+            self._prune_at = 2 * len(self._storages) + _STORAGES_BETWEEN_PRUNINGS
 
     def keep_on_host(self, tensors: Iterable[torch.Tensor]) -> None:
         for tensor in tensors:

@@ -13,7 +13,7 @@ from lit_stallwatch._model.journal import Operand, SyncCount, SyncCounts
 from lit_stallwatch._model.steps import OWN, PROFILED
 from lit_stallwatch._model.trace import LOOKUP_MARK, SITE_MARK
 from lit_stallwatch._record.device import tensors_in
-from lit_stallwatch._record.probe import AfterStep, LoopState, NextCall, Probe, Stage
+from lit_stallwatch._record.probe import EARLY_STEPS, AfterStep, LoopState, NextCall, Probe, Stage
 from lit_stallwatch._record.probes.syncs import cuda_warnings
 from lit_stallwatch._record.probes.syncs.cpu_emulator import SyncEmulator
 from lit_stallwatch._record.probes.syncs.placement import Placement
@@ -21,10 +21,9 @@ from lit_stallwatch._record.probes.syncs.read_observer import ReadObserver
 from lit_stallwatch._statistics import GOLDEN_RATIO
 from lit_stallwatch._torch import torch_internals, versions
 
-_STEPS = 300  # a choice: enough to see a sync that comes once in a hundred steps three times
-_SIMULATED_STEPS = 110  # a choice: emulating is slow, and this covers two of Lightning's default logging intervals
-_CROWD = 12  # a choice: hearing of this many syncs slows a step by more than can be measured and taken off
-_BUDGET_S = 1.0  # a choice: a job that syncs hundreds of times a step is counted over fewer steps
+_SIMULATED_STEPS = 110  # emulating is slow, and this covers two of Lightning's default logging intervals
+_MANY_SYNCS_PER_STEP = 12
+_MAX_LOOKUP_S = 1.0  # in all, so a job that syncs hundreds of times a step is counted over fewer steps
 
 
 @dataclass(slots=True)
@@ -34,7 +33,7 @@ class _Count:
     first_step: int
     end: int
     steps: int = 0
-    crowded: bool = False
+    has_many: bool = False  # in its latest step, so that counting them distorts its time
     syncs: dict[tuple[int, int], Counter[int]] = field(default_factory=lambda: defaultdict(Counter))
 
 
@@ -42,43 +41,39 @@ class SyncCounter(Probe):
     def __init__(self, stage: Stage) -> None:
         super().__init__(stage)
         self._timer, self._sites = stage.timer, stage.sites
-        self._real, self._on_cpu = stage.device.type == "cuda", stage.device.type == "cpu"
-        self._thread = threading.get_ident()
+        self._on_gpu, self._on_cpu = stage.device.type == "cuda", stage.device.type == "cpu"
         self._counts: dict[LoopState, _Count | None] = {}
         self._loop: LoopState | None = None  # the one that is being counted
         self._emulator: SyncEmulator | ReadObserver | None = None
         self._spent_s = 0.0
-        self._in_step = 0  # syncs so far
-        if self._real and cuda_warnings.in_use_by_user():
-            self._real = False
+        self._syncs_in_step = 0
+        if self._on_gpu and cuda_warnings.in_use_by_user():
+            self._on_gpu = False
             stage.output.caveat("torch's sync debug mode was already on, so syncs could not be traced to their lines.")
 
-    def step(self, loop: LoopState) -> NextCall:
+    def step(self, loop: LoopState) -> NextCall | None:
         window, count = self.stage.window, self._counts[loop] if loop in self._counts else self._first_count(loop)
-        if window and self._real:  # it needs the lines of its syncs
+        if window and self._on_gpu:  # it needs the lines of its syncs
             count = count or _Count(loop.steps, window.end)
             count.end = max(count.end, window.end)
         self._counts[loop] = count
-        if count and self._loop is loop and self._real:
-            count.crowded = self._in_step >= _CROWD
-        if count and (loop.steps >= count.end or (self._spent_s > _BUDGET_S and not window)):
+        if count and self._loop is loop and self._on_gpu:
+            count.has_many = self._syncs_in_step >= _MANY_SYNCS_PER_STEP
+        if count and (loop.steps >= count.end or (self._spent_s > _MAX_LOOKUP_S and not window)):
             self._save(loop)
             count = self._counts[loop] = None
-        # Where steps are crowded with syncs, half of them are timed, and the others are counted.
-        if (
-            not count
-            or loop.steps < count.first_step
-            or (count.crowded and not window and loop.steps * GOLDEN_RATIO % 1 < 0.5)
-        ):
+        # Where steps have many syncs, half of them are timed, and the others are counted.
+        is_timed = count and count.has_many and not window and loop.steps * GOLDEN_RATIO % 1 < 0.5
+        if not count or loop.steps < count.first_step or is_timed:
             self.close()
-            return NextCall(loop.steps + 1) if count else NextCall()
+            return NextCall(loop.steps + 1) if count else None
         if not self._loop and self._sites.resolver:
             self._sites.resolver.follow(True)
-        self._loop, self._in_step = loop, 0
+        self._loop, self._syncs_in_step = loop, 0
         count.steps += 1
-        if self._real:
+        if self._on_gpu:
             cuda_warnings.listen(self._on_sync)
-        return NextCall(loop.steps + 1, slows=count.crowded)
+        return NextCall(loop.steps + 1, slows=count.has_many)
 
     def batch(self, batch: Any, on_device: Callable[[], Iterable[Any]], devices: list[Any]) -> None:
         """Fetching is over: from here on, with no GPU, tensors are followed."""
@@ -125,11 +120,11 @@ class SyncCounter(Probe):
             self._emulator.stop()
 
     def _first_count(self, loop: LoopState) -> _Count | None:
-        if self._real or (self._on_cpu and self.stage.options.simulate_gpu):
-            return _Count(0, _STEPS if self._real else _SIMULATED_STEPS)
+        if self._on_gpu or (self._on_cpu and self.stage.options.simulate_gpu):
+            return _Count(0, EARLY_STEPS if self._on_gpu else _SIMULATED_STEPS)
         # One step is observed: past the first step's one-off work, and with an optimizer step in it.
         first = 2 if loop.entry.steps_from == "optimizer" else 1  # step 1 then holds the end of the first iteration
-        step = min(max(loop.plan.cycle - 1, first), (loop.plan.end or _STEPS) - 1)
+        step = min(max(loop.plan.cycle - 1, first), (loop.plan.end or EARLY_STEPS) - 1)
         can_observe = self._on_cpu and versions.PROFILE_HOOK_IS_HARMLESS
         return _Count(step, step + 1) if can_observe and loop.entry.name == "train" else None
 
@@ -142,7 +137,7 @@ class SyncCounter(Probe):
     def _on_sync(self, frame: FrameType, op: str | None) -> AbstractContextManager[Any] | None:
         if not self._loop or self._timer.in_gap:
             return None  # closing a window synchronises
-        if threading.get_ident() != self._thread and not torch_internals.in_backward():
+        if threading.get_ident() != self.stage.thread and not torch_internals.in_backward():
             return None  # another thread's wait doesn't hold up the loop, unless it is autograd's
         try:
             began = time.perf_counter()
@@ -157,7 +152,7 @@ class SyncCounter(Probe):
 
     def _count(self, frame: FrameType, op: str | None, operand: Operand | None = None) -> int:
         part, region = self._timer.running
-        self._in_step += 1
+        self._syncs_in_step += 1
         site = self._sites.find_sync(frame, op, operand, region)
         if self._loop and (count := self._counts[self._loop]):
             count.syncs[site, int(part)][self._loop.steps - 1] += 1

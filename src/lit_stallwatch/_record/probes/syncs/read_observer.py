@@ -32,9 +32,7 @@ _MAKE_ON_THE_HOST = (
     "tensor", "from_numpy", "zeros", "ones", "empty", "full", "arange", "rand", "randn", "randint", "randperm",
 )  # fmt: skip
 _ACCESS = re.compile(r"(LOAD|STORE)_(FAST|NAME|GLOBAL|DEREF|ATTR)")
-# How many items of a returned tuple or dictionary are looked at. A choice: more than a model's outputs usually have,
-# and few enough that a huge container costs little.
-_MAX_RESULT_ITEMS = 64
+_MAX_RESULT_ITEMS = 64  # of a returned tuple or dictionary
 _PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)  # looking at a subclass could run its code
 
 
@@ -119,7 +117,7 @@ class _Names:
     stored_attributes: set[str] = field(default_factory=set)
 
 
-@lru_cache(maxsize=4096)  # a limit on memory, meant to be above the number of functions that a step runs
+@lru_cache(maxsize=4096)
 def _names_by_line(code: CodeType) -> dict[int | None, _Names]:
     """Returns the names that each line loads and stores.
 

@@ -12,8 +12,8 @@ from lit_stallwatch._record.datasets.loop_code import LoopCode, When
 from lit_stallwatch._record.datasets.reach import ENTRIES, NO_SETTING, Reach, Variable
 from lit_stallwatch._record.datasets.syntax import name_of
 
-_LARGE_BYTES = 1 << 20  # a choice: each worker makes anything smaller again in no time that matters
-_FEW_RESULTS = 16  # a choice: a memo of no more plain values than this is of settings, and not of samples
+_MIN_CACHE_BYTES = 1 << 20
+_MAX_SETTINGS = 16  # a memo of more plain values than this is taken to hold samples
 _HANDLES = {Kind.FILE, Kind.MAPPED, Kind.OWNER}
 _MOVES_IN_A_FILE = {"seek", "read", "readline", "readinto", "readlines"}
 _KINDS: dict[When, StateKind] = {When.BETWEEN_EPOCHS: "changed_between_epochs", When.IN_STEPS: "changed_in_steps"}
@@ -38,20 +38,21 @@ class Observations:
     gives_device_tensors: bool = False
 
 
-class Judge:
+class StateFinder:
     def __init__(self, seen: Observations, files: dict[str, str]) -> None:
         self._seen, self._reach = seen, seen.latest
-        whole = FetchCode(self._reach, {})
-        self._loop, self._init = LoopCode(self._reach, whole, seen.stack, files), FetchCode(seen.of_worker_init, {})
+        all_branches = FetchCode(self._reach, {})
+        self._loop = LoopCode(self._reach, all_branches, seen.stack, files)
+        self._init = FetchCode(seen.of_worker_init, {})
         self._variables = [each for (owner, _), each in self._reach.variables.items() if owner and _may_be_state(each)]
         self._loop_changes: dict[tuple[str, str], tuple[When, Line] | None] = {}
         for each in self._variables:
             if (each.name, each.scope) not in self._loop_changes and not _is_private(each):
                 self._loop_changes[each.name, each.scope] = self._loop.change_of(each)
-        self._code = FetchCode(self._reach, self._settings(whole))
+        self._code = FetchCode(self._reach, self._settings(all_branches))
 
     def states(self) -> list[State]:
-        found = [*self._of_the_whole()]
+        found = [*self._states_outside_variables()]
         for variable in self._variables:
             uses = self._code.uses(variable.name, variable.scope)
             if kind := self._kind_in_fetches(variable, uses):
@@ -71,13 +72,13 @@ class Judge:
             values[each.name].add(NO_SETTING if is_changed or is_written else each.setting)
         return {name: its.pop() for name, its in values.items() if len(its) == 1 and NO_SETTING not in its}
 
-    def _of_the_whole(self) -> Iterator[State]:
+    def _states_outside_variables(self) -> Iterator[State]:
         seen, code = self._seen, self._code
         asks = "get_worker_info" in self._reach.names | seen.of_worker_init.names
         if seen.is_stream and not (asks or self._reach.knows_workers):
             yield State("stream", "", code.entry("__iter__"))
         to_device = code.uses("cuda", "attribute")
-        if seen.gives_device_tensors or any(_is_called(each) for each in to_device):
+        if seen.gives_device_tensors or any(each.call for each in to_device):
             moves = [*to_device, *code.uses("device"), *code.uses("to", "attribute")]
             yield State("device", "", moves[0].line if moves else code.entry(*ENTRIES))
         if seen.has_written is not False and (line := code.saves_to_disk()):
@@ -96,14 +97,14 @@ class Judge:
             return None  # its branch is switched off
         if writes and Kind.DATA not in kinds and all(map(self._code.asks_for_its_process, writes)):
             return None
-        is_never_read = uses and all(each.write and not _gives_a_value(each) for each in uses)  # as a log is
+        is_never_read = uses and all(each.write and not _result_is_used(each) for each in uses)  # as a log is
         if is_never_read or self._code.starts_afresh(uses):
             return "value" if self._loop.reads(variable) else None
         if Kind.GENERATOR in kinds or any(map(_makes_a_generator, writes)):
-            return None if writes and all(map(_makes_an_unseeded_one, writes)) else "generator"
+            return None if writes and all(map(_makes_an_unseeded_generator, writes)) else "generator"
         if Kind.FILE in kinds:
             return "file" if self._is_shared_file(variable, writes) else None
-        if variable.is_librarys:
+        if variable.of_library:
             return None
         if Kind.ON_DEVICE in kinds:
             return "device"
@@ -124,26 +125,26 @@ class Judge:
 
     def _kind_of_change(self, variable: Variable, uses: list[Use]) -> StateKind | None:
         name, contents, seen = variable.name, variable.contents, self._seen
-        writes, is_large = [each for each in uses if each.write], contents.data_bytes >= _LARGE_BYTES
+        writes, is_large = [each for each in uses if each.write], contents.data_bytes >= _MIN_CACHE_BYTES
         if Kind.MEMO in contents.kinds:
             holds_samples = contents.items > 1 and Kind.DATA in contents.kinds
-            return "cache" if is_large or holds_samples or contents.items > _FEW_RESULTS else None
-        is_unexplained = name in seen.at_some_time and not self._is_loops(variable)
+            return "cache" if is_large or holds_samples or contents.items > _MAX_SETTINGS else None
+        is_unexplained = name in seen.at_some_time and not self._is_changed_by_loop(variable)
         if not (writes or seen.in_fetches[name] or is_unexplained):
             return None
-        if writes and all(map(_raises_a_flag, writes)):
+        if writes and all(map(_sets_to_true, writes)):
             return None  # it notes that something has been set up
         if contents.kinds & _HANDLES and not contents.kinds - _HANDLES - {Kind.SHARED} and not contents.data_bytes:
-            if Kind.OWNER not in contents.kinds or not contents.items or contents.items <= _FEW_RESULTS:
+            if Kind.OWNER not in contents.kinds or contents.items <= _MAX_SETTINGS:
                 return None  # it opens files, or makes a few transforms, as they are needed
         hows = {each.write.how for each in writes if each.write}
         if hows <= {"replaces"} and seen.in_fetches[name] <= 1 and not is_unexplained:
             if all(map(self._code.runs_once, writes)) and (writes or not contents.items):
-                return "cache" if is_large or contents.items > _FEW_RESULTS else None
+                return "cache" if is_large or contents.items > _MAX_SETTINGS else None
         is_cache = "changes" not in hows and (name in seen.grown or "stores" in hows or Kind.DATA in contents.kinds)
         return "cache" if is_cache else "value"
 
-    def _is_loops(self, variable: Variable) -> bool:
+    def _is_changed_by_loop(self, variable: Variable) -> bool:
         name, seen = variable.name, self._seen
         return bool(self._loop_changes.get((name, variable.scope))) or name in seen.in_steps | seen.between_epochs
 
@@ -153,8 +154,8 @@ class Judge:
             return None
         when, line = self._loop_changes[name, variable.scope] or (When.NEVER, None)
         # Another loader may fetch from the same dataset between this one's fetches.
-        is_fetchings = is_explained or (variable.is_librarys and name in seen.in_fetches)
-        if not (is_fetchings or any(each.write for each in uses) or Kind.SHARED in variable.contents.kinds):
+        is_changed_by_fetching = is_explained or (variable.of_library and name in seen.in_fetches)
+        if not (is_changed_by_fetching or any(each.write for each in uses) or Kind.SHARED in variable.contents.kinds):
             if name in seen.in_steps:
                 when = When.IN_STEPS
             elif name in seen.between_epochs:
@@ -173,43 +174,33 @@ class Judge:
 
 def _may_be_state(variable: Variable) -> bool:
     """A global that stands for a library's module or class is none."""
-    contents = variable.contents
-    return (
-        variable.scope != "global"
-        or variable.setting is not NO_SETTING
-        or bool(contents.kinds or contents.container_ids)
-    )
+    has_contents = bool(variable.contents.kinds or variable.contents.container_ids)
+    return variable.scope != "global" or variable.setting is not NO_SETTING or has_contents
 
 
 def _is_private(variable: Variable) -> bool:
-    return variable.name.startswith("__") or (variable.is_librarys and variable.name.startswith("_"))
+    return variable.name.startswith("__") or (variable.of_library and variable.name.startswith("_"))
 
 
-def _is_called(use: Use) -> bool:
-    call = use.source.parent(use.node)
-    return isinstance(call, ast.Call) and call.func is use.node
-
-
-def _gives_a_value(write: Use) -> bool:
+def _result_is_used(write: Use) -> bool:
     """As `queue.pop()` does, where its result is used."""
     call = write.source.parent(write.source.parent(write.node))
-    return isinstance(call, ast.Call) and not isinstance(write.source.parent(call), ast.Expr)
+    return isinstance(call, ast.Call) and not write.source.is_statement(call)
 
 
-def _raises_a_flag(write: Use) -> bool:
-    value = write.source.assigned_value(write.node)
-    return isinstance(value, ast.Constant) and value.value is True
+def _sets_to_true(write: Use) -> bool:
+    return isinstance(value := write.assigned_value, ast.Constant) and value.value is True
 
 
 def _makes_a_generator(write: Use) -> bool:
     """In a loader that has workers, one that is made at the first fetch is never in sight."""
-    value = write.source.assigned_value(write.node)
+    value = write.assigned_value
     return isinstance(value, ast.Call) and name_of(value.func) in ("default_rng", "RandomState", "Random", "Generator")
 
 
-def _makes_an_unseeded_one(write: Use) -> bool:
+def _makes_an_unseeded_generator(write: Use) -> bool:
     """Each worker then makes its own, from the system's entropy. torch's generators all start alike."""
-    match write.source.assigned_value(write.node):
+    match write.assigned_value:
         case ast.Call(args=[], keywords=[]) as call:
             return not ast.unparse(call.func).endswith("Generator")
     return False
