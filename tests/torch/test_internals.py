@@ -5,6 +5,7 @@ import inspect
 import runpy
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from importlib import import_module
 from pathlib import Path
 
 import torch
@@ -15,6 +16,7 @@ from lightning.pytorch.trainer.connectors.logger_connector.result import _Result
 from torch._subclasses import FakeTensorMode
 from torch.profiler import profile
 
+from lit_stallwatch import StallWatch
 from lit_stallwatch._torch import loader_internals, torch_internals
 
 
@@ -162,3 +164,12 @@ def test_a_main_script_can_be_run_from_its_code_and_a_parser_shows_its_flags():
 
     assert runpy._run_module_code(compile("x = __file__", "a.py", "exec"), None, "m", script_name="a.py")["x"] == "a.py"
     assert [action.option_strings for action in parser._actions] == [["--workers"]]
+
+
+def test_the_callbacks_own_hooks_are_hidden_from_the_compiler(monkeypatch):
+    hook, skipped = StallWatch.on_train_batch_start, []
+    monkeypatch.setattr(import_module("torch._dynamo.eval_frame"), "skip_code", skipped.append)
+
+    torch_internals.hide_from_compiler(set())
+
+    assert hook.__code__ in skipped

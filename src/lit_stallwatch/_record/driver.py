@@ -21,7 +21,7 @@ from lit_stallwatch._record.probe import AfterStep, LoopState, Probe, Stage
 from lit_stallwatch._record.probes import PROBES
 from lit_stallwatch._record.reporting.reporter import Reporter
 from lit_stallwatch._record.schedule import NEVER, LoopPlan
-from lit_stallwatch._record.signals import SignalErrorsKept, signals_put_off
+from lit_stallwatch._record.signals import signals_put_off
 from lit_stallwatch._store.last_steps import LastSteps
 
 _P = ParamSpec("_P")
@@ -38,13 +38,7 @@ def _guarded(
 
     @functools.wraps(method)
     def guarded(driver: "StepDriver", /, *args: _P.args, **kwargs: _P.kwargs) -> _R | None:
-        if stage := driver.stage:
-            try:
-                with SignalErrorsKept():
-                    return method(driver, stage, *args, **kwargs)
-            except Exception as error:
-                stage.fail(error)
-        return None
+        return stage.safely(method, driver, stage, *args, **kwargs) if (stage := driver.stage) else None
 
     return guarded
 

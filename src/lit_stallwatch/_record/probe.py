@@ -18,7 +18,6 @@ from lit_stallwatch._record.device import CudaEvents
 from lit_stallwatch._record.output import RunOutput
 from lit_stallwatch._record.sampling.pipelines import Pipelines
 from lit_stallwatch._record.schedule import NEVER, LoopPlan, WindowSteps
-from lit_stallwatch._record.signals import SignalErrorsKept
 from lit_stallwatch._record.source_search import completed
 from lit_stallwatch._record.timer import StepTimer, TimedRows
 from lit_stallwatch._torch.patches import Patches
@@ -54,6 +53,7 @@ class Stage:
     output: RunOutput
     flush: Callable[[], None]  # writes out the steps that have been timed
     fail: Callable[[Exception], None]  # ends the measuring
+    safely: Callable[..., Any]  # calls a function, and `fail` if it raises. For a probe's code that the job calls
     thread: int = field(default_factory=threading.get_ident)  # the loop's
     patches: Patches = field(default_factory=Patches)  # undone as the stage ends, and in a forked child
     _built_at: dict[Transform, Line | None] = field(default_factory=dict)
@@ -65,14 +65,6 @@ class Stage:
     def region(self, part: Part, name: str | None = None) -> AbstractContextManager[Any]:
         """A part of a step, as a context manager that may be entered again and again."""
         return _Region(self, part, name)
-
-    def guarded(self, action: Callable[..., Any], *args: Any) -> Any:
-        """Runs a probe's work inside code that the job calls, where the driver can't catch a failure."""
-        try:
-            with SignalErrorsKept():
-                return action(*args)
-        except Exception as error:
-            self.fail(error)
 
     def completed(self, samples: Samples) -> Samples:
         return completed(samples, self.sites, self._built_at)

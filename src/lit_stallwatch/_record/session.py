@@ -107,7 +107,7 @@ class Session:
         if overrides.reports_abrupt_end:
             self._shell = shell_for(self.output, sum(loop.steps for loop in driver.loops.values()))
         driver.start(
-            Stage(self.options, device, events, timer, self.sites, self.output, driver.flush, self.fail),
+            Stage(self.options, device, events, timer, self.sites, self.output, driver.flush, self.fail, self.safely),
             self._reporter,
             self._shell.last_steps if self._shell else None,
         )

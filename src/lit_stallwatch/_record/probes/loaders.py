@@ -133,8 +133,8 @@ class LoaderProbe(Probe):
 
     def _as_own_time(self, action: Callable[..., None], *args: Any) -> None:
         began = time.perf_counter()
-        self.stage.guarded(action, *args)
-        self.stage.guarded(self.stage.timer.add_pause, OWN, began, time.perf_counter())
+        self.stage.safely(action, *args)
+        self.stage.safely(self.stage.timer.add_pause, OWN, began, time.perf_counter())
 
     def _save_states(self) -> None:
         for name in {name for watch in self._watches.values() for name in watch.steps}:
@@ -146,7 +146,7 @@ class LoaderProbe(Probe):
                 self.stage.output.add(entry)
 
     def _fetch_in_window(self, fetch: Callable[[Any], Any], iterator: Any) -> Any:
-        use, began = self.stage.guarded(self._note_use, iterator), time.monotonic()
+        use, began = self.stage.safely(self._note_use, iterator), time.monotonic()
         learns = use and not (use.followed or use.mailboxes or sys.getprofile())
         with self.stage.pipelines.learning() if learns else nullcontext():
             batch = fetch(iterator)
@@ -154,7 +154,7 @@ class LoaderProbe(Probe):
             use.followed |= bool(learns)
             use.seconds += time.monotonic() - began
             if not use.facts:
-                use.facts = self.stage.guarded(_facts_of, iterator, batch) or {}
+                use.facts = self.stage.safely(_facts_of, iterator, batch) or {}
         return batch
 
     def _note_use(self, iterator: Any) -> _Use:

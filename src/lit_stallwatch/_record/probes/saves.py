@@ -39,7 +39,7 @@ class SaveTimer(Probe):
         began = time.perf_counter()
         with self._region, writer as opened:
             yield opened
-        self.stage.guarded(self._note_line, (time.perf_counter() - began) * 1e3)
+        self.stage.safely(self._note_line, (time.perf_counter() - began) * 1e3)
 
     def _note_line(self, ms: float) -> None:
         if lines := self.stage.sites.users_lines(stack_of(self.stage.thread)):

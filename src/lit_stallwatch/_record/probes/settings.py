@@ -56,7 +56,7 @@ class SettingsProbe(Probe):
         if torch.compiler.is_compiling() or id(optimizer) in self._optimizers:
             return
         if threading.get_ident() == self.stage.thread and len(self._optimizers) < _MAX_OPTIMIZERS:
-            if facts := self.stage.guarded(describe_optimizer, optimizer):
+            if facts := self.stage.safely(describe_optimizer, optimizer):
                 self._optimizers[id(optimizer)] = facts
 
     def _keep_sources(self) -> None:

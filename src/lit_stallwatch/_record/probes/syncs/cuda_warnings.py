@@ -38,8 +38,8 @@ def listen(listener: Listener) -> None:
     with process_lock():
         holder, name = filters_in_force()
         if not isinstance(filters := getattr(holder, name), _Filters):
-            _patches.callback(_restore_filters, holder, name, filters)
-            setattr(holder, name, _Filters([_FILTER, *filters]))
+            _patches.set(holder, name, ours := _Filters([_FILTER, *filters]))
+            _patches.callback(_copy_back, ours, filters)
         if listener in _listeners:
             return
         _listeners.append(listener)
@@ -121,10 +121,9 @@ class _Filters(list[Any]):
         self[:] = []
 
 
-def _restore_filters(holder: Any, name: str, original: Any) -> None:
-    if isinstance(filters := getattr(holder, name), _Filters):
-        original[:] = [entry for entry in filters if entry is not _FILTER]
-        setattr(holder, name, original)
+def _copy_back(ours: _Filters, original: list[Any]) -> None:
+    """The job may have changed its filters meanwhile."""
+    original[:] = [entry for entry in ours if entry is not _FILTER]
 
 
 def _with_listeners(wait: Callable[..., Any], known_as: str) -> Callable[..., Any]:
