@@ -30,6 +30,8 @@ class Box:
         return cls.__name__
 """
 MEANT_TO_BE_SET = ("torch.backends.",)  # torch's own switches
+# It swaps Python's list of warning filters, as `catch_warnings` does, and must keep what the job adds meanwhile.
+SWAPS_FILTERS = "_record/probes/syncs/cuda_warnings.py"
 
 
 def twice(original, *args, **kwargs):
@@ -152,5 +154,6 @@ def test_no_other_file_patches_anything():
     files = set(SOURCE.rglob("*.py")) - {SOURCE / "_torch" / "patches.py"}
 
     found = [f"{path.relative_to(SOURCE)}: {each}" for path in sorted(files) for each in bypasses(path.read_text())]
+    found = [each for each in found if not each.startswith(f"{SWAPS_FILTERS}: setattr(holder, ")]
 
     assert not found, "\n".join(found)

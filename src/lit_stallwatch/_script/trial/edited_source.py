@@ -16,6 +16,7 @@ from types import CodeType
 from typing import Any
 
 from lit_stallwatch._script.request import Request, python_flags
+from lit_stallwatch._torch.patches import Original, lasting
 
 FILE = "sources.json"  # in the scratch folder: [{real path: text}, the loop's place or null, the step's files]
 _IN_PACKAGE = f"__import__('sys').modules['{__package__}.{{}}']"
@@ -29,20 +30,20 @@ def install(request: Request) -> None:
     if _is_edited(sys.argv[0]):  # Python reads a main script by itself, so it is started again to run ours
         start = f"{_IN_PACKAGE.format('edited_source')}.run_main()"
         os.execv(sys.executable, [sys.executable, *python_flags(), "-c", start, *sys.argv])
-    get_code, run_path = SourceFileLoader.get_code, runpy.run_path
+    lasting.around(SourceFileLoader, "get_code", _get_code)
+    lasting.around(runpy, "run_path", _run_path)
 
-    def get_edited_code(loader: SourceFileLoader, name: str) -> CodeType | None:
-        return _compiled(loader.path) if _is_edited(loader.path) else get_code(loader, name)
 
-    def run_edited_path(path: Any, *args: Any, **kwargs: Any) -> Any:
-        """This is how a spawned process imports the main script."""
-        if not _is_edited(path):
-            return run_path(path, *args, **kwargs)
-        code, name = _compiled(os.fspath(path)), kwargs.get("run_name") or "<run_path>"
-        return runpy._run_module_code(code, None, name, script_name=os.fspath(path))  # type: ignore[attr-defined]
+def _get_code(get_code: Original, loader: SourceFileLoader, name: str) -> Any:
+    return _compiled(loader.path) if _is_edited(loader.path) else get_code(loader, name)
 
-    SourceFileLoader.get_code = get_edited_code  # type: ignore[method-assign,assignment]
-    runpy.run_path = run_edited_path  # type: ignore[assignment]
+
+def _run_path(run_path: Original, path: Any, *args: Any, **kwargs: Any) -> Any:
+    """This is how a spawned process imports the main script."""
+    if not _is_edited(path):
+        return run_path(path, *args, **kwargs)
+    code, name = _compiled(os.fspath(path)), kwargs.get("run_name") or "<run_path>"
+    return runpy._run_module_code(code, None, name, script_name=os.fspath(path))  # type: ignore[attr-defined]
 
 
 def run_main() -> None:
