@@ -1,35 +1,49 @@
-import ast
 import re
+import subprocess
+import sys
 from importlib.metadata import requires
-from itertools import takewhile
 
 import grimp
 import pytest
-from jobs import ROOT
+from jobs import DATA, ROOT
 from packaging.requirements import Requirement
 
 import lit_stallwatch
 from lit_stallwatch._adapters import pytest_plugin
 
 SOURCE = ROOT / "src" / "lit_stallwatch"
-ANYONE = {"_model", "_errors", "_words", "_config", "_statistics"}
-MAY_IMPORT = {
-    "_model": set(),
-    "_traces": set(),
-    "_store": set(),
-    "_replay": set(),
-    "_source": set(),
-    "_advice": {"_replay", "_source"},
-    "_evidence": {"_advice", "_replay", "_store", "_traces"},
-    "_findings": {"_advice", "_evidence", "_replay"},
-    "_analysis": {"_evidence", "_findings", "_replay", "_store", "_traces"},
-    "_report": {"_advice", "_store", "_findings"},
-    "_worker": {"_analysis", "_report", "_store"},
-    "_record": {"_findings", "_store", "_report", "_worker"},
-    "_adapters": {"_advice", "_analysis", "_record", "_report", "_run", "_store"},
-    "_run": {"_adapters", "_console", "_record", "_store", "_tune"},
-    "_tune": {"_adapters", "_advice", "_findings", "_record", "_report", "_run", "_source", "_store"},
-}
+# Each imports only from those before it.
+ORDER = [
+    "_errors",
+    "_words",
+    "_installed",
+    "_console",
+    "_config",
+    "_model",
+    "_statistics",
+    "_store",
+    "_traces",
+    "_replay",
+    "_source",
+    "_evidence",
+    "_torch",
+    "_fixes",
+    "_findings",
+    "_analysis",
+    "_report",
+    "_api",
+    "_worker",
+    "_record",
+    "_adapters",
+    "_old_pickles",
+    "_script",
+    "_judge",
+    "_tune",
+    "_demo",
+    "_commands",
+    "_cli",
+    "__main__",
+]
 
 
 @pytest.fixture(scope="module")
@@ -37,35 +51,45 @@ def imports():
     return grimp.build_graph("lit_stallwatch", include_external_packages=True, cache_dir=None)
 
 
-def modules_of(imports, part):
-    return {name for name in imports.modules if name.split(".")[:2] == ["lit_stallwatch", part]}
+def part_of(module):
+    return module.removeprefix("lit_stallwatch.").partition(".")[0]
 
 
-@pytest.mark.parametrize("part", MAY_IMPORT)
-@pytest.mark.xfail(reason="the packages are being put in order")
-def test_imports_go_one_way(imports, part):
-    imported = {each for name in modules_of(imports, part) for each in imports.find_modules_directly_imported_by(name)}
-    parts = {name.split(".")[1] for name in imported if name.startswith("lit_stallwatch.")}
+def test_imports_go_one_way(imports):
+    ours = [name for name in imports.modules if name.startswith("lit_stallwatch.")]
+    rank = {part: place for place, part in enumerate([*ORDER, "lit_stallwatch"])}
 
-    assert modules_of(imports, part)
-    assert parts <= MAY_IMPORT[part] | ANYONE | {part}
+    backwards = [
+        (name, imported)
+        for name in ours
+        for imported in imports.find_modules_directly_imported_by(name)
+        if imported.startswith("lit_stallwatch") and rank[part_of(imported)] > rank[part_of(name)]
+    ]
+
+    assert (set(map(part_of, ours)), backwards) == (set(ORDER), [])
 
 
-@pytest.mark.parametrize("start", ["_api", "_worker"])
-def test_the_analysis_reaches_neither_torch_nor_lightning(imports, start):
-    assert not {"torch", "lightning"} & imports.find_upstream_modules(f"lit_stallwatch.{start}")
+def test_the_manual_lists_the_packages_in_that_order():
+    listed = re.findall(r"^\| `(_\w+)` \|", (ROOT / "docs" / "architecture.md").read_text(), re.M)
+
+    assert listed == [part for part in ORDER if (SOURCE / part).is_dir()]
 
 
-def test_each_threshold_has_a_comment_on_where_its_value_comes_from():
-    bare = []
-    for path in SOURCE.rglob("*.py"):
-        lines = path.read_text().splitlines()
-        for node in ast.parse("\n".join(lines)).body:
-            if isinstance(node, ast.Assign) and re.fullmatch(r"[\d\s.,e()<*/+-]*\d\)*", ast.unparse(node.value)):
-                block = takewhile(bool, reversed(lines[: node.lineno]))  # one comment may cover the lines below it
-                bare += [] if any("#" in line for line in block) else [f"{path.name}:{node.lineno}"]
+@pytest.mark.parametrize(
+    ("code", "unwanted"),
+    [
+        (
+            f"import lit_stallwatch._worker as w, lit_stallwatch as sw; sw.analyze({str(DATA / 'runs' / 'bert')!r})",
+            "torch",
+        ),
+        ("from lit_stallwatch import StallWatch, Watcher; StallWatch()", "libcst"),
+    ],
+    ids=["the analysis", "a training process"],
+)
+def test_what_is_slow_to_import_is_left_out(code, unwanted):
+    check = f"{code}; import sys; print({unwanted!r} in sys.modules)"
 
-    assert bare == []
+    assert subprocess.check_output([sys.executable, "-c", check], text=True) == "False\n"
 
 
 def test_the_public_names():

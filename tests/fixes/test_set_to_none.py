@@ -1,6 +1,7 @@
 """One fix, from its detection in a live run to its edit."""
 
 import runpy
+import shutil
 from pathlib import Path
 
 import pytest
@@ -30,8 +31,9 @@ with Watcher(wait=3, warmup=2, active=4, dirpath="out") as watch:
 
 
 def run(source, every=1, device="cpu"):
+    shutil.rmtree("out", ignore_errors=True)
     Path("train.py").write_text(source)
-    names = {"width": 4096 if device == "cpu" else 24576, "every": every, "device": device}
+    names = {"width": 3072 if device == "cpu" else 24576, "every": every, "device": device}
     weight = runpy.run_path(str(Path("train.py").resolve()), names, "__main__")["model"].weight
     report = analyze("out").to_dict()
     return next((each for each in report["findings"] if each["subject"] == "set_to_none"), None), weight, report
