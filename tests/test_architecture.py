@@ -14,36 +14,12 @@ from lit_stallwatch._adapters import pytest_plugin
 SOURCE = ROOT / "src" / "lit_stallwatch"
 # Each imports only from those before it.
 ORDER = [
-    "_errors",
-    "_words",
-    "_installed",
-    "_console",
-    "_config",
-    "_model",
-    "_statistics",
-    "_store",
-    "_traces",
-    "_replay",
-    "_source",
-    "_evidence",
-    "_torch",
-    "_fixes",
-    "_findings",
-    "_analysis",
-    "_report",
-    "_api",
-    "_worker",
-    "_record",
-    "_adapters",
-    "_old_pickles",
-    "_script",
-    "_judge",
-    "_tune",
-    "_demo",
-    "_commands",
-    "_cli",
+    *("_errors", "_words", "_installed", "_console", "_config", "_old_pickles", "_model", "_statistics"),
+    *("_store", "_traces", "_replay", "_source", "_evidence", "_torch", "_fixes", "_findings", "_analysis", "_report"),
+    *("_api", "_worker", "_record", "_adapters", "_script", "_judge", "_tune", "_demo", "_commands", "_cli"),
     "__main__",
 ]
+A_RUN = str(DATA / "runs" / "bert")
 
 
 @pytest.fixture(scope="module")
@@ -79,7 +55,7 @@ def test_the_manual_lists_the_packages_in_that_order():
     ("code", "unwanted"),
     [
         (
-            f"import lit_stallwatch._worker as w, lit_stallwatch as sw; sw.analyze({str(DATA / 'runs' / 'bert')!r})",
+            f"import lit_stallwatch._worker as w, lit_stallwatch as sw; sw.analyze({A_RUN!r})",
             "torch",
         ),
         ("from lit_stallwatch import StallWatch, Watcher; StallWatch()", "libcst"),

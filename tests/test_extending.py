@@ -1,8 +1,9 @@
-"""A finding, a probe and an adapter can each be added as docs/architecture.md shows. Its own examples are run here."""
+"""A fix, a finding, a probe and an adapter can each be added as docs/architecture.md shows. Its examples are run."""
 
 import inspect
 import json
 import re
+import runpy
 import shutil
 from pathlib import Path
 
@@ -11,17 +12,24 @@ import numpy as np
 import pytest
 from jobs import DATA, ROOT, Net, finding, fit, loader, sleep, warned
 from msgspec.structs import replace
+from projects import project_of, record_of
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import lit_stallwatch
 from lit_stallwatch import StallWatch, analyze
+from lit_stallwatch._analysis.paths import analyse_paths
 from lit_stallwatch._findings import RULES
 from lit_stallwatch._findings.rule import Rule
+from lit_stallwatch._fixes import FIXES
+from lit_stallwatch._judge.trials import Measured
 from lit_stallwatch._model.report import Finding
 from lit_stallwatch._record.probe import Probe
 from lit_stallwatch._record.probes import PROBES
+from lit_stallwatch._source.variant import Variant
 from lit_stallwatch._store.folder import RunFolder
 from lit_stallwatch._store.journal import Journal, read_journal
 from lit_stallwatch._store.results import pack, pack_peers
+from lit_stallwatch._tune.candidates import candidates
 from lit_stallwatch._worker import work
 
 pytestmark = pytest.mark.usefixtures("fake_clock")
@@ -32,11 +40,33 @@ JOURNAL = Path("stallwatch/records/rank0.journal")
 def example():
     """What the examples define, and each rule by its name. The lists are put back afterwards."""
     names, rules, probes = {"__name__": __name__}, list(RULES), list(PROBES)
+    fixes = list(FIXES)
     for code in re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "architecture.md").read_text(), re.S):
         exec(code, names)
         names |= {rule.name: rule for rule in [names.get("RULE")] if rule}
     yield names
-    RULES[:], PROBES[:] = rules, probes
+    RULES[:], PROBES[:], FIXES[:] = rules, probes, fixes
+
+
+@pytest.mark.usefixtures("other_tests_hidden")
+@pytest.mark.parametrize("foreach", [False, None])
+def test_a_new_fix_is_found_logged_and_tried(example, foreach, caplog):
+    source = f"import torch\n\n\ndef make(net):\n    return torch.optim.Adam(net.parameters(), foreach={foreach})\n"
+    source += "run(make)\n"
+    project = project_of(source)
+    FIXES.append(example["Foreach"]())
+
+    def with_optimizer(make):
+        net = type("Slow", (Net,), {"configure_optimizers": make})(10)
+        with register_optimizer_step_pre_hook(lambda *_: sleep(30)):
+            fit(net)
+
+    runpy.run_path(project.layout.files[0], {"run": with_optimizer}, "__main__")
+
+    found = candidates(Measured(analyse_paths([Path("stallwatch")]), record_of(project), 1), Variant(), [])
+    patched = [each.change.applied_to(Variant()).edited for each in found if each.finding.subject == "foreach"]
+    assert patched == ([{project.layout.files[0]: source.replace("False", "True")}] if foreach is False else [])
+    assert ("An optimizer that batches its work" in caplog.text) == (foreach is False)
 
 
 @pytest.mark.parametrize("slow", [True, False])

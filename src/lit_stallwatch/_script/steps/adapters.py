@@ -7,7 +7,6 @@ from functools import partial
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-import lit_stallwatch
 from lit_stallwatch._record.overrides import overrides
 from lit_stallwatch._script import ending
 from lit_stallwatch._script.request import Request
@@ -56,26 +55,37 @@ class Adapters:
     def _on_lightning(self, namespace: ModuleType) -> None:
         from lit_stallwatch._torch.lightning_internals import add_to_every_trainer
 
-        add_to_every_trainer(namespace, partial(self._callback_to_add, "StallWatch"))
+        add_to_every_trainer(namespace, partial(self._callback_to_add, "lightning"))
 
     def _make_transformers_trainer(self, init: Original, /, *args: Any, **kwargs: Any) -> None:
         self._leave_steps_to_trainer()  # already, or an evaluation before the training would be a run of its own
         init(*args, **kwargs)
 
     def _begin_transformers_training(self, begin: Original, handler: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if callback := self._callback_to_add("HFStallWatch", handler.callbacks):
+        if callback := self._callback_to_add("transformers", handler.callbacks):
             handler.add_callback(callback)
         return begin(handler, *args, **kwargs)
 
-    def _callback_to_add(self, name: str, callbacks: list[Any]) -> Any:
-        """None for a Trainer that has one of that class."""
+    def _callback_to_add(self, framework: str, callbacks: list[Any]) -> Any:
+        """None for a Trainer that has ours already."""
         try:
-            kind = getattr(lit_stallwatch, name)
+            kind = _callback_class(framework)
             return None if any(isinstance(each, kind) for each in callbacks) else kind(**self._request.options)
         except Exception as error:
             ending.cannot_watch("The Trainer", error)
             ending.after_failure(self._request)
             return None
+
+
+def _callback_class(framework: str) -> type:
+    """Each is imported only with its own library."""
+    if framework == "lightning":
+        from lit_stallwatch._adapters.lightning import StallWatch
+
+        return StallWatch
+    from lit_stallwatch._adapters.transformers import HFStallWatch
+
+    return HFStallWatch
 
 
 def _watch(library: str, add_adapter: Callable[[ModuleType], None]) -> None:
