@@ -59,7 +59,7 @@ def test_a_new_fix_is_found_logged_and_tried(example, foreach, caplog):
     def with_optimizer(make):
         net = type("Slow", (Net,), {"configure_optimizers": make})(10)
         with register_optimizer_step_pre_hook(lambda *_: sleep(30)):
-            fit(net)
+            fit(net, watch=StallWatch(wait=2, warmup=1, active=2))
 
     runpy.run_path(project.layout.files[0], {"run": with_optimizer}, "__main__")
 

@@ -3,12 +3,9 @@
 Analysing a file imports no torch, so `switch_on` imports it itself.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 from lit_stallwatch._evidence.evidence import Evidence
 from lit_stallwatch._evidence.user_code import Rewritten, UserCode
@@ -18,10 +15,8 @@ from lit_stallwatch._model.report import Basis, Effect, Finding, Results, Site
 from lit_stallwatch._replay.changes import Changes
 from lit_stallwatch._source.change import Change
 from lit_stallwatch._source.project import Project
+from lit_stallwatch._torch.live_job import LiveJob
 from lit_stallwatch._torch.patches import Patches
-
-if TYPE_CHECKING:
-    from lit_stallwatch._torch.live_job import LiveJob
 
 Advised = dict[str, bool | int]  # the values that a fix names, such as {"num_workers": 4}
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from lit_stallwatch._findings import rule_of
+from lit_stallwatch._fixes import fix_named
 from lit_stallwatch._model.report import Finding, Loop, Results
 from lit_stallwatch._report import phrases
 from lit_stallwatch._report.finding_text import first_line
@@ -146,8 +147,8 @@ def _last_lines(files: Whereabouts, to_act_on: list[Finding]) -> list[str]:
 
 def _can_be_tried(finding: Finding) -> bool:
     has_edit = finding.advised or any(site.replacement for site in finding.sites)
-    has_edit = has_edit or finding.subject in ("compile", "mixed_precision", "channels_last")
-    return bool(has_edit) and finding.loop == "train" and finding.changes != "training"
+    needs_no_edit = (fix := fix_named(finding.subject)) and (fix.compiles or not fix.needs_fresh_process)
+    return bool(has_edit or needs_no_edit) and finding.loop == "train" and finding.changes != "training"
 
 
 def _fitted(blocks: list[_Block], last_lines: list[str]) -> list[str]:

@@ -1,7 +1,5 @@
 """Keeping the workers from one epoch to the next."""
 
-from __future__ import annotations
-
 from lit_stallwatch._evidence.evidence import Evidence
 from lit_stallwatch._fixes.advice import Advice
 from lit_stallwatch._fixes.loader.dataset_state import states_of

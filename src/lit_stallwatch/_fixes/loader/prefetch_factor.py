@@ -1,7 +1,5 @@
 """Keeping more batches ready, where the wait comes in bursts."""
 
-from __future__ import annotations
-
 import math
 
 from lit_stallwatch._fixes.advice import Advice

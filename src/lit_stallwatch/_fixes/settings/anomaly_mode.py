@@ -1,9 +1,5 @@
 """Switching anomaly detection off."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 import numpy as np
 
 from lit_stallwatch._evidence.compute import Compute
@@ -19,10 +15,8 @@ from lit_stallwatch._fixes.fix import Advised, Offer
 from lit_stallwatch._fixes.settings.setting import Kind, Switch
 from lit_stallwatch._model.steps import COMPUTE, Part
 from lit_stallwatch._replay.changes import removing
+from lit_stallwatch._torch.live_job import LiveJob
 from lit_stallwatch._torch.patches import Patches
-
-if TYPE_CHECKING:
-    from lit_stallwatch._torch.live_job import LiveJob
 
 _MAX_SHARE_OF_PART = 0.9  # samples are taken in slowed steps, and may claim more than the part takes
 

@@ -1,7 +1,5 @@
 """A larger batch, for a loop whose GPU waits for the host and has the memory."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 from lit_stallwatch._evidence.compute import Compute

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from lit_stallwatch._evidence.compute import Compute
 from lit_stallwatch._evidence.evidence import Evidence
@@ -29,10 +29,8 @@ from lit_stallwatch._source.tree import (
     called,
     cst,
 )
+from lit_stallwatch._torch.live_job import LiveJob
 from lit_stallwatch._torch.patches import Patches
-
-if TYPE_CHECKING:
-    from lit_stallwatch._torch.live_job import LiveJob
 
 CHANGES_LAYOUT = re.compile(r"nchwToNhwc|nhwcToNchw")  # in the name of a kernel
 _BATCH_NORM_SHARE = {"float32": 0.75, "half": 0.47}  # of its time with channels first, for library models on an H100

@@ -1,7 +1,5 @@
 """Compiling the model with CUDA graphs."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 

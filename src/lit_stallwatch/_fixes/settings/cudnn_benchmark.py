@@ -1,18 +1,12 @@
 """Switching cudnn.benchmark off, where inputs keep changing size."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 from lit_stallwatch._evidence.evidence import Evidence
 from lit_stallwatch._fixes.advice import Advice
 from lit_stallwatch._fixes.fix import Advised, Offer
 from lit_stallwatch._fixes.settings.setting import Kind, Switch
+from lit_stallwatch._torch.live_job import LiveJob
 from lit_stallwatch._torch.patches import Patches
 from lit_stallwatch._words import duration
-
-if TYPE_CHECKING:
-    from lit_stallwatch._torch.live_job import LiveJob
 
 
 class CudnnBenchmark(Switch):

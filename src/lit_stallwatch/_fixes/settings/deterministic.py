@@ -1,10 +1,7 @@
 """Leaving deterministic algorithms."""
 
-from __future__ import annotations
-
 import re
 from functools import partial
-from typing import TYPE_CHECKING
 
 from lit_stallwatch._evidence.compute import Compute
 from lit_stallwatch._evidence.evidence import Evidence
@@ -15,10 +12,8 @@ from lit_stallwatch._fixes.estimate import (
 )
 from lit_stallwatch._fixes.fix import Advised, Offer
 from lit_stallwatch._fixes.settings.setting import Switch
+from lit_stallwatch._torch.live_job import LiveJob
 from lit_stallwatch._torch.patches import Patches
-
-if TYPE_CHECKING:
-    from lit_stallwatch._torch.live_job import LiveJob
 
 _HAS_SLOWER_KERNEL = re.compile(
     r"convolution|index_(put|add|copy)|scatter|embedding_\w*backward|attention_backward|upsample|cumsum"

@@ -10,7 +10,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from lit_stallwatch._evidence.compute import Compute
 from lit_stallwatch._evidence.evidence import Evidence
@@ -38,10 +38,8 @@ from lit_stallwatch._source.tree import (
     last_name,
     positional,
 )
+from lit_stallwatch._torch.live_job import LiveJob
 from lit_stallwatch._torch.patches import Patches
-
-if TYPE_CHECKING:
-    from lit_stallwatch._torch.live_job import LiveJob
 
 LIGHTNING_REFUSES_TO_CLIP = "Lightning refuses to clip gradients under mixed precision with a fused optimizer."
 _FUSABLE = ("Adam", "AdamW", "SGD")

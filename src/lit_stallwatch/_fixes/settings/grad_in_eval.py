@@ -1,7 +1,5 @@
 """Evaluating without recording gradients."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 from lit_stallwatch._evidence.compute import line_of

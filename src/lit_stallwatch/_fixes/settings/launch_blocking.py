@@ -1,7 +1,5 @@
 """Starting the job without CUDA_LAUNCH_BLOCKING."""
 
-from __future__ import annotations
-
 import os
 
 from lit_stallwatch._evidence.evidence import Evidence

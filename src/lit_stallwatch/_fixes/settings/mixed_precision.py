@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from lit_stallwatch._evidence.compute import Compute
 from lit_stallwatch._evidence.evidence import Evidence
@@ -39,11 +39,9 @@ from lit_stallwatch._source.tree import (
     cst,
     receiver,
 )
+from lit_stallwatch._torch.live_job import LiveJob
 from lit_stallwatch._torch.patches import Patches
 from lit_stallwatch._words import duration
-
-if TYPE_CHECKING:
-    from lit_stallwatch._torch.live_job import LiveJob
 
 _AUTOCAST = 'with torch.autocast("cuda", dtype=torch.{}):'
 _FORWARD = "    loss = loss_of(model(inputs), targets)"

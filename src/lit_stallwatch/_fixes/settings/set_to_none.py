@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator
 from functools import partial
-from typing import TYPE_CHECKING
 
 from lit_stallwatch._evidence.evidence import Evidence
 from lit_stallwatch._evidence.operators import Piece
@@ -19,10 +18,8 @@ from lit_stallwatch._source.change import Change
 from lit_stallwatch._source.project import Project
 from lit_stallwatch._source.sources import Sources
 from lit_stallwatch._source.tree import argument, called, cst, last_name
+from lit_stallwatch._torch.live_job import LiveJob
 from lit_stallwatch._torch.patches import Patches
-
-if TYPE_CHECKING:
-    from lit_stallwatch._torch.live_job import LiveJob
 
 
 class SetToNone(Setting):

@@ -6,7 +6,6 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from functools import partial
-from typing import TYPE_CHECKING
 
 from lit_stallwatch._evidence.compute import Compute
 from lit_stallwatch._evidence.evidence import Evidence
@@ -30,11 +29,9 @@ from lit_stallwatch._source.tree import (
     last_name,
     string_in,
 )
+from lit_stallwatch._torch.live_job import LiveJob
 from lit_stallwatch._torch.patches import Patches
 from lit_stallwatch._words import duration
-
-if TYPE_CHECKING:
-    from lit_stallwatch._torch.live_job import LiveJob
 
 _OFF_TENSOR_CORES = re.compile(r"sgemm|ffma")  # in the name of a kernel
 _UNALIGNED = 2.0  # how much longer a product takes if its sizes aren't multiples of 4

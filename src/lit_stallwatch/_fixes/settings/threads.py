@@ -1,10 +1,7 @@
 """Giving torch as many threads as there are free cores."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from lit_stallwatch._evidence.evidence import Evidence
 from lit_stallwatch._fixes.advice import Advice
@@ -20,11 +17,9 @@ from lit_stallwatch._source.project import Project
 from lit_stallwatch._source.tree import (
     positional,
 )
+from lit_stallwatch._torch.live_job import LiveJob
 from lit_stallwatch._torch.patches import Patches
 from lit_stallwatch._words import counted
-
-if TYPE_CHECKING:
-    from lit_stallwatch._torch.live_job import LiveJob
 
 _PARALLEL_OPERATOR_US = 1000.0  # an operator this long has the work to keep several threads busy
 _MIN_CORES_PER_THREAD = 4  # with fewer, the other cores may well be meant for another job

@@ -1,7 +1,5 @@
 """Using a GPU that stands idle beside the job."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 from lit_stallwatch._evidence.evidence import Evidence
