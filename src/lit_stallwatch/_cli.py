@@ -13,6 +13,7 @@ from lit_stallwatch._errors import StallWatchError
 COMMANDS = {
     "run": "run a script as it is, and say why it is slow",
     "tune": "try fixes on a script, and write a patch of those that pay",
+    "verify": "say whether your change is faster, and still the same training",
     "analyze": "analyse torch.profiler traces, or a StallWatch run's folder",
     "compare": "show what changed between two runs, reports or traces",
     "demo": "train a small job with planted stalls, and show what was found",

@@ -81,6 +81,7 @@ def test_the_summary_leads_with_what_gains_most_and_ends_with_the_next_command()
 
     assert bert.index("Mixed precision") < bert.index("makes the GPU wait")
     assert bert.endswith("  stallwatch tune train.py --epochs 3")
+    assert "\nAfter a fix by hand, check it: stallwatch verify train.py --epochs 3\n" in bert
     assert summary_of(results_of("bert"), FILES._replace(script=None)).endswith("stallwatch analyze logs/stallwatch")
     assert summary_of(healthy).endswith("  tensorboard --logdir logs")
 

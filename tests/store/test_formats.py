@@ -11,6 +11,7 @@ from lit_stallwatch._model import samples, settings
 from lit_stallwatch._model.comparison import Comparison
 from lit_stallwatch._model.report import SCHEMA
 from lit_stallwatch._model.tuning import Tuning
+from lit_stallwatch._model.verification import Verification
 from lit_stallwatch._report.comparison import comparison_json
 from lit_stallwatch._store.journal import VERSION, read_journal
 
@@ -99,3 +100,10 @@ def test_a_newer_journal_is_refused_with_the_way_out(tmp_path):
 
     with pytest.raises(ValueError, match="Upgrade"):
         analyze(tmp_path)
+
+
+def test_the_json_of_verify_keeps_its_fields():
+    stored = (FORMATS / "verification-1.json").read_bytes()
+    written_again = msgspec.json.encode(msgspec.json.decode(stored, type=Verification))
+
+    assert holds(json.loads(written_again), json.loads(stored))

@@ -9,6 +9,7 @@ import pytest
 from msgspec.structs import replace
 
 from lit_stallwatch._fixes import fix_named
+from lit_stallwatch._judge import judge
 from lit_stallwatch._judge.runner import Runner
 from lit_stallwatch._judge.sameness import Sameness
 from lit_stallwatch._judge.trials import Measured, TimedOut, TrialFailed
@@ -114,7 +115,7 @@ class FakeTrials:
 def tune(monkeypatch):
     def run(*fixes, drift=(1,), limit_s=6000, exact=False):
         trials = FakeTrials(fixes, drift)
-        monkeypatch.setattr(search, "Reference", lambda *_: trials)
+        monkeypatch.setattr(judge, "Reference", lambda *_: trials)
         found = search.search(Runner(trials, limit_s, lambda: trials.now), lambda _: None, exact=exact)
         tuning = conclude(found, Path("a.patch"))
         assert trials.now <= limit_s and Path("a.patch").exists() == bool(tuning.patch)

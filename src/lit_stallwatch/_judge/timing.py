@@ -5,10 +5,18 @@ from dataclasses import dataclass, field
 from statistics import fmean, stdev
 
 from lit_stallwatch._judge.trials import Measured
+from lit_stallwatch._model.verification import Speed
 from lit_stallwatch._statistics import NOISE_ERRORS
 
 LEAST_GAIN = 0.03  # of a step. A short run can't show less
 _PRECISE_ERROR = 0.02  # of the speed-up
+# Student's t, by the number of pairs, which chance exceeds once in a hundred. The runs are looked at after each pair,
+# so that makes about three false alarms in a hundred.
+_STUDENTS_T = {2: 9.92, 3: 4.60, 4: 3.71, 5: 3.36}
+_DRIFT = 0.2  # by which runs of one form may differ on a machine that does nothing else, as its host is shared
+_QUIET_CORES = 0.2  # that the rest of such a machine keeps busy
+_FEWEST_BUSY_PAIRS = 3  # on any other machine, a neighbour may well slow two runs of one form alike
+_NOTABLE_CHANGE = 0.1  # forms that seem alike get more runs while the noise could hide this much
 # Start-up differs from run to run by a second or so, and where imports are slow by up to half of itself.
 _START_UP_NOISE_MS, _START_UP_NOISE_SHARE = 2000, 0.5
 
@@ -17,6 +25,11 @@ _START_UP_NOISE_MS, _START_UP_NOISE_SHARE = 2000, 0.5
 class Timing:
     before: list[Measured] = field(default_factory=list)
     after: list[Measured] = field(default_factory=list)
+    by_samples: bool = False  # `after_ms` is then for as many samples as a step had before
+
+    def add(self, before: Measured, after: Measured) -> None:
+        self.before.append(before)
+        self.after.append(after)
 
     @property
     def before_ms(self) -> float:
@@ -24,11 +37,49 @@ class Timing:
 
     @property
     def after_ms(self) -> float:
-        return fmean(run.step_ms for run in self.after)
+        samples, own = self.before[0].samples, self.after[0].samples
+        return fmean(run.step_ms for run in self.after) * (samples / own if self.by_samples and samples and own else 1)
 
     @property
     def saving(self) -> float:
         return 1 - self.after_ms / self.before_ms
+
+    @property
+    def saving_range(self) -> tuple[float, float] | None:
+        """One pair shows nothing of how runs differ, so it has a range only where the machine was quiet."""
+        if len(self.after) > 1:
+            width = _STUDENTS_T[min(len(self.after), max(_STUDENTS_T))] * self._error
+        elif self.after and self._was_quiet:
+            width = _DRIFT + NOISE_ERRORS * self._error
+        else:
+            return None
+        return 1 - (1 - self.saving) * math.exp(width), 1 - (1 - self.saving) * math.exp(-width)
+
+    @property
+    def speed(self) -> Speed | None:
+        if not (bounds := self.saving_range):
+            return None
+        if bounds[0] <= 0 <= bounds[1] or abs(self.saving) < LEAST_GAIN:
+            return "alike"
+        return "faster" if self.saving > 0 else "slower"
+
+    @property
+    def is_decided(self) -> bool:
+        if len(self.after) < (1 if self._was_quiet else _FEWEST_BUSY_PAIRS):
+            return False
+        if self.speed != "alike":
+            return True
+        return len(self.after) > 1 and abs(self.saving) < LEAST_GAIN and NOISE_ERRORS * self._error < _NOTABLE_CHANGE
+
+    @property
+    def _was_quiet(self) -> bool:
+        """Well below 0, the machine's counters are not to be believed, as in some sandboxes."""
+        return all(abs(run.other_cores) < _QUIET_CORES for run in self.before + self.after)
+
+    @property
+    def _error(self) -> float:
+        """The standard error of the speed-up, as a share of it."""
+        return math.hypot(*(_error_ms(runs) / fmean(run.step_ms for run in runs) for runs in (self.before, self.after)))
 
     @property
     def gains_beyond_noise(self) -> bool:

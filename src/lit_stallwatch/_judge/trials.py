@@ -1,6 +1,7 @@
 """Runs one form of the script for some steps, contained."""
 
 import json
+import math
 import os
 import re
 import signal
@@ -11,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+import psutil
 
 from lit_stallwatch._judge.terminal import streams_into
 from lit_stallwatch._judge.trial_files import TrialFiles
@@ -55,6 +57,7 @@ class Measured:
     took_s: float
     error: str | None = None  # that ended its training, as one does in the script as written
     passed: frozenset[Stage] = frozenset()  # in a rehearsal
+    other_cores: float = math.inf  # that the rest of the machine kept busy meanwhile
 
     @property
     def loop(self) -> Loop:
@@ -64,6 +67,17 @@ class Measured:
     def step_ms(self) -> float:
         """With each step's share of the waits at the start of an epoch, which more workers make longer."""
         return (self.loop.step_ms or 0) + self._spent_ms("epoch_boundaries") / self.loop.steps
+
+    @property
+    def samples(self) -> int | None:
+        """In a step, over all ranks."""
+        run = self.results.run
+        return run.batch_size and run.batch_size * (run.world_size or 1)
+
+    @property
+    def loop_place(self) -> Place | None:
+        loop = self.record.layout.loop
+        return loop if loop and Path(loop[0]).suffix == ".py" else None
 
     @property
     def is_compiled(self) -> bool:
@@ -78,17 +92,20 @@ class Measured:
 
 
 class Trials:
-    """Call `close` after the last."""
+    """Runs the forms that have this `name`. Call `close` or `discard` after the last."""
 
-    def __init__(self, script: list[str]) -> None:
-        self.script = script
+    def __init__(self, script: list[str], name: str = "", *, watched: Iterable[str] = ()) -> None:
+        self.script, self.name = script, name
+        self.watched = list(watched)  # real paths
+        self.read: set[str] = set()  # those of them that a run has read
+        self.runs: list[Measured] = []
         self.loop: Place | None = None  # in the original source. A trial ends where that loop does
         self.seeded_batches = SEEDED_BATCHES
         self._aside = new_aside(private_folder(), script)
         self.files = TrialFiles(self._aside)
         self._has_run = False
         self._held_back: dict[str, None] = {}
-        self._own_errors: set[str] = set()  # the types of those that end the training as it is written
+        self._own_errors = {"StopIteration"}  # the types of those that end the training as it is written
 
     def run(
         self,
@@ -111,16 +128,21 @@ class Trials:
         run = CutRun(request, replace(self._aside, notes_reads=not self._has_run))
         try:
             self.files.clear()
+            self.files.lay(variant.stand_ins)
             if resumes:
                 self.files.put_outputs_back()
             loop = self.loop and (self.loop[0], variant.line_here(*self.loop))
             texts = {path: variant.text(path) for path in (*variant.edited, *step_files, *(loop[:1] if loop else ()))}
-            (scratch / edited_source.FILE).write_text(json.dumps([texts, loop, list(step_files)]), encoding="ascii")
-            began = time.monotonic()
+            sources = {"texts": texts, "loop": loop, "step_files": list(step_files), "watched": self.watched}
+            (scratch / edited_source.FILE).write_text(json.dumps(sources), encoding="ascii")
+            began, others_s = time.monotonic(), _others_processor_s()
             status = self._run_process(run, variant, limit_s)
+            took_s, others_s = time.monotonic() - began, _others_processor_s() - others_s - run.orphans_processor_s
+            self.read |= {self.watched[int(number)] for number in request.notes(edited_source.READ)}
             if not self._has_run and request.is_marked(ending.STEPPED):
                 self.files.note_downloads((scratch / ending.STEPPED).stat().st_mtime_ns)
-            return self._measured(run, variant, status, time.monotonic() - began)
+            self.runs.append(replace(self._measured(run, variant, status, took_s), other_cores=others_s / took_s))
+            return self.runs[-1]
         finally:
             self._has_run = True
             self._held_back |= dict.fromkeys(run.held_back)
@@ -128,9 +150,14 @@ class Trials:
 
     def close(self) -> list[str]:
         """Says what was kept from the user's files and from the network."""
-        held_back = f"Trials publish nothing, so they held back {listed(list(self._held_back))}."
-        notes = [held_back if self._held_back else None, keep_or_remove(self._aside, "the last trial")]
-        return list(filter(None, notes))
+        return list(filter(None, [*self.notes(), keep_or_remove(self._aside, "the last trial")]))
+
+    def discard(self) -> None:
+        remove_own(self._aside.folder)
+
+    def notes(self) -> list[str]:
+        held_back = listed(list(self._held_back))
+        return [f"Trials publish nothing, so they held back {held_back}."] if held_back else []
 
     def _run_process(self, run: CutRun, variant: Variant, limit_s: float) -> int:
         variables = {"PYTHONHASHSEED": "0", "HYDRA_FULL_ERROR": "1", **os.environ, "GIT_PAGER": "cat"}
@@ -159,13 +186,19 @@ class Trials:
             if report.exists() and (results := read_report(report)) and "train" in results.loops:
                 passed = frozenset(map(Stage, run.request.notes(record.PASSED)))
                 measured = Measured(results, found, took_s, error and error[:_MOST_CHARACTERS], passed)
-        if error and measured and not (variant.edited or variant.unset or variant.switched_on):
+        if error and measured and not (variant.edited or variant.unset or variant.switched_on or variant.name):
             self._own_errors.add(error.partition(":")[0])
         if error and error.partition(":")[0] not in self._own_errors:
             raise TrialFailed(f"failed: {error[:_MOST_CHARACTERS]}{_may_be_held_back(run.held_back)}")
         if not measured:
             raise TrialFailed("made no training step. `stallwatch run` shows what it does")
         return measured
+
+
+def _others_processor_s() -> float:
+    """Since the machine started, of all but this process and those that it has waited for."""
+    times = psutil.cpu_times()
+    return float(times.user + times.nice + times.system + getattr(times, "steal", 0)) - sum(os.times()[:4])
 
 
 def _may_be_held_back(held_back: list[str]) -> str:

@@ -142,7 +142,8 @@ def _last_lines(files: Whereabouts, to_act_on: list[Finding]) -> list[str]:
         purpose, command = "to read each fix in full", f"analyze {folder}"
     else:
         return [report, "Next, for the charts:", f"  {board}"]
-    return [report, f"Charts: {board}", f"Next, {purpose}:", f"  stallwatch {command}"]
+    by_hand = [f"After a fix by hand, check it: stallwatch verify {files.script}"] if files.script else []
+    return [report, f"Charts: {board}", *by_hand, f"Next, {purpose}:", f"  stallwatch {command}"]
 
 
 def _can_be_tried(finding: Finding) -> bool:

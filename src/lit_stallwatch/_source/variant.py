@@ -9,6 +9,8 @@ from pathlib import Path
 from lit_stallwatch._installed import is_installed
 from lit_stallwatch._model.edit import Edit, apply_edits
 
+StandIns = dict[str, Path | None]  # by real path: the file that a run finds there, or None if it finds nothing
+
 
 class Originals(dict[str, str]):
     """By real path. Each is read once, so that the patch is of what was tried."""
@@ -37,6 +39,10 @@ class Variant:
     unset: tuple[str, ...] = ()  # variables that are taken out of the environment
     # The fixes that are switched on in the running job, with their values.
     switched_on: dict[str, dict[str, bool | int]] = field(default_factory=dict)
+    # For a form that is a whole project, as a commit is.
+    name: str = ""
+    stand_ins: StandIns = field(default_factory=dict)
+    script: tuple[str, ...] = ()  # Python's arguments
 
     def text(self, path: str) -> str:
         return self.edited[path] if path in self.edited else self.originals[path]
@@ -50,13 +56,13 @@ class Variant:
         return replace(self, edited=self.edited | texts)
 
     def line_here(self, path: str, original_line: int) -> int:
-        return _same_line(self.originals[path], self.text(path), original_line)
+        return same_line(self.originals[path], self.text(path), original_line)
 
     def original_line(self, path: str, line: int) -> int:
-        return _same_line(self.edited[path], self.originals[path], line) if path in self.edited else line
+        return same_line(self.edited[path], self.originals[path], line) if path in self.edited else line
 
 
-def _same_line(text: str, other: str, line: int) -> int:
+def same_line(text: str, other: str, line: int) -> int:
     lines, others = ([each.strip() for each in whole.split("\n")] for whole in (text, other))
     for _, start, end, other_start, other_end in SequenceMatcher(None, lines, others, autojunk=False).get_opcodes():
         if start < line <= end:

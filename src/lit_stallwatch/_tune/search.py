@@ -3,8 +3,7 @@
 from collections.abc import Callable
 
 from lit_stallwatch._errors import StallWatchError
-from lit_stallwatch._judge import turns
-from lit_stallwatch._judge.reference import Reference
+from lit_stallwatch._judge.judge import Judge
 from lit_stallwatch._judge.rehearsals import Rehearsals
 from lit_stallwatch._judge.runner import FEWEST_STEPS, OutOfTime, Runner
 from lit_stallwatch._judge.timing import Timing
@@ -60,7 +59,7 @@ class _Search:
         runner.lengthen_runs(short_run)
         first = runner.run(original)
         found.original, found.best, runner.usual_s = Best(original, first), Best(original, first), [first.took_s]
-        self._reference = Reference(runner, original)
+        self._judge = Judge(runner, original)
         self._rehearsals = Rehearsals(runner.run, runner.trials.files, original, first)
         tell(f"as written: {duration(first.step_ms)} a step")
 
@@ -79,7 +78,7 @@ class _Search:
         self._tell("confirming: the original and the patched source, in turns")
         before, after = ((each.variant, each.run) for each in (found.original, found.best))
         try:
-            turns.confirm(self._runner, before, after, found.fresh)
+            self._judge.confirm(before, after, found.fresh)
         except OutOfTime:
             if not found.fresh.after:
                 raise
@@ -118,7 +117,7 @@ class _Search:
         if not why_not:
             self._tell("checking that it trains the same")
             try:
-                sameness = self._reference.compare(variant, exact=not rounds, may_be_slow=compiles)
+                sameness = self._judge.sameness(variant, exact=not rounds, may_be_slow=compiles)
                 why_not = outcome.why_not_the_same(sameness)
             except TrialFailed as failure:
                 why_not = f"it {failure}"
@@ -139,10 +138,10 @@ class _Search:
 
     def _is_faster(self, candidate: Candidate, variant: Variant, timing: Timing, *, may_be_slow: bool) -> bool:
         best = self._found.best
-        is_faster = turns.screen(self._runner, best.variant, variant, timing, may_be_slow=may_be_slow)
+        is_faster = self._judge.screen(best.variant, variant, timing, may_be_slow=may_be_slow)
         is_promising = candidate.predicted >= _PROMISING_GAIN and not (candidate.is_ceiling or candidate.compiles)
         if is_promising and not is_faster and len(timing.after) == 1:  # its only run may have met a busy moment
             timing.before[:], timing.after[:] = timing.before[-1:], [self._runner.run(variant)]
-            is_faster = turns.screen(self._runner, best.variant, variant, timing, may_be_slow=False)
+            is_faster = self._judge.screen(best.variant, variant, timing, may_be_slow=False)
         best.run = timing.before[-1]
         return is_faster

@@ -57,6 +57,7 @@ class CutRun:
     def __init__(self, request: Request, aside: Aside) -> None:
         self._aside = replace(aside, shared=[*aside.shared, request.scratch], temporary=f"{request.scratch}/tmp")
         self.request = replace(request, aside=self._aside, supervisor=os.getpid())
+        self.orphans_processor_s = 0.0  # of the processes that were ended with their parent, which nobody waits for
 
     def start(self, command: list[str], environment: dict[str, str], **options: Any) -> "subprocess.Popen[bytes]":
         """`options` are those of `Popen`. A `preexec_fn` among them runs before the containment begins."""
@@ -123,6 +124,9 @@ class CutRun:
             if each.pid == self.process.pid or (mark in request and Path(self.request.scratch).name in request):
                 with suppress(psutil.Error):
                     ours |= {each, *each.children(recursive=True)}
+        for each in (each for each in ours if each.pid != self.process.pid):
+            with suppress(psutil.Error):
+                self.orphans_processor_s += sum(each.cpu_times()[:4])
         for end in (psutil.Process.suspend, psutil.Process.kill):  # or a DataLoader would report its workers' end
             for each in ours:
                 with suppress(psutil.Error):

@@ -18,20 +18,22 @@ from typing import Any
 from lit_stallwatch._script.request import Request, python_flags
 from lit_stallwatch._torch.patches import Original, lasting
 
-FILE = "sources.json"  # in the scratch folder: [{real path: text}, the loop's place or null, the step's files]
+# In the scratch folder. It has `texts` by real path, the `loop`'s place or null, `step_files`, and `watched` paths.
+FILE = "sources.json"
+READ = "read"  # a mark, with the number of each watched path that has been read
 _IN_PACKAGE = f"__import__('sys').modules['{__package__}.{{}}']"
 _edited: dict[str, Any] = {}
 
 
 def install(request: Request) -> None:
-    _edited.update(
-        zip(("sources", "loop", "step_files"), json.loads(Path(request.scratch, FILE).read_bytes()), strict=True)
-    )
+    _edited.update(json.loads(Path(request.scratch, FILE).read_bytes()))
     if _is_edited(sys.argv[0]):  # Python reads a main script by itself, so it is started again to run ours
         start = f"{_IN_PACKAGE.format('edited_source')}.run_main()"
         os.execv(sys.executable, [sys.executable, *python_flags(), "-c", start, *sys.argv])
     lasting.around(SourceFileLoader, "get_code", _get_code)
     lasting.around(runpy, "run_path", _run_path)
+    if _edited["watched"]:
+        _note_reads(request, _edited["watched"])
 
 
 def _get_code(get_code: Original, loader: SourceFileLoader, name: str) -> Any:
@@ -54,13 +56,26 @@ def run_main() -> None:
     exec(_compiled(file), namespace)
 
 
+def _note_reads(request: Request, watched: list[str]) -> None:
+    unread, names = {path: number for number, path in enumerate(watched)}, {Path(path).name for path in watched}
+
+    def note(event: str, args: tuple[Any, ...]) -> None:
+        path = args[0] if event == "open" else args[1] if event == "compile" else None
+        if isinstance(path, str | bytes | Path) and (name := os.fsdecode(path)).rpartition("/")[2] in names:
+            # The name may be that of a link, which has changed itself or leads to what has.
+            for each in {os.path.realpath(name), os.path.abspath(name)} & unread.keys():  # noqa: PTH100
+                request.mark(READ, str(unread.pop(each)))
+
+    sys.addaudithook(note)
+
+
 def _is_edited(path: Any) -> bool:
-    return os.path.realpath(path) in _edited["sources"]
+    return os.path.realpath(path) in _edited["texts"]
 
 
 def _compiled(file: str) -> CodeType:
     real = os.path.realpath(file)
-    text = _edited["sources"][real]
+    text = _edited["texts"][real]
     linecache.cache[file] = (len(text), None, io.StringIO(text).readlines(), file)  # no time, so it is never read again
     tree = ast.parse(text, file)
     if _edited["loop"] and _edited["loop"][0] == real:

@@ -33,6 +33,7 @@ class Rehearsal(Struct, frozen=True):
 class Plan(Struct, frozen=True):
     diagnoses: bool = True  # it gives findings. That slows its steps
     checks: bool = True  # it gives its `Behaviour`. So does that
+    times_parts: bool = False  # of each step, even with no checks
     enough_s: float | None = None  # it stops sooner once its steps have taken this long
     until_update: bool = False  # or once an optimizer has stepped
     other_dropout: bool = False  # dropout is seeded in another way
@@ -63,3 +64,5 @@ class TrialRecord(Struct):
     batches_to_update: int | None = None  # that had been fetched when an optimizer first stepped
     speed_settings: dict[str, str] = {}  # that loading a checkpoint could undo, as they were at the end
     checkpoint: str | None = None  # the latest that the script wrote in a rehearsal
+    planned_steps: int | None = None  # of the whole training, where a Trainer knows them
+    peak_memory_bytes: int | None = None  # that torch has allocated on the GPU, or else that the process has held

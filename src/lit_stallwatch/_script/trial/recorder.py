@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import resource
 import sys
 import threading
 import time
@@ -136,6 +137,8 @@ class Recorder(Probe):
             training.batches_to_update,
             self._speed_settings(),
             rehearsal.checkpoint,
+            planned_steps=loop.plan.end if loop.entry.framework else None,  # a plain loop plans only one epoch
+            peak_memory_bytes=_peak_memory_bytes(device),
         )
         with whole_file(Path(self._request.scratch, record.FILE)) as file:
             file.write(msgspec.msgpack.encode(found))
@@ -151,6 +154,12 @@ class Recorder(Probe):
             "the loader's settings": {loaders.settings[number] for number in self._fetches},
         }
         return {what: repr(sorted(values)) for what, values in found.items() if values}
+
+
+def _peak_memory_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 def _names_that_set(action: argparse.Action) -> list[str]:

@@ -23,7 +23,7 @@ def start_trial(request: Request) -> None:
     plan = msgspec.convert(request.trial, Plan)
     overrides.options = Options(**request.options)
     overrides.choose_probes = partial(_choose_probes, request, plan)
-    overrides.times_parts = plan.checks
+    overrides.times_parts = plan.checks or plan.times_parts
     overrides.analyses_while_running = False  # an analysis would take a core from the trial
     edited_source.install(request)
     training_end.start(request)

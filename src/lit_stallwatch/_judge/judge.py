@@ -1,0 +1,52 @@
+"""Given two forms of a job, says which is faster, how surely, and whether the training is the same.
+
+The forms run in turns, so that a drift in the host's speed shows as noise. Runs are added to a `Timing` of the
+caller's, who so keeps them if the time runs out.
+"""
+
+from lit_stallwatch._judge.reference import Reference
+from lit_stallwatch._judge.runner import Runner
+from lit_stallwatch._judge.sameness import Sameness
+from lit_stallwatch._judge.timing import LEAST_GAIN, Timing
+from lit_stallwatch._judge.trials import Measured
+from lit_stallwatch._source.variant import Variant
+
+Form = tuple[Variant, Measured]  # with one of its runs
+_OBVIOUS_GAIN = 0.3  # the speed of a shared host drifts by up to a fifth
+_MOST_SCREENING_PAIRS = 3
+# Processes of one script differ by up to a tenth where the host sets the pace, and two often agree by chance.
+_FEWEST_CONFIRMING_PAIRS, _MOST_PAIRS = 3, 5
+
+
+class Judge:
+    def __init__(self, runner: Runner, original: Variant) -> None:
+        self._runner, self._reference = runner, Reference(runner, original)
+
+    def sameness(self, form: Variant, *, exact: bool, may_be_slow: bool = False) -> Sameness:
+        """Whether it trains as the original does."""
+        return self._reference.compare(form, exact=exact, may_be_slow=may_be_slow)
+
+    def decide(self, before: Form, after: Form, timing: Timing) -> None:
+        """Goes on only while `timing.speed` is in doubt."""
+        while len(timing.after) < _MOST_PAIRS and not timing.is_decided:
+            timing.add(self._runner.run_for_a_while(*before), self._runner.run_for_a_while(*after))
+
+    def screen(self, before: Variant, after: Variant, timing: Timing, *, may_be_slow: bool) -> bool:
+        """Whether `after` seems faster, from as few runs as possible. `timing` has one run of each already."""
+        starts_late = not may_be_slow and timing.added_start_up_ms(compiles=False) > 0  # which may be chance
+        fewest_pairs = 1 if timing.saving > _OBVIOUS_GAIN and not starts_late else 2
+        while len(timing.after) < fewest_pairs or not timing.gains_beyond_noise:
+            if len(timing.after) == _MOST_SCREENING_PAIRS:
+                return False
+            timing.before.append(self._runner.run(before))
+            if timing.saving <= LEAST_GAIN:
+                return False
+            timing.after.append(self._runner.run(after, may_be_slow=may_be_slow))
+        return True
+
+    def confirm(self, before: Form, after: Form, timing: Timing) -> None:
+        """Measures a gain that screening has found, in fresh runs, until their pairs agree."""
+        while (pairs := len(timing.after)) < _FEWEST_CONFIRMING_PAIRS or (
+            pairs < _MOST_PAIRS and not timing.pairs_agree
+        ):
+            timing.add(self._runner.timed_run(*before), self._runner.timed_run(*after))
