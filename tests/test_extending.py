@@ -50,7 +50,7 @@ def example():
 
 @pytest.mark.usefixtures("other_tests_hidden")
 @pytest.mark.parametrize("foreach", [False, None])
-def test_a_new_fix_is_found_logged_and_tried(example, foreach, caplog):
+def test_a_new_fix_is_found_and_tried(example, foreach):
     source = f"import torch\n\n\ndef make(net):\n    return torch.optim.Adam(net.parameters(), foreach={foreach})\n"
     source += "run(make)\n"
     project = project_of(source)
@@ -66,7 +66,6 @@ def test_a_new_fix_is_found_logged_and_tried(example, foreach, caplog):
     found = candidates(Measured(analyse_paths([Path("stallwatch")]), record_of(project), 1), Variant(), [])
     patched = [each.change.applied_to(Variant()).edited for each in found if each.finding.subject == "foreach"]
     assert patched == ([{project.layout.files[0]: source.replace("False", "True")}] if foreach is False else [])
-    assert ("An optimizer that batches its work" in caplog.text) == (foreach is False)
 
 
 @pytest.mark.parametrize("slow", [True, False])

@@ -40,7 +40,7 @@ def run(source, every=1, device="cpu"):
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_it_is_found_at_its_line_and_its_edit_trains_the_same_and_is_silent(device):
+def test_it_is_found_at_its_line_and_its_edit_trains_the_same_and_is_silent(device, caplog):
     found, weight, _ = run(SCRIPT.format("set_to_none=False"), device=device)
     (edited,) = (
         write(project_of(SCRIPT.format("set_to_none=False")), "set_to_none").applied_to(Variant()).edited.values()
@@ -51,6 +51,7 @@ def test_it_is_found_at_its_line_and_its_edit_trains_the_same_and_is_silent(devi
     assert [(site["line"], site["replacement"]) for site in found["sites"]] == [(12, None)]
     assert edited == SCRIPT.format("set_to_none=True") and found["saving"] > 0.03
     assert found_afterwards is None and torch.equal(weight, weight_afterwards)
+    assert caplog.text.count("Dropping gradients in place of zeroing them, at train.py:12") == 1
 
 
 def test_gradients_that_are_accumulated_over_batches_are_left_alone():
