@@ -10,6 +10,7 @@ from repositories import commit, write
 
 from lit_stallwatch._cli import main
 from lit_stallwatch._judge import judge, runner
+from lit_stallwatch._judge.sameness import Sameness
 from lit_stallwatch._model.verification import Verification
 from lit_stallwatch._report.verification import verification_text
 
@@ -104,6 +105,19 @@ def test_a_form_that_hangs_is_named(verify, monkeypatch):
     write({"train.py": "while True: pass"})
 
     assert verify()[1]["why"] == "The form 'working tree' had not ended after 2 s."
+
+
+def test_a_verdict_is_given_though_there_is_no_time_left_for_timing(capsys, monkeypatch):
+    def run_out(*_):
+        raise runner.OutOfTime
+
+    monkeypatch.setattr(judge.Judge, "sameness", lambda *_, **__: Sameness(False, "a loss differs", []))
+    monkeypatch.setattr(judge.Judge, "decide", run_out)
+    commit(FILES)
+    write({"config.json": '{"scale": 2}'})
+
+    assert main(["verify", "train.py"]) == 1
+    assert "Not the same training: a loss differs. There was no time left" in capsys.readouterr().err
 
 
 def test_a_script_that_the_commit_lacks_has_nothing_to_be_compared_with(verify):

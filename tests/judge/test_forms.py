@@ -113,6 +113,25 @@ def test_a_link_and_a_submodules_file_are_as_the_commit_has_them(two_forms, tmp_
     assert [seen_by(form) for form in two_forms()[:2]] == ["s old", "l new"]
 
 
+def test_a_virtual_environment_that_git_does_not_ignore_is_there_for_both(two_forms, monkeypatch):
+    commit({"train.py": ""})
+    write(
+        dict.fromkeys(["env/bin/python", "env/pyvenv.cfg", "env/lib/python3/site-packages/torch.py", "lib/own.py"], "")
+    )
+    monkeypatch.setattr("sys.prefix", str(Path("env").resolve()))
+
+    assert two_forms()[2] == [str(Path("lib/own.py").resolve())]
+
+
+def test_without_an_overlay_both_forms_read_through_pythons_view(two_forms, monkeypatch):
+    use_kernel("none", monkeypatch)
+    in_use = "os.path.exists(json.loads(os.environ['STALLWATCH_RUN'])['aside']['folder'] + '/in-use')"
+    commit({"train.py": "import json, os\n" + SAYS.format(f"str({in_use})")})
+    write({"new": ""})
+
+    assert [seen_by(form) for form in two_forms()[:2]] == ["True", "True"]
+
+
 def test_a_patch_needs_no_git(two_forms, monkeypatch):
     write({"train.py": SAYS.format("'old'")})
     write({"a.patch": "--- a/train.py\n+++ b/train.py\n@@ -2 +2 @@\n-sys.exit('old')\n+sys.exit('new')\n"})

@@ -41,6 +41,6 @@ def main(arguments: Namespace) -> int:
         show_json(found)
     elif found.before and found.after:
         show(verification_text(found, found.before, found.after))
-    if found.exit_status == 2 and (arguments.json or not found.before):
+    if not found.before or (arguments.json and found.exit_status == 2):
         tell(found.why)
     return found.exit_status

@@ -3,6 +3,7 @@
 import filecmp
 import os
 import shutil
+import sys
 import tokenize
 from contextlib import suppress
 from difflib import SequenceMatcher
@@ -20,7 +21,12 @@ _LARGEST_CONFIG_BYTES = 1 << 20
 
 
 def really_different(stand_ins: StandIns) -> StandIns:
-    return {path: file for path, file in stand_ins.items() if "/__pycache__/" not in path and _differs(path, file)}
+    """Python's own files are there for both forms, also where git doesn't ignore a virtual environment."""
+    pythons = [f"{os.path.realpath(sys.prefix)}/{name}" for name in ("bin", "lib", "lib64", "pyvenv.cfg")]
+    own = (
+        path for path in stand_ins if not ("/__pycache__/" in path or is_installed(path) or is_inside(path, pythons))
+    )
+    return {path: stand_ins[path] for path in own if _differs(path, stand_ins[path])}
 
 
 def two_forms(stand_ins: StandIns, script: list[str], staging: Path, names: tuple[str, str]) -> tuple[Variant, Variant]:
@@ -56,7 +62,7 @@ def _differs(path: str, file: Path | None) -> bool:
 def _sources(files: StandIns) -> dict[str, str]:
     texts = {}
     for path, file in files.items():
-        if file and path.endswith(".py") and not (file.is_symlink() or is_installed(path)):
+        if file and path.endswith(".py") and not file.is_symlink():
             with (
                 suppress(SyntaxError, UnicodeError),
                 tokenize.open(file) as opened,

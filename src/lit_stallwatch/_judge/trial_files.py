@@ -9,7 +9,7 @@ from pathlib import Path
 
 from lit_stallwatch._script.contain.aside import REMOVED, Aside, is_inside
 from lit_stallwatch._script.contain.cut_run import remove_own
-from lit_stallwatch._source.variant import StandIns
+from lit_stallwatch._source.variant import Variant
 
 
 class TrialFiles:
@@ -34,21 +34,22 @@ class TrialFiles:
                 (Path.rmdir if stat.S_ISDIR(status.st_mode) else Path.unlink)(output)
         remove_own(self._aside.remote)
 
-    def lay(self, stand_ins: StandIns) -> None:
-        """Puts them aside as if the run had written or removed them, which the overlay and Python's view both show."""
+    def lay(self, form: Variant) -> None:
+        """Puts its files aside as if the run had written or removed them. The overlay and Python's view show that."""
         aside = self._aside
-        for path, file in sorted(stand_ins.items(), key=lambda each: (not each[1], each[0])):
-            at, is_overlaid = Path(aside.files + path), is_inside(path, aside.overlaid)
+        # Python's view slows every read once it is in use, so it is for both forms, even if one has nothing to lay.
+        if form.name and not all(is_inside(path, aside.overlaid) for path in (str(Path.cwd()), *form.stand_ins)):
+            Path(aside.in_use).touch()
+        for path, file in sorted(form.stand_ins.items(), key=lambda each: (not each[1], each[0])):
+            at = Path(aside.files + path)
             with suppress(FileExistsError, NotADirectoryError):  # something else has taken its place, or its folder's
                 at.parent.mkdir(parents=True, exist_ok=True)
                 if file:
                     shutil.copy(file, at, follow_symlinks=False)
-                elif is_overlaid:
+                elif is_inside(path, aside.overlaid):
                     os.mknod(at, stat.S_IFCHR, 0)  # an overlay's mark for what is removed
                 else:
                     at.with_name(REMOVED + at.name).touch()
-            if not is_overlaid:
-                Path(aside.in_use).touch()
 
     def set_outputs_apart(self) -> None:
         """Keeps a copy of what the latest trial wrote, for later ones to resume from."""

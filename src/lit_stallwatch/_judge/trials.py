@@ -128,7 +128,7 @@ class Trials:
         run = CutRun(request, replace(self._aside, notes_reads=not self._has_run))
         try:
             self.files.clear()
-            self.files.lay(variant.stand_ins)
+            self.files.lay(variant)
             if resumes:
                 self.files.put_outputs_back()
             loop = self.loop and (self.loop[0], variant.line_here(*self.loop))

@@ -12,7 +12,7 @@ from lit_stallwatch._judge.judge import Judge
 from lit_stallwatch._judge.runner import FEWEST_STEPS, OutOfTime, Runner
 from lit_stallwatch._judge.sameness import Sameness
 from lit_stallwatch._judge.timing import Timing
-from lit_stallwatch._judge.trials import Measured, TrialFailed, Trials
+from lit_stallwatch._judge.trials import Measured, TimedOut, TrialFailed, Trials
 from lit_stallwatch._model.verification import FormFigures, Verification
 from lit_stallwatch._source import git_commit, unified_diff
 from lit_stallwatch._source.variant import Variant
@@ -41,8 +41,9 @@ def verify(
             why = f"The time ran out at the form '{runner.latest.name}'. It hangs, or needs more --minutes."
         except TrialFailed as failure:
             why = f"The form '{runner.latest.name}' {str(failure).rstrip('.')}."
-            if missing := [path for path, file in runner.latest.stand_ins.items() if not file]:
-                why += f" It lacks {listed(list(map(nearby, missing)))}."
+            missing = [nearby(path) for path, file in runner.latest.stand_ins.items() if not file]
+            if missing and runner.latest is before and not isinstance(failure, TimedOut):
+                why += f" It lacks {listed(missing)}. Have git ignore what both forms need."
         raise StallWatchError(why)
 
 
@@ -70,16 +71,19 @@ def _judge(runner: Runner, before: Variant, after: Variant, changed: list[str], 
     new.loop = new.loop or loop
     judge = Judge(runner, before)
     sameness = judge.sameness(after, exact=exact, may_be_slow=may_be_slow)
+    if not new.runs:  # the original alone has shown that there is no telling
+        runner.find_loop(after, may_be_slow=may_be_slow)
     read = [nearby(path) for path in changed if path in old.read | new.read]
     if sameness.same is not False and not read:
         names = listed(list(map(nearby, changed)))
         raise StallWatchError(f"The script never used what changed: in a short run, it didn't read {names}.")
     old.watched = new.watched = []
-    runner.usual_s += [old.runs[-1].took_s, new.runs[-1].took_s]
-    new.loop = new.runs[-1].loop_place
+    old_run, new_run = (max(each.runs, key=lambda run: run.loop.steps) for each in (old, new))
+    runner.usual_s += [old_run.took_s, new_run.took_s]
+    new.loop = new_run.loop_place
     timing, notes = Timing(by_samples=True), old.notes() or new.notes()
     with suppress(OutOfTime):
-        judge.decide((before, old.runs[-1]), (after, new.runs[-1]), timing)
+        judge.decide((before, old_run), (after, new_run), timing)
     if not timing.after:
         return Verification(
             same=sameness.same,
