@@ -1,63 +1,39 @@
-"""The fixes. Each is a file with a `Fix`, and a line in `FIXES`. Findings, the log and `tune` all go by that list."""
+"""The fixes. Each is a file with a `Fix`, and a line here. Findings, the log and `tune` all go by `FIXES`."""
+
+from pkgutil import resolve_name
 
 from lit_stallwatch._fixes.fix import Fix
-from lit_stallwatch._fixes.loader.index_by_batch import IndexByBatch
-from lit_stallwatch._fixes.loader.num_workers import NumWorkers
-from lit_stallwatch._fixes.loader.persistent_workers import PersistentWorkers
-from lit_stallwatch._fixes.loader.pin_memory import PinMemory
-from lit_stallwatch._fixes.loader.prefetch_factor import PrefetchFactor
-from lit_stallwatch._fixes.settings.anomaly_mode import AnomalyMode
-from lit_stallwatch._fixes.settings.attention import Attention
-from lit_stallwatch._fixes.settings.batch_size import BatchSize
-from lit_stallwatch._fixes.settings.channels_last import ChannelsLast
-from lit_stallwatch._fixes.settings.compile import Compile
-from lit_stallwatch._fixes.settings.cuda_graphs import CudaGraphs
-from lit_stallwatch._fixes.settings.cudnn_benchmark import CudnnBenchmark
-from lit_stallwatch._fixes.settings.deterministic import Deterministic
-from lit_stallwatch._fixes.settings.fused_optimizer import FusedOptimizer
-from lit_stallwatch._fixes.settings.grad_in_eval import GradInEval
-from lit_stallwatch._fixes.settings.launch_blocking import LaunchBlocking
-from lit_stallwatch._fixes.settings.mixed_precision import MixedPrecision
-from lit_stallwatch._fixes.settings.set_to_none import SetToNone
-from lit_stallwatch._fixes.settings.tf32 import Tf32
-from lit_stallwatch._fixes.settings.threads import Threads
-from lit_stallwatch._fixes.settings.unused_gpu import UnusedGpu
-from lit_stallwatch._fixes.syncs.fill_element import FillElement
-from lit_stallwatch._fixes.syncs.keep_on_device import KeepOnDevice
-from lit_stallwatch._fixes.syncs.log_a_tensor import LogATensor
-from lit_stallwatch._fixes.syncs.make_on_device import MakeOnDevice
-from lit_stallwatch._fixes.syncs.no_progress_bar import NoProgressBar
-from lit_stallwatch._fixes.syncs.non_blocking import NonBlocking
 
-FIXES: list[Fix] = [
-    AnomalyMode(),
-    LaunchBlocking(),
-    CudnnBenchmark(),
-    GradInEval(),
-    UnusedGpu(),
-    Threads(),
-    Tf32(),
-    MixedPrecision(),
-    ChannelsLast(),
-    FusedOptimizer(),
-    SetToNone(),
-    Attention(),
-    Deterministic(),
-    CudaGraphs(),  # before Compile: they have one subject, and the first that applies is shown
-    Compile(),
-    BatchSize(),
-    PrefetchFactor(),  # before NumWorkers, which is the advice where nothing else applies
-    NumWorkers(),
-    PersistentWorkers(),
-    PinMemory(),
-    IndexByBatch(),
-    KeepOnDevice(),
-    NonBlocking(),
-    MakeOnDevice(),
-    FillElement(),
-    NoProgressBar(),
-    LogATensor(),
+_CLASSES = [
+    "settings.anomaly_mode:AnomalyMode",
+    "settings.launch_blocking:LaunchBlocking",
+    "settings.cudnn_benchmark:CudnnBenchmark",
+    "settings.grad_in_eval:GradInEval",
+    "settings.unused_gpu:UnusedGpu",
+    "settings.threads:Threads",
+    "settings.tf32:Tf32",
+    "settings.mixed_precision:MixedPrecision",
+    "settings.channels_last:ChannelsLast",
+    "settings.fused_optimizer:FusedOptimizer",
+    "settings.set_to_none:SetToNone",
+    "settings.attention:Attention",
+    "settings.deterministic:Deterministic",
+    "settings.cuda_graphs:CudaGraphs",  # before Compile: they have one subject, and the first that applies is shown
+    "settings.compile:Compile",
+    "settings.batch_size:BatchSize",
+    "loader.prefetch_factor:PrefetchFactor",  # before NumWorkers, which is the advice where nothing else applies
+    "loader.num_workers:NumWorkers",
+    "loader.persistent_workers:PersistentWorkers",
+    "loader.pin_memory:PinMemory",
+    "loader.index_by_batch:IndexByBatch",
+    "syncs.keep_on_device:KeepOnDevice",
+    "syncs.non_blocking:NonBlocking",
+    "syncs.make_on_device:MakeOnDevice",
+    "syncs.fill_element:FillElement",
+    "syncs.no_progress_bar:NoProgressBar",
+    "syncs.log_a_tensor:LogATensor",
 ]
+FIXES: list[Fix] = [resolve_name(f"{__name__}.{name}")() for name in _CLASSES]
 
 
 def fix_named(name: str | None) -> Fix | None:
