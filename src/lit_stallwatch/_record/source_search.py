@@ -10,7 +10,7 @@ from lit_stallwatch._model.samples import Line, Samples, Transform
 from lit_stallwatch._record.call_sites import CallSites
 from lit_stallwatch._record.datasets.syntax import name_of, source_of, text_of
 
-MAX_FILES = 500
+_MAX_SEARCHED_FILES = 500
 
 
 def find_calls(name: str, sites: CallSites) -> Iterator[tuple[Line, list[str]]]:
@@ -30,7 +30,7 @@ def users_files(sites: CallSites) -> dict[str, str]:
         (name, vars(each).get("__file__")) for name, each in list(sys.modules.items()) if type(each) is type(sys)
     ]
     files = [(file, name) for name, file in modules if isinstance(file, str) and sites.is_users(name, file)]
-    return dict(files[:MAX_FILES])
+    return dict(files[:_MAX_SEARCHED_FILES])
 
 
 def completed(samples: Samples, sites: CallSites, known: dict[Transform, Line | None]) -> Samples:

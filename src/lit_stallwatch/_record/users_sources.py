@@ -9,9 +9,9 @@ from pathlib import Path
 from lit_stallwatch._model.settings import SettingSources
 from lit_stallwatch._record.call_sites import CallSites
 from lit_stallwatch._record.sampling.stacks import stack_of
-from lit_stallwatch._record.source_search import MAX_FILES, users_files
+from lit_stallwatch._record.source_search import users_files
 
-_MAX_CHARACTERS = 2_000_000
+_MAX_FILES, _MAX_CHARACTERS = 400, 2_000_000  # in a journal
 _LATE_IMPORT = re.compile(r"^[ \t]+(?:import|from) \.?(\w[\w.]*)(?: import (\w+))?", re.MULTILINE)
 
 
@@ -27,14 +27,14 @@ def users_sources(sites: CallSites) -> SettingSources:
             texts[name] = text
             complete &= _is_file(path) or path == "<string>"  # a notebook has other cells
             late = _imported_later(text, {Path(each).parent for each in (path, *running[-1:])})
-            paths += [each for each in dict.fromkeys(late) if each not in paths and len(paths) < MAX_FILES]
+            paths += [each for each in dict.fromkeys(late) if each not in paths and len(paths) < _MAX_FILES]
         elif _is_file(path) and path.endswith(".py") and Path(path).stat().st_size:
             complete = False  # it is too long
     kept, room = {}, _MAX_CHARACTERS
     for name in sorted(texts, key=lambda name: (name not in running, "torch" not in texts[name])):
         if len(texts[name]) <= room:
             kept[name], room = texts[name], room - len(texts[name])
-    return SettingSources(kept, complete and len(kept) == len(texts) and len(paths) < MAX_FILES)
+    return SettingSources(kept, complete and len(kept) == len(texts) and len(paths) < _MAX_FILES)
 
 
 def _imported_later(text: str, folders: set[Path]) -> Iterator[str]:
