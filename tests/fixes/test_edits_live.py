@@ -246,8 +246,9 @@ def test_a_batch_that_pinning_would_refuse_gets_no_edit(other):
     assert "dense tensors on the CPU" in site.fix
 
 
-def test_no_pinning_in_a_helper_that_another_caller_gives_tensors_on_the_gpu():
-    source = LOADERS["a helper for two datasets of one class"][0].replace("data[:2]", "data.cuda()")
+@pytest.mark.parametrize("on_gpu", ["data.cuda()", "rows_on('cuda:0')"])
+def test_no_pinning_in_a_helper_that_another_caller_gives_tensors_on_the_gpu(on_gpu):
+    source = LOADERS["a helper for two datasets of one class"][0].replace("data[:2]", on_gpu)
 
     site = batch_site(source)
 

@@ -200,6 +200,9 @@ def test_a_fused_optimizer_resumes_an_older_checkpoint_under_a_scaler(name, devi
         ("model.load_state_dict(weights)  # can't resume", False),
         ("trainer.train()\nmodel.train(False)\nprint('a.load_state(')", False),
         ("optimizer.load_state_dict(  # a comment\n    saved)", True),
+        ("optNet.load_state_dict(saved)", True),
+        ("opt_net.load_state_dict(saved)", True),
+        ("load = it.load_state_dict", True),
         ("%time trainer.fit(model)", True),
     ],
 )
@@ -293,6 +296,8 @@ def form_of(report, subject):
         ("def test():\n    torch.set_float32_matmul_precision('highest')", {}, None, "example"),
         ("torch.backends.cudnn.conv.fp32_precision = 'tf32'", {}, "example", "replacement"),
         ("def validation_step(self, x):\n    return self(x).cpu().numpy()", {}, "replacement", "example"),
+        ("torch.set_float32_matmul_precision('highest' if exact else 'high')", {}, None, "example"),
+        ("options = {'allow_tf32': False}", {}, None, "example"),
         ("score = nn.BCELoss()", {}, "replacement", "example"),
         (
             "",

@@ -120,6 +120,8 @@ def test_a_gpu_with_no_bfloat16_is_given_float16():
         ("tf32", "torch.set_float32_matmul_precision('highest')"),
         ("tf32", "torch.set_float32_matmul_precision(config.precision)"),
         ("anomaly_mode", "torch.autograd.set_detect_anomaly(arguments.debug)"),
+        ("anomaly_mode", "with torch.autograd.detect_anomaly(True):\n    pass"),
+        ("launch_blocking", "CUDA_LAUNCH_BLOCKING = 1"),
         ("anomaly_mode", "with torch.autograd.detect_anomaly():\n    pass"),
     ],
 )

@@ -40,6 +40,9 @@ SCRIPTS = {
     "shared options": "options = {}\ndef make(dataset):\n    return DataLoader(dataset, **options)\n" + BOTH,
     "a method": "class Data:\n    def make(self, dataset):\n        return DataLoader(dataset, 2)\n"
     "train = Data().make(rows)\ntest = Data().make(held)\n",
+    "a method of an object that a config makes": "class Data:\n    def make(self, dataset):\n"
+    "        return DataLoader(dataset, 2)\nkind = Data\ndata = kind()\n"
+    "train = data.make(rows)\ntest = data.make(held)\n",
     "a dict comprehension": "train, test = {split: DataLoader(sets[split], 2) for split in sets}.values()\n",
     "a list comprehension": "test, train = [DataLoader(each, 2) for each in (held, rows)]\n",
     "a function in a comprehension": MAKE

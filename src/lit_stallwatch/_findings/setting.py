@@ -23,7 +23,7 @@ def settings_in_use(evidence: Evidence) -> list[str]:
 def unsafe_settings(evidence: Evidence) -> dict[str, str]:
     """Those that the job can't take as it is, each with the reason."""
     setup = setup_of(evidence)
-    possible = [fix for fix in _of(Kind.OPPORTUNITY) if setup.on_gpu or not fix.needs_gpu]
+    possible = [fix for fix in FIXES if isinstance(fix, Setting) and (setup.on_gpu or not fix.needs_gpu)]
     worst = {fix.name: found[0] for fix in possible if (found := fix.worst_first(setup))}
     return {name: each.words for name, each in worst.items() if each.risk > Risk.UNKNOWN}
 

@@ -73,7 +73,10 @@ class Fix:
         return None
 
     def switch_on(self, job: LiveJob, advised: Advised, undo: Patches) -> None:
-        """Changes a running job, and leaves in `undo` what puts it back. Omit it if the fix needs a fresh process."""
+        """Switches the fix on in a running job, and leaves in `undo` what puts it back.
+
+        A fix that needs a fresh process doesn't have it.
+        """
         raise NotImplementedError(f"{self.name} needs a fresh process")
 
     @property

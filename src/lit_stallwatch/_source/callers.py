@@ -72,8 +72,11 @@ class Callers:
                 found.append(Value(tree, parameter.default))
         return found
 
-    def uses_of(self, tree: Tree, function: cst.FunctionDef) -> Iterator[Value]:
-        """The places that may name a function, in any of the files. For `__init__`, those that call its class."""
+    def uses_of(self, tree: Tree, function: cst.FunctionDef, *, on_any_object: bool = False) -> Iterator[Value]:
+        """The places that may name a function, in any of the files. For `__init__`, those that call its class.
+
+        Unless it is wanted `on_any_object`, a method doesn't count where its object seems to be of another class.
+        """
         owner, name = tree.parent(tree.parent(function)), function.name.value
         if not isinstance(owner, cst.ClassDef):
             for each in (tree, *self.others_with(tree, name)):
@@ -87,7 +90,11 @@ class Callers:
         else:
             for each in (tree, *self.others_with(tree, f".{name}")):
                 methods = [use for use in each.find(cst.Attribute) if use.attr.value == name]
-                yield from (Value(each, use) for use in methods if self._may_be_instance(each, use.value, owner))
+                yield from (
+                    Value(each, use)
+                    for use in methods
+                    if on_any_object or self._may_be_instance(each, use.value, owner)
+                )
 
     def others_with(self, tree: Tree, name: str) -> list[Tree]:
         """The files other than `tree` whose text has that name."""

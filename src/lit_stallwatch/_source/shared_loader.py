@@ -134,7 +134,7 @@ class CallChain:
         parameters = {each.name.value for each in link.tree.find(cst.Param, function.params)} if function else set()
         if not (function and parameters) or name == "train_dataloader":
             return False
-        uses = list(self._sources.callers.uses_of(link.tree, function))
+        uses = list(self._sources.callers.uses_of(link.tree, function, on_any_object=True))
         if len(uses) > 1 or any(called(use.tree.call_with(use.node)) in ("map", "partial") for use in uses):
             return True
         # A module's helper that is handed its dataset may also serve a script that this run never imports.

@@ -8,14 +8,14 @@ from functools import cached_property
 from typing import Generic
 
 from lit_stallwatch._source.callers import Callers
-from lit_stallwatch._source.tree import Node, Tree, called, cst, last_name, parse, receiver, string_in
+from lit_stallwatch._source.tree import Node, Tree, called, cst, last_name, parse, string_in
 from lit_stallwatch._words import file_name
 
 # What may load an optimizer's state: torch, Lightning and its CLI, Fabric, Accelerate, DeepSpeed and the Trainer.
 _NAMES_OF_RESUMING = (
     "resume", "ckpt_path", "LightningCLI", "load_checkpoint", "set_state_dict", "set_optimizer_state_dict",
 )  # fmt: skip
-_CALLS_OF_RESUMING = ("load_state", "abric.load(", ".fit(", ".train(")
+_METHODS_OF_RESUMING = (".load_state", "abric.load", ".fit(", ".train(")
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,9 @@ class Code(Generic[Node]):
     @property
     def line(self) -> int:
         return self.tree.start(self.node)[0]
+
+    def has_word(self, word: str) -> bool:
+        return word in self.tree.words_in(self.node)
 
     @property
     def place(self) -> str:
@@ -62,21 +65,25 @@ class Sources:
     def calls_to(self, *names: str) -> list[Code[cst.Call]]:
         return [code for code in self.find(cst.Call, *names) if called(code.node) in names]
 
-    def first_use(self, *names: str) -> Code[cst.Name] | None:
-        """Of a variable, an attribute, a keyword or a module."""
-        return next((code for code in self.find(cst.Name, *names) if code.node.value in names), None)
+    def first_use(self, *names: str) -> Code[cst.BaseExpression] | None:
+        return next(self._uses(*names), None)
+
+    def _uses(self, *names: str) -> Iterator[Code[cst.BaseExpression]]:
+        """Of a variable, an attribute, a keyword or a module, and then of a string, such as a dictionary's key."""
+        yield from (code for code in self.find(cst.Name, *names) if code.node.value in names)
+        yield from (code for code in self.find(cst.SimpleString, *names) if string_in(code.node) in names)
 
     def assignments_to(self, *names: str) -> Iterator[Code[cst.Assign]]:
-        """The name "b.c" is that of `a.b.c = ...`, and "c" is also that of `a["c"] = ...`."""
+        """The name "b.c" is that of `a.b.c = ...`, and "c" is also that of `a["c"] = ...`. A variable has none."""
         for code in self.find(cst.Assign, *names):
             targets = [f".{_name_of_target(code.tree, each.target)}" for each in code.node.targets]
             if any(target.endswith(f".{name}") for target in targets for name in names):
                 yield code
 
     def values_given(self, *names: str) -> Iterator[Code[cst.BaseExpression]]:
-        """What is assigned to one of the names, passed by that keyword, or made the default of such a parameter."""
-        for code in self.find(cst.Name, *names):
-            if code.node.value in names and (value := _value_for(code.tree, code.node)):
+        """What is assigned to one of the names, or is given for it as a keyword, a key or a parameter's default."""
+        for code in self._uses(*names):
+            if value := _value_for(code.tree, code.node):
                 yield Code(code.path, code.tree, value)
 
     def trainer_calls(self, framework: str | None) -> list[Code[cst.Call]]:
@@ -94,30 +101,34 @@ class Sources:
         return (
             not self.complete
             or any(word in each for found in (names, texts) for each in found for word in _NAMES_OF_RESUMING)
-            or any(_may_load_an_optimizer(code.node) for code in self.find(cst.Call, *_CALLS_OF_RESUMING))
+            or any(map(_may_load_an_optimizer, self.find(cst.Attribute, *_METHODS_OF_RESUMING)))
             or bool(self.unreadable)
         )
 
 
 def _name_of_target(tree: Tree, target: cst.BaseExpression) -> str:
     index = target.slice[0].slice if isinstance(target, cst.Subscript) else None
-    return (isinstance(index, cst.Index) and string_in(index.value)) or tree.code(target)
+    return (isinstance(index, cst.Index) and string_in(index.value)) or (
+        "" if isinstance(target, cst.Name) else tree.code(target)
+    )
 
 
-def _value_for(tree: Tree, name: cst.Name) -> cst.BaseExpression | None:
+def _value_for(tree: Tree, name: cst.BaseExpression) -> cst.BaseExpression | None:
     parent = tree.parent(name)
     if isinstance(parent, cst.Arg) and parent.keyword is name:
+        return parent.value
+    if isinstance(parent, cst.DictElement) and parent.key is name:
         return parent.value
     if isinstance(parent, cst.Param) and parent.name is name:
         return parent.default
     return tree.assigned_value(parent if isinstance(parent, cst.Attribute) and parent.attr is name else name)
 
 
-def _may_load_an_optimizer(call: cst.Call) -> bool:
-    name, owner = called(call), (last_name(receiver(call)) or called(receiver(call))).lower()
+def _may_load_an_optimizer(method: Code[cst.Attribute]) -> bool:
+    name, owner = method.node.attr.value, (last_name(method.node.value) or called(method.node.value)).lower()
     if name == "load_state_dict":
-        return not owner.endswith(("model", "net", "module"))
-    if name in ("fit", "train"):
+        return "opt" in owner or not owner.endswith(("model", "net", "module"))
+    if name in ("fit", "train") and (call := method.tree.call_on(method.node.value)):
         is_given_a_checkpoint = name == "train" and owner.endswith("trainer") and bool(call.args)
         return is_given_a_checkpoint or any(each.star == "**" for each in call.args)
     return name == "load_state" or (name == "load" and owner.endswith("fabric"))

@@ -171,6 +171,11 @@ class Tree:
         """Whether any of these names appears anywhere in the file, as a variable or an attribute."""
         return any(each.value in names for each in self.find(cst.Name))
 
+    def words_in(self, node: cst.CSTNode | None) -> set[str]:
+        """Its names and its strings. Where one of them would be a danger, a branch or a call around it is no safety."""
+        names = {each.value for each in self.find(cst.Name, node)}
+        return names | {str(each.evaluated_value) for each in self.find(cst.SimpleString, node)} if node else set()
+
     def values_of(self, variable: cst.BaseExpression) -> list[cst.BaseExpression]:
         """Returns all the values that the file assigns to a variable."""
         return [value for each in self.mentions(variable) if (value := self.assigned_value(each))]

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-
-import msgspec
+from copy import copy
 
 from lit_stallwatch._fixes.advice import Advice
 from lit_stallwatch._fixes.fix import Fix
@@ -52,7 +51,7 @@ class IndexByBatch(Fix):
 
     def findings_to_try(self, results: Results, project: Project) -> Iterable[Finding]:
         """Copies, as it replaces the whole call, and so can't be tried together with a keyword."""
-        return map(msgspec.structs.replace, super().findings_to_try(results, project))
+        return map(copy, super().findings_to_try(results, project))
 
     def write(self, project: Project, finding: Finding) -> Change | None:
         loader, sources = TrainingLoader(project), project.sources

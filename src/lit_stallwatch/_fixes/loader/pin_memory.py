@@ -26,7 +26,7 @@ _LOADER_ARGUMENTS = {
     "test": {"test": ("dataloaders", 1)},
     "predict": {"predict": ("dataloaders", 1)},
 }
-_MAY_NOT_PIN = ("cuda", "device", "sparse", "TensorDataset")  # in a name, in the code that makes a dataset
+_MAY_NOT_PIN = ("cuda", "device", "sparse", "TensorDataset")  # in a name or a string, in the code that makes a dataset
 _LOADER_WRAPPERS = ("steps", "enumerate", "tqdm", "track", "iter", "setup_dataloaders")
 _MAX_HOPS = 8  # through assignments, calls and wrappers, back to a DataLoader. It ends any cycle
 
@@ -85,7 +85,7 @@ def _has_one_kind_of_dataset(tree: Tree, loader: cst.Call, callers: Callers) -> 
         assigned = assigned_to(its_tree, node) if isinstance(node, cst.Name | cst.Attribute) else []
         made += [(its_tree, value) for value in assigned] or [(its_tree, node)]
     classes = {called(value) for _, value in made}
-    names = [name.value for its_tree, value in made for name in its_tree.find(cst.Name, value)]
+    names = [name for its_tree, value in made for name in its_tree.words_in(value)]
     moves = "to" in names or any(word in name for name in names for word in _MAY_NOT_PIN)
     return len(classes) == 1 and "" not in classes and not moves
 

@@ -1,5 +1,7 @@
 """Switching anomaly detection off."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from lit_stallwatch._evidence.compute import Compute
@@ -12,7 +14,8 @@ from lit_stallwatch._fixes.estimate import (
     replayed_offer,
 )
 from lit_stallwatch._fixes.fix import Advised, Offer
-from lit_stallwatch._fixes.settings.setting import Kind, Switch
+from lit_stallwatch._fixes.settings.setting import Kind, Line, Switch
+from lit_stallwatch._fixes.settings.setup import Setup
 from lit_stallwatch._model.steps import COMPUTE, Part
 from lit_stallwatch._replay.changes import removing
 from lit_stallwatch._torch.live_job import LiveJob
@@ -26,7 +29,7 @@ class AnomalyMode(Switch):
     kind = Kind.DEBUGGING
     label = "No anomaly detection"
     advice = Advice("anomaly detection", "Switch it off, except while you look for a NaN.", "nothing")
-    functions = ("set_detect_anomaly", "detect_anomaly")
+    functions = ("set_detect_anomaly",)
     keywords = ("detect_anomaly",)
 
     def offer(self, evidence: Evidence) -> Offer | None:
@@ -50,6 +53,10 @@ class AnomalyMode(Switch):
             estimate.scale_host(part, 1 - min(ms / max(host_ms[part], 1e-9), _MAX_SHARE_OF_PART))
         waits = (each.stall for each, check in zip(actions, is_check, strict=True) if check and each.wait)
         return replayed_offer(replay, estimate.changes | removing(waits), title, why)
+
+    def lines(self, setup: Setup) -> Iterator[Line]:
+        yield from super().lines(setup)
+        yield from map(Line, setup.sources.calls_to("detect_anomaly"))  # no argument turns this one off
 
     def switch_on(self, job: LiveJob, advised: Advised, undo: Patches) -> None:
         import torch

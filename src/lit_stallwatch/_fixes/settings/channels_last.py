@@ -24,11 +24,6 @@ from lit_stallwatch._model.report import Finding
 from lit_stallwatch._source.change import Change
 from lit_stallwatch._source.model_call import call_on_model
 from lit_stallwatch._source.project import Project
-from lit_stallwatch._source.sources import Code
-from lit_stallwatch._source.tree import (
-    called,
-    cst,
-)
 from lit_stallwatch._torch.live_job import LiveJob
 from lit_stallwatch._torch.patches import Patches
 
@@ -47,6 +42,7 @@ class ChannelsLast(Setting):
         condition="Weights and convolutions' outputs are then not contiguous: a .view() of one must become .reshape(), "
         "and safetensors' save_file raises unless it is given each weight's .contiguous().",
     )
+    needs_gpu = True
 
     def is_in_use(self, compute: Compute) -> bool:
         """Then the layout is changed for hardly any convolution."""
@@ -64,7 +60,7 @@ class ChannelsLast(Setting):
 
     def obstacles(self, setup: Setup) -> Iterator[Obstacle]:
         saves = setup.sources.calls_to("save_file") if setup.sources.first_use("safetensors") else []
-        if call := next((each for each in saves if not _makes_contiguous(each)), None):
+        if call := next((each for each in saves if not each.has_word("contiguous")), None):
             yield Obstacle(Risk.NEEDS_A_CHANGE, f"This job calls save_file at {call.place}.")
         if setup.optimizers and setup.may_resume:  # fusing may be advised beside it
             words = "A fused optimizer goes wrong with the state from an older checkpoint, which has the other layout."
@@ -90,10 +86,6 @@ def _lay_out(job: LiveJob, weights: list[Any], layout: Any) -> None:
         for tensor in (weight, weight.grad, *states):
             if getattr(tensor, "shape", None) == weight.shape:
                 tensor.data = tensor.data.to(memory_format=layout)
-
-
-def _makes_contiguous(call: Code[cst.Call]) -> bool:
-    return any(called(each) == "contiguous" for each in call.tree.find(cst.Call, call.node))
 
 
 def _changes_layout(piece: Piece) -> bool:

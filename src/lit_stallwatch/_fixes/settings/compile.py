@@ -50,6 +50,7 @@ class Compile(Setting):
     trainer_arguments = {"transformers": ("torch_compile", True)}
     compiles = True
     options = ""  # of torch.compile
+    needs_gpu = True
 
     def is_in_use(self, compute: Compute) -> bool:
         return compute.is_compiled

@@ -56,7 +56,10 @@ class CudaGraphs(Compile):
 
     def findings_to_try(self, results: Results, project: Project) -> Iterable[Finding]:
         """Wherever launches set the pace too, as a sync can hide from the estimate what graphs gain."""
-        is_wanted = any(self.name in each.advised or each.kind == "launch_bound" for each in results.findings)
+        is_wanted = any(
+            self.name in each.advised or (each.kind, each.loop) == ("launch_bound", "train")
+            for each in results.findings
+        )
         if not is_wanted or _may_keep_outputs(project.sources, project.framework, project.layout.model or ""):
             return ()
         return super().findings_to_try(results, project)

@@ -58,7 +58,6 @@ class FusedOptimizer(Setting):
         "optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3, fused=True)",
         condition="It needs dense, real weights, and no foreach=.",
     )
-    needs_gpu = False
 
     def is_in_use(self, compute: Compute) -> bool:
         return any(each.name.startswith("aten::_fused_") for each in compute.operators if each.part == Part.OPTIMIZER)
@@ -147,7 +146,7 @@ def _obstacles_for(optimizer: OptimizerFacts, setup: Setup) -> Iterator[Obstacle
     if reason := optimizer.cannot_fuse:
         yield Obstacle(Risk.RULED_OUT, f"This job has one {optimizer.name} that can't be fused: {reason}.")
     if optimizer.made_fused is False:
-        is_written = any(last_name(value.node) == "False" for value in setup.sources.values_given("fused"))
+        is_written = any(value.has_word("False") for value in setup.sources.values_given("fused"))
         yield Obstacle(Risk.RULED_OUT if is_written else Risk.UNKNOWN, "The job asks for fused=False.")
     if optimizer.has_unusual_weights:
         yield Obstacle(Risk.UNKNOWN, "Check that torch has a fused kernel for these weights' class and device.")

@@ -96,6 +96,7 @@ class MixedPrecision(Setting):
         condition="Autocast refuses BCELoss, and NumPy needs an output's .float().",
     )
     trainer_arguments = {"lightning": ("precision", "bf16-mixed"), "transformers": ("bf16", True)}
+    needs_gpu = True
 
     def is_in_use(self, compute: Compute) -> bool:
         work = [piece.counted for _, piece in compute.pieces() if piece.counted]

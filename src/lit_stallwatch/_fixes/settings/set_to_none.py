@@ -32,7 +32,6 @@ class SetToNone(Setting):
         condition="Every weight must get a gradient in every step, or the optimizer skips it where it used to decay.",
     )
     caution = f"With set_to_none=True: {advice.condition}"
-    needs_gpu = False
 
     def offer(self, evidence: Evidence) -> Offer | None:
         compute = evidence.compute

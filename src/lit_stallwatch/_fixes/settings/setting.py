@@ -48,7 +48,7 @@ class Line(NamedTuple):
 class Setting(Fix):
     kind = Kind.OPPORTUNITY
     trainer_arguments: dict[str | None, tuple[str, Constant]] = {}  # that make it, by framework
-    needs_gpu = True
+    needs_gpu = False  # if so, a job on a CPU is not told of its obstacles
     may_edit_several_lines = False
 
     @property

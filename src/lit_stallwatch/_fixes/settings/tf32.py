@@ -26,7 +26,6 @@ from lit_stallwatch._source.sources import Code, Sources
 from lit_stallwatch._source.tree import (
     argument,
     cst,
-    last_name,
     string_in,
 )
 from lit_stallwatch._torch.live_job import LiveJob
@@ -49,6 +48,7 @@ class Tf32(Setting):
         condition="Leave it out if the job needs full precision.",
     )
     trainer_arguments = {"transformers": ("tf32", True)}
+    needs_gpu = True
 
     def is_in_use(self, compute: Compute) -> bool:
         return bool(compute.on_gpu and compute.settings and compute.settings.tf32)
@@ -67,6 +67,8 @@ class Tf32(Setting):
         elif line := next(setup.sources.assignments_to("fp32_precision"), None):
             words = f"Set it with fp32_precision, as at {line.place}: torch raises if the two ways disagree."
             yield Obstacle(Risk.UNKNOWN, words)
+        elif any(call.has_word("highest") for call in _precision_calls(setup.sources)):
+            yield Obstacle(Risk.UNKNOWN)
 
     def lines(self, setup: Setup) -> Iterator[Line]:
         """A line that sets the precision is the user's choice, and would undo one of ours, so it is only shown."""
@@ -75,7 +77,11 @@ class Tf32(Setting):
             return
         sources = setup.sources
         chosen: list[Code[cst.CSTNode]] = [
-            *(call for call in _precision_calls(sources) if _precision_in(call) not in ("high", "medium")),
+            *(
+                call
+                for call in _precision_calls(sources)
+                if string_in(argument(call.node, "precision", 0)) not in ("high", "medium")
+            ),
             *sources.assignments_to("matmul.allow_tf32", "matmul.fp32_precision"),
         ]
         yield from map(Line, chosen)
@@ -95,9 +101,9 @@ def why_full_precision(setup: Setup) -> str | None:
     """It is torch's default for products, so a job that asks for it means it. It may ask only later, or for a part."""
     sources = setup.sources
     lines = [
-        *(value.place for value in sources.values_given("fp32_precision") if string_in(value.node) == "ieee"),
+        *(value.place for value in sources.values_given("fp32_precision") if value.has_word("ieee")),
         *(call.place for call in _precision_calls(sources) if _precision_in(call) == "highest"),
-        *(value.place for value in sources.values_given("tf32", "allow_tf32") if last_name(value.node) == "False"),
+        *(value.place for value in sources.values_given("tf32", "allow_tf32") if value.has_word("False")),
     ]
     switch = "tf32=False" if setup.trainer.tf32 is False else setup.settings and setup.settings.full_precision
     if not (lines or switch):
@@ -110,7 +116,9 @@ def _precision_calls(sources: Sources) -> list[Code[cst.Call]]:
 
 
 def _precision_in(call: Code[cst.Call]) -> str | None:
-    return string_in(argument(call.node, "precision", 0))
+    """Of `a if b else c`, the job is taken to want `a`."""
+    given = argument(call.node, "precision", 0)
+    return string_in(given.body if isinstance(given, cst.IfExp) else given)
 
 
 def is_slow_product(piece: Piece) -> bool:

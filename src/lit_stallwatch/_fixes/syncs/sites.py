@@ -140,7 +140,7 @@ def _edited_from_above(code: UserCode, location: CallSite, first_line: int) -> i
 
 def _rewrite(code: UserCode, location: CallSite, advice: Advice) -> Rewritten | None:
     """Asks the fix whose advice that is, if there is one."""
-    if not (fix := next((each for each in FIXES if each.advice is advice), None)):
+    if not (fix := next((each for each in FIXES if each.advice == advice), None)):
         return None
     if (location, fix.name) not in code.rewrites:
         code.rewrites[location, fix.name] = fix.rewrite(code, location)
