@@ -210,3 +210,18 @@ def test_only_the_first_of_sruns_tasks_searches(task, status, words):
     result = python(*TUNE[1:], env={"SLURM_NTASKS": "2", "SLURM_PROCID": task})
 
     assert (result.returncode, words in result.stderr) == (status, True), result.stderr
+
+
+def test_a_trial_whose_time_is_up_at_its_last_step_is_reported():
+    Path("train.py").write_text(PLAIN.format(before="", ending="pass").replace("range(12)", "range(99)"))
+
+    assert Trials(["train.py"]).run(Variant(), 24, LIMIT_S, diagnoses=False, enough_s=1e-9).loop.steps == 24
+
+
+@pytest.mark.parametrize("loop", ["range(12)", "torch.utils.data.DataLoader(range(12))"])
+def test_a_training_that_ends_at_a_trials_last_step_is_reported(loop):
+    Path("train.py").write_text(PLAIN.format(before="", ending="pass").replace("range(12)", loop))
+    trials = Trials(["train.py"])
+    trials.loop = trials.run(Variant(), 1, LIMIT_S, diagnoses=False).record.layout.loop
+
+    assert trials.run(Variant(), 12, LIMIT_S, diagnoses=False).loop.steps == 12

@@ -1,13 +1,15 @@
 """The probe that a command adds to any run in its script: it marks the first step, and stops at the last."""
 
+import threading
 from contextlib import suppress
-from typing import NoReturn
 
 from lit_stallwatch._model.steps import GAP
 from lit_stallwatch._record.probe import AfterStep, LoopState, NextCall, Probe, Stage
 from lit_stallwatch._record.session import stop_all
 from lit_stallwatch._script import ending
 from lit_stallwatch._script.request import Request
+
+_stopping = threading.Lock()
 
 
 class StepCounter(Probe):
@@ -38,8 +40,10 @@ class StepCounter(Probe):
         StepCounter._earlier_steps += self._training.steps if self._training else 0
 
 
-def stop_script(stage: Stage, request: Request) -> NoReturn:
+def stop_script(stage: Stage, request: Request) -> None:
     """Call it as a step ends. It reports, and ends the script."""
+    if not _stopping.acquire(blocking=False):
+        return  # reporting ends the step for the other probes, and one of those wants to stop here too
     try:
         stage.timer.begin(0, GAP)
         stop_all()
