@@ -20,7 +20,7 @@ from lit_stallwatch._fixes.syncs import libraries, operations
 from lit_stallwatch._fixes.syncs.choose import advise
 from lit_stallwatch._fixes.syncs.fill_element import FillElement
 from lit_stallwatch._model.journal import CallSite
-from lit_stallwatch._record.probes.syncs.blocking_ops import operation_of_subscript
+from lit_stallwatch._torch.blocking_ops import operation_of_subscript
 
 
 def given(dtype):

@@ -22,12 +22,12 @@ from lit_stallwatch._model.trace import STAGED_BYTES
 from lit_stallwatch._record.call_sites import CallSites
 from lit_stallwatch._record.device import operand_of
 from lit_stallwatch._record.probes.syncs import cuda_warnings
-from lit_stallwatch._record.probes.syncs.blocking_ops import operation_of, operation_of_subscript
 from lit_stallwatch._record.probes.syncs.cpu_emulator import SyncEmulator
 from lit_stallwatch._record.probes.syncs.placement import Placement
 from lit_stallwatch._record.users_sources import users_sources
 from lit_stallwatch._report.finding_text import site_lines
 from lit_stallwatch._torch import torch_internals, versions
+from lit_stallwatch._torch.blocking_ops import operation_of, operation_of_subscript
 
 _SUBSCRIPTS = ("__getitem__", "__setitem__")
 

@@ -10,11 +10,11 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from lit_stallwatch._record.device import operand_of
-from lit_stallwatch._record.probes.syncs.blocking_ops import CHECKED_ON_CPU_ONLY, READS, blocking_operation
 from lit_stallwatch._record.probes.syncs.placement import Placement
 from lit_stallwatch._record.probes.syncs.read_observer import Report
 from lit_stallwatch._record.signals import pass_on_signals
 from lit_stallwatch._torch import torch_internals, versions
+from lit_stallwatch._torch.blocking_ops import CHECKED_ON_CPU_ONLY, READS, blocking_operation
 
 _MOVES = ("to", "type_as")
 _FROM_DATA = ("tensor", "as_tensor", "asarray", "new_tensor")

@@ -19,10 +19,10 @@ import torch
 
 from lit_stallwatch._model.journal import Operand
 from lit_stallwatch._record.device import operand_of
-from lit_stallwatch._record.probes.syncs.blocking_ops import operation_of
 from lit_stallwatch._record.probes.syncs.placement import Placement
 from lit_stallwatch._record.profile_hook import ProfileHook
 from lit_stallwatch._torch import torch_internals
+from lit_stallwatch._torch.blocking_ops import operation_of
 
 Report = Callable[[FrameType, str, Operand | None], object]
 _READS = ("item", "tolist", "numpy", "cpu")
