@@ -485,3 +485,20 @@ def test_a_window_that_recorded_nothing_on_the_gpu_is_repeated_once(empty_window
 
     assert ([window["steps"] for window in report["windows"]], len(closed)) == ([5], opened)
     assert any("nothing on the GPU" in caveat for caveat in report["caveats"]) == bool(empty_windows)
+
+
+@pytest.mark.parametrize(("ending", "status"), [("raise", -signal.SIGINT), ("pass", 0)])
+def test_the_report_at_the_exit_keeps_the_status_of_ctrl_c(ending, status):
+    code = f"""
+import atexit, lit_stallwatch
+try:
+    for step in lit_stallwatch.Watcher(active=0).steps(range(9)):
+        if step == 5:
+            atexit.register(exec, "'as a late import would'")
+            raise KeyboardInterrupt
+except KeyboardInterrupt:
+    {ending}
+"""
+    Path("job.py").write_text(code)
+
+    assert python("job.py").returncode == status

@@ -4,10 +4,11 @@ import _signal  # type: ignore[import-not-found]
 import ctypes
 import os
 import signal
+import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from itertools import compress
 from types import FrameType
@@ -129,6 +130,16 @@ def raise_soon(error: BaseException) -> None:
         raise error
 
     threading.Timer(_FINALISER_WAIT_S, call_on_main_thread, [raise_it]).start()
+
+
+def keep_exit_by_ctrl_c() -> None:
+    """Call it after our work at the exit, so that a script that Ctrl-C has ended still ends by that signal.
+
+    Python decides that by whether the last text that it ran raised KeyboardInterrupt, and making a dataclass runs one.
+    """
+    if type(getattr(sys, "last_value", None)) is KeyboardInterrupt and not hasattr(sys, "ps1"):
+        with suppress(KeyboardInterrupt):
+            exec("raise KeyboardInterrupt")
 
 
 def _code_of(handler: Any) -> object:

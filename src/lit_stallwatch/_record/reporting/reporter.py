@@ -16,6 +16,7 @@ from lit_stallwatch._record.reporting.log import say
 from lit_stallwatch._record.reporting.tensorboard_writer import TensorBoardWriter
 from lit_stallwatch._record.reporting.trackers import Trackers
 from lit_stallwatch._record.reporting.whereabouts import common_folder, script_command
+from lit_stallwatch._record.signals import keep_exit_by_ctrl_c
 from lit_stallwatch._record.timer import TimedRows
 from lit_stallwatch._report.finding_text import warning
 from lit_stallwatch._report.markdown import to_markdown
@@ -111,6 +112,7 @@ class Reporter:
                     writer.close()
         if self._output.mirror:
             self._output.mirror.remove()
+        keep_exit_by_ctrl_c()
 
     def _show(self, *, final: bool) -> None:
         results = self._analysis.results
