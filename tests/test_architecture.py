@@ -69,7 +69,15 @@ def test_what_is_slow_to_import_is_left_out(code, unwanted):
 
 
 def test_the_public_names():
-    assert lit_stallwatch.__all__ == ["Report", "StallWatch", "Watcher", "allow_syncs", "analyze", "find_syncs"]
+    assert lit_stallwatch.__all__ == [
+        "Report",
+        "StallWatch",
+        "Watcher",
+        "allow_syncs",
+        "analyze",
+        "find_syncs",
+        "graphed",
+    ]
     assert all(getattr(lit_stallwatch, name).__doc__ for name in lit_stallwatch.__all__)
     assert [path.name for path in SOURCE.iterdir() if not path.name.startswith("_")] == ["py.typed"]
 

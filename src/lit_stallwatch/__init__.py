@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from lit_stallwatch._adapters.loop import Watcher as Watcher
     from lit_stallwatch._adapters.transformers import HFStallWatch as HFStallWatch
     from lit_stallwatch._api import analyze as analyze
+    from lit_stallwatch._fixes.graphs.module import graphed as graphed
     from lit_stallwatch._record.allow import allow_syncs as allow_syncs
     from lit_stallwatch._report.report import Report as Report
 
@@ -23,9 +24,10 @@ _HOMES = {
     "allow_syncs": "_record.allow",
     "analyze": "_api",
     "find_syncs": "_adapters.find_syncs",
+    "graphed": "_fixes.graphs.module",
 }
 # HFStallWatch needs an extra, which `import *` must not.
-__all__ = ["Report", "StallWatch", "Watcher", "allow_syncs", "analyze", "find_syncs"]
+__all__ = ["Report", "StallWatch", "Watcher", "allow_syncs", "analyze", "find_syncs", "graphed"]
 
 _old_pickles.stand_in_for_old_modules()
 

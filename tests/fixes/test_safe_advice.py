@@ -103,7 +103,11 @@ def test_weights_and_classes_that_cannot_be_fused_rule_it_out(kind, model, input
     report = watched(updates(kind(model.parameters()), lambda: model(inputs).abs().sum()))
 
     unsafe = report["loops"]["train"]["unsafe_settings"]
-    assert reason in unsafe["fused_optimizer"] and not offer(report, "fused_optimizer") if reason else unsafe == {}
+    assert (
+        reason in unsafe["fused_optimizer"] and not offer(report, "fused_optimizer")
+        if reason
+        else "fused_optimizer" not in unsafe
+    )
 
 
 @pytest.mark.parametrize(
@@ -480,7 +484,7 @@ def test_tune_tries_no_setting_that_is_unsafe(name, with_graphs):
 
     found = candidates(Measured(replace(results, findings=findings), record_of(project), 10), project._variant, [])
 
-    assert [bool(each.finding.advised) for each in found] == [True] * with_graphs + [False]
+    assert [bool(each.finding.advised) for each in found if each.compiles] == [True] * with_graphs + [False]
 
 
 # Lines that other files share

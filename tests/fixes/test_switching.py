@@ -32,6 +32,7 @@ IS_ON = {
     "channels_last": lambda model, _: not model[0].weight.is_contiguous(),
     "fused_optimizer": lambda _, optimizer: bool(optimizer.param_groups[0]["fused"]),
     "set_to_none": drops_gradients,
+    "graphed": lambda model, _: model._compiled_call_impl is not None,
     "deterministic": lambda *_: not torch.are_deterministic_algorithms_enabled(),
 }
 

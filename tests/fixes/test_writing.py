@@ -199,6 +199,16 @@ def test_a_model_that_is_made_in_a_branch_is_compiled_after_all_of_them():
     assert "Small()\nmodel.compile()\nfor batch" in edited(call_on_model(project, "compile()"))
 
 
+@pytest.mark.parametrize("imports", ["import torch\nfrom torch import nn\n", "from torch import nn\n"])
+def test_the_edit_for_graphs_imports_us_and_runs(imports):
+    source = f"{imports}def main():\n    net = nn.Linear(2, 2)\n    net(net.bias)\n    return net\n"
+    place = str(Path("train.py").resolve()), source.count("\n") - 1
+
+    exec(edited(write(project_of(source, model="net", model_stack=[place]), "graphed")), names := {})
+
+    assert names["main"]()._compiled_call_impl is not None
+
+
 def compiling(options):
     return type("WithOptions", (Compile,), {"options": options})()
 
@@ -283,7 +293,7 @@ def test_mixed_precision_gets_a_trial_in_compiled_code_that_keeps_the_gpu_busy(i
     loop = Loop(settings_in_use=in_use, device_busy=busy, **figures)
     run = Measured(Results(run=Run(), loops={"train": loop}, findings=[]), record_of(project), 10)
 
-    found = [edited(each.change) for each in candidates(run, Variant(), [])]
+    found = [edited(each.change) for each in candidates(run, Variant(), []) if each.finding.subject != "graphed"]
 
     assert found == ['Trainer(max_epochs=1, precision="bf16-mixed")'] * is_tried
 

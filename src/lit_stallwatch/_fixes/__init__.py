@@ -18,6 +18,7 @@ _CLASSES = [
     "settings.set_to_none:SetToNone",
     "settings.attention:Attention",
     "settings.deterministic:Deterministic",
+    "settings.graphed:Graphed",
     "settings.cuda_graphs:CudaGraphs",  # before Compile: they have one subject, and the first that applies is shown
     "settings.compile:Compile",
     "settings.batch_size:BatchSize",

@@ -40,7 +40,8 @@ class Fix:
     advice: Advice
     label: str | None = None  # in the result of `tune`. By default, its finding's title
     caution: str | None = None  # what a trial can't show, for whoever applies the patch
-    compiles = False  # it is slow to try, and hides the operators in which other fixes are found
+    hides_operators = False  # in which other fixes are found, so it is tried after those
+    compiles = False  # so it is slow to try, and comes last
 
     @property
     def changes(self) -> Effect | None:

@@ -26,6 +26,14 @@ def serves_other_models(project: Project) -> bool:
 
 def call_on_model(project: Project, method: str) -> Change | None:
     """Adds `model.method` after the last assignment to the model."""
+    if not (made := made_model(project)):
+        return None
+    name, statement = made
+    return Change.of(statement.path, statement.tree.line_after(statement.node, f"{name}.{method}"))
+
+
+def made_model(project: Project) -> tuple[str, Code[cst.CSTNode]] | None:
+    """The model's name where it is made, and the statement after which it is ready."""
     if not (model := called_model(project)) or serves_other_models(project):
         return None
     tree = model.tree
@@ -37,7 +45,7 @@ def call_on_model(project: Project, method: str) -> Change | None:
         variable = origin_of(tree, variable, hops=1)
     if not (isinstance(variable, cst.Name | cst.Attribute) and (statement := end_of_making(tree, variable))):
         return None
-    return Change.of(model.path, tree.line_after(statement, f"{tree.code(variable)}.{method}"))
+    return tree.code(variable), Code(model.path, tree, statement)
 
 
 def end_of_making(tree: Tree, variable: cst.Name | cst.Attribute) -> cst.CSTNode | None:

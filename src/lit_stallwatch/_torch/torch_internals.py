@@ -13,8 +13,10 @@ import torch
 from torch.autograd import profiler as autograd_profiler
 from torch.autograd import profiler_legacy
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+from torch.utils._pytree import tree_flatten as tree_flatten
 from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map_only as tree_map_only
+from torch.utils._pytree import tree_unflatten as tree_unflatten
 
 # A span in the trace that costs a tenth of what `record_function` does.
 fast_mark: Callable[[str], AbstractContextManager[Any]] = torch._C._profiler._RecordFunctionFast
@@ -23,6 +25,8 @@ no_torch_function: Callable[[], AbstractContextManager[Any]] = torch._C.DisableT
 recording_here: Callable[[], bool] = torch.autograd._profiler_enabled  # whether a profiler records on this thread
 # Switches the recording of operations on or off for this thread. A running profiler keeps running either way.
 record_operations: Callable[[bool], None] = torch.autograd._enable_record_function
+COMPILED_CALL = "_compiled_call_impl"  # the attribute that a module calls in place of its hooks and `forward`
+REPLICATE = "_replicate_for_data_parallel"
 MODULE_CALL: CodeType = torch.nn.Module._call_impl.__code__
 
 # Waits that the sync debug mode doesn't warn of: (owner, attribute, the name that users know it by).
@@ -202,7 +206,41 @@ def has_members(module: torch.nn.Module) -> bool:
 
 def is_compiled(module: torch.nn.Module) -> bool:
     """Whether it came from `torch.compile`, or its own `compile` has been called."""
-    return "_orig_mod" in module._modules or getattr(module, "_compiled_call_impl", None) is not None
+    return "_orig_mod" in module._modules or getattr(module, COMPILED_CALL, None) is not None
+
+
+def call_uncompiled(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    return module._call_impl(*args, **kwargs)
+
+
+def has_hooks(module: torch.nn.Module) -> bool:
+    return any((module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks))
+
+
+def is_intercepted() -> bool:
+    """Whether a mode, a transform such as `vmap`, or a hook on all modules or on saved tensors is at work."""
+    modules = torch.nn.modules.module
+    if modules._global_forward_hooks or modules._global_forward_pre_hooks or modules._global_backward_hooks:
+        return True
+    if torch._C._len_torch_function_stack() or torch._C._len_torch_dispatch_stack():
+        return True
+    try:
+        with torch.autograd.graph.disable_saved_tensors_hooks("raises if there are any"):
+            return bool(torch._C._are_functorch_transforms_active() or modules._global_backward_pre_hooks)
+    except RuntimeError:
+        return True
+
+
+def copies_of(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    """With one kernel for all, where they are of one floating-point dtype."""
+    with torch.no_grad():
+        if len(tensors) > 1 and all(each.is_floating_point() and not each.is_sparse for each in tensors):
+            return list(torch._foreach_mul(tensors, 1))
+        return [each.clone() for each in tensors]
+
+
+def drop_cublas_workspaces() -> None:
+    torch._C._cuda_clearCublasWorkspaces()
 
 
 def uncompiled(module: torch.nn.Module) -> torch.nn.Module:

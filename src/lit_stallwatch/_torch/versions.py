@@ -5,7 +5,7 @@ Importing it imports none of those libraries.
 
 import sys
 import warnings
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from importlib import import_module
 from itertools import islice
 from types import CodeType
@@ -54,6 +54,24 @@ def asks_for_ieee_precision() -> bool:
     cudnn = backends.cudnn
     owners = [backends, backends.cuda.matmul, cudnn, getattr(cudnn, "conv", None), getattr(cudnn, "rnn", None)]
     return any(getattr(owner, "fp32_precision", None) == "ieee" for owner in owners)
+
+
+def end_capture(graph: Any, device: Any, pool: Any) -> None:
+    """Where CUDA has rejected a capture, torch leaves its allocator and its generator as if that still went on."""
+    import torch
+
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # of a graph that is empty
+            graph.capture_end()
+    except RuntimeError:
+        end = getattr(torch._C, "_cuda_endAllocateToPool", None) or torch._C._cuda_endAllocateCurrentStreamToPool  # type: ignore[attr-defined]
+        with suppress(RuntimeError):  # a newer torch has done it
+            end(device.index, pool)
+        (harmless := torch.cuda.CUDAGraph()).capture_begin(capture_error_mode="thread_local")
+        torch.zeros(1, device=device)
+        harmless.capture_end()
+        raise
 
 
 def detaching_cupti_can_crash() -> bool:

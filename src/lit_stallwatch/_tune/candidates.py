@@ -44,6 +44,10 @@ class Candidate:
         return any(fix.compiles for fix in self.fixes)
 
     @property
+    def hides_operators(self) -> bool:
+        return any(fix.hides_operators for fix in self.fixes)
+
+    @property
     def caution(self) -> str | None:
         return next((fix.caution for fix in self.fixes if fix.caution), None)
 
@@ -67,7 +71,9 @@ def candidates(run: Measured, variant: Variant, script: list[str]) -> list[Candi
     if not run.record.has_optimizer:  # a trial finds the live job by its optimizers
         found = [each for each in found if not each.change.switched_on]
     # A ceiling is seldom reached.
-    return sorted(found, key=lambda each: (each.compiles, -each.predicted / (2 if each.is_ceiling else 1)))
+    return sorted(
+        found, key=lambda each: (each.compiles, each.hides_operators, -each.predicted / (2 if each.is_ceiling else 1))
+    )
 
 
 def _fixes_by_finding(run: Measured, project: Project) -> list[tuple[Finding, list[Fix]]]:

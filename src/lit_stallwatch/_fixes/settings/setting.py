@@ -86,6 +86,19 @@ class Setting(Fix):
         given = self.trainer_arguments.get(project.framework)
         return project.set_on_trainer(*given) if given else None
 
+    def worth_a_trial(self, title: str, at_best_ms: float) -> Finding:
+        """For `findings_to_try`, where no analysis has offered it."""
+        return Finding(
+            kind="setting",
+            subject=self.name,
+            loop="train",
+            saved_ms=at_best_ms,
+            basis="bound",
+            title=title,
+            message="",
+            fix=self.advice.with_condition,
+        )
+
     def worst_first(self, setup: Setup) -> list[Obstacle]:
         """Its `obstacles`, and if it can have any, one more where the run has not recorded enough to find them."""
         found = list(self.obstacles(setup))

@@ -1,0 +1,212 @@
+"""Decides for each call of a module whether it is replayed, watched or only run."""
+
+import logging
+import sys
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cache, partial
+from typing import Any, TypeVar
+
+import torch
+from torch.nn.parallel import DataParallel, DistributedDataParallel
+
+from lit_stallwatch._config import require
+from lit_stallwatch._fixes.graphs.call import Call, CannotCapture, check_outputs, is_inside_a_call
+from lit_stallwatch._fixes.graphs.capture import SECOND_DERIVATIVE, Capture
+from lit_stallwatch._fixes.graphs.guard import Guard
+from lit_stallwatch._fixes.graphs.watching import Operators, PythonReads
+from lit_stallwatch._torch import torch_internals
+from lit_stallwatch._torch.loader_internals import times_changed
+from lit_stallwatch._torch.patches import Patches, lasting
+
+_Module = TypeVar("_Module", bound=torch.nn.Module)
+_MAX_CASES = _MAX_CAPTURES = 8  # of one module
+_MAX_CALLS_WITHOUT_REPLAY = 32  # in a row. Then the module is given up, and its parts are tried
+_MIN_IDLE_CALLS = 200  # after which a case makes way for a new one
+_MIN_WEIGHTS_OF_A_PART = 3  # one layer gains nothing: a replay costs the host about as much as five operators
+_TIMES_ITS_ACTIVATIONS = 4  # a capture holds those, its gradients, and all that comes between
+_MIN_FREE_SHARE = 0.25  # of the GPU's memory, which is left for the rest of the job
+
+
+def graphed(module: _Module) -> _Module:
+    """Has a module's training calls replay CUDA graphs, so that the GPU no longer waits for Python's launches.
+
+        model = lit_stallwatch.graphed(model)
+
+    It changes the module in place, and returns it. The results are those of the eager module. Where a graph can't give
+    those, the module runs eagerly, the log says why, and its parts are captured. It does nothing on a CPU.
+    """
+    require("graphed's argument", module, isinstance(module, torch.nn.Module), "a torch.nn.Module")
+    graph_until_undone(module, Patches())
+    return module
+
+
+def graph_until_undone(root: torch.nn.Module, undo: Patches) -> None:
+    _keep_out_of_replicas()
+    said: list[str] = []
+    for module in root.modules():
+        is_worth_it = module is root or len(list(module.parameters())) >= _MIN_WEIGHTS_OF_A_PART
+        if is_worth_it and not isinstance(module, DataParallel | DistributedDataParallel):
+            if not any(map(torch_internals.is_compiled, module.modules())):
+                undo.set(module, torch_internals.COMPILED_CALL, _Replayer(module, said))
+
+
+@cache
+def _keep_out_of_replicas() -> None:
+    """DataParallel copies a module's attributes for each GPU, and ours would call the original."""
+
+    def replicate(original: Callable[[Any], Any], module: Any) -> Any:
+        if type(vars(replica := original(module)).get(torch_internals.COMPILED_CALL)) is _Replayer:
+            del vars(replica)[torch_internals.COMPILED_CALL]
+        return replica
+
+    lasting.around(torch.nn.Module, torch_internals.REPLICATE, replicate)
+
+
+@dataclass(eq=False)
+class _Case:
+    """Calls with one kind of input, and with the same Python values around them. They launch the same kernels."""
+
+    key: object
+    guard: Guard
+    used_at: int
+    obstacle: str | None
+    activation_bytes: int | None = None  # known once a second call has been watched
+    written: list[torch.Tensor] = field(default_factory=list)
+    captures: list[Capture] = field(default_factory=list)  # several, where it is called again before a backward pass
+
+
+class _Replayer:
+    """Stands where `Module.compile` puts its function. `said` is shared with the other parts of one model."""
+
+    def __init__(self, module: torch.nn.Module, said: list[str]) -> None:
+        self._module, self._said = module, said
+        self._cases: list[_Case] = []
+        self._seen_once: deque[object] = deque(maxlen=_MAX_CALLS_WITHOUT_REPLAY)
+        self._calls = self._replayed_at = 0
+        self._has_given_up = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of the module is a plain one, which loads without us."""
+        return type(None), ()
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if not (torch.compiler.is_compiling() or self._has_given_up or is_inside_a_call()) and _is_plain_training():
+            call = Call(self._module, args, kwargs)
+            if any(map(_is_on_gpu, call.tensors)) and (run := self._choose(call)):
+                return run()
+        return torch_internals.call_uncompiled(self._module, *args, **kwargs)
+
+    def _choose(self, call: Call) -> Callable[[], Any] | None:
+        """None leaves the call to the module's parts."""
+        self._calls += 1
+        try:
+            key = call.key
+        except CannotCapture as reason:
+            self._refuse(None, str(reason))
+            return None if self._has_given_up else call.run
+        case = next((each for each in self._cases if each.key == key and each.guard.holds()), None)
+        if case and (capture := self._free_capture(case, call)):
+            self._replayed_at = case.used_at = self._calls
+            return partial(capture.replay, call)
+        if self._calls - self._replayed_at > _MAX_CALLS_WITHOUT_REPLAY:
+            self._cases.clear()
+            self._refuse(None, "keeps getting other sizes, or the Python values that it reads keep changing")
+        if self._has_given_up:
+            return None
+        if case:
+            return call.run if case.obstacle or case.activation_bytes is not None else partial(self._check, case, call)
+        if key in self._seen_once and sys.getprofile() is None and self._has_room_for_a_case():
+            return partial(self._follow, key, call)
+        self._seen_once.append(key)
+        return call.run
+
+    def _has_room_for_a_case(self) -> bool:
+        self._cases = [each for each in self._cases if self._calls - each.used_at < _MIN_IDLE_CALLS]
+        return len(self._cases) < _MAX_CASES
+
+    def _follow(self, key: object, call: Call) -> Any:
+        """The first watched call shows what Python it runs."""
+        reads = PythonReads()
+        outputs = reads.follow(call)
+        self._cases.append(case := _Case(key, Guard(self._module, reads, call.tensors[0].device), self._calls, None))
+        self._note(case, outputs, reads.obstacle or case.guard.obstacle)
+        return outputs
+
+    def _check(self, case: _Case, call: Call) -> Any:
+        """The second shows what it changes, and what operators it has."""
+        device, inputs, tensors = call.tensors[0].device, call.tensors, case.guard.tensors
+        input_writes, writes = _times_written(inputs), _times_written(tensors)
+        allocated = torch.cuda.memory_allocated(device)
+        with Operators(device) as operators:
+            outputs = call.run()
+        case.activation_bytes = torch.cuda.memory_allocated(device) - allocated
+        writes_now = _times_written(tensors)
+        case.written = [each for each, old, new in zip(tensors, writes, writes_now, strict=True) if old != new]
+        obstacle = operators.obstacle
+        if call.has_changed() or _times_written(inputs) != input_writes:
+            obstacle = "changes what it is given"
+        elif not case.guard.holds():
+            obstacle = "changes a Python value, or stores a tensor"
+        try:
+            check_outputs(outputs, device)
+        except CannotCapture as reason:
+            obstacle = str(reason)
+        self._note(case, outputs, obstacle)
+        return outputs
+
+    def _note(self, case: _Case, outputs: Any, obstacle: str | None) -> None:
+        def in_backward(_: torch.Tensor) -> None:
+            if torch.is_grad_enabled():
+                self._refuse(case, SECOND_DERIVATIVE)
+
+        if obstacle:
+            self._refuse(case, obstacle)
+        for output in torch_internals.tree_leaves(outputs):
+            if torch.is_tensor(output) and output.grad_fn:
+                output.register_hook(in_backward)
+
+    def _free_capture(self, case: _Case, call: Call) -> Capture | None:
+        if case.obstacle or case.activation_bytes is None:
+            return None
+        if capture := next((each for each in case.captures if each.is_free), None):
+            return capture
+        if sum(len(each.captures) for each in self._cases) >= _MAX_CAPTURES:
+            return None
+        try:
+            free_bytes, all_bytes = torch.cuda.mem_get_info(call.tensors[0].device)
+            if free_bytes - _TIMES_ITS_ACTIVATIONS * case.activation_bytes < _MIN_FREE_SHARE * all_bytes:
+                raise CannotCapture("needs more memory than the GPU has to spare")
+            case.captures.append(Capture(call, case.guard, case.written, partial(self._refuse, case)))
+        except CannotCapture as reason:
+            self._refuse(case, str(reason))
+            return None
+        return case.captures[-1]
+
+    def _refuse(self, case: _Case | None, reason: str) -> None:
+        """Other cases go on being replayed. If there are none, the whole module is given up."""
+        if case:
+            case.obstacle, case.captures = reason, []
+        if not any(each.captures for each in self._cases):
+            self._has_given_up, self._cases = True, []
+        if not self._said:
+            self._said.append(reason)
+            text = "StallWatch: %s runs without a CUDA graph where it %s. Its parts get graphs where they can."
+            logging.getLogger("lit_stallwatch").warning(text, type(self._module).__name__, reason)
+
+
+def _times_written(tensors: list[torch.Tensor]) -> list[int]:
+    return list(map(times_changed, tensors))
+
+
+def _is_on_gpu(tensor: torch.Tensor) -> bool:
+    return tensor.is_cuda
+
+
+def _is_plain_training() -> bool:
+    """Not an evaluation, nor a call that another tool traces, transforms, hooks into or will make again."""
+    if not torch.is_grad_enabled() or torch.is_anomaly_enabled() or torch.jit.is_tracing():
+        return False
+    is_capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+    return not (is_capturing or torch_internals.in_backward() or torch_internals.is_intercepted())

@@ -1,0 +1,196 @@
+"""`graphed` gives the eager results. With no GPU, what it decides is tested, with a stand-in for the capture."""
+
+import copy
+import io
+import pickle
+import random
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from hazards import JOBS, WIDTH
+from torch import nn
+
+from lit_stallwatch import graphed
+from lit_stallwatch._errors import StallWatchError
+from lit_stallwatch._fixes.graphs import module as graphs
+
+
+@pytest.fixture
+def replays(monkeypatch):
+    """The modules that have been replayed, in turn."""
+    seen = []
+    if not torch.cuda.is_available():
+        eager = {"__init__": lambda *_: None, "is_free": True, "replay": lambda _, call: call.run()}
+        monkeypatch.setattr(graphs, "Capture", type("Eager", (), eager))
+        monkeypatch.setattr(graphs, "_is_on_gpu", lambda _: True)
+        monkeypatch.setattr(torch.cuda, "memory_allocated", lambda _: 0)
+        monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (1, 1))
+    replay = graphs.Capture.replay
+    monkeypatch.setattr(graphs.Capture, "replay", lambda it, call: seen.append(call.module) or replay(it, call))
+    return seen
+
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+STEPS = 300 if DEVICE == "cuda" else 130
+
+
+def train(kind, change, replays=(), steps=STEPS):
+    """Returns the model, its losses, and how many replays there were before the last ten steps."""
+    for seed in (random.seed, np.random.seed, torch.manual_seed):
+        seed(0)
+    model = change(kind().to(DEVICE))
+    optimizer, losses = torch.optim.AdamW(model.parameters(), 1e-3, weight_decay=0.1), []
+    for step in range(steps):
+        earlier = len(replays) if step <= steps - 10 else earlier  # noqa: F821
+        (loss := model.loss(torch.randn(8, WIDTH, device=DEVICE), step)).backward()
+        losses.append(loss.detach())
+        if step % model.every == model.every - 1:
+            optimizer.step()
+            optimizer.zero_grad()
+        if step % 50 == 49:
+            with torch.no_grad():
+                model.eval()(torch.ones(3, WIDTH, device=DEVICE))
+            model.train()
+    return model, torch.stack(losses), earlier
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.gpu] if kind.needs_gpu else []) for name, kind in JOBS.items()]
+)
+@pytest.mark.parametrize(
+    "device", [pytest.param("cpu", marks=pytest.mark.no_gpu), pytest.param("cuda", marks=pytest.mark.gpu)]
+)
+def test_it_trains_as_the_eager_module_does_and_says_once_why_it_runs_eagerly(name, device, replays, caplog):
+    kind = JOBS[name]
+    eager, eager_losses, _ = train(kind, lambda model: model)
+
+    model, losses, earlier = train(kind, graphed, replays)
+
+    torch.testing.assert_close(losses, eager_losses, rtol=1e-4, atol=1e-6)
+    torch.testing.assert_close(model.state_dict(), eager.state_dict(), rtol=1e-4, atol=1e-5)
+    assert [kind.why in each for each in caplog.messages] == [True] if kind.why else caplog.messages == []
+    if kind.replays:
+        assert len(replays) >= earlier + 10 and (replays[-1] is model) == (not kind.why)
+
+
+def test_it_does_nothing_on_a_cpu(monkeypatch):
+    monkeypatch.setattr(graphs._Replayer, "_choose", None)
+    model = graphed(JOBS["LayerDrop"]())
+
+    assert all(model(torch.ones(2, WIDTH)).grad_fn.name() == "AddmmBackward0" for _ in range(9))
+
+
+def test_a_copy_is_a_plain_module_that_loads_without_us(replays):
+    model, *_ = train(JOBS["BatchNorm"], graphed, steps=10)
+    rows = torch.ones(8, WIDTH, device=DEVICE)
+
+    copies = copy.deepcopy(model), pickle.loads(saved := pickle.dumps(model)), model._replicate_for_data_parallel()
+
+    assert replays and b"stallwatch" not in saved and list(model.state_dict()) == list(JOBS["BatchNorm"]().state_dict())
+    assert all(each._compiled_call_impl is None for each in copies)
+    assert torch.equal(copies[0].eval()(rows), model.eval()(rows))
+
+
+def test_loaded_weights_are_used_by_a_graph_that_was_captured_before(replays):
+    model, *_ = train(JOBS["Healthy"], graphed, steps=10)
+    other, rows, saved = JOBS["Healthy"]().to(DEVICE), torch.ones(8, WIDTH, device=DEVICE), io.BytesIO()
+    torch.save(other.state_dict(), saved)
+    saved.seek(0)
+    replays.clear()
+
+    model.load_state_dict(torch.load(saved))
+
+    assert torch.equal(model(rows), other(rows)) and replays == [model]
+
+
+def test_what_is_no_module_is_refused():
+    with pytest.raises((StallWatchError, ValueError), match=r"torch\.nn\.Module"):
+        graphed(lambda x: x)
+
+
+def test_importing_it_starts_no_measuring():
+    code = (
+        "import sys; from lit_stallwatch import graphed; print([m for m in sys.modules if 'stallwatch._record' in m])"
+    )
+
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"
+
+
+@pytest.mark.gpu
+def test_memory_is_bounded_over_many_sizes(replays):
+    model, reserved = graphed(JOBS["Healthy"]().cuda()), []
+    for step in range(1200):
+        model(torch.ones(1000 + step % 20, WIDTH, device="cuda")).sum().backward()
+        reserved.append(torch.cuda.memory_reserved())
+
+    assert replays and reserved[-1] == reserved[400] and Counter(replays)[model] < 1200 / 2
+
+
+DDP = """
+import sys, torch, torch.distributed as dist
+from hazards import JOBS, WIDTH
+from lit_stallwatch import graphed
+
+dist.init_process_group(sys.argv[1])
+for name in ("BatchNorm", "Dropout"):
+    weights = []
+    for change in (lambda model: model, graphed):
+        torch.manual_seed(0)
+        model = change(torch.nn.parallel.DistributedDataParallel(JOBS[name]().cuda()))
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        torch.manual_seed(dist.get_rank())
+        for step in range(100):
+            with model.no_sync():
+                model(torch.randn(8, WIDTH, device="cuda")).square().mean().backward()
+            (output := model(torch.randn(8, WIDTH, device="cuda"))).square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        weights.append(model.state_dict())
+    torch.testing.assert_close(*weights)
+    assert "Replay" in output.grad_fn.name(), output.grad_fn
+"""
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("backend", "ranks"), [("gloo", 2), ("nccl", 1)])
+def test_ddp_trains_the_same(backend, ranks):
+    Path("train.py").write_text(f"import sys; sys.path.append({str(Path(__file__).parent)!r})\n{DDP}")
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}"]
+
+    assert subprocess.run([*launcher, "train.py", backend], check=False).returncode == 0
+
+
+@pytest.mark.gpu
+def test_a_small_classifier_reaches_the_same_accuracy_under_lightning(replays):
+    from jobs import trainer
+    from lightning.pytorch import LightningModule
+
+    class Classifier(LightningModule):
+        def __init__(self):
+            super().__init__()
+            layers = nn.Conv2d(1, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.Dropout(0.1), nn.Flatten(), nn.Linear(288, 4)
+            self.net = nn.Sequential(*layers)
+
+        def forward(self, images):
+            return self.net(images) * (1 + self.current_epoch)
+
+        def training_step(self, batch):
+            return nn.functional.cross_entropy(self(batch[0]), batch[1])
+
+        def configure_optimizers(self):
+            return torch.optim.Adam(self.parameters())
+
+    images = torch.randn(4096, 1, 8, 8, generator=torch.Generator().manual_seed(0))
+    labels, accuracies = images.view(-1, 4, 16).sum(2).argmax(1), []
+    for change in (lambda model: model, graphed):
+        torch.manual_seed(0)
+        rows = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(images[:3072], labels[:3072]), 32, True)
+        trainer(accelerator="gpu", precision="bf16-mixed", max_epochs=4).fit(model := change(Classifier()), rows)
+        accuracies.append(float((model.eval()(images[3072:]).argmax(1) == labels[3072:]).float().mean()))
+
+    assert len(replays) > 300 and accuracies[1] == pytest.approx(accuracies[0], abs=0.01) and accuracies[0] > 0.8
