@@ -44,9 +44,11 @@ def train(kind, change, replays=(), steps=STEPS):
     for seed in (random.seed, np.random.seed, torch.manual_seed):
         seed(0)
     model = change(kind().to(DEVICE))
-    optimizer, losses = torch.optim.AdamW(model.parameters(), 1e-3, weight_decay=0.1), []
+    # With the usual eps, a bias before a batch norm would follow the rounding of its gradient, which is zero.
+    optimizer, losses = torch.optim.AdamW(model.parameters(), 1e-3, eps=1e-4, weight_decay=0.1), []
+    counts = []
     for step in range(steps):
-        earlier = len(replays) if step <= steps - 10 else earlier  # noqa: F821
+        counts.append(len(replays))
         (loss := model.loss(torch.randn(8, WIDTH, device=DEVICE), step)).backward()
         losses.append(loss.detach())
         if step % model.every == model.every - 1:
@@ -56,7 +58,7 @@ def train(kind, change, replays=(), steps=STEPS):
             with torch.no_grad():
                 model.eval()(torch.ones(3, WIDTH, device=DEVICE))
             model.train()
-    return model, torch.stack(losses), earlier
+    return model, torch.stack(losses), counts[-10]
 
 
 @pytest.mark.parametrize(

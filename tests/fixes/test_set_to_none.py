@@ -39,7 +39,9 @@ def run(source, every=1, device="cpu"):
     return next((each for each in report["findings"] if each["subject"] == "set_to_none"), None), weight, report
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    "device", [pytest.param("cpu", marks=pytest.mark.no_gpu), pytest.param("cuda", marks=pytest.mark.gpu)]
+)
 def test_it_is_found_at_its_line_and_its_edit_trains_the_same_and_is_silent(device, caplog):
     found, weight, _ = run(SCRIPT.format("set_to_none=False"), device=device)
     (edited,) = (
@@ -54,10 +56,12 @@ def test_it_is_found_at_its_line_and_its_edit_trains_the_same_and_is_silent(devi
     assert caplog.text.count("Dropping gradients in place of zeroing them, at train.py:12") == 1
 
 
+@pytest.mark.no_gpu
 def test_gradients_that_are_accumulated_over_batches_are_left_alone():
     assert run(SCRIPT.format("set_to_none=False"), every=2)[0] is None
 
 
+@pytest.mark.no_gpu
 def test_it_is_unsafe_where_other_code_reads_the_gradients():
     found, _, report = run(SCRIPT.format("False") + "print(model.weight.grad.norm())\n")
 

@@ -22,7 +22,7 @@ from lit_stallwatch._torch.patches import Patches, lasting
 
 _Module = TypeVar("_Module", bound=torch.nn.Module)
 _MAX_CASES = _MAX_CAPTURES = 8  # of one module
-_MAX_CALLS_WITHOUT_REPLAY = 32  # in a row. Then the module is given up, and its parts are tried
+_MAX_PLAIN_CALLS = 32  # in a row, neither watched nor replayed. Then the module is given up, and its parts are tried
 _MIN_IDLE_CALLS = 200  # after which a case makes way for a new one
 _MIN_WEIGHTS_OF_A_PART = 3  # one layer gains nothing: a replay costs the host about as much as five operators
 _TIMES_ITS_ACTIVATIONS = 4  # a capture holds those, its gradients, and all that comes between
@@ -83,8 +83,8 @@ class _Replayer:
     def __init__(self, module: torch.nn.Module, said: list[str]) -> None:
         self._module, self._said = module, said
         self._cases: list[_Case] = []
-        self._seen_once: deque[object] = deque(maxlen=_MAX_CALLS_WITHOUT_REPLAY)
-        self._calls = self._replayed_at = 0
+        self._seen_once: deque[object] = deque(maxlen=_MAX_PLAIN_CALLS)
+        self._calls = self._useful_at = 0
         self._has_given_up = False
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -108,9 +108,9 @@ class _Replayer:
             return None if self._has_given_up else call.run
         case = next((each for each in self._cases if each.key == key and each.guard.holds()), None)
         if case and (capture := self._free_capture(case, call)):
-            self._replayed_at = case.used_at = self._calls
+            self._useful_at = case.used_at = self._calls
             return partial(capture.replay, call)
-        if self._calls - self._replayed_at > _MAX_CALLS_WITHOUT_REPLAY:
+        if self._calls - self._useful_at > _MAX_PLAIN_CALLS:
             self._cases.clear()
             self._refuse(None, "keeps getting other sizes, or the Python values that it reads keep changing")
         if self._has_given_up:
@@ -128,7 +128,7 @@ class _Replayer:
 
     def _follow(self, key: object, call: Call) -> Any:
         """The first watched call shows what Python it runs."""
-        reads = PythonReads()
+        reads, self._useful_at = PythonReads(), self._calls
         outputs = reads.follow(call)
         self._cases.append(case := _Case(key, Guard(self._module, reads, call.tensors[0].device), self._calls, None))
         self._note(case, outputs, reads.obstacle or case.guard.obstacle)
@@ -138,7 +138,7 @@ class _Replayer:
         """The second shows what it changes, and what operators it has."""
         device, inputs, tensors = call.tensors[0].device, call.tensors, case.guard.tensors
         input_writes, writes = _times_written(inputs), _times_written(tensors)
-        allocated = torch.cuda.memory_allocated(device)
+        allocated, self._useful_at = torch.cuda.memory_allocated(device), self._calls
         with Operators(device) as operators:
             outputs = call.run()
         case.activation_bytes = torch.cuda.memory_allocated(device) - allocated

@@ -149,7 +149,7 @@ class MixedPrecision(Setting):
             return ()
         if "compile" not in in_use or self.name in in_use or busy < _MIN_BUSY_SHARE:
             return super().findings_to_try(results, project)
-        return [self.worth_a_trial("Mixed precision in the compiled code", busy * (loop.step_ms or 0))]
+        return [self.worth_a_trial("Mixed precision, now that the GPU is busy", busy * (loop.step_ms or 0))]
 
     def write(self, project: Project, finding: Finding) -> Change | None:
         if not project.framework:  # it may have an Accelerator
