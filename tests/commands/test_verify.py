@@ -56,6 +56,7 @@ def test_a_harmless_change_is_the_same_training_wherever_its_loop_has_gone(verif
     assert found["saving"] == pytest.approx(1 - found["after_ms"] / found["before_ms"]) and found["checked"]
     assert found["saving_range"][0] < found["saving"] < found["saving_range"][1]
     assert "stallwatch: working tree: timing" in progress and found["after"]["peak_memory_bytes"]
+    assert 0 < found["after"]["start_up_ms"] < 600_000
 
 
 def test_a_changed_config_is_noticed_though_each_form_keeps_what_it_has_prepared(verify, monkeypatch):

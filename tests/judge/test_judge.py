@@ -3,6 +3,7 @@
 import itertools
 import math
 import random
+from dataclasses import replace
 
 import pytest
 
@@ -167,3 +168,10 @@ def test_screening_takes_as_few_runs_as_it_can(after_ms, is_faster, more_runs):
         is_faster,
         more_runs,
     )
+
+
+@pytest.mark.parametrize(("later_ms", "once_ms"), [(30_000, 30_000), (1000, 0)])
+def test_work_before_a_trainer_starts_is_a_cost_too_unless_it_may_be_chance(later_ms, once_ms):
+    before, after = (replace(measured(100), until_first_step_ms=8000 + ms) for ms in (0, later_ms))
+
+    assert Timing([before], [after]).added_start_up_ms(compiles=False) == once_ms

@@ -110,6 +110,9 @@ class Timing:
         noise_ms = _START_UP_NOISE_MS if compiles else max(_START_UP_NOISE_MS, _START_UP_NOISE_SHARE * before_ms)
         return after_ms - before_ms if after_ms - before_ms > noise_ms else 0.0
 
+    def steps_to_pay_off(self, once_ms: float) -> int:
+        return math.ceil(once_ms / (self.before_ms - self.after_ms))
+
 
 def _error_ms(runs: list[Measured]) -> float:
     """A run's time is as unsure as its steps' own scatter makes it, or as runs of one form differ, if that is more."""

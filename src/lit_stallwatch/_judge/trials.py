@@ -58,6 +58,7 @@ class Measured:
     error: str | None = None  # that ended its training, as one does in the script as written
     passed: frozenset[Stage] = frozenset()  # in a rehearsal
     other_cores: float = math.inf  # that the rest of the machine kept busy meanwhile
+    until_first_step_ms: float = 0.0  # from the start of its process
 
     @property
     def loop(self) -> Loop:
@@ -85,7 +86,9 @@ class Measured:
 
     @property
     def start_up_ms(self) -> float:
-        return self._spent_ms("start_up")
+        """A Trainer's own figure leaves out all that comes before `fit`."""
+        first_step_ms = (self.loop.latency_ms or {}).get("first", 0.0)
+        return max(self._spent_ms("start_up"), self.until_first_step_ms + first_step_ms - self.step_ms)
 
     def _spent_ms(self, on: str) -> float:
         return (self.results.run_time_ms or {}).get(on, 0.0)
@@ -139,9 +142,12 @@ class Trials:
             status = self._run_process(run, variant, limit_s)
             took_s, others_s = time.monotonic() - began, _others_processor_s() - others_s - run.orphans_processor_s
             self.read |= {self.watched[int(number)] for number in request.notes(edited_source.READ)}
-            if not self._has_run and request.is_marked(ending.STEPPED):
-                self.files.note_downloads((scratch / ending.STEPPED).stat().st_mtime_ns)
-            self.runs.append(replace(self._measured(run, variant, status, took_s), other_cores=others_s / took_s))
+            stepped_ns = (scratch / ending.STEPPED).stat().st_mtime_ns if request.is_marked(ending.STEPPED) else 0
+            if stepped_ns and not self._has_run:
+                self.files.note_downloads(stepped_ns)
+            waited_ms = (stepped_ns - (scratch / edited_source.FILE).stat().st_mtime_ns) / 1e6
+            measured = self._measured(run, variant, status, took_s)
+            self.runs.append(replace(measured, other_cores=others_s / took_s, until_first_step_ms=waited_ms))
             return self.runs[-1]
         finally:
             self._has_run = True

@@ -16,7 +16,7 @@ from lit_stallwatch._judge.trials import Measured, TimedOut, TrialFailed, Trials
 from lit_stallwatch._model.verification import FormFigures, Verification
 from lit_stallwatch._source import git_commit, unified_diff
 from lit_stallwatch._source.variant import Variant
-from lit_stallwatch._words import counted, listed, nearby
+from lit_stallwatch._words import counted, duration, listed, nearby
 
 _OPENINGS = {True: "The same training", False: "Not the same training", None: "It may not be the same training"}
 
@@ -96,6 +96,9 @@ def _judge(runner: Runner, before: Variant, after: Variant, changed: list[str], 
         speed, doubt = None, f"It trains for only {counted(steps, 'step')}, which is too few to time."
     elif not speed:
         doubt = "The time ran out before its speed was known: raise --minutes."
+    if speed == "faster" and (once_ms := timing.added_start_up_ms(compiles=False)):
+        paid = counted(timing.steps_to_pay_off(once_ms), "step")
+        notes.append(f"It starts {duration(once_ms)} later, and has made up for that after {paid}.")
     return Verification(
         before_ms=timing.before_ms,
         after_ms=timing.after_ms,

@@ -72,7 +72,7 @@ def trial_of(candidate: Candidate, base: Variant, timing: Timing, why_dropped: s
         return trial
     why = f"{timing.saving:.0%} less time"
     if once_ms := timing.added_start_up_ms(compiles=candidate.compiles):
-        steps = math.ceil(once_ms / (timing.before_ms - timing.after_ms))
+        steps = timing.steps_to_pay_off(once_ms)
         trial = replace(trial, pays_after_steps=steps)
         why += f"; it costs {duration(once_ms)} once, and has paid after {counted(steps, 'step')}"
     if change.to_set:
