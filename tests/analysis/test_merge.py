@@ -45,10 +45,7 @@ def test_the_traces_alone_blame_the_same_rank():
     assert (found["rank"], found["subject"]) == (1, "data_wait")
 
 
-NOISE_IS_BLAMED = pytest.mark.xfail(strict=True, reason="five traced steps are compared by their means alone")
-
-
-@pytest.mark.parametrize("part", ["", pytest.param("raw", marks=NOISE_IS_BLAMED)])
+@pytest.mark.parametrize("part", ["", "raw"])
 def test_even_ranks_get_no_warning(part):
     report = analyze(RUNS / "even_ranks" / part).to_dict()
 

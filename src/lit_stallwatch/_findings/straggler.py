@@ -10,7 +10,7 @@ from lit_stallwatch._evidence.job import JobEvidence
 from lit_stallwatch._findings.rule import Rule, SlowRank
 from lit_stallwatch._model.report import TRACE_LOOP, Finding, RankFigures
 from lit_stallwatch._model.steps import PART_KEYS
-from lit_stallwatch._statistics import MAX_START_UP_STEPS, without_one_off
+from lit_stallwatch._statistics import MAX_START_UP_STEPS, NOISE_ERRORS, without_one_off
 from lit_stallwatch._words import counted, duration
 
 # Healthy ranks differ a little, and by more in a long part.
@@ -28,10 +28,10 @@ _FIXES: dict[str | None, str] = {
 _OTHER_FIX = "Look for work that only that rank does, and make it cheaper or rarer."
 
 
-def one_offs_ms(evidence: Evidence) -> dict[str, float] | None:
-    """What a single slow step adds to the mean of each part, in a live run. Any machine pauses once."""
+def chance_ms(evidence: Evidence) -> dict[str, float]:
+    """What a single slow step adds to the mean of each part, as any machine pauses once. For a trace, its error."""
     if not evidence.journal:
-        return None
+        return {"step_error": evidence.figures.step_error_ms or 0}
     parts_ms = evidence.times.measured[evidence.times.steady].T
     return {key: float(np.mean(ms - without_one_off(ms))) for key, ms in zip(PART_KEYS, parts_ms, strict=True)}
 
@@ -42,7 +42,7 @@ def find(job: JobEvidence) -> Iterator[SlowRank]:
         return
     least_ms = max(_MIN_EXCESS_MS, _MIN_EXCESS_OF_STEP * median(rank.step_ms or 0 for rank in timed))
     if job.from_traces and all(rank.exposed_communication_ms is not None for rank in timed):
-        finding = _by_communication(timed, least_ms)
+        finding = _by_communication(job, timed, least_ms)
     else:
         finding = _by_part(job, timed, least_ms)
     if finding:  # only rank 0 writes checkpoints, and they have a finding of their own
@@ -66,7 +66,7 @@ def _by_part(job: JobEvidence, ranks: list[RankFigures], least_ms: float) -> Fin
     return None
 
 
-def _by_communication(ranks: list[RankFigures], least_ms: float) -> Finding | None:
+def _by_communication(job: JobEvidence, ranks: list[RankFigures], least_ms: float) -> Finding | None:
     """In a trace the waiting can be seen: the straggler is the rank that does the least of it."""
     slowest = min(ranks, key=lambda rank: rank.exposed_communication_ms or 0)
     others = [rank for rank in ranks if rank is not slowest]
@@ -83,6 +83,8 @@ def _by_communication(ranks: list[RankFigures], least_ms: float) -> Finding | No
     # A part is blamed only if the rank is the slowest in it, by enough to explain most of the others' waiting.
     is_slowest = all((rank.breakdown_ms.get(part) or 0) < (slowest.breakdown_ms[part] or 0) for rank in others)
     blamed = part if is_slowest and more[part] > excess / 2 else None
+    if not blamed and excess < NOISE_ERRORS * job.collected.get(slowest.rank, {}).get("step_error", 0):
+        return None
     message = (
         f"Rank {slowest.rank} waits {duration(slowest.exposed_communication_ms or 0)} a step in collectives, and the "
         f"others {duration(median(waits))}. "
@@ -106,4 +108,4 @@ def _finding(rank: int, part: str | None, excess_ms: float, message: str) -> Fin
     )
 
 
-RULE = Rule(("straggler",), collect=one_offs_ms, find_across_ranks=find, verdict="communication_bound", names_rank=True)
+RULE = Rule(("straggler",), collect=chance_ms, find_across_ranks=find, verdict="communication_bound", names_rank=True)
