@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from lit_stallwatch._judge.reference import Reference
 from lit_stallwatch._judge.rehearsals import Rehearsals, not_rehearsed
 from lit_stallwatch._judge.runner import Runner
 from lit_stallwatch._judge.trials import TrialFailed, Trials
@@ -171,12 +172,11 @@ def test_the_hugging_face_trainer_is_hurried_too():
     assert "ZeroDivisionError" in script.rehearse("loss}", "loss / 1 ** (1 // self.training)}")
 
 
-@pytest.mark.parametrize("batches", [24, 64])
+@pytest.mark.parametrize("batches", [64])
 def test_an_update_is_checked_however_many_batches_it_takes(batches):
     Path("train.py").write_text(ACCUMULATES.format(batches=batches))
     runner = Runner(Trials(["train.py"]), LIMIT_S)
 
-    first, rerun = runner.first_run(Variant()).record.behaviour, runner.run(Variant()).record.behaviour
+    first, found = runner.first_run(Variant()), Reference(runner, Variant()).compare(Variant(), exact=True)
 
-    assert first.update_norm == pytest.approx(rerun.update_norm) != 0
-    assert first.gradients
+    assert first.record.has_updated and found.same

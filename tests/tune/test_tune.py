@@ -10,10 +10,10 @@ from jobs import python
 from projects import project_in, write
 
 from lit_stallwatch._cli import main
-from lit_stallwatch._judge import sameness
+from lit_stallwatch._judge.reference import Reference
+from lit_stallwatch._judge.runner import Runner
 from lit_stallwatch._judge.trials import TimedOut, TrialFailed, Trials
-from lit_stallwatch._script.trial.loaders import _own_random_numbers
-from lit_stallwatch._script.trial.record import Behaviour
+from lit_stallwatch._script.trial.randomness import randomness
 from lit_stallwatch._source.model_call import call_on_model
 from lit_stallwatch._source.variant import Variant
 
@@ -116,11 +116,8 @@ def files():
     return sorted(str(path) for path in Path().rglob("*") if "__pycache__" not in path.parts)
 
 
-def failures(tried, original, *, changes_rounding=False):
-    behaviour = original.record.behaviour
-    found = sameness.checks(tried.record.behaviour, behaviour, [behaviour], changes_rounding=changes_rounding)
-    assert len(found) >= 5
-    return [check.what for check in found if not check.passes]
+def sameness(trials, form, *, exact=False):
+    return Reference(Runner(trials, LIMIT_S), Variant()).compare(form, exact=exact)
 
 
 def test_a_slow_loader_is_tuned_and_the_checkpoint_beside_it_survives():
@@ -161,7 +158,7 @@ def test_edits_of_a_plain_loop_run_under_its_own_name_and_end_with_its_loop(monk
     assert "    net.compile()\n    net.to(memory_format=torch.channels_last)\n    train(net" in edited.text(path)
     assert "bfloat16):\n                outputs = model(batch)\n                loss =" in edited.text(path)
     assert (first.loop.steps, second.loop.steps, files()) == (5, 10, ["train.py"])
-    assert "the values in the first batches" in failures(second, first)
+    assert sameness(trials, edited).why.startswith("from step 1, the loss is")
 
 
 @pytest.mark.parametrize(("value", "changed"), [("index / 400", False), ("self.served / 10", True)])
@@ -171,9 +168,9 @@ def test_workers_pass_the_checks_unless_the_dataset_has_a_state_that_they_would_
     first = trials.run(original, 10, LIMIT_S, diagnoses=False)
     edited = write(project_in(first), "num_workers", 2).applied_to(original)
 
-    failed = failures(trials.run(edited, 10, LIMIT_S, diagnoses=False), first)
+    found = sameness(trials, edited, exact=True)
 
-    assert failed == ["the values in the first batches", "the early losses"] * changed
+    assert (found.same, found.why.startswith("from step 2, the loss is")) == (not changed, changed)
 
 
 def test_of_two_loaders_on_one_line_the_trainings_is_edited():
@@ -207,7 +204,7 @@ def test_a_run_that_is_only_timed_notes_nothing_else():
     full, timed = trials.run(Variant(), 30, LIMIT_S), trials.run(Variant(), 30, LIMIT_S, diagnoses=False, checks=False)
 
     assert (full.loop.steps, timed.loop.steps) == (30, 30)
-    assert full.record.behaviour.losses and timed.record.behaviour == Behaviour()
+    assert full.record.first_losses and not timed.record.first_losses
     assert [any(each.kind == "sync" for each in run.results.findings) for run in (full, timed)] == [True, False]
 
 
@@ -218,7 +215,7 @@ def test_a_dataset_that_seeds_torch_leaves_the_gpus_random_numbers_alone(monkeyp
     monkeypatch.setattr(torch.cuda, "set_rng_state", lambda state: gpu.update(state=state))
     monkeypatch.setattr(torch.cuda, "manual_seed_all", lambda seed: gpu.update(state=seed))
 
-    with _own_random_numbers("a batch"):
+    with randomness.apart("a batch"):
         torch.manual_seed(7)
         assert gpu["state"] == 7
 
@@ -248,7 +245,7 @@ def test_a_trial_finds_no_sync_of_its_own():
 
     run = Trials(["train.py"]).run(Variant(), 30, LIMIT_S)
 
-    assert len(run.record.behaviour.losses) == 6
+    assert len(run.record.first_losses) == 6
     assert [each.title for each in run.results.findings if each.kind in ("sync", "blocking_copy")] == []
 
 
@@ -262,7 +259,8 @@ def test_a_trainers_loader_is_edited_in_its_own_file_and_its_last_hooks_never_ru
 
     second = trials.run(change.applied_to(original), 100, LIMIT_S, diagnoses=False)
 
-    assert (second.loop.steps, failures(second, first), files()) == (12, [], ["data.py", "train.py"])
+    assert (second.loop.steps, files()) == (12, ["data.py", "train.py"])
+    assert sameness(trials, change.applied_to(original), exact=True).same
     assert [Path(path).name for path, _ in change.edits] == ["data.py"]
     assert call_on_model(project, "compile()").edits[0][1].text == "\n        self.net.compile()"
 

@@ -42,7 +42,7 @@ class Rehearsals:
         before, after = trial.record.speed_settings, run.record.speed_settings
         if lost := [name for name in before if after.get(name, before[name]) != before[name]]:
             raise TrialFailed(f"is undone by resuming from an earlier checkpoint, which changes {listed(lost)}")
-        if not sameness.losses_agree(run.record.behaviour, as_written.record.behaviour):
+        if not sameness.losses_agree(run.record.first_losses, as_written.record.first_losses):
             raise TrialFailed("gives other losses after resuming from an earlier checkpoint")
         return run.passed
 

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from lit_stallwatch._judge.trials import Measured, TimedOut, TrialFailed, Trials
-from lit_stallwatch._script.trial.record import SEEDED_BATCHES
 from lit_stallwatch._source.variant import Variant
 
 FEWEST_STEPS = 8  # with fewer, start-up is most of what is timed
@@ -38,7 +37,7 @@ class Runner:
         self._others = {each.name: each for each in others}
         self.latest = Variant()  # the form whose run was asked for last
         self._deadline = clock() + limit_s
-        self.steps = _USUAL_STEPS  # of each run whose training is checked
+        self.steps = _USUAL_STEPS  # of a trial
         self.usual_s: list[float] = []  # what such a run takes, for each form that is known to work
         self.reserved_s = 0.0  # for runs that are only timed
 
@@ -59,15 +58,11 @@ class Runner:
         self.usual_s = [one_step.took_s, one_step.took_s + self.steps * one_step.step_ms / 1e3]
 
     def first_run(self, original: Variant, **plan: Any) -> Measured:
-        """Slow steps are cut short. Where gradients are accumulated, it goes on until an update can be checked."""
+        """Slow steps are cut short. Where gradients are accumulated, it goes on until it has an update."""
         run = self.run(original, enough_s=self._limit_s * _LONGEST_RUN_SHARE, **plan)
-        steps, batches = run.loop.steps, run.record.batches_to_update
-        if run.record.has_optimizer and batches is None:
+        if run.record.has_optimizer and not run.record.has_updated:
             longer = self.run(original, steps=_MOST_STEPS, until_update=True, enough_s=self._limit_s / 4, **plan)
-            steps, batches = longer.loop.steps, longer.record.batches_to_update
-        if batches and batches > SEEDED_BATCHES:
-            self.trials.seeded_batches = batches + SEEDED_BATCHES
-            run = self.run(original, steps=steps, **plan)
+            run = longer if longer.record.has_updated else run
         if run.error and run.loop.steps < FEWEST_STEPS:
             raise TrialFailed(f"failed: {run.error}")
         self.steps, self.usual_s = run.loop.steps, [run.took_s]

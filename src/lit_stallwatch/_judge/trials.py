@@ -30,7 +30,7 @@ from lit_stallwatch._script.contain.cut_run import (
 from lit_stallwatch._script.contain.publishing import ALLOWED
 from lit_stallwatch._script.request import Request, python_command
 from lit_stallwatch._script.trial import edited_source, record
-from lit_stallwatch._script.trial.record import SEEDED_BATCHES, Plan, Stage, TrialRecord
+from lit_stallwatch._script.trial.record import Plan, Stage, TrialRecord
 from lit_stallwatch._source.variant import Variant
 from lit_stallwatch._store.folder import RunFolder
 from lit_stallwatch._store.results import read_report
@@ -103,12 +103,16 @@ class Trials:
         self.read: set[str] = set()  # those of them that a run has read
         self.runs: list[Measured] = []
         self.loop: Place | None = None  # in the original source. A trial ends where that loop does
-        self.seeded_batches = SEEDED_BATCHES
         self._aside = new_aside(private_folder(), script)
         self.files = TrialFiles(self._aside)
         self._has_run = False
         self._held_back: dict[str, None] = {}
         self._own_errors = {"StopIteration"}  # the types of those that end the training as it is written
+
+    @property
+    def folder(self) -> str:
+        """Its runs may leave files of our own here."""
+        return self._aside.folder
 
     def run(
         self,
@@ -124,7 +128,7 @@ class Trials:
 
         A rehearsal that hurries makes the periodic tests in `step_files` come true sooner.
         """
-        plan = Plan(seeded_batches=self.seeded_batches, switched_on=variant.switched_on, **asked)
+        plan = Plan(switched_on=variant.switched_on, **asked)
         scratch = Path(private_folder(is_short=True))
         options = (_WINDOW if plan.diagnoses else {"active": 0}) | {"dirpath": str(scratch / "run")}
         request = Request(options, steps, msgspec.to_builtins(plan), str(scratch))

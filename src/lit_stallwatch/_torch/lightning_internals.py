@@ -20,6 +20,19 @@ def add_to_every_trainer(namespace: ModuleType, callback_for: Callable[[list[Any
     patch(f"{module}:_CallbackConnector._attach_model_callbacks", attach_ours_too)
 
 
+def end_epochs_early(is_last: Callable[[], bool]) -> None:
+    """Lightning goes by a loader's length. This makes it end an epoch in full after a batch that `is_last`."""
+
+    def after_fetch(note: Callable[[Any], None], loop: Any) -> None:
+        note(loop)
+        if is_last():
+            fetcher = loop.trainer.fit_loop._data_fetcher
+            fetcher.length = loop.trainer.val_check_batch = fetcher.fetched + 1
+
+    for namespace in ("lightning.pytorch", "pytorch_lightning"):
+        patch(f"{namespace}.loops.training_epoch_loop:_TrainingEpochLoop._on_after_fetch", after_fetch)
+
+
 def loaders_of(trainer: Any, name: str) -> list[Any]:
     loop = trainer.fit_loop if name == "train" else trainer._active_loop
     return list(loop._combined_loader.flattened) if loop._combined_loader is not None else []

@@ -16,6 +16,7 @@ from lit_stallwatch._torch.patches import Patches, lasting
 WORKER_LOOP = "_worker_loop"  # the function that a worker runs
 NEXT = _BaseDataLoaderIter, "__next__"
 NEXT_INDICES = _BaseDataLoaderIter, "_next_index"
+RESET = _BaseDataLoaderIter, "_reset"
 ITER = DataLoader, "__iter__"
 NEW_ITERATOR = DataLoader, "_get_iterator"
 _OF_ANY_MODULE = vars(torch.nn.Module()).keys() - {"training"}

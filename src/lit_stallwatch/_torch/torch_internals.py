@@ -5,7 +5,7 @@ import inspect
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from functools import partial
+from functools import partial, wraps
 from types import CodeType, FrameType
 from typing import Any
 
@@ -17,6 +17,8 @@ from torch.utils._pytree import tree_flatten as tree_flatten
 from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map_only as tree_map_only
 from torch.utils._pytree import tree_unflatten as tree_unflatten
+
+from lit_stallwatch._torch.patches import Around, lasting
 
 # A span in the trace that costs a tenth of what `record_function` does.
 fast_mark: Callable[[str], AbstractContextManager[Any]] = torch._C._profiler._RecordFunctionFast
@@ -43,6 +45,8 @@ SILENT_WAITS = [
 ]
 # Calls through `torch.ops`: (owner, attribute).
 OPERATOR_CALLS = [(torch._ops.OpOverload, "__call__"), (torch._ops.OpOverloadPacket, "__call__")]
+# What `F.dropout` and its like call: (owner, attribute).
+DROPOUTS = [(torch._VF, name) for name in ("dropout", "dropout_", "feature_dropout", "feature_dropout_")]
 # What `torch.save` writes inside, as a context manager, however the job has imported it: (owner, attribute).
 SAVE_WRITER = torch.serialization, "_open_zipfile_writer"
 RUNS_BACKWARD = "_engine_run_backward"  # the innermost function of a thread that is in a backward pass
@@ -246,6 +250,29 @@ def drop_cublas_workspaces() -> None:
 def uncompiled(module: torch.nn.Module) -> torch.nn.Module:
     """The module that `torch.compile` was given, or else this one."""
     return getattr(module, "_orig_mod", module)
+
+
+def never_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Unlike `torch.compiler.disable`, it imports the compiler only at its first call."""
+    return torch._disable_dynamo(partial(function))  # type: ignore[no-any-return,attr-defined]
+
+
+def is_traced(caller: FrameType | None = None) -> bool:
+    """Whether work is being recorded for later, or `caller` is the compiler's own code."""
+    is_compilers = caller is not None and str(caller.f_globals.get("__name__")).startswith("torch._")
+    is_captured = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+    return torch.compiler.is_compiling() or is_compilers or is_captured
+
+
+def replace_traceably(owner: Any, name: str, around: Around) -> None:
+    """For good, and with a plain function, as the compiler fails on any other stand-in for one that it reads."""
+    lasting.wrap(owner, name, lambda old: wraps(old)(lambda *args, **kwargs: around(old, *args, **kwargs)))
+
+
+def replace_operator(owner: Any, name: str, around: Around) -> None:
+    """For good. TorchScript, which knows its operators by their ids, goes on using the original."""
+    lasting.around(owner, name, around)
+    torch.jit._builtins._register_builtin(getattr(owner, name), f"aten::{name}")
 
 
 def is_dynamo_frame(frame: FrameType) -> bool:

@@ -30,7 +30,7 @@ class _OnLookup:
 class ModuleCalls:
     def __init__(self, on_call: Callable[[torch.nn.Module], None]) -> None:
         self._on_call, self._patches = on_call, Patches()
-        self._is_watching = False
+        self.is_watching = False
 
     def watch_all(self) -> None:
         self._watch(torch.nn.Module, self._notice_any)
@@ -43,13 +43,13 @@ class ModuleCalls:
         self._watch(type(followed), notice)
 
     def stop(self) -> None:
-        if self._is_watching:  # this is asked at every step
-            self._is_watching = False
+        if self.is_watching:  # this is asked at every step
+            self.is_watching = False
             self._patches.close()
 
     def _watch(self, kind: type, notice: Callable[[Any, FrameType], None]) -> None:
         self.stop()
-        self._is_watching = True
+        self.is_watching = True
         self._patches.set(kind, "__call__", _OnLookup(inspect.getattr_static(kind, "__call__"), notice))
 
     def _notice_any(self, module: Any, caller: FrameType) -> None:

@@ -8,7 +8,9 @@ from lit_stallwatch._model.script_layout import Layout
 
 FILE = "record.msgpack"  # in the scratch folder
 ERROR, PASSED = "error", "passed"  # marks: of the exception that ended the training, and of a rehearsal's stages
-SEEDED_BATCHES = 16  # a choice: more than the checks need, and so few that seeding doesn't show in the step time
+WHOLE_STEP, DROPOUT = "", "dropout's rate"  # in `Step.settings`: in place of a parameter's name, and a key under that
+TF32, COMPILING = "TF32", "compiling"
+ROUNDING = {"bfloat16": 2**-8, "float16": 2**-11, TF32: 2**-11}  # the relative error of one value
 
 
 class Stage(str, Enum):
@@ -30,28 +32,75 @@ class Rehearsal(Struct, frozen=True):
     saves_state: bool = False  # for later rehearsals to load
 
 
+class Check(Struct, frozen=True):
+    """How a run is made whose training is compared with another's."""
+
+    is_original: bool = False  # it saves its first weights, for later runs to start from
+    folder: str = ""  # where those are
+    is_plain: bool = True  # in float32, with no autocast, TF32 or compiling
+    kept_batches: int | None = None  # of each epoch, besides its last. 0 keeps all, and None enough for a few steps
+    steps: int | None = None  # None for as many as it takes to get into a second epoch
+    nudge: float = 0.0  # each weight is changed by up to this share, to learn what rounding does to this model
+    other_start: bool = False  # other random numbers before training
+    other_draws: bool = False  # and in batches and steps
+
+
 class Plan(Struct, frozen=True):
     diagnoses: bool = True  # it gives findings. That slows its steps
-    checks: bool = True  # it gives its `Behaviour`. So does that
+    checks: bool = True  # it notes its loaders, losses and optimizers. So does that
     times_parts: bool = False  # of each step, even with no checks
     enough_s: float | None = None  # it stops sooner once its steps have taken this long
     until_update: bool = False  # or once an optimizer has stepped
-    other_dropout: bool = False  # dropout is seeded in another way
-    seeded_batches: int = SEEDED_BATCHES
+    check: Check | None = None  # it gives its `Behaviour`, and is of no use for timing
     rehearsal: Rehearsal | None = None
     switched_on: dict[str, dict[str, bool | int]] = {}  # as in a `Variant`
+
+
+class Sketch(Struct, frozen=True, array_like=True):
+    """Enough of a tensor to tell how far it is from another."""
+
+    size: float  # its norm
+    direction: bytes  # a random projection, in float32
+    rounding: float = 0.0  # the error that it has from being a difference of two larger tensors
+
+
+class Step(Struct):
+    """One update of the weights. Tensors go by the original's names for them."""
+
+    draws: int = 0  # a checksum of how it drew random numbers
+    settings: dict[str, dict[str, list[float]]] = {}  # of each parameter's optimizer, and of the `WHOLE_STEP`
+    losses: list[float] = []
+    gradients: dict[str, Sketch] = {}
+    updates: dict[str, Sketch] = {}  # of parameters and buffers
+
+
+class Epoch(Struct):
+    """One pass over a loader that is trained on."""
+
+    first_step: int = 0  # the number of steps before it
+    samples: int = 0  # before it was shortened. 0 if they can't be listed
+    batch_size: int = 0
+    order: int = 0  # a checksum
+    is_in_order: bool = False
+    is_cut: bool = False
+    first_values: float = 0.0  # the sum of its first batch
+    repeats: bool | None = None  # whether that is as in the first epoch, where it has the same samples
 
 
 class Behaviour(Struct):
     """What the training did, to be set against another run's."""
 
-    indices: dict[str, list[int]] = {}  # for each pass over each loader, a checksum of each batch's indices
-    batches: dict[int, list[float]] = {}  # for each loader, a checksum of the values in each of its first batches
-    losses: list[float] = []
-    # Of the optimizer's first step: a sample of the gradients, their norm, and that of the sampled weights' change.
-    gradients: list[float] = []
-    gradient_norm: float | None = None
-    update_norm: float | None = None
+    steps: list[Step] = []
+    epochs: list[Epoch] = []
+    has_ended: bool = False  # by itself
+    kept_batches: int = 0  # as in `Check`
+    names: list[str] = []  # of its parameters and buffers
+    drawn_otherwise: list[str] = []  # those whose first values were like the original's, and were replaced by those
+    start_otherwise: list[str] = []  # those whose first values were not
+    is_guessed: bool = False  # some of those were matched with the original's only by their order
+    arithmetic: list[str] = []  # that the script asks for, such as "bfloat16" or `COMPILING`
+    is_compiled: bool = False  # in this run, which hides dropout's rates and clipping
+    weights_rounding: float = 0.0  # as in `ROUNDING`
 
 
 class TrialRecord(Struct):
@@ -60,8 +109,9 @@ class TrialRecord(Struct):
     has_bfloat16: bool
     behaviour: Behaviour
     layout: Layout
+    first_losses: list[float] = []
     has_optimizer: bool = False
-    batches_to_update: int | None = None  # that had been fetched when an optimizer first stepped
+    has_updated: bool = False  # an optimizer has stepped
     speed_settings: dict[str, str] = {}  # that loading a checkpoint could undo, as they were at the end
     checkpoint: str | None = None  # the latest that the script wrote in a rehearsal
     planned_steps: int | None = None  # of the whole training, where a Trainer knows them

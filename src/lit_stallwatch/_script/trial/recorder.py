@@ -1,4 +1,4 @@
-"""The probe of a trial: it notes the first losses and gradients, and where things are in the source."""
+"""The probe of a trial: it notes where things are in the source, ends the trial, and writes its record."""
 
 import argparse
 import os
@@ -22,8 +22,9 @@ from lit_stallwatch._script.request import Request
 from lit_stallwatch._script.steps.counter import stop_script
 from lit_stallwatch._script.steps.module_calls import ModuleCalls
 from lit_stallwatch._script.trial import record
+from lit_stallwatch._script.trial.learning import learning
 from lit_stallwatch._script.trial.loaders import loaders
-from lit_stallwatch._script.trial.record import Plan, TrialRecord
+from lit_stallwatch._script.trial.record import Behaviour, Plan, TrialRecord
 from lit_stallwatch._script.trial.rehearsal import rehearsal
 from lit_stallwatch._script.trial.training import training
 from lit_stallwatch._store.folder import whole_file
@@ -31,7 +32,7 @@ from lit_stallwatch._torch import torch_internals
 
 _MODEL_STEP = 2  # the first that is sure to be seen from its start
 _TRAINERS = ("lightning", "pytorch_lightning", "transformers")
-_FEWEST_STEPS = 24  # a choice: a window, and some steps on each side of it
+_FEWEST_STEPS = 24  # for a window, and some steps on each side of it
 
 
 class Recorder(Probe):
@@ -52,7 +53,11 @@ class Recorder(Probe):
         if loop.steps == _MODEL_STEP:
             self._began_s, self._fetches_before = time.monotonic(), loaders.fetches.copy()
             self._modules.watch_all()
-        return NextCall(loop.steps + 1) if loop.steps <= _MODEL_STEP or self._plan.until_update else NextCall()
+        return (
+            NextCall(loop.steps + 1)
+            if loop.steps <= _MODEL_STEP or self._plan.until_update or self._plan.check
+            else NextCall()
+        )
 
     def end_step(self, then: AfterStep, *, whole: bool) -> None:
         self._modules.stop()
@@ -83,6 +88,9 @@ class Recorder(Probe):
         return _place(line) if line else None
 
     def _is_over(self, loop: LoopState) -> bool:
+        if self._plan.check:
+            is_alone = self.stage.output.ranks.world_size == 1
+            return learning.has_enough(time.monotonic() - self._began_s if is_alone and self._began_s else None)
         if self._plan.until_update and training.optimizers:
             return True
         enough_s = self._plan.enough_s  # ranks would not agree on the time
@@ -107,7 +115,7 @@ class Recorder(Probe):
     def _write(self, loop: LoopState) -> None:
         if self.stage.output.rank:
             return
-        layout, behaviour = self._layout, training.behaviour
+        layout = self._layout
         layout.files = list(map(os.path.realpath, users_files(self.stage.sites)))
         layout.backward = next(map(_place, self._users_lines(training.backward_stack)), None)
         made = [each for number, _ in self._fetches.most_common(1) for each in loaders.made_for(number)]
@@ -123,18 +131,18 @@ class Recorder(Probe):
             for action in reversed(parser._actions)
             if (names := _names_that_set(action))
         }
-        behaviour.losses = training.read_losses()
-        behaviour.indices, behaviour.batches = dict(loaders.indices), dict(loaders.batches)
+        has_ended = self._loop is not None and loop.steps < (self._request.steps or 0)
         device = self.stage.device
         has_bfloat16 = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
         found = TrialRecord(
             self.stage.output.location,
             loop.entry.framework,
             has_bfloat16,
-            behaviour,
+            learning.read(has_ended=has_ended) if self._plan.check else Behaviour(),
             layout,
+            training.read_losses(),
             training.has_optimizer,
-            training.batches_to_update,
+            bool(training.optimizers),
             self._speed_settings(),
             rehearsal.checkpoint,
             planned_steps=loop.plan.end if loop.entry.framework else None,  # a plain loop plans only one epoch

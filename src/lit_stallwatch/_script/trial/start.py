@@ -12,9 +12,9 @@ from lit_stallwatch._config import Options
 from lit_stallwatch._record.overrides import overrides
 from lit_stallwatch._script.request import Request
 from lit_stallwatch._script.trial import edited_source, training_end
-from lit_stallwatch._script.trial.record import Plan
+from lit_stallwatch._script.trial.record import Check, Plan
 from lit_stallwatch._script.trial.rehearsal import rehearsal
-from lit_stallwatch._torch.patches import lasting, patch, when_imported
+from lit_stallwatch._torch.patches import patch, when_imported
 
 parsers: list[argparse.ArgumentParser] = []  # that the script has read its arguments with
 
@@ -33,7 +33,7 @@ def start_trial(request: Request) -> None:
     # A script that sets no seed must still give the same results twice. One that does sets it after this.
     random.seed(0)
     when_imported("numpy.random", lambda module: module.seed(0))
-    when_imported("torch", partial(_on_torch, plan))
+    when_imported("torch", partial(_on_torch, request, plan))
 
 
 def _note_parser(parse: Callable[..., Any], parser: argparse.ArgumentParser, *args: Any, **kwargs: Any) -> Any:
@@ -41,8 +41,11 @@ def _note_parser(parse: Callable[..., Any], parser: argparse.ArgumentParser, *ar
     return parse(parser, *args, **kwargs)
 
 
-def _on_torch(plan: Plan, torch: Any) -> None:
+def _on_torch(request: Request, plan: Plan, torch: Any) -> None:
+    from lit_stallwatch._script.trial.epochs import epochs
+    from lit_stallwatch._script.trial.learning import learning
     from lit_stallwatch._script.trial.loaders import loaders
+    from lit_stallwatch._script.trial.randomness import randomness
     from lit_stallwatch._script.trial.training import training
 
     torch.manual_seed(0)
@@ -50,19 +53,14 @@ def _on_torch(plan: Plan, torch: Any) -> None:
         from lit_stallwatch._script.trial.live_fixes import switch_on_later
 
         switch_on_later(plan.switched_on)
+    if check := plan.check or (plan.rehearsal and Check(kept_batches=0)):
+        randomness.start(other_start=check.other_start, other_draws=check.other_draws)
+        epochs.start(check.kept_batches)
     if plan.checks:
-        loaders.start(plan.seeded_batches)
+        loaders.start()
         training.start()
-    if plan.other_dropout:
-        # The weights are drawn by the time that an optimizer is made, so only dropout and the like come out otherwise.
-        lasting.around(torch.optim.Optimizer, "__init__", _seed_again_after)
-
-
-def _seed_again_after(init: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-    import torch
-
-    init(*args, **kwargs)
-    torch.manual_seed(1)
+    if plan.check and request.aside:
+        learning.start(plan.check, request.aside)
 
 
 def _choose_probes(request: Request, plan: Plan, usual: list[Any]) -> list[Any]:
@@ -75,7 +73,7 @@ def _choose_probes(request: Request, plan: Plan, usual: list[Any]) -> list[Any]:
     from lit_stallwatch._script.trial.recorder import Recorder
     from lit_stallwatch._script.trial.rehearser import Rehearser
 
-    if not plan.checks:  # only the time is wanted, so all that would add to it is left out
+    if plan.check or not plan.checks:  # the others would add to the time, and their findings aren't wanted
         usual = [PauseTimer, SaveTimer]
     elif not plan.diagnoses:  # no finding is wanted, and these slow the steps that they look at
         usual = [probe for probe in usual if probe not in (SyncCounter, SpikeSampler)]

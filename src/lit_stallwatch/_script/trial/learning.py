@@ -1,0 +1,313 @@
+"""Notes each step's losses, gradients and updates, for comparing two forms of a script.
+
+Training magnifies rounding from step to step. So after each update the weights are put at a point near their first
+values, which depends only on the step. Both forms take each step from the same point, with their optimizer's state.
+"""
+
+import inspect
+import math
+import threading
+from collections.abc import Callable
+from numbers import Real
+from pathlib import Path
+from typing import Any
+from weakref import WeakValueDictionary
+
+import torch
+from msgspec.structs import replace
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from lit_stallwatch._script.contain.aside import Aside
+from lit_stallwatch._script.steps.module_calls import ModuleCalls
+from lit_stallwatch._script.trial import weights
+from lit_stallwatch._script.trial.arithmetic import arithmetic
+from lit_stallwatch._script.trial.epochs import epochs
+from lit_stallwatch._script.trial.randomness import randomness
+from lit_stallwatch._script.trial.record import DROPOUT, WHOLE_STEP, Behaviour, Check, Sketch, Step
+from lit_stallwatch._script.trial.training import is_plain, training
+from lit_stallwatch._script.trial.weights import Named, local, sample_of, sketch_of
+from lit_stallwatch._torch import torch_internals
+from lit_stallwatch._torch.patches import patch
+
+_Function = Callable[..., Any]
+_MOST_SAVED_BYTES = 4 << 30
+_FEWEST_STEPS, _USUAL_STEPS, _STEPS_OF_RANKS, _MOST_STEPS = 5, 13, 25, 300
+_ENOUGH_S, _MOST_S = 10, 120
+# The weights move enough to show a value that was computed from them once and kept, and to get all-zero ones going.
+_MOVE_SHARE, _MOVE_FROM_ZERO = 0.05, 1e-3
+
+
+class _Learning:
+    def __init__(self) -> None:
+        self.behaviour = Behaviour()
+        self._made: WeakValueDictionary[int, Any] = (
+            WeakValueDictionary()
+        )  # modules, optimizers and schedulers, in order
+        self._calls = ModuleCalls(self._before_forward)
+        self._named: list[Named] = []
+        self._first: dict[str, torch.Tensor] = {}  # the values of those that are trained
+        self._samples: dict[str, torch.Tensor] = {}  # as each was left
+        # Since the last update.
+        self._gradients: dict[str, tuple[Sketch, torch.Tensor]] = {}
+        self._losses: list[float] = []
+        self._clipped_at: set[float] = set()
+        self._optimizer_depth = 0  # one optimizer's step may call another's
+
+    def start(self, check: Check, aside: Aside) -> None:
+        self._check, self._aside = check, aside
+        arithmetic.start(is_plain=check.is_plain)
+        for name in ("nn.Module.__setstate__", "optim.Optimizer.__init__", "optim.lr_scheduler.LRScheduler.__init__"):
+            patch(f"torch:{name}", self._make)
+        torch.nn.modules.module.register_module_parameter_registration_hook(self._note)
+        torch.nn.modules.module.register_module_module_registration_hook(self._note)
+        torch_internals.replace_traceably(torch.nn.utils, "clip_grad_norm_", self._clip)
+        torch_internals.replace_traceably(torch.autograd, "backward", torch_internals.never_compiled(self._backward))
+        register_optimizer_step_pre_hook(torch_internals.never_compiled(self._before_update))
+        register_optimizer_step_post_hook(torch_internals.never_compiled(self._after_update))
+        epochs.before_fetch = self._look_for_update
+        self._calls.watch_all()
+
+    def has_enough(self, took_s: float | None) -> bool:
+        """`took_s` is None among several ranks, which would not agree on it."""
+        steps = len(self.behaviour.steps)
+        if self._check.steps:
+            return steps >= self._check.steps or (took_s or 0) > _MOST_S
+        if steps >= _USUAL_STEPS and any(0 < each.first_step <= steps - _FEWEST_STEPS for each in epochs.trained):
+            return True
+        if took_s is None:
+            return steps >= _STEPS_OF_RANKS
+        return steps >= _MOST_STEPS or took_s > (_ENOUGH_S if steps >= _FEWEST_STEPS else _MOST_S)
+
+    def read(self, *, has_ended: bool) -> Behaviour:
+        """The last step of a run that is stopped may lack an optimizer's update."""
+        types = {tensor.dtype for each in self._named if not each.is_buffer for tensor in each.tensors}
+        return replace(
+            self.behaviour,
+            steps=self.behaviour.steps if has_ended else self.behaviour.steps[:-1],
+            epochs=epochs.trained,
+            has_ended=has_ended,
+            kept_batches=epochs.kept_batches or 0,
+            is_compiled=arithmetic.runs_compiled,
+            arithmetic=sorted(arithmetic.asked_for()),
+            weights_rounding=max((torch.finfo(each).eps / 2 for each in types), default=0.0),
+        )
+
+    def _all(self, kind: type) -> list[Any]:
+        return [each for each in self._made.values() if isinstance(each, kind)]
+
+    def _optimized(self) -> list[Any]:
+        groups = [group for optimizer in self._all(torch.optim.Optimizer) for group in optimizer.param_groups]
+        return [weight for group in groups for weight in group["params"]]
+
+    def _note(self, made: Any, *_: Any) -> None:
+        if not torch.compiler.is_compiling():
+            self._made[id(made)] = made
+
+    def _make(self, init: _Function, made: Any, /, *args: Any, **kwargs: Any) -> None:
+        init(made, *args, **kwargs)
+        self._note(made)
+        if isinstance(made, torch.optim.Optimizer) and not training.backwards:
+            randomness.begin_step(0)
+            self._calls.watch_all()
+
+    def _clip(self, clip: _Function, parameters: Any, max_norm: float, *args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_compiling() and math.isfinite(max_norm):
+            self._clipped_at.add(float(max_norm))
+        return clip(parameters, max_norm, *args, **kwargs)
+
+    def _before_forward(self, _: torch.nn.Module) -> None:
+        if training.backwards:
+            self._look_for_update()
+        elif self._is_waiting() and torch.is_grad_enabled():
+            self._calls.stop()
+            self._find_weights(may_change=True)
+
+    def _look_for_update(self) -> None:
+        """One that is written by hand shows only in the weights, by the next fetch or forward pass."""
+        if training.backwards and self._is_waiting() and (self._note_updates_by_hand() or training.optimizers):
+            self._calls.stop()
+
+    def _is_waiting(self) -> bool:
+        is_loops = threading.current_thread() is threading.main_thread() and not randomness.is_apart
+        return self._calls.is_watching and is_loops and not torch_internals.is_traced()
+
+    def _find_weights(self, *, may_change: bool) -> None:
+        """The original saves their first values, and another form takes those in place of other random ones."""
+        found, optimized = self.behaviour, self._optimized()
+        modules = (each for each in self._made.values() if isinstance(each, torch.nn.Module))
+        own = self._named = weights.find(modules, optimized)
+        rank = (
+            torch.distributed.get_rank()
+            if torch.distributed.is_available() and torch.distributed.is_initialized()
+            else 0
+        )
+        path, size = Path(self._check.folder, f"first{rank}.pt"), sum(each.values().nbytes for each in own)
+        if self._check.is_original and size <= _MOST_SAVED_BYTES and self._aside.has_room_for(size):
+            torch.save({each.name: (each.is_buffer, each.values().cpu()) for each in own}, path)
+        elif not self._check.is_original and path.exists():
+            original = torch.load(path, mmap=True, weights_only=True)
+            self._named, names = weights.rename(own, original), {each.name for each in own}
+            for each in self._named if may_change else ():
+                ours, theirs = each.values().cpu(), original.get(each.name, (True, torch.empty(0)))[1]
+                if ours.shape != theirs.shape or torch.equal(ours, theirs.to(ours.dtype)):
+                    continue
+                found.is_guessed |= each.name not in names
+                if weights.may_be_drawn_alike(ours, theirs):
+                    each.fill(theirs)
+                    found.drawn_otherwise.append(each.name)
+                elif not each.is_buffer:
+                    found.start_otherwise.append(each.name)
+        found.names, ids = [each.name for each in self._named], set(map(id, optimized))
+        for each in self._named:
+            if any(tensor.requires_grad or id(tensor) in ids for tensor in each.tensors):
+                self._first[each.name] = each.values().to("cpu", copy=True)
+            if self._check.nudge and may_change and not each.is_buffer:
+                each.fill(self._nudged(each.values()))
+            self._samples[each.name] = sample_of(each.values())
+
+    def _backward(self, backward: _Function, tensors: Any, *args: Any, **kwargs: Any) -> Any:
+        if torch_internals.in_backward() or torch_internals.is_traced():
+            return backward(tensors, *args, **kwargs)
+        self._calls.stop()
+        optimized = set(map(id, self._optimized()))
+        known = {id(tensor) for each in self._named for tensor in each.tensors}
+        if not training.backwards and not (known and known >= optimized):  # as where a layer is lazy
+            self._find_weights(may_change=False)
+        self._note_updates_by_hand(may_change=False)
+        if is_plain(tensors) and tensors.numel() == 1:
+            self._losses.append(float(tensors.detach()) / arithmetic.loss_scale)
+        result = backward(tensors, *args, **kwargs)
+        by_hand = [each for each in self._named if id(each.tensors[0]) not in optimized]
+        if self._note_gradients(by_hand, arithmetic.loss_scale):
+            self._calls.watch_all()
+        return result
+
+    def _note_gradients(self, named: list[Named], scale: float) -> bool:
+        with_gradients = [each for each in named if any(_has_gradient(tensor) for tensor in each.tensors)]
+        for each in with_gradients:
+            values = each.values(_gradient_of).float() / scale
+            self._gradients[each.name] = sketch_of(values), sample_of(values).abs()
+        return bool(with_gradients)
+
+    def _groups_of(self, optimizer: Any) -> list[tuple[Named, dict[str, Any]]]:
+        groups = {id(weight): group for group in optimizer.param_groups for weight in group["params"]}
+        return [(each, groups[id(each.tensors[0])]) for each in self._named if id(each.tensors[0]) in groups]
+
+    def _before_update(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """An optimizer may overwrite the gradients, and Lightning computes them in the closure."""
+        self._optimizer_depth += 1
+        if self._optimizer_depth > 1 or torch_internals.is_traced():
+            return None
+
+        def note() -> None:
+            scale = getattr(optimizer, "grad_scale", None)  # that a fused optimizer takes off by itself
+            self._note_gradients(
+                [each for each, _ in self._groups_of(optimizer)], 1.0 if scale is None else float(scale)
+            )
+
+        def noting_closure() -> Any:
+            loss = closure()  # type: ignore[misc]
+            note()
+            return loss
+
+        if not callable(closure := kwargs.get("closure", args[1] if len(args) == 2 else None)):
+            note()
+            return None
+        return (
+            (args, kwargs | {"closure": noting_closure}) if "closure" in kwargs else ((args[0], noting_closure), kwargs)
+        )
+
+    def _after_update(self, optimizer: Any, *_: Any) -> None:
+        self._optimizer_depth -= 1
+        if not (self._optimizer_depth or torch_internals.is_traced()):
+            groups = self._groups_of(optimizer)
+            updated = [each for each, _ in groups if each.name in self._gradients or self._has_changed(each)]
+            self._note_updates(updated, {each.name: _numbers_in(group) for each, group in groups})
+
+    def _note_updates_by_hand(self, *, may_change: bool = True) -> bool:
+        named = [each for each in self._named if each.name in self._gradients and not self._optimizer_depth]
+        if not any(map(self._has_changed, named)):
+            return False
+        self._note_updates(named, {}, may_change=may_change)
+        return True
+
+    def _has_changed(self, each: Named) -> bool:
+        now, before = sample_of(each.values()), self._samples[each.name]
+        return now.shape == before.shape and not torch.allclose(now, before, 0, 0, equal_nan=True)
+
+    def _note_updates(self, updated: list[Named], settings: dict[str, Any], *, may_change: bool = True) -> None:
+        """A step lasts until a parameter is updated again, however many optimizers that takes."""
+        steps = self.behaviour.steps
+        others: list[Named] = []  # buffers, and averages of weights
+        if not updated:
+            return
+        if not steps or any(each.name in steps[-1].updates for each in updated):
+            steps.append(Step(draws=randomness.draws(), settings={WHOLE_STEP: self._settings()}))
+            optimized = set(map(id, self._optimized()))
+            untrained = [each for each in self._named if each.name not in self._gradients]
+            others = [each for each in untrained if id(each.tensors[0]) not in optimized and self._has_changed(each)]
+        step, epochs.steps = steps[-1], len(steps)
+        step.losses, self._losses = step.losses + self._losses, []
+        for each in updated + others:
+            before, weighting = self._samples[each.name], torch.ones(())
+            if each.name in self._gradients:
+                step.gradients[each.name], sizes = self._gradients.pop(each.name)
+                step.settings[each.name] = settings.get(each.name, {})
+                # Adam makes a full update of a gradient that is only rounding, so those count for little.
+                weighting = (sizes / sizes.square().mean().sqrt()).nan_to_num()
+            values = each.values()
+            rounding = torch.finfo(values.dtype).eps * float((before * weighting).norm())
+            step.updates[each.name] = sketch_of((sample_of(values) - before) * weighting, rounding)
+            if may_change and each.name in self._first and each not in others:
+                each.fill(self._nudged(_near(self._first[each.name].to(values.device), len(steps))))
+            self._samples[each.name] = sample_of(each.values())
+        randomness.begin_step(len(steps))
+
+    def _settings(self) -> dict[str, list[float]]:
+        """Those whose effect may lie far beyond a short run."""
+        found = {DROPOUT: set(randomness.dropout_rates)}
+        if self._clipped_at:
+            found["the norm that gradients are clipped at"] = self._clipped_at
+        for scheduler in self._all(torch.optim.lr_scheduler.LRScheduler):
+            given = {name: vars(scheduler).get(name) for name in inspect.signature(type(scheduler)).parameters}
+            for name, values in _numbers_in(given).items():
+                words = "the count of steps" if name == "last_epoch" else name
+                found.setdefault(f"{words} of its {type(scheduler).__name__}", set()).update(values)
+        return {name: sorted(values) for name, values in found.items()}
+
+    def _nudged(self, values: torch.Tensor) -> torch.Tensor:
+        if not self._check.nudge:
+            return values
+        generator = torch.Generator(values.device).manual_seed(len(self.behaviour.steps))
+        noise = torch.rand(values.shape, generator=generator, device=values.device) * 2 - 1
+        return values + values * noise * self._check.nudge
+
+
+def _near(first: torch.Tensor, step: int) -> torch.Tensor:
+    first = first if first.dtype == torch.float64 else first.float()
+    if not first.any():
+        return torch.sin(step + torch.arange(len(first), device=first.device).float()) * _MOVE_FROM_ZERO
+    return first * (1 + _MOVE_SHARE * torch.sin(step + torch.arange(len(first), device=first.device).float()))
+
+
+def _has_gradient(tensor: Any) -> bool:
+    return tensor.is_leaf and tensor.grad is not None and bool(local(tensor.grad).numel())
+
+
+def _gradient_of(tensor: Any) -> Any:
+    if tensor.grad is None:
+        return torch.zeros_like(tensor)
+    return tensor.grad.to_dense() if tensor.grad.is_sparse else tensor.grad
+
+
+def _numbers_in(settings: dict[str, Any]) -> dict[str, list[float]]:
+    found = {}
+    for name, value in settings.items():
+        values = list(value) if isinstance(value, list | tuple | dict) and name != "params" else [value]
+        is_number = [isinstance(each, Real | torch.Tensor) and not isinstance(each, bool) for each in values]
+        if values and all(is_number) and all(torch.as_tensor(each).numel() == 1 for each in values):
+            found[name] = list(map(float, values))
+    return found
+
+
+learning = _Learning()
