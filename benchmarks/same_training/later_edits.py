@@ -27,7 +27,8 @@ HARMLESS = {
             "for epoch in range(90):\n",
             "def ahead(batches):\n    last = None\n    for batch in batches:\n"
             "        batch = [each.to(device, non_blocking=True) for each in batch]\n"
-            "        if last:\n            yield last\n        last = batch\n    yield last\n\n\nfor epoch in range(90):\n",
+            "        if last:\n            yield last\n        last = batch\n"
+            "    yield last\n\n\nfor epoch in range(90):\n",
         ),
         ("images, labels in loader:", "images, labels in ahead(loader):"),
     ),

@@ -29,7 +29,6 @@ from lit_stallwatch._judge.trials import TrialFailed, Trials
 from lit_stallwatch._source.variant import Variant
 
 HERE = Path(__file__).resolve().parent
-MINUTES = 15
 
 
 def source_of(script):
@@ -46,11 +45,11 @@ def edited(script, *changes):
     return text
 
 
-def by_verify(cases):
+def by_verify(minutes, cases):
     for _, _, edit in cases:
         lines = (text.splitlines(keepends=True) for text in (source_of(edit[0]), edited(*edit)))
         Path("edit.patch").write_text("".join(difflib.unified_diff(*lines, "a/train.py", "b/train.py")))
-        options = ["--json", "--patch", "edit.patch", "--minutes", str(MINUTES)]
+        options = ["--json", "--patch", "edit.patch", "--minutes", str(minutes)]
         result = subprocess.run(
             [sys.executable, "-m", "lit_stallwatch", "verify", *options, "train.py"], capture_output=True, text=True
         )
@@ -67,8 +66,8 @@ class KeepingRunner(Runner):
         return run
 
 
-def untimed(keep, cases):
-    runner = KeepingRunner(Trials(["train.py"]), 60 * MINUTES * len(cases))
+def untimed(minutes, keep, cases):
+    runner = KeepingRunner(Trials(["train.py"]), 60 * minutes * len(cases))
     reference, runner.runs = Reference(runner, Variant()), []
     try:
         for _, name, edit in cases:
@@ -105,6 +104,7 @@ def main():
     parser.add_argument("--device", choices=["cpu", "cuda"], required=True)
     parser.add_argument("--jobs", type=int, default=1)
     parser.add_argument("--edits", choices=[path.stem for path in HERE.glob("*edits.py")], default="edits")
+    parser.add_argument("--minutes", type=float, default=10, help="for each edit")
     parser.add_argument("--untimed", action="store_true")
     parser.add_argument("--keep", type=lambda text: Path(text).resolve(), metavar="FOLDER")
     parser.add_argument("words", nargs="*")
@@ -122,7 +122,7 @@ def main():
                 groups[edit[0]].append((kind, name, edit))
     shares = max(options.jobs // len(groups), 1) if options.untimed else max(map(len, groups.values()))
     parts = [(script, cases[at::shares]) for script, cases in groups.items() for at in range(min(shares, len(cases)))]
-    way = partial(untimed, options.keep) if options.untimed else by_verify
+    way = partial(untimed, options.minutes, options.keep) if options.untimed else partial(by_verify, options.minutes)
     with ProcessPoolExecutor(options.jobs) as pool:
         futures = [pool.submit(judge, way, *part) for part in parts]
         counts = Counter(answer for future in futures for answer in future.result())

@@ -224,16 +224,13 @@ def test_a_dataset_that_seeds_torch_leaves_the_gpus_random_numbers_alone(monkeyp
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("offset", [8192, 0], ids=["planted", "healthy"])
-def test_fewer_digits_are_dropped_where_they_change_the_results(offset, monkeypatch):
-    monkeypatch.setenv("TORCHDYNAMO_DISABLE", "1")
-    Path("train.py").write_text(FAR_FROM_ZERO.format(offset=offset))
+def test_fewer_digits_are_dropped_where_they_change_the_results(offset):
+    (path := Path("train.py").resolve()).write_text(text := FAR_FROM_ZERO.format(offset=offset))
+    in_tf32 = text.replace("import torch", "import torch; torch.set_float32_matmul_precision('high')")
 
-    result = python("-m", "lit_stallwatch", "tune", "--json", "train.py")
+    found = sameness(Trials(["train.py"]), Variant(edited={str(path): in_tf32}))
 
-    tuning = json.loads(result.stdout)
-    reasons = [each["why"] for each in tuning["trials"] if "TF32" in each["title"] or "precision" in each["title"]]
-    assert reasons and all(why.startswith("it changes the") == bool(offset) for why in reasons), result.stderr
-    assert (tuning["patch"] is None) == bool(offset), result.stderr
+    assert (found.same, found.why.startswith("with TF32, its losses differ")) == (not offset, bool(offset))
 
 
 @pytest.mark.gpu

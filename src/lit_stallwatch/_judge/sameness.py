@@ -216,20 +216,28 @@ def _scatter(original: Behaviour, reruns: Sequence[Behaviour], rounding: float) 
 
 
 def _errors(tried: Behaviour, original: Behaviour, rounding: float) -> Iterator[tuple[int, str, str, float]]:
-    """Each step's number, with the relative difference in something of one tensor."""
+    """Each step's number, with the relative difference in something of one tensor.
+
+    In one step the terms of a gradient or an update may nearly cancel, so each is measured against its usual size.
+    """
+    usual = {
+        name: median(step.gradients.get(name, _NOTHING).size for step in original.steps) for name in original.names
+    }
+    largest_update: dict[str, float] = defaultdict(float)
     inherited: dict[str, float] = defaultdict(float)  # by an update, from the gradients that have gone into it
     for number, (one, other) in enumerate(zip(tried.steps, original.steps, strict=False), 1):
         small = max(_SMALL_GRADIENT, _TIMES_ROUNDING * rounding) * _size(other)
         for name in other.gradients | one.gradients:
             ours, theirs = one.gradients.get(name, _NOTHING), other.gradients.get(name, _NOTHING)
-            yield number, _GRADIENT, name, _ratio(distance := _distance(ours, theirs), max(theirs.size, small))
-            yield number, _SIZE, name, _ratio(abs(ours.size - theirs.size), max(theirs.size, small))
+            scale = max(theirs.size, usual.get(name, 0), small) if ours.size else theirs.size
+            yield number, _GRADIENT, name, _ratio(distance := _distance(ours, theirs), scale)
+            yield number, _SIZE, name, _ratio(abs(ours.size - theirs.size), scale)
             inherited[name] = max(inherited[name], _TIMES_SCATTER * _ratio(distance, theirs.size))
-        for name in other.updates | one.updates:
+        for name in (other.updates | one.updates).keys() & usual:  # a new buffer may hold a running loss
             ours, theirs = one.updates.get(name, _NOTHING), other.updates.get(name, _NOTHING)
-            if name in original.names:  # a new buffer may hold a running loss
-                distance = max(_distance(ours, theirs) - _TIMES_SCATTER * max(ours.rounding, theirs.rounding), 0)
-                yield number, _UPDATE, name, max(_ratio(distance, max(theirs.size, ours.size)) - inherited[name], 0)
+            largest_update[name] = max(largest_update[name], ours.size, theirs.size)
+            distance = max(_distance(ours, theirs) - _TIMES_SCATTER * max(ours.rounding, theirs.rounding), 0)
+            yield number, _UPDATE, name, max(_ratio(distance, largest_update[name]) - inherited[name], 0)
 
 
 def _distance(one: Sketch, other: Sketch) -> float:

@@ -1,0 +1,247 @@
+"""Whether two forms train the same: on made-up records, on records from an H100, and on real scripts."""
+
+import lzma
+import math
+from pathlib import Path
+from types import SimpleNamespace
+
+import msgspec
+import pytest
+import torch
+from msgspec.structs import replace
+from same_training import edits
+from same_training.run import edited, source_of
+
+from lit_stallwatch._judge.reference import Reference
+from lit_stallwatch._judge.runner import Runner
+from lit_stallwatch._judge.trials import TrialFailed, Trials
+from lit_stallwatch._script.trial import weights
+from lit_stallwatch._script.trial.record import DROPOUT, WHOLE_STEP, Behaviour, Check, Epoch, Step
+from lit_stallwatch._source.variant import Variant
+
+RECORDED = Path(__file__).parents[1] / "data" / "behaviours"
+FORM = Variant(edited={"train.py": ""})
+
+
+class MadeUpRunner:
+    """`behave` is given whether the form is edited, and the `Check`."""
+
+    trials = SimpleNamespace(folder="")
+
+    def __init__(self, behave):
+        self.behave, self.usual_s, self.checks = behave, [], []
+
+    def run(self, form, check=None, **_):
+        self.checks.append(check)
+        record = SimpleNamespace(behaviour=self.behave(bool(form.edited), check or Check()))
+        return SimpleNamespace(record=record, error=None, took_s=1)
+
+
+def behaviour(*, error=0.0, in_steps=range(8), seed=1, loss=2.0, gradient=1.0, update=1.0, lr=0.1, draws=0, **fields):
+    """Eight steps of one parameter. `error` turns its gradient by that angle, which leaves its size as it is."""
+    steps, across = [], torch.randn(4000, generator=torch.Generator().manual_seed(seed))
+    for number in range(8):
+        values = torch.randn(4000, generator=torch.Generator().manual_seed(100 + number))
+        angle = error if number in in_steps else 0
+        gradients = {"w": weights.sketch_of(gradient * (values * math.cos(angle) + across * math.sin(angle)))}
+        settings = {WHOLE_STEP: {DROPOUT: []}, "w": {"lr": [lr]}}
+        steps.append(Step(draws, settings, [loss], gradients, {"w": weights.sketch_of(update * values)}))
+    return Behaviour(**{"steps": steps, "names": ["w"], "weights_rounding": 2**-24} | fields)
+
+
+def compare(tried, *, rerun=None, exact=False, original=None):
+    """Returns the answer, and the number of runs that it took."""
+
+    def behave(is_edited, check):
+        return tried if is_edited else rerun if rerun and not check.is_original else original or behaviour()
+
+    runner = MadeUpRunner(behave)
+    return Reference(runner, Variant()).compare(FORM, exact=exact), len(runner.checks)
+
+
+@pytest.mark.parametrize(
+    ("changes", "why"),
+    [
+        ({"error": 0.01}, "from step 1, the gradient of w differs by 1"),
+        ({"error": 0.01, "in_steps": (4, 7)}, "from step 5, the gradient of w differs by 1"),
+        ({"error": 0.5, "in_steps": (6,)}, "from step 7, the gradient of w differs by"),
+        ({"gradient": 0}, "from step 1, w gets no gradient"),
+        ({"gradient": math.nan}, "from step 1, the gradient of w is not finite"),
+        ({"gradient": 8, "loss": 16}, "from step 1, the loss is 16 in place of 2"),
+        ({"update": 1.01}, "from step 1, the update of w is 1.01 times as large"),
+        ({"update": -1}, "from step 1, the update of w differs by"),
+        ({"lr": 0.100001}, "from step 1, the lr of w is 0.100001 in place of 0.1"),
+        ({"start_otherwise": ["w"]}, "the first values of w differ"),
+    ],
+)
+def test_it_says_where_the_training_first_differs(changes, why):
+    found, _ = compare(behaviour(**changes))
+
+    assert (found.same, found.why[: len(why)], found.checked) == (False, why, [])
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [{}, {"error": 1e-5}, {"error": 0.02, "in_steps": (3,)}, {"loss": 3.0}],
+    ids=["identical", "rounding", "one flipped ReLU", "a constant in the loss"],
+)
+def test_two_runs_are_enough_where_there_is_no_doubt(changes):
+    found, runs = compare(behaviour(**changes))
+
+    assert (found.same, runs, "the losses" in found.checked) == (True, 2, "loss" not in changes)
+    assert found.why.endswith("no end of an epoch was seen") and "the end of an epoch" not in found.checked
+
+
+@pytest.mark.parametrize(("error", "scatter", "same"), [(0.01, 0.01, True), (0.1, 0.01, False), (0.4, 0.4, None)])
+def test_a_reruns_scatter_is_allowed_until_it_would_hide_anything(error, scatter, same):
+    found, runs = compare(behaviour(error=error), rerun=behaviour(error=scatter, seed=2))
+
+    assert (found.same, runs) == (same, 3)
+
+
+@pytest.mark.parametrize(("loss", "same"), [(2.1, None), (4.0, False)])
+def test_other_random_numbers_leave_it_unknown_unless_chance_is_too_small(loss, same):
+    def behave(is_edited, check):
+        if check.other_draws:
+            return behaviour(error=0.3, seed=2, loss=1.9)
+        return behaviour(error=0.3, draws=1, loss=loss) if is_edited else behaviour()
+
+    assert Reference(MadeUpRunner(behave), Variant()).compare(FORM, exact=False).same is same
+
+
+@pytest.mark.parametrize(("is_random", "same"), [(True, True), (False, False)])
+def test_only_first_weights_that_are_random_may_differ(is_random, same):
+    rerun = behaviour(drawn_otherwise=["w"] if is_random else [])
+
+    assert compare(behaviour(drawn_otherwise=["w"]), rerun=rerun)[0].same is same
+
+
+@pytest.mark.parametrize(
+    ("as_written", "exact", "why"),
+    [
+        ({"error": 0.02}, False, "losses, gradients and updates agree"),
+        ({"error": 0.02}, True, "it changes the rounding"),
+        ({"error": 0.5}, False, "with bfloat16, from step 1, the gradient of w differs"),
+        ({"loss": 2.2}, False, "with bfloat16, its losses differ by 10%"),
+    ],
+)
+def test_fewer_digits_are_judged_apart_from_the_rest_of_an_edit(as_written, exact, why):
+    def behave(is_edited, check):
+        return behaviour(arithmetic=["bfloat16"], **{} if check.is_plain else as_written) if is_edited else behaviour()
+
+    assert Reference(MadeUpRunner(behave), Variant()).compare(FORM, exact=exact).why.startswith(why)
+
+
+@pytest.mark.parametrize(
+    ("tried", "original", "same"),
+    [
+        ({"steps": behaviour().steps[:5], "has_ended": True}, {}, False),
+        ({"steps": behaviour().steps[:5]}, {}, None),
+        ({}, {"steps": behaviour().steps[:5], "has_ended": True}, False),
+        ({}, {"steps": behaviour().steps[:2]}, None),
+        ({"gradient": math.nan}, {"gradient": math.nan}, None),
+        ({}, {"epochs": [Epoch(0, 10**6, 32)]}, None),
+        ({}, {"epochs": [Epoch(0, 160, 32), Epoch(5, 160, 32)]}, True),
+    ],
+    ids=["ends sooner", "is hidden", "goes on", "too short", "not finite", "no loader", "no loader, followed"],
+)
+def test_what_was_not_seen_is_not_called_the_same(tried, original, same):
+    assert compare(behaviour(**tried), original=behaviour(**original))[0].same is same
+
+
+@pytest.mark.parametrize("is_broken", [True, False])
+def test_a_form_that_fails_only_in_float32_is_run_as_it_is_written(is_broken):
+    def behave(is_edited, check):
+        if is_edited and (is_broken or (check.is_plain and check.steps)):
+            raise TrialFailed("failed: OutOfMemoryError")
+        return behaviour()
+
+    reference = Reference(runner := MadeUpRunner(behave), Variant())
+
+    if is_broken:
+        with pytest.raises(TrialFailed):
+            reference.compare(FORM, exact=False)
+        assert len(runner.checks) == 3
+    else:
+        assert reference.compare(FORM, exact=False).same
+
+
+@pytest.mark.parametrize("path", sorted(RECORDED.iterdir()), ids=lambda path: path.name.partition(".")[0])
+def test_runs_from_a_gpu(path):
+    runs = msgspec.msgpack.decode(lzma.decompress(path.read_bytes()), type=list[tuple[bool, Check, Behaviour]])
+    by_check = {(is_edited, replace(check, folder="")): found for is_edited, check, found in runs}
+    harmless = [f"{edit[0]} {name}.msgpack.xz".replace(" ", "_") for name, edit in edits.HARMLESS.items()]
+
+    found = Reference(MadeUpRunner(lambda *key: by_check[key]), Variant()).compare(FORM, exact=False)
+
+    assert found.same is (path.name in harmless), found.why
+
+
+def test_a_sketch_keeps_the_distance_of_two_tensors_that_differ_in_one_row():
+    table = torch.randn(5000, 64, generator=torch.Generator().manual_seed(0))
+    other = table.index_add(0, torch.tensor([4321]), torch.ones(1, 64))
+
+    one, two = (
+        torch.frombuffer(bytearray(weights.sketch_of(each.flatten()).direction), dtype=torch.float32)
+        for each in (table, other)
+    )
+
+    assert float(one.dist(two)) == pytest.approx(8, rel=0.3)
+
+
+def test_fused_and_split_layers_get_the_originals_names_and_values():
+    def named(**layers):
+        model = torch.nn.ModuleDict({name: torch.nn.Linear(4, size) for name, size in layers.items()})
+        return model, weights.find(model.modules(), [])
+
+    (apart, own_apart), (fused, own_fused) = named(q=2, k=3, out=5), named(out=5, qk=5)
+
+    for each in weights.rename(own_fused, saved := {each.name: (False, each.values().clone()) for each in own_apart}):
+        each.fill(saved[each.name][1])
+    split = weights.rename(own_apart, {each.name: (False, each.values()) for each in own_fused})
+
+    assert torch.equal(fused.qk.weight, torch.cat([apart.q.weight, apart.k.weight]))
+    assert torch.equal(fused.out.bias, apart.out.bias)
+    assert [(each.name, each.values().tolist()) for each in split] == [
+        (each.name, each.values().tolist()) for each in own_fused
+    ]
+
+
+@pytest.mark.parametrize(
+    ("scale", "shift", "is_alike"), [(1, 0, True), (1.2, 0, False), (1, 0.2, False), (0, 0, False)]
+)
+def test_first_weights_of_another_distribution_are_noticed(scale, shift, is_alike):
+    one, other = torch.randn(2, 10_000, generator=torch.Generator().manual_seed(0))
+
+    assert weights.may_be_drawn_alike(one * scale + shift, other) == is_alike
+
+
+@pytest.mark.parametrize(
+    "expected",
+    [
+        {
+            "more workers": "",
+            "layers made in another order": "",
+            "a dropped last batch": "an epoch has 992 samples in place of 1,000",
+            "an augmentation cached as it is used": "each epoch gives a sample the same values",
+        },
+        {"one layer for q, k and v": "", "fused attention": "", "fused attention with no dropout": "from step 1, the"},
+        {"noise drawn at once": "", "a skipped zero_grad": "from step 2, the gradient of critic."},
+        {"an optimizer in place of a loop": "", "weights of edges computed once": "from step 1, strength gets no"},
+        {"a schedule by steps": "from step 2, the count of steps of its ExponentialLR is 1 in place of 0"},
+    ],
+    ids=["images", "text", "gan", "graphs", "Lightning"],
+)
+def test_edits_of_real_scripts(expected):
+    cases = [(edits.HARMLESS | edits.WRONG)[name] for name in expected]
+    (path := Path("train.py").resolve()).write_text(source_of(cases[0][0]))
+    trials = Trials(["train.py"])
+    reference = Reference(Runner(trials, 1200), Variant())
+
+    answers = [reference.compare(Variant(edited={str(path): edited(*case)}), exact=False) for case in cases]
+
+    first = trials.runs[0].record.behaviour
+    trials.discard()
+    for found, why in zip(answers, expected.values(), strict=True):
+        assert (found.same, found.why[: len(why)]) == (not why, why)
+    assert [(each.first_step, each.is_cut) for each in first.epochs[:1]] == [(0, True)]
