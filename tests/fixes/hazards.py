@@ -3,9 +3,16 @@
 Each is a class with a `forward`. `LATE` is the step from which some of them change.
 """
 
+import contextvars
+import dataclasses
+import datetime
+import os
 import random
+import sys
+import threading
 import time
-from types import SimpleNamespace
+import weakref
+from types import ModuleType, SimpleNamespace
 
 import numpy as np
 import torch
@@ -301,7 +308,7 @@ class Reversal(torch.autograd.Function):
 
 
 class BackwardInPython(Plain):
-    why, needs_gpu = "written in Python", True
+    why = "written in Python"
 
     def middle(self, x):
         return Reversal.apply(x)
@@ -348,3 +355,171 @@ class Attention(Plain):
     def __init__(self):
         super().__init__()
         self.first = nn.TransformerEncoderLayer(WIDTH, 2, 32, dropout=0.1)
+
+
+class HookOnAnOutputThatAnotherIsMadeFrom(Plain):
+    why = "another of its outputs"
+
+    def forward(self, x):
+        return self.second(hidden := self.first(x)), hidden
+
+    def loss(self, x, step):
+        output, hidden = self(x)
+        if step >= LATE:
+            hidden.register_hook(lambda gradient: -gradient)
+        return output.square().mean() + hidden.mean()
+
+
+class HookOnAHeadThatIsNotUsed(Plain):
+    why = "only some of its outputs"
+
+    def forward(self, x):
+        return self.first(x), self.second(x)
+
+    def loss(self, x, step):
+        if step == LATE:
+            self.second[0].weight.register_hook(lambda gradient: gradient.clamp(-1, 1))
+        return self(x)[0].square().mean()
+
+
+class DetachesItsLastOutput(Plain):
+    def forward(self, x, hidden=None):
+        return (self.first(x) + (0 if hidden is None else self.second(hidden.detach()))).tanh()
+
+    def loss(self, x, step):
+        self.last = [self(x, *getattr(self, "last", []))]
+        return self.last[0].square().mean()
+
+
+class RebindsItsInput(Plain):
+    why = "changes what it is given"
+
+    def forward(self, x):
+        x.data = x.data.sign()
+        return super().forward(x)
+
+
+class ClampsItsInputsData(RebindsItsInput):
+    def forward(self, x):
+        x.data.clamp_(-0.1, 0.1)
+        return Plain.forward(self, x)
+
+
+class ReturnsItsBuffer(Plain):
+    why = "returns memory"
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("memory", torch.zeros(WIDTH))
+
+    def forward(self, x):
+        return super().forward(x), self.memory
+
+    def loss(self, x, step):
+        output, memory = self(x)
+        return (output - memory.add_(0.01).clone()).square().mean()
+
+
+class PrunedLater(ReturnsItsBuffer):
+    why = None
+
+    def forward(self, x):
+        return Plain.forward(self, x) * (self.memory + 1).sum()
+
+    def loss(self, x, step):
+        if step == LATE:
+            self.memory.data = self.memory.data[:2]
+        return Plain.loss(self, x, step)
+
+
+class StoresUnderAComputedName(Plain):
+    why = "stores a tensor"
+
+    def middle(self, x):
+        setattr(self, f"features{x.dim()}", x.detach())
+        return x
+
+    def loss(self, x, step):
+        return (self(x) - self.features2).square().mean()
+
+
+class StoresItsInputsShape(Plain):
+    def middle(self, x):
+        self.shape = x.shape
+        return x
+
+
+class ReadsTheDate(ReadsTheClock):
+    why = "calls now()"
+
+    def middle(self, x):
+        return x if datetime.datetime.now() else -x
+
+
+@dataclasses.dataclass
+class Slope:
+    negative_slope: float = 0.1
+
+
+def scaled(x):
+    return x * scaled.factor
+
+
+PER_THREAD, IN_CONTEXT, PARENTS = threading.local(), contextvars.ContextVar("scale"), [Slope()]
+
+
+class ValuesInOddPlaces(Plain):
+    """One of them changes every twelve steps."""
+
+    def __init__(self):
+        super().__init__()
+        self.parent, self.slope = weakref.ref(PARENTS[0]), Slope()
+
+    def middle(self, x):
+        x = scaled(x) * self.parent().scale * PER_THREAD.scale * IN_CONTEXT.get() * self.first[0].weight.bits
+        return nn.functional.leaky_relu(x, **dataclasses.asdict(self.slope))
+
+    def loss(self, x, step):
+        values = [1.5 if step > 20 + 12 * place else 1.0 for place in range(6)]
+        PARENTS[0].scale, PER_THREAD.scale, scaled.factor, self.first[0].weight.bits = values[:4]
+        self.slope.negative_slope = values[4]
+        IN_CONTEXT.set(values[5])
+        return super().loss(x, step)
+
+
+class ValuesFromOutside(Plain):
+    def middle(self, x):
+        from schedule_of_hazards import factor
+
+        return x * factor * float(os.getenv("STALLWATCH_TEST_FACTOR"))
+
+    def loss(self, x, step):
+        sys.modules.setdefault("schedule_of_hazards", ModuleType("schedule_of_hazards")).factor = 1 + (step > LATE)
+        os.environ["STALLWATCH_TEST_FACTOR"] = "2" if step > LATE + 20 else "1"
+        return super().loss(x, step)
+
+
+class FrozenBeforeALatePenalty(Plain):
+    why, replays = "differentiated twice", False
+
+    def loss(self, x, step):
+        output = self.train()(x.requires_grad_())
+        if step < LATE:
+            return output.square().mean()
+        self.eval().requires_grad_(False)
+        (slope,) = torch.autograd.grad(output.sum(), x, create_graph=True)
+        self.requires_grad_(True)
+        return slope.square().mean()
+
+
+class CalledOftenBeforeOneBackward(Plain):
+    def loss(self, x, step):
+        for _ in range(45 if step < 5 else 2):
+            x = self(x)
+        return x.square().mean()
+
+
+class UnderADefaultDevice(Plain):
+    def loss(self, x, step):
+        with torch.device(x.device):
+            return super().loss(x, step)

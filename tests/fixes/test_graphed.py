@@ -1,4 +1,4 @@
-"""`graphed` gives the eager results. With no GPU, what it decides is tested, with a stand-in for the capture."""
+"""`graphed` gives the eager results. With no GPU, a recording of operators stands in for each graph."""
 
 import copy
 import io
@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 import torch
 from hazards import JOBS, WIDTH
+from recorded_graph import use_on_cpu
 from torch import nn
 
 from lit_stallwatch import graphed
@@ -25,11 +26,7 @@ def replays(monkeypatch):
     """The modules that have been replayed, in turn."""
     seen = []
     if not torch.cuda.is_available():
-        eager = {"__init__": lambda *_: None, "is_free": True, "replay": lambda _, call: call.run()}
-        monkeypatch.setattr(graphs, "Capture", type("Eager", (), eager))
-        monkeypatch.setattr(graphs, "_is_on_gpu", lambda _: True)
-        monkeypatch.setattr(torch.cuda, "memory_allocated", lambda _: 0)
-        monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (1, 1))
+        use_on_cpu(monkeypatch)
     replay = graphs.Capture.replay
     monkeypatch.setattr(graphs.Capture, "replay", lambda it, call: seen.append(call.module) or replay(it, call))
     return seen
@@ -78,6 +75,18 @@ def test_it_trains_as_the_eager_module_does_and_says_once_why_it_runs_eagerly(na
     assert [kind.why in each for each in caplog.messages] == [True] if kind.why else caplog.messages == []
     if kind.replays:
         assert len(replays) >= earlier + 10 and (replays[-1] is model) == (not kind.why)
+
+
+def test_a_hugging_face_model_is_replayed_whole(replays, caplog):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
+    eager = transformers.ViTForImageClassification(transformers.ViTConfig(**sizes, image_size=8, patch_size=4))
+    model = graphed(copy.deepcopy(eager.to(DEVICE)))
+
+    for images in torch.randn(6, 2, 3, 8, 8, device=DEVICE):
+        torch.testing.assert_close(model(images).logits, eager(images).logits)
+
+    assert (replays, caplog.messages) == ([model] * 3, [])
 
 
 def test_it_does_nothing_on_a_cpu(monkeypatch):

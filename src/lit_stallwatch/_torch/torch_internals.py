@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import partial, wraps
+from operator import attrgetter
 from types import CodeType, FrameType
 from typing import Any
 
@@ -29,6 +30,7 @@ recording_here: Callable[[], bool] = torch.autograd._profiler_enabled  # whether
 record_operations: Callable[[bool], None] = torch.autograd._enable_record_function
 COMPILED_CALL = "_compiled_call_impl"  # the attribute that a module calls in place of its hooks and `forward`
 REPLICATE = "_replicate_for_data_parallel"
+gradient_hooks: Callable[[torch.Tensor], Any] = attrgetter("_backward_hooks", "_post_accumulate_grad_hooks")
 MODULE_CALL: CodeType = torch.nn.Module._call_impl.__code__
 
 # Waits that the sync debug mode doesn't warn of: (owner, attribute, the name that users know it by).
@@ -226,13 +228,21 @@ def is_intercepted() -> bool:
     modules = torch.nn.modules.module
     if modules._global_forward_hooks or modules._global_forward_pre_hooks or modules._global_backward_hooks:
         return True
-    if torch._C._len_torch_function_stack() or torch._C._len_torch_dispatch_stack():
+    modes = torch.overrides._get_current_function_mode_stack()  # a default device is one, and changes no operator
+    if any(type(each).__name__ != "DeviceContext" for each in modes) or torch._C._len_torch_dispatch_stack():
         return True
     try:
         with torch.autograd.graph.disable_saved_tensors_hooks("raises if there are any"):
             return bool(torch._C._are_functorch_transforms_active() or modules._global_backward_pre_hooks)
     except RuntimeError:
         return True
+
+
+def written_by(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor]:
+    """The arguments that an operator changes in place."""
+    names = [each.name for each in op._schema.arguments if each.alias_info and each.alias_info.is_write]
+    given = named_arguments(op, args, kwargs) if names else {}
+    return [each for each in tree_leaves([given[name] for name in names]) if torch.is_tensor(each)]
 
 
 def copies_of(tensors: list[torch.Tensor]) -> list[torch.Tensor]:

@@ -65,10 +65,14 @@ def is_plain(tensor: torch.Tensor) -> bool:
     return is_dense and not (tensor.is_nested or tensor.is_quantized)
 
 
-def check_outputs(outputs: Any, device: torch.device) -> None:
+def check_outputs(outputs: Any, call: Call, state: list[torch.Tensor]) -> None:
+    """A replay hands out copies of tensors. Raises `CannotCapture` where that would show."""
+    taken = set(map(torch_internals.storage_key, [*call.tensors, *state]))
     for each in torch_internals.tree_leaves(outputs):
-        if not (torch.is_tensor(each) and is_plain(each) and each.device == device):
+        if not (torch.is_tensor(each) and is_plain(each) and each.device == call.tensors[0].device):
             _constant(each, "returns")
+        elif torch_internals.storage_key(each) in taken:
+            raise CannotCapture("returns memory that it was given, or that it keeps")
 
 
 def _constant(value: Any, verb: str) -> tuple[type, Any]:

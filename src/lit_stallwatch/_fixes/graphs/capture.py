@@ -59,14 +59,30 @@ class Capture:
                 self._outputs, self._structure = tree_flatten(self._call.run_again())
         self._kept_alive = [each() for each in mode.seen]  # such as a mask in a cache, which may drop it
         self._results = [each for each in self._outputs if torch.is_tensor(each)]
-        reached = _leaves_behind(self._results)
+        reached = self._check_autograd_graph(weights)
         self._weights = [weight for weight, stand_in in weights.items() if stand_in in reached]
         self._sources = [*self._inputs, *(weights[each] for each in self._weights)]
-        if not reached <= set(self._sources):
-            raise CannotCapture("uses a tensor with a gradient that is neither an input nor one of its weights")
+        self._gets_gradient = [each in reached for each in self._inputs]  # not one that the call detaches
         self._backwards: dict[tuple[bool, ...], _Backward | None] = {}
         self._turns = 0
         self._waiting: Callable[[], _Turn | None] = lambda: None
+
+    def _check_autograd_graph(self, stand_ins: dict[torch.Tensor, torch.Tensor]) -> set[torch.Tensor]:
+        """Returns the tensors that get a gradient. A replay is one node, from all of those to all the results."""
+        results = [each for each in self._results if each.requires_grad]
+        edges = [(each.grad_fn, each.output_nr) for each in results]
+        behind = [_edges_behind(each) for each in results]
+        if len(set(edges)) < len(edges) or any(each & set(edges) for each in behind):
+            raise CannotCapture("returns a tensor that another of its outputs is made from")
+        leaves = [{node.variable for node, _ in each if hasattr(node, "variable")} for each in behind]
+        reached = set[torch.Tensor]().union(*leaves)
+        if not reached <= {*self._inputs, *stand_ins.values()}:
+            raise CannotCapture("uses a tensor with a gradient that is neither an input nor one of its weights")
+        # If such an output isn't used, autograd still calls whatever lies behind it, with no gradient.
+        hooked = [stand_in for weight, stand_in in stand_ins.items() if any(torch_internals.gradient_hooks(weight))]
+        if any(each in reached and not all(each in its for its in leaves) for each in (*self._inputs, *hooked)):
+            raise CannotCapture("has an input, or a weight with a hook, that only some of its outputs depend on")
+        return reached
 
     @property
     def is_free(self) -> bool:
@@ -74,7 +90,8 @@ class Capture:
         return self._waiting() is None
 
     def replay(self, call: Call) -> Any:
-        results = iter(_Replay.apply(self, *call.tensors, *self._weights))
+        inputs = [each if gets else each.detach() for each, gets in zip(call.tensors, self._gets_gradient, strict=True)]
+        results = iter(_Replay.apply(self, *inputs, *self._weights))
         outputs = [next(results) if torch.is_tensor(each) else each for each in self._outputs]
         return tree_unflatten(outputs, self._structure)
 
@@ -124,12 +141,12 @@ class Capture:
         """Makes the call again, eagerly, for a second derivative or for activations that have been overwritten."""
         create_graph, state = torch.is_grad_enabled(), [each for each in self._guard.tensors if not each.requires_grad]
         self._refuse(SECOND_DERIVATIVE if create_graph else "has a backward pass again after a later call")
-        if not self._guard.holds():
-            raise RuntimeError("A graphed module was changed before a second backward pass. Don't use graphed() on it.")
         state_now = torch_internals.copies_of(state)
         for tensor, before in zip(self._written, self._before_writing, strict=True):
             tensor.data.copy_(before)
-        with torch.enable_grad(), torch.random.fork_rng([self._device]):
+        with torch.enable_grad(), torch.random.fork_rng([self._device]), self._guard.restored():
+            if not self._guard.holds():
+                raise RuntimeError("The module has changed since its call, which can't be made again. Drop graphed().")
             torch.cuda.set_rng_state(node.turn.random_state, self._device)
             # With views of its own, no gradient goes further back than this call.
             inputs, weights = ([each.view_as(each) for each in group] for group in (node.saved_tensors, self._weights))
@@ -213,15 +230,14 @@ def _gradients(
     return [next(found) if each.requires_grad else None for each in sources]
 
 
-def _leaves_behind(results: list[torch.Tensor]) -> set[torch.Tensor]:
-    """The tensors that would get a gradient."""
-    leaves = {each for each in results if each.requires_grad and each.is_leaf}
-    nodes = [each.grad_fn for each in results if each.grad_fn]
-    seen = set(nodes)
+def _edges_behind(result: torch.Tensor) -> set[tuple[Any, int]]:
+    """Each is an autograd node, and which of its outputs is used."""
+    edges: set[tuple[Any, int]] = set()
+    nodes: list[Any] = [result.grad_fn] if result.grad_fn else []
     for node in nodes:  # which grows
         if isinstance(node, BackwardCFunction):
-            raise CannotCapture(f"has a backward pass that is written in Python, {node.name()}")
-        leaves.update([node.variable] if hasattr(node, "variable") else [])
-        nodes += (new := {each for each, _ in node.next_functions if each and each not in seen})
-        seen |= new
-    return leaves
+            raise CannotCapture(f"has a backward pass that is written in Python, {type(node).__name__}")
+        new = {edge for edge in node.next_functions if edge[0] is not None} - edges
+        nodes += [each for each, _ in new]
+        edges |= new
+    return edges

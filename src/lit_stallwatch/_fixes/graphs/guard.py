@@ -4,9 +4,13 @@ It starts from the module and from the globals of the code that ran, and follows
 """
 
 import random
+import sys
+import threading
+import weakref
 from collections import deque
-from collections.abc import Collection, Iterable, Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from contextvars import ContextVar
 from functools import partial
 from itertools import chain
 from operator import attrgetter, getitem, is_
@@ -33,7 +37,6 @@ class Guard:
         self._reads, self._device = reads, device
         self.tensors: list[torch.Tensor] = []  # on the device. A graph sees what is written into them
         self.obstacle: str | None = None
-        self._memory: list[torch.Tensor] = []  # of those tensors, so that no other gets their address
         self._on_host: list[Any] = []  # arrays
         self._sized: list[Collection[Any]] = []
         self._whole: list[Iterable[Any]] = []  # lists, sets, and views of dictionaries
@@ -41,11 +44,14 @@ class Guard:
         self._keys: list[str] = []
         self._holders: list[Any] = []  # cells, and objects with slots
         self._fields: list[str] = []
+        self._getters: list[Callable[[], Any]] = []
         try:
             self._walk(module)
         except CannotCapture as reason:
             self.obstacle = str(reason)
         self._values, self._figures = self._read_values(), self._read_figures()
+        self._by_name = list(map(getitem, self._namespaces, self._keys))
+        self._trained = [each for each in self.tensors if each.requires_grad]
 
     def holds(self) -> bool:
         try:
@@ -56,22 +62,39 @@ class Guard:
             return False
         return all(map(is_, values, self._values)) or all(map(_is_same, values, self._values))
 
+    @contextmanager
+    def restored(self) -> Iterator[None]:
+        """Puts attributes and globals back for a while, as they were when the call was captured."""
+        with ExitStack() as undo:
+            for namespace, key, before in zip(self._namespaces, self._keys, self._by_name, strict=True):
+                if isinstance(namespace, dict) and namespace.get(key, before) is not before:
+                    undo.callback(namespace.__setitem__, key, namespace[key])
+                    namespace[key] = before
+            for tensor in (each for each in self._trained if not each.requires_grad):
+                undo.callback(tensor.requires_grad_, False)
+                tensor.requires_grad_()
+            yield
+
     def _read_values(self) -> list[Any]:
         by_name = chain(map(getitem, self._namespaces, self._keys), map(getattr, self._holders, self._fields))
-        return [*chain.from_iterable(self._whole), *by_name]
+        return [*chain.from_iterable(self._whole), *by_name, *(get() for get in self._getters)]
 
     def _read_figures(self) -> list[Any]:
         return [
             *map(len, self._sized),
             *map(torch.Tensor.data_ptr, self.tensors),
-            *map(attrgetter("requires_grad"), self.tensors),
+            *map(torch.Tensor.stride, self.tensors),
+            *map(attrgetter("requires_grad", "shape", "dtype"), self.tensors),
+            *map(torch_internals.gradient_hooks, self.tensors),
             *(repr(each.tolist()) for each in self._on_host),
         ]
 
     def _walk(self, module: torch.nn.Module) -> None:
-        queue: deque[Any] = deque([module])
+        queue: deque[Any] = deque([module, *(owner() for owner in self._reads.owners.values())])
         for place, namespace in self._reads.globals.items():
-            queue += self._guard_names(namespace, self._reads.global_names[place])
+            queue += self._guard_names(namespace, names := self._reads.global_names[place])
+            imported = (*names, *(f"{namespace.get('__package__')}.{name}" for name in names))  # inside a function
+            queue += map(sys.modules.get, imported)
         seen: dict[int, Any] = {}
         while queue:
             if type(value := queue.popleft()) not in CONSTANTS and id(value) not in seen:
@@ -85,6 +108,12 @@ class Guard:
         kind = type(value)
         if issubclass(kind, torch.Tensor | np.ndarray):
             self._guard_numbers(value)
+            yield from self._guard_names(getattr(value, "__dict__", {}), self._reads.attributes)
+        elif issubclass(kind, (torch.jit.ScriptModule, *weakref.ProxyTypes)):
+            raise CannotCapture(f"can read a {kind.__name__}, whose state is hidden")
+        elif kind in (ContextVar, weakref.ref):
+            self._getters.append(partial(value.get, None) if kind is ContextVar else value)
+            yield self._getters[-1]()
         elif issubclass(kind, _GENERATORS) or (hasattr(kind, "__next__") and _package_of(kind) != "_io"):
             raise CannotCapture(f"can draw from a {kind.__name__} on the host")
         elif issubclass(kind, type | ModuleType):
@@ -92,7 +121,7 @@ class Guard:
                 yield from self._guard_names(vars(value), self._reads.attributes)
                 yield from value.__bases__ if issubclass(kind, type) else ()
         elif kind is FunctionType:
-            yield from value.__defaults__ or ()
+            yield from (*(value.__defaults__ or ()), *self._guard_names(vars(value), self._reads.attributes))
             yield from (each for cell in value.__closure__ or () for each in self._guard_field(cell, "cell_contents"))
         elif wrapped := _wrapped_by(value):
             yield from wrapped
@@ -105,7 +134,6 @@ class Guard:
             raise CannotCapture("has a tensor that is sparse, or of a subclass")
         if torch.is_tensor(array) and array.device == self._device:
             self.tensors.append(array)
-            self._memory.append(array.data)
         elif np.prod(array.shape) > _MAX_HOST_NUMBERS or (torch.is_tensor(array) and not array.is_cpu):
             raise CannotCapture("can read a large array on the host, or one on another device")
         else:
@@ -123,15 +151,22 @@ class Guard:
         return list(views[-1])
 
     def _guard_attributes(self, owner: Any) -> Iterator[Any]:
-        if issubclass(type(owner), torch.nn.Module) and torch_internals.has_hooks(owner):
-            raise CannotCapture(f"has a hook, on a {type(owner).__name__}")
+        kind = type(owner)
+        if issubclass(kind, torch.nn.Module) and torch_internals.has_hooks(owner):
+            raise CannotCapture(f"has a hook, on a {kind.__name__}")
         with suppress(AttributeError):
-            self._sized.append(namespace := object.__getattribute__(owner, "__dict__"))
-            yield from self._guard_names(namespace, namespace if self._reads.computes_names else self._reads.attributes)
-        for kind in (each for each in type(owner).__mro__ if "__slots__" in vars(each)):
-            for name in (name for name, member in vars(kind).items() if type(member) is MemberDescriptorType):
+            namespace = vars(owner) if issubclass(kind, threading.local) else object.__getattribute__(owner, "__dict__")
+            self._sized.append(namespace)
+            yield from self._guard_names(namespace, self._reads.attributes)
+            if self._reads.computes_names:
+                # Any attribute may be read, so all are compared. Following all would lead to a Trainer and its data.
+                self._guard_names(namespace, others := namespace.keys() - self._reads.attributes)
+                if issubclass(kind, torch.nn.Module):
+                    yield from (namespace[key] for key in others if not key.startswith("_"))
+        for base in (each for each in kind.__mro__ if "__slots__" in vars(each)):
+            for name in (name for name, member in vars(base).items() if type(member) is MemberDescriptorType):
                 yield from self._guard_field(owner, name)
-        yield type(owner)
+        yield kind
 
     def _guard_names(self, namespace: Mapping[str, Any], names: Collection[str]) -> list[Any]:
         keys = [
@@ -149,6 +184,8 @@ class Guard:
 
 
 def _is_same(value: Any, before: Any) -> bool:
+    if value is not before and type(value) is type(before) and isinstance(value, tuple):
+        return len(value) == len(before) and all(map(_is_same, value, before))
     is_constant = type(value) in CONSTANTS or isinstance(value, np.generic)
     return value is before or (is_constant and type(value) is type(before) and bool(value == before))
 

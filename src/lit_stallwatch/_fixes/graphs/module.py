@@ -17,8 +17,8 @@ from lit_stallwatch._fixes.graphs.capture import SECOND_DERIVATIVE, Capture
 from lit_stallwatch._fixes.graphs.guard import Guard
 from lit_stallwatch._fixes.graphs.watching import Operators, PythonReads
 from lit_stallwatch._torch import torch_internals
-from lit_stallwatch._torch.loader_internals import times_changed
 from lit_stallwatch._torch.patches import Patches, lasting
+from lit_stallwatch._torch.torch_internals import storage_key
 
 _Module = TypeVar("_Module", bound=torch.nn.Module)
 _MAX_CASES = _MAX_CAPTURES = 8  # of one module
@@ -110,8 +110,12 @@ class _Replayer:
         if case and (capture := self._free_capture(case, call)):
             self._useful_at = case.used_at = self._calls
             return partial(capture.replay, call)
+        if case and case.captures:  # all of them wait for a backward pass
+            self._useful_at = self._calls
+            return call.run
         if self._calls - self._useful_at > _MAX_PLAIN_CALLS:
-            self._cases.clear()
+            for each in self._cases:
+                each.captures.clear()
             self._refuse(None, "keeps getting other sizes, or the Python values that it reads keep changing")
         if self._has_given_up:
             return None
@@ -123,7 +127,9 @@ class _Replayer:
         return call.run
 
     def _has_room_for_a_case(self) -> bool:
-        self._cases = [each for each in self._cases if self._calls - each.used_at < _MIN_IDLE_CALLS]
+        for idle in [each for each in self._cases if self._calls - each.used_at > _MIN_IDLE_CALLS]:
+            idle.captures.clear()  # they refer to their case, so only a collection would free them
+            self._cases.remove(idle)
         return len(self._cases) < _MAX_CASES
 
     def _follow(self, key: object, call: Call) -> Any:
@@ -136,23 +142,22 @@ class _Replayer:
 
     def _check(self, case: _Case, call: Call) -> Any:
         """The second shows what it changes, and what operators it has."""
-        device, inputs, tensors = call.tensors[0].device, call.tensors, case.guard.tensors
-        input_writes, writes = _times_written(inputs), _times_written(tensors)
+        device, state = call.tensors[0].device, case.guard.tensors
+        given = list(map(storage_key, call.tensors))
         allocated, self._useful_at = torch.cuda.memory_allocated(device), self._calls
         with Operators(device) as operators:
             outputs = call.run()
         case.activation_bytes = torch.cuda.memory_allocated(device) - allocated
-        writes_now = _times_written(tensors)
-        case.written = [each for each, old, new in zip(tensors, writes, writes_now, strict=True) if old != new]
+        case.written = [each for each in state if storage_key(each) in operators.written]
         obstacle = operators.obstacle
-        if call.has_changed() or _times_written(inputs) != input_writes:
+        try:
+            check_outputs(outputs, call, state)
+        except CannotCapture as reason:
+            obstacle = str(reason)
+        if call.has_changed() or list(map(storage_key, call.tensors)) != given or operators.written & set(given):
             obstacle = "changes what it is given"
         elif not case.guard.holds():
             obstacle = "changes a Python value, or stores a tensor"
-        try:
-            check_outputs(outputs, device)
-        except CannotCapture as reason:
-            obstacle = str(reason)
         self._note(case, outputs, obstacle)
         return outputs
 
@@ -194,10 +199,6 @@ class _Replayer:
             self._said.append(reason)
             text = "StallWatch: %s runs without a CUDA graph where it %s. Its parts get graphs where they can."
             logging.getLogger("lit_stallwatch").warning(text, type(self._module).__name__, reason)
-
-
-def _times_written(tensors: list[torch.Tensor]) -> list[int]:
-    return list(map(times_changed, tensors))
 
 
 def _is_on_gpu(tensor: torch.Tensor) -> bool:
