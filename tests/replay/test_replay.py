@@ -28,7 +28,7 @@ def graph_of(step):
     trace = read_trace(Recorder().steps(step).save())
     layout = lay_out(trace)
     graph = build_graph(trace, layout, list(zip(layout.start, layout.end, strict=True)))
-    find_stalls(graph, None)
+    find_stalls(graph, None, key_of=lambda place: (place.file, place.line))
     return graph
 
 
