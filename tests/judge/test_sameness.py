@@ -9,7 +9,7 @@ import msgspec
 import pytest
 import torch
 from msgspec.structs import replace
-from same_training import edits
+from same_training import edits, later_edits
 from same_training.run import edited, source_of
 
 from lit_stallwatch._judge.reference import Reference
@@ -140,10 +140,20 @@ def test_fewer_digits_are_judged_apart_from_the_rest_of_an_edit(as_written, exac
         ({}, {"steps": behaviour().steps[:5], "has_ended": True}, False),
         ({}, {"steps": behaviour().steps[:2]}, None),
         ({"gradient": math.nan}, {"gradient": math.nan}, None),
+        ({"planned_steps": 500}, {"planned_steps": 1000}, False),
         ({}, {"epochs": [Epoch(0, 10**6, 32)]}, None),
         ({}, {"epochs": [Epoch(0, 160, 32), Epoch(5, 160, 32)]}, True),
     ],
-    ids=["ends sooner", "is hidden", "goes on", "too short", "not finite", "no loader", "no loader, followed"],
+    ids=[
+        "ends sooner",
+        "is hidden",
+        "goes on",
+        "too short",
+        "not finite",
+        "plans less",
+        "no loader",
+        "no loader, followed",
+    ],
 )
 def test_what_was_not_seen_is_not_called_the_same(tried, original, same):
     assert compare(behaviour(**tried), original=behaviour(**original))[0].same is same
@@ -175,6 +185,15 @@ def test_runs_from_a_gpu(path):
     found = Reference(MadeUpRunner(lambda *key: by_check[key]), Variant()).compare(FORM, exact=False)
 
     assert found.same is (path.name in harmless), found.why
+
+
+@pytest.mark.parametrize(("hides_calls", "same"), [(False, False), (True, True)])
+def test_a_dropout_that_is_not_seen_counts_unless_a_graph_may_hide_it(hides_calls, same):
+    original = behaviour()
+    for step in original.steps:
+        step.settings[WHOLE_STEP][DROPOUT] = [0.1]
+
+    assert compare(behaviour(hides_calls=hides_calls), original=original)[0].same is same
 
 
 def test_a_sketch_keeps_the_distance_of_two_tensors_that_differ_in_one_row():
@@ -228,12 +247,16 @@ def test_first_weights_of_another_distribution_are_noticed(scale, shift, is_alik
         {"one layer for q, k and v": "", "fused attention": "", "fused attention with no dropout": "from step 1, the"},
         {"noise drawn at once": "", "a skipped zero_grad": "from step 2, the gradient of critic."},
         {"an optimizer in place of a loop": "", "weights of edges computed once": "from step 1, strength gets no"},
-        {"a schedule by steps": "from step 2, the count of steps of its ExponentialLR is 1 in place of 0"},
+        {
+            "a schedule by steps": "from step 2, the count of steps of its ExponentialLR is 1 in place of 0",
+            "no sanity check, and less logging": "",
+            "half of each epoch": "it plans 2,300 steps in place of 4,700",
+        },
     ],
     ids=["images", "text", "gan", "graphs", "Lightning"],
 )
 def test_edits_of_real_scripts(expected):
-    cases = [(edits.HARMLESS | edits.WRONG)[name] for name in expected]
+    cases = [(edits.HARMLESS | edits.WRONG | later_edits.HARMLESS | later_edits.WRONG)[name] for name in expected]
     (path := Path("train.py").resolve()).write_text(source_of(cases[0][0]))
     trials = Trials(["train.py"])
     reference = Reference(Runner(trials, 1200), Variant())
@@ -245,3 +268,42 @@ def test_edits_of_real_scripts(expected):
     for found, why in zip(answers, expected.values(), strict=True):
         assert (found.same, found.why[: len(why)]) == (not why, why)
     assert [(each.first_step, each.is_cut) for each in first.epochs[:1]] == [(0, True)]
+
+
+WITH_COMPILERS = """
+import torch
+import torch.nn.functional as F
+
+
+@torch.jit.script
+def noisy(x):
+    return F.dropout(x, 0.1, True) + torch.rand(1)
+
+
+class Net(torch.nn.Linear):
+    def forward(self, x):
+        return torch.nn.MSELoss()(F.dropout(super().forward(x + torch.randn_like(x)), 0.2), x)
+
+
+with torch.device("meta"):
+    assert torch.randn(2).is_meta
+model = Net(16, 16)
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+for _ in range(6):
+    model(noisy(torch.randn(256, 16))).backward()
+    optimizer.step()
+    optimizer.zero_grad()
+"""
+
+
+def test_torchscript_and_the_compiler_work_with_what_stands_in_for_random_numbers():
+    (path := Path("train.py").resolve()).write_text(WITH_COMPILERS)
+    compiled = WITH_COMPILERS.replace(
+        "optimizer = ", "model.compile(backend='aot_eager', fullgraph=True)\noptimizer = "
+    )
+
+    found = Reference(Runner(Trials(["train.py"]), 1200), Variant()).compare(
+        Variant(edited={str(path): compiled}), exact=False
+    )
+
+    assert (found.same, found.checked[-1:]) == (True, ["the same with compiling"]), found.why

@@ -144,15 +144,22 @@ def _in_length(tried: Behaviour, original: Behaviour) -> Difference | None:
         return Difference(ours + 1, f"{why}, while the original's goes on", is_sure=tried.has_ended and ours > 0)
     if ours > theirs and original.has_ended:
         return Difference(theirs + 1, f"it trains on after step {theirs}, where the original ends")
+    has_same_batches = [each.batch_size for each in tried.epochs[:1]] == [
+        each.batch_size for each in original.epochs[:1]
+    ]
+    if has_same_batches and (planned := tried.planned_steps) and original.planned_steps not in (None, planned):
+        return Difference(theirs + 1, f"it plans {counted(planned, 'step')} in place of {original.planned_steps:,}")
     return None
 
 
 def _in_settings(tried: Behaviour, original: Behaviour) -> Iterator[Difference]:
     for number, (one, other) in enumerate(zip(tried.steps, original.steps, strict=False), 1):
         for name, settings in other.settings.items():
-            is_hidden = name == WHOLE_STEP and (tried.is_compiled or original.is_compiled)
-            for key, theirs in () if is_hidden else settings.items():
-                if (ours := one.settings.get(name, {}).get(key)) is None:
+            for key, theirs in settings.items():
+                ours = one.settings.get(name, {}).get(key)
+                if (tried.hides_calls or original.hides_calls) and (ours is None or key == DROPOUT):
+                    continue
+                if ours is None:
                     if name == WHOLE_STEP:
                         yield Difference(number, f"only the original shows {key}", is_sure=False)
                 elif len(ours) != len(theirs) or math.dist(ours, theirs) > 1e-6 * math.hypot(*theirs):

@@ -17,7 +17,7 @@ _LOSS_SCALE = 1024.0  # a GradScaler starts higher, and then skips its first ste
 
 class _Arithmetic:
     def __init__(self) -> None:
-        self.loss_scale, self.runs_compiled = 1.0, False
+        self.loss_scale, self.hides_calls = 1.0, False
         self._asked_for: set[str] = set()
 
     def start(self, *, is_plain: bool) -> None:
@@ -26,6 +26,7 @@ class _Arithmetic:
             os.environ["NVIDIA_TF32_OVERRIDE"] = "0"
         lasting.around(torch.autocast, "__init__", self._autocast)
         patch("torch:compile", self._compile)
+        patch("torch.cuda:CUDAGraph.replay", self._replay)
         patch("torch.amp:GradScaler.__init__", self._make_scaler)
 
     def asked_for(self) -> set[str]:
@@ -52,8 +53,12 @@ class _Arithmetic:
             self._asked_for.add(COMPILING)
         if self._is_plain:
             lasting.enter_context(eager := versions.eager())
-        self.runs_compiled = not self._is_plain or isinstance(eager, nullcontext)
+        self.hides_calls |= not self._is_plain or isinstance(eager, nullcontext)
         return compiled
+
+    def _replay(self, replay: _Function, graph: Any) -> None:
+        self.hides_calls = True
+        replay(graph)
 
     def _make_scaler(self, init: _Function, scaler: Any, *args: Any, **kwargs: Any) -> None:
         init(scaler, *args, **kwargs)

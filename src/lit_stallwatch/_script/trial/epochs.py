@@ -48,6 +48,7 @@ class _Epochs:
         self.kept_batches: int | None = 0  # as in `Check`
         self._passes = WeakIdKeyDictionary()  # by the loader's iterator
         self._first_cut: dict[int, _Pass] = {}  # by the id of its dataset
+        self._latest: _Pass | None = None  # that has given the loop a batch
         self._gave_last_batch = False
         self.before_fetch: Callable[[], None] = lambda: None
 
@@ -61,9 +62,6 @@ class _Epochs:
         lightning_internals.end_epochs_early(lambda: self._gave_last_batch)
 
     def _iterate(self, start: _Function, loader: Any) -> Any:
-        self.before_fetch()
-        if self.steps and not randomness.is_apart:
-            randomness.begin_step(self.steps)  # so that what a validation has drawn makes no difference
         with randomness.apart("sampler", len(self.trained)):
             return start(loader)
 
@@ -99,12 +97,15 @@ class _Epochs:
     def _next(self, fetch: _Function, iterator: Any) -> Any:
         self.before_fetch()
         one: _Pass | None = self._passes.get(iterator)
+        if randomness.is_in_step and not (one and one is self._latest):
+            randomness.begin_step(self.steps)  # so that what a validation has drawn makes no difference
         if one and not one.is_trained_on and one.backwards not in (None, training.backwards):
             one.is_trained_on = True
             self.trained.append(one.epoch)
         is_cut = bool(one and self._skip_to_last_batch(one, fetch, iterator))
         batch, self._gave_last_batch = fetch(iterator), is_cut
         one = self._passes[iterator]
+        self._latest = self._latest if randomness.is_apart else one
         one.given += 1
         if one.given == 1:
             one.backwards = training.backwards

@@ -78,7 +78,7 @@ class _Learning:
             return steps >= _STEPS_OF_RANKS
         return steps >= _MOST_STEPS or took_s > (_ENOUGH_S if steps >= _FEWEST_STEPS else _MOST_S)
 
-    def read(self, *, has_ended: bool) -> Behaviour:
+    def read(self, *, has_ended: bool, planned_steps: int | None) -> Behaviour:
         """The last step of a run that is stopped may lack an optimizer's update."""
         types = {tensor.dtype for each in self._named if not each.is_buffer for tensor in each.tensors}
         return replace(
@@ -87,7 +87,8 @@ class _Learning:
             epochs=epochs.trained,
             has_ended=has_ended,
             kept_batches=epochs.kept_batches or 0,
-            is_compiled=arithmetic.runs_compiled,
+            hides_calls=arithmetic.hides_calls,
+            planned_steps=planned_steps,
             arithmetic=sorted(arithmetic.asked_for()),
             weights_rounding=max((torch.finfo(each).eps / 2 for each in types), default=0.0),
         )

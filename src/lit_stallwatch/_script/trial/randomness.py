@@ -75,6 +75,10 @@ class _Randomness:
     def is_apart(self) -> bool:
         return self._streams.phase == "loader"
 
+    @property
+    def is_in_step(self) -> bool:
+        return self._streams.phase == "step"
+
     def begin_step(self, step: int) -> None:
         self._step, self._draws, self.dropout_rates = step, [], set()
         self._seed("step", step)
@@ -129,7 +133,7 @@ class _Randomness:
         if kind == "integer":
             low, high = map(int, [0, *bounds][-2:])
             values = low + np.floor(values * (high - low))
-        if self._streams.phase == "step":
+        if self.is_in_step:
             self._draws.append((linecache.getline(caller.f_code.co_filename, caller.f_lineno).strip(), result.shape))
         result.detach().copy_(torch.from_numpy(np.asarray(values)))
         return result

@@ -93,13 +93,14 @@ class Behaviour(Struct):
     steps: list[Step] = []
     epochs: list[Epoch] = []
     has_ended: bool = False  # by itself
+    planned_steps: int | None = None  # before epochs were shortened, where a Trainer knows them
     kept_batches: int = 0  # as in `Check`
     names: list[str] = []  # of its parameters and buffers
     drawn_otherwise: list[str] = []  # those whose first values were like the original's, and were replaced by those
     start_otherwise: list[str] = []  # those whose first values were not
     is_guessed: bool = False  # some of those were matched with the original's only by their order
     arithmetic: list[str] = []  # that the script asks for, such as "bfloat16" or `COMPILING`
-    is_compiled: bool = False  # in this run, which hides dropout's rates and clipping
+    hides_calls: bool = False  # such as dropout's, as compiled code and CUDA graphs do
     weights_rounding: float = 0.0  # as in `ROUNDING`
 
 

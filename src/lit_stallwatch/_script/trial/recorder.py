@@ -44,12 +44,15 @@ class Recorder(Probe):
         self._largest_model, self._began_s = 0, 0.0
         self._fetches_before: Counter[int] = Counter()
         self._fetches: Counter[int] = Counter()  # in the step in which the model is looked for
+        self._planned_steps: int | None = None
         self._is_closed = False
 
     def step(self, loop: LoopState) -> NextCall:
         if loop.entry.name != "train":
             return NextCall()
         self._loop = loop
+        if loop.entry.framework:  # a plain loop plans only one epoch
+            self._planned_steps = self._planned_steps or loop.plan.end
         if loop.steps == _MODEL_STEP:
             self._began_s, self._fetches_before = time.monotonic(), loaders.fetches.copy()
             self._modules.watch_all()
@@ -138,14 +141,14 @@ class Recorder(Probe):
             self.stage.output.location,
             loop.entry.framework,
             has_bfloat16,
-            learning.read(has_ended=has_ended) if self._plan.check else Behaviour(),
+            learning.read(has_ended=has_ended, planned_steps=self._planned_steps) if self._plan.check else Behaviour(),
             layout,
             training.read_losses(),
             training.has_optimizer,
             bool(training.optimizers),
             self._speed_settings(),
             rehearsal.checkpoint,
-            planned_steps=loop.plan.end if loop.entry.framework else None,  # a plain loop plans only one epoch
+            planned_steps=self._planned_steps,
             peak_memory_bytes=_peak_memory_bytes(device),
         )
         with whole_file(Path(self._request.scratch, record.FILE)) as file:

@@ -62,7 +62,8 @@ def find(modules: Iterable[torch.nn.Module], optimized: list[Any]) -> list[Named
     variables = {id(value): name for name, value in vars(sys.modules["__main__"]).items()}
     for root in roots:
         labels[kind := variables.get(id(root), type(root).__name__)] += 1
-        label = "" if root is roots[0] else kind if labels[kind] == 1 else f"{kind}#{labels[kind]}"
+        is_plain = root is roots[0] and not isinstance(root, torch.nn.Sequential)  # whose own names are numbers
+        label = "" if is_plain else kind if labels[kind] == 1 else f"{kind}#{labels[kind]}"
         for path, module in root.named_modules():
             for name, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
                 full = ".".join(each for each in (label, *path.split("."), name) if each and each not in _WRAPPERS)
