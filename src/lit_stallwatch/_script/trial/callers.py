@@ -10,7 +10,7 @@ from torch.utils.data import Subset
 from lit_stallwatch._model.script_layout import Caller
 from lit_stallwatch._source.variant import is_editable
 
-_MOST_CHARACTERS = 40  # a choice: more than the name of any split
+_MAX_SPLIT_NAME_CHARACTERS = 40
 _OURS = "lit_stallwatch."
 
 
@@ -34,4 +34,4 @@ def classes_of(dataset: Any) -> list[str]:
 
 
 def _is_short_text(value: object) -> bool:
-    return type(value) is str and len(value) <= _MOST_CHARACTERS and value.isprintable()
+    return type(value) is str and len(value) <= _MAX_SPLIT_NAME_CHARACTERS and value.isprintable()

@@ -11,8 +11,8 @@ from lit_stallwatch._script.trial.record import Stage
 from lit_stallwatch._torch.patches import patch
 
 _Function = Callable[..., Any]
-EPOCH_BATCHES = 6  # a choice: enough to load a state after the model has been found, and to go on from it
-_PERIOD = 3  # a choice: of all periodic work, so that it comes twice in such an epoch
+EPOCH_BATCHES = 6  # enough to load a state after the model has been found, and to go on from it
+_PERIOD = 3  # in steps, of all periodic work, so that it comes twice in such an epoch
 _ALL_STAGES = {Stage.EPOCH_END, Stage.VALIDATION, Stage.CHECKPOINT}
 
 

@@ -14,7 +14,7 @@ from lit_stallwatch._script.trial.training import training
 from lit_stallwatch._script.trial.training_end import note_error
 from lit_stallwatch._torch import torch_internals
 
-_STEPS_AFTERWARDS = 2  # a choice: what a stage has broken shows in the next step, or in the update after it
+_STEPS_AFTERWARDS = 2  # what a stage has broken shows in the next step, or in the update after it
 
 
 class Rehearser(Probe):
