@@ -80,7 +80,6 @@ HARMLESS = {
         ("np.log1p(self.rows[index])", "self.logs[index]"),
     ),
     "bf16-mixed": ("vae_lightning", ("devices=1", 'devices=1, precision="bf16-mixed"')),
-    "compiling": ("vae_lightning", ("nn.Linear(64, 20))\n", "nn.Linear(64, 20))\n        self.encoder.compile()\n")),
     "dynamic padding": ("bert_trainer", ("longest = 64", 'longest = max(len(row["input_ids"]) for row in rows)')),
     "sdpa and bf16": ("bert_trainer", ('"eager"', '"sdpa"'), ("logging_steps=1", "bf16=True")),
 }

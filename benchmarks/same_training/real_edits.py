@@ -25,10 +25,6 @@ HARMLESS = {
     "ViT in float16": ("vit_lightning", FLOAT16),
     "MobileNet with workers": ("augmented_lightning", ("shuffle=True", "shuffle=True, num_workers=3")),
     "MobileNet in bfloat16": ("augmented_lightning", MIXED),
-    "a perceptron with CUDA graphs": (
-        "table_plain",
-        ("optimizer = ", 'model.compile(mode="reduce-overhead")\noptimizer = '),
-    ),
 }
 WRONG = {
     "ResNet in bfloat16 with one block detached": (

@@ -158,7 +158,7 @@ def test_edits_of_a_plain_loop_run_under_its_own_name_and_end_with_its_loop(monk
     assert "    net.compile()\n    net.to(memory_format=torch.channels_last)\n    train(net" in edited.text(path)
     assert "bfloat16):\n                outputs = model(batch)\n                loss =" in edited.text(path)
     assert (first.loop.steps, second.loop.steps, files()) == (5, 10, ["train.py"])
-    assert sameness(trials, edited).why.startswith("from step 1, the loss is")
+    assert "from step 1, the loss is" in sameness(trials, edited).why
 
 
 @pytest.mark.parametrize(("value", "changed"), [("index / 400", False), ("self.served / 10", True)])

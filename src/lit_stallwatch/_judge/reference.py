@@ -90,9 +90,7 @@ class Reference:
         if found and found.is_measured and sameness.may_draw_otherwise(tried, original, found.step):
             reruns.append(self._run_original(replace(check, other_draws=True)))
             if sameness.may_be_chance(tried, original, reruns, rounding):
-                return Difference(
-                    1, f"it draws random numbers in another way, which may be why, {found.why}", is_sure=False
-                )
+                return Difference(1, f"{found.why}, but other random numbers could explain that", is_sure=False)
         return found
 
     def _harm_of_arithmetic(
