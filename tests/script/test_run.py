@@ -372,8 +372,7 @@ with Watcher(dirpath="own") as watch:
     ("arguments", "message"),
     [
         ([], "Name a script"),
-        (["missing.py"], "There is no script missing.py."),
-        (["python", "job.py"], "Leave out `python`"),
+        (["missing.py"], "There is no script or command missing.py."),
         (["--steps", "0", "job.py"], "--steps must be"),
         (["--min-saving", "5", "job.py"], "min_saving must be"),
         (["--trace-ranks", "some", "job.py"], "give ranks"),
