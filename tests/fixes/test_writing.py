@@ -293,9 +293,36 @@ def test_mixed_precision_gets_a_trial_in_compiled_code_that_keeps_the_gpu_busy(i
     loop = Loop(settings_in_use=in_use, device_busy=busy, **figures)
     run = Measured(Results(run=Run(), loops={"train": loop}, findings=[]), record_of(project), 10)
 
-    found = [edited(each.change) for each in candidates(run, Variant(), []) if each.finding.subject != "graphed"]
+    found = [edited(each.change) for each in candidates(run, Variant(), [])]
 
     assert found == ['Trainer(max_epochs=1, precision="bf16-mixed")'] * is_tried
+
+
+@pytest.mark.parametrize(
+    ("device_bytes", "busy", "data_wait_ms", "order"),
+    [
+        (2**30, 0.2, 0, ["graphed", "fused_optimizer"]),
+        (2**30, None, 0, ["graphed", "fused_optimizer"]),
+        (2**30, 0.75, 0, ["fused_optimizer", "graphed"]),
+        (2**30, 0.2, 24, ["fused_optimizer"]),
+        (2**30, 1.0, 0, ["fused_optimizer"]),
+        (None, None, 0, ["fused_optimizer"]),
+    ],
+    ids=["idle", "no usable trace", "busy", "waits for data", "never idle", "no GPU"],
+)
+def test_graphs_get_a_trial_wherever_the_gpu_may_wait_for_the_host(device_bytes, busy, data_wait_ms, order):
+    project = project_of("import torch")
+    words = {"loop": "train", "saved_ms": 2, "title": "Fused", "message": "", "fix": ""}
+    figures = {"steps": 40, "step_ms": 30, "verdict": "unknown", "hidden_data_wait_ms": None}
+    results = Results(
+        run=Run(device_memory_bytes=device_bytes),
+        loops={"train": Loop(device_busy=busy, breakdown_ms={"data_wait": data_wait_ms}, **figures)},
+        findings=[Finding(kind="setting", subject="fused_optimizer", **words)],
+    )
+
+    found = candidates(Measured(results, record_of(project), 10), Variant(), [])
+
+    assert [each.finding.subject for each in found] == order
 
 
 def ways_to_compile(source, *, launch_bound=False, advised=False, **options):

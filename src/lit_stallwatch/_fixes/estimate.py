@@ -14,6 +14,7 @@ from lit_stallwatch._replay.changes import AS_IT_IS, Changes, ScaleKernels, Shor
 from lit_stallwatch._replay.replay import Replay
 
 MIN_OFFERED_SHARE = 0.03  # of a step: about the error of these estimates
+MIN_BUSY_SHARE = 0.7  # a GPU that works for less of a step waits for the host, and faster kernels gain little
 MIN_CEILING_SHARE = 0.15  # no real change reaches a ceiling, so that must be far higher
 # A job with tiny steps spends a large share of them on bookkeeping that nobody could do without, and a share alone
 # would warn of it. So a cost must also be large in itself: more than Lightning's own bookkeeping takes.

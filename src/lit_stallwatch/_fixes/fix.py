@@ -40,7 +40,7 @@ class Fix:
     advice: Advice
     label: str | None = None  # in the result of `tune`. By default, its finding's title
     caution: str | None = None  # what a trial can't show, for whoever applies the patch
-    hides_operators = False  # in which other fixes are found, so it is tried after those
+    hides_operators = False  # in which other fixes are found, so on a busy GPU it is tried after those
     compiles = False  # so it is slow to try, and comes last
 
     @property

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import reduce
 
 from lit_stallwatch._fixes import FIXES, fix_named
+from lit_stallwatch._fixes.estimate import MIN_BUSY_SHARE
 from lit_stallwatch._fixes.fix import Fix
 from lit_stallwatch._fixes.loader.setting import LoaderSetting
 from lit_stallwatch._judge.timing import LEAST_GAIN
@@ -70,10 +71,13 @@ def candidates(run: Measured, variant: Variant, script: list[str]) -> list[Candi
             found += pasted or _written(finding, fixes, predicted, project)
     if not run.record.has_optimizer:  # a trial finds the live job by its optimizers
         found = [each for each in found if not each.change.switched_on]
-    # A ceiling is seldom reached.
-    return sorted(
-        found, key=lambda each: (each.compiles, each.hides_operators, -each.predicted / (2 if each.is_ceiling else 1))
-    )
+    operators_matter = (run.loop.device_busy or 0) >= MIN_BUSY_SHARE
+
+    def order(each: Candidate) -> tuple[bool, bool, float]:
+        likely = each.predicted / (2 if each.is_ceiling else 1)  # a ceiling is seldom reached
+        return each.compiles, each.hides_operators and operators_matter, -likely
+
+    return sorted(found, key=order)
 
 
 def _fixes_by_finding(run: Measured, project: Project) -> list[tuple[Finding, list[Fix]]]:

@@ -22,10 +22,11 @@ class Graphed(Setting):
     hides_operators = True
 
     def findings_to_try(self, results: Results, project: Project) -> Iterable[Finding]:
-        """At best, the GPU no longer stands idle."""
+        """At best, the GPU waits only for data. Where the trace can't tell how busy it is, the trial does."""
         loop = results.loops["train"]
-        if loop.device_busy is not None and "compile" not in loop.settings_in_use:
-            yield self.worth_a_trial(self.advice.what, (1 - loop.device_busy) * (loop.step_ms or 0))
+        if results.run.device_memory_bytes and "compile" not in loop.settings_in_use:
+            idle_ms = (1 - (loop.device_busy or 0)) * (loop.step_ms or 0)
+            yield self.worth_a_trial(self.advice.what, idle_ms - (loop.breakdown_ms.get("data_wait") or 0))
 
     def write(self, project: Project, finding: Finding) -> Change | None:
         if not (made := made_model(project)):

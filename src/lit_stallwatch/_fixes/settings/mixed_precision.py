@@ -16,10 +16,7 @@ from lit_stallwatch._evidence.operators import Operator
 from lit_stallwatch._evidence.work import Kind as Work
 from lit_stallwatch._evidence.work import OpCost
 from lit_stallwatch._fixes.advice import Advice
-from lit_stallwatch._fixes.estimate import (
-    Estimate,
-    offer_alone,
-)
+from lit_stallwatch._fixes.estimate import MIN_BUSY_SHARE, Estimate, offer_alone
 from lit_stallwatch._fixes.fix import Advised, Offer
 from lit_stallwatch._fixes.settings.channels_last import ChannelsLast
 from lit_stallwatch._fixes.settings.fused_optimizer import LIGHTNING_REFUSES_TO_CLIP
@@ -61,7 +58,6 @@ _NEEDS_FLOAT32 = re.compile(
     r"aten::(fft_(?!i?fftshift)\w+|i?stft|view_as_complex|complex|polar|(nan)?quantile|histc|p?inverse|(s?log)?det|svd|qr"
     r"|cholesky\w*|triangular_solve|lu_solve|linalg_(?!(vector_|matrix_)?norm|cross|matmul|vecdot|multi_dot|diagonal)\w+)"
 )
-_MIN_BUSY_SHARE = 0.7  # a GPU that works for less of a step waits for the host, and faster kernels gain little
 
 # Estimates, most of them from traces of library models on an H100, in float32 and in bfloat16.
 _UNALIGNED = 5.0  # how much longer a half-precision product takes if its sizes aren't multiples of 8
@@ -147,7 +143,7 @@ class MixedPrecision(Setting):
         busy, in_use = loop.device_busy or 0, loop.settings_in_use
         if not project.has_bfloat16:  # float16 can overflow long after a trial has ended
             return ()
-        if "compile" not in in_use or self.name in in_use or busy < _MIN_BUSY_SHARE:
+        if "compile" not in in_use or self.name in in_use or busy < MIN_BUSY_SHARE:
             return super().findings_to_try(results, project)
         return [self.worth_a_trial("Mixed precision, now that the GPU is busy", busy * (loop.step_ms or 0))]
 
