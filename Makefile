@@ -1,13 +1,20 @@
 PYTHON ?= python3
 VENV := .venv
+# The tests that start few processes. They take about a minute.
+QUICK := $(wildcard tests/test_*.py) $(addprefix tests/, analysis evidence replay source store torch traces \
+	$(addprefix fixes/test_, advice.py edits.py setting_edits.py switching.py writing.py) \
+	findings/test_worker_plan.py judge/test_judge.py record/test_timer.py script/test_step_finder.py tune/test_search.py)
 
-.PHONY: demo test lint
+.PHONY: demo test quick lint
 
 demo: $(VENV)/.demo
 	$(VENV)/bin/stallwatch demo
 
 test: $(VENV)/.dev
 	$(VENV)/bin/pytest -n 2
+
+quick: $(VENV)/.dev
+	$(VENV)/bin/pytest -n 2 $(QUICK)
 
 lint: $(VENV)/.dev
 	$(VENV)/bin/ruff check .

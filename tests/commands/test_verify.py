@@ -63,10 +63,11 @@ def test_a_changed_config_is_noticed_though_each_form_keeps_what_it_has_prepared
     monkeypatch.setattr(judge, "_MOST_PAIRS", 1)
     write(FILES | {"a.patch": '--- a/config.json\n+++ b/config.json\n@@ -1 +1 @@\n-{"scale": 1}\n+{"scale": 2}\n'})
 
-    status, found, _ = verify("--patch", "a.patch")
+    status, found, progress = verify("--patch", "a.patch")
 
     assert (status, found["same"], found["files"]) == (1, False, ["config.json"]), found
     assert found["why"].startswith("Not the same training: ")
+    assert progress[progress.index("stallwatch: unpatched: timing") - 1].startswith("stallwatch: Not the same")
 
 
 @pytest.mark.parametrize(
@@ -76,15 +77,15 @@ def test_a_changed_config_is_noticed_though_each_form_keeps_what_it_has_prepared
         ({}, {}, ["--against", "nowhere"], "git knows no commit nowhere"),
         ({}, {}, ["--against=--output=a"], "git knows no commit --output=a"),
         ({}, {}, ["--patch", "README"], "README does not apply"),
-        ({}, {}, ["--patch", "none.patch"], "none.patch"),
-        ({"train.py": "1 / 0"}, FILES, [], "The form 'HEAD' failed: ZeroDivisionError"),
+        ({}, {}, ["--patch", "none.patch"], "There is no patch none.patch."),
+        ({"train.py": "1 / 0"}, FILES, [], "The form 'HEAD' failed: ZeroDivisionError: division by zero (train.py:1)."),
         ({"train.py": "open('rows')"}, {"rows": ""}, [], "It lacks rows."),
         ({"train.py": "while True: pass"}, FILES, ["--minutes", "0.03"], "The time ran out at the form 'HEAD'."),
         (
             {},
             {"train.py": TRAIN.replace("sleep(0.06)", "sleep(0 / (1 - epoch))")},
             [],
-            "'working tree' failed: ZeroDiv",
+            "'working tree' failed: ZeroDivisionError: division by zero (train.py:12).",
         ),
         ({}, {"README": "new"}, [], "The script never used what changed: in a short run, it didn't read README."),
     ],
@@ -121,6 +122,17 @@ def test_a_verdict_is_given_though_there_is_no_time_left_for_timing(capsys, monk
     assert "Not the same training: a loss differs. There was no time left" in capsys.readouterr().err
 
 
+def test_a_form_that_has_run_is_not_said_to_hang_where_the_time_runs_out(verify, monkeypatch):
+    def run_out(*_, **__):
+        raise runner.OutOfTime
+
+    monkeypatch.setattr(judge.Judge, "sameness", run_out)
+    commit(FILES)
+    write({"config.json": '{"scale": 2}'})
+
+    assert verify()[1]["why"] == "The time ran out before the training was checked. Raise --minutes."
+
+
 def test_a_script_that_the_commit_lacks_has_nothing_to_be_compared_with(verify):
     commit({"README": ""})
     Path("train.py").write_text(TRAIN)
@@ -143,7 +155,7 @@ def test_the_exit_status(same, speed, status):
         ("faster", 0.5, (0.2, 0.6), "2.00x faster (1.25 to 2.50)"),
         ("slower", -1.0, (-1.5, -0.5), "2.00x slower (1.50 to 2.50)"),
         ("alike", 0.0, (-0.25, 0.2), "no clear change (0.80x to 1.25x as fast)"),
-        (None, 0.5, None, "too few runs to tell"),
+        (None, 0.5, None, "its speed is unknown"),
     ],
 )
 def test_the_speed_in_words(speed, saving, bounds, words):

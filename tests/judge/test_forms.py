@@ -34,7 +34,7 @@ def seen_by(form, watched=()):
     for _ in range(2):
         with pytest.raises(TrialFailed) as ending:
             trials.run(form, 1, LIMIT_S)
-        seen.add(str(ending.value).removeprefix("failed: "))
+        seen.add(str(ending.value).removeprefix("failed: ").rsplit(" (", 1)[0])
     trials.discard()
     (said,) = seen
     return (said, {Path(path).name for path in trials.read}) if watched else said

@@ -85,11 +85,13 @@ def timings(after_ms, noise, **options):
 
 @pytest.mark.parametrize("noise", NOISES)
 def test_forms_that_are_alike_are_told_apart_less_than_once_in_twenty(noise):
-    assert sum(timing.speed != "alike" for timing in timings(100, NOISES[noise])) < ROUNDS / 20
+    assert sum(timing.speed in ("faster", "slower") for timing in timings(100, NOISES[noise])) < ROUNDS / 20
 
 
 def test_on_a_quiet_machine_whose_host_drifts_they_are_not_told_apart_either():
-    assert sum(timing.speed != "alike" for timing in timings(100, scatter(0.05), other_cores=0)) < ROUNDS / 20
+    assert (
+        sum(timing.speed in ("faster", "slower") for timing in timings(100, scatter(0.05), other_cores=0)) < ROUNDS / 20
+    )
 
 
 @pytest.mark.parametrize(
@@ -113,6 +115,7 @@ def test_a_real_change_is_found_and_its_range_holds_the_truth(after_ms, noise, s
         (100, (1,), 0, "alike", 2),
         (98, (1,), 0, "alike", 2),
         (100, (1, 1.3, 1.3, 1), 1, "alike", 5),
+        (100, (1, 8, 8, 1), 1, None, 5),
     ],
 )
 def test_more_runs_are_made_only_where_there_is_doubt(after_ms, slowness, other_cores, speed, pairs):

@@ -20,7 +20,7 @@ from lit_stallwatch._script.trial.record import DROPOUT, WHOLE_STEP, Behaviour, 
 from lit_stallwatch._source.variant import Variant
 
 RECORDED = Path(__file__).parents[1] / "data" / "behaviours"
-FORM = Variant(edited={"train.py": ""})
+FORM = Variant(edited={__file__: ""})
 
 
 class MadeUpRunner:
@@ -89,7 +89,7 @@ def test_two_runs_are_enough_where_there_is_no_doubt(changes):
     found, runs = compare(behaviour(**changes))
 
     assert (found.same, runs, "the losses" in found.checked) == (True, 2, "loss" not in changes)
-    assert found.why.endswith("no end of an epoch was seen") and "the end of an epoch" not in found.checked
+    assert found.why.endswith("no DataLoader reached its end") and "the end of an epoch" not in found.checked
 
 
 @pytest.mark.parametrize(("error", "scatter", "same"), [(0.01, 0.01, True), (0.1, 0.01, False), (0.4, 0.4, None)])
@@ -107,6 +107,33 @@ def test_other_random_numbers_leave_it_unknown_unless_chance_is_too_small(loss, 
         return behaviour(error=0.3, draws=1, loss=loss) if is_edited else behaviour()
 
     assert Reference(MadeUpRunner(behave), Variant()).compare(FORM, exact=False).same is same
+
+
+@pytest.mark.parametrize(("first_without", "same"), [(4, False), (0, None)])
+def test_dropout_that_stops_is_a_difference_but_one_that_never_shows_may_be_done_by_hand(first_without, same):
+    tried, original = behaviour(), behaviour()
+    for number, (one, other) in enumerate(zip(tried.steps, original.steps, strict=True)):
+        other.settings[WHOLE_STEP][DROPOUT] = [0.2]
+        one.settings[WHOLE_STEP][DROPOUT], one.draws = ([0.2], 0) if number < first_without else ([], 1)
+
+    found, _ = compare(tried, original=original)
+
+    assert (found.same, found.why) == (same, f"from step {first_without + 1}, dropout's rate is none in place of 0.2")
+
+
+def test_another_batch_size_is_named_before_what_follows_from_it():
+    tried, original = behaviour(error=1, loss=3, epochs=[Epoch(0, 64, 32)]), behaviour(epochs=[Epoch(0, 64, 8)])
+
+    assert compare(tried, original=original)[0].why.startswith("a batch has 32 samples in place of 8, and from step 1")
+
+
+def test_a_loop_that_may_end_sooner_is_not_called_the_same():
+    Path("train.py").write_text(loop := "for epoch in range(90):\n    loss.backward()\n")
+    form = Variant(edited={"train.py": loop.replace("90", "9")})
+
+    found = Reference(MadeUpRunner(lambda *_: behaviour()), Variant()).compare(form, exact=False)
+
+    assert (found.same, "train.py:1 may end its training loop" in found.why) == (None, True)
 
 
 @pytest.mark.parametrize(("is_random", "same"), [(True, True), (False, False)])

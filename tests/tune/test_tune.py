@@ -280,7 +280,7 @@ def test_a_trial_that_goes_wrong_gives_its_reason(code, limit_s, kind, reason):
 @pytest.mark.parametrize(
     ("code", "arguments", "message"),
     [
-        ("1 / 0", [], "The script failed: ZeroDivisionError: division by zero."),
+        ("1 / 0", [], "The script failed: ZeroDivisionError: division by zero (train.py:1)."),
         ("pass", [], "The script made no training step."),
         ("pass", ["--patch", "train.py"], "train.py is there already, and is no patch."),
         ("pass", ["--minutes", "0"], "--minutes must be"),

@@ -112,7 +112,7 @@ def agreement(tried: Behaviour, original: Behaviour) -> Sameness:
     }
     why = f"{'losses, ' if has_same_losses else ''}gradients and updates agree within rounding"
     if not checks["the end of an epoch"]:
-        why += f" for {counted(len(pairs), 'step')}, in which no end of an epoch was seen"
+        why += f" for {counted(len(pairs), 'step')}, in which no DataLoader reached its end"
     return Sameness(True, why, [what for what, is_checked in checks.items() if is_checked])
 
 
@@ -123,6 +123,9 @@ def _in_samples(tried: Behaviour, original: Behaviour, found: Difference | None)
             break
         if number == 1 and one.samples != other.samples:
             return Difference(1, f"an epoch has {counted(one.samples, 'sample')} in place of {other.samples:,}")
+        if found and found.step == 1 and one.batch_size != other.batch_size:
+            sizes = f"{counted(one.batch_size, 'sample')} in place of {other.batch_size:,}"
+            return found._replace(why=f"a batch has {sizes}, and {found.why}")
         if found and one.repeats and other.repeats is False:
             return Difference(found.step, "each epoch gives a sample the same values, where the original varies them")
         if found and found.step > other.first_step and one.order != other.order:
@@ -153,6 +156,9 @@ def _in_length(tried: Behaviour, original: Behaviour) -> Difference | None:
 
 
 def _in_settings(tried: Behaviour, original: Behaviour) -> Iterator[Difference]:
+    """Dropout that is missing from the start may be done in another way, if other random numbers are drawn."""
+    first_rates = [step.settings[WHOLE_STEP].get(DROPOUT) for run in (tried, original) for step in run.steps[:1]]
+    drops_alike_at_first = all(rates == first_rates[0] for rates in first_rates)
     for number, (one, other) in enumerate(zip(tried.steps, original.steps, strict=False), 1):
         for name, settings in other.settings.items():
             for key, theirs in settings.items():
@@ -165,7 +171,9 @@ def _in_settings(tried: Behaviour, original: Behaviour) -> Iterator[Difference]:
                 elif len(ours) != len(theirs) or math.dist(ours, theirs) > 1e-6 * math.hypot(*theirs):
                     what = key if name == WHOLE_STEP else f"the {key} of {name}"
                     why = f"from step {number}, {what} is {_numbers(ours)} in place of {_numbers(theirs)}"
-                    yield Difference(number, why, is_sure=key != DROPOUT or one.draws == other.draws)
+                    yield Difference(
+                        number, why, is_sure=key != DROPOUT or drops_alike_at_first or one.draws == other.draws
+                    )
 
 
 def _in_learning(

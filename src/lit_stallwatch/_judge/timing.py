@@ -17,6 +17,7 @@ _DRIFT = 0.2  # by which runs of one form may differ on a machine that does noth
 _QUIET_CORES = 0.2  # that the rest of such a machine keeps busy
 _FEWEST_BUSY_PAIRS = 3  # on any other machine, a neighbour may well slow two runs of one form alike
 _NOTABLE_CHANGE = 0.1  # forms that seem alike get more runs while the noise could hide this much
+_MOST_HIDDEN_SLOWDOWN = 2  # times. Where the noise could hide that, the speed is unknown
 # Start-up differs from run to run by a second or so, and where imports are slow by up to half of itself.
 _START_UP_NOISE_MS, _START_UP_NOISE_SHARE = 2000, 0.5
 
@@ -60,14 +61,14 @@ class Timing:
         if not (bounds := self.saving_range):
             return None
         if bounds[0] <= 0 <= bounds[1] or abs(self.saving) < LEAST_GAIN:
-            return "alike"
+            return "alike" if 1 - bounds[0] < _MOST_HIDDEN_SLOWDOWN else None
         return "faster" if self.saving > 0 else "slower"
 
     @property
     def is_decided(self) -> bool:
         if len(self.after) < (1 if self._was_quiet else _FEWEST_BUSY_PAIRS):
             return False
-        if self.speed != "alike":
+        if self.speed in ("faster", "slower"):
             return True
         return len(self.after) > 1 and abs(self.saving) < LEAST_GAIN and NOISE_ERRORS * self._error < _NOTABLE_CHANGE
 

@@ -14,6 +14,7 @@ from typing import Any
 import msgspec
 import psutil
 
+from lit_stallwatch._installed import is_installed
 from lit_stallwatch._judge.terminal import streams_into
 from lit_stallwatch._judge.trial_files import TrialFiles
 from lit_stallwatch._model.report import Loop, Results
@@ -34,10 +35,11 @@ from lit_stallwatch._script.trial.record import Plan, Stage, TrialRecord
 from lit_stallwatch._source.variant import Variant
 from lit_stallwatch._store.folder import RunFolder
 from lit_stallwatch._store.results import read_report
-from lit_stallwatch._words import listed
+from lit_stallwatch._words import listed, nearby
 
 _WINDOW: dict[str, Any] = {"wait": 6, "warmup": 2, "active": 4}  # early, so that there are steps to time after it
 _ERROR = re.compile(r"(\[rank\d+\]: )?([\w.]*(Error|Exception)\b.*)")
+_FRAME = re.compile(r'File "(.+\.py)", line (\d+), in ')
 _LOG_END_BYTES, _MOST_CHARACTERS = 1 << 16, 200  # limits: on what is searched for a reason, and on the reason
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
 
@@ -188,7 +190,7 @@ class Trials:
             raise TrialFailed("was killed, as happens when memory runs out")
         if status:
             reason = _last_error(scratch / "log") or f"exit status {status}"
-            raise TrialFailed(f"failed: {reason}{_may_be_held_back(run.held_back)}")
+            raise TrialFailed(f"failed: {reason}{_place_of_error(scratch / 'log')}{_may_be_held_back(run.held_back)}")
         measured = None
         if (path := scratch / record.FILE).exists():
             found = msgspec.msgpack.decode(path.read_bytes(), type=TrialRecord)
@@ -199,7 +201,8 @@ class Trials:
         if error and measured and not (variant.edited or variant.unset or variant.switched_on or variant.name):
             self._own_errors.add(error.partition(":")[0])
         if error and error.partition(":")[0] not in self._own_errors:
-            raise TrialFailed(f"failed: {error[:_MOST_CHARACTERS]}{_may_be_held_back(run.held_back)}")
+            place = _place_of_error(scratch / "log")
+            raise TrialFailed(f"failed: {error[:_MOST_CHARACTERS]}{place}{_may_be_held_back(run.held_back)}")
         if not measured:
             raise TrialFailed("made no training step. `stallwatch run` shows what it does")
         return measured
@@ -217,10 +220,20 @@ def _may_be_held_back(held_back: list[str]) -> str:
     return f". Trials hold back {listed(held_back)}. If that only reads, put the start of its URL in {ALLOWED}"
 
 
-def _last_error(log: Path) -> str:
+def _end_of(log: Path) -> str:
     with log.open("rb") as file:
         file.seek(max(log.stat().st_size - _LOG_END_BYTES, 0))
-        lines = [line.strip() for line in _COLOUR.sub("", file.read().decode(errors="replace")).splitlines()]
+        return _COLOUR.sub("", file.read().decode(errors="replace"))
+
+
+def _place_of_error(log: Path) -> str:
+    """The last of the user's own lines that a traceback names."""
+    own = [(path, line) for path, line in _FRAME.findall(_end_of(log)) if not is_installed(path)]
+    return f" ({nearby(own[-1][0])}:{own[-1][1]})" if own else ""
+
+
+def _last_error(log: Path) -> str:
+    lines = [line.strip() for line in _end_of(log).splitlines()]
     lines = [line for line in reversed(lines) if line and not line.startswith("stallwatch: ")]
     errors = (match[2] for line in lines if (match := _ERROR.fullmatch(line)) and "ChildFailedError" not in line)
     return next(errors, lines[0] if lines else "")[:_MOST_CHARACTERS]

@@ -36,9 +36,11 @@ def verify(
             stack.callback(both[-1].discard)
         runner = Runner(both[0], limit_s, others=both[1:], announce=tell)
         try:
-            return _judge(runner, before, after, changed, exact=exact)
+            return _judge(runner, before, after, changed, tell, exact=exact)
         except OutOfTime:
             why = f"The time ran out at the form '{runner.latest.name}'. It hangs, or needs more --minutes."
+            if runner.trials_of(runner.latest).runs:
+                why = "The time ran out before the training was checked. Raise --minutes."
         except TrialFailed as failure:
             why = f"The form '{runner.latest.name}' {str(failure).rstrip('.')}."
             missing = [nearby(path) for path, file in runner.latest.stand_ins.items() if not file]
@@ -61,7 +63,9 @@ def _forms(script: list[str], change: str | Path, staging: Path) -> tuple[Varian
     return before, after, sorted(stand_ins, key=lambda path: (not path.endswith(".py"), path))
 
 
-def _judge(runner: Runner, before: Variant, after: Variant, changed: list[str], *, exact: bool) -> Verification:
+def _judge(
+    runner: Runner, before: Variant, after: Variant, changed: list[str], tell: Callable[[str], None], *, exact: bool
+) -> Verification:
     old, new = runner.trials_of(before), runner.trials_of(after)
     first = runner.find_loop(before)
     runner.expect_runs_like(first)
@@ -77,13 +81,16 @@ def _judge(runner: Runner, before: Variant, after: Variant, changed: list[str], 
     if sameness.same is not False and not read:
         names = listed(list(map(nearby, changed)))
         raise StallWatchError(f"The script never used what changed: in a short run, it didn't read {names}.")
+    tell(_why(sameness, ""))
     old.watched = new.watched = []
     old_run, new_run = (max(each.runs, key=lambda run: run.loop.steps) for each in (old, new))
     runner.usual_s += [old_run.took_s, new_run.took_s]
     new.loop = new_run.loop_place
     timing, notes = Timing(by_samples=True), old.notes() or new.notes()
+    is_out_of_time = True
     with suppress(OutOfTime):
         judge.decide((before, old_run), (after, new_run), timing)
+        is_out_of_time = False
     if not timing.after:
         return Verification(
             same=sameness.same,
@@ -94,6 +101,8 @@ def _judge(runner: Runner, before: Variant, after: Variant, changed: list[str], 
     speed, doubt = timing.speed, ""
     if (steps := min(run.loop.steps for run in (*timing.before, *timing.after))) < FEWEST_STEPS:
         speed, doubt = None, f"It trains for only {counted(steps, 'step')}, which is too few to time."
+    elif not speed and timing.saving_range and not is_out_of_time:
+        doubt = "Its speed is unknown, as runs of one form differ too much. Try again when the machine is less busy."
     elif not speed:
         doubt = "The time ran out before its speed was known: raise --minutes."
     if speed == "faster" and (once_ms := timing.added_start_up_ms(compiles=False)):

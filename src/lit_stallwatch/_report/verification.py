@@ -30,7 +30,7 @@ def verification_text(found: Verification, before: FormFigures, after: FormFigur
 
 def _speed(found: Verification) -> str:
     if found.saving is None or not found.saving_range:
-        return "too few runs to tell"
+        return "its speed is unknown"
     speed_up, low, high = (1 / (1 - saving) for saving in (found.saving, *found.saving_range))
     if found.speed == "faster":
         return f"{speed_up:.2f}x faster ({low:.2f} to {high:.2f})"

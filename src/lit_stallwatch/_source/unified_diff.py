@@ -30,6 +30,8 @@ class _FileDiff:
 
 def files_with(patch: Path, staging: Path) -> StandIns:
     """Its paths start in the current folder or in one above, as those of `git diff` and of `tune` may."""
+    if not patch.exists():
+        raise StallWatchError(f"There is no patch {patch}.")
     try:
         diffs = list(_parse(io.BytesIO(patch.read_bytes()).readlines()))
         if not diffs:

@@ -1,6 +1,7 @@
 """Ends a trial where its training ends, in whatever way, so that the code which follows never runs."""
 
 import os
+import sys
 from collections.abc import Callable
 from typing import Any, ClassVar
 
@@ -54,6 +55,7 @@ def _end_trial(request: Request, error: BaseException | None) -> None:
     try:
         if error:
             note_error(request, error)
+            ending.show_without_our_frames(sys.__excepthook__, type(error), error, error.__traceback__)
         for notify in () if error else on_normal_end:
             notify()
         stop_all(whole=False)
