@@ -32,7 +32,6 @@ class Box:
 MEANT_TO_BE_SET = ("torch.backends.",)  # torch's own switches
 # It swaps Python's list of warning filters, as `catch_warnings` does, and must keep what the job adds meanwhile.
 SWAPS_FILTERS = "_record/probes/syncs/cuda_warnings.py: setattr(holder, "
-NOT_YET_CONVERTED = ("_script/trial/loaders.py: setattr(owner, ", "_script/trial/training.py: torch.autograd.backward")
 
 
 def twice(original, *args, **kwargs):
@@ -154,6 +153,6 @@ def test_no_other_file_patches_anything():
     files = set(SOURCE.rglob("*.py")) - {SOURCE / "_torch" / "patches.py"}
 
     found = [f"{path.relative_to(SOURCE)}: {each}" for path in sorted(files) for each in bypasses(path.read_text())]
-    found = [each for each in found if not each.startswith((SWAPS_FILTERS, *NOT_YET_CONVERTED))]
+    found = [each for each in found if not each.startswith(SWAPS_FILTERS)]
 
     assert not found, "\n".join(found)
