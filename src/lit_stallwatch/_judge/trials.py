@@ -189,8 +189,8 @@ class Trials:
         if status == -signal.SIGKILL:
             raise TrialFailed("was killed, as happens when memory runs out")
         if status:
-            reason = _last_error(scratch / "log") or f"exit status {status}"
-            raise TrialFailed(f"failed: {reason}{_place_of_error(scratch / 'log')}{_may_be_held_back(run.held_back)}")
+            output = _end_of(scratch / "log")
+            raise _failure(_last_error(output) or f"exit status {status}", output, run.held_back)
         measured = None
         if (path := scratch / record.FILE).exists():
             found = msgspec.msgpack.decode(path.read_bytes(), type=TrialRecord)
@@ -201,8 +201,7 @@ class Trials:
         if error and measured and not (variant.edited or variant.unset or variant.switched_on or variant.name):
             self._own_errors.add(error.partition(":")[0])
         if error and error.partition(":")[0] not in self._own_errors:
-            place = _place_of_error(scratch / "log")
-            raise TrialFailed(f"failed: {error[:_MOST_CHARACTERS]}{place}{_may_be_held_back(run.held_back)}")
+            raise _failure(error[:_MOST_CHARACTERS], _end_of(scratch / "log"), run.held_back)
         if not measured:
             raise TrialFailed("made no training step. `stallwatch run` shows what it does")
         return measured
@@ -212,6 +211,10 @@ def _others_processor_s() -> float:
     """Since the machine started, of all but this process and those that it has waited for."""
     times = psutil.cpu_times()
     return float(times.user + times.nice + times.system + getattr(times, "steal", 0)) - sum(os.times()[:4])
+
+
+def _failure(reason: str, output: str, held_back: list[str]) -> TrialFailed:
+    return TrialFailed(f"failed: {reason}{_place_of_error(output)}{_may_be_held_back(held_back)}")
 
 
 def _may_be_held_back(held_back: list[str]) -> str:
@@ -226,14 +229,14 @@ def _end_of(log: Path) -> str:
         return _COLOUR.sub("", file.read().decode(errors="replace"))
 
 
-def _place_of_error(log: Path) -> str:
+def _place_of_error(output: str) -> str:
     """The last of the user's own lines that a traceback names."""
-    own = [(path, line) for path, line in _FRAME.findall(_end_of(log)) if not is_installed(path)]
+    own = [(path, line) for path, line in _FRAME.findall(output) if not is_installed(path)]
     return f" ({nearby(own[-1][0])}:{own[-1][1]})" if own else ""
 
 
-def _last_error(log: Path) -> str:
-    lines = [line.strip() for line in _end_of(log).splitlines()]
+def _last_error(output: str) -> str:
+    lines = [line.strip() for line in output.splitlines()]
     lines = [line for line in reversed(lines) if line and not line.startswith("stallwatch: ")]
     errors = (match[2] for line in lines if (match := _ERROR.fullmatch(line)) and "ChildFailedError" not in line)
     return next(errors, lines[0] if lines else "")[:_MOST_CHARACTERS]
