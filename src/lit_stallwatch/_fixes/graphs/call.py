@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from lit_stallwatch._torch import torch_internals, versions
+from lit_stallwatch._torch.tensors import is_plain
 
 CONSTANTS = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device)
 _state = threading.local()
@@ -58,11 +59,6 @@ class Call:
 
 def is_inside_a_call() -> bool:
     return bool(getattr(_state, "is_inside", False))
-
-
-def is_plain(tensor: torch.Tensor) -> bool:
-    is_dense = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
-    return is_dense and not (tensor.is_nested or tensor.is_quantized)
 
 
 def check_outputs(outputs: Any, call: Call, state: list[torch.Tensor]) -> None:

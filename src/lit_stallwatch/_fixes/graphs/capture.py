@@ -11,10 +11,11 @@ import torch
 from torch.autograd.function import BackwardCFunction
 from torch.overrides import TorchFunctionMode
 
-from lit_stallwatch._fixes.graphs.call import Call, CannotCapture, is_plain
+from lit_stallwatch._fixes.graphs.call import Call, CannotCapture
 from lit_stallwatch._fixes.graphs.guard import Guard
 from lit_stallwatch._fixes.graphs.watching import Operators
 from lit_stallwatch._torch import torch_internals, versions
+from lit_stallwatch._torch.tensors import is_plain
 from lit_stallwatch._torch.torch_internals import tree_flatten, tree_leaves, tree_unflatten
 
 Gradients = Sequence[torch.Tensor | None]

@@ -20,9 +20,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from lit_stallwatch._fixes.graphs.call import CONSTANTS, CannotCapture, is_plain
+from lit_stallwatch._fixes.graphs.call import CONSTANTS, CannotCapture
 from lit_stallwatch._fixes.graphs.watching import FIXED_PACKAGES, PythonReads
 from lit_stallwatch._torch import torch_internals
+from lit_stallwatch._torch.tensors import is_plain
 
 _MAX_VALUES = 50_000  # comparing that many takes some milliseconds
 _MAX_HOST_NUMBERS = 4096  # in one array, whose bytes are compared

@@ -13,7 +13,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from lit_stallwatch._record.device import tensors_in
 from lit_stallwatch._script.trial.randomness import checksum, randomness
 from lit_stallwatch._script.trial.record import Epoch
-from lit_stallwatch._script.trial.training import is_plain, training
+from lit_stallwatch._script.trial.training import is_plain_and_real, training
 from lit_stallwatch._torch import lightning_internals, loader_internals
 from lit_stallwatch._torch.patches import lasting
 
@@ -139,7 +139,7 @@ def _make_batch(make: _Function, fetcher: Any, asked: Any) -> Any:
 
 
 def _plain_tensors(batch: Any) -> list[torch.Tensor]:
-    return [each for each in tensors_in(batch) if is_plain(each)]
+    return [each for each in tensors_in(batch) if is_plain_and_real(each)]
 
 
 epochs = _Epochs()

@@ -24,7 +24,7 @@ from lit_stallwatch._script.trial.arithmetic import arithmetic
 from lit_stallwatch._script.trial.epochs import epochs
 from lit_stallwatch._script.trial.randomness import randomness
 from lit_stallwatch._script.trial.record import DROPOUT, WHOLE_STEP, Behaviour, Check, Sketch, Step
-from lit_stallwatch._script.trial.training import is_plain, training
+from lit_stallwatch._script.trial.training import is_plain_and_real, training
 from lit_stallwatch._script.trial.weights import Named, local, sample_of, sketch_of
 from lit_stallwatch._torch import torch_internals
 from lit_stallwatch._torch.patches import patch
@@ -175,7 +175,7 @@ class _Learning:
         if not training.backwards and not (known and known >= optimized):  # as where a layer is lazy
             self._find_weights(may_change=False)
         self._note_updates_by_hand(may_change=False)
-        if is_plain(tensors) and tensors.numel() == 1:
+        if is_plain_and_real(tensors) and tensors.numel() == 1:
             self._losses.append(float(tensors.detach()) / arithmetic.loss_scale)
         result = backward(tensors, *args, **kwargs)
         by_hand = [each for each in self._named if id(each.tensors[0]) not in optimized]

@@ -11,13 +11,13 @@ from lit_stallwatch._model.samples import Line
 from lit_stallwatch._record.sampling.stacks import stack_of
 from lit_stallwatch._torch import torch_internals
 from lit_stallwatch._torch.patches import patch
+from lit_stallwatch._torch.tensors import is_plain
 
 _FIRST_LOSSES = 6  # rounding grows from step to step, until later losses say nothing
 
 
-def is_plain(tensor: Any) -> bool:
-    is_dense = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
-    return is_dense and not (tensor.is_nested or tensor.is_complex() or tensor.is_quantized)
+def is_plain_and_real(tensor: Any) -> bool:
+    return is_plain(tensor) and not tensor.is_complex()
 
 
 class _Training:
@@ -42,7 +42,7 @@ class _Training:
             self.backwards += 1
             if len(self._losses) < _FIRST_LOSSES:
                 self.backward_stack = stack_of(threading.get_ident())
-                self._losses += [tensors.detach().double().sum()] if is_plain(tensors) else []
+                self._losses += [tensors.detach().double().sum()] if is_plain_and_real(tensors) else []
         return backward(tensors, *args, **kwargs)
 
     def _make_optimizer(self, init: Callable[..., None], *args: Any, **kwargs: Any) -> None:
