@@ -2,7 +2,7 @@
 
 python benchmarks/wasted.py [NAME...] [--keep FOLDER]
 
-On a GPU each job has a process. They start up side by side, and then take turns of up to 15 seconds.
+On a GPU each job has a process. They start up side by side, and then run one at a time.
 """
 
 import argparse
@@ -14,6 +14,7 @@ import time
 import warnings
 from contextlib import suppress
 from pathlib import Path
+from statistics import median
 from threading import BrokenBarrierError
 
 import torch
@@ -21,8 +22,8 @@ from wasted_jobs import JOBS, ON_GPU
 
 from lit_stallwatch import Watcher
 
-TIMED_STEPS = 12
-START_UP_LIMIT_S, WARMING_UP_AT_ONCE = 30, 4  # so many fit into 80 GB
+TIMED_STEPS, TURNS = 12, 3
+START_UP_LIMIT_S, WARMING_UP_AT_ONCE = 60, 4  # so many fit into 80 GB
 
 
 def drained_time():
@@ -67,7 +68,7 @@ def said(report):
     ]
 
 
-def measure(name, folder, turn, room, ready=None):
+def measure(name, folder, turn, room, ready=None, *, twins=True):
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
     torch.set_num_threads(1)
@@ -78,22 +79,29 @@ def measure(name, folder, turn, room, ready=None):
     if ready:
         with suppress(BrokenBarrierError):  # another job has failed
             ready.wait(START_UP_LIMIT_S)
-    with turn:
+    with turn:  # with its analyses, which would slow the host for a job beside them
         if kind.subject:
-            slow_ms, fixed_ms = map(step_ms, jobs)
+            turns = [list(map(step_ms, jobs)) for _ in range(1 if kind.subject == "growth" else TURNS)]
+            slow_ms, fixed_ms = map(median, zip(*turns, strict=True))
             print(
                 f"{name}: its fix saves {1 - fixed_ms / slow_ms:.0%}, from {slow_ms:.2f} to {fixed_ms:.2f} ms",
                 flush=True,
             )
-    for job in jobs:
-        run = name + "_fixed" * job.fixed
-        with Watcher(dirpath=Path(folder, run)) as watch, turn:  # the last analysis needs no turn
-            if kind.subject == "growth":
-                job.__init__(job.fixed)
-            for batch in watch.steps(job.batches):
-                job.step(batch)
-            release(job)
-        print("\n    ".join([f"{run}:", *(said(watch.report().to_dict()) or ["nothing"])]), flush=True)
+        for job in jobs if twins else jobs[:1]:
+            run = name + "_fixed" * job.fixed
+            report = watched(job, Path(folder, run))
+            heading = f"{run}, {report['loops']['train']['step_ms']:.2f} ms a step when watched:"
+            print("\n    ".join([heading, *(said(report) or ["nothing"])]), flush=True)
+
+
+def watched(job, folder):
+    with Watcher(dirpath=folder) as watch:
+        if job.subject == "growth":
+            job.__init__(job.fixed)
+        for batch in watch.steps(job.batches):
+            job.step(batch)
+        release(job)
+    return watch.report().to_dict()
 
 
 def main(names, folder):
@@ -104,11 +112,8 @@ def main(names, folder):
             measure(name, folder, turn, room)
         return
     os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"  # or a growing tensor fills the GPU's memory
-    quick = [name for name in names if name != "graph_breaks"]  # nobody waits for the compiler
-    ready = processes.Barrier(len(quick))
-    started = [
-        processes.Process(target=measure, args=(name, folder, turn, room, name in quick and ready)) for name in names
-    ]
+    ready = processes.Barrier(len(names))
+    started = [processes.Process(target=measure, args=(name, folder, turn, room, ready)) for name in names]
     for process in started:
         process.start()
     for process in started:

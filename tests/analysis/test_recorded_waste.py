@@ -1,4 +1,4 @@
-"""Wasted work in runs of benchmarks/wasted_jobs.py that were recorded on an H100. Their fixes were not timed there."""
+"""Wasted work in runs of benchmarks/wasted_jobs.py that were recorded on an H100."""
 
 from functools import cache
 
@@ -44,6 +44,11 @@ def test_a_forward_pass_less_saves_about_what_one_was_measured_to_take(name, sha
     assert wasted(report)[0]["saved_ms"] == pytest.approx(
         share * report["loops"]["train"]["breakdown_ms"]["forward"], rel=0.2
     )
+
+
+def test_joining_the_graphs_saves_about_what_it_was_measured_to():
+    """Unwatched, the step of this run went from 5.95 to 3.38 ms."""
+    assert wasted(recorded("graph_breaks_timed"))[0]["saving"] == pytest.approx(1 - 3.38 / 5.95, abs=0.07)
 
 
 @pytest.mark.parametrize("name", ["consistency", "gan", "recurrence", "needed_recompute"])

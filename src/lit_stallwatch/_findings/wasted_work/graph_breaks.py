@@ -5,13 +5,14 @@ from collections.abc import Iterator
 import numpy as np
 
 from lit_stallwatch._evidence.evidence import Evidence
-from lit_stallwatch._evidence.host_timeline import Span, union, within
+from lit_stallwatch._evidence.host_timeline import HostTimeline, Span, union, within
 from lit_stallwatch._findings.rule import Replayed
 from lit_stallwatch._findings.wasted_work.kind import KIND, at_first, line_at, on_the_host
 from lit_stallwatch._findings.wasted_work.saving import Saving, can_be_priced
 from lit_stallwatch._fixes.advice import Advice
 from lit_stallwatch._fixes.sampled_sites import site_of
 from lit_stallwatch._model.report import Finding
+from lit_stallwatch._model.trace import Role
 
 ONE_GRAPH = Advice(
     "it breaks the compiled graph",
@@ -33,9 +34,7 @@ def find(evidence: Evidence) -> Iterator[Finding | Replayed]:
     spans = [
         span for kind in ("region", "backward") for span in _whole_passes(evidence, compute.host.compiled_spans(kind))
     ]
-    working = compute.host.compiled_spans("graph") + [
-        each.span for _, each in compute.pieces() if "aten::" in each.name
-    ]
+    working = _lasting_code(compute.host) + [each.span for _, each in compute.pieces() if "aten::" in each.name]
     working = [
         span
         for span, is_in in zip(working, within(spans, np.array([each[0] for each in working])), strict=True)
@@ -59,6 +58,20 @@ def find(evidence: Evidence) -> Iterator[Finding | Replayed]:
             changes=ONE_GRAPH.changes,
         )
         yield from saving.priced(finding)
+
+
+def _lasting_code(host: HostTimeline) -> list[Span]:
+    """What would be left of each graph's own code in a joined graph.
+
+    Up to its first launch it checks its inputs and enters the device, and after its last it packs its outputs. The
+    first launch goes too, as the kernels on both sides of a break are fused. A CPU's kernels leave no such marks.
+    """
+    launched = np.sort(host.trace.end[host.trace.rows(Role.LAUNCH)])
+    lasting = []
+    for span in host.compiled_spans("graph"):
+        first, end = np.searchsorted(launched, span)
+        lasting.append((float(launched[first]), float(launched[end - 1])) if first < end else span)
+    return lasting
 
 
 def _whole_passes(evidence: Evidence, spans: list[Span]) -> list[Span]:
