@@ -1,4 +1,4 @@
-"""A fix, a finding, a probe and an adapter can each be added as docs/architecture.md shows. Its examples are run."""
+"""A fix, a finding, a probe and an adapter can each be added as docs/architecture.md and extensions/ show."""
 
 import inspect
 import json
@@ -40,7 +40,8 @@ def example():
     """What the examples define, and each rule by its name. The lists are put back afterwards."""
     names, rules, probes = {"__name__": __name__}, list(RULES), list(PROBES)
     fixes = list(FIXES)
-    for code in re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "architecture.md").read_text(), re.S):
+    in_the_manual = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "architecture.md").read_text(), re.S)
+    for code in [*in_the_manual, *map(Path.read_text, (ROOT / "tests" / "extensions").glob("*.py"))]:
         exec(code, names)
         names |= {rule.name: rule for rule in [names.get("RULE")] if rule}
     yield names

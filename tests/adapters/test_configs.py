@@ -1,4 +1,4 @@
-"""The configs of docs/watching.md set the callback."""
+"""The configs of docs/watch-a-run.md set the callback."""
 
 import re
 import sys
@@ -11,7 +11,7 @@ from omegaconf import OmegaConf
 
 from lit_stallwatch import StallWatch
 
-FOR_CLI, FOR_HYDRA = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs" / "watching.md").read_text(), re.S)
+FOR_CLI, FOR_HYDRA = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs" / "watch-a-run.md").read_text(), re.S)
 
 
 class Model(Net):

@@ -13,8 +13,15 @@ from lit_stallwatch._report.text import to_text
 from lit_stallwatch._store.folder import whole_file
 from lit_stallwatch._store.results import to_json
 
+_INPUTS = (
+    "A PATH is a trace, a folder of traces, a run's folder or a report.json. A trace may be gzipped or piped, from "
+    "CUDA, ROCm or a CPU. Those of several ranks give exposed communication and the straggler. At most eight steps "
+    "of a long trace are replayed. Input that holds no trace gives exit status 2."
+)
+
 
 def add_arguments(parser: ArgumentParser) -> None:
+    parser.epilog = _INPUTS
     parser.add_argument("paths", nargs="+", type=Path, metavar="PATH", help="files or folders")
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
     parser.add_argument("--html", type=Path, metavar="FILE", help="also write the report as one page")

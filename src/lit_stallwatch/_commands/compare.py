@@ -12,8 +12,16 @@ from lit_stallwatch._console import show, tell
 from lit_stallwatch._errors import StallWatchError
 from lit_stallwatch._report.comparison import comparison_json, comparison_text
 
+_GATE = (
+    "Each side is a run's folder, a report or a trace. Of several runs in a folder, the latest counts, unless the "
+    "other side is one of them. The gate also fails if the whole run is that much slower and has a new warning. It "
+    "exits with 2 where it can't decide: AFTER lacks a loop or ended within ten steps, a step time is unknown, only "
+    "BEFORE is a trace, a folder's latest run has no training, or the whole run is far slower for no known reason."
+)
+
 
 def add_arguments(parser: ArgumentParser) -> None:
+    parser.epilog = _GATE
     parser.add_argument("before", type=Path, metavar="BEFORE")
     parser.add_argument("after", type=Path, metavar="AFTER")
     parser.add_argument("--json", action="store_true", help="print the comparison as JSON")

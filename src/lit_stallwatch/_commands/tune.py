@@ -18,7 +18,11 @@ from lit_stallwatch._tune.patch import check_destination
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--exact", action="store_true", help="try only fixes that change no result, not even rounding")
     parser.add_argument(
-        "--patch", type=Path, default=Path("stallwatch.patch"), metavar="FILE", help="default: stallwatch.patch"
+        "--patch",
+        type=Path,
+        default=Path("stallwatch.patch"),
+        metavar="FILE",
+        help="where the patch goes; only an earlier patch is replaced (default: stallwatch.patch)",
     )
     add_shared_arguments(parser)
 

@@ -1,4 +1,8 @@
-"""Finds syncs with no GPU, by following the tensors that would be on one and reporting what would block there."""
+"""Finds syncs with no GPU, by following the tensors that would be on one and reporting what would block there.
+
+It can't see copies outside the operators, as by `torch.save`; backward formulas that take another path when watched,
+as that of `prod` does; or tensors that a Python function of torch's makes for itself, as `unravel_index` does.
+"""
 
 import sys
 from collections.abc import Callable
