@@ -2,7 +2,9 @@
 
 import inspect
 import re
+import runpy
 import shlex
+from pathlib import Path
 
 import pytest
 from jobs import QUIET, ROOT, Net, loader
@@ -12,9 +14,7 @@ import lit_stallwatch
 from lit_stallwatch import Watcher, _cli, analyze
 from lit_stallwatch._findings import RULES
 
-PAGES = {
-    path.name: path for path in [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
-}
+PAGES = {path.name: path for path in [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]}
 MANUAL = "".join(path.read_text() for path in PAGES.values())
 
 
@@ -37,8 +37,8 @@ def run_example(code):
         "batch": next(iter(loader())),
         "train_step": train_step,
     }
-    exec(compile(code, "example.py", "exec"), names)
-    return names
+    Path("example.py").write_text(code)
+    return runpy.run_path("example.py", names)
 
 
 @pytest.mark.parametrize("page", PAGES)
@@ -52,7 +52,8 @@ def test_each_link_leads_to_a_file_and_its_heading(page):
 
 
 @pytest.mark.parametrize(
-    "line", [line for page in PAGES for code in blocks(page, "sh") for line in re.findall(r"^stallwatch .*", code, re.M)]
+    "line",
+    [line for page in PAGES for code in blocks(page, "sh") for line in re.findall(r"^stallwatch .*", code, re.M)],
 )
 def test_each_command_has_flags_that_exist(line):
     argv = shlex.split(line, comments=True)[1:]
@@ -87,7 +88,7 @@ def test_watching_a_trainer_and_a_loop(capsys):
 def test_finding_syncs():
     (code,) = blocks("find-the-cause.md", "python")
 
-    assert [(site.line, site.op) for site in run_example(code)["found"].sites] == [(4, "item")]
+    assert [(site.line, site.op) for site in run_example(code)["found"].sites] == [(4, "aten::item")]
 
 
 def test_graphed():
@@ -103,8 +104,13 @@ def test_the_tests_for_syncs_pass(pytester):
 from jobs import Net, loader
 from test_manual import train_step
 
-model = pytest.fixture(lambda: Net(), name="model")
-batch = pytest.fixture(lambda: next(iter(loader())), name="batch")
+@pytest.fixture
+def model():
+    return Net()
+
+@pytest.fixture
+def batch():
+    return next(iter(loader()))
 """
     pytester.makepyfile(code + fixtures)
 

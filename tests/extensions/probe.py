@@ -8,7 +8,7 @@ import threading
 
 from msgspec import Struct
 
-from lit_stallwatch._record.probe import Probe, NextCall
+from lit_stallwatch._record.probe import NextCall, Probe
 
 
 class Threads(Struct, tag=True):

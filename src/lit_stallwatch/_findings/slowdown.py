@@ -1,4 +1,7 @@
-"""The loop has become slower, and stayed so."""
+"""The loop has become slower, and stayed so.
+
+The window that a slowdown opens counts only the slower steps, so a stall that was there before gains more than is said.
+"""
 
 from collections.abc import Iterator
 

@@ -1,4 +1,8 @@
-"""Ranks reduce their gradients after backward passes that no optimizer step follows."""
+"""Ranks reduce their gradients after backward passes that no optimizer step follows.
+
+The saving takes all collectives in that part of the step for the gradients', those of `SyncBatchNorm` too. It is too
+low on a CPU whose ranks lack cores, as an operator that waits for a core counts as compute.
+"""
 
 from collections.abc import Iterator
 from itertools import pairwise

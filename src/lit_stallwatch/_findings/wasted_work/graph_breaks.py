@@ -1,4 +1,7 @@
-"""Compiled code runs in many pieces, and pays for entering each."""
+"""Compiled code runs in many pieces, and pays for entering each.
+
+The saving leaves out what one graph would fuse, and code that the compiler gives up on, so it errs on the low side.
+"""
 
 from collections.abc import Iterator
 

@@ -1,4 +1,8 @@
-"""Ranks that average their gradients, and so should each have their own samples, train on the same ones."""
+"""Ranks that average their gradients, and so should each have their own samples, train on the same ones.
+
+It compares checksums from three early steps, so it needs ranks that are alike, and batches that change. Ranks that
+shuffle differently are found only where the dataset holds a list, an array or a tensor of its samples.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""Having the DataLoader put its batches in pinned memory, from which a copy to the GPU needn't wait."""
+"""Having the DataLoader put its batches in pinned memory, from which a copy to the GPU needn't wait.
+
+The replay leaves out the pinning thread, which takes the unpacking of batches off the loop and competes with it for the
+interpreter. So the fix gains more than is said where batches are slow to unpack, and less in a launch-bound job.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""What the rest of the user's code does with a dataset's variables, even in an epoch that no short run reaches."""
+"""What the rest of the user's code does with a dataset's variables, even in an epoch that no short run reaches.
+
+Writes are matched by name, so another object's attribute of the same name can rule out a setting.
+"""
 
 import ast
 import re

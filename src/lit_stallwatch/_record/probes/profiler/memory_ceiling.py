@@ -2,6 +2,8 @@
 
 The profiler can't be asked how many events it holds, so the process's memory stands in for that. An event takes
 about 200 bytes while it is recorded, and about 1,500 once the profiler stops.
+
+A step is therefore also cut off if the job's own memory climbs by the ceiling above its peak in the warm-up.
 """
 
 import ctypes
