@@ -46,9 +46,10 @@ def capturing(_):
 
 def use_on_cpu(monkeypatch):
     monkeypatch.setattr(capture.Capture, "_capturing", capturing)
+    monkeypatch.setattr(torch, "empty_like", torch.zeros_like)  # a recording does read its inputs, such as tokens
     monkeypatch.setattr(module, "_is_on_gpu", lambda _: True)
     monkeypatch.setattr(torch.random, "fork_rng", lambda _: nullcontext())
     monkeypatch.setattr(torch.cuda, "Stream", type("Stream", (), {"__init__": lambda *_: None}))
-    for name in ("graph_pool_handle", "get_rng_state", "set_rng_state", "memory_allocated"):
+    for name in ("graph_pool_handle", "get_rng_state", "set_rng_state", "memory_allocated", "memory_reserved"):
         monkeypatch.setattr(torch.cuda, name, lambda *_: 0)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (1, 1))

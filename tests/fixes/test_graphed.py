@@ -1,6 +1,7 @@
 """`graphed` gives the eager results. With no GPU, a recording of operators stands in for each graph."""
 
 import copy
+import inspect
 import io
 import pickle
 import random
@@ -103,6 +104,68 @@ def test_a_decoders_layers_are_replayed_without_its_cache_which_evaluation_still
     assert (replays[-2:] == list(model.model.layers)) == bool(keywords)
     assert preparing == sorted(preparing, reverse=True) and preparing[4] and not preparing[-1]
     assert model.config.use_cache and model.eval()(tokens).past_key_values is not None
+
+
+def text_model(name, **options):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 16}
+    config = transformers.AutoConfig.for_model(name, **sizes, vocab_size=9, pad_token_id=0, **options)
+    kind = transformers.AutoModelForCausalLM if name == "llama" else transformers.AutoModelForMaskedLM
+    no_dropout = {key: 0.0 for key in config.to_dict() if "dropout" in key}
+    config.update(no_dropout)
+    return kind.from_config(config).to(DEVICE).train()
+
+
+def masked_batch(length):
+    tokens, mask = torch.randint(2, 9, (2, length), device=DEVICE), torch.ones(2, length, device=DEVICE).long()
+    tokens[0, -2:], mask[0, -2:] = 0, 0
+    return {"input_ids": tokens, "attention_mask": mask, "labels": tokens}
+
+
+@pytest.mark.parametrize(("name", "limit"), [("bert", 50), ("roberta", 51), ("llama", 64)])
+def test_ever_new_lengths_are_replayed_at_a_few_and_give_the_eager_gradients(name, limit, replays):
+    eager = text_model(name, max_position_embeddings=limit)
+    model, counts = graphed(copy.deepcopy(eager), use_cache=False, pad_lengths=True), []
+
+    for length in random.Random(0).sample(range(14, 51), 37):
+        batch, before = masked_batch(length), len(replays)
+        ours, theirs = model(**batch), eager(**batch)
+        (ours.loss + theirs.loss).backward()
+        torch.testing.assert_close(ours.logits, theirs.logits, rtol=1e-4, atol=1e-5)
+        counts.append(len(replays) - before)
+
+    gradients = [[each.grad for each in it.parameters()] for it in (model, eager)]
+    torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-4)
+    assert min(counts[-10:]) > 0
+
+
+@pytest.mark.parametrize("cause", ["hook", "attentions", "no mask", "evaluation", "memory"])
+def test_nothing_is_padded_where_that_would_show_or_harm(cause, replays, monkeypatch):
+    options = {"output_attentions": True, "attn_implementation": "eager"} if cause == "attentions" else {}
+    model, lengths = graphed(text_model("bert", **options), pad_lengths=True).train(cause != "evaluation"), []
+    if cause == "hook":
+        model.bert.encoder.register_forward_hook(lambda *_: None)
+    if cause == "memory":
+        model(**masked_batch(9))
+        monkeypatch.setattr(torch.cuda, "memory_reserved", lambda _: 2**50)
+    embed = model.bert.embeddings.word_embeddings.forward
+    model.bert.embeddings.word_embeddings.forward = lambda tokens: lengths.append(tokens.shape[1]) or embed(tokens)
+
+    for _ in range(6):
+        model(**masked_batch(40) | ({"attention_mask": None} if cause == "no mask" else {})).loss.backward()
+
+    assert lengths[-6:] == [40] * 6 and not replays
+
+
+def test_a_model_with_padded_lengths_keeps_its_signature_and_is_copied_plain(replays):
+    eager = text_model("bert").bert
+    model = graphed(copy.deepcopy(eager), pad_lengths=True)
+
+    copied, replica = copy.deepcopy(model), model._replicate_for_data_parallel()
+
+    assert inspect.signature(model.forward) == inspect.signature(eager.forward)
+    assert copied.forward.__self__ is copied and replica.forward.__self__ is replica
+    assert b"stallwatch" not in pickle.dumps(model)
 
 
 def test_it_does_nothing_on_a_cpu(monkeypatch):

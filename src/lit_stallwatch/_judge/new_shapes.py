@@ -34,7 +34,9 @@ def new_shapes_in(times: LoopTimes, shapes: Shapes) -> NewShapes | None:
     for step, shape in sorted(shapes.by_step.items()):
         steps_with[shape] += [step] if step < times.steps else []
     is_seen = np.isin(np.arange(times.steps), [step for steps in steps_with.values() for step in steps[1:]])
+    is_preparing = np.isin(np.arange(times.steps), shapes.preparing)
     is_steady = is_seen & np.r_[False, is_seen[:-1]] & times.steady  # a loader that is read ahead is a step early
+    is_steady &= ~is_preparing
     step_ms = times.measured.sum(axis=1)
     work_ms = step_ms - times.measured[:, Part.DATA_WAIT]
     extra_ms = {
@@ -45,6 +47,9 @@ def new_shapes_in(times: LoopTimes, shapes: Shapes) -> NewShapes | None:
     if is_steady.sum() < MIN_MEDIAN_VALUES or not extra_ms:
         return None
     extras, steady_ms = np.array(list(extra_ms.values())), float(step_ms[is_steady].mean())
+    if is_preparing[times.start_up :].any():  # for a few sizes, which many shapes share
+        preparing_ms = float((step_ms - steady_ms)[times.start_up :][is_preparing[times.start_up :]].sum())
+        return NewShapes(steady_ms, standard_error(step_ms[is_steady]), measured_ms=max(preparing_ms, 0))
     usual_ms = float(np.median(extras))
     error_ms = _DEVIATIONS_PER_MEDIAN_ONE * np.median(np.abs(extras - usual_ms)) / np.sqrt(len(extras))
     least_ms = max(NOISE_ERRORS * error_ms, _LEAST_COST * steady_ms)

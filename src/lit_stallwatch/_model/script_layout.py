@@ -44,6 +44,7 @@ class Model(Struct):
     is_torchs: bool = False  # its class is one of torch's own, such as `nn.Sequential`
     has_convolutions: bool = False  # of images
     makes_a_cache: bool = False  # of keys and values
+    has_text_model: bool = False  # of Hugging Face's
     gives_one_tensor: bool = False
 
 

@@ -1,5 +1,6 @@
 """The objects of a running job, in which a fix switches itself on."""
 
+import inspect
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,6 +17,21 @@ class LiveJob:
     def give_loader(self, keyword: str, value: bool | int, undo: Patches) -> None:
         self.loader_keywords[keyword] = value
         undo.callback(self.loader_keywords.pop, keyword)
+
+
+def text_models_in(model: Any) -> list[Any]:
+    """Hugging Face's own, without their heads. Each turns masked tokens into states."""
+    found = [each for each in model.modules() if _takes_masked_tokens(each)]
+    return [each for each in found if sum(map(_takes_masked_tokens, each.modules())) == 1]
+
+
+def _takes_masked_tokens(module: Any) -> bool:
+    forward = type(module).forward
+    if not (
+        str(getattr(forward, "__module__", "")).startswith("transformers.") and hasattr(module, "base_model_prefix")
+    ):
+        return False
+    return {"input_ids", "attention_mask"} <= inspect.signature(forward).parameters.keys()
 
 
 def makes_a_cache(model: Any) -> bool:

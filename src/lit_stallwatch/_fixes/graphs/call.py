@@ -45,7 +45,7 @@ class Call:
         return next((place for place, each in enumerate(self.tensors) if each is value), None)
 
     def run(self) -> Any:
-        with _parts_left_alone():
+        with parts_left_alone():
             return torch_internals.call_uncompiled(self.module, *self._arguments[0], **self._arguments[1])
 
     def with_tensors(self, tensors: list[torch.Tensor]) -> "Call":
@@ -82,7 +82,7 @@ def _constant(value: Any, verb: str) -> tuple[type, Any]:
 
 
 @contextmanager
-def _parts_left_alone() -> Iterator[None]:
+def parts_left_alone() -> Iterator[None]:
     """While a module may yet be captured whole, its parts run eagerly."""
     was_inside, _state.is_inside = is_inside_a_call(), True
     try:

@@ -17,13 +17,15 @@ from lit_stallwatch._config import require
 from lit_stallwatch._fixes.graphs.call import Call, CannotCapture, check_outputs, is_inside_a_call
 from lit_stallwatch._fixes.graphs.capture import SECOND_DERIVATIVE, Capture
 from lit_stallwatch._fixes.graphs.guard import Guard
+from lit_stallwatch._fixes.graphs.lengths import FewLengths
 from lit_stallwatch._fixes.graphs.watching import Operators, PythonReads
 from lit_stallwatch._torch import torch_internals
+from lit_stallwatch._torch.live_job import text_models_in
 from lit_stallwatch._torch.patches import Patches, lasting
 from lit_stallwatch._torch.torch_internals import storage_key
 
 _Module = TypeVar("_Module", bound=torch.nn.Module)
-_MAX_CASES = _MAX_CAPTURES = 8  # of one module
+_MAX_CASES, _MAX_CAPTURES = 12, 16  # of one module
 _MAX_PLAIN_CALLS = 32  # in a row, neither watched nor replayed. Then the module is given up, and its parts are tried
 _MIN_IDLE_CALLS = 200  # after which a case makes way for a new one
 _MIN_WEIGHTS_OF_A_PART = 3  # one layer gains nothing: a replay costs the host about as much as five operators
@@ -32,7 +34,7 @@ _MIN_FREE_SHARE = 0.25  # of the GPU's memory, which is left for the rest of the
 _prepared = threading.Event()  # a call has been watched or captured
 
 
-def graphed(module: _Module, **keywords: Any) -> _Module:
+def graphed(module: _Module, *, pad_lengths: bool = False, **keywords: Any) -> _Module:
     """Has a module's training calls replay CUDA graphs, so that the GPU no longer waits for Python's launches.
 
         model = lit_stallwatch.graphed(model)
@@ -42,9 +44,13 @@ def graphed(module: _Module, **keywords: Any) -> _Module:
 
     Training calls on a GPU get the `keywords` that their `forward` takes, unless they give those themselves. A Hugging
     Face decoder needs `use_cache=False`, as no graph can hold its cache.
+
+    `pad_lengths` is for a Hugging Face text model whose batches keep changing length. Its layers then get each batch
+    padded to one of a few lengths, and masked. Dropout draws other masks then. A model that mixes tokens by more than
+    attention, as by a convolution, gives other results, so check it with `stallwatch verify`.
     """
     require("graphed's argument", module, isinstance(module, torch.nn.Module), "a torch.nn.Module")
-    graph_until_undone(module, Patches(), keywords)
+    graph_until_undone(module, Patches(), pad_lengths=pad_lengths, **keywords)
     return module
 
 
@@ -55,14 +61,27 @@ def has_been_preparing() -> bool:
     return has_been
 
 
-def graph_until_undone(root: torch.nn.Module, undo: Patches, keywords: dict[str, Any]) -> None:
+def graph_until_undone(root: torch.nn.Module, undo: Patches, *, pad_lengths: bool = False, **keywords: Any) -> None:
     _keep_out_of_replicas()
+    text_models = text_models_in(root) if pad_lengths else []
+    for model in (each for each in text_models if not torch_internals.has_compiled_part(each)):
+        _replay(_parts_of(model), graphs := undo.enter_context(Patches()), keywords)
+        undo.shadow(model, "forward", FewLengths(model, graphs, keywords, _could_replay))
+    if not text_models:
+        _replay([root, *_parts_of(root)], undo, keywords)
+
+
+def _parts_of(module: torch.nn.Module) -> list[torch.nn.Module]:
+    return [each for each in list(module.modules())[1:] if len(list(each.parameters())) >= _MIN_WEIGHTS_OF_A_PART]
+
+
+def _replay(modules: list[torch.nn.Module], undo: Patches, keywords: dict[str, Any]) -> None:
     said: list[str] = []
-    for module in root.modules():
-        is_worth_it = module is root or len(list(module.parameters())) >= _MIN_WEIGHTS_OF_A_PART
-        if is_worth_it and not isinstance(module, DataParallel | DistributedDataParallel):
-            if not torch_internals.has_compiled_part(module):
-                torch_internals.replace_calls(module, _Replayer(module, said, keywords), undo)
+    for module in modules:
+        if not (
+            isinstance(module, DataParallel | DistributedDataParallel) or torch_internals.has_compiled_part(module)
+        ):
+            torch_internals.replace_calls(module, _Replayer(module, said, keywords), undo)
 
 
 @cache
@@ -72,6 +91,8 @@ def _keep_out_of_replicas() -> None:
     def replicate(original: Callable[[Any], Any], module: Any) -> Any:
         if type(vars(replica := original(module)).get(torch_internals.COMPILED_CALL)) is _Replayer:
             del vars(replica)[torch_internals.COMPILED_CALL]
+        if type(getattr(vars(replica).get("forward"), "func", None)) is FewLengths:
+            del vars(replica)["forward"]
         return replica
 
     lasting.around(torch.nn.Module, torch_internals.REPLICATE, replicate)
@@ -230,6 +251,10 @@ class _Replayer:
 
 def _is_on_gpu(tensor: torch.Tensor) -> bool:
     return tensor.is_cuda
+
+
+def _could_replay(given: torch.Tensor) -> bool:
+    return _is_on_gpu(given) and not is_inside_a_call() and _is_plain_training()
 
 
 def _is_plain_training() -> bool:

@@ -1,15 +1,24 @@
 """Replaying the eager model as CUDA graphs. `_fixes/graphs/` does that. No estimate is made: `tune` tries it."""
 
+from collections import Counter
+
+from msgspec.structs import replace
+
+from lit_stallwatch._evidence.compute import Compute
+from lit_stallwatch._evidence.evidence import Evidence
 from lit_stallwatch._fixes.advice import Advice
 from lit_stallwatch._fixes.fix import Advised
 from lit_stallwatch._fixes.settings.setting import Setting
 from lit_stallwatch._fixes.settings.setup import Setup
 from lit_stallwatch._model.report import Finding
+from lit_stallwatch._model.steps import Part
 from lit_stallwatch._source.change import Change
 from lit_stallwatch._source.model_call import ready_models
 from lit_stallwatch._source.project import Project
-from lit_stallwatch._torch.live_job import LiveJob, makes_a_cache
+from lit_stallwatch._torch.live_job import LiveJob, makes_a_cache, text_models_in
 from lit_stallwatch._torch.patches import Patches
+
+_PAD = "pad_lengths"
 
 
 class Graphed(Setting):
@@ -21,21 +30,44 @@ class Graphed(Setting):
     def may_help(self, setup: Setup) -> bool:
         return setup.loop.device_clock and not (setup.is_compiled or setup.sources.calls_to("graphed"))
 
+    def on_the_chance(self, evidence: Evidence) -> Finding | None:
+        finding = super().on_the_chance(evidence)
+        return replace(finding, advised={_PAD: True}) if finding and _sizes_vary(evidence.compute) else finding
+
     def write(self, project: Project, finding: Finding) -> Change | None:
         models = project.layout.models
         drops_cache = any(each.makes_a_cache for each in models) and not project.sources.first_use("past_key_values")
-        call = "lit_stallwatch.graphed({}, use_cache=False)" if drops_cache else "lit_stallwatch.graphed({})"
-        lines = [each.with_import("lit_stallwatch", call.format(each.name)) for each in ready_models(project, models)]
+        pads = _PAD in finding.advised and any(each.has_text_model for each in models)
+        keywords = "".join(f", {name}={value}" for name, value in _keywords(drops_cache=drops_cache, pads=pads).items())
+        lines = [
+            each.with_import("lit_stallwatch", f"lit_stallwatch.graphed({each.name}{keywords})")
+            for each in ready_models(project, models)
+        ]
         return Change([edit for edits in lines for edit in edits], warms_up_slowly=True) if lines else None
 
     def switch_on(self, job: LiveJob, advised: Advised, undo: Patches) -> None:
         from lit_stallwatch._fixes.graphs.module import graph_until_undone
 
-        # All the few batches that a live trial repeats would be captured, as those of a real run never could.
-        for model in (each for each in job.models if not any(each is other for other in job.with_new_shapes)):
-            graph_until_undone(model, undo, {"use_cache": False} if makes_a_cache(model) else {})
+        for model in job.models:
+            pads = _PAD in advised and bool(text_models_in(model))
+            # All the few batches that a live trial repeats would be captured, as those of a real run never could.
+            if pads or not any(model is other for other in job.with_new_shapes):
+                graph_until_undone(model, undo, **_keywords(drops_cache=makes_a_cache(model), pads=pads))
 
     def is_warming_up(self) -> bool:
         from lit_stallwatch._fixes.graphs.module import has_been_preparing
 
         return has_been_preparing()
+
+
+def _keywords(*, drops_cache: bool, pads: bool) -> dict[str, bool]:
+    return ({"use_cache": False} if drops_cache else {}) | ({_PAD: True} if pads else {})
+
+
+def _sizes_vary(compute: Compute) -> bool:
+    """From step to step, as the arithmetic of their forward passes shows."""
+    flops = Counter[int]()
+    for operator, piece in compute.pieces():
+        if piece.counted and operator.part == Part.FORWARD:
+            flops[operator.step] += round(piece.counted.flops)
+    return len(set(flops.values())) > 1

@@ -16,7 +16,7 @@ from lit_stallwatch._model.script_layout import Model, ModelName, Place
 from lit_stallwatch._record.call_sites import CallSites
 from lit_stallwatch._script.steps.module_calls import ModuleCalls
 from lit_stallwatch._torch import torch_internals
-from lit_stallwatch._torch.live_job import makes_a_cache
+from lit_stallwatch._torch.live_job import makes_a_cache, text_models_in
 
 TRAINERS = ("lightning", "pytorch_lightning", "transformers")
 _MOST_HOPS = 2  # from a variable, as in `self.nets["critic"]`
@@ -48,6 +48,7 @@ class Models:
                 is_torchs=type(module).__module__.startswith("torch.nn."),
                 has_convolutions=any(weight.dim() == 4 for weight in module.parameters()),
                 makes_a_cache=makes_a_cache(module),
+                has_text_model=bool(text_models_in(module)),
             )
             self._found[id(module)] = module, model
             if not torch_internals.has_compiled_part(module):  # where a hook would change what runs

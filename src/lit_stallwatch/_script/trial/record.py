@@ -124,6 +124,7 @@ class Shapes(Struct, frozen=True):
 
     by_step: dict[int, int]  # each shape has a number
     first_pass: int  # the steps before any batch came again
+    preparing: list[int] = []  # the steps in which graphs were being made, as they are for each size in its turn
 
 
 class Behaviour(Struct):

@@ -65,11 +65,9 @@ class Recorder(Probe):
         if self._is_warming_up(loop):
             self._began_s, self._warm_up_steps = time.monotonic(), loop.steps
             return NextCall(loop.steps + 1, slows=True)
-        return (
-            NextCall(loop.steps + 1)
-            if loop.steps <= _MODEL_STEP or self._plan.until_update or self._plan.check
-            else NextCall()
-        )
+        may_warm_up_again = self._plan.is_timed and timed_batches.wants_batch(loop.steps)
+        is_wanted = loop.steps <= _MODEL_STEP or self._plan.until_update or self._plan.check or may_warm_up_again
+        return NextCall(loop.steps + 1) if is_wanted else NextCall()
 
     def end_step(self, then: AfterStep, *, whole: bool) -> None:
         self._models.stop()
@@ -97,8 +95,10 @@ class Recorder(Probe):
 
     def _is_warming_up(self, loop: LoopState) -> bool:
         """As graphs are, which would count in a short run for far more than in a real one."""
-        is_timed = self._plan.is_timed or self._plan.diagnoses
-        return is_timed and loop.steps < record.MOST_WARM_UP_STEPS and any(fix.is_warming_up() for fix in FIXES)
+        if not ((self._plan.is_timed or self._plan.diagnoses) and any(fix.is_warming_up() for fix in FIXES)):
+            return False
+        timed_batches.preparing.append(loop.steps - 1)
+        return loop.steps < record.MOST_WARM_UP_STEPS and not timed_batches.vary
 
     def _place_of_loop(self, stack: list[Line], framework: str | None) -> Place | None:
         """Code of the user's that a Trainer calls is inside its loop."""

@@ -43,6 +43,7 @@ class Switcher(Probe):
         self._calls, self._hooks = ModuleCalls(self._note_model), ExitStack()
         self._waits = self._do_blocks()
         self._step = self._due_step = 0
+        self._has_several_shapes = False  # each of which may have to warm up
         self._spent_s = 0.0  # in steps
         self._since_s: float | None = None  # None between epochs
 
@@ -91,7 +92,9 @@ class Switcher(Probe):
         yield from self._steps_to_an_update(1)
         self._stop_watching()
         gc.freeze()  # so that a collection at each switch is quick
-        varying = [key for key, steps in self._shapes.items() if len(set(map(tuple, steps.values()))) > _MOST_SHAPES]
+        counts = {key: len(set(map(tuple, steps.values()))) for key, steps in self._shapes.items()}
+        varying = [key for key, count in counts.items() if count > _MOST_SHAPES]
+        self._has_several_shapes = max(counts.values(), default=0) > 1
         job = LiveJob(list(self._models.values()), training.optimizers, {}, [self._models[key] for key in varying])
         while True:
             block = self._next_block()
@@ -123,7 +126,7 @@ class Switcher(Probe):
             return
         last_step = self._step + record.MOST_WARM_UP_STEPS
         while any(fix.is_warming_up() for fix in self._on) and self._step < last_step:
-            yield from self._steps_to_an_update(1)
+            yield from self._steps_to_an_update(record.READY_BATCHES if self._has_several_shapes else 1)
 
     def _switch(self, job: LiveJob, wanted: dict[Fix, Advised]) -> None:
         are_on = {fix: advised for fix, (advised, _) in self._on.items()}

@@ -18,7 +18,7 @@ from lit_stallwatch._torch.patches import lasting
 _Function = Callable[..., Any]
 _LOOKING_STEPS, _FEWEST_SHAPES = 8, 3  # an epoch's last batch alone makes two
 # For a run that goes by the clock.
-_PASS_BATCHES, _FEWEST_REPEATS, _MOST_STEPS_FOR_REPEATS = 12, 10, 80
+_PASS_BATCHES, _FEWEST_REPEATS, _MOST_STEPS_FOR_REPEATS = 12, 10, 120
 
 
 class _TimedBatches:
@@ -30,6 +30,7 @@ class _TimedBatches:
         self._pass_batches = _PASS_BATCHES
         self._numbers: dict[object, int] = {}  # of the shapes
         self._by_step: dict[int, int] = {}
+        self.preparing: list[int] = []  # as in `Shapes`
         self._draws: Counter[int] = Counter()  # in the first steps of the training
         self._drawn: dict[int, deque[Any]] = defaultdict(lambda: deque(maxlen=self._pass_batches))
         self._to_repeat: deque[Any] = deque()
@@ -57,12 +58,13 @@ class _TimedBatches:
             self._repeated = self._trained_on
 
     def needs_more(self, steps: int) -> bool:
-        repeats = len(self._by_step) - len(self._numbers)
+        firsts = {shape: step for step, shape in reversed(self._by_step.items())}
+        repeats = len(self._by_step.keys() - firsts.values() - {*self.preparing})
         return self.vary and repeats < _FEWEST_REPEATS and steps < _MOST_STEPS_FOR_REPEATS
 
     @property
     def shapes(self) -> Shapes | None:
-        return Shapes(self._by_step, self._pass_batches) if self.vary else None
+        return Shapes(self._by_step, self._pass_batches, self.preparing) if self.vary else None
 
     @property
     def epoch_start_ms(self) -> float | None:

@@ -1,0 +1,97 @@
+"""Gives a Hugging Face text model a few lengths in place of ever new ones, as a graph serves only one.
+
+What is added is masked, and is cut off the results again, so heads and losses see the lengths that they had.
+"""
+
+import bisect
+import gc
+import inspect
+import logging
+from collections.abc import Callable
+from functools import update_wrapper
+from typing import Any
+
+import torch
+
+from lit_stallwatch._fixes.graphs.call import CONSTANTS, parts_left_alone
+from lit_stallwatch._torch import torch_internals
+from lit_stallwatch._torch.patches import Patches
+
+# Where launches set the pace, some more tokens cost nothing. Beyond the last, they seldom do.
+_LENGTHS = (32, 64, 128, 192, 256, 384, 512, 768, 1024)
+_FOR_EACH_TOKEN = ("input_ids", "attention_mask", "token_type_ids", "position_ids")
+_STATES, _POOLED = "last_hidden_state", "pooler_output"
+
+
+class FewLengths:
+    """Stands in for the model's `forward`, which some libraries call directly.
+
+    `graphs` undoes those of its parts. `is_wanted` says whether a call with that mask could replay them.
+    """
+
+    def __init__(
+        self, model: Any, graphs: Patches, keywords: dict[str, Any], is_wanted: Callable[[torch.Tensor], bool]
+    ) -> None:
+        self._model, self._forward, self._graphs, self._is_wanted = model, model.forward, graphs, is_wanted
+        self._signature, self._parts = inspect.signature(model.forward), list(model.modules())[1:]
+        self._keywords = {name: value for name, value in keywords.items() if name in self._signature.parameters}
+        self._longest, self._has_given_up = 0, False
+        update_wrapper(self, model.forward, updated=())
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() or self._has_given_up:
+            return self._forward(*args, **kwargs)
+        given = dict(zip(self._signature.parameters, args, strict=False)) | kwargs
+        if self._model.training and self._can_pad(given) and (outputs := self._padded_call(given)) is not None:
+            return outputs
+        with parts_left_alone():  # or they would fill their few graphs with lengths that don't come again
+            return self._forward(*args, **kwargs)
+
+    def _can_pad(self, given: dict[str, Any]) -> bool:
+        tokens, mask = given.get("input_ids"), given.get("attention_mask")
+        if not (torch.is_tensor(tokens) and torch.is_tensor(mask) and mask.dim() == 2 and self._is_wanted(mask)):
+            return False
+        for name, value in given.items():
+            if torch.is_tensor(value) and value.dim():
+                if name not in _FOR_EACH_TOKEN or value.shape[1:] != mask.shape[1:]:
+                    return False
+            elif not (torch.is_tensor(value) or type(value) in CONSTANTS):
+                return False
+        return not any(map(torch_internals.has_hooks, self._parts))  # which would see what is added
+
+    def _padded_call(self, given: dict[str, Any]) -> Any:
+        """None if the call must be made as it was given."""
+        mask, config = given["attention_mask"], self._model.config
+        length, limit = mask.shape[1], getattr(config, "max_position_embeddings", None) or _LENGTHS[-1]
+        padded = max(min(_LENGTHS[min(bisect.bisect_left(_LENGTHS, length), len(_LENGTHS) - 1)], limit), length)
+        if padded > self._longest > 0 and not _has_room_to_grow(padded / self._longest, mask.device):
+            return self._give_up("may need their memory for a longer batch")
+        self._longest = max(self._longest, padded)
+        if length > _LENGTHS[-1]:
+            return None
+        pad_token = getattr(config, "pad_token_id", None)
+        fillers = {"input_ids": pad_token if pad_token in range(config.vocab_size) else 0}
+        longer = {
+            name: torch.nn.functional.pad(given[name], (0, padded - length), value=fillers.get(name, 0))
+            for name in _FOR_EACH_TOKEN
+            if given.get(name) is not None
+        }
+        lacking = {name: value for name, value in self._keywords.items() if given.get(name) is None}
+        outputs = self._forward(**given | lacking | longer)
+        if not (isinstance(outputs, dict) and outputs.keys() - {_POOLED} == {_STATES}):
+            return self._give_up("returns more than its last states, from which padding can't be cut off")
+        outputs[_STATES] = outputs[_STATES][:, :length].contiguous()
+        return outputs
+
+    def _give_up(self, reason: str) -> None:
+        self._has_given_up = True
+        self._graphs.close()
+        gc.collect()
+        text = "StallWatch: %s runs without CUDA graphs, as it %s."
+        logging.getLogger("lit_stallwatch").warning(text, type(self._model).__name__, reason)
+
+
+def _has_room_to_grow(times: float, device: torch.device) -> bool:
+    """It takes all the memory in use to grow with the length, though the weights don't."""
+    free_bytes, _ = torch.cuda.mem_get_info(device)
+    return bool((times - 1) * torch.cuda.memory_reserved(device) < free_bytes)
