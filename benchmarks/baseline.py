@@ -8,7 +8,10 @@ the mean of COUNT steps after SKIP more have used up the prefetched batches. It 
 `side_by_side.py` where TURNS_FOLDER is set.
 
 Switches, in the environment: KEEP_WORKERS, KEEP_LAYOUT (no channels_last), STEP_BY_CLIPPING (a script with no
-optimizer), and MODE for torch.compile. It contains nothing and checks nothing, so run it on a copy of the project.
+optimizer), and MODE for torch.compile. With FADED, a script whose batches keep changing shape loses cuDNN's attention,
+whose cost for each new length fades in a real run, but would fill a short one.
+
+It contains nothing and checks nothing, so run it on a copy of the project.
 """
 
 import multiprocessing
@@ -51,6 +54,20 @@ def settings():
             _init(self, *args, **{**options, "fused": True, "foreach": None})
 
         kind.__init__ = fused
+
+
+def fade_new_lengths():
+    fetch, shapes = torch.utils.data.dataloader._BaseDataLoaderIter.__next__, set()
+
+    def noted(iterator):
+        batch = fetch(iterator)
+        leaves = tree.tree_leaves(dict(batch) if hasattr(batch, "keys") else batch)
+        shapes.add(tuple(each.shape for each in leaves if torch.is_tensor(each)))
+        if len(shapes) > 3:
+            torch.backends.cuda.enable_cudnn_sdp(False)
+        return batch
+
+    torch.utils.data.dataloader._BaseDataLoaderIter.__next__ = noted
 
 
 def floats(out):
@@ -247,6 +264,8 @@ def restore():
 if FORM != "written":
     settings()
     restore = find_models()
+if os.environ.get("FADED"):
+    fade_new_lengths()
 if os.environ.get("STEP_BY_CLIPPING"):  # a script with no optimizer
     clip = nn.utils.clip_grad_norm_
     nn.utils.clip_grad_norm_ = lambda *a, **k: (on_step(), clip(*a, **k))[1]

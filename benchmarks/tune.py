@@ -26,7 +26,7 @@ from statistics import geometric_mean, median
 from side_by_side import SideBySide
 
 BASELINE = Path(__file__).resolve().with_name("baseline.py")
-TIMED_MS, FEWEST_STEPS, MOST_PREFETCHED = 1500, 8, 40
+TIMED_MS, FEWEST_STEPS, MOST_SKIPPED = 1500, 8, 80
 
 
 def run_alone(command, **options):
@@ -37,8 +37,8 @@ def run_alone(command, **options):
 class Script:
     """A command, with a folder for its copies and results."""
 
-    def __init__(self, command, keep, run):
-        path, self.run = Path(command[0]).resolve(), run
+    def __init__(self, command, keep, run, tune_options=()):
+        path, self.run, self.tune_options = Path(command[0]).resolve(), run, tune_options
         self.name = path.parent.name if path.stem == "main" else path.stem
         self.job = {"command": [path.name, *command[1:]], "cwd": ".", "env": {}, "levers": {}}
         self.folder = keep / self.name
@@ -69,7 +69,7 @@ class Script:
             return self.run(["env", *settings, sys.executable, *command], cwd=cwd, stdout=subprocess.PIPE, stderr=file)
 
     def tune(self):
-        options = ["--json", "--patch", self.folder / "tune.patch"]
+        options = ["--json", "--patch", self.folder / "tune.patch", *self.tune_options]
         result, took_s = self.start(
             ["-m", "lit_stallwatch", "tune", *options, *self.job["command"]], self.copy("patched"), "tune"
         )
@@ -82,14 +82,19 @@ class Script:
     def steps_ms(self, form, cwd, command, about_ms):
         """For each rung of that form of the baseline that gets to its end with finite weights."""
         steps = max(round(TIMED_MS / about_ms), FEWEST_STEPS)
-        timer = [BASELINE, form, str(min(steps, MOST_PREFETCHED)), str(steps), *command]
-        output = self.start(timer, cwd, form, **self.job["levers"])[0].stdout.decode(errors="replace")
+        timer = [BASELINE, form, str(min(steps, MOST_SKIPPED)), str(steps), *command]
+        is_original = form == "written" and cwd == self.copy("written")
+        output = self.start(timer, cwd, form, FADED="1" if is_original else "", **self.job["levers"])[0].stdout.decode(
+            errors="replace"
+        )
         return {rung: float(ms) for rung, ms in re.findall(r"RESULT (\w+) ([\d.]+) ms finite=True", output)}
 
     def baseline(self):
         """The step of the script as written, and of each of the baseline's forms."""
         command = self.job["command"]
-        about_ms = self.steps_ms("written", self.copy("written"), command, TIMED_MS)["written"]
+        about_ms = self.steps_ms("written", self.copy("written"), command, TIMED_MS).get("written")
+        if not about_ms:
+            return {"written": 1}
         with ThreadPoolExecutor() as pool:
             speeds = {"written": about_ms, "graphs": about_ms / 2, "ladder": about_ms / 2}
             found = pool.map(lambda form: self.steps_ms(form, self.copy(form), command, speeds[form]), speeds)
@@ -137,12 +142,16 @@ def main():
     parser.add_argument("--side-by-side", action="store_true", help="start all at once, and let them train in turns")
     parser.add_argument("--turns", type=int, default=3, help="runs of each form")
     parser.add_argument("--baseline", action="store_true", help="time its forms too")
+    parser.add_argument("--minutes", help="for `tune`, in place of its default")
     arguments = parser.parse_args()
+    options = ["--minutes", arguments.minutes] if arguments.minutes else []
     run = SideBySide().run if arguments.side_by_side else run_alone
     keep = (arguments.keep or Path(tempfile.mkdtemp())).resolve()
     print("| Script | Kept | Step, ms | Reported | Timed apart | Baseline | Minutes |\n" + "|---" * 7 + "|")
     with ThreadPoolExecutor(len(arguments.scripts) if arguments.side_by_side else 1) as pool:
-        found = list(pool.map(lambda command: measure(Script(command, keep, run), arguments), arguments.scripts))
+        found = list(
+            pool.map(lambda command: measure(Script(command, keep, run, options), arguments), arguments.scripts)
+        )
     ours, baselines = map(geometric_mean, zip(*found, strict=True))
     print(f"\nGeometric mean: {ours:.2f}x" + (f", and the baseline's {baselines:.2f}x" if arguments.baseline else ""))
 

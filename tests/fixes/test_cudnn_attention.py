@@ -6,8 +6,11 @@ from jobs import DATA
 from projects import project_of
 
 from lit_stallwatch import analyze
+from lit_stallwatch._analysis.diagnose import analyse_with_evidence
 from lit_stallwatch._fixes import fix_named
 from lit_stallwatch._source.variant import Variant
+from lit_stallwatch._store.folder import RunFolder
+from lit_stallwatch._store.journal import read_journal
 
 
 def findings_of(run):
@@ -21,6 +24,14 @@ def test_new_lengths_are_named_with_no_saving_and_nothing_else_is_priced_by_them
     assert "102 ms" in found["message"] and "fades" in found["message"]
     assert found["sites"][0]["replacement"].endswith("enable_cudnn_sdp(False)")
     assert [each["kind"] for each in others] == ["warm_up"]
+
+
+@pytest.mark.parametrize(("run", "pads"), [("cudnn_new_lengths", True), ("cudnn_one_length", False)])
+def test_graphs_are_tried_with_padding_only_where_lengths_change(run, pads):
+    folder = RunFolder(DATA / "runs" / run)
+    _, (evidence,) = analyse_with_evidence(read_journal(folder.journal(0)), folder, [])
+
+    assert ("pad_lengths" in fix_named("graphed").on_the_chance(evidence).advised) == pads
 
 
 def test_one_length_is_silent():

@@ -172,6 +172,16 @@ def test_a_cost_that_only_some_shapes_have_stays_out_of_the_step_too():
     assert found.step_ms < found.loop.step_ms / 2 and found.new_shapes.measured_ms > 1000
 
 
+def test_graphs_that_are_made_late_count_once_and_not_in_the_step():
+    prepares = "    if len(seen) % 7 == 6:\n            module._prepared.set(), time.sleep(0.3)\n        model(batch)"
+    script = VARYING.format(length="1 + index", new_s=0.01).replace("    model(batch)", prepares)
+    script = script.replace("seen.add(batch.shape)", "seen.add(len(seen))")
+
+    found = timed(f"from lit_stallwatch._fixes.graphs import module{script}", 2000, enough_s=0.1)
+
+    assert found.step_ms < 35 and found.new_shapes.measured_ms > 500 and not found.new_shapes.each_ms
+
+
 def test_batches_of_one_shape_are_left_as_they_are():
     found = timed(VARYING.format(length=4, new_s=0.31), 30)
 

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
+from lit_stallwatch._fixes import fix_named
 from lit_stallwatch._judge import judge
 from lit_stallwatch._judge.runner import Runner
 from lit_stallwatch._judge.sameness import Sameness
@@ -327,3 +328,31 @@ def test_one_that_uses_little_of_the_gpu_is_not(tune, monkeypatch):
     text = tuning_text(tune())
 
     assert "only 4.0% of the GPU's peak" in text and "already fast" not in text
+
+
+def test_a_trial_is_shown_against_the_step_that_it_was_timed_beside():
+    trial = Trial(title="TF32", changes="numerics", predicted=None, measured=-0.225, step_ms=9.8, kept=False, why="")
+
+    assert "8.0 ms -> 9.8 ms" in tuning_text(Tuning(before_ms=10, trials=[trial]))
+
+
+@pytest.mark.parametrize(
+    ("busy", "planned_steps", "compiles"), [(0.9, None, True), (0.5, None, False), (0.9, 10_000, False)]
+)
+def test_compiling_follows_graphs_only_in_a_long_run_whose_gpu_is_busy(
+    tune, monkeypatch, busy, planned_steps, compiles
+):
+    monkeypatch.setitem(globals(), "Loop", partial(Loop, device_busy=busy))
+    monkeypatch.setattr(type(fix_named("graphed")), "needs_fresh_process", True)
+
+    tuning = tune(Fix("graphed", 0.5), Fix("compile", 0.3), planned_steps=planned_steps)
+
+    assert [trial.title for trial in tuning.trials if trial.kept] == ["compile" if compiles else "graphed"]
+
+
+def test_an_unconfirmed_figure_leaves_out_a_gain_that_fades(tune):
+    fixes = Fix("cudnn_attention", 0.1), Fix("a", 0.5), Fix("compile", 0.5, does=lambda: fail(KeyboardInterrupt))
+
+    tuning = tune(*fixes)
+
+    assert (tuning.confirmed, tuning.before_ms, tuning.after_ms) == (False, 10, 5)

@@ -10,7 +10,7 @@ _CHANGES = {"numerics": "changes rounding or random numbers", "nothing": "change
 
 
 def tuning_text(tuning: Tuning) -> str:
-    lines = [f"  {'as written':<54}{duration(tuning.before_ms or 0):>9} a step"]
+    lines = [f"  As written, a step takes {duration(tuning.before_ms)}."] if tuning.before_ms else []
     for trial in tuning.trials:
         lines += _trial_lines(trial)
     if tuning.left:
@@ -30,9 +30,12 @@ def tuning_text(tuning: Tuning) -> str:
 
 
 def _trial_lines(trial: Trial) -> list[str]:
-    time = duration(trial.step_ms) if trial.step_ms else ""
+    """Its step is given without it and with it, as they were timed in turns, beside the other fixes."""
+    time = ""
+    if trial.step_ms and trial.measured is not None:
+        time = f"{duration(trial.step_ms / (1 - trial.measured))} -> {duration(trial.step_ms)}"
     why = f"{trial.why}; {_CHANGES[trial.changes]}" if trial.kept else trial.why
-    return [f"  {trial.verdict:<9}{trial.title:<45}{time:>9}  {trial.place or ''}".rstrip(), *wrapped(why, 11)]
+    return [f"  {trial.verdict:<9}{trial.title:<45}{time:>20}  {trial.place or ''}".rstrip(), *wrapped(why, 11)]
 
 
 def _left_lines(left: Left) -> list[str]:

@@ -30,7 +30,8 @@ def conclude(found: Found, patch: Path) -> Tuning:
     fresh, first, best = found.fresh, found.original.run, found.best
     trials = sorted(_trials(found), key=lambda each: (not each.kept, not each.to_set, -(each.measured or 0)))
     notes = [*_notes_on_runs(found), *found.notes]
-    saving = fresh.saving if fresh.after else 1 - best.run.step_ms / first.step_ms
+    before_ms = fresh.before_ms if fresh.after else _lasting_ms(found)
+    saving = fresh.saving if fresh.after else 1 - best.run.step_ms / before_ms
     whole = whole_run(fresh, found.rehearsal, found.compiling_ms)
     if best.fixes and (why := _why_no_patch(found, saving, whole)):
         trials = [replace(each, kept=False, why=why) if each.kept else each for each in trials]
@@ -38,7 +39,6 @@ def conclude(found: Found, patch: Path) -> Tuning:
     elif not fresh.pairs_agree:
         low, high = min(fresh.pair_speed_ups), max(fresh.pair_speed_ups)
         notes.append(f"The machine's speed varied: pairs of fresh runs gave {low:.2f}x to {high:.2f}x.")
-    before_ms = fresh.before_ms if fresh.after else first.step_ms
     command = best.variant.command(found.script)
     tuning = Tuning(
         saving=saving,
@@ -75,6 +75,12 @@ def conclude(found: Found, patch: Path) -> Tuning:
         rehearsed=[stage.value for stage in Stage if stage in best.rehearsed],
         not_rehearsed=not_rehearsed(best.rehearsed),
     )
+
+
+def _lasting_ms(found: Found) -> float:
+    """The original's step in trials, without a cost that fades."""
+    faded_ms = (found.trials[each].step_ms for each in found.best.fixes if each.fades)
+    return next(faded_ms, None) or found.original.run.step_ms
 
 
 def _why_no_patch(found: Found, saving: float, whole: WholeRun | None) -> str:

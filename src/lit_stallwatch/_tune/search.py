@@ -21,9 +21,9 @@ from lit_stallwatch._words import duration
 
 _RUNS_TO_CHECK = 6  # a draft's training, and to rehearse it, as the original's are recorded too
 _RESERVE_TIMES = 1.3  # the time of the runs that must follow, as the host may have slowed down by then
-# Where graphs save more, launches set the pace, and the compiler's fused kernels have little to add.
-_GRAPHS_SUFFICE_GAIN = 0.25
 _LEAST_RUN_TO_COMPILE_MS = 60_000  # compiling takes half a minute or more, and seldom halves a step
+# Where graphs save more, the compiler's fused kernels add little, and only if the GPU has come to set the pace.
+_GRAPHS_SUFFICE_GAIN, _LEAST_BUSY_WITH_GRAPHS, _LEAST_RUN_WITH_GRAPHS_MS = 0.25, 0.8, 600_000
 
 
 def search(runner: Runner, tell: Callable[[str], None], *, exact: bool) -> Found:
@@ -100,9 +100,7 @@ class _Search:
         """It takes the place of graphs."""
         found, drafting = self._found, self._drafting
         graphs = next((each for each in found.best.fixes if each.has("graphed")), None)
-        if found.stops or (graphs and (found.trials[graphs].measured or 0) >= _GRAPHS_SUFFICE_GAIN):
-            return
-        if (found.best.run.record.length.planned_steps or math.inf) * found.best.run.step_ms < _LEAST_RUN_TO_COMPILE_MS:
+        if found.stops or not self._may_compiling_pay(graphs):
             return
         self._reserve(_RUNS_TO_CHECK)
         base = self._without(graphs) if graphs else found.best
@@ -119,6 +117,13 @@ class _Search:
                 self._drop(graphs, "compiling gains more")
             self._improve(drafting.add_what_findings_ask_for)
             return
+
+    def _may_compiling_pay(self, graphs: Candidate | None) -> bool:
+        run = self._found.best.run
+        whole_ms = (run.record.length.planned_steps or math.inf) * run.step_ms
+        if graphs and (self._found.trials[graphs].measured or 0) >= _GRAPHS_SUFFICE_GAIN:
+            return whole_ms >= _LEAST_RUN_WITH_GRAPHS_MS and (run.loop.device_busy or 0) >= _LEAST_BUSY_WITH_GRAPHS
+        return whole_ms >= _LEAST_RUN_TO_COMPILE_MS
 
     def _without(self, left_out: Candidate) -> Draft:
         best = self._found.best
