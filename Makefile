@@ -5,7 +5,7 @@ QUICK := $(wildcard tests/test_*.py) $(addprefix tests/, analysis evidence repla
 	$(addprefix fixes/test_, advice.py edits.py setting_edits.py switching.py writing.py) \
 	findings/test_worker_plan.py judge/test_judge.py record/test_timer.py script/test_step_finder.py tune/test_search.py)
 
-.PHONY: demo test quick lint
+.PHONY: demo test quick lint test-oldest test-newest
 
 demo: $(VENV)/.demo
 	$(VENV)/bin/stallwatch demo
@@ -20,6 +20,21 @@ lint: $(VENV)/.dev
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
+
+# These two each make a fresh environment of several GB, and so are no part of CI.
+test-newest:
+	$(PYTHON) -m venv --clear $(VENV)-newest
+	$(VENV)-newest/bin/pip install --quiet -e '.[dev,transformers]'
+	$(VENV)-newest/bin/pytest -n 2
+
+# Each lower bound in pyproject.toml becomes a pin. TensorBoard 2.12 itself needs the older protobuf.
+test-oldest: PYTHON = python3.10
+test-oldest:
+	$(PYTHON) -m venv --clear $(VENV)-oldest
+	sed -n '/^dependencies/,/^transformers/p' pyproject.toml | grep -oE '[a-z-]+>=[0-9.]+' | sed 's/>=/==/' \
+		> $(VENV)-oldest/pins.txt
+	$(VENV)-oldest/bin/pip install --quiet -r $(VENV)-oldest/pins.txt 'protobuf<4.24' -e '.[dev,transformers]'
+	$(VENV)-oldest/bin/pytest -n 2
 
 # The pin is for development only: the package itself takes any torch from 2.4 on.
 $(VENV)/.demo: pyproject.toml

@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from lit_stallwatch import _old_pickles
+from lit_stallwatch._version import __version__ as __version__
 
 if TYPE_CHECKING:
     from lit_stallwatch._adapters.find_syncs import find_syncs as find_syncs

@@ -8,6 +8,7 @@ from typing import NoReturn
 
 from lit_stallwatch._console import tell
 from lit_stallwatch._errors import StallWatchError
+from lit_stallwatch._version import __version__
 
 # Only the one that is named is imported: `run` must not load NumPy or torch before its script does.
 COMMANDS = {
@@ -27,6 +28,7 @@ class _Parser(argparse.ArgumentParser):
 
 def _parser(argv: Sequence[str]) -> argparse.ArgumentParser:
     parser = _Parser(prog="stallwatch", description="Finds what stalls a PyTorch job, and what fixing it would save.")
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     for name, purpose in COMMANDS.items():
         command = commands.add_parser(name, help=purpose, description=purpose)

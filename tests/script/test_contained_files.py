@@ -8,6 +8,7 @@ import sqlite3
 import subprocess
 import sys
 import tempfile
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -82,8 +83,8 @@ for _ in range(150):
             print(" ", each, each.readlink() if each.is_symlink() else each.is_file() and each.read_bytes())
 """
 USUAL_WRITERS = """
-import dbm, gzip, logging, os, pickle, sqlite3, subprocess, sys, tarfile, zipfile
-import h5py, numpy, pandas, pyarrow.csv, pyarrow.feather, pyarrow.parquet, safetensors.torch, tokenizers, torch
+import dbm, gzip, importlib.util, logging, os, pickle, sqlite3, subprocess, sys, tarfile, zipfile
+import numpy, pandas, pyarrow.csv, pyarrow.feather, pyarrow.parquet, safetensors.torch, tokenizers, torch
 from torch.utils.tensorboard import SummaryWriter
 
 model, x, table = torch.nn.Linear(2, 1), torch.ones(1, 2), pyarrow.table({"y": [7]})
@@ -111,9 +112,11 @@ for folder in ("old", "new/deep"):
     with pyarrow.fs.LocalFileSystem().open_output_stream(at("stream")) as stream:
         stream.write(b"new")
     assert open(at("stream")).read() == "new"
-    with h5py.File(at("hdf5"), "w") as file:
-        file["x"] = 7
-    assert h5py.File(at("hdf5"))["x"][()] == 7
+    if importlib.util.find_spec("h5py"):  # it has no wheel for the newest Python
+        import h5py
+        with h5py.File(at("hdf5"), "w") as file:
+            file["x"] = 7
+        assert h5py.File(at("hdf5"))["x"][()] == 7
     with sqlite3.connect(at("sqlite")) as database:
         database.execute("create table if not exists runs (x)").execute("insert into runs values (7)")
     rows = sqlite3.connect(f"file:{at('sqlite')}?mode=ro", uri=True).execute("select * from runs").fetchall()
@@ -138,7 +141,7 @@ WRITTEN = [
     "csv",
     "pandas",
     "stream",
-    "hdf5",
+    *(["hdf5"] if find_spec("h5py") else []),
     "tar",
     "log",
     "child",
@@ -192,7 +195,6 @@ def test_the_usual_writers_read_back_what_they_wrote(kernel):
 
 def test_each_guarded_function_is_still_in_its_library():
     import pkgutil
-    from importlib.util import find_spec
 
     installed = [each.name for each in OPENERS if find_spec(each.name.split(":")[0].split(".")[0])]
 
