@@ -15,8 +15,9 @@ import sync_cases
 import torch
 import torchmetrics
 import workloads
-from jobs import ROOT, Net, events, finding, fit, global_state, loader, script, sleep, sync_sites, warned
+from jobs import Net, events, finding, fit, global_state, loader, script, sleep, sync_sites, warned
 from lightning.pytorch.loggers import TensorBoardLogger
+from syncs import BLOCKS
 from torch.profiler import profile
 
 from lit_stallwatch import StallWatch, Watcher, allow_syncs, find_syncs
@@ -25,7 +26,6 @@ from lit_stallwatch._model.steps import GAP, POWER, TIMING
 from lit_stallwatch._store.journal import read_journal
 
 pytestmark = pytest.mark.gpu
-BLOCKS = json.loads((ROOT / "benchmarks" / "sync_truth.json").read_text())["blocks"]
 ASSIGNING = ["mask_assign_tensor", "mask_assign_number", "assign_number_to_element"]
 
 
@@ -271,6 +271,7 @@ extern "C" void release(void* at, ssize_t, int, cudaStream_t) { cudaFree(at); }
 """
 SMALL_LOOP = """
 import torch
+from syncs import BLOCKS
 from lit_stallwatch import Watcher
 x = torch.ones(8, device="cuda")
 with Watcher(wait=2) as watch:

@@ -1,14 +1,13 @@
-import json
-
 import pytest
 import sync_cases
 import torch
-from jobs import ROOT, python
+from jobs import python
+from syncs import BLOCKS, skip_unless_it_syncs
 from torch import nn
 
 from lit_stallwatch import allow_syncs, find_syncs
+from lit_stallwatch._torch.versions import assigns_scalars_on_device
 
-BLOCKS = json.loads((ROOT / "benchmarks" / "sync_truth.json").read_text())["blocks"]
 # These call CUDA itself, or depend on whether memory is pinned.
 UNDECIDABLE = {
     "device_synchronize",
@@ -67,9 +66,40 @@ def test_the_simulation_agrees_with_a_real_gpu(mode):
     }.items(),
 )
 def test_the_fix_suits_the_operation(name, advice):
+    skip_unless_it_syncs(name)
     (site,) = found_in(name)
 
     assert advice in f"{site.fix} {site.replacement} {site.example}"
+
+
+@pytest.mark.parametrize(
+    ("code", "syncs_before_2_15", "syncs_since"),
+    [
+        ("x[0] = 1.0", False, False),
+        ("x[mask] = 1.0", False, False),
+        ("x[0, 0] = 1.0", True, False),
+        ("x[ids] = 1.0", True, False),
+        ("x[ids, ids] = 1", True, False),
+        ("x[index] = 1.0", True, False),
+        ("x[index, 0] = scalar", True, False),
+        ("x[index] = x[0] + 1", True, True),
+        ("x[:index] = 1.0", True, True),
+        ("x[[0, 1]] = 1.0", True, True),
+        ("x[host_ids] = 1.0", True, True),
+        ("x[mask, ids] = 1.0", True, True),
+        ("x[mask] = scalar", True, True),
+        ("x[0, 0] = host_scalar", True, True),
+    ],
+)
+def test_an_assignment_syncs_as_it_does_in_this_torch(code, syncs_before_2_15, syncs_since):
+    values = {"x": [[1.0] * 3] * 3, "ids": [0, 1], "index": 1, "scalar": 2.0, "mask": [True, True, False]}
+    tensors = {name: torch.tensor(value, device=DEVICE) for name, value in values.items()}
+    on_host = {"host_ids": torch.tensor([0, 1]), "host_scalar": torch.tensor(2.0)}
+
+    with find_syncs(tensors) as found:
+        exec(code, tensors | on_host)
+
+    assert bool(found.sites) == (syncs_since if assigns_scalars_on_device() else syncs_before_2_15)
 
 
 def test_a_whole_training_step_is_silent_until_it_reads_the_loss():

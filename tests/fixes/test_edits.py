@@ -6,6 +6,7 @@ import sys
 import pytest
 import torch
 from edited import DEVICE, line_of, pasted, run, same, script, site_at
+from syncs import skip_unless_it_syncs
 
 pytestmark = pytest.mark.usefixtures("other_tests_hidden")
 
@@ -252,6 +253,8 @@ COPIES = {
 def test_a_copy_no_longer_waits(name):
     if name == "an element" and sys.version_info < (3, 11):
         pytest.skip("Python 3.10 gives only a sync's line")
+    if name == "an element":
+        skip_unless_it_syncs("assign_number_to_element")
     check(COPIES[name])
 
 
@@ -326,6 +329,8 @@ UNSAFE = {
 
 @pytest.mark.parametrize("name", UNSAFE)
 def test_no_edit_where_the_code_does_not_show_it_to_be_safe(name):
+    if name == "a helper that also fills a list":
+        skip_unless_it_syncs("assign_number_to_element")
     source = script(UNSAFE[name])
 
     site = site_at(run(source, **tensors())[1], source)

@@ -10,6 +10,7 @@ from edited import DEVICE, line_of, run, script, site_at
 from jobs import Net
 from lightning.pytorch import Trainer
 from packaging.version import Version
+from syncs import skip_unless_it_syncs
 
 from lit_stallwatch._evidence.syncs import Sync
 from lit_stallwatch._evidence.user_code import UserCode
@@ -112,6 +113,8 @@ def program(setup, code, result):
 def example_for(name):
     if name == "size" and sys.version_info < (3, 11):
         pytest.skip("Python 3.10 gives only a sync's line")
+    if name == "element":
+        skip_unless_it_syncs("assign_number_to_element")
     setup, code, result = CASES[name]
     source = program(setup, f"{code}  # sync", result)
     site = site_at(run(source, **given(torch.float32))[1], source)

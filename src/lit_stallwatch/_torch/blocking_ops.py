@@ -1,11 +1,13 @@
 """Which operators would make the host wait, were their tensors on a CUDA device."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from numbers import Number
 from typing import Any
 
 import torch
 
 from lit_stallwatch._torch.torch_internals import named_arguments, tree_leaves
+from lit_stallwatch._torch.versions import assigns_scalars_on_device
 
 OnDevice = Callable[[Any], bool]
 
@@ -44,11 +46,32 @@ def operation_of_subscript(function: str, index: Any) -> str:
     It reads a mask's count, reads a tensor that is used as a number, or uploads the index.
     """
     leaves = tree_leaves(index)
-    bounds = [bound for each in leaves if isinstance(each, slice) for bound in (each.start, each.stop, each.step)]
-    tensors = [each for each in leaves + bounds if isinstance(each, torch.Tensor)]
+    tensors = [each for each in leaves + _slice_bounds(leaves) if isinstance(each, torch.Tensor)]
     if any(each.dtype in _MASKS for each in tensors):
         return operation_of(function)
     return "aten::item" if any(each.ndim == 0 for each in tensors) else "aten::_to_copy"
+
+
+def _slice_bounds(indices: Iterable[Any]) -> list[Any]:
+    return [bound for each in indices if isinstance(each, slice) for bound in (each.start, each.stop, each.step)]
+
+
+def is_assigned_on_device(target: torch.Tensor, value: Any, on_device: OnDevice) -> bool:
+    """Whether CUDA has a path of its own for `target[index] = value`, which the operators on a CPU don't show."""
+    is_scalar = value.ndim == 0 and value.dtype == target.dtype if on_device(value) else isinstance(value, Number)
+    return is_scalar and on_device(target) and assigns_scalars_on_device()
+
+
+def blocking_in_assignment(index: Any, value: Any, on_device: OnDevice) -> str | None:
+    """Returns the operation that would sync on that path, or None."""
+    indices = index if isinstance(index, tuple) else (index,)
+    if any(map(on_device, _slice_bounds(indices))):
+        return "aten::item"
+    arrays = [each for each in indices if isinstance(each, list | tuple | range) or getattr(each, "ndim", 0) > 0]
+    if not all(map(on_device, arrays)):
+        return "aten::_to_copy"
+    is_masked_fill = len(arrays) == 1 and isinstance(value, Number)
+    return "aten::index_put_" if any(each.dtype in _MASKS for each in arrays) and not is_masked_fill else None
 
 
 def blocking_operation(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], on_device: OnDevice) -> str | None:

@@ -56,6 +56,14 @@ def asks_for_ieee_precision() -> bool:
     return any(getattr(owner, "fp32_precision", None) == "ieee" for owner in owners)
 
 
+def assigns_scalars_on_device() -> bool:
+    """From torch 2.15, `x[index] = number` uploads no number, and reads back no index that is a scalar on the GPU."""
+    import torch
+    from packaging.version import Version
+
+    return Version(torch.__version__).release >= (2, 15)
+
+
 def memory_fraction(device: Any) -> float:
     """The share of a GPU's memory to which the job has limited itself. Before torch 2.6 it can't be read."""
     import torch

@@ -86,7 +86,7 @@ _SETTINGS = {
         "nothing",
         'accuracy = torchmetrics.Accuracy("multiclass", num_classes=10, validate_args=False)',
     ),
-    r"torch/distributions/(distribution\.py in (__init__|_validate_sample)|constraints\.py)": Advice(
+    r"torch/distributions/(constraints\.py|distribution\.py in (.*\n.* in )?(__init__|_validate_sample))": Advice(
         "torch.distributions checks its arguments",
         "Pass validate_args=False. A NaN or a value out of range then raises no error.",
         "nothing",

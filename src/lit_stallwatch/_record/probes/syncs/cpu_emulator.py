@@ -18,7 +18,13 @@ from lit_stallwatch._record.probes.syncs.placement import Placement
 from lit_stallwatch._record.probes.syncs.read_observer import Report
 from lit_stallwatch._record.signals import pass_on_signals
 from lit_stallwatch._torch import torch_internals, versions
-from lit_stallwatch._torch.blocking_ops import CHECKED_ON_CPU_ONLY, READS, blocking_operation
+from lit_stallwatch._torch.blocking_ops import (
+    CHECKED_ON_CPU_ONLY,
+    READS,
+    blocking_in_assignment,
+    blocking_operation,
+    is_assigned_on_device,
+)
 
 _MOVES = ("to", "type_as")
 _FROM_DATA = ("tensor", "as_tensor", "asarray", "new_tensor")
@@ -69,6 +75,12 @@ class SyncEmulator:
             operand = None if tensor is None else operand_of(tensor, on_host=on_host)
             self._report(sys._getframe(), op, operand)
 
+    def settle(self, op: str | None) -> None:
+        """Reports the sync of the torch function now running, if it has one, and none that its operators suggest."""
+        if op:
+            self.report(op)
+        self._reported = True
+
 
 def _tensors(value: Any) -> list[torch.Tensor]:
     return [leaf for leaf in torch_internals.tree_leaves(value) if isinstance(leaf, torch.Tensor)]
@@ -115,6 +127,8 @@ class _FunctionMode(TorchFunctionMode):
             waits &= caller.f_code.co_name != "batch_to"  # Lightning's helper passes non_blocking only on a real GPU
             if waits and args[0].numel():
                 emulator.report("aten::to", args[0], on_host=not source)
+        elif name == "__setitem__" and is_assigned_on_device(args[0], args[2], placement.holds):
+            emulator.settle(blocking_in_assignment(args[1], args[2], placement.holds))
         elif name == "one_hot":
             if source and kwargs.get("num_classes", args[1] if len(args) > 1 else -1) < 0:
                 emulator.report("aten::one_hot")
