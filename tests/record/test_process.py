@@ -443,6 +443,12 @@ def test_the_jobs_own_custom_scalars_stand_beside_ours():
             return {category["title"] for category in layout.get("category", [])} == {"Mine", "StallWatch"}
 
         assert eventually(titles)
+        ours = next(
+            each for each in get(f"{url}data/plugin/custom_scalars/layout")["category"] if each["title"] != "Mine"
+        )
+        # Two lines of one run would have one colour.
+        (drawn,) = ours["chart"][0]["margin"]["series"]
+        assert (drawn["value"], drawn["upper"]) == ("stallwatch/train/data_wait_ms", "stallwatch/train/compute_ms")
 
 
 def test_a_remote_run_can_be_asked_for_a_window_and_leaves_no_local_copy(tmp_path, monkeypatch):

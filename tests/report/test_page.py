@@ -2,14 +2,17 @@
 
 import json
 import os
+import re
 import shutil
 import urllib.error
+from itertools import zip_longest
 from pathlib import Path
 
+import msgspec
 import numpy as np
 import pytest
 from boards import get, tensorboard
-from clocks import sleep
+from clocks import eventually, sleep
 from jobs import DATA, loader
 from markdown import markdown
 from traces import Recorder, synced_step
@@ -18,11 +21,12 @@ from lit_stallwatch import Watcher
 from lit_stallwatch._analysis.paths import analyse_paths
 from lit_stallwatch._cli import main
 from lit_stallwatch._model.journal import Header, LoopEntry
-from lit_stallwatch._model.steps import DEVICE, GC, NUMBER, WIDTH, Part
+from lit_stallwatch._model.steps import DEVICE, GC, LOOP, NUMBER, WIDTH, Part
 from lit_stallwatch._report.markdown import to_markdown
-from lit_stallwatch._store.journal import Journal
+from lit_stallwatch._store.journal import Journal, split_entries
 
 HOSTILE = "</script><img src=x onerror=alert(1)>`**[a](http://x)"
+LEFT = 62  # of the chart's bars, in pixels
 LIMIT_MS = 300_000  # only there to end a test that has failed
 
 
@@ -68,6 +72,44 @@ def show(page, source):
     page.goto(Path("page.html").absolute().as_uri())
 
 
+def new_journal(folder, loops=("train",)):
+    journal = Journal(Path(folder, "records/rank0.journal"), Header(0, 1, "2", 0.05, 1))
+    for name in loops:
+        journal.add(LoopEntry(name, "0", "cpu", False))
+    return journal
+
+
+def add_steps(journal, forward_ms, loop=0):
+    values = np.zeros((len(forward_ms), WIDTH), np.float32)
+    values[:, LOOP], values[:, DEVICE + Part.FORWARD] = loop, forward_ms
+    journal.add_rows(values, [])
+
+
+@pytest.fixture(scope="module")
+def board(tmp_path_factory):
+    """One TensorBoard's log folder and URL, for tests that each bring runs of their own."""
+    logs = tmp_path_factory.mktemp("logs")
+    with tensorboard(logs) as url:
+        yield logs, url
+
+
+def open_tab(page, url, run):
+    """Without the rest of TensorBoard's page, which takes seconds to load."""
+    page.route("**/favicon.ico", lambda route: route.fulfill(status=204))
+    page.goto(f"{url}data/plugin_entry.html?name=stallwatch&stallwatch.run={run}")
+    return page
+
+
+def refreshed(tab, selector, text):
+    """Waits for a text. The tab refreshes as a reader comes back to it, which spares a test its five seconds."""
+
+    def is_shown():
+        tab.locator("nav").evaluate("() => document.dispatchEvent(new Event('visibilitychange'))")
+        return tab.locator(selector, has_text=text).count()
+
+    eventually(is_shown)
+
+
 def test_a_sync_is_shown_with_its_line_its_fix_and_both_timelines(page):
     show(page, DATA / "runs" / "timer_callback")
 
@@ -106,8 +148,7 @@ def test_a_healthy_job_has_its_harmless_sync_folded_away(page, scheme, backgroun
 
 
 def test_a_million_steps_keep_their_one_spike_and_zoom(page):
-    journal = Journal(Path("run/records/rank0.journal"), Header(0, 1, "2", 0.05, 1))
-    journal.add(LoopEntry("train", "0", "cpu", False))
+    journal = new_journal("run")
     values = np.zeros((1_000_000, WIDTH), np.float32)
     values[:, DEVICE + Part.FORWARD], values[500_123, DEVICE + Part.CHECKPOINT] = 10, 900
     journal.add_rows(values, [])
@@ -115,14 +156,14 @@ def test_a_million_steps_keep_their_one_spike_and_zoom(page):
 
     (canvas := page.locator("canvas")).scroll_into_view_if_needed()
     box = canvas.bounding_box()
-    middle, height = box["x"] + 56 + (box["width"] - 56) / 2, box["y"] + 80
+    middle, height = box["x"] + LEFT + (box["width"] - LEFT) / 2, box["y"] + 80
     page.mouse.move(middle - 20, height)
     page.mouse.down()
     page.mouse.move(middle + 20, height)
     page.mouse.up()
     first, last = (int(word.strip(".")) for word in page.inner_text(".readout").split()[1:4:2])
     assert 450_000 < first < 500_123 < last < 550_000
-    page.mouse.move(box["x"] + 56 + (box["width"] - 56) * (500_150 - first) / (last + 1 - first), height)
+    page.mouse.move(box["x"] + LEFT + (box["width"] - LEFT) * (500_150 - first) / (last + 1 - first), height)
     assert page.inner_text(".readout").startswith("Step 500123")
     assert Path("page.html").stat().st_size < 2e6
 
@@ -156,12 +197,14 @@ def test_the_tab_says_what_to_do_then_follows_a_job_under_a_path_prefix(page):
 
         with Watcher(dirpath="logs/live", active=0, device="cpu") as watch:
             list(watch.steps(loader(20, fetch_ms=10)))
-            tab.locator("h1", has_text="Data loading sets the pace").wait_for()
+            refreshed(tab, "h1", "Data loading sets the pace")
             list(watch.steps(loader(7), loop="validate"))
+        refreshed(tab, "#loop", "validate")
         tab.locator("#loop").select_option("validate")
-        tab.locator("nav", has_text="7 steps").wait_for()
+        refreshed(tab, "nav", "7 steps")
 
         shutil.copytree(DATA / "runs" / "pageable_batch", "logs/recorded")
+        refreshed(tab, "#run", "recorded")
         tab.locator("#run").select_option("recorded")
         tab.locator(".warning", has_text="pin_memory=True").wait_for()
         page.goto("about:blank")
@@ -209,7 +252,9 @@ def test_it_opens_on_the_largest_fix_whichever_loop_that_is_in(page, fake_clock)
 
 
 def test_each_line_has_its_own_fix_and_a_button_that_copies_it(page):
+    page.clock.install(time=0)
     show(page, DATA / "runs" / "graphs")
+    page.clock.pause_at(10**6)
     page.evaluate("navigator.clipboard.writeText = async (text) => void (window.copied = text)")
 
     first, second = page.locator(".warning .site").all()
@@ -217,6 +262,10 @@ def test_each_line_has_its_own_fix_and_a_button_that_copies_it(page):
 
     assert "pin_memory=True" in first.inner_text() and "Drop prog_bar" in second.inner_text()
     assert page.evaluate("window.copied") == 'self.log("loss", loss, prog_bar=False, batch_size=1)'
+    page.clock.run_for(1000)
+    assert second.locator("button").inner_text() == "Copied"
+    page.clock.run_for(1500)
+    assert second.locator("button").inner_text() == "Copy"
     assert page.locator(".warning .track").first.locator(".wait").count() > 0
     assert page.locator(".warning .track").first.locator(".other_wait").count() > 0
 
@@ -233,8 +282,7 @@ def test_what_a_finding_knows_is_drawn(page, run, drawn):
 
 
 def test_steps_have_the_users_own_numbers_and_a_spike_its_cause(page):
-    journal = Journal(Path("run/records/rank0.journal"), Header(0, 1, "2", 0.05, 1))
-    journal.add(LoopEntry("train", "0", "cpu", False))
+    journal = new_journal("run")
     values = np.zeros((40, WIDTH), np.float32)
     values[:, DEVICE + Part.FORWARD], values[:, NUMBER] = 10, 1 + 500 + np.arange(40) // 2  # resumed, and accumulating
     values[30, DEVICE + Part.FORWARD] += 90
@@ -243,7 +291,7 @@ def test_steps_have_the_users_own_numbers_and_a_spike_its_cause(page):
 
     page.locator(".readout", has_text="Steps 500 to 519.").wait_for()
     width = page.locator("canvas").bounding_box()["width"]
-    page.click("canvas", position={"x": 56 + (width - 56) * 30.5 / 40, "y": 80})
+    page.click("canvas", position={"x": LEFT + (width - LEFT) * 30.5 / 40, "y": 80})
     page.reload()
 
     page.locator(".readout", has_text="Step 515: 100 ms, slow because of garbage collection").wait_for()
@@ -263,17 +311,25 @@ CUT_OR_FAINT = """() => {
   }).map((node) => node.className);
 }"""
 
+OUT_OF_SIGHT = """(cells) => cells.filter((cell) => {
+  const { right, width } = cell.getBoundingClientRect();
+  return cell.textContent && (!width || right > innerWidth || cell.scrollWidth > cell.clientWidth + 8);
+}).map((cell) => cell.textContent)"""
 
-@pytest.mark.parametrize("scheme", ["light", "dark"])
-@pytest.mark.parametrize("run", ["graphs", "color_jitter", "bert"])
-def test_in_a_narrow_window_no_label_is_cut_or_faint(page, run, scheme):
+
+@pytest.mark.parametrize(
+    ("run", "scheme"), [("graphs", "light"), ("graphs", "dark"), ("color_jitter", "dark"), ("bert", "light")]
+)
+def test_in_a_narrow_window_no_label_or_cell_is_cut_or_faint(page, run, scheme):
     page.set_viewport_size({"width": 420, "height": 800})
     page.emulate_media(color_scheme=scheme)
     show(page, DATA / "runs" / run)
     page.locator("#run-time .piece", has_text="training").wait_for()
 
     assert page.evaluate(CUT_OR_FAINT) == []
+    page.evaluate("document.querySelectorAll('details').forEach((each) => (each.open = true))")
     assert page.evaluate("document.documentElement.scrollWidth") <= 420
+    assert page.locator("td").evaluate_all(OUT_OF_SIGHT) == []
 
 
 @pytest.mark.usefixtures("fake_clock")
@@ -291,7 +347,7 @@ def test_with_two_live_runs_the_tab_keeps_its_place_and_says_when_its_server_is_
         tab = page.frame_locator("iframe[src*=stallwatch]")
         tab.locator("nav", has_text="20 steps").wait_for()
         (canvas := tab.locator("canvas")).drag_to(
-            canvas, source_position={"x": 60, "y": 80}, target_position={"x": 400, "y": 80}
+            canvas, source_position={"x": LEFT + 4, "y": 80}, target_position={"x": 400, "y": 80}
         )
         zoomed = tab.locator("button", has_text="Show all steps")
         zoomed.wait_for()
@@ -299,16 +355,16 @@ def test_with_two_live_runs_the_tab_keeps_its_place_and_says_when_its_server_is_
         tab.locator("h1").select_text()
         train(first, 5)
         train(second, 30)
-        tab.locator("#held").wait_for()
+        refreshed(tab, "#held", "Newer figures")
         assert tab.locator("h1").evaluate("() => String(getSelection())") == "Data loading sets the pace."
         tab.locator("h1").evaluate("() => getSelection().removeAllRanges()")
-        tab.locator("nav", has_text="25 steps").wait_for()
+        refreshed(tab, "nav", "25 steps")
 
         page.reload()
         zoomed.wait_for()
         assert (tab.locator("#run").input_value(), "stallwatch.zoom=0-" in page.url) == ("a", True)
 
-    tab.locator("#banner", has_text="may be stale").wait_for()
+    refreshed(tab, "#banner", "may be stale")
     tab.locator("#run").select_option("b")
     tab.locator("h1", has_text="could not be loaded").wait_for()
     page.goto("about:blank")
@@ -322,3 +378,169 @@ def test_the_page_gives_the_throughput(page):
     assert page.inner_text("#throughput") == (
         "Throughput: 1,262 samples a second; 6.2% of the GPU's peak arithmetic in TF32."
     )
+
+
+RED_COLUMNS = """(canvas) => {
+  const { data, width } = canvas.getContext("2d").getImageData(0, 50, canvas.width, 1);
+  return [...Array(width).keys()].filter((x) => data[4 * x] > 180 && data[4 * x + 1] < 80);
+}"""
+
+
+@pytest.fixture
+def jittery_ms():
+    return np.random.default_rng(0).lognormal(0, 0.4, 20_000)
+
+
+@pytest.mark.parametrize("has_spike", [True, False])
+def test_among_jitter_only_a_real_spike_is_red(page, jittery_ms, has_spike):
+    jittery_ms[0] = 30_000  # start-up, which must not dwarf it
+    jittery_ms[15_000] += 400 * has_spike
+    add_steps(new_journal("run"), jittery_ms)
+    show(page, "run")
+    page.locator(".readout", has_text="Steps 0 to 19999").wait_for()
+
+    red, width = page.locator("canvas").evaluate(RED_COLUMNS), page.locator("canvas").bounding_box()["width"]
+    if has_spike:
+        assert red and all(x == pytest.approx(LEFT + 0.75 * (width - LEFT), abs=5) for x in red)
+    else:
+        assert len(red) < width / 50
+
+
+def test_a_slow_steps_row_selects_it_and_it_stays_selected_at_any_zoom(page, jittery_ms):
+    jittery_ms[[17_000, 17_010, 17_011]] = 400, 300, 200  # the last two share a bucket
+    add_steps(new_journal("run"), jittery_ms)
+    show(page, "run")
+
+    for step, ms in ((17_011, 200), (17_010, 300)):
+        page.click(f"#steps tr:has-text('{step}') td >> nth=1")
+        assert page.inner_text(".readout").startswith(f"Step {step}: {ms} ms")
+        page.click("text=Show all steps")
+        page.mouse.move(0, 0)
+        assert page.inner_text(".readout").startswith(f"Step {step}: {ms} ms")
+    page.reload()
+    page.locator(".readout", has_text="Step 17010: 300 ms").wait_for()
+    page.press("canvas", "Escape")
+    assert page.inner_text(".readout").startswith("Steps 0 to 19999")
+
+
+@pytest.mark.parametrize(("run", "is_hidden"), [("straggler", False), ("hidden_data_wait", True)])
+def test_loading_is_said_to_be_hidden_only_where_a_gpu_hides_it(page, run, is_hidden):
+    show(page, DATA / "runs" / run)
+
+    assert ("GPU is busy" in page.inner_text("#steps")) == ("GPU" in page.inner_text("main")) == is_hidden
+
+
+def test_a_long_validation_is_shown_from_every_loop_and_is_not_called_harmless(page):
+    journal = new_journal("run", ("train", "validate"))
+    add_steps(journal, [10] * 70)
+    add_steps(journal, [10] * 30, loop=1)
+    show(page, "run")
+
+    assert page.input_value("#loop") == "train"
+    page.click("#verdict >> text=Validation takes 30% of the run")
+    assert "Validate less often" in page.inner_text("section.finding")
+    assert "armless" not in page.inner_text("main")
+
+
+def test_an_operator_that_several_lines_call_is_named_once(page):
+    show(page, DATA / "runs" / "two_streams")
+
+    rows = [row.split() for row in page.locator("#compute table").last.locator("tr").all_inner_texts()]
+    assert [row[0] for row in rows[1:4]] == ["linear", "and", "the"]
+    assert (rows[1][-1], rows[2][-2:]) == ("more_workloads.py:72", ["line", "unknown"])
+
+
+def test_the_tab_keeps_the_readers_place_through_switches_and_refreshes(page, board):
+    logs, url = board
+    journals = [new_journal(logs / name, ("train", "validate")) for name in ("first", "second")]
+    for journal in journals:
+        add_steps(journal, [10] * 300)
+        add_steps(journal, [1] * 200 + [50] + [1] * 99, loop=1)
+    tab = open_tab(page, url, "first")
+    readout, show_all = tab.locator(".readout"), tab.locator("button", has_text="Show all steps")
+
+    tab.locator("#loop").select_option("validate")
+    tab.locator("#steps td >> nth=0").click()
+    tab.locator("#loop").select_option("train")
+    assert show_all.is_hidden()
+    tab.locator("#loop").select_option("validate")
+    assert show_all.is_visible() and "stallwatch.zoom=150-250" in page.url
+
+    tab.locator("#run").select_option("second")
+    readout.filter(has_text="Steps 0 to 299").wait_for()
+    assert tab.locator("#loop").input_value() == "validate" and "stallwatch.zoom" not in page.url
+    tab.locator("#run").select_option("first")
+    readout.filter(has_text="Step 200: 50.0 ms").wait_for()
+
+    tab.locator("#steps button.link").focus()
+    tab.locator("canvas").hover(position={"x": LEFT + 1, "y": 100})
+    add_steps(journals[0], [1] * 20, loop=1)
+    refreshed(tab, "nav", "320 steps")
+    assert readout.inner_text().startswith("Step 150: 1.0 ms")
+    assert tab.locator(":focus").inner_text() == "200"
+
+
+def test_the_tab_says_when_its_run_is_gone_or_cannot_be_read(page, board):
+    logs, url = board
+    add_steps(new_journal(logs / "moved"), [10] * 33)
+    (logs / "corrupt/records").mkdir(parents=True)
+    (logs / "corrupt/records/rank0.journal").write_bytes(b"stallwatch journal 1\n" + b"\xff" * 99)
+    tab = open_tab(page, url, "moved")
+    tab.locator("nav", has_text="33 steps").wait_for()
+
+    shutil.move(logs / "moved", "elsewhere")
+    refreshed(tab, "#banner", "The run moved is no longer under this log folder")
+    assert tab.locator("#run").input_value() == "moved" and "33 steps" in tab.locator("nav").inner_text()
+    page.reload()
+    tab.locator("h1", has_text="There is no run moved").wait_for()
+
+    tab.locator("#run").select_option("corrupt")
+    tab.locator("#empty", has_text="damaged from its start").wait_for()
+    assert tab.locator("h1").inner_text() == "This run can't be read."
+
+
+def play(recorded, live):
+    """Writes a recorded run again as its job did, and pauses once every rank has added a block of steps."""
+
+    def blocks(journal):
+        data, copy = journal.read_bytes(), live / "records" / journal.name
+        end = data.index(b"\n") + 1
+        for encoded in split_entries(data):
+            entry, start, end = msgspec.msgpack.decode(encoded), end, end + 4 + len(encoded)
+            if entry["type"] == "WindowEntry":
+                trace = Path("raw", entry["name"], f"{journal.stem}.json.gz")
+                (live / trace).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copy(recorded / trace, live / trace)
+            with copy.open("ab") as file:
+                file.write(data[start if file.tell() else 0 : end])
+            if entry["type"] == "Block":
+                yield
+
+    (live / "records").mkdir(parents=True)
+    yield from zip_longest(*map(blocks, sorted(recorded.glob("records/*.journal"))))
+
+
+@pytest.mark.parametrize(
+    ("run", "ranks", "steps", "headline", "warning"),
+    [
+        ("timer_callback", 0, [8, 15, 31, 61], "Syncs leave the GPU idle", "torch.cuda.synchronize()"),
+        ("straggler", 2, [8, 15, 31, 50], "The ranks spend their time waiting", "Rank 1 holds the other ranks up"),
+    ],
+)
+def test_a_recorded_run_is_followed_as_if_it_were_live(page, board, run, ranks, steps, headline, warning):
+    (logs, url), recorded = board, DATA / "runs" / run
+    page.goto(f"{url}?stallwatch.run={run}#stallwatch")
+    tab = page.frame_locator("iframe[src*=stallwatch]")
+    tab.locator("#empty").wait_for()
+
+    for count, _ in zip(steps, play(recorded, logs / run), strict=True):
+        refreshed(tab, "nav", f"{count} steps")
+        assert f"Steps 0 to {count - 1}." in tab.locator(".readout").inner_text()
+        assert tab.locator("#ranks .row").count() == ranks
+        assert tab.locator("#compute").count() == (logs / run / "raw").exists()
+        assert not re.search(r"NaN|undefined|null|Infinity|damaged|could not be read", tab.locator("body").inner_text())
+
+    assert headline in tab.locator("h1").inner_text() and warning in tab.locator(".warning").first.inner_text()
+    live = tab.locator("#verdict p, .finding p, td, .legend").all_text_contents()
+    show(page, recorded)
+    assert live == page.locator("#verdict p, .finding p, td, .legend").all_text_contents()

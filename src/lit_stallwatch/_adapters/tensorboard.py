@@ -11,9 +11,9 @@ from werkzeug import Request
 
 from lit_stallwatch._analysis.paths import analyse_run, find_runs
 from lit_stallwatch._errors import StallWatchError
-from lit_stallwatch._model.report import Results
 from lit_stallwatch._report.page import asset, page_data, script
 from lit_stallwatch._store.folder import RunFolder
+from lit_stallwatch._words import encodable
 
 
 class Tab(TBPlugin):
@@ -57,7 +57,7 @@ class Tab(TBPlugin):
             )
         with self._lock:
             if not self._latest or self._latest[0] != (run, _version(run)):
-                self._latest = (run, _version(run)), page_data(_analyse(run))
+                self._latest = (run, _version(run)), _page_data(run)
             return Respond(request, self._latest[1], "application/json")
 
     def _runs(self) -> dict[str, RunFolder]:
@@ -84,8 +84,8 @@ def _age_s(run: RunFolder) -> float:
     return time.time() - max((path.stat().st_mtime for path in _files(run) if path.exists()), default=0)
 
 
-def _analyse(run: RunFolder) -> Results:
+def _page_data(run: RunFolder) -> dict[str, Any]:
     try:
-        return analyse_run(run)
+        return page_data(analyse_run(run))
     except (StallWatchError, OSError) as error:
-        return Results(caveats=[str(error)])
+        return {"problem": encodable(str(error))}

@@ -112,7 +112,7 @@ def _results(loops: list[Evidence], run: Run, windows: list[Window], caveats: li
         windows=windows,
         findings=ranked(findings),
         saving_if_all_fixed=min(sum(savings), MOST_SAVED) if savings else None,
-        caveats=list(dict.fromkeys(map(encodable, caveats if loops else [*caveats, "No step was measured."]))),
+        caveats=list(dict.fromkeys(map(encodable, caveats if loops else [*caveats, "No step was found."]))),
         skipped=list(map(encodable, skipped)),
     )
 

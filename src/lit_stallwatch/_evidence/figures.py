@@ -98,6 +98,7 @@ def _series(loop: LoopTimes, windows: list[tuple[int, int]], pauses: list[tuple[
             (int(loop.numbers[step]), float(loop.memory_mib[step, 0]), float(loop.memory_mib[step, 2]))
             for step in read[:: math.ceil(len(read) / _MAX_MEMORY_POINTS) or 1].tolist()
         ],
+        loop.start_up,
     )
 
 

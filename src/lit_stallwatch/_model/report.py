@@ -165,6 +165,7 @@ class Series(Struct, frozen=True):
     numbers: str = ""  # per bucket: of its first step, its slowest and its last
     causes: list[tuple[int, str]] = []  # of the slowest steps
     memory: list[tuple[int, float, float]] = []  # (step's number, MiB on the device, MiB on the host); 0 is unknown
+    start_up: int = 0  # how many of the first steps are start-up
 
 
 class RankFigures(Struct, frozen=True, kw_only=True):

@@ -9,7 +9,7 @@ import jinja2
 import msgspec
 
 from lit_stallwatch._findings import rule_of
-from lit_stallwatch._model.report import HEADLINES, Results, Site
+from lit_stallwatch._model.report import HEADLINES, Finding, Results, Site
 from lit_stallwatch._report import phrases
 from lit_stallwatch._report.finding_text import diff_lines, sites_to_fix
 
@@ -42,9 +42,15 @@ def page_data(results: Results) -> dict[str, Any]:
         shown.update(gain=phrases.gain(finding, results), short_gain=phrases.short_gain(finding))
         shown.update(fix=phrases.fix_words(finding), is_opportunity=rule.is_opportunity, lesson=rule.lesson)
         shown.update(names_rank=rule.names_rank, fixes_by_line=bool(finding.own_sites) and rule.has_fix)
-        shown.update(cost_unknown=finding.saving is None and bool(finding.own_sites) and rule.has_saving)
+        shown.update(id=_card_id(finding), stands_out=finding.severity == "warning" or bool(rule.ranks_as))
         shown["sites"] = list(map(_site_data, sites_to_fix(finding) if shown["fixes_by_line"] else finding.sites))
     return data
+
+
+def _card_id(finding: Finding) -> str:
+    """The same in a later analysis of the run, so that a refresh can keep the reader's place."""
+    places = sorted(site.place for site in finding.own_sites)
+    return " ".join(map(str, [finding.kind, finding.loop, finding.subject, finding.rank, *places]))
 
 
 def _site_data(site: Site) -> dict[str, Any]:

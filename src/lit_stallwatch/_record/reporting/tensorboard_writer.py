@@ -50,7 +50,7 @@ class TensorBoardWriter:
         self._writer, self._is_ours = writer or SummaryWriter(str(folder)), not writer
         self._every, self._forward = max(every, 1), forward
         self._open: dict[int, _Interval] = {}
-        self._charted = False
+        self._charts: dict[str, Any] = {}  # of the Custom Scalars tab, by title
         self._text = ""
         self._loops: dict[str, Loop] = {}  # from the latest analysis
         # For each loop and rate, the place and step time of the intervals that have no point for it yet.
@@ -90,11 +90,17 @@ class TensorBoardWriter:
             self._writer.add_text("stallwatch/findings", markdown, step)
         self._writer.flush()
 
-    def _add_chart(self) -> None:
-        """It gets a run of its own: TensorBoard shows only the last layout of each run, but joins all runs'."""
-        tags = [rf"stallwatch/.*/{name}_ms$" for name in ("data_wait", "compute")]
-        with SummaryWriter(f"{self._writer.get_logdir()}/{_LAYOUT_RUN}") as writer:
-            writer.add_custom_scalars({"StallWatch": {"Data wait against compute (ms)": ["Multiline", tags]}})
+    def _add_chart(self, loop: str) -> None:
+        """TensorBoard colours a line by its run alone. So each loop has a chart, in which compute is a shade.
+
+        The layout gets a run of its own: TensorBoard shows only the last layout of each run, but joins all runs'.
+        """
+        title = f"{loop}: data wait (line) against compute (edge of the shade), in ms"
+        if title not in self._charts:
+            line, edge = (f"stallwatch/{loop}/{name}_ms" for name in ("data_wait", "compute"))
+            self._charts = {title: ["Margin", [line, line, edge]]} | self._charts  # the last is shown first
+            with SummaryWriter(f"{self._writer.get_logdir()}/{_LAYOUT_RUN}") as writer:
+                writer.add_custom_scalars({"StallWatch": self._charts})
 
     def _write(self, interval: _Interval) -> None:
         loop, means = interval.loop, interval.means()
@@ -107,9 +113,8 @@ class TensorBoardWriter:
         if interval.peak_mib and loop.device_mib:
             scalars["stallwatch/memory/peak_gib"] = interval.peak_mib / 1024
             scalars["stallwatch/memory/device_gib"] = loop.device_mib / 1024
-        if not self._charted:
-            self._charted = True
-            self._add_chart()
+        if Part.DATA_WAIT.key in figures:
+            self._add_chart(loop.name)
         for rate in _RATES if figures["step"] else ():
             self._waiting[loop.name, rate].append((interval.axis, figures["step"]))
         self._send(scalars | self._known_rates(loop.name)[interval.axis], interval.axis)

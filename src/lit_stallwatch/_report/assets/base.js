@@ -53,9 +53,33 @@ function bar(pieces, whole) {
   return h("div", null, h("div.bar", { style: { width: share(total, whole) } }, nodes));
 }
 
-function table(heads, rows) {
-  const line = (tag, cells) => h("tr", null, cells.map((cell) => h(tag, null, cell)));
-  return h("div.scrolls", null, h("table", null, line("th", heads), rows.map((cells) => line("td", cells))));
+/** An empty column is left out. In a narrow window, those after the first `main` go on a line of their own. */
+function table(heads, rows, main = heads.length) {
+  const isFilled = heads.map((_, at) => rows.some((cells) => cells[at]));
+  const line = (tag, cells) => h("tr", null, cells.map((cell, at) => isFilled[at] && h(at < main ? tag : `${tag}.aside`, null, cell)));
+  return h("table", null, line("th", heads), rows.map((cells) => line("td", cells)));
+}
+
+/** Replacing a list closes it, if the reader has it open. So that is done only when it has changed. */
+function offer(picker, names, chosen) {
+  if (names.join("\n") !== [...picker.options].map((option) => option.value).join("\n")) {
+    picker.replaceChildren(...names.map((name) => h("option", { value: name }, name)));
+  }
+  if (picker.value !== chosen) picker.value = chosen;
+}
+
+/** Notes the keyboard's focus and the card that is being read. It returns what puts both back, among new cards. */
+function notePlace(parent) {
+  const controls = (card) => [...card.querySelectorAll("button, summary, canvas")];
+  const focused = parent.contains(document.activeElement) && document.activeElement.closest("[id]");
+  const at = focused && controls(focused).indexOf(document.activeElement);
+  const read = scrollY > 0 && [...parent.children].find((card) => card.getBoundingClientRect().bottom > 0);
+  const top = read && read.getBoundingClientRect().top;
+  const successor = (card) => card && document.getElementById(card.id);
+  return () => {
+    if (successor(focused)) controls(successor(focused))[at]?.focus({ preventScroll: true });
+    if (successor(read)) scrollBy(0, successor(read).getBoundingClientRect().top - top);
+  };
 }
 
 /** What the reader has chosen, in the URL of the page or of the TensorBoard around it. */

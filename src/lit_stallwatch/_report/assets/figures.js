@@ -4,19 +4,25 @@ const RUN_COLOURS = { training: "backward", validation: "optimizer", checkpoints
 
 const partsBar = (breakdown, whole) => bar(PARTS.map((part) => [part, label(part), breakdown[part]]), whole);
 
-function verdict(data, name) {
+const partsOf = (loop) => PARTS.filter((part) => loop.breakdown_ms[part] > loop.step_ms / 500 || part === "data_wait");
+
+function verdict(data, name, goTo) {
   const loop = data.loops[name];
   const top = data.findings.find((finding) => finding.severity === "warning");
-  const first = top && h("p", null, h("b", null, "Fix first: "), `${top.title}${top.loop === name ? "" : `, in the ${top.loop} loop`}. ${top.gain}`);
+  const mention = (finding) => [
+    h("button.link", { onclick: () => goTo(finding) }, finding.title),
+    `${finding.loop === name ? "" : `, in the ${finding.loop} loop`}. ${finding.gain}`,
+  ];
+  const first = top && h("p", { id: "first" }, h("b", null, "Fix first: "), mention(top));
+  const elsewhere = data.findings.filter((each) => each.stands_out && each.loop !== name && each !== top);
   const together = data.together && h("p", null, `Fixing them all would cut the run's time by ${percent(data.together)}.`);
   const rows = [h("div.row", null, "A step", partsBar(loop.breakdown_ms, loop.step_ms), duration(loop.step_ms))];
   const gains = loop.fixed_step_ms !== null && loop.fixed_step_ms < loop.step_ms * 0.99;
   if (gains && data.findings.some((each) => each.loop === name && each.severity === "warning" && each.basis !== "bound")) {
     rows.push(h("div.row", null, "All fixed", bar([["fixed", "the step, once fixed", loop.fixed_step_ms]], loop.step_ms), duration(loop.fixed_step_ms)));
   }
-  const shown = PARTS.filter((part) => loop.breakdown_ms[part] > loop.step_ms / 500 || part === "data_wait");
-  const legend = shown.map((part) => key(colour(part), `${label(part)} ${duration(loop.breakdown_ms[part])}`));
-  if (loop.hidden_data_wait_ms > loop.step_ms / 100) legend.push(h("span", null, `and ${duration(loop.hidden_data_wait_ms)} of loading while the GPU is busy`));
+  const legend = partsOf(loop).map((part) => key(colour(part), `${label(part)} ${duration(loop.breakdown_ms[part])}`));
+  if (data.run.device !== "cpu" && loop.hidden_data_wait_ms > loop.step_ms / 100) legend.push(h("span", null, `and ${duration(loop.hidden_data_wait_ms)} of loading while the GPU is busy`));
   const detail = loop.detail ?? loop.summary; // a stored report has only the summary
   const base = "Every saving is a share of the run's time, start-up aside.";
   return h(
@@ -24,6 +30,7 @@ function verdict(data, name) {
     { id: "verdict" },
     h("h1", null, `${loop.steps ? loop.headline : "No step has been timed"}.`),
     first,
+    elsewhere.map((each) => h("p", null, h("b", null, "Also: "), mention(each))),
     together,
     detail && h("p", null, detail),
     loop.throughput && h("p", { id: "throughput" }, loop.throughput),
@@ -43,12 +50,14 @@ function runCard(data) {
 function computeCard(loop) {
   const by = (what, rows) => {
     const most = Math.max(...rows.map((row) => row.ms));
-    const cells = (row) => {
-      const line = row.file && h("span", { title: row.text ?? "" }, `${row.file.split(/[/\\]/).pop()}:${row.line}`);
+    // A name comes once. Where it is called from several lines, the others follow the largest.
+    const groups = [...new Set(rows.map((row) => row.name))].map((name) => rows.filter((row) => row.name === name));
+    const cells = (row, at, group) => {
+      const line = row.file ? h("span", { title: row.text ?? "" }, `${row.file.split(/[/\\]/).pop()}:${row.line}`) : group.length > 1 && "line unknown";
       const passes = bar([["forward", "forward", row.ms - row.backward_ms], ["backward", "backward", row.backward_ms]], most);
-      return [row.name, h("div.small", null, passes), percent(row.share), duration(row.ms), line, row.speed];
+      return [at ? h("span.also", null, "and elsewhere") : row.name, h("div.small", null, passes), percent(row.share), duration(row.ms), line, row.speed];
     };
-    return rows.length > 0 && table([what, "", "Share", "A step", "Line", "Speed"], rows.map(cells));
+    return rows.length > 0 && table([what, "", "Share", "A step", "Line", "Speed"], groups.flatMap((group) => group.map(cells)), 4);
   };
   const legend = h("div.legend", null, key(colour("forward"), "forward, or the optimizer"), key(colour("backward"), "backward"));
   return h("section", { id: "compute" }, h("h2", null, "Where compute goes"), by("Module", loop.modules), by("Operator", loop.operators), legend);

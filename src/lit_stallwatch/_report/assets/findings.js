@@ -1,15 +1,23 @@
+const COPIED_MS = 2000;
+
 function copyButton(text, source, label) {
   const button = h("button.copy", null, label);
   button.onclick = async () => {
+    if (button.textContent !== label) return;
     try {
       await navigator.clipboard.writeText(text);
       button.textContent = "Copied";
+      await new Promise((resolve) => setTimeout(resolve, COPIED_MS));
     } catch {
       // The browser refuses, as it does in a notebook's frame or over plain HTTP.
+      const lines = [...source.childNodes];
       source.textContent = text;
       getSelection().selectAllChildren(source);
       button.textContent = "Selected: press Ctrl-C";
+      await new Promise((resolve) => document.addEventListener("selectionchange", () => getSelection().isCollapsed && resolve()));
+      source.replaceChildren(...lines);
     }
+    button.textContent = label;
   };
   return button;
 }
@@ -55,20 +63,13 @@ function findingCard(finding, loop) {
   const rank = loop.ranks && finding.rank !== null && !finding.names_rank && h("span.dim", null, ` on rank ${finding.rank}`);
   const badge = finding.short_gain && h("span.badge", { title: finding.gain }, finding.saving === null ? finding.short_gain : `saves ${finding.short_gain}`);
   return h(
-    finding.severity === "warning" ? "section.finding.warning" : "div.finding.note",
-    null,
+    finding.severity === "warning" ? "section.finding.warning" : finding.stands_out ? "section.finding" : "div.finding.note",
+    { id: finding.id },
     h("h2", null, badge, finding.title, rank),
     finding.fixes_by_line ? linesToFix(finding) : linesThatTakeTheTime(finding),
     h("p", null, h("b", null, "Why: "), finding.message),
     finding.timeline && timeline(finding),
   );
-}
-
-function notesTitle(notes) {
-  const unpriced = notes.filter((each) => each.cost_unknown);
-  if (!unpriced.length) return "Harmless syncs and other notes";
-  const inLibraries = unpriced.every((each) => each.subject);
-  return `${inLibraries ? "Syncs inside libraries" : "Syncs of unknown cost"}, and other notes`;
 }
 
 function opportunitiesCard(cards, loop) {

@@ -29,32 +29,38 @@ export async function render() {
   }
 
   function choose(run) {
-    choices.set({ run, loop: null, zoom: null, step: null });
+    choices.set({ run, zoom: null, step: null });
     shown = null;
     page.banner.textContent = "";
     page.say(`Loading ${run}.`);
     return refresh();
   }
 
+  /** Saying it again at each refresh would undo the selection of text that is being copied. */
+  function sayOnce(heading, ...details) {
+    if (document.querySelector("#empty h1")?.textContent !== heading) page.say(heading, ...details);
+  }
+
   async function load() {
     const { runs, remote } = await get("runs");
-    const run = runs.find((each) => each.name === choices.get("run")) ?? runs.at(-1);
-    control.hidden = !run;
-    const names = runs.map((each) => each.name).sort();
-    if (names.join("\n") !== [...picker.options].map((option) => option.value).join("\n")) {
-      picker.replaceChildren(...names.map((name) => h("option", { value: name }, name)));
+    const name = choices.get("run") ?? runs.at(-1)?.name;
+    const run = runs.find((each) => each.name === name);
+    control.hidden = !runs.length;
+    if (runs.length) offer(picker, [...new Set([name, ...runs.map((each) => each.name)])].sort(), name);
+    if (!run && shown) {
+      page.banner.textContent = `The run ${name} is no longer under this log folder. These figures are from ${shown.at.toLocaleTimeString()}.`;
+      return;
     }
+    if (!run && runs.length) return sayOnce(`There is no run ${name} under this log folder.`, h("p", null, "Choose another above."));
     if (!run) {
-      shown = null;
-      page.banner.textContent = "";
-      return page.say(
+      return sayOnce(
         "No StallWatch run was found under this log folder.",
         remote && h("p", null, "This tab reads local folders only. Open the run's report.html, or copy the folder here."),
         h("p", null, "Run a job with StallWatch, and start TensorBoard on the folder that it logs to. This page fills in by itself."),
         h("pre", null, "from lit_stallwatch import StallWatch\n\ntrainer = Trainer(callbacks=[StallWatch()])"),
       );
     }
-    choices.set({ run: (picker.value = run.name) });
+    choices.set({ run: name });
     if (shown?.name !== run.name || shown.version !== run.version) {
       const data = await get(`report?run=${encodeURIComponent(run.name)}`);
       if (choices.get("run") !== run.name) return;
@@ -76,12 +82,15 @@ export async function render() {
       await load();
     } catch (error) {
       if (!shown) return page.say("The run could not be loaded.", h("p", null, `${error.message}. This page keeps trying.`));
-      page.banner.textContent = `TensorBoard doesn't answer. These figures are from ${shown.at.toLocaleTimeString()}, and may be stale.`;
+      page.banner.textContent = `TensorBoard gives no newer figures (${error.message}). These are from ${shown.at.toLocaleTimeString()}, and may be stale.`;
     }
   }
 
   for (;;) {
     if (!document.hidden) await refresh();
-    await new Promise((resolve) => setTimeout(resolve, REFRESH_MS));
+    await new Promise((resolve) => {
+      setTimeout(resolve, REFRESH_MS);
+      document.onvisibilitychange = resolve; // a reader who comes back sees no old figures
+    });
   }
 }
