@@ -331,3 +331,36 @@ def test_tune_adds_no_workers_and_names_the_line():
 
     assert not [each for each in tuning["trials"] if "workers" in each["title"]]
     assert tuning["left"][0]["place"] == "train.py:12" and "random generator" in tuning["left"][0]["fix"]
+
+
+@pytest.mark.parametrize(("layer", "is_safe"), [(torch.nn.Linear(2, 2), True), (torch.nn.Identity(), False)])
+def test_the_mode_of_a_model_that_a_collator_holds_is_no_state_but_that_of_a_transform_is(layer, is_safe):
+    held = torch.nn.Sequential(layer, torch.nn.Dropout()).eval()
+    batches = DataLoader(states.Slow(), collate_fn=lambda rows, held=held: torch.stack(rows))
+
+    with Watcher(active=0) as watch:
+        for _ in watch.steps(batches):
+            held.train()
+            sleep(5)
+
+    assert ("num_workers" in finding(watch.report().to_dict(), "data_wait")["advised"]) == is_safe
+
+
+def flipped(row, chance=0.5):
+    return row * chance
+
+
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_a_variable_of_the_loop_counts_only_where_fetching_shares_it(is_shared):
+    def log():
+        chance = 1
+        return chance
+
+    rate = 0.5
+    batches = DataLoader(states.Slow((lambda row: row * rate) if is_shared else flipped))
+    with Watcher(active=0) as watch:
+        for _ in watch.steps(batches):
+            rate = 0.5 * log()
+            sleep(5)
+
+    assert ("num_workers" in finding(watch.report().to_dict(), "data_wait")["advised"]) != is_shared

@@ -105,8 +105,11 @@ class LoopCode:
             is_in_module = id(sys.modules.get(source.module)) in self._reach.owner_ids
             is_in_class = isinstance(source.parent(source.parent(node)), ast.ClassDef)
             return (is_in_module or is_in_class) and not source.is_local(node)
-        has_the_code = any(code.co_filename == source.file for code in self._reach.functions)
-        return has_the_code and (variable.scope == "closure" or not source.is_local(node))
+        lines = [code.co_firstlineno for code in self._reach.functions if code.co_filename == source.file]
+        if not source.is_local(node):
+            return bool(lines)
+        function = source.function_around(node)  # only one that fetching's code is nested in shares its variables
+        return variable.scope == "closure" and any(function and spans(function, line) for line in lines)
 
     def _is_on_an_owner(self, source: Source, node: ast.expr) -> bool:
         return isinstance(node, ast.Attribute) and self._may_be_an_owner(source, node.value)

@@ -72,6 +72,7 @@ class _Walk:
         self._unread: list[tuple[int, dict[str, Any]]] = []  # the attributes of each owner that no code has named yet
         self._queue: deque[tuple[Any, ...]] = deque()  # arguments for `_add`
         self._class_ids: set[int] = set()
+        self._parts_of_models: set[int] = set()
         self._users_modules: dict[str, bool] = {}
 
     def run(self, roots: dict[str, Any]) -> Reach:
@@ -152,8 +153,16 @@ class _Walk:
         self._reach.library_methods |= methods
         self._reach.knows_workers |= knows_workers and "__iter__" in methods
         attributes = attributes_of(owner)
+        if torch.nn.Module in kind.__mro__ and self._is_part_of_a_model(owner):
+            attributes.pop("training", None)  # a collator holds a model for its tokenizer or its config
         of_library = Dataset not in kind.__mro__ and "__wrapped__" not in attributes  # a decorator's cache counts
         self._queue.extend((id(owner), *each, "attribute", of_library, knows_workers) for each in attributes.items())
+
+    def _is_part_of_a_model(self, module: torch.nn.Module) -> bool:
+        """Unlike a transform, a model has weights that are trained."""
+        if id(module) not in self._parts_of_models and any(each.requires_grad for each in module.parameters()):
+            self._parts_of_models.update(map(id, module.modules()))
+        return id(module) in self._parts_of_models
 
     def _is_users_function(self, function: FunctionType) -> bool:
         return self._is_users_module(function.__globals__.get("__name__"), function.__code__.co_filename)
