@@ -77,6 +77,7 @@ def test_the_public_names():
         "analyze",
         "find_syncs",
         "graphed",
+        "in_bfloat16",
     ]
     assert all(getattr(lit_stallwatch, name).__doc__ for name in lit_stallwatch.__all__)
     assert [path.name for path in SOURCE.iterdir() if not path.name.startswith("_")] == ["py.typed"]

@@ -1,5 +1,7 @@
 """Edits of a script's models, wherever it keeps them. Each script is run to find them, and again with the edit."""
 
+import copy
+import pickle
 import sys
 from pathlib import Path
 from types import SimpleNamespace
@@ -8,11 +10,14 @@ import pytest
 import torch
 from projects import write
 
+from lit_stallwatch import in_bfloat16
 from lit_stallwatch._fixes.settings.compile import Compile
 from lit_stallwatch._model.script_layout import Layout
 from lit_stallwatch._script.trial.models import Models
+from lit_stallwatch._script.trial.record import TrialRecord
 from lit_stallwatch._source.project import Project
 from lit_stallwatch._source.variant import Variant
+from lit_stallwatch._tune.candidates import Diagnosed
 
 START = """\
 from torch import nn
@@ -82,6 +87,15 @@ class Solver:
         self.train()
 Solver().run()
 """,
+    "a global that the loop's function doesn't name": """
+def step():
+    net(images).sum().backward()
+def train():
+    for _ in range(2):
+        step()
+net = Net()
+train()
+""",
     "a parameter": """
 def train(model):
 \tfor epoch in range(2):
@@ -99,7 +113,8 @@ class Net(torch.nn.Conv2d):
         super().__init__(3, 3, 3)
 
     def forward(self, images):
-        is_graphed, has_channels_last = self._compiled_call_impl is not None, not self.weight.is_contiguous()
+        is_graphed = type(self._compiled_call_impl).__name__ == "_Replayer"
+        has_channels_last = not self.weight.is_contiguous()
         Net.calls.append((is_graphed, has_channels_last, torch.is_autocast_enabled("cpu")))
         return super().forward(images)
 
@@ -124,11 +139,7 @@ def project_after_a_run(source, monkeypatch):
         run(source, monkeypatch)
     finally:
         models.stop()
-    backward = (
-        path(),
-        max(number for number, line in enumerate(source.split("\n"), 1) if "backward" in line or number == 1),
-    )
-    layout = Layout([path()], models=[model for _, model in models.largest_first()], backward=backward)
+    layout = Layout([path()], models=[model for _, model in models.largest_first()])
     return Project(Variant(), layout, [], None)
 
 
@@ -148,44 +159,119 @@ def test_each_call_of_each_model_gets_the_fix(shape, name, monkeypatch):
     assert ("lit_stallwatch" in text) == (name == "graphed") and "# Epochs\n    lit" not in text
 
 
-@pytest.mark.parametrize(("second", "is_edited"), [("critic", False), ("net", True)])
-def test_a_function_that_trains_another_model_too_gets_only_what_is_safe_for_any(second, is_edited, monkeypatch):
-    source = START + SHAPES["a parameter"].replace("train(Net())", f"net = Net()\ntrain(net)\nlambda: train({second})")
+@pytest.mark.parametrize("name", ["channels_last", "mixed_precision"])
+@pytest.mark.parametrize(
+    "function",
+    [
+        SHAPES["a parameter"].replace("train(Net())", ""),
+        "def train(made):\n    model = nn.DataParallel(made)\n    for _ in [1]:\n        model(images)\n",
+    ],
+)
+def test_a_function_that_trains_another_model_too_changes_only_the_one_that_was_tried(function, name, monkeypatch):
+    source = f"{START}{function}class Critic(Net): pass\ntrain(Net())\nlater = lambda: train(Critic())\n"
+
+    names = run(edited(write(project_after_a_run(source, monkeypatch), name)), monkeypatch)
+    tried, Net.calls[:] = set(Net.calls), []
+    names["later"]()
+
+    assert (tried, set(Net.calls)) == ({(False, name == "channels_last", name == "mixed_precision")}, {(False,) * 3})
+
+
+def test_models_of_torchs_own_class_cant_be_told_apart(monkeypatch):
+    source = START + SHAPES["a parameter"].replace("train(Net())", "train(nn.Sequential(Net()))\nlambda: train(other)")
     project = project_after_a_run(source, monkeypatch)
 
     changes = [write(project, name) for name in ("graphed", "channels_last", "mixed_precision")]
 
-    assert list(map(bool, changes)) == [True, is_edited, is_edited]
+    assert list(map(bool, changes)) == [True, False, False]
+
+
+SEVERAL_OUTPUTS = """
+import torch
+class Detector(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.net = Net()
+    def forward(self, images):
+        return {"maps": [self.net(images)], "count": torch.tensor(1)}, None
+model = Detector()
+for step in range(2):
+    with torch.autocast("cuda", enabled=False):
+        out, _ = model(images)
+    if step < 9:
+        out["maps"][0].sum().backward()
+"""
+
+
+@pytest.mark.parametrize("order", [["mixed_precision"], ["graphed", "mixed_precision"], ["mixed_precision", "graphed"]])
+def test_a_model_with_several_outputs_trains_in_bfloat16_and_is_evaluated_and_copied_as_before(order, monkeypatch):
+    layout, variant = project_after_a_run(START + SEVERAL_OUTPUTS, monkeypatch).layout, Variant()
+    for name in order:
+        project = Diagnosed(Variant(), SimpleNamespace(record=TrialRecord("", None, True, None, layout)), [])
+        variant = write(project.project(variant), name).applied_to(variant)
+
+    names = run(text := variant.text(path()), monkeypatch)
+
+    model, images, (found,) = names["model"], names["images"], names["out"]["maps"]
+    assert (found.dtype, names["out"]["count"].dtype, Net.calls[-1][2]) == (torch.float32, torch.int64, True)
+    assert text.index("in_bfloat16") > text.find("graphed")
+    exact = copy.deepcopy(model)(images)[0]["maps"][0]
+    assert torch.allclose(found, exact, atol=0.05) and not torch.equal(found, exact)
+    with torch.no_grad():
+        assert torch.equal(model.eval()(images)[0]["maps"][0], exact)
+    assert b"stallwatch" not in pickle.dumps(model.net) and list(model.state_dict()) == ["net.weight", "net.bias"]
+
+
+def test_a_teacher_is_in_bfloat16_though_it_is_only_evaluated(monkeypatch):
+    source = SEVERAL_OUTPUTS.replace("model = Detector()", "model, teacher = Detector(), Net().eval()")
+    source += "    with torch.no_grad():\n        teacher(images)\n"
+
+    run(edited(write(project_after_a_run(START + source, monkeypatch), "mixed_precision")), monkeypatch)
+
+    assert [is_on for *_, is_on in Net.calls] == [True] * 4
+
+
+@pytest.mark.parametrize(("later", "is_edited"), [("", True), ("lambda: out.map.numpy()", False)])
+def test_an_output_that_would_stay_in_bfloat16_must_not_reach_numpy(later, is_edited, monkeypatch):
+    source = f"""{START}
+from types import SimpleNamespace
+class Own(Net):
+    def forward(self, images):
+        return SimpleNamespace(map=super().forward(images))
+model = Own()
+for _ in [1]:
+    out = model(images)
+{later}
+"""
+
+    assert bool(write(project_after_a_run(source, monkeypatch), "mixed_precision")) == is_edited
+
+
+@pytest.mark.parametrize("name", ["channels_last", "mixed_precision"])
+def test_a_part_that_a_library_trains_gets_the_fix_before_the_librarys_call(name, monkeypatch):
+    library = {}
+    exec("def fit(model, images):\n    for _ in range(2):\n        model[0](images).sum().backward()", library)
+    monkeypatch.setitem(sys.modules, "library", SimpleNamespace(**library))
+    project = project_after_a_run(
+        f"{START}import library\nall = nn.ModuleList([Net()])\nlibrary.fit(all, images)\n", monkeypatch
+    )
+    project.layout.loop = path(), 5
+
+    run(edited(write(project, name)), monkeypatch)
+
+    assert Net.calls == [(False, name == "channels_last", name == "mixed_precision")] * 2
 
 
 @pytest.mark.parametrize(
-    ("later", "dtype"),
-    [
-        ("", torch.bfloat16),
-        ("loss.item()\nlambda: model(images).numpy()", torch.bfloat16),
-        ("out.detach().numpy()", torch.float32),
-        ("loss.detach().numpy()", torch.float32),
-    ],
+    "compiles", ["model.compile(backend='eager')", "model = torch.compile(model, backend='eager')"]
 )
-def test_an_output_that_numpy_reads_stays_in_float32(later, dtype, monkeypatch):
-    loop = (
-        f"model = Net()\nfor _ in [1]:\n    out = model(images)\n    loss = out.sum()\n    loss.backward()\n{later}\n"
-    )
+def test_bfloat16_reaches_into_a_compiled_model(compiles):
+    torch.compiler.reset()
+    exec(compiles, names := {"torch": torch, "model": Net()})
 
-    names = run(edited(write(project_after_a_run(START + loop, monkeypatch), "mixed_precision")), monkeypatch)
+    found = in_bfloat16(names["model"], "cpu")(torch.ones(1, 3, 8, 8))
 
-    assert (names["out"].dtype, Net.calls) == (dtype, [(False, False, True)])
-
-
-@pytest.mark.parametrize("backward", ["(loss / 2).backward()", "torch.autograd.backward(loss)"])
-def test_autocast_reaches_the_loss_however_that_is_given_to_backward(backward, monkeypatch):
-    loop = (
-        f"import torch\nmodel = Net()\nfor _ in [1]:\n    out = model(images)\n    loss = out.sum()\n    {backward}\n"
-    )
-
-    text = edited(write(project_after_a_run(START + loop, monkeypatch), "mixed_precision"))
-
-    assert f"        loss = out.sum()\n    {backward}" in text
+    assert found.dtype == torch.float32 and torch.equal(found, found.bfloat16().float())
 
 
 def test_a_loss_that_is_computed_in_the_line_of_backward_gets_float32(monkeypatch):
@@ -215,6 +301,16 @@ def test_a_switch_is_set_just_before_the_training(name, is_on, monkeypatch):
     finally:
         torch.use_deterministic_algorithms(False)
         torch.set_float32_matmul_precision("highest")
+
+
+@pytest.mark.parametrize(
+    ("passed_by", "is_edited"),
+    [("backends.cuda.matmul.allow_tf32 = True", True), ("backends.cuda.matmul.allow_tf32 = wanted", False)],
+)
+def test_tf32_is_set_unless_a_line_may_switch_it_off(passed_by, is_edited, monkeypatch):
+    project = project_after_a_run(f"{START}if False:\n    {passed_by}\n{SHAPES['a parameter']}", monkeypatch)
+
+    assert bool(write(project, "tf32")) == is_edited
 
 
 def test_one_of_torchs_own_modules_is_compiled_for_the_training_step_alone_and_keeps_its_keys(monkeypatch):

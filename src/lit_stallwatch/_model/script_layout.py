@@ -33,6 +33,8 @@ class ModelName(Struct, frozen=True):
     place: Place  # one of the user's lines that led to the model's call
     text: str  # such as `self.net`. Outside a step, it may name a module that holds the model
     is_in_a_step: bool = False  # of a Trainer
+    part: str = ""  # that leads from such a holder to the model, such as `.backbone`
+    kind: str = ""  # the class of what it names, inside any DataParallel. Empty for one of torch's own
 
 
 class Model(Struct):
@@ -46,6 +48,20 @@ class Model(Struct):
     makes_a_cache: bool = False  # of keys and values
     has_text_model: bool = False  # of Hugging Face's
     gives_one_tensor: bool = False
+    gives_own_objects: bool = False  # that hold tensors, and that torch can't take apart
+    is_only_evaluated: bool = False  # even in a step, as a teacher is
+
+
+class MadeAt(Struct, frozen=True):
+    place: Place
+    names: list[str] = []  # the variables there that came to hold it
+
+
+class Made(Struct, frozen=True):
+    """An optimizer, or what takes a Trainer's settings."""
+
+    kind: str  # the name of its class
+    stack: list[MadeAt]  # the user's lines that led to its making, innermost first
 
 
 class Layout(Struct):
@@ -64,6 +80,8 @@ class Layout(Struct):
     other_loaders: dict[str, list[str]] = {}  # by the class of their dataset, where that is another: their settings
     prefetched: int = 0  # the batches that its workers may make ahead
     models: list[Model] = []  # the largest first
+    optimizers: list[Made] = []  # that have stepped
+    trainers: list[Made] = []
     backward: Place | None = None
     flags: dict[str, Flag] = {}  # of argparse, by the name of the value
 

@@ -24,6 +24,11 @@ class Change:
     def of(path: str, edit: Edit | None) -> Change | None:
         return Change([(path, edit)]) if edit else None
 
+    @staticmethod
+    def of_all(changes: list[Change | None]) -> Change | None:
+        """None unless each of them can be made."""
+        return sum(filter(None, changes), Change()) if changes and all(changes) else None
+
     def __add__(self, other: Change) -> Change:
         """Two edits that insert at one place are joined."""
         edits = {(path, edit.start, edit.end): edit for path, edit in self.edits}

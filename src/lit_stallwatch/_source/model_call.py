@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from itertools import takewhile
 from typing import NamedTuple
 
 from lit_stallwatch._model.edit import Edit
@@ -12,6 +13,8 @@ from lit_stallwatch._source.change import Change
 from lit_stallwatch._source.project import Project
 from lit_stallwatch._source.sources import Code
 from lit_stallwatch._source.tree import Tree, cst
+
+_STAY_INSIDE = {"graphed", "compile"}
 
 
 class ReadyModel(NamedTuple):
@@ -23,7 +26,7 @@ class ReadyModel(NamedTuple):
     may_be_another: bool = False  # in a call of that function which no trial has reached
 
     def line(self, code: str) -> tuple[str, Edit]:
-        path, tree, node = self.statement.path, self.statement.tree, self.statement.node
+        path, tree, node = self.statement.path, self.statement.tree, self._past_earlier_fixes()
         code = code.replace("\n", f"\n{tree.indentation(node)}")
         if not self.goes_before:
             return path, tree.line_after(node, code)
@@ -36,6 +39,15 @@ class ReadyModel(NamedTuple):
         """For a line that needs that module."""
         imports = import_of(module, self.statement)
         return [self.line(f"import {module}\n{code}")] if imports is None else [*imports, self.line(code)]
+
+    def _past_earlier_fixes(self) -> cst.CSTNode:
+        """`in_bfloat16` goes around what replays or compiles a model, so it stays the last of such lines."""
+        tree, node = self.statement.tree, self.statement.node
+        block = list(cst.ensure_type(tree.parent(node), cst.CSTNode).children)
+        at = block.index(node)
+        others, words = (block[:at][::-1], {"in_bfloat16"}) if self.goes_before else (block[at + 1 :], _STAY_INSIDE)
+        fixes = takewhile(lambda each: words & tree.words_in(each) and not tree.find(cst.Return, each), others)
+        return [node, *fixes][-1]
 
 
 def import_of(module: str, before: Code[cst.CSTNode]) -> list[tuple[str, Edit]] | None:
@@ -63,23 +75,30 @@ def serves_other_models(project: Project, call: Code[cst.Call]) -> bool:
 
 
 def ready_models(project: Project, models: list[Model]) -> list[ReadyModel]:
-    """Each at the outermost of the user's lines that has a name for it. Parts of one module have one place."""
-    places = (filter(None, (_ready(project, name) for name in reversed(each.names))) for each in models)
-    # A line just before the training is sure to run. One after the model's making may be in a method that doesn't.
-    found = (max(each, key=lambda place: place.goes_before, default=None) for each in places)
-    return list(dict.fromkeys(filter(None, found)))
+    """Parts of one module have one place."""
+    return list(dict.fromkeys(found[0] for each in models if (found := _best_place(project, each))))
 
 
 def call_on_models(project: Project, models: list[Model], method: str) -> Change | None:
     """Adds `model.method` for each."""
-    places = [each for each in ready_models(project, models) if not each.may_be_another]
-    lines = [(each, f"{each.name}.{method}") for each in places]
-    edits = [
-        edit
-        for at, code in lines
-        for edit in (at.with_import("torch", code) if "torch." in method else [at.line(code)])
-    ]
-    return Change(edits) if edits else None
+    return for_each_model(project, models, "torch" if "torch." in method else "", lambda _, at: f"{at.text}.{method}")
+
+
+def for_each_model(
+    project: Project, models: list[Model], module: str, code_for: Callable[[Model, ModelName], str]
+) -> Change | None:
+    """Adds a line, which may need that module. Where other models may come by, it asks for the class that was tried."""
+    lines: dict[tuple[ReadyModel, str], None] = {}
+    for model in models:
+        if found := _best_place(project, model):
+            (at, name), code = found, code_for(model, found[1])
+            if not at.may_be_another:
+                lines[at, code] = None
+            elif name.kind:
+                test = f'type(getattr({at.name}, "module", {at.name})).__name__ == "{name.kind}"'
+                indent = at.statement.tree.one_level(at.statement.node)
+                lines[at, f"if {test}:  # the model that this was tried with\n{indent}{code}"] = None
+    return Change.of_all([Change(at.with_import(module, code) if module else [at.line(code)]) for at, code in lines])
 
 
 def before_training(project: Project, code: str) -> Change | None:
@@ -87,6 +106,13 @@ def before_training(project: Project, code: str) -> Change | None:
     at_the_loop = project.layout.loop and _ready(project, ModelName(project.layout.loop, "torch"))
     place = next(iter(ready_models(project, project.layout.models)), at_the_loop)
     return Change(place.with_import("torch", code)) if place else None
+
+
+def _best_place(project: Project, model: Model) -> tuple[ReadyModel, ModelName] | None:
+    """At the outermost of the user's lines that has a name for it."""
+    places = [(place, name) for name in reversed(model.names) if (place := _ready(project, name))]
+    # A line just before the training is sure to run. One after the model's making may be in a method that doesn't.
+    return max(places, key=lambda each: each[0].goes_before, default=None)
 
 
 def _ready(project: Project, name: ModelName) -> ReadyModel | None:
@@ -97,7 +123,8 @@ def _ready(project: Project, name: ModelName) -> ReadyModel | None:
     function = next((each for each in reversed(around) if isinstance(each, cst.FunctionDef)), None)
     statements = around[around.index(function) + 1 :] if function else around
     loops = [each for each in statements if isinstance(each, cst.For | cst.While)]
-    if name.is_in_a_step or not (loops or project.framework):
+    calls_a_trainer = project.framework or (name.place == project.layout.loop and not loops)  # of any library
+    if name.is_in_a_step or not (loops or calls_a_trainer):
         return _as_it_is_made(path, tree, around, name.text)
     root = name.text.partition(".")[0].partition("[")[0]
     uses: list[cst.BaseExpression] = [*tree.find(cst.Name, function), *tree.find(cst.Attribute, function)]
@@ -105,7 +132,7 @@ def _ready(project: Project, name: ModelName) -> ReadyModel | None:
     bound = [each for each in uses if tree.assigned_value(each) or tree.is_bound_unseen(each)]
     if not function:  # a function's own variable of that name is another one
         bound = [each for each in bound if not tree.enclosing(each, cst.FunctionDef)]
-    candidates = [*loops, *statements[-1:]] if project.framework else loops
+    candidates = [*loops, *statements[-1:]] if calls_a_trainer else loops
     statement = next((each for each in candidates if not any(tree.within(use, each) for use in bound)), None)
     may_be_another = any(project.sources.callers.differ(tree, each) for each in uses)
     return ReadyModel(name.text, Code(path, tree, statement), True, may_be_another) if statement else None

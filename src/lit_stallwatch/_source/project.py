@@ -54,7 +54,7 @@ class Project:
     def set_on_trainer(self, keyword: str, value: Constant) -> Change | None:
         """Of Lightning's Trainer, Hugging Face's TrainingArguments, or a plain loop's Accelerator."""
         if calls := self._trainer_calls():
-            return _together([self.set_keyword(call, keyword, value) for call in calls])
+            return Change.of_all([self.set_keyword(call, keyword, value) for call in calls])
         origins = self.origins
         if self.framework == "lightning":
             sections = [each for each in origins.sections if each.class_path.endswith(".Trainer")]
@@ -72,7 +72,7 @@ class Project:
         origins = self.origins
         sections = [each for each in origins.sections if each.class_path.rpartition(".")[2] == class_name]
         in_configs = [origins.set_in(each, keyword, value) for each in sections]
-        return origins.set_beside_class(class_name, keyword, value) or _together(in_configs)
+        return origins.set_beside_class(class_name, keyword, value) or Change.of_all(in_configs)
 
     def set_keyword(self, call: Code[cst.Call], keyword: str, value: Constant) -> Change | None:
         if given := given_for(call.node, keyword):
@@ -99,7 +99,17 @@ class Project:
         return (self.origins.set_value(way, value) if can_follow else None) or replace(in_call, note=note)
 
     def _trainer_calls(self) -> list[Code[cst.Call]]:
-        """Of several, those that come before the training in its own file."""
+        """Those that a trial has seen, of any subclass. Or else, of several, those before the training in its file."""
+        seen = [
+            Code(at.place[0], tree, call)
+            for made in self.layout.trainers
+            for at in made.stack
+            if (tree := self.sources.tree_of(at.place[0]))
+            for call in tree.calls_at(at.place[1])
+            if called(call) == made.kind
+        ]
+        if seen:
+            return list(dict.fromkeys(seen))
         calls, (path, line) = self.sources.trainer_calls(self.framework), self.layout.loop or ("", 0)
         return calls if len(calls) == 1 else [each for each in calls if each.path == path and each.line <= line]
 
@@ -121,7 +131,3 @@ def _is_users_config(path: str) -> bool:
     """A download in a cache is not, nor a file of data."""
     file = Path(path)
     return ".cache" not in file.parts and file.is_file() and file.stat().st_size <= _LARGEST_CONFIG_BYTES
-
-
-def _together(changes: list[Change | None]) -> Change | None:
-    return sum(filter(None, changes), Change()) if changes and all(changes) else None

@@ -59,6 +59,11 @@ class Tree:
         line = self.lines[self.start(node)[0] - 1]
         return line[: len(line) - len(line.lstrip())]
 
+    def one_level(self, statement: cst.CSTNode) -> str:
+        """Of indentation, as the file has it there."""
+        outer = self.parent(self.enclosing(statement, cst.IndentedBlock))
+        return self.indentation(statement).removeprefix(self.indentation(outer)) if outer else "    "
+
     def spans(self, node: cst.CSTNode, line: int) -> bool:
         return self.start(node)[0] <= line <= self.end(node)[0]
 

@@ -5,7 +5,7 @@ import inspect
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from functools import partial, wraps
+from functools import cache, partial, wraps
 from operator import attrgetter
 from types import CodeType, FrameType
 from typing import Any
@@ -272,12 +272,28 @@ def has_compiled_part(module: torch.nn.Module) -> bool:
 
 def uses_compiler(module: torch.nn.Module) -> bool:
     """As `is_compiled`, but not for a module that is only `graphed`."""
-    return "_orig_mod" in module._modules or hasattr(getattr(module, COMPILED_CALL, None), "_torchdynamo_orig_callable")
+    call: Any = getattr(module, COMPILED_CALL, None)
+    calls = call, getattr(call, "__wrapped__", None)  # `in_bfloat16` may stand before it
+    return "_orig_mod" in module._modules or any(hasattr(each, "_torchdynamo_orig_callable") for each in calls)
 
 
-def wrap_calls(module: torch.nn.Module, around: Callable[..., Any], undo: Patches) -> None:
-    """Around its hooks too, and around what compiles or replays it. It then counts as compiled."""
-    replace_calls(module, partial(around, getattr(module, COMPILED_CALL) or module._call_impl), undo)
+def call_of(module: torch.nn.Module) -> Callable[..., Any]:
+    """With its hooks, and with what compiles or replays it."""
+    return getattr(module, COMPILED_CALL) or module._call_impl
+
+
+@cache
+def keep_out_of_replicas(*kinds: type) -> None:
+    """DataParallel copies a module's attributes for each GPU, and a call of those `kinds` would run the original."""
+
+    def replicate(original: Callable[[Any], Any], module: Any) -> Any:
+        own = vars(replica := original(module))
+        for name in (COMPILED_CALL, "forward"):
+            if type(getattr(own.get(name), "func", own.get(name))) in kinds:
+                del own[name]
+        return replica
+
+    lasting.around(torch.nn.Module, REPLICATE, replicate)
 
 
 def replace_calls(module: torch.nn.Module, call: Callable[..., Any], undo: Patches) -> None:

@@ -7,7 +7,7 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cache, partial
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -21,7 +21,7 @@ from lit_stallwatch._fixes.graphs.lengths import FewLengths
 from lit_stallwatch._fixes.graphs.watching import Operators, PythonReads
 from lit_stallwatch._torch import torch_internals
 from lit_stallwatch._torch.live_job import text_models_in
-from lit_stallwatch._torch.patches import Patches, lasting
+from lit_stallwatch._torch.patches import Patches
 from lit_stallwatch._torch.torch_internals import storage_key
 
 _Module = TypeVar("_Module", bound=torch.nn.Module)
@@ -62,7 +62,7 @@ def has_been_preparing() -> bool:
 
 
 def graph_until_undone(root: torch.nn.Module, undo: Patches, *, pad_lengths: bool = False, **keywords: Any) -> None:
-    _keep_out_of_replicas()
+    torch_internals.keep_out_of_replicas(_Replayer, FewLengths)
     text_models = text_models_in(root) if pad_lengths else []
     for model in (each for each in text_models if not torch_internals.has_compiled_part(each)):
         _replay(_parts_of(model), graphs := undo.enter_context(Patches()), keywords)
@@ -82,20 +82,6 @@ def _replay(modules: list[torch.nn.Module], undo: Patches, keywords: dict[str, A
             isinstance(module, DataParallel | DistributedDataParallel) or torch_internals.has_compiled_part(module)
         ):
             torch_internals.replace_calls(module, _Replayer(module, said, keywords), undo)
-
-
-@cache
-def _keep_out_of_replicas() -> None:
-    """DataParallel copies a module's attributes for each GPU, and ours would call the original."""
-
-    def replicate(original: Callable[[Any], Any], module: Any) -> Any:
-        if type(vars(replica := original(module)).get(torch_internals.COMPILED_CALL)) is _Replayer:
-            del vars(replica)[torch_internals.COMPILED_CALL]
-        if type(getattr(vars(replica).get("forward"), "func", None)) is FewLengths:
-            del vars(replica)["forward"]
-        return replica
-
-    lasting.around(torch.nn.Module, torch_internals.REPLICATE, replicate)
 
 
 @dataclass(eq=False)

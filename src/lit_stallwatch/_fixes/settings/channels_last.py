@@ -75,7 +75,7 @@ class ChannelsLast(Setting):
             yield Obstacle(Risk.NEEDS_A_CHANGE, f"This job calls save_file at {call.place}.")
         if setup.optimizers and setup.may_resume:  # fusing may be advised beside it
             words = "A fused optimizer goes wrong with the state from an older checkpoint, which has the other layout."
-            is_fused = any(each.made_fused for each in setup.optimizers)
+            is_fused = any(each.made_fused or each.is_fused for each in setup.optimizers)
             yield Obstacle(Risk.NEEDS_A_CHANGE if is_fused else Risk.UNKNOWN, words)
 
     def write(self, project: Project, finding: Finding) -> Change | None:

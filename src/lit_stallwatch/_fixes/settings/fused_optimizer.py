@@ -31,6 +31,7 @@ from lit_stallwatch._model.report import Finding
 from lit_stallwatch._model.settings import OptimizerFacts
 from lit_stallwatch._model.steps import Part
 from lit_stallwatch._source.change import Change
+from lit_stallwatch._source.optimizers import after_optimizer, free_name
 from lit_stallwatch._source.project import Project
 from lit_stallwatch._source.sources import Code
 from lit_stallwatch._source.tree import (
@@ -48,6 +49,8 @@ from lit_stallwatch._torch.patches import Patches
 
 LIGHTNING_REFUSES_TO_CLIP = "Lightning refuses to clip gradients under mixed precision with a fused optimizer."
 _FUSABLE = ("Adam", "AdamW", "SGD")
+_OF_THE_TRAINER = "optim", "adamw_torch_fused"
+_MAY_RESUME = "may_resume"
 _WHEN_RESUMING = "Loading an older checkpoint undoes it, and then raises with a GradScaler"
 # Estimates of the share that is left: of the kernels' time, of the host's against foreach and against a loop over the
 # weights, and of the whole on a CPU. All but the last were checked on library models on an H100.
@@ -100,7 +103,7 @@ class FusedOptimizer(Setting):
 
     def trainer_argument(self, setup: Setup) -> tuple[str, Constant] | None:
         is_trainers = setup.framework == "transformers" and setup.optimizer == "AdamW"
-        return ("optim", "adamw_torch_fused") if is_trainers else None
+        return _OF_THE_TRAINER if is_trainers else None
 
     def advice_for(self, setup: Setup) -> Advice:
         if self.trainer_argument(setup) and not setup.sources.calls_to(setup.optimizer):
@@ -127,15 +130,25 @@ class FusedOptimizer(Setting):
                 yield Line(line.code) if setup.may_resume else line
 
     def on_the_chance(self, evidence: Evidence) -> Finding | None:
-        """`advised` names the class, if a config may be given the keyword: it can't be given the hook for resuming."""
+        """Where nothing stands in the way, `advised` names the class, and says whether the job may resume."""
         finding, setup = super().on_the_chance(evidence), setup_of(evidence)
-        if finding and not (setup.may_resume or self.worst_first(setup)):
-            return msgspec.structs.replace(finding, advised={setup.optimizer: True})
+        if finding and not self.worst_first(setup):
+            return msgspec.structs.replace(finding, advised={setup.optimizer: True, _MAY_RESUME: setup.may_resume})
         return finding
 
     def write(self, project: Project, finding: Finding) -> Change | None:
-        in_configs = (project.set_on_configured(name, "fused", True) for name in _FUSABLE if name in finding.advised)
-        return next(in_configs, None)
+        """A config or a Trainer's argument can't give it the hook for resuming."""
+        if not (kind := next((each for each in _FUSABLE if each in finding.advised), None)):
+            return None
+        may_resume = bool(finding.advised.get(_MAY_RESUME))
+        if not may_resume and (in_config := project.set_on_configured(kind, "fused", True)):
+            return in_config
+        made = [each for each in project.layout.optimizers if each.kind == kind]
+        lines_for = partial(_fuse_afterwards, kind, may_resume=may_resume)
+        if change := Change.of_all([after_optimizer(project, each, len(made), lines_for) for each in made]):
+            return change
+        is_trainers = (project.framework, kind) == ("transformers", "AdamW") and not project.sources.calls_to(kind)
+        return project.set_on_trainer(*_OF_THE_TRAINER) if is_trainers and not may_resume else None
 
     def switch_on(self, job: LiveJob, advised: Advised, undo: Patches) -> None:
         for optimizer in (each for each in job.optimizers if type(each).__name__ in _FUSABLE):
@@ -195,6 +208,15 @@ def _keep_fused(name: str, indent: str = "    ") -> str:
     )
 
 
+def _fuse_afterwards(kind: str, name: str, indent: str, *, may_resume: bool) -> str:
+    """For an optimizer that a factory has made, which with other settings may make another class."""
+    lines = [f"for fused_group in {name}.param_groups:", f"{indent}fused_group.update(fused=True, foreach=None)"]
+    if may_resume:
+        lines += _keep_fused(name, indent).split("\n")
+        lines += [f"{name}.load_state_dict({name}.state_dict())  # moves any counts of steps to their weights' device"]
+    return f"\n{indent}".join([f"if type({name}) is torch.optim.{kind}:", *lines])
+
+
 def _fuse(tree: Tree, call: cst.Call, *, may_resume: bool) -> tuple[cst.CSTNode, Edit | None]:
     """The code to show, and its edit if one is safe."""
     given = argument(call, "fused")
@@ -231,7 +253,7 @@ def _with_hook(tree: Tree, statement: cst.Assign | cst.AnnAssign | cst.Return, c
     if statement.value is call and target:
         name, made, rest = tree.code(target), apply_edits(lines, [edit], first).lstrip(), []
     else:
-        name = _free_name(tree, statement)
+        name = free_name(tree, statement)
         start, end = tree.start(call), tree.end(call)
         before = Edit((first, 0), start, "")
         after = Edit(end, (last, len(lines[-1])), "")
@@ -239,11 +261,3 @@ def _with_hook(tree: Tree, statement: cst.Assign | cst.AnnAssign | cst.Return, c
         rest = [apply_edits(lines, [tree.replace(call, name)], first).lstrip()]
     text = f"\n{margin}".join([made, *_keep_fused(name, indent).split("\n"), *rest])
     return Edit((first, column), (last, len(lines[-1])), text)
-
-
-def _free_name(tree: Tree, statement: cst.CSTNode) -> str:
-    taken = {each.value for each in tree.find(cst.Name, tree.enclosing(statement, cst.FunctionDef))}
-    name = "optimizer"
-    while name in taken:
-        name = f"fused_{name}"
-    return name

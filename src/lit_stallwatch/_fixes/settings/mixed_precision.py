@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 from lit_stallwatch._evidence.compute import Compute
 from lit_stallwatch._evidence.evidence import Evidence
@@ -24,11 +23,14 @@ from lit_stallwatch._fixes.settings.setting import Obstacle, Risk, Setting
 from lit_stallwatch._fixes.settings.setup import Setup
 from lit_stallwatch._fixes.settings.tf32 import add_tensor_core_launches, why_full_precision
 from lit_stallwatch._model.report import Finding, Results
+from lit_stallwatch._model.script_layout import Model, ModelName
 from lit_stallwatch._model.steps import Part
 from lit_stallwatch._source.change import Change
-from lit_stallwatch._source.forward_pass import around_each_call, up_to_the_loss
+from lit_stallwatch._source.forward_pass import around_each_call
+from lit_stallwatch._source.model_call import for_each_model
 from lit_stallwatch._source.numpy_reads import first_output_to_numpy
 from lit_stallwatch._source.project import Project
+from lit_stallwatch._source.sources import Sources
 from lit_stallwatch._source.tree import Constant
 from lit_stallwatch._torch.live_job import LiveJob
 from lit_stallwatch._torch.patches import Patches
@@ -127,7 +129,7 @@ class MixedPrecision(Setting):
         if setup.framework == "lightning":  # only it also evaluates under autocast, and leaves the outputs as they are
             if setup.has_bfloat16 and (call := first_output_to_numpy(setup.sources)):
                 words = f"NumPy has no bfloat16: add .float() before the conversion at {call.place}."
-                yield Obstacle(Risk.NEEDS_A_CHANGE, words)
+                yield Obstacle(Risk.UNKNOWN, words)  # `write` has an edit that needs no such change
             elif not setup.sources.complete:
                 yield Obstacle(Risk.UNKNOWN)
         if reason := why_full_precision(setup):
@@ -154,30 +156,38 @@ class MixedPrecision(Setting):
         return [self.worth_a_trial("Mixed precision, now that the GPU is busy", busy * (loop.step_ms or 0))]
 
     def write(self, project: Project, finding: Finding) -> Change | None:
-        if project.framework == "transformers":
-            return super().write(project, finding)
+        """A Trainer's own setting comes first, then plain autocast, and then a line that suits any model."""
         if not project.framework:  # it may have an Accelerator
-            change = project.set_on_trainer("mixed_precision", "bf16") or up_to_the_loss(project, _IN_BFLOAT16)
+            change = project.set_on_trainer("mixed_precision", "bf16")
+        elif project.framework == "lightning" and _must_keep_its_precision(project.sources):
+            change = None
         else:
-            change = None if any(project.sources.values_given("plugins")) else super().write(project, finding)
-        return change or around_each_call(project, _IN_BFLOAT16)
+            change = super().write(project, finding)
+        return change or around_each_call(project, _IN_BFLOAT16) or _for_the_models(project)
 
     def switch_on(self, job: LiveJob, advised: Advised, undo: Patches) -> None:
-        from lit_stallwatch._torch.torch_internals import wrap_calls
+        from lit_stallwatch._fixes.in_bfloat16 import autocast_until_undone
 
         for model in job.models:
-            wrap_calls(model, partial(_call_under_autocast, next(model.parameters()).device.type), undo)
+            autocast_until_undone(model, next(model.parameters()).device.type, undo, evaluation=True)
 
 
-def _call_under_autocast(device: str, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """The outputs come back in float32, as the code after the call expects."""
-    import torch
+def _must_keep_its_precision(sources: Sources) -> bool:
+    """Lightning takes no `precision` beside a precision plugin, and hands outputs on in bfloat16."""
+    return bool(any(sources.values_given("plugins")) or first_output_to_numpy(sources))
 
-    from lit_stallwatch._torch.torch_internals import tree_map_only
 
-    with torch.autocast(device, torch.bfloat16):
-        outputs = call(*args, **kwargs)
-    return tree_map_only(torch.Tensor, lambda each: each.float() if each.dtype == torch.bfloat16 else each, outputs)
+def _for_the_models(project: Project) -> Change | None:
+    def line(model: Model, name: ModelName) -> str:
+        options = ", evaluation=True" if model.is_only_evaluated else ""
+        return f'lit_stallwatch.in_bfloat16({name.text}{name.part}, "cuda"{options})'
+
+    models = project.layout.models
+    # NumPy has no bfloat16, and a line that needs it may run only long after a trial has ended.
+    if any(each.gives_own_objects for each in models) and first_output_to_numpy(project.sources):
+        return None
+    change = for_each_model(project, models, "lit_stallwatch", line)
+    return change and replace(change, note="the patch imports lit_stallwatch, so install that wherever the script runs")
 
 
 def _estimate(compute: Compute, speeds: GpuSpeeds, estimate: Estimate) -> None:

@@ -37,6 +37,7 @@ from lit_stallwatch._torch.patches import Patches
 from lit_stallwatch._words import duration
 
 _SWITCH_ON = 'torch.set_float32_matmul_precision("high")'
+_FLAGS = ("tf32", "allow_tf32", "use_tf32", "enable_tf32")  # by which scripts switch it on
 _OFF_TENSOR_CORES = re.compile(r"sgemm|ffma")  # in the name of a kernel
 _UNALIGNED = 2.0  # how much longer a product takes if its sizes aren't multiples of 4
 # What the host spends more on a product on the tensor cores, as multiples of its mean time for a launch.
@@ -96,10 +97,9 @@ class Tf32(Setting):
 
     def write(self, project: Project, finding: Finding) -> Change | None:
         """Where a drop-in has no place, as in a script that never says `import torch`."""
-        if project.framework == "transformers":
-            return super().write(project, finding)
-        is_chosen = _precision_calls(project.sources) or project.sources.first_use("allow_tf32", "fp32_precision")
-        return None if is_chosen else before_training(project, _SWITCH_ON)
+        flags = (project.origins.set_flag(name, True) for name in _FLAGS)
+        change = super().write(project, finding) or next(filter(None, flags), None)
+        return change or (None if _may_switch_it_off(project.sources) else before_training(project, _SWITCH_ON))
 
     def switch_on(self, job: LiveJob, advised: Advised, undo: Patches) -> None:
         import torch
@@ -120,6 +120,15 @@ def why_full_precision(setup: Setup) -> str | None:
     if not (lines or switch):
         return None
     return f"The job asks for full float32 precision, {f'at {lines[0]}' if lines else f'with {switch}'}."
+
+
+def _may_switch_it_off(sources: Sources) -> bool:
+    """A line that only switches it on, and that the run has passed by, is no choice against it."""
+    return (
+        any(_precision_in(call) not in ("high", "medium") for call in _precision_calls(sources))
+        or any(each.tree.code(each.node) != "True" for each in sources.values_given("allow_tf32"))
+        or bool(sources.first_use("fp32_precision"))
+    )
 
 
 def _precision_calls(sources: Sources) -> list[Code[cst.Call]]:

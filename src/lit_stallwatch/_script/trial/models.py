@@ -14,6 +14,7 @@ import torch
 
 from lit_stallwatch._model.script_layout import Model, ModelName, Place
 from lit_stallwatch._record.call_sites import CallSites
+from lit_stallwatch._record.device import tensors_in
 from lit_stallwatch._script.steps.module_calls import ModuleCalls
 from lit_stallwatch._torch import torch_internals
 from lit_stallwatch._torch.live_job import makes_a_cache, text_models_in
@@ -44,11 +45,12 @@ class Models:
             names = [(frame, self._name(module, frame, may_hold_it=not inside), inside) for frame, inside in frames]
             model = Model(
                 [_place(frame) for frame, _ in frames],
-                [ModelName(_place(frame), name, inside) for frame, name, inside in names if name],
+                [_described(module, *named, _place(frame), inside) for frame, named, inside in names if named],
                 is_torchs=type(module).__module__.startswith("torch.nn."),
                 has_convolutions=any(weight.dim() == 4 for weight in module.parameters()),
                 makes_a_cache=makes_a_cache(module),
                 has_text_model=bool(text_models_in(module)),
+                is_only_evaluated=not (module.training or torch.is_grad_enabled()),
             )
             self._found[id(module)] = module, model
             if not torch_internals.has_compiled_part(module):  # where a hook would change what runs
@@ -56,8 +58,8 @@ class Models:
                 self._hooks.enter_context(hook)
         calls = self._found[id(module)][1].calls
         for frame, _ in frames[:1]:
-            if (name := self._name(module, frame, may_hold_it=False)) and (_place(frame), name) not in calls:
-                calls.append((_place(frame), name))
+            if (named := self._name(module, frame, may_hold_it=False)) and (_place(frame), named[0]) not in calls:
+                calls.append((_place(frame), named[0]))
 
     def _users_frames(self) -> Iterator[tuple[FrameType, bool]]:
         """Innermost first, each with whether a Trainer has called it."""
@@ -70,20 +72,25 @@ class Models:
             if self._sites.is_users(module, frame.f_code.co_filename) and Path(frame.f_code.co_filename).is_file():
                 yield frame, depth < max(in_trainer, default=0)
 
-    def _name(self, module: torch.nn.Module, frame: FrameType, *, may_hold_it: bool) -> str | None:
-        """The shortest expression for it, or for a module that holds it. A wrapper comes after what it wraps."""
+    def _name(self, module: torch.nn.Module, frame: FrameType, *, may_hold_it: bool) -> tuple[str, Any] | None:
+        """The shortest expression for it, or for a module that holds it, with what that names.
+
+        A wrapper comes after what it wraps.
+        """
         variables = {name: frame.f_globals[name] for name in frame.f_code.co_names if name in frame.f_globals}
-        to_visit = deque((name, value, 0) for name, value in (variables | dict(frame.f_locals)).items())
-        holders: list[tuple[int, int, str]] = []
+        variables |= dict(frame.f_locals)
+        variables |= {name: it for name, it in frame.f_globals.items() if it is module and name not in variables}
+        to_visit = deque((name, value, 0) for name, value in variables.items())
+        holders: list[tuple[int, int, str, Any]] = []
         while to_visit:
             name, value, hops = to_visit.popleft()
             if value is module:
-                return min([(hops, 0, name), *holders])[2]
+                return min([(hops, 0, name, value), *holders])[2:]
             if may_hold_it and issubclass(type(value), torch.nn.Module) and any(it is module for it in value.modules()):
-                holders.append((hops, len(list(value.modules())), name))
+                holders.append((hops, len(list(value.modules())), name, value))
             if hops < _MOST_HOPS:
                 to_visit += ((name + step, member, hops + 1) for step, member in self._members(value))
-        return min(holders)[2] if holders else None
+        return min(holders)[2:] if holders else None
 
     def _members(self, value: Any) -> list[tuple[str, Any]]:
         """A library's object, such as a Trainer, may get hold of the model only once the training has begun."""
@@ -100,8 +107,17 @@ class Models:
         return [(f".{name}", member) for name, member in (children | own).items() if name.isidentifier()]
 
 
+def _described(model: torch.nn.Module, text: str, named: Any, place: Place, is_in_a_step: bool) -> ModelName:
+    path = next(name for name, each in named.named_modules() if each is model)
+    is_plain = all(step.isidentifier() for step in path.split("."))
+    part = path and (f".{path}" if is_plain else f'.get_submodule("{path}")')
+    kind = type(getattr(named, "module", named))
+    return ModelName(place, text, is_in_a_step, part, "" if kind.__module__.startswith("torch.") else kind.__name__)
+
+
 def _note_output(model: Model, output: Any) -> None:
     model.gives_one_tensor = torch.is_tensor(output) and output.is_floating_point()
+    model.gives_own_objects = len(tensors_in(output)) > sum(map(torch.is_tensor, torch_internals.tree_leaves(output)))
 
 
 def _place(frame: FrameType) -> Place:

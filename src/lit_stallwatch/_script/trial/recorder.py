@@ -27,6 +27,7 @@ from lit_stallwatch._script.trial.imports import module_files
 from lit_stallwatch._script.trial.learning import learning
 from lit_stallwatch._script.trial.length import training_length, validation_steps
 from lit_stallwatch._script.trial.loaders import loaders
+from lit_stallwatch._script.trial.makers import makers
 from lit_stallwatch._script.trial.models import TRAINERS, Models
 from lit_stallwatch._script.trial.record import Behaviour, Length, Plan, TrialRecord
 from lit_stallwatch._script.trial.rehearsal import rehearsal
@@ -133,6 +134,8 @@ class Recorder(Probe):
         layout.argv = list(map(str, sys.argv))
         layout.backward = next(map(_place, self._users_lines(training.backward_stack)), None)
         layout.configs = configs.read()
+        layout.optimizers = list(map(makers.describe, training.optimizers))
+        layout.trainers = makers.trainers.get(loop.entry.framework, [])
         for number, _ in self._fetches.most_common(1):
             loaders.describe(number, layout)
         layout.prefetched = max((loaders.prefetched[number] for number in self._fetches), default=0)

@@ -53,6 +53,7 @@ def _on_torch(request: Request, plan: Plan, torch: Any) -> None:
     from lit_stallwatch._script.trial.feeder import feeder
     from lit_stallwatch._script.trial.learning import learning
     from lit_stallwatch._script.trial.loaders import loaders
+    from lit_stallwatch._script.trial.makers import makers
     from lit_stallwatch._script.trial.randomness import randomness
     from lit_stallwatch._script.trial.timed_batches import timed_batches
     from lit_stallwatch._script.trial.training import training
@@ -68,6 +69,7 @@ def _on_torch(request: Request, plan: Plan, torch: Any) -> None:
         timed_batches.start(plan, request.steps)
     if plan.checks:
         loaders.start()
+        makers.start()
         training.start()
     if plan.check and request.aside:
         learning.start(plan.check, request.aside)
