@@ -2,14 +2,16 @@
 
 import json
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 from jobs import python
-from projects import advising, project_in
+from projects import advising, project_in, write
 
 from lit_stallwatch._fixes import fix_named
 from lit_stallwatch._judge.trials import Trials
+from lit_stallwatch._source.project import Project
 from lit_stallwatch._source.variant import Variant
 
 LIMIT_S = 600  # only there to end a trial that hangs
@@ -140,6 +142,49 @@ def test_workers_from_a_yaml_file_are_tuned_in_that_file():
     subprocess.run(tuning["apply_with"], shell=True, check=True)
     start, end = before.split(b"0")
     assert int(Path("job.yaml").read_bytes().removeprefix(start).removesuffix(end)) > 1
+
+
+ON_A_THREAD = """\
+import queue, threading
+
+def prefetched(batches):
+    def fill():
+        for batch in batches:
+            ready.put(batch)
+        ready.put(None)
+
+    ready = queue.Queue(2)
+    threading.Thread(target=fill, daemon=True).start()
+    while (batch := ready.get()) is not None:
+        yield batch
+
+loader = prefetched(DataLoader(Rows(), 4))"""
+
+
+def test_a_loader_that_is_read_on_a_thread_gets_workers():
+    Path("train.py").write_text(PLAIN.format(sleep_s=0.02, making=ON_A_THREAD))
+
+    tuning = tune()
+
+    assert "DataLoader(Rows(), 4, num_workers=" in Path(tuning["patch"]).read_text()
+
+
+def test_a_flag_in_a_shell_script_is_changed_there_or_else_in_the_call():
+    Path("train.py").write_text(PLAIN.format(sleep_s=0, making=FROM_FLAG))
+    Path("train.sh").write_text(f"#!/bin/sh\nN=0\n{sys.executable} train.py \\\n  --workers $N --name a\n")
+    Path("train.sh").chmod(0o755)
+    trials = Trials(["./train.sh"])
+    project = project_in(trials.run(Variant(), 5, LIMIT_S, diagnoses=False), trials.script)
+    variant = write(project, "num_workers", 1).applied_to(Variant())
+
+    seen = trials.run(variant, 5, LIMIT_S, diagnoses=False).record.layout
+
+    is_laid = trials.is_overlaid(str(Path.cwd()))  # otherwise the shell reads the file on the disk
+    trials.discard()
+    assert ["--workers 1 --name" in text for text in variant.edited.values()] == [True]
+    assert (variant.has_missed(seen, project.layout), seen.loader_settings["num_workers"]) == (not is_laid, is_laid)
+    (again := Project(Variant(), project.layout, trials.script, None)).follows_values = False
+    assert [Path(path).name for path, _ in write(again, "num_workers", 1).edits] == ["train.py"]
 
 
 def tried(source, configs, command, more=lambda _: []):

@@ -58,6 +58,7 @@ class TrialFiles:
         for at, path in laid.items():
             at.parent.mkdir(parents=True, exist_ok=True)
             at.write_bytes(form.saved(path))
+            shutil.copymode(path, at)  # a shell script may be run by its name
             if not is_inside(path, self._aside.overlaid):
                 Path(self._aside.in_use).touch()
         try:

@@ -19,6 +19,7 @@ class Change:
     configs: frozenset[str] = frozenset()  # those of the edited files that the script reads, and doesn't import
     warms_up_slowly: bool = False  # as in a `Variant`
     loader_settings: dict[str, bool | int] = field(default_factory=dict)  # as in a `Variant`
+    script_words: tuple[tuple[str, ...], ...] = ()  # as in a `Variant`
 
     @staticmethod
     def of(path: str, edit: Edit | None) -> Change | None:
@@ -46,6 +47,7 @@ class Change:
             self.configs | other.configs,
             self.warms_up_slowly or other.warms_up_slowly,
             self.loader_settings | other.loader_settings,
+            self.script_words + other.script_words,
         )
 
     def applied_to(self, variant: Variant) -> Variant:
@@ -56,6 +58,7 @@ class Change:
             configs=variant.configs | self.configs,
             warms_up_slowly=variant.warms_up_slowly or self.warms_up_slowly,
             loader_settings=variant.loader_settings | self.loader_settings,
+            script_words=variant.script_words + self.script_words,
             unset=variant.unset + self.unset,
         )
 

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from lit_stallwatch._model.script_layout import Flag, Layout
-from lit_stallwatch._source import command_line
+from lit_stallwatch._source import command_line, shell_scripts
 from lit_stallwatch._source.change import Change
 from lit_stallwatch._source.configs import ARGUMENTS_KEY, Section, sections_in
 from lit_stallwatch._source.sources import Code, Sources
@@ -43,10 +43,13 @@ class Origin(NamedTuple):
 
 
 class Origins:
-    """`configs` has the text of each config file that a trial has read."""
+    """`configs` has the text of each config file that a trial has read, and `shells` that of each shell script."""
 
-    def __init__(self, layout: Layout, command: list[str], sources: Sources, configs: dict[str, str]) -> None:
+    def __init__(
+        self, layout: Layout, command: list[str], sources: Sources, configs: dict[str, str], shells: dict[str, str]
+    ) -> None:
         self._layout, self._command, self._sources, self._configs = layout, command, sources, configs
+        self._shells = shells
         self._start = command_line.start_of_arguments(command, layout.argv[0]) if layout.argv else None
         self._arguments = command[self._start :] if self._start else layout.argv[1:]
 
@@ -126,10 +129,23 @@ class Origins:
 
     def _in_command(self, index: int, before: str, name: str, value: Constant) -> Change | None:
         if not self._start:
-            return None
+            return self._through_a_shell(index, before, name, value)
         if _is_same(self._arguments[index][len(before) :] or "True", value):
             return Change()
         return Change(replaced_words={self._start + index: f"{before}{value}"}, note=f"the command's {name} changes")
+
+    def _through_a_shell(self, index: int, before: str, name: str, value: Constant) -> Change | None:
+        """In the command, if the shell script hands its own arguments on, and otherwise in that script."""
+        given = self._arguments[index if before else index - 1 : index + 1]
+        words = [*given[:-1], f"{before}{value}"]
+        for end in reversed(range(len(given), len(self._command) + 1)):
+            if self._command[end - len(given) : end] == given and self._shells:
+                note = f"the command's {name} changes"
+                return Change(replaced_words={end - 1: words[-1]}, note=note, script_words=(tuple(words),))
+        for path, text in self._shells.items():
+            if edit := shell_scripts.set_flag(text, self._layout.argv[0], before or f"{given[0]} ", value):
+                return Change([(path, edit)], configs=frozenset([path]), script_words=(tuple(words),))
+        return None
 
     def _literal(self, code: Code[cst.BaseExpression], value: Constant) -> Origin:
         configs = frozenset({code.path}.intersection(self._layout.configs))

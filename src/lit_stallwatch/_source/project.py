@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 
+from lit_stallwatch._installed import is_installed
 from lit_stallwatch._model.edit import Edit
 from lit_stallwatch._model.report import Site
 from lit_stallwatch._model.script_layout import Layout
+from lit_stallwatch._source import shell_scripts
 from lit_stallwatch._source.change import Change
 from lit_stallwatch._source.keywords import given_for, keyword_edits
 from lit_stallwatch._source.origins import Origins
@@ -29,12 +33,18 @@ class Project:
     ) -> None:
         self.layout, self.framework, self.has_bfloat16 = layout, framework, has_bfloat16
         self.follows_values = True  # to where they are set. If not, each is written in the call that takes it
-        self._variant = variant
-        configs = self._config_texts()
+        self._variant, self._command = variant, variant.command(command)
+        # A script may read all its sources, to save a copy.
+        configs = {path: text for path, text in self._texts(layout.configs).items() if "import torch" not in text}
         paths = dict.fromkeys([*layout.files, *(path for path, _ in (*layout.loaders, *layout.step_places)), *configs])
         self.sources = Sources({path: variant.text(path) for path in paths if is_editable(path)})
-        configs = {path: text for path, text in configs.items() if not path.endswith(".py")}
-        self.origins = Origins(layout, variant.command(command), self.sources, configs)
+        self._configs = {path: text for path, text in configs.items() if not path.endswith(".py")}
+
+    @cached_property
+    def origins(self) -> Origins:
+        named = (os.path.realpath(word) for word in self._command if word.endswith(shell_scripts.SUFFIXES))
+        shells = self._texts(path for path in named if self.follows_values and not is_installed(path))
+        return Origins(self.layout, self._command, self.sources, self._configs, shells)
 
     def place_of(self, code: Code[cst.CSTNode]) -> str:
         """As the line is numbered in the user's own file."""
@@ -113,13 +123,12 @@ class Project:
         calls, (path, line) = self.sources.trainer_calls(self.framework), self.layout.loop or ("", 0)
         return calls if len(calls) == 1 else [each for each in calls if each.path == path and each.line <= line]
 
-    def _config_texts(self) -> dict[str, str]:
+    def _texts(self, paths: Iterable[str]) -> dict[str, str]:
         texts = {}
-        for path in filter(_is_users_config, self.layout.configs):
+        for path in filter(_is_users_config, paths):
             with suppress(SyntaxError, UnicodeError):  # its encoding is unknown
                 texts[path] = self._variant.text(path)
-        # A script may read all its sources, to save a copy.
-        return {path: text for path, text in texts.items() if "import torch" not in text}
+        return texts
 
 
 def options_of(call: cst.Call) -> cst.BaseExpression | None:

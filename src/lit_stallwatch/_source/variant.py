@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from difflib import SequenceMatcher
 from functools import lru_cache
+from itertools import pairwise
 from pathlib import Path
 
 from lit_stallwatch._installed import is_installed
@@ -45,6 +46,8 @@ class Variant:
     unset: tuple[str, ...] = ()  # variables that are taken out of the environment
     # What its edits should give the training's loader. A value may not be set where it seemed to be.
     loader_settings: dict[str, bool | int] = field(default_factory=dict, compare=False)
+    # What a shell script should now give the Python script, such as ("--workers", "4").
+    script_words: tuple[tuple[str, ...], ...] = field(default=(), compare=False)
     warms_up_slowly: bool = False  # over many steps
     # For a form that is a whole project, as a commit is.
     name: str = ""
@@ -57,7 +60,10 @@ class Variant:
         return bool(self.edited or self.arguments or self.replaced_words)
 
     def has_missed(self, seen: Layout, as_written: Layout) -> bool:
-        """Whether those values have failed to reach the training's loader in a run, or have reached another."""
+        """Whether those values have failed to reach the script or its training's loader, or have reached another."""
+        wanted = {words[0].partition("=")[0]: words for words in self.script_words}  # the latest for each flag
+        if any(words not in {*pairwise(seen.argv), *zip(seen.argv)} for words in wanted.values()):
+            return True
         before, after = as_written.other_loaders, seen.other_loaders
         return bool(self.loader_settings and seen.loader_settings) and (
             any(seen.loader_settings.get(name) != value for name, value in self.loader_settings.items())

@@ -36,6 +36,7 @@ class Observations:
     grown: set[str] = field(default_factory=set)
     has_written: bool | None = None  # a fetch has written to a file. None where that can't be seen
     gives_device_tensors: bool = False
+    is_beside_the_loop: bool = False  # it is read on another thread, and `stack` is wherever the loop happened to be
 
 
 class StateFinder:
@@ -162,6 +163,7 @@ class StateFinder:
                 when = max(when, When.BETWEEN_EPOCHS)
         if not when:
             return None
+        when = When.IN_STEPS if seen.is_beside_the_loop else when
         shown = ast.unparse(uses[0].node) if uses else name
         return State(_KINDS[when], shown, line or (uses[0].line if uses else self._code.entry(*ENTRIES)))
 

@@ -2,6 +2,7 @@
 
 import gc
 import sys
+import threading
 import time
 import traceback
 import weakref
@@ -22,6 +23,7 @@ from lit_stallwatch._record.datasets.reach import Reach, look
 from lit_stallwatch._record.datasets.state_finder import Observations, StateFinder
 from lit_stallwatch._record.device import tensors_in
 from lit_stallwatch._record.probe import LoopState
+from lit_stallwatch._record.sampling.stacks import stack_of
 from lit_stallwatch._record.schedule import NEVER
 from lit_stallwatch._record.signals import SignalErrorsKept, suppress_own
 from lit_stallwatch._record.source_search import users_files
@@ -58,10 +60,10 @@ def note_starts(patches: Patches, sites: CallSites) -> None:
 class DatasetWatch:
     """It doesn't keep the dataset alive. Call `before_fetch` and `after_fetch` around each fetch that is due."""
 
-    def __init__(self, dataset: Any, sites: CallSites) -> None:
+    def __init__(self, dataset: Any, sites: CallSites, loop_thread: int) -> None:
         self.steps: Counter[str] = Counter()  # that have fetched from it, by loop
         self.fetches, self.due_fetch = 0, 1
-        self._sites = sites
+        self._sites, self._loop_thread = sites, loop_thread
         self._dataset = weakref.ref(dataset) if type(dataset).__weakrefoffset__ else None  # not for a plain list
         self._seen: Observations | None = None
         self._epochs, self._latest_step = 0, -1
@@ -96,7 +98,9 @@ class DatasetWatch:
                 seen.open_at_first |= _open_files(seen.latest)
         else:
             seen = self._seen = self._first_look(iterator)
-        seen.stack = self._sites.users_lines(_lines_of(sys._getframe()))
+        seen.is_beside_the_loop = threading.get_ident() != self._loop_thread
+        lines = stack_of(self._loop_thread) if seen.is_beside_the_loop else _lines_of(sys._getframe())
+        seen.stack = self._sites.users_lines(lines)
         self._written_before = _bytes_written() or 0
 
     def count_fetch(self, loop: LoopState | None) -> None:

@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 from msgspec.structs import replace
+from torch.utils.data import get_worker_info
 
 from lit_stallwatch._model.samples import DatasetStates, LoaderProfile
 from lit_stallwatch._model.steps import OWN, Part
@@ -22,6 +23,7 @@ from lit_stallwatch._record.checksums import checksum_of_dataset
 from lit_stallwatch._record.datasets.watch import MAX_DATASETS, DatasetWatch
 from lit_stallwatch._record.device import length_of, tensors_in
 from lit_stallwatch._record.machine import describe_machine
+from lit_stallwatch._record.overrides import overrides
 from lit_stallwatch._record.probe import AfterStep, LoopState, Probe, Stage
 from lit_stallwatch._record.sampling.worker import Mailbox, mailboxes
 from lit_stallwatch._record.source_search import find_calls
@@ -100,8 +102,14 @@ class LoaderProbe(Probe):
 
         @functools.wraps(fetch)
         def timed(iterator: Any) -> Any:
-            if torch.compiler.is_compiling() or threading.get_ident() != thread:
+            if torch.compiler.is_compiling():
                 return fetch(iterator)
+            if threading.get_ident() != thread:  # a prefetcher's. Outside a trial, it may be that of another job
+                return (
+                    self._noted_fetch(fetch, iterator)
+                    if overrides.is_trial and not get_worker_info()
+                    else fetch(iterator)
+                )
             is_noted = self._looks_at_datasets or self._window
             if not is_past_fetch():
                 return self._noted_fetch(fetch, iterator) if is_noted else fetch(iterator)
@@ -129,18 +137,20 @@ class LoaderProbe(Probe):
         if key in self._watches and not self._watches[key].is_of(dataset):  # it has the id of one that has gone
             self._watches[object()] = self._watches.pop(key)
         if key not in self._watches and len(self._watches) < MAX_DATASETS:
-            self._watches[key] = DatasetWatch(dataset, self.stage.sites)
+            self._watches[key] = DatasetWatch(dataset, self.stage.sites, self.stage.thread)
         return self._watches.get(key)
 
     def _as_own_time(self, action: Callable[..., None], *args: Any) -> None:
         began = time.perf_counter()
         self.stage.safely(action, *args)
-        self.stage.safely(self.stage.timer.add_pause, OWN, began, time.perf_counter())
+        if threading.get_ident() == self.stage.thread:
+            self.stage.safely(self.stage.timer.add_pause, OWN, began, time.perf_counter())
 
     def _save_states(self) -> None:
-        for name in {name for watch in self._watches.values() for name in watch.steps}:
-            most = max(watch.steps[name] for watch in self._watches.values())
-            feeding = [watch for watch in self._watches.values() if watch.steps[name] >= _MIN_SHARE_OF_STEPS * most]
+        watches = list(self._watches.values())  # a prefetcher's thread may add to these
+        for name in {name for watch in watches for name in list(watch.steps)}:
+            most = max(watch.steps[name] for watch in watches)
+            feeding = [watch for watch in watches if watch.steps[name] >= _MIN_SHARE_OF_STEPS * most]
             entry = DatasetStates(name, list(dict.fromkeys(state for watch in feeding for state in watch.states())))
             if entry != self._states.get(name):
                 self._states[name] = entry

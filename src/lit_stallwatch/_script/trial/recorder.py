@@ -136,6 +136,7 @@ class Recorder(Probe):
         layout.configs = configs.read()
         layout.optimizers = list(map(makers.describe, training.optimizers))
         layout.trainers = makers.trainers.get(loop.entry.framework, [])
+        self._fetches = self._fetches or loaders.fetches - self._fetches_before  # a thread may skip a step
         for number, _ in self._fetches.most_common(1):
             loaders.describe(number, layout)
         layout.prefetched = max((loaders.prefetched[number] for number in self._fetches), default=0)
