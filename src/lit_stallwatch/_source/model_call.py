@@ -43,7 +43,7 @@ class ReadyModel(NamedTuple):
     def _past_earlier_fixes(self) -> cst.CSTNode:
         """`in_bfloat16` goes around what replays or compiles a model, so it stays the last of such lines."""
         tree, node = self.statement.tree, self.statement.node
-        block = list(cst.ensure_type(tree.parent(node), cst.CSTNode).children)
+        block = list(next(tree.ancestors(node)).children)
         at = block.index(node)
         others, words = (block[:at][::-1], {"in_bfloat16"}) if self.goes_before else (block[at + 1 :], _STAY_INSIDE)
         fixes = takewhile(lambda each: words & tree.words_in(each) and not tree.find(cst.Return, each), others)
