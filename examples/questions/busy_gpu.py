@@ -3,7 +3,7 @@
 import time
 
 import torch
-from profiling import DEVICE, FIXED, GPU, convolutions, explain
+from recording import DEVICE, FIXED, GPU, convolutions, explain
 
 model, images = convolutions()
 images = images.pin_memory() if GPU else images

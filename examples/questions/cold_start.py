@@ -1,7 +1,7 @@
 """Inference takes 10 to 300 ms, and the first cudaLaunchKernel takes seconds. Which is the real time?"""
 
 import torch
-from profiling import DEVICE, FIXED, convolutions, trace_file
+from recording import DEVICE, FIXED, convolutions, trace_file
 from torch.profiler import profile, record_function
 
 from lit_stallwatch import analyze

@@ -1,7 +1,7 @@
 """torch.histc, min or an `if` takes 0.3 s, on the first sample of each batch only. Why?"""
 
 import torch
-from profiling import DEVICE, FIXED, convolutions, explain
+from recording import DEVICE, FIXED, convolutions, explain
 
 model, images = convolutions()
 images = images.to(DEVICE)

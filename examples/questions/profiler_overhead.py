@@ -1,7 +1,7 @@
 """Millions of cudaGetDevice calls take 5% of my profile. Do they cost anything with the profiler off?"""
 
 import torch
-from profiling import DEVICE, FIXED, explain
+from recording import DEVICE, FIXED, explain
 
 weights = [torch.ones(256, device=DEVICE) for _ in range(500)]
 

@@ -1,7 +1,7 @@
 """cudaHostAlloc, cudaLaunchKernel and cudaFree top my profile. What are they, and how do I reduce them?"""
 
 import torch
-from profiling import DEVICE, FIXED, GPU, explain
+from recording import DEVICE, FIXED, GPU, explain
 
 experts = torch.randn(200, 64, 64, device=DEVICE)
 history = []

@@ -22,4 +22,4 @@ def test_the_examples_of_questions_run(name):
     done = python(ROOT / "examples" / "questions" / name)
 
     assert done.returncode == 0, done.stderr
-    assert ("trace: " in done.stdout) == (name != "profiling.py")
+    assert ("trace: " in done.stdout) == (name != "recording.py")
