@@ -26,7 +26,6 @@ from lit_stallwatch import StallWatch, analyze
 MODELS = {name: job for name, job in (JOBS | MORE_JOBS).items() if name != "photos"}
 HELD_OUT = ("llama", "swin", "segmenter")  # these played no part in developing the estimates
 ESTIMATED = ("tf32", "mixed_precision", "fused_optimizer")
-LARGER = 4  # times the batch, which is what is advised where there is the memory
 SETTLE_STEPS, TIMED_STEPS, WATCHED_STEPS = (2, 2, 26) if SMALL else (8, 20, 48)
 
 
@@ -38,14 +37,8 @@ class Stopwatch(pl.Callback):
             self.began, self.ended = getattr(self, "ended", None), time.perf_counter()
 
 
-def larger(batch):
-    if isinstance(batch, dict):
-        return dict(zip(batch, larger(list(batch.values())), strict=True))
-    return [each * LARGER if isinstance(each, list) else torch.cat([each] * LARGER) for each in batch]
-
-
 def fit(kind, made, settings, callback, steps):
-    job = kind((made[0], larger(made[1])) if "batch_size" in settings else made)
+    job = kind(made)
     if "fused_optimizer" in settings:
         job.configure_optimizers = lambda: torch.optim.AdamW(job.parameters(), lr=1e-5, fused=True)
     if "channels_last" in settings:
@@ -71,18 +64,15 @@ def fit(kind, made, settings, callback, steps):
 
 def step_ms(kind, made, *settings):
     fit(kind, made, settings, stopwatch := Stopwatch(), SETTLE_STEPS + TIMED_STEPS + 1)
-    return (stopwatch.ended - stopwatch.began) * 1e3 / TIMED_STEPS / (LARGER if "batch_size" in settings else 1)
+    return (stopwatch.ended - stopwatch.began) * 1e3 / TIMED_STEPS
 
 
 def measure(name, root, *, compiled):
     kind = MODELS[name]
-    if not SMALL:
-        torch.cuda.reset_peak_memory_stats()  # an earlier job's peak would leave no room for a larger batch
     made = (first := kind()).net, first.batch
     settings = [*ESTIMATED, *["attention"] * (name == "bert")]
     settings += ["channels_last"] * any(isinstance(each, torch.nn.Conv2d) for each in made[0].modules())
-    fit(kind, made, (), watch := StallWatch(dirpath=root / name), WATCHED_STEPS)
-    settings += ["batch_size"] * any(each["subject"] == "batch_size" for each in watch.report().to_dict()["findings"])
+    fit(kind, made, (), StallWatch(dirpath=root / name), WATCHED_STEPS)
     plain, times = [step_ms(kind, made)], {}
     for at, setting in enumerate(settings + ["compile"] * compiled):
         times[setting] = step_ms(kind, made, setting)
@@ -105,7 +95,7 @@ def cell(finding, measured):
 
 
 def print_table(names, root):
-    columns = (*ESTIMATED, "channels_last", "attention", "compile", "batch_size")
+    columns = (*ESTIMATED, "channels_last", "attention", "compile")
     print(
         f"| Job | Step, ms | {' | '.join(columns)} | First, and points from the best |\n{'|---' * (len(columns) + 3)}|"
     )

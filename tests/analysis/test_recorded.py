@@ -8,13 +8,9 @@ from pathlib import Path
 
 import pytest
 from jobs import DATA, finding, sites, warned
-from msgspec.structs import replace
 from test_gpu import ASSIGNING, BLOCKS
 
 from lit_stallwatch import analyze
-from lit_stallwatch._analysis.paths import analyse_paths
-from lit_stallwatch._analysis.verdict import judged
-from lit_stallwatch._fixes.settings import batch_size
 
 
 def recorded(name):
@@ -340,38 +336,8 @@ def test_launches_are_no_warning_beside_a_line_that_takes_most_of_the_step():
     assert "launch_bound" not in warned(recorded("slowdown"))
 
 
-def test_the_ceiling_for_a_larger_batch_is_above_what_it_was_measured_to_gain():
-    (found,) = [each for each in recorded("mobilenet")["findings"] if each["subject"] == "batch_size"]
-
-    assert found["saved_ms"] / recorded("mobilenet")["loops"]["train"]["step_ms"] > 0.695
-
-
-def test_a_larger_batch_is_ranked_as_any_other_ceiling():
-    assert list(settings_of(recorded("mobilenet"))) == ["batch_size", "compile", "fused_optimizer"]
-
-
-@pytest.mark.parametrize(("subject", "says_so"), [("batch_size", True), ("compile", False)])
-def test_a_verdict_says_if_its_opportunity_changes_the_training(subject, says_so):
-    results = analyse_paths([DATA / "runs" / "mobilenet"])
-    (offer,) = [each for each in results.findings if each.subject == subject]
-
-    summary = judged(replace(results.loops["train"], device_busy=0.8), [offer], on_gpu=True).summary
-
-    assert offer.title in summary and ("but changes the training" in summary) == says_so
-
-
-def test_a_slow_line_is_no_reason_for_a_larger_batch():
-    assert "batch_size" not in settings_of(recorded("slowdown"))
-
-
-def test_a_larger_batch_is_not_said_to_take_the_gpu_past_its_speed(monkeypatch):
-    """Neither job waits for the host enough to be offered one, so that condition is lifted."""
-    monkeypatch.setattr(batch_size, "MIN_CEILING_SHARE", 0)
-
-    near_its_speed, far_from_it = settings_of(recorded("bert")), settings_of(recorded("resnet50"))
-
-    assert list(near_its_speed)[:3] == ["mixed_precision", "tf32", "batch_size"]
-    assert near_its_speed["batch_size"]["saving"] < 0.4 < 0.7 < far_from_it["batch_size"]["saving"]
+def test_a_larger_batch_is_given_no_figure():
+    assert list(settings_of(recorded("mobilenet"))) == ["compile", "fused_optimizer"]
 
 
 def test_a_batch_is_not_said_to_take_longer_than_its_one_worker_was_seen_to_need():

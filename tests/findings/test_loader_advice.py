@@ -1,12 +1,16 @@
+from pathlib import Path
+
 import pytest
 import torch
-from jobs import Batches, finding, fit, loader, sleep
+from jobs import Batches, Net, finding, fit, loader, sleep
 from test_always_on import SlowToStart
 
-from lit_stallwatch import StallWatch
+from lit_stallwatch import StallWatch, analyze
 from lit_stallwatch._evidence.fetch_times import FetchTimes
 from lit_stallwatch._findings.data_wait.remedy import advise
 from lit_stallwatch._model.journal import Loader, LoopEntry
+from lit_stallwatch._model.settings import SettingSources
+from lit_stallwatch._store.journal import Journal, read_journal
 
 pytestmark = pytest.mark.usefixtures("fake_clock")
 
@@ -78,7 +82,7 @@ def test_the_log_says_what_a_fix_changes():
 
     fit(watch=watch, data=torch.utils.data.DataLoader(Stream(), batch_size=None))
 
-    assert "This can change what is trained, logged or saved." in " ".join(str(watch.report()).split())
+    assert "[changes behaviour] can change what is trained, logged or saved." in " ".join(str(watch.report()).split())
 
 
 def test_workers_may_stay_with_a_dataset_that_nothing_changes():
@@ -87,3 +91,18 @@ def test_workers_may_stay_with_a_dataset_that_nothing_changes():
     fix = finding(fit(data=data, max_epochs=3), "epoch_start")["fix"]
 
     assert fix == "Give the DataLoader persistent_workers=True."
+
+
+@pytest.mark.parametrize(("value", "is_shared"), [("config.workers", True), ("0", False)])
+def test_loaders_that_share_a_setting_are_advised_one_number_of_workers(value, is_shared):
+    fit(Net(forward_ms=10), loader(80, 29), loader(20, 78), watch=StallWatch(dirpath="run", active=0))
+    (path,) = Path("run").rglob("*.journal")
+    source = f"DataLoader(training, num_workers={value})\nDataLoader(validation, num_workers={value})\n"
+    Journal(Path("added.journal"), read_journal(path).header).add(SettingSources({"train.py": source}))
+    path.write_bytes(path.read_bytes() + Path("added.journal").read_bytes().partition(b"\n")[2])
+
+    train, validate = (each for each in analyze("run").to_dict()["findings"] if each["kind"] == "data_wait")
+
+    assert (train["advised"], validate["advised"]) == ({"num_workers": 4}, {"num_workers": 4 if is_shared else 10})
+    # Four workers make a batch every 19.5 ms, in a step of 88.
+    assert validate["saved_ms"] == pytest.approx(68.5 if is_shared else 78, abs=0.5)

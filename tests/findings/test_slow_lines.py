@@ -19,6 +19,7 @@ from lit_stallwatch._evidence.spots import CallStack, Sample
 from lit_stallwatch._model.samples import Line
 from lit_stallwatch._model.steps import COMPILE, GC, OWN
 from lit_stallwatch._record.probes import spikes
+from lit_stallwatch._record.probes.profiler.window import open_window
 
 SOON = {"wait": 6, "warmup": 2, "active": 4}
 STEPS = 50  # enough outside the window to tell a single pause of the machine from a loader's bursts
@@ -292,3 +293,16 @@ def test_a_second_line_whose_time_varies_keeps_it():
         found.append(_InGap(Sample(second, ms, ms), (3 + ms) * 1e3, 0))
 
     assert [each.ms for each in _after_the_main_line(found) if each.stack is second] == [2, 15]
+
+
+def test_opening_and_closing_a_window_is_shown_as_our_own_time(fake_clock, monkeypatch):
+    def slow_to_open(*arguments):
+        sleep(700)
+        return open_window(*arguments)
+
+    monkeypatch.setattr("lit_stallwatch._record.probes.profiler.probe.open_window", slow_to_open)
+
+    split = fit(Net(forward_ms=10), loader(60), watch=(watch := StallWatch()))["run_time_ms"]
+
+    assert (split["stallwatch"], split["training"], split["other"]) == pytest.approx((700, 600, 0), abs=15)
+    assert "StallWatch 5" in str(watch.report())

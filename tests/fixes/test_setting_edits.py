@@ -202,3 +202,22 @@ def test_the_line_for_tf32_goes_after_the_imports():
 )
 def test_the_example_for_a_fused_optimizer_is_for_whoever_makes_it(source, optimizer, example):
     assert example_of("fused_optimizer", "transformers", source, optimizer=optimizer).startswith(example)
+
+
+@pytest.mark.parametrize(
+    ("source", "shown"),
+    [
+        ("def main():\n    torch.set_float32_matmul_precision(chosen)\n    train()", [3]),
+        ("def main():\n    pass\n    train()\ndef other():\n    torch.set_float32_matmul_precision(chosen)", []),
+        ("if fast:\n    torch.backends.cuda.matmul.allow_tf32 = True\ntrain()", []),
+    ],
+)
+def test_the_line_for_tf32_is_one_that_ran(source, shown):
+    assert [site.line for site in sites("tf32", f"import torch\n{source}\n", ran={4})] == shown
+
+
+def test_tf32_is_not_switched_on_in_a_file_that_may_never_be_imported():
+    setup = setup_of("from torch import nn\ntrain()\n", ran={"train.py": {2}})
+    setup.sources.files["plots.py"] = "import torch\n"
+
+    assert sites_of("tf32", setup) == []

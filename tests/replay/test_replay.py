@@ -335,7 +335,7 @@ def test_a_wait_for_work_that_the_trace_does_not_hold_has_its_real_length():
     assert site["blocked_ms"] == pytest.approx(463, abs=0.1)
 
 
-def test_the_figures_of_a_saving_start_from_the_step_with_no_profiler():
+def test_a_saving_is_a_share_of_the_step_with_no_profiler_and_starts_from_the_step_shown():
     def step(job, _):
         for _ in range(1000):
             job.span("cpu_op", "aten::view", job.now, 0.001)
@@ -346,7 +346,7 @@ def test_the_figures_of_a_saving_start_from_the_step_with_no_profiler():
     text = str(analyze(Recorder().steps(step).save()))
 
     assert "5 steps of 42.0 ms" in text
-    assert "by 25% (40.0 -> 30.0 ms a step)" in text
+    assert "by 25% (42.0 -> 31.5 ms a step)" in text
 
 
 times = st.floats(0.001, 5)

@@ -5,6 +5,7 @@ import sys
 from types import SimpleNamespace
 
 import pytest
+from agreement import disagreements
 from jobs import DATA
 from msgspec.structs import replace
 
@@ -28,10 +29,11 @@ def summary_of(results, files=FILES, logged=None):
 
 
 @pytest.mark.parametrize("name", sorted(path.name for path in (DATA / "runs").iterdir()))
-def test_it_fits_a_screen_and_a_finding_has_one_figure_everywhere(name):
+def test_it_fits_a_screen_and_its_figures_agree(name):
     results = results_of(name)
     summary = summary_of(results)
 
+    assert disagreements(results) == []
     assert len(summary.splitlines()) <= 24 and max(map(len, summary.splitlines())) <= 100
     assert re.search(r"\nNext, .*:\n  (stallwatch|tensorboard) .*$", summary)
     for finding, shown in zip(results.findings, page_data(results)["findings"], strict=True):
@@ -98,7 +100,7 @@ def test_no_joint_saving_is_given_for_warnings_that_it_does_not_cover():
     first = replace(results.findings[0], severity="warning", basis="replay")
     both = {loop: replace(results, findings=[first, replace(first, loop=loop)]) for loop in ("validate", "test")}
 
-    assert saving_together(both["validate"]) == results.saving_if_all_fixed > 0
+    assert saving_together(both["validate"])[0] == f"{results.saving_if_all_fixed:.0%}"
     assert saving_together(both["test"]) is None
 
 
@@ -115,3 +117,37 @@ def test_the_next_command_can_be_pasted_and_shows_no_secret(monkeypatch, tmp_pat
     monkeypatch.setattr(sys, "argv", [str(script), *arguments])
 
     assert script_command() == f"train.py {shown}"
+
+
+def test_the_summary_says_where_the_run_has_changed_the_advice():
+    results = results_of("color_jitter")
+    found = results.findings[0]
+
+    words = " ".join(summary_of(results, logged={found.identity: replace(found, advised={"num_workers": 9})}).split())
+
+    assert "num_workers=12 is advised in place of 9" in words
+    assert "in place of" not in summary_of(results, logged={found.identity: found})
+
+
+def test_the_log_says_once_what_a_fix_can_change():
+    results = results_of("color_jitter")
+    found = results.findings[0]
+
+    log = [
+        warning(found, results),
+        warning(found, results, [found]),
+        summary_of(results, logged={found.identity: found}),
+    ]
+
+    assert ["rounding or random numbers" in each for each in log] == [True, False, False]
+    assert "rounding or random numbers" in summary_of(results)
+
+
+@pytest.mark.parametrize(("ceiling", "words"), [(0.1, "them all"), (0.9, "the 2 warnings with an estimate")])
+def test_a_joint_saving_below_a_ceiling_is_not_said_to_be_of_them_all(ceiling, words):
+    results = results_of("graphs")
+    found = results.findings[0]
+
+    results = replace(results, findings=[found, found, replace(found, basis="bound", saving=ceiling)])
+
+    assert saving_together(results) == ("40%", words)

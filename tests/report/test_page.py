@@ -230,7 +230,7 @@ def test_the_tab_serves_only_the_runs_that_are_in_its_log_folder_or_linked_from_
 def test_opportunities_and_compute_have_their_own_sections(page):
     show(page, DATA / "runs" / "bert")
 
-    assert "Mixed precision would cut" in page.inner_text("#verdict")
+    assert "Mixed precision. It would cut" in page.inner_text("#verdict")
     assert page.locator("#opportunities h2").nth(1).inner_text().endswith("Mixed precision")
     assert 'attn_implementation="sdpa"' in page.locator("#opportunities pre.fix").last.inner_text()
     assert all(each in page.inner_text("#compute") for each in ("Linear", "library_jobs.py:113", "47.4 TFLOP/s"))
@@ -544,3 +544,18 @@ def test_a_recorded_run_is_followed_as_if_it_were_live(page, board, run, ranks, 
     live = tab.locator("#verdict p, .finding p, td, .legend").all_text_contents()
     show(page, recorded)
     assert live == page.locator("#verdict p, .finding p, td, .legend").all_text_contents()
+
+
+@pytest.mark.parametrize(("run", "first"), [("bert", "Mixed precision"), ("crowded_cpu", "A fused optimizer")])
+def test_fix_first_is_the_largest_saving_though_it_is_no_warning(page, run, first):
+    show(page, DATA / "runs" / run)
+
+    assert page.inner_text("#first").startswith(f"Fix first: {first}.")
+    assert "All fixed" not in page.inner_text("#verdict")
+
+
+def test_waiting_for_other_ranks_is_drawn_apart_from_backward(page):
+    show(page, DATA / "runs" / "straggler")
+
+    titles = [each.get_attribute("title") for each in page.locator("#ranks .row").first.locator(".piece").all()]
+    assert "communication: 31.5 ms" in titles

@@ -3,15 +3,17 @@
 import itertools
 import os
 from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 import torch
 from clocks import sleep
 from jobs import Batches, global_state, loader, warned
 from torch import nn
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 from lit_stallwatch import Watcher, analyze
+from lit_stallwatch._analysis.paths import find_runs
 from lit_stallwatch._script.request import Request
 from lit_stallwatch._script.steps.hooks import ScriptHooks
 
@@ -422,3 +424,22 @@ def test_marked_steps_need_nothing_to_iterate_over():
 def test_a_marked_step_names_its_loop_or_is_refused():
     with pytest.raises(ValueError, match=r"^loop must be"):
         Watcher().step("training")
+
+
+@pytest.mark.parametrize(
+    ("sizes", "keeps_model", "runs"),
+    [((8, 64), False, [(8, 20), (64, 20)]), ((8, 8), False, [(8, 40)]), ((8, 64), True, [(64, 40)])],
+)
+def test_the_jobs_of_a_sweep_are_a_run_each_unless_they_are_alike(sizes, keeps_model, runs):
+    def run(size, job):
+        for batch in DataLoader(TensorDataset(torch.ones(20 * size, 8)), size):
+            job.train(batch)
+
+    with watched():
+        kept = Job() if keeps_model else None
+        for size in sizes:
+            run(size, kept or Job())
+
+    reports = [analyze(each.path).to_dict() for each in find_runs(Path("stallwatch"))]
+    assert [each["loops"]["train"]["steps"] for each in reports] == [steps for _, steps in runs]
+    assert keeps_model or [each["run"]["batch_size"] for each in reports] == [size for size, _ in runs]

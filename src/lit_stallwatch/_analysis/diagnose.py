@@ -1,18 +1,29 @@
 """Runs the rules on each loop's evidence, for one rank of a live run or for one trace file."""
 
+import dataclasses
 from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
 
 from lit_stallwatch._analysis.small_findings import join_small
-from lit_stallwatch._analysis.verdict import MOST_SAVED, is_additive, judged, ranked, storable, with_saving
+from lit_stallwatch._analysis.verdict import (
+    MOST_SAVED,
+    counts_in_all,
+    is_additive,
+    judged,
+    of_shown_step,
+    ranked,
+    storable,
+    with_saving,
+)
 from lit_stallwatch._evidence.evidence import Evidence
 from lit_stallwatch._evidence.from_journal import evidence_of
 from lit_stallwatch._evidence.from_trace import evidence_in
 from lit_stallwatch._evidence.run_time import split_run
 from lit_stallwatch._evidence.traced_window import read_windows
 from lit_stallwatch._findings import RULES, rule_of
+from lit_stallwatch._findings.data_wait.shared_workers import workers_for_all
 from lit_stallwatch._findings.rule import Replayed, Rule
 from lit_stallwatch._findings.setting import settings_in_use, unsafe_settings
 from lit_stallwatch._fixes.syncs.choose import SYNC_FIXES
@@ -64,7 +75,7 @@ def analyse_with_evidence(
         results,
         loops=results.loops | {each.loop: _UNTIMED for each in found if each.loop not in results.loops},
         findings=ranked([*found, *results.findings]),
-        run_time_ms=split_run(journal, [each.times for each in loops]),
+        run_time_ms=split_run(journal, loops),
     )
     seen = journal.entries(SeenBatches)
     checksums = {each.loop: value for each in seen if (value := each.batches_checksum or each.inputs_checksum)}
@@ -91,10 +102,13 @@ def _collect(loops: list[Evidence], run: Run) -> dict[str, dict[str, Any]]:
 
 
 def _results(loops: list[Evidence], run: Run, windows: list[Window], caveats: list[str], skipped: list[str]) -> Results:
+    diagnoses = list(map(_diagnose, loops))
+    if workers := workers_for_all(loops, [finding for _, found, _ in diagnoses for finding in found]):
+        diagnoses = [_diagnose(dataclasses.replace(evidence, shared_workers=workers)) for evidence in loops]
     figures, findings, savings = {}, [], []
-    for evidence in loops:
+    for evidence, diagnosis in zip(loops, diagnoses, strict=True):
         times, name = evidence.times, evidence.times.entry.name
-        figures[name], found, saving = _diagnose(evidence)
+        figures[name], found, saving = diagnosis
         findings += found
         if saving is not None and times.entry.stage == loops[0].times.entry.stage:
             savings.append(saving)
@@ -133,17 +147,20 @@ def _diagnose(evidence: Evidence) -> tuple[Loop, list[Finding], float | None]:
                 saved_ms += (found.saved_ms or 0) if is_additive(found) else 0
         are_large = (each.saved_ms is None or each.saved_ms >= evidence.warn_ms for each in findings)
         distorted |= rule.distorts_step and any(are_large)
-    saved_ms += evidence.traced.replay.gain_ms(changes) * evidence.window_share if evidence.traced.replay else 0
+    replayed_ms = evidence.traced.replay.gain_ms(changes) * evidence.window_share if evidence.traced.replay else 0
+    saved_ms += replayed_ms
     # A finding may have a saving from outside the replay. All fixes together never save less than one.
-    saved_ms = max([saved_ms, *(each.saved_ms or 0 for each in findings if is_additive(each))])
+    saved_ms = max([saved_ms, *(each.saved_ms or 0 for each in findings if counts_in_all(each))])
     saving = None
     if saved_ms or (evidence.sound and evidence.complete):
         saving = saved_ms * evidence.run_share_per_ms
         between_ms = sum(each.saved_ms or 0 for each in findings if rule_of(each).is_between_steps)
         of_a_step = (saved_ms - between_ms) / max(1 / max(evidence.loop_share_per_ms, 1e-12) - between_ms, 1e-9)
+        of_a_step = max(of_a_step, replayed_ms / max(loop.step_ms or 0, 1e-9) if evidence.journal else 0)
         loop = replace(loop, fixed_step_ms=(loop.step_ms or 0) * (1 - min(of_a_step, MOST_SAVED)))
     findings = [with_saving(each, entry.name, evidence.run_share_per_ms, evidence.min_saving) for each in findings]
     findings = join_small(findings, saving, evidence.min_saving)
+    findings = findings if evidence.journal else [of_shown_step(each, loop) for each in findings]
     loop = replace(loop, settings_in_use=settings_in_use(evidence), unsafe_settings=unsafe_settings(evidence))
     return judged(loop, findings, on_gpu=entry.device != "cpu"), findings, saving
 

@@ -4,15 +4,25 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from lit_stallwatch._analysis.verdict import MOST_SAVED, is_additive, judged, ranked, storable, with_saving
+from lit_stallwatch._analysis.verdict import (
+    MOST_SAVED,
+    counts_in_all,
+    is_additive,
+    judged,
+    of_shown_step,
+    ranked,
+    storable,
+    with_saving,
+)
 from lit_stallwatch._evidence.job import JobEvidence, figures_across
 from lit_stallwatch._evidence.throughput import with_rates
 from lit_stallwatch._findings import RULES, rule_of
 from lit_stallwatch._findings.rule import Rule, SlowRank
 from lit_stallwatch._model.report import Finding, Loop, RankResults, Results
-from lit_stallwatch._words import listed
+from lit_stallwatch._words import duration, listed
 
 _MAX_OWN_FINDINGS = _MAX_CAVEATS = 20  # the report of a thousand ranks must stay short enough to read
+_ALIKE = 0.05  # of a step, by which the ranks' steps may differ and still read as one figure
 _MAX_RANKS = 1 << 20  # above any real job. A damaged trace may claim any number
 
 
@@ -20,7 +30,7 @@ def merge(ranks: list[RankResults], min_saving: float, *, from_traces: bool = Fa
     ranks = sorted(ranks, key=lambda each: each.rank)
     first = ranks[0].results
     world_size = max(first.run.world_size or 1, len(ranks))
-    caveats = list(dict.fromkeys(caveat for each in ranks for caveat in each.results.caveats))[:_MAX_CAVEATS]
+    caveats = list(_caveats(ranks))[:_MAX_CAVEATS]
     missing = sorted(set(range(min(world_size, _MAX_RANKS))) - {each.rank for each in ranks})
     if missing and (len(ranks) > 1 or not from_traces):
         caveats.append(
@@ -37,12 +47,18 @@ def merge(ranks: list[RankResults], min_saving: float, *, from_traces: bool = Fa
         loop = figures_across(name, having, len(having) + len(missing))
         across = list(_across_ranks(name, loop, having, min_saving, from_traces))
         slow = next((each for each in across if isinstance(each, SlowRank)), None)
-        blamed, merged = _merge_findings(name, having, slow.finding if slow else None)
+        blamed, merged = _merge_findings(name, having, loop, slow.finding if slow else None)
         if slow and blamed and not slow.is_by_design and (from_traces or _its_rank_agrees(blamed, having)):
             # What each rank has found includes its waiting, so only what they all share is added.
             shared = sum(each.saving or 0 for each in merged if each.rank is None and is_additive(each))
             saving, merged = min((blamed.saving or 0) + shared, MOST_SAVED), [blamed, *merged]
             loop = replace(loop, fixed_step_ms=(loop.step_ms or 0) * (1 - saving))
+        # The joint saving so far may be rank 0's, and a finding another rank's.
+        if largest := max(filter(counts_in_all, merged), key=lambda each: each.saving or 0, default=None):
+            if loop.step_ms and largest.saved_ms and not rule_of(largest).is_between_steps:
+                fixed_ms = min(loop.fixed_step_ms or loop.step_ms, loop.step_ms - largest.saved_ms)
+                loop = replace(loop, fixed_step_ms=fixed_ms)
+            saving = max(saving or 0, largest.saving) if largest.saving and name in first.first_stage else saving
         of_the_job = [each for each in across if isinstance(each, Finding)]
         if loop.step_ms and (saved_ms := sum(each.saved_ms or 0 for each in of_the_job if is_additive(each))):
             between_ms = sum(each.saved_ms or 0 for each in of_the_job if rule_of(each).is_between_steps)
@@ -63,6 +79,14 @@ def merge(ranks: list[RankResults], min_saving: float, *, from_traces: bool = Fa
         run_time_ms=first.run_time_ms,
         caveats=caveats,
     )
+
+
+def _caveats(ranks: list[RankResults]) -> Iterator[str]:
+    """Each once, with its ranks unless it is of all."""
+    for caveat in dict.fromkeys(caveat for each in ranks for caveat in each.results.caveats):
+        having = [str(each.rank) for each in ranks if caveat in each.results.caveats]
+        which = f"Rank{'s' if len(having) > 1 else ''} {listed(having)}"
+        yield caveat if len(having) == len(ranks) else f"{which}: {caveat}"
 
 
 def _across_ranks(
@@ -98,7 +122,7 @@ def _explains(rule: Rule, blamed: Finding) -> bool:
 
 
 def _merge_findings(
-    name: str, ranks: list[RankResults], blamed: Finding | None
+    name: str, ranks: list[RankResults], loop: Loop, blamed: Finding | None
 ) -> tuple[Finding | None, list[Finding]]:
     """The slow rank's finding, with that rank's lines and fix; and what all ranks have, then what only some have."""
     everyone = {each.rank for each in ranks}
@@ -115,12 +139,11 @@ def _merge_findings(
         seeing = traced if needs_trace and traced & found.keys() else everyone
         if seeing <= found.keys() and (not lines or lines[0].file is None or everyone <= found.keys()):
             # What every rank has is what the best of them has; the rest of it is one slow rank's.
-            by_saving = sorted((found[rank] for rank in seeing), key=lambda finding: finding.saving or 0)
+            by_saving = sorted(seeing, key=lambda rank: found[rank].saving or 0)
             # Only a rank with a window has lines to show, and advice that follows from them.
-            sampled = [finding for finding in by_saving if finding.sites and not lines]
-            shared.append(
-                replace(sampled[0] if sampled else by_saving[len(by_saving) // 2 if needs_trace else 0], rank=None)
-            )
+            sampled = [rank for rank in by_saving if found[rank].sites and not lines]
+            rank = sampled[0] if sampled else by_saving[len(by_saving) // 2 if needs_trace else 0]
+            shared.append(replace(_in_the_jobs_step(found[rank], rank, loop), rank=None))
             continue
         rank = max(found, key=lambda each: found[each].saving or 0)
         if blamed and blamed.rank in found and _explains(rule_of(sample), blamed):
@@ -135,8 +158,27 @@ def _merge_findings(
                 advised=its_own.advised,
             )
         elif not blamed or blamed.rank in found or lines:
-            own.append(replace(found[rank], rank=rank))
+            own.append(replace(_in_the_jobs_step(_held_by_others(found, rank, loop), rank, loop), rank=rank))
     return blamed, [*shared, *ranked(own)[:_MAX_OWN_FINDINGS]]
+
+
+def _held_by_others(found: dict[int, Finding], rank: int, loop: Loop) -> Finding:
+    """Ranks keep in step, so speeding up some of them gains no more than the others wait for them."""
+    waits = [each.exposed_communication_ms for each in loop.ranks or () if each.rank not in found]
+    finding = found[rank]
+    if finding.basis != "bound" or not (finding.saving and waits) or None in waits:
+        return finding
+    return replace(finding, saving=min(finding.saving, min(ms or 0 for ms in waits) * _run_share_per_ms(loop)))
+
+
+def _in_the_jobs_step(finding: Finding, rank: int, loop: Loop) -> Finding:
+    """The report's step is a mean over the ranks, and the finding's words are of one."""
+    own_ms = next(each.step_ms or 0 for each in loop.ranks or () if each.rank == rank)
+    if abs(own_ms - (loop.step_ms or 0)) > _ALIKE * own_ms:
+        finding = replace(
+            finding, message=f"{finding.message} That is on rank {rank}, in a step of {duration(own_ms)}."
+        )
+    return of_shown_step(finding, loop)
 
 
 def _alike(name: str, ranks: list[RankResults], traced: set[int]) -> list[dict[int, Finding]]:

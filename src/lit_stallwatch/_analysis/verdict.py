@@ -32,6 +32,18 @@ def with_saving(finding: Finding, loop: str, share_per_ms: float, min_saving: fl
     return replace(finding, loop=loop, saving=saving, severity="warning" if warns else "note")
 
 
+def of_shown_step(finding: Finding, loop: Loop) -> Finding:
+    """A saving is a share, which may have been found on another step: one rank's, or a trace's with no profiler."""
+    if not (finding.saving and loop.step_ms):
+        return finding
+    return replace(finding, saved_ms=finding.saving * loop.step_ms / (loop.run_share or 1))
+
+
+def counts_in_all(finding: Finding) -> bool:
+    """Whether fixing everything saves at least as much as it does. Opportunities are each by itself."""
+    return finding.basis != "bound" and rule_of(finding).has_fix and not rule_of(finding).is_opportunity
+
+
 def is_additive(finding: Finding) -> bool:
     """Whether its saving can be added to those of others. A ceiling can't."""
     return finding.basis != "bound" and rule_of(finding).adds_up
@@ -47,6 +59,19 @@ def ranked(findings: list[Finding]) -> list[Finding]:
         return not warns, unreachable, (saving is None) != warns, -_weight(finding, saving)
 
     return sorted(findings, key=order)
+
+
+def is_offered(finding: Finding) -> bool:
+    """Whether a reader is asked to act on it."""
+    return finding.severity == "warning" or rule_of(finding).is_opportunity
+
+
+def fix_first(findings: list[Finding]) -> list[Finding]:
+    """The largest saving that is no ceiling, or else the first warning. What is worse than lost time comes before."""
+    warnings = [each for each in findings if each.severity == "warning"]
+    priced = [each for each in findings if is_offered(each) and each.expected_saving]
+    harms = [each for each in warnings if each.saving is None]
+    return [*harms[:1], max(priced, key=lambda each: each.saving or 0)] if priced else warnings[:1]
 
 
 def _weight(finding: Finding, saving: float | None) -> float:
@@ -68,7 +93,6 @@ def judged(loop: Loop, findings: list[Finding], *, on_gpu: bool) -> Loop:
     if verdict == "host_bound" and _mostly_other(loop) and not warnings:
         other = percent((loop.breakdown_ms["other"] or 0) / (loop.step_ms or 1))
         details.append(f"{other} of a step is in no known part. In a loop of your own, watch.part() can name it.")
-    details += _best_opportunity(findings, always=verdict == "compute_bound")
     if verdict == "compute_bound":
         details += [] if loop.device_busy is None else [f"The GPU is {percent(loop.device_busy)} busy."]
         if (hidden := loop.hidden_data_wait_ms or 0) > 0.02 * (loop.step_ms or 0):  # less is not worth a sentence
@@ -78,8 +102,8 @@ def judged(loop: Loop, findings: list[Finding], *, on_gpu: bool) -> Loop:
             )
         if not loop.operators:
             details.append("With no trace of its operators, what could be gained inside compute is not known.")
-    detail = " ".join(details)
-    return replace(loop, verdict=verdict, summary=f"{headline}. {detail}".strip(), headline=headline, detail=detail)
+    summary = " ".join([f"{headline}.", *_best_opportunity(findings, always=verdict == "compute_bound"), *details])
+    return replace(loop, verdict=verdict, summary=summary, headline=headline, detail=" ".join(details))
 
 
 def _headline(loop: Loop, verdict: Verdict, warnings: list[Finding]) -> str:
@@ -102,8 +126,7 @@ def _best_opportunity(findings: list[Finding], *, always: bool) -> list[str]:
     if not always and (best.basis == "bound" or best.saving <= max(fixes, default=0)):
         return []
     hedge = "up to" if best.basis == "bound" else "about"
-    catch = ", but changes the training" if best.changes == "training" else ""
-    return [f"{best.title} would cut the run's time by {hedge} {percent(best.saving)}{catch}."]
+    return [f"{best.title} would cut the run's time by {hedge} {percent(best.saving)}."]
 
 
 def _mostly_other(loop: Loop) -> bool:
@@ -124,7 +147,7 @@ def _verdict(loop: Loop, warnings: list[Finding], on_gpu: bool) -> Verdict:
     if loop.device_busy is not None:
         return "compute_bound" if loop.device_busy >= _DEVICE_BUSY_SHARE else "host_bound"
     compute = [loop.breakdown_ms.get(part.key) for part in COMPUTE]
-    if all(ms is None for ms in compute):
+    if loop.host_times_only or all(ms is None for ms in compute):
         return "unknown"
     if sum(ms or 0 for ms in compute) < loop.step_ms / 2 or _mostly_other(loop):
         return "host_bound"

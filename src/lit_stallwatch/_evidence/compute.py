@@ -31,6 +31,7 @@ class Compute:
     tuning_ms: float = 0.0  # the part of that in which cuDNN was timing its algorithms
     optimizer: str | None = None  # the name of its class
     replays_graphs: bool = False  # the operators in a CUDA graph are not seen
+    shows_compiler: bool = False  # the trace has a span or a kernel of torch.compile's
     passes: list[BackwardPass] = field(default_factory=list)
     # A trace file has none of these.
     calls: TracedCalls = field(default_factory=TracedCalls)
@@ -50,8 +51,10 @@ class Compute:
 
     @property
     def is_compiled(self) -> bool:
+        """Or graphed. A kernel that no operator launches may also be an extension's."""
         launches = ((piece.name, kernel) for _, piece in self.pieces() for _, kernel, _ in piece.launches)
-        return any(name == COMPILED or "triton_" in kernel for name, kernel in launches)
+        has_kernels = any(name == COMPILED or "triton_" in kernel for name, kernel in launches)
+        return has_kernels and (self.shows_compiler or self.replays_graphs)
 
     @property
     def bytes_per_us(self) -> float:
@@ -66,12 +69,12 @@ class Compute:
         return min(input_bytes(piece.inputs) / self.bytes_per_us, piece.us) if piece.inputs and reads else 0.0
 
     def table(self, name_of: Callable[[Operator], str | None], most_ms: float) -> list[ComputeRow]:
-        """By name and line. The profiler slows a CPU's operators, so their total is held to `most_ms`."""
+        """By name and line. The total is held to `most_ms`: kernels overlap, and the profiler slows a CPU."""
         groups: dict[tuple[str, CallSite | None], list[Operator]] = defaultdict(list)
         for operator in self.operators:
             if (name := name_of(operator)) and operator.us > 0:
                 groups[name, line_of(operator)].append(operator)
-        scale = 1.0 if self.on_gpu else min(most_ms / max(self.total_ms, 1e-9), 1.0)
+        scale = min(most_ms / max(self.total_ms, 1e-9), 1.0)
         rows = [self._row(name, line, group, scale) for (name, line), group in groups.items()]
         return sorted(rows, key=lambda row: -row.ms)[:_MAX_TABLE_ROWS]
 
@@ -119,6 +122,7 @@ def read_compute(
         tuning_us / len(steps) / 1e3 if len({each.step for each in tuned}) > 1 else 0.0,
         next((label.owner for label in trace.labels if label.owner), None),
         len(trace.rows(Role.GRAPH_LAUNCH)) > 0,
+        any(label.compiled or "triton_" in label.name for label in trace.labels),
         find_backward_passes(trace, layout, steps),
         window.traced_calls if window else TracedCalls(),
         settings,

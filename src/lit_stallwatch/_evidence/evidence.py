@@ -35,6 +35,7 @@ class Evidence:
     sampled: Sampled = field(default_factory=Sampled)
     compute: Compute = field(default_factory=Compute)
     communication_ms: Array | None = None  # in a step, by part: collectives that nothing overlaps
+    shared_workers: int | None = None  # advised for another loop, whose loader has the same setting as this one's
     first_use_ms: dict[str, float] = field(default_factory=dict)  # slow runtime calls during start-up, by purpose
 
     @property

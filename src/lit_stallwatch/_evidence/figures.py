@@ -4,6 +4,7 @@ import base64
 import math
 
 import numpy as np
+from msgspec.structs import replace
 
 from lit_stallwatch._evidence.compute import Compute
 from lit_stallwatch._evidence.loop_times import LoopTimes
@@ -28,7 +29,8 @@ def figures_of(
     entry, step_ms = loop.entry, loop.measured.sum(axis=1)
     has_modules = any(each.module not in (None, OPTIMIZER) for each in compute.operators)
     breakdown = breakdown_of(loop.mean(loop.measured), entry.unmarked)
-    knows_hidden_wait = (entry.device_clock or entry.device == "cpu") and breakdown[Part.DATA_WAIT.key] is not None
+    host_times_only = not (entry.device_clock or entry.device == "cpu")
+    knows_hidden_wait = not host_times_only and breakdown[Part.DATA_WAIT.key] is not None
     return Loop(
         steps=loop.steps,
         step_ms=loop.step_ms,
@@ -39,6 +41,7 @@ def figures_of(
         step_error_ms=standard_error(step_ms[loop.steady]),
         latency_ms=spread(step_ms[loop.timed], float(step_ms[0])),
         device_busy=traced.busy,
+        host_times_only=host_times_only,
         calls=traced.calls,
         modules=compute.table(lambda operator: operator.module, loop.step_ms) if has_modules else [],
         operators=compute.table(
@@ -46,6 +49,12 @@ def figures_of(
         ),
         series=_series(loop, windows, pauses),
     )
+
+
+def with_communication(loop: Loop, parts_ms: Array) -> Loop:
+    held = {part.key: min(float(parts_ms[part]), loop.breakdown_ms[part.key] or 0) for part in Part}
+    held = {key: ms for key, ms in held.items() if ms > 0}
+    return replace(loop, exposed_communication_ms=sum(held.values(), 0.0), communication_ms=held)
 
 
 def breakdown_of(parts_ms: Array, unmarked: tuple[str, ...]) -> Breakdown:

@@ -8,7 +8,7 @@ from lit_stallwatch._evidence.communication import communication_by_part
 from lit_stallwatch._evidence.compute import Compute, read_compute
 from lit_stallwatch._evidence.evidence import Evidence
 from lit_stallwatch._evidence.fetch_times import FetchTimes, measure_fetches
-from lit_stallwatch._evidence.figures import figures_of, slowest_steps
+from lit_stallwatch._evidence.figures import figures_of, slowest_steps, with_communication
 from lit_stallwatch._evidence.loop_times import LoopTimes
 from lit_stallwatch._evidence.sampled import Sampled, read_sampled
 from lit_stallwatch._evidence.stalls import WindowLines
@@ -78,9 +78,7 @@ def _evidence(
     figures, caveats = figures_of(loop, traced, compute, spans, _pauses(journal, loop)), []
     communication = communication_by_part(loop, window, compute) if window and header.world_size > 1 else None
     if loop.trusted:
-        figures = replace(
-            figures, exposed_communication_ms=None if communication is None else float(communication.sum())
-        )
+        figures = figures if communication is None else with_communication(figures, communication)
         samples = samples_in_step(journal, entry, compute)
         figures = with_rates(figures, samples, tokens_in_step(journal, entry, samples))
         figures = with_utilization(figures, compute)

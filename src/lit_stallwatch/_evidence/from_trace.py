@@ -9,12 +9,13 @@ from lit_stallwatch._config import MIN_SAVING
 from lit_stallwatch._evidence.compute import Compute, read_compute
 from lit_stallwatch._evidence.evidence import Evidence
 from lit_stallwatch._evidence.fetch_times import FetchTimes, measure_fetches
-from lit_stallwatch._evidence.figures import breakdown_of, figures_of
+from lit_stallwatch._evidence.figures import breakdown_of, figures_of, with_communication
 from lit_stallwatch._evidence.loop_times import LoopTimes
 from lit_stallwatch._evidence.runtime_calls import first_use_costs
 from lit_stallwatch._evidence.syncs import SyncFixes
 from lit_stallwatch._evidence.throughput import with_utilization
 from lit_stallwatch._evidence.trace_analysis import MAX_STEP_EVENTS, TraceAnalysis, analyse_steps, sample_steps
+from lit_stallwatch._evidence.work import can_count, count
 from lit_stallwatch._model.journal import LoopEntry
 from lit_stallwatch._model.report import TRACE_LOOP, Loop
 from lit_stallwatch._model.steps import DEVICE, NUMBER, PART_KEYS, RETRIES, WIDTH, Part, StepTable
@@ -24,6 +25,9 @@ from lit_stallwatch._replay.layout import Layout, step_numbers
 from lit_stallwatch._replay.replay import UnprofiledTimes
 from lit_stallwatch._replay.traced_times import TracedTimes, observe
 
+_MAX_CPU_FLOPS_PER_US = 10e6  # well above what the largest CPUs keep up
+_MAX_COUNTED_PRODUCTS = 1000
+
 
 def evidence_in(trace: Trace, layout: Layout, step_ms: float | None, fixes: SyncFixes) -> Evidence:
     """`step_ms` is the step time with no profiler, if the user has given it."""
@@ -32,8 +36,7 @@ def evidence_in(trace: Trace, layout: Layout, step_ms: float | None, fixes: Sync
     values[:, DEVICE:RETRIES] = np.hstack([observed.device_ms, observed.host_ms])
     values[:, NUMBER] = step_numbers(trace, layout) + 1
     unseen = tuple(PART_KEYS[part] for part in np.flatnonzero(~observed.host_ms.any(axis=0)))
-    # A trace with no GPU work may still be of a GPU job, unless it shows operators and names no device.
-    on_cpu = not (on_gpu or observed.fault or trace.device) and len(trace.rows(Role.OP))
+    on_cpu = not (on_gpu or observed.fault) and _is_of_a_cpu_job(trace, layout)
     entry = LoopEntry(TRACE_LOOP, "", "cpu" if on_cpu else "", on_gpu, unmarked=unseen)
     loop = LoopTimes(StepTable(values, ()), 0, entry, from_first_step=False)
 
@@ -70,6 +73,18 @@ def evidence_in(trace: Trace, layout: Layout, step_ms: float | None, fixes: Sync
     )
 
 
+def _is_of_a_cpu_job(trace: Trace, layout: Layout) -> bool:
+    """A trace with no GPU work may still be of a GPU job, whose operators then show only the time to launch them."""
+    ops = trace.rows(Role.OP)
+    if trace.device or not len(ops) or len(layout.lanes) > 1 or any(label.needs_gpu for label in trace.labels):
+        return False
+    products = ops[np.isin(trace.label[ops], [at for at, label in enumerate(trace.labels) if can_count(label.name)])]
+    works = ((count(trace.name(row), trace.inputs_of(row)), row) for row in products[:_MAX_COUNTED_PRODUCTS].tolist())
+    return not any(
+        work and work.flops > _MAX_CPU_FLOPS_PER_US * max(trace.end[row] - trace.start[row], 1) for work, row in works
+    )
+
+
 def _figures(
     loop: LoopTimes,
     observed: TracedTimes,
@@ -83,25 +98,27 @@ def _figures(
         parts = traced.replay.parts_ms() + fetches.burst_ms * (np.arange(len(Part)) == wait)
     hidden_ms = max(fetches.host_ms - float(parts[wait]), 0.0)
     breakdown = breakdown_of(parts * (step_ms / parts.sum()) if step_ms and parts.sum() else parts, loop.entry.unmarked)
-    busy, communication = traced.busy, observed.communication_ms
+    busy, figures = traced.busy, figures_of(loop, traced, compute, [], [])
+    host_times_only = figures.host_times_only or bool(observed.fault)
     if busy is None and observed.busy_ms is not None and loop.step_ms:
         busy = min(float(loop.mean(observed.busy_ms)) / loop.step_ms, 1.0)
-    return replace(
-        figures_of(loop, traced, compute, [], []),
+    figures = replace(
+        figures,
         step_ms=step_ms or loop.step_ms,
-        hidden_data_wait_ms=None if breakdown[wait.key] is None or observed.fault else hidden_ms,
+        hidden_data_wait_ms=None if breakdown[wait.key] is None or host_times_only else hidden_ms,
         breakdown_ms=breakdown,
         run_share=1.0,
         device_busy=busy,
-        exposed_communication_ms=None if communication is None else float(loop.mean(communication).sum()),
+        host_times_only=host_times_only,
     )
+    return figures if observed.waiting_ms is None else with_communication(figures, loop.mean(observed.waiting_ms))
 
 
 def _caveats(trace: Trace, layout: Layout, traced: TraceAnalysis, step_ms: float | None) -> Iterator[str]:
     if not len(layout.work):
         yield (
-            "The trace has no GPU activity, so syncs and idle time can't be seen. For a GPU job, record it with "
-            "activities=[ProfilerActivity.CPU, ProfilerActivity.CUDA]."
+            "The trace has no GPU activity. If the job used a GPU, times are only those of launching its work and of "
+            "waiting for it: record it with activities=[ProfilerActivity.CPU, ProfilerActivity.CUDA]."
         )
     elif not (layout.launch >= 0).any():
         yield "The trace has no launches on the host, so nothing can be replayed. Record ProfilerActivity.CPU too."
@@ -111,9 +128,8 @@ def _caveats(trace: Trace, layout: Layout, traced: TraceAnalysis, step_ms: float
         yield "The trace has no steps of its own: they were inferred from what repeats in it."
     if traced.replay and not step_ms:
         yield (
-            f"Times are as traced. Savings allow {DEFAULT_EVENT_US:g} µs of profiler cost for each event, which "
-            "differs between machines: where the host sets the pace they can be several points off. Give --step-ms, "
-            "the step time with no profiler, to calibrate them."
+            f"Times are as traced. Savings allow {DEFAULT_EVENT_US:g} µs of profiler cost for each event, and can be "
+            "several points off. Give --step-ms, the step time with no profiler, to calibrate them."
         )
     if step_ms and not traced.replay:
         yield "With no replay to calibrate, the given step time only scales the parts. Findings are as traced."

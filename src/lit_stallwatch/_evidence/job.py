@@ -27,13 +27,17 @@ class JobEvidence:
 def figures_across(name: str, ranks: list[RankResults], world_size: int) -> Loop:
     """A loop's times as means over the ranks, with each rank's own. The other figures are the first rank's."""
     loops = [each.results.loops[name] for each in ranks]
+    waits = [loop.communication_ms for loop in loops if loop.exposed_communication_ms is not None]
+    parts = {key: _part_mean([loop.breakdown_ms.get(key) for loop in loops]) for key in PART_KEYS}
+    waits_ms = {key: min(fmean(each.get(key, 0) for each in waits), parts[key] or 0) for one in waits for key in one}
     figures = replace(
         loops[0],
         step_ms=_mean([loop.step_ms for loop in loops]),
         hidden_data_wait_ms=_mean([loop.hidden_data_wait_ms for loop in loops]),
-        breakdown_ms={key: _part_mean([loop.breakdown_ms.get(key) for loop in loops]) for key in PART_KEYS},
+        breakdown_ms=parts,
         device_busy=_mean([loop.device_busy for loop in loops]),
         exposed_communication_ms=_mean([loop.exposed_communication_ms for loop in loops]),
+        communication_ms=waits_ms,
         flops_utilization=_mean([loop.flops_utilization for loop in loops]),
         peak_precision=next(filter(None, (loop.peak_precision for loop in loops)), None),
         calls=[replace(call, meaning=f"On rank {ranks[0].rank}: {call.meaning}") for call in loops[0].calls],

@@ -12,7 +12,7 @@ from lit_stallwatch._model.steps import Part
 from lit_stallwatch._model.trace import CALL_ROLES, HOST_ROLES, Inputs, Role, Trace
 from lit_stallwatch._replay.layout import Layout
 
-OPTIMIZER, COMPILED = "the optimizer", "compiled code"
+OPTIMIZER, COMPILED = "the optimizer", "compiled or custom kernels"  # those that no operator launches
 ANOMALY_CHECKS = ("aten::isnan", "aten::_is_any_true", "aten::item")  # of each gradient, in anomaly mode
 _SUBSCRIPTS = ("select", "slice", "index", "index_put_", "unsqueeze", "copy_", "fill_")
 NO_COMPUTE = (Part.DATA_WAIT, Part.TRANSFER, Part.CHECKPOINT)

@@ -17,7 +17,6 @@ from lit_stallwatch._replay.build import build_graph
 from lit_stallwatch._replay.layout import Layout
 from lit_stallwatch._replay.replay import Replay, UnprofiledTimes
 from lit_stallwatch._replay.traced_times import TracedTimes
-from lit_stallwatch._words import duration, percent
 
 # So that replaying takes seconds: the steps and events of a long trace, and the events of one step.
 _MAX_STEPS, _MAX_EVENTS, MAX_STEP_EVENTS = 8, 60_000, 400_000
@@ -96,9 +95,9 @@ def analyse_steps(
     measure_waits(stalls, graph, replay.moments(), as_traced=error > _USELESS or not graph.looped)
     if error > ROUGH:
         verdict = "no saving is given for it" if error > _USELESS or cut else "its savings are rough"
-        against = f"measured step of {duration(step_ms)}" if step_ms else "traced step"
-        of_loop = f" of the {lines.window.loop} loop" if lines else ""
-        found.caveats.append(f"The replay{of_loop} is {percent(error)} off the {against}, so {verdict}.")
+        of_loop, limit = f" of the {lines.window.loop} loop" if lines else "", _USELESS if error > _USELESS else ROUGH
+        against = "measured" if step_ms else "traced"
+        found.caveats.append(f"The replay{of_loop} is over {limit:.0%} off the {against} step, so {verdict}.")
     syncs = [sync for stall in stalls for sync in stall.syncs.values()]
     found.seen = {fixes.key_of(sync.location) for sync in syncs if sync.location}
     found.seen_backward = any(sync.node for sync in syncs)

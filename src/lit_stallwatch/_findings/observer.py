@@ -16,12 +16,15 @@ def find(evidence: Evidence) -> Iterator[Finding]:
         return
     true_ms, about = max(traced.unprofiled_ms or replay.step_ms(), 1e-9), "" if traced.unprofiled_ms else "about "
     trivial = [call for call in traced.bookkeeping if call.host_ms > MIN_SAVING / 2 * traced.traced_ms]
-    inflation = traced.traced_ms / true_ms - 1
+    traced_ms = traced.traced_ms
+    if not traced.unprofiled_ms:  # the report's step is then the one as traced, and is a mean over more steps
+        traced_ms, true_ms = evidence.times.step_ms, true_ms * evidence.times.step_ms / max(traced_ms, 1e-9)
+    inflation = traced_ms / true_ms - 1
     # If its fetches took another time, the window's steps were unlike the timed ones, and can't be set against them.
     if (inflation < MIN_SAVING and not trivial) or abs(replay.times.fetch_change_ms) >= ROUGH * true_ms:
         return
     message = (
-        f"A step takes {duration(traced.traced_ms)} under the profiler, and {about}{duration(true_ms)} without it. "
+        f"A step takes {duration(traced_ms)} under the profiler, and {about}{duration(true_ms)} without it. "
         "Savings here are worked out with that cost taken off."
     )
     if trivial:

@@ -77,9 +77,9 @@ def _on_gpu(evidence: Evidence, replay: Replay, work: HostWork) -> Replayed:
     last = action_at(replay, max(work.gaps, key=lambda gap: gap.us).end_us)
     upload = _upload_after(evidence, replay, work, last)
     gain = replay.gain_ms(changes := changes | upload)
-    idle_ms = gain if upload else min(gain, took_ms)
+    idle_ms = min(replay.idle_gain_ms(changes), took_ms)
     message = f"It takes the host {duration(took_ms)} a step, and the GPU stands idle for {duration(idle_ms)} of that."
-    message += " That includes the copy of its result to the GPU." if upload else ""
+    message += " The saving includes the copy of its result to the GPU." if upload else ""
     return Replayed(_describe(work.spots, message, gain, evidence.traced.basis, draw(replay, changes, last)), changes)
 
 

@@ -67,11 +67,15 @@ def _by_part(job: JobEvidence, ranks: list[RankFigures], least_ms: float) -> Fin
 
 
 def _by_communication(job: JobEvidence, ranks: list[RankFigures], least_ms: float) -> Finding | None:
-    """In a trace the waiting can be seen: the straggler is the rank that does the least of it."""
+    """In a trace the waiting can be seen: the straggler does the least of it, and the most of all else.
+
+    A rank that has only begun its step late waits little too, but has a short step.
+    """
     slowest = min(ranks, key=lambda rank: rank.exposed_communication_ms or 0)
     others = [rank for rank in ranks if rank is not slowest]
     waits = [rank.exposed_communication_ms or 0 for rank in others]
-    excess = min(waits) - (slowest.exposed_communication_ms or 0)
+    own_ms = [(rank.step_ms or 0) - (rank.exposed_communication_ms or 0) for rank in (slowest, *others)]
+    excess = min(min(waits) - (slowest.exposed_communication_ms or 0), own_ms[0] - max(own_ms[1:]))
     if excess < least_ms:
         return None
     more = {

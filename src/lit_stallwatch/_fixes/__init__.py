@@ -22,7 +22,6 @@ _CLASSES = [
     "settings.graphed:Graphed",
     "settings.cuda_graphs:CudaGraphs",  # before Compile: they have one subject, and the first that applies is shown
     "settings.compile:Compile",
-    "settings.batch_size:BatchSize",
     "wasted_work.recompute:KeepActivations",
     "wasted_work.optimizer_groups:MergeGroups",
     "loader.prefetch_factor:PrefetchFactor",  # before NumWorkers, which is the advice where nothing else applies

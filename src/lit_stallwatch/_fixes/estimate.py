@@ -19,7 +19,6 @@ MIN_CEILING_SHARE = 0.15  # no real change reaches a ceiling, so that must be fa
 # A job with tiny steps spends a large share of them on bookkeeping that nobody could do without, and a share alone
 # would warn of it. So a cost must also be large in itself: more than Lightning's own bookkeeping takes.
 _STEP_FLOOR_MS = 1.0
-_BY_ITSELF = "This is what it gains by itself, with the job as it is now."
 
 
 class Estimate:
@@ -91,11 +90,10 @@ def offer_alone(
     """For an opportunity on a GPU. None if it would gain less than `min_share` of a step."""
     if not (replay := evidence.traced.replay) or (saved_ms := gain_ms(replay, change)) < min_share * replay.step_ms():
         return None
-    ending = "Only a trial can tell how near it comes to that." if basis == "bound" else _BY_ITSELF
-    return Offer(f"{why} {ending}", saved_ms, basis)
+    return Offer(why, saved_ms, basis)
 
 
 def offer_on_cpu(evidence: Evidence, why: str, saved_ms: float) -> Offer | None:
     step_ms, on_cpu = evidence.times.step_ms, evidence.times.entry.device == "cpu"
     is_worth_it = on_cpu and large_enough(saved_ms, step_ms) and saved_ms > MIN_OFFERED_SHARE * step_ms
-    return Offer(f"{why} {_BY_ITSELF}", saved_ms) if is_worth_it else None
+    return Offer(why, saved_ms) if is_worth_it else None

@@ -176,6 +176,7 @@ class RankFigures(Struct, frozen=True, kw_only=True):
     hidden_data_wait_ms: float | None
     breakdown_ms: Breakdown
     exposed_communication_ms: float | None = None
+    communication_ms: dict[str, float] = {}
 
 
 class Loop(Struct, frozen=True, kw_only=True):
@@ -191,6 +192,8 @@ class Loop(Struct, frozen=True, kw_only=True):
     latency_ms: dict[str, float] | None = None
     device_busy: float | None = None  # share of the step in which the device works
     exposed_communication_ms: float | None = None
+    communication_ms: dict[str, float] = {}  # that time, by the parts of `breakdown_ms` that hold it
+    host_times_only: bool = False  # its device was not timed, so a part's time may be launching, or waiting for another
     # Of all ranks together. Those that have the same batches count once.
     samples_per_step: float | None = None
     samples_per_s: float | None = None

@@ -51,6 +51,7 @@ GAP = 1  # no step: the time between two epochs or loops. Its loop is the one th
 PROFILED = 2  # left out of the means: slowed by a window or by looking for lines, or not timed whole
 PAUSE = 4  # a gap that is not the job's steady cost: start-up, shut-down, or our own work
 FIRST = 8  # the first step of an epoch
+OURS = 16  # a pause for our own work
 
 # A row of the sparse cost table is (row, name, part, milliseconds). A named region's time is on the device's
 # clock. These three names are pauses of the host, and their time is on the host's.

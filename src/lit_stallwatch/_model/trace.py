@@ -7,7 +7,7 @@ from typing import Literal
 
 import numpy as np
 
-from lit_stallwatch._model.steps import Array
+from lit_stallwatch._model.steps import Array, Part
 
 # The spans that a live run adds to its own windows.
 STEP_MARK = "ProfilerStep#"
@@ -97,6 +97,8 @@ class Label:
     number: int | None = None  # the number of a step, a part or a call site, for the spans that mark one
     frame: Frame | None = None
     owner: str | None = None  # the class of an optimizer
+    part: Part | None = None  # that the user's own range is named for
+    needs_gpu: bool = False  # no job on a CPU has such a span
     # Of torch.compile: a function that it has rewritten, the backward pass of a graph, or the call of a graph's code.
     compiled: Literal["region", "backward", "graph"] | None = None
 

@@ -13,7 +13,7 @@ import torch
 from msgspec.structs import replace
 
 from lit_stallwatch._model.journal import LoopEntry
-from lit_stallwatch._model.steps import FIRST, GAP, OWN, PAUSE, PROFILED, Part
+from lit_stallwatch._model.steps import FIRST, GAP, OURS, OWN, PAUSE, PROFILED, Part
 from lit_stallwatch._record.cores import BusyCores
 from lit_stallwatch._record.device import device_mib, device_name, tensors_in
 from lit_stallwatch._record.overrides import overrides
@@ -184,7 +184,7 @@ class StepDriver:
         if self.loop:
             stage.timer.relabel(flags=PROFILED)
         else:
-            stage.timer.begin(0, GAP | PAUSE)
+            stage.timer.begin(0, GAP | PAUSE | OURS)
         self._drain(stage)
         self._save()
         self._reporter.analyse_now()

@@ -11,6 +11,7 @@ from lit_stallwatch._replay.simulator import Moment
 _SHARE_BEFORE_STALL_ENDS = 0.6  # of the picture
 _MIN_VISIBLE_GAIN, _MIN_GAIN_FROM_OTHER_FIXES = 0.02, 0.03  # of a step
 _WIDTH_PIXELS = 600
+_MAX_BRIDGED_SHARE = 0.05  # of a span. Many tiny kernels with gaps between them must not look like a busy GPU
 
 
 def draw(replay: Replay, changes: Changes, action: int, after: Changes = AS_IT_IS) -> StepDiagram | None:
@@ -47,16 +48,18 @@ def _lanes(
 
 def _merged(spans: Iterable[tuple[float, float, str]], start: float, step_ms: float) -> list[tuple[float, float, str]]:
     merged: list[tuple[float, float, str]] = []
-    least = step_ms / _WIDTH_PIXELS
+    least, bridged = step_ms / _WIDTH_PIXELS, 0.0  # the gaps that the last span has taken in
     for began, ended, what in spans:
         a, b = max((began - start) / 1e3, 0), min((ended - start) / 1e3, step_ms)
         if b <= a:
             continue
         last = merged[-1] if merged else None
-        if last and last[2] == what and a - last[1] < least / 4:
-            merged[-1] = (last[0], max(b, last[1]), what)
+        gap = max(a - last[1], 0) if last else 0
+        if last and last[2] == what and gap < least / 4 and bridged + gap <= _MAX_BRIDGED_SHARE * (b - last[0]):
+            merged[-1], bridged = (last[0], max(b, last[1]), what), bridged + gap
         elif last and b - last[0] < least:  # too fine to draw: keep its length, not its place
             merged[-1] = (last[0], last[1] + b - a, last[2])
         else:
             merged.append((a, b, what))
+            bridged = 0.0
     return [(round(a, 4), round(b, 4), what) for a, b, what in merged]

@@ -147,11 +147,21 @@ def backward_spans(trace: Trace, main: int) -> tuple[Array, Array]:
     return start[np.r_[True, starts_new_pass]], end[np.r_[starts_new_pass, True]]
 
 
+def _named_spans(trace: Trace, main: int, part: Part) -> tuple[Array, Array]:
+    """Returns the ranges that the user has named for a part."""
+    named = np.isin(trace.label, [at for at, label in enumerate(trace.labels) if label.part == part])
+    rows = np.flatnonzero(named & (trace.lane == main) & (trace.role == Role.ANNOTATION))
+    return merge_spans(trace.start[rows], trace.end[rows])
+
+
 def _infer_parts(trace: Trace, main: int, steps: Array, work: Array, launch: Array) -> tuple[Array, Array]:
     """Returns when each part of a step begins, and which part it is, for a trace that has none of our marks."""
     if not len(trace.rows(Role.OP)):
         return np.zeros(1), np.array([Part.OTHER])
-    back_start, back_end = backward_spans(trace, main)
+    # A GPU's backward pass runs on a thread of its own, which a trace may lack. Then only the user's ranges show it.
+    nodes = [trace.labels[label].name for label in np.unique(trace.label[trace.rows(Role.BACKWARD)])]
+    has_nodes = any(not name.endswith("AccumulateGrad") for name in nodes)
+    back_start, back_end = backward_spans(trace, main) if has_nodes else _named_spans(trace, main, Part.BACKWARD)
     fetches = _spans(trace, main, Role.FETCH, Role.WORKER_FETCH)
     spans = [(span_start, span_end, Part.DATA_WAIT) for span_start, span_end in zip(*fetches, strict=True)]
     spans += [(span_start, span_end, Part.BACKWARD) for span_start, span_end in zip(back_start, back_end, strict=True)]
@@ -171,14 +181,17 @@ def _infer_parts(trace: Trace, main: int, steps: Array, work: Array, launch: Arr
             if last is not None and trace.end[last] > fetched:
                 spans.append((fetched, min(trace.end[last], limit), Part.TRANSFER))
 
-    # Time between those spans counts as forward if a backward pass comes next, or if the trace has no backward pass.
+    # Time between those spans counts as forward if a backward pass comes next, or if the job doesn't train.
+    trains = bool(nodes or len(back_start) or len(trace.rows(Role.OPTIMIZER)))
+    named = list(zip(*_named_spans(trace, main, Part.FORWARD), strict=True)) if trains and not has_nodes else []
+    spans += [(span_start, span_end, Part.FORWARD) for span_start, span_end in named]
     spans.sort()
     cuts: list[tuple[float, Part]] = []
     reached = 0.0
     for span_start, span_end, part in spans:
         if span_end > reached:
-            forward = part == Part.BACKWARD or not len(back_start)
+            forward = (part == Part.BACKWARD and not named) or not trains
             cuts += [(reached, Part.FORWARD if forward else Part.OTHER), (max(span_start, reached), part)]
             reached = span_end
-    cuts.append((reached, Part.OTHER if len(back_start) else Part.FORWARD))
+    cuts.append((reached, Part.OTHER if trains else Part.FORWARD))
     return np.array([time for time, _ in cuts]), np.array([part for _, part in cuts])

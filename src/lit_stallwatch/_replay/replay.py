@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from lit_stallwatch._model.spans import merge_spans
 from lit_stallwatch._model.steps import COMPUTE, Array, Part
 from lit_stallwatch._replay.changes import AS_IT_IS, READY_FETCHES, Changes, ScaleKernels, ShortenHost, removing
 from lit_stallwatch._replay.graph import Graph
@@ -103,6 +104,16 @@ class Replay:
         clock = np.array([0.0, *(moment.clock for moment in self.moments(changes))])
         lap = np.diff(clock[-len(self.graph.actions) - 1 :])
         return np.bincount([action.part for action in self.graph.actions], lap, len(Part)) / self.graph.steps / 1e3
+
+    def idle_gain_ms(self, changes: Changes, after: Changes = AS_IT_IS) -> float:
+        """The part of the gain in which the device now stands idle. The rest is work that shrinks or overlaps."""
+        return max(self.gain_ms(changes, after) - max(self._busy_ms(after) - self._busy_ms(changes), 0), 0.0)
+
+    def _busy_ms(self, changes: Changes) -> float:
+        lap = zip(self.graph.actions, self.moments(changes)[-len(self.graph.actions) :], strict=True)
+        spans = np.array(sorted((moment.work_start, moment.work_end) for action, moment in lap if action.work))
+        start, end = merge_spans(*spans.T)
+        return float((end - start).sum()) / self.graph.steps / 1e3
 
     def _never_starved_ms(self, changes: Changes) -> float:
         return self._at_full_clock_ms(changes) + self.throttled_ms(changes)

@@ -21,6 +21,7 @@ class TracedTimes:
     host_ms: Array  # by part
     busy_ms: Array | None
     communication_ms: Array | None  # by part: collectives with no other work beside them
+    waiting_ms: Array | None  # the same time, by the parts of `device_ms` that hold it
     start_up: int  # how many leading steps are not steady
     fault: str | None  # why the device's gaps can't be read as idle time
 
@@ -45,19 +46,19 @@ def observe(trace: Trace, layout: Layout) -> TracedTimes:
 
     busy = covered(layout.work, clock) if len(layout.work) and not fault else None
     collective = trace.role[layout.work] == Role.COLLECTIVE
-    communication = None
+    communication = waiting = None
     if busy is not None and collective.any():
+        waiting = busy - covered(layout.work[~collective], clock)
         # Each counts in the part that launched it: the main stream's wait shows only at its next kernel.
         launched_in = np.where(layout.launch >= 0, layout.part_at(trace.start[layout.launch]), Part.OTHER)
         up_to = [layout.work[~collective | (launched_in < part)] for part in range(len(Part) + 1)]
         communication = np.diff([covered(rows, clock).sum(axis=1) for rows in up_to], axis=0).T
     elif (busy is not None or not len(layout.work)) and len(on_host := trace.rows(Role.HOST_COLLECTIVE)):
         computing = np.union1d(_computing_operators(trace, layout), trace.rows(Role.KERNEL))
-        communication = covered(np.union1d(computing, on_host), clock) - covered(computing, clock)
+        communication = waiting = covered(np.union1d(computing, on_host), clock) - covered(computing, clock)
     device_ms, busy = by_part(clock), None if busy is None else busy.sum(axis=1)
-    return TracedTimes(
-        device_ms, by_part(cuts), busy, communication, start_up_steps(device_ms, np.ones(len(device_ms), bool)), fault
-    )
+    start_up = start_up_steps(device_ms, np.ones(len(device_ms), bool))
+    return TracedTimes(device_ms, by_part(cuts), busy, communication, waiting, start_up, fault)
 
 
 def _computing_operators(trace: Trace, layout: Layout) -> Array:

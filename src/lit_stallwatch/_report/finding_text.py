@@ -1,21 +1,23 @@
 """One finding as plain text: what and how much, each line with its fix, and why."""
 
 import textwrap
+from collections.abc import Iterable
 from difflib import SequenceMatcher
 from itertools import groupby
 
 from lit_stallwatch._findings import rule_of
 from lit_stallwatch._model.report import Finding, Results, Site
-from lit_stallwatch._report.phrases import WIDTH, fix_words, gain, place, site_facts, where, wrapped
+from lit_stallwatch._report.phrases import WIDTH, fix_words, gain, place, site_facts, small_print, where, wrapped
 from lit_stallwatch._words import counted, percent, plain, rate
 
 _MAX_LOGGED_LINES = 3
 _MIN_LOGGED_SHARE = 0.15  # of a finding's time, for any line but its first
 
 
-def warning(finding: Finding, results: Results | None) -> str:
-    """For the log. A finding that is said before any analysis has no `results`."""
-    return "\n".join(finding_lines(finding, results, in_full=False, prefix="StallWatch: "))
+def warning(finding: Finding, results: Results | None, earlier: Iterable[Finding] = ()) -> str:
+    """For the log, which has had the `earlier` ones. A finding that is said before any analysis has no `results`."""
+    lines = finding_lines(finding, results, in_full=False, prefix="StallWatch: ")
+    return "\n".join([*lines, *wrapped(small_print([finding], earlier), 2)])
 
 
 def finding_lines(finding: Finding, results: Results | None, *, in_full: bool, prefix: str = "") -> list[str]:
@@ -57,22 +59,23 @@ def diff_lines(site: Site) -> list[str]:
     return lines
 
 
-def sites_to_fix(finding: Finding) -> list[Site]:
-    """Each line once for each fix that it has. A site with no line is shown only if none has one."""
+def sites_to_fix(finding: Finding, most: int | None = None) -> list[Site]:
+    """Each line once for each of its fixes, with those that share it. One with no line is shown if none has one."""
     sites = [site for site in finding.sites if site.file] or finding.sites
-    return list({(site.place, site.fix): site for site in reversed(sites)}.values())[::-1]
+    fixes = [site.fix for site in sites]
+    once = {(site.place, site.fix): site for site in reversed(sites)}
+    return sorted(sorted(once.values(), key=sites.index)[:most], key=lambda site: fixes.index(site.fix))
 
 
 def _lines_to_fix(finding: Finding, in_full: bool) -> list[str]:
-    sites, lines = sites_to_fix(finding), []
-    shown = sites if in_full else sites[:_MAX_LOGGED_LINES]
+    shown, lines = sites_to_fix(finding, None if in_full else _MAX_LOGGED_LINES), []
     for _, alike in groupby(shown, lambda site: (site.fix, site.example, site.changes)):
         for site in alike:
             facts = site_facts(site) if in_full else rate(site.per_step) if site.per_step else ""
             lines += [*_place_lines(site, facts), *_source_lines(site)]
         lines += _fix_lines(site, 4)
     lines += [f"    {line}" for line in example_code(finding)]
-    if more := len(sites) - len(shown):
+    if more := len(sites_to_fix(finding)) - len(shown):
         lines.append(f"  The saving includes {counted(more, 'more line')}: the report has each, with its fix.")
     return lines
 

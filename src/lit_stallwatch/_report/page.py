@@ -8,6 +8,7 @@ from typing import Any
 import jinja2
 import msgspec
 
+from lit_stallwatch._analysis.verdict import fix_first
 from lit_stallwatch._findings import rule_of
 from lit_stallwatch._model.report import HEADLINES, Finding, Results, Site
 from lit_stallwatch._report import phrases
@@ -31,11 +32,13 @@ def page_data(results: Results) -> dict[str, Any]:
     data: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(results))
     for loop, shown in zip(results.loops.values(), data["loops"].values(), strict=True):
         shown.update(headline=loop.headline or HEADLINES[loop.verdict], in_use=phrases.settings_in_use(loop))
-        shown.update(steps_told=phrases.steps_from(loop), communication=phrases.communication(loop))
-        shown.update(throughput=phrases.throughput(loop))
+        shown.update(steps_told=phrases.steps_from(loop))
+        shown.update(throughput=phrases.throughput(loop), of_operators=phrases.OF_OPERATORS)
         for row in (*shown["modules"], *shown["operators"]):
             row.update(speed=row["flops_per_s"] and phrases.speed(row["flops_per_s"]))
-    data.update(together=phrases.saving_together(results), memory=phrases.memory(results.run))
+    data.update(together=phrases.together(results), memory=phrases.memory(results.run))
+    data.update(first=list(map(results.findings.index, fix_first(results.findings))), caveats=phrases.caveats(results))
+    data["covers_all"] = phrases.joint_covers_all(results)
     data["run_parts"] = [(phrases.run_part(name), ms) for name, ms in (results.run_time_ms or {}).items()]
     for finding, shown in zip(results.findings, data["findings"], strict=True):
         rule = rule_of(finding)

@@ -1,7 +1,9 @@
 """The phrases that the log, the report and the pages share, so that one thing is said in one way everywhere."""
 
 import textwrap
+from collections.abc import Iterable
 
+from lit_stallwatch._analysis.verdict import is_offered
 from lit_stallwatch._findings import rule_of
 from lit_stallwatch._fixes import fix_named
 from lit_stallwatch._model.report import TRACE_LOOP, ComputeRow, Finding, Loop, Results, Run, Site
@@ -11,11 +13,9 @@ from lit_stallwatch._words import counted, duration, file_name, gibibytes, liste
 WIDTH = 100  # characters in a line
 MIN_SHOWN_SHARE = 0.005  # of a step or of the run, for one of its parts
 SHOWN_COMPUTE_ROWS = 3
+OF_OPERATORS = "These are of the operators' time in the profiled steps, and not of a whole step."
 _NEARLY_ALL_OF_RUN = 0.98  # with so little outside its steps, a share of the run is one of the step too
-_CHANGES: dict[str | None, str] = {
-    "numerics": " This can change rounding or random numbers.",
-    "training": " This can change what is trained, logged or saved.",
-}
+_CHANGES_BEHAVIOUR = "[changes behaviour]"
 _PRECISIONS: dict[str | None, str] = {"half": "16 bits", "tf32": "TF32"}
 _STEPS_FROM: dict[str | None, str] = {
     "loader": "A step is one batch from the DataLoader.",
@@ -30,8 +30,6 @@ def gain(finding: Finding, results: Results | None) -> str:
         return ""
     loop, rule = results.loops[finding.loop], rule_of(finding)
     step_ms, figures = loop.step_ms or 0, ""
-    if finding.loop == TRACE_LOOP and finding.saved_ms and finding.saving:
-        step_ms = finding.saved_ms / finding.saving  # the saving is a share of the step with no profiler
     if (loop.run_share or 0) >= _NEARLY_ALL_OF_RUN and rule.shortens_steps and finding.basis != "bound":
         figures = f" ({number(step_ms)} -> {number(step_ms * (1 - finding.saving))} ms a step)"
     return f"{'It' if rule.is_opportunity else 'Fixing it'} would cut the run's time by {short_gain(finding)}{figures}."
@@ -71,7 +69,35 @@ def _computing_and_waiting(site: Site) -> str:
 
 
 def fix_words(of: Site | Finding) -> str:
-    return of.fix + _CHANGES.get(of.changes, "")
+    return f"{of.fix} {_CHANGES_BEHAVIOUR}" if of.changes == "training" else of.fix
+
+
+def small_print(findings: Iterable[Finding], earlier: Iterable[Finding] = ()) -> str:
+    """What holds for many fixes is said once for them all, and not if it was said for the `earlier` ones."""
+    said = _small_print(earlier)
+    return " ".join(each for each in _small_print(findings) if each not in said)
+
+
+def _small_print(findings: Iterable[Finding]) -> list[str]:
+    findings = [each for each in findings if is_offered(each)]
+    changes = {each.changes for each in findings} | {site.changes for each in findings for site in each.sites}
+    sentences = {
+        "A fix can change rounding or random numbers.": "numerics" in changes,
+        f"A fix marked {_CHANGES_BEHAVIOUR} can change what is trained, logged or saved.": "training" in changes,
+        '"Up to" is a ceiling: only a trial can tell how near a fix comes.': any(
+            each.basis == "bound" for each in findings
+        ),
+    }
+    return [sentence for sentence, applies in sentences.items() if applies]
+
+
+def caveats(results: Results) -> list[str]:
+    return list(filter(None, [small_print(results.findings), *results.caveats]))
+
+
+def verdict(loop: Loop) -> str:
+    """A stored report has only the summary."""
+    return f"{loop.headline}. {loop.detail}".strip() if loop.headline else loop.summary
 
 
 def steps(loop: Loop) -> str:
@@ -94,7 +120,7 @@ def steps_from(loop: Loop) -> str:
 
 
 def run_time(results: Results) -> str:
-    """Where the whole run's time went. Savings are shares of it, less start-up and `other`."""
+    """Where the whole run's time went. Savings are shares of it, less start-up, our own time and `other`."""
     split = results.run_time_ms or {}
     whole_ms = sum(split.values())
     shown = [f"{run_part(name)} {ms / whole_ms:.0%}" for name, ms in split.items() if ms > MIN_SHOWN_SHARE * whole_ms]
@@ -117,14 +143,30 @@ def speed(flops_per_s: float) -> str:
 
 
 def run_part(name: str) -> str:
-    return "start-up" if name == "start_up" else name.replace("_", " ")
+    return {"start_up": "start-up", "stallwatch": "StallWatch"}.get(name, name.replace("_", " "))
 
 
-def saving_together(results: Results) -> float | None:
-    """Only where it says more than one warning's own saving, and covers them all: it is for the first stage alone."""
-    warnings = [each for each in results.findings if each.severity == "warning" and each.basis != "bound"]
-    is_for_all = len(warnings) > 1 and all(each.loop in results.first_stage for each in warnings)
-    return (results.saving_if_all_fixed or None) if is_for_all else None
+def saving_together(results: Results) -> tuple[str, str] | None:
+    """The joint saving, and what it is of. Only where it covers several warnings: it is for the first stage alone."""
+    joint = results.saving_if_all_fixed
+    priced = [each for each in results.findings if each.severity == "warning" and each.expected_saving]
+    if not joint or len(priced) < 2 or any(each.loop not in results.first_stage for each in priced):
+        return None
+    return percent(joint), "them all" if joint_covers_all(results) else f"the {len(priced)} warnings with an estimate"
+
+
+def joint_covers_all(results: Results) -> bool:
+    """It counts neither a warning's ceiling nor an opportunity's estimate, and either may be larger."""
+    joint = (results.saving_if_all_fixed or 0) + 1e-9
+    offered = (each for each in results.findings if is_offered(each) and each.loop in results.first_stage)
+    return all(
+        ((each.saving if each.severity == "warning" else each.expected_saving) or 0) <= joint for each in offered
+    )
+
+
+def together(results: Results) -> str:
+    joint = saving_together(results)
+    return f"Fixing {joint[1]} would cut the run's time by {joint[0]}." if joint else ""
 
 
 def communication(loop: Loop) -> str:

@@ -4,6 +4,7 @@ import shlex
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from lit_stallwatch._analysis.verdict import fix_first
 from lit_stallwatch._findings import rule_of
 from lit_stallwatch._fixes import fix_named
 from lit_stallwatch._model.report import Finding, Loop, Results
@@ -16,7 +17,6 @@ from lit_stallwatch._words import nearby, percent, plain
 _HEIGHT = 24  # the lines of a terminal
 _GAIN_WIDTH = 13  # "up to 12%" and "about 4.6%" line up within it
 _MIN_CHANGE_OF_SAVING = 0.02  # since its warning, for the summary to say so
-_WITH_SAVING = "with the share of the run's time that it saves"
 # Priorities. Where the screen is full, the last is left out first.
 _ALWAYS, _FIRST_FEW, _CAVEATS, _FIGURES, _THE_REST, _ASIDE = range(6)
 
@@ -36,6 +36,8 @@ class _Block(NamedTuple):
 def closing_summary(results: Results, loops: list[str], files: Whereabouts, logged: dict[object, Finding]) -> str:
     """`logged` has the warnings as they were when the log gave them, by identity."""
     findings = [finding for finding in results.findings if finding.loop in loops]
+    first = fix_first(findings)
+    findings.sort(key=lambda finding: finding not in first)
     warnings = [finding for finding in findings if finding.severity == "warning"]
     opportunities = [finding for finding in findings if rule_of(finding).is_opportunity]
     notes = [each for each in findings if each not in warnings and each not in opportunities and _is_notable(each)]
@@ -44,17 +46,20 @@ def closing_summary(results: Results, loops: list[str], files: Whereabouts, logg
         blocks.append(_Block(_ALWAYS, _verdict_lines(name, results.loops[name])))
         if rates := wrapped(phrases.throughput(results.loops[name]), 2, 4):
             blocks.append(_Block(_FIRST_FEW if name == loops[0] else _ASIDE, rates))
-    fixes = [*_listed(f"Worth fixing, {_WITH_SAVING}:", warnings, 3, results, logged)]
-    if together := phrases.saving_together(results) if len(warnings) > 1 else None:
-        fixes.append(_Block(_FIRST_FEW, _row(percent(together), "with all of them fixed")))
-    offers = [*_listed(f"Opportunities, each by itself, {_WITH_SAVING}:", opportunities, 2, results, logged)]
-    blocks += offers + fixes if _beats_every_fix(opportunities, warnings) else fixes + offers
+    lists = [("Worth fixing", warnings, 3), ("Opportunities, each by itself", opportunities, 2)]
+    ending = ", with the share of the run's time that it saves:"
+    for heading, listed, few in lists if first and first[0] in warnings else lists[::-1]:
+        blocks += _listed(heading + ending, listed, few, results, logged)
+        ending = ":" if listed else ending
+        if listed is warnings and len(warnings) > 1 and (joint := phrases.saving_together(results)):
+            blocks.append(_Block(_FIRST_FEW, _row(joint[0], f"for {joint[1]} together")))
     blocks += _listed("Notes:", notes, 1, results, logged)
     for key, old in logged.items():
         if old.loop in loops and old.saving and key not in {each.identity for each in (*warnings, *notes)}:
             blocks.append(_Block(_CAVEATS, _row("", f"No longer worth fixing by itself: {old.title}"), "Notes:"))
     blocks += _figures(results, results.loops[loops[0]])
-    blocks += [_Block(_CAVEATS, wrapped(f"Caveat: {caveat}", 0, 2)) for caveat in results.caveats]
+    caveats = filter(None, [phrases.small_print(findings, logged.values()), *results.caveats])
+    blocks += [_Block(_CAVEATS, wrapped(f"Caveat: {caveat}", 0, 2)) for caveat in caveats]
     return "\n".join(map(plain, _fitted(blocks, _last_lines(files, [*warnings, *opportunities]))))
 
 
@@ -63,18 +68,12 @@ def unanalysed(problem: str, folder: str) -> str:
     return plain(f"StallWatch could not finish its report ({problem}). What was measured is kept: run `{command}`.")
 
 
-def _beats_every_fix(opportunities: list[Finding], warnings: list[Finding]) -> bool:
-    """A warning with no saving is of something worse than lost time."""
-    best = max((each.expected_saving or 0 for each in opportunities), default=0)
-    return all(each.saving is not None and each.saving < best for each in warnings)
-
-
 def _is_notable(note: Finding) -> bool:
     return rule_of(note).in_summary and (note.saving is None or note.saving >= MIN_NOTED_SAVING)
 
 
 def _verdict_lines(name: str, loop: Loop) -> list[str]:
-    verdict = f"{loop.headline}." if loop.headline and loop.verdict != "host_bound" else loop.summary
+    verdict = f"{loop.headline}." if loop.headline and loop.verdict != "host_bound" else phrases.verdict(loop)
     what_a_step_is = "" if name == "validate" else phrases.steps_from(loop)
     return wrapped(f"{name}: {phrases.steps(loop)}. {verdict} {what_a_step_is}", 0, 2)
 
@@ -86,11 +85,12 @@ def _listed(
         site, words = next(iter(finding.sites), None), finding.title + where(finding, results)
         if site and site.file and (finding.kind in ("setting", "data_wait")):  # the others' titles name their lines
             words += f", at {place(site)}"
-        if rule_of(finding).is_opportunity and finding.changes != "nothing":
-            words += f" (changes {'rounding' if finding.changes == 'numerics' else 'the training'})"
-        earlier = logged[finding.identity].saving if finding.identity in logged else None
-        if earlier is not None and abs(earlier - (finding.saving or 0)) >= _MIN_CHANGE_OF_SAVING:
-            words += f" (its warning said {percent(earlier)}; the run has changed since)"
+        earlier = logged.get(finding.identity, finding)
+        if earlier.saving is not None and abs(earlier.saving - (finding.saving or 0)) >= _MIN_CHANGE_OF_SAVING:
+            words += f" (its warning said {percent(earlier.saving)}; the run has changed since)"
+        for name, value in finding.advised.items():
+            if earlier.advised.get(name, value) != value:
+                words += f". Over the whole run, {name}={value} is advised in place of {earlier.advised[name]}"
         lines = _row(short_gain(finding), words)
         if (code := _one_line_of_code(finding)) and len(line := f"{'':{_GAIN_WIDTH + 2}}{code}") <= WIDTH:
             lines.append(line)
@@ -121,12 +121,12 @@ def _figures(results: Results, loop: Loop) -> Iterable[_Block]:
         if ms is not None and whole_ms and (ms >= 0.01 * whole_ms or part == "data_wait")
     ]
     computing = [phrases.compute_row(row) for row in (loop.modules or loop.operators)[: phrases.SHOWN_COMPUTE_ROWS]]
-    while len(computing) > 1 and len(", ".join(computing)) > WIDTH - len("  Compute: ."):
+    while len(computing) > 1 and len(", ".join(computing)) > WIDTH - len("  Profiled operators: ."):
         computing.pop()
     for priority, text in (
         (_FIGURES, phrases.run_time(results)),
         (_FIGURES, f"A step: {', '.join(shown)}." if shown else ""),
-        (_FIGURES, f"Compute: {', '.join(computing)}." if computing else ""),
+        (_FIGURES, f"Profiled operators: {', '.join(computing)}." if computing else ""),
         (_FIGURES, phrases.communication(loop)),
         (_ASIDE, phrases.latency(loop)),
         (_THE_REST, phrases.memory(results.run)),

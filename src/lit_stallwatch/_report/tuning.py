@@ -6,13 +6,14 @@ from lit_stallwatch._report.whole_run import whole_run_text
 from lit_stallwatch._words import duration, listed, percent, plain
 
 _SMALL_GAIN = 0.05
-_CHANGES = {"numerics": "changes rounding or random numbers", "nothing": "changes no result"}
 
 
 def tuning_text(tuning: Tuning) -> str:
     lines = [f"  As written, a step takes {duration(tuning.before_ms)}."] if tuning.before_ms else []
     for trial in tuning.trials:
         lines += _trial_lines(trial)
+    if inexact := [trial.title for trial in tuning.trials if trial.kept and trial.changes == "numerics"]:
+        lines += wrapped(f"What can change rounding or random numbers: {listed(inexact, len(inexact))}.", 2, 4)
     if tuning.left:
         lines += [
             "",
@@ -34,8 +35,7 @@ def _trial_lines(trial: Trial) -> list[str]:
     time = ""
     if trial.step_ms and trial.measured is not None:
         time = f"{duration(trial.step_ms / (1 - trial.measured))} -> {duration(trial.step_ms)}"
-    why = f"{trial.why}; {_CHANGES[trial.changes]}" if trial.kept else trial.why
-    return [f"  {trial.verdict:<9}{trial.title:<45}{time:>20}  {trial.place or ''}".rstrip(), *wrapped(why, 11)]
+    return [f"  {trial.verdict:<9}{trial.title:<45}{time:>20}  {trial.place or ''}".rstrip(), *wrapped(trial.why, 11)]
 
 
 def _left_lines(left: Left) -> list[str]:

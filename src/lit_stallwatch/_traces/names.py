@@ -2,6 +2,7 @@
 
 import re
 
+from lit_stallwatch._model.steps import Part
 from lit_stallwatch._model.trace import FETCH_MARK, LOOKUP_MARK, PART_MARK, SITE_MARK, Frame, Label, Role
 
 _HOST = {"cpu_op", "operator", "user_annotation"}
@@ -16,6 +17,8 @@ _LIGHTNING_FETCH = re.compile(r"\[pl\]\[profile\]\[_\w+Loop\]\.\w+_next")
 _COLLECTIVE = re.compile(r"[nr]ccl(Dev)?Kernel|msccl")
 _BACKWARD = "autograd::engine::evaluate_function: "
 _OLD_BACKWARD = re.compile(r"\w+Backward\d?|torch::autograd::AccumulateGrad")
+_NAMED_PART = re.compile(r"\W*(forward|backward)\W*", re.IGNORECASE)
+_NEEDS_GPU = re.compile(r"[nr]ccl:|aten::(record_stream|_?cudnn|miopen|_pin_memory|_(efficient|flash)_attention)")
 _CALLS = [
     (re.compile(rf"(cuda|cu|hip)({names})(_\w+)?"), role)
     for names, role in [
@@ -75,7 +78,9 @@ def _host_label(category: str, name: str) -> Label:
     if name.startswith(("gloo:", "mpi:")):
         return Label(name, Role.HOST_COLLECTIVE)
     annotation = category == "user_annotation" or name.startswith(("Optimizer.", "[pl]"))
-    return Label(name, Role.ANNOTATION if annotation else Role.OP)
+    if match := _NAMED_PART.fullmatch(name):
+        return Label(name, Role.ANNOTATION if annotation else Role.OP, part=Part[match[1].upper()])
+    return Label(name, Role.ANNOTATION if annotation else Role.OP, needs_gpu=bool(_NEEDS_GPU.match(name)))
 
 
 def _other_role(category: str, name: str) -> Role:

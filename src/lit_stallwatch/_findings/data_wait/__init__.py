@@ -13,6 +13,7 @@ from lit_stallwatch._evidence.spots import total_ms
 from lit_stallwatch._evidence.stall_groups import NEGLIGIBLE
 from lit_stallwatch._findings.data_wait.lines import advise_line, describe_batch
 from lit_stallwatch._findings.data_wait.remedy import advise, choose_remedy
+from lit_stallwatch._findings.data_wait.shared_workers import with_shared_workers
 from lit_stallwatch._findings.rule import Replayed, Rule
 from lit_stallwatch._fixes.estimate import large_enough
 from lit_stallwatch._fixes.loader.dataset_state import against_more_workers, waits_only_at_first, with_states
@@ -69,7 +70,7 @@ def find(evidence: Evidence) -> Iterator[Finding | Replayed]:
     found = Replayed(finding, READY_FETCHES, burst_ms, is_of_all_steps=True)
     profile = evidence.sampled.batches
     for each in _with_causes(evidence, profile, found) if profile and profile.spots else [found]:
-        safe = _without_harmful_workers(evidence, each)
+        safe = _without_harmful_workers(evidence, with_shared_workers(evidence, each))
         yield safe if replay else safe.finding
 
 
@@ -115,12 +116,14 @@ def _with_causes(evidence: Evidence, profile: BatchProfile, found: Replayed) -> 
     elif not replay:
         uncrowded_ms /= profile.loop_crowding
     remedy = choose_remedy(evidence, profile, ready_ms, uncrowded_ms)
-    batch = describe_batch(profile, _longest_batches_ms(evidence, profile))
+    scale = min(_longest_batches_ms(evidence, profile) / max(total_ms(profile.spots), 1e-9), 1)
+    spots = [spot.scaled(scale) for spot in profile.spots]
+    batch = describe_batch(spots, profile.facts.per_step if profile.facts else 1)
     finding = replace(
         finding,
-        sites=sites_of(profile.spots, advise_line),
-        message=" ".join(filter(None, [finding.message, batch, remedy.cause])),
-        why=batch,
+        sites=sites_of(spots, advise_line),
+        message=" ".join(filter(None, [finding.message, *batch, remedy.cause])),
+        why=" ".join(batch if spots[0].stack.image_size else batch[:1]),  # the log has just shown that part
         fix=remedy.fix,
         changes=remedy.changes,
         advised=remedy.advised,

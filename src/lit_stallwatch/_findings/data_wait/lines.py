@@ -3,7 +3,7 @@
 import re
 from dataclasses import replace
 
-from lit_stallwatch._evidence.batch_profile import BatchProfile, LoaderPhase
+from lit_stallwatch._evidence.batch_profile import LoaderPhase
 from lit_stallwatch._evidence.spots import Spot, total_ms
 from lit_stallwatch._fixes import slow_code
 from lit_stallwatch._fixes.advice import Advice
@@ -46,18 +46,18 @@ def advise_line(spot: Spot) -> Advice:
     return next((advice for advice, applies in tests.items() if applies), slow_code.FOR_EACH_SAMPLE)
 
 
-def describe_batch(profile: BatchProfile, most_ms: float) -> str:
-    """How long a batch takes, and its largest part. A step's batches are known to take no longer than `most_ms`."""
-    spots, per_step = profile.spots, profile.facts.per_step if profile.facts else 1
+def describe_batch(spots: list[Spot], per_step: float) -> list[str]:
+    """How long a step's batches take, and their largest part: a sentence each."""
     whole_ms, cpu_ms, first = total_ms(spots), sum(spot.cpu_ms for spot in spots), spots[0]
-    words = f"A batch takes {duration(min(whole_ms, most_ms) / max(per_step, 1e-9))}"
+    words = f"A step's {per_step:.0f} batches take" if round(per_step) > 1 else "A batch takes"
+    words += f" {duration(whole_ms)}"
     if first.name != LoaderPhase.STARTING.value:
         words += f": {percent(cpu_ms / whole_ms)} computing and {percent(1 - cpu_ms / whole_ms)} waiting"
-    words += f". The largest part is {name_of(first)}, with {percent(first.ms / whole_ms)}"
+    largest = f"The largest part is {name_of(first)}, with {percent(first.ms / whole_ms)}"
     if size := first.stack.image_size:
-        words += f", on {size[0]}x{size[1]} images"
-        words += f" before {crop}" if (crop := _later_crop(first)) else ""
-    return f"{words}."
+        largest += f", on {size[0]}x{size[1]} images"
+        largest += f" before {crop}" if (crop := _later_crop(first)) else ""
+    return [f"{words}.", f"{largest}."]
 
 
 def name_of(spot: Spot) -> str:

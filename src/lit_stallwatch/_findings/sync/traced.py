@@ -60,13 +60,14 @@ def _describe_group(evidence: Evidence, replay: Replay, group: list[SyncStall], 
     gain = replay.gain_ms(fixes, now)
     idle = replay.parts_ms(now) - replay.parts_ms(fixes)
     notes = []
+    work_ms = gain - replay.idle_gain_ms(fixes, now)
     if any(stall.drains for stall in group):
-        notes.append(f"After that the GPU has nothing to do, and stands idle for {duration(gain)} a step.")
+        notes.append(f"After that the GPU has nothing to do, and stands idle for {duration(gain - work_ms)} a step.")
     if loops:
         launches = sum(loop.launches for loop in loops)
-        notes.append(
-            f"That includes the {launches:,.0f} tiny kernels a step that its loop launches, which go with the loop."
-        )
+        notes.append(f"The saving includes the {launches:,.0f} tiny kernels a step that go with its loop.")
+    elif work_ms > 4 * NEGLIGIBLE * step_ms:
+        notes.append(f"The other {duration(work_ms)} of the saving is copying, which then is quicker or overlaps work.")
     if (throttled := replay.throttled_ms(fixes) - replay.throttled_ms(now)) > 2 * NEGLIGIBLE * step_ms:
         notes.append(
             f"The saving is {duration(throttled)} less than it might be, as the GPU is likely to reach its power limit."

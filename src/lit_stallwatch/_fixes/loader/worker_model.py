@@ -65,7 +65,9 @@ class WorkerModel:
         least = max(self._facts.loader.workers, 1)
         counts = range(least, max(min(limits.values()), least) + 1)
         spare_ms = {count: self._step_ms(count, cores, SPARE) + self._restart_ms(count) for count in counts}
-        workers = next(count for count, ms in spare_ms.items() if ms <= _AS_GOOD_RATIO * min(spare_ms.values()))
+        best = [count for count, ms in spare_ms.items() if ms <= _AS_GOOD_RATIO * min(spare_ms.values())]
+        # Whether a first worker is enough by itself can change from one analysis to the next.
+        workers = 2 if 2 in best and not self._facts.loader.workers else best[0]
         step_ms = self._step_ms(workers, cores)
         limit = min(limits, key=limits.__getitem__) if workers == counts[-1] else "cores"
         keeps_up = step_ms <= _AS_GOOD_RATIO * self._loop_ms

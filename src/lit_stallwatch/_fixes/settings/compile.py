@@ -53,7 +53,7 @@ class Compile(Setting):
     needs_gpu = True
 
     def is_in_use(self, compute: Compute) -> bool:
-        return compute.is_compiled
+        return compute.is_compiled and compute.shows_compiler
 
     def offer(self, evidence: Evidence) -> Offer | None:
         """The ceiling is that of CUDA graphs, as compiled code has little Python around its launches."""

@@ -14,10 +14,7 @@ from lit_stallwatch._evidence.operators import Piece
 from lit_stallwatch._evidence.work import Kind as Work
 from lit_stallwatch._evidence.work import can_count
 from lit_stallwatch._fixes.advice import Advice
-from lit_stallwatch._fixes.estimate import (
-    Estimate,
-    offer_alone,
-)
+from lit_stallwatch._fixes.estimate import Estimate, offer_alone
 from lit_stallwatch._fixes.fix import Advised, Offer
 from lit_stallwatch._fixes.settings.setting import Line, Obstacle, Risk, Setting, chosen_or_added
 from lit_stallwatch._fixes.settings.setup import Setup
@@ -27,11 +24,7 @@ from lit_stallwatch._source.change import Change
 from lit_stallwatch._source.model_call import before_training
 from lit_stallwatch._source.project import Project
 from lit_stallwatch._source.sources import Code, Sources
-from lit_stallwatch._source.tree import (
-    argument,
-    cst,
-    string_in,
-)
+from lit_stallwatch._source.tree import argument, cst, string_in
 from lit_stallwatch._torch.live_job import LiveJob
 from lit_stallwatch._torch.patches import Patches
 from lit_stallwatch._words import duration
@@ -80,7 +73,10 @@ class Tf32(Setting):
             yield Obstacle(Risk.UNKNOWN)
 
     def lines(self, setup: Setup) -> Iterator[Line]:
-        """A line that sets the precision is the user's choice, and would undo one of ours, so it is only shown."""
+        """A line that sets the precision is the user's choice, and would undo one of ours, so it is only shown.
+
+        Where no such line is known to have run, none is.
+        """
         if self.trainer_argument(setup):
             yield from super().lines(setup)
             return
@@ -93,7 +89,10 @@ class Tf32(Setting):
             ),
             *sources.assignments_to("matmul.allow_tf32", "matmul.fp32_precision"),
         ]
-        yield from chosen_or_added(chosen, sources, _SWITCH_ON)
+        seen = {path: text for path, text in sources.files.items() if text and path in setup.ran}
+        running = Sources(seen or sources.files)
+        lines = chosen_or_added(chosen, running, _SWITCH_ON)
+        yield from (line for line in lines if line.code.path in running.files and _has_run(line.code, setup))
 
     def write(self, project: Project, finding: Finding) -> Change | None:
         """Where a drop-in has no place, as in a script that never says `import torch`."""
@@ -129,6 +128,12 @@ def _may_switch_it_off(sources: Sources) -> bool:
         or any(each.tree.code(each.node) != "True" for each in sources.values_given("allow_tf32"))
         or bool(sources.first_use("fp32_precision"))
     )
+
+
+def _has_run(code: Code[cst.CSTNode], setup: Setup) -> bool:
+    """It is at the top level of its file, or comes before a line of its own block that was seen to run."""
+    block = code.tree.enclosing(code.node, cst.IndentedBlock, cst.SimpleStatementSuite)
+    return not block or any(line >= code.line and code.tree.spans(block, line) for line in setup.ran.get(code.path, ()))
 
 
 def _precision_calls(sources: Sources) -> list[Code[cst.Call]]:

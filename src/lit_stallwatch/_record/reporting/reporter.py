@@ -128,8 +128,8 @@ class Reporter:
             is_new = not self._warned & {key, (finding.identity, True)} and not rule_of(finding).logged_at_once
             if finding.severity == "warning" and is_past_start_up and is_new:
                 self._warned.add(key)
+                say(logging.WARNING, warning(finding, results, self._logged.values()))
                 self._logged[finding.identity] = finding
-                say(logging.WARNING, warning(finding, results))
         if final and (names := [name for name in results.loops if name not in self._summarised]):
             self._summarised.update(names)
             files = Whereabouts(self._output.location, self._logdir, script_command())

@@ -1,27 +1,32 @@
 const MOST_RANKS = 16;
 const ALIKE = 1.1; // a choice: totals within a tenth of each other read as the same
-const RUN_COLOURS = { training: "backward", validation: "optimizer", checkpoints: "checkpoint", "epoch boundaries": "data_wait", "start-up": "callbacks", other: "other" };
+const RUN_COLOURS = { training: "backward", validation: "optimizer", checkpoints: "checkpoint", "epoch boundaries": "data_wait", "start-up": "callbacks", StallWatch: "logging", other: "other" };
 
-const partsBar = (breakdown, whole) => bar(PARTS.map((part) => [part, label(part), breakdown[part]]), whole);
+/** Of a loop or a rank. A wait for the other ranks is drawn apart from the part that holds it. */
+function partsBar({ breakdown_ms: parts, communication_ms: waits }, whole) {
+  const pieces = (part) => [[part, label(part), parts[part] - (waits[part] ?? 0)], ["communication", "communication", waits[part]]];
+  return bar(PARTS.flatMap(pieces), whole);
+}
 
 const partsOf = (loop) => PARTS.filter((part) => loop.breakdown_ms[part] > loop.step_ms / 500 || part === "data_wait");
 
 function verdict(data, name, goTo) {
   const loop = data.loops[name];
-  const top = data.findings.find((finding) => finding.severity === "warning");
+  const tops = data.first.map((at) => data.findings[at]);
   const mention = (finding) => [
     h("button.link", { onclick: () => goTo(finding) }, finding.title),
     `${finding.loop === name ? "" : `, in the ${finding.loop} loop`}. ${finding.gain}`,
   ];
-  const first = top && h("p", { id: "first" }, h("b", null, "Fix first: "), mention(top));
-  const elsewhere = data.findings.filter((each) => each.stands_out && each.loop !== name && each !== top);
-  const together = data.together && h("p", null, `Fixing them all would cut the run's time by ${percent(data.together)}.`);
-  const rows = [h("div.row", null, "A step", partsBar(loop.breakdown_ms, loop.step_ms), duration(loop.step_ms))];
+  const first = tops.length > 0 && h("p", { id: "first" }, tops.map((each, at) => [h("b", null, at ? " Then: " : "Fix first: "), ...mention(each)]));
+  const elsewhere = data.findings.filter((each) => each.stands_out && each.loop !== name && !tops.includes(each));
+  const together = data.together && h("p", null, data.together);
+  const rows = [h("div.row", null, "A step", partsBar(loop, loop.step_ms), duration(loop.step_ms))];
   const gains = loop.fixed_step_ms !== null && loop.fixed_step_ms < loop.step_ms * 0.99;
   if (gains && data.findings.some((each) => each.loop === name && each.severity === "warning" && each.basis !== "bound")) {
-    rows.push(h("div.row", null, "All fixed", bar([["fixed", "the step, once fixed", loop.fixed_step_ms]], loop.step_ms), duration(loop.fixed_step_ms)));
+    rows.push(h("div.row", null, data.covers_all ? "All fixed" : "Predicted", bar([["fixed", data.covers_all ? "the step, once fixed" : "with only the estimated warnings fixed", loop.fixed_step_ms]], loop.step_ms), duration(loop.fixed_step_ms)));
   }
   const legend = partsOf(loop).map((part) => key(colour(part), `${label(part)} ${duration(loop.breakdown_ms[part])}`));
+  if (loop.exposed_communication_ms) legend.push(key("var(--communication)", `of those, communication ${duration(loop.exposed_communication_ms)}`));
   if (data.run.device !== "cpu" && loop.hidden_data_wait_ms > loop.step_ms / 100) legend.push(h("span", null, `and ${duration(loop.hidden_data_wait_ms)} of loading while the GPU is busy`));
   const detail = loop.detail ?? loop.summary; // a stored report has only the summary
   const base = "Every saving is a share of the run's time, start-up aside.";
@@ -36,7 +41,7 @@ function verdict(data, name, goTo) {
     loop.throughput && h("p", { id: "throughput" }, loop.throughput),
     rows,
     h("div.legend", null, legend),
-    h("p.dim", null, [loop.steps_told, loop.communication, data.findings.some((each) => each.saving) && base].filter(Boolean).join(" ")),
+    h("p.dim", null, [loop.steps_told, data.findings.some((each) => each.saving) && base].filter(Boolean).join(" ")),
   );
 }
 
@@ -60,7 +65,7 @@ function computeCard(loop) {
     return rows.length > 0 && table([what, "", "Share", "A step", "Line", "Speed"], groups.flatMap((group) => group.map(cells)), 4);
   };
   const legend = h("div.legend", null, key(colour("forward"), "forward, or the optimizer"), key(colour("backward"), "backward"));
-  return h("section", { id: "compute" }, h("h2", null, "Where compute goes"), by("Module", loop.modules), by("Operator", loop.operators), legend);
+  return h("section", { id: "compute" }, h("h2", null, "Where compute goes"), h("p.dim", null, loop.of_operators), by("Module", loop.modules), by("Operator", loop.operators), legend);
 }
 
 function memoryCard(data, loop) {
@@ -88,7 +93,7 @@ function ranksCard(loop, findings) {
   const whole = Math.max(...totals);
   const shown = loop.ranks.filter((rank, at) => at < MOST_RANKS || rank.rank === slow?.rank);
   const rows = shown.map((rank) =>
-    h(rank.rank === slow?.rank ? "div.row.slow" : "div.row", null, `Rank ${rank.rank}`, partsBar(rank.breakdown_ms, whole), duration(rank.step_ms)),
+    h(rank.rank === slow?.rank ? "div.row.slow" : "div.row", null, `Rank ${rank.rank}`, partsBar(rank, whole), duration(rank.step_ms)),
   );
   const alike = whole <= ALIKE * Math.min(...totals) ? "Ranks keep in step, so their totals are alike. " : "";
   const waits = shown.filter((rank) => rank.exposed_communication_ms).map((rank) => `rank ${rank.rank} ${duration(rank.exposed_communication_ms)}`);

@@ -43,7 +43,7 @@ class Page {
     const names = Object.keys(data.loops);
     if (!names.length) return this.say("There is no step to show.", data.caveats.map((caveat) => h("p", null, caveat)));
     // It opens on the loop with the most to gain, and stays there.
-    const largest = data.findings.find((each) => each.severity === "warning" || each.is_opportunity);
+    const largest = data.findings[data.first[0]] ?? data.findings.find((each) => each.severity === "warning" || each.is_opportunity);
     const name = (this.opened = [this.choices.get("loop"), this.opened, largest?.loop, names[0]].find((each) => names.includes(each)));
     offer(this.picker, names, name);
     this.loopControl.hidden = false;

@@ -5,26 +5,30 @@
 - A loader whose batches go to a model, and lead to no backward pass, is being evaluated. Each batch is a step.
 - With no loader, a step ends at each step of the first optimizer. With no optimizer either, it begins at each call of
   the outermost module.
+- A new run begins where, as in a sweep, the trained model is gone, and the next has another size or other batches.
 
 What a batch is for shows only afterwards. Until then its times are only noted, and its step is added late.
 """
 
 import atexit
+import gc
 import multiprocessing.util
 import sys
 import time
+import weakref
 from collections import defaultdict, deque
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from lit_stallwatch._config import LOG_EVERY, Options
 from lit_stallwatch._model.steps import StepsFrom
+from lit_stallwatch._record.overrides import overrides
 from lit_stallwatch._record.signals import SignalErrorsKept, pass_on_signals
 from lit_stallwatch._script import ending
 from lit_stallwatch._script.request import Request
@@ -39,8 +43,14 @@ _MAX_UNEXPLAINED = 10
 _MIN_CALLS_OF_A_LOOP = 3  # a model is often called once or twice only to check its shapes
 
 
+class _Job(NamedTuple):
+    model: "weakref.ref[torch.nn.Module]"
+    sizes: tuple[int | None, ...]  # of its model, its batches and its pool of workers
+
+
 @dataclass(slots=True)
 class _KnownLoader:
+    job: _Job | None = None
     loop: str | None = None  # that its batches have gone to
     is_read_ahead: bool = False
 
@@ -60,6 +70,13 @@ class Pass:
     unexplained_s: deque[float] = field(default_factory=lambda: deque(maxlen=_MAX_UNEXPLAINED))
 
 
+def _job_of(model: torch.nn.Module, loader: Any) -> _Job:
+    weights = sum(each.numel() for each in model.parameters() if not isinstance(each, torch.nn.UninitializedParameter))
+    return _Job(
+        weakref.ref(model), (weights, getattr(loader, "batch_size", None), getattr(loader, "num_workers", None))
+    )
+
+
 class StepFinder:
     def __init__(self, request: Request, modules: ModuleCalls, *, only_training: bool) -> None:
         self.has_fetched = self.has_optimizer = False
@@ -67,6 +84,8 @@ class StepFinder:
         self._request, self._modules, self._only_training = request, modules, only_training
         self._loaders = WeakIdKeyDictionary()  # by identity, as a loader's class may have its own `__eq__`
         self._steps_from: StepsFrom | None = None  # of training, or of a loop with no loader
+        self._job: _Job | None = None  # that the run is of
+        self._began_s = time.perf_counter() - (time.time() - request.began)  # of the run
         # The step under way.
         self._loop: str | None = None
         self._step_pass: Pass | None = None  # that began it, while that lasts
@@ -94,7 +113,7 @@ class StepFinder:
 
         session = Session(Options(**self._request.options), by_step_finder=True)
         session.safely(session.prepare)
-        session.prepared_at = time.perf_counter() - (time.time() - self._request.began)
+        session.prepared_at = self._began_s
         main = getattr(sys.modules["__main__"].__spec__, "name", "__main__")
         folder = str(Path(self._request.folder, "stallwatch"))
         run = PlainLoop(session, LOG_EVERY, None, folder, main.split(".")[0], hooks_torch=False)
@@ -184,6 +203,8 @@ class StepFinder:
             self._fetched.append(misread)
             self._leave_step(whole=False)
         latest = self._fetched[-1] if self._fetched else None
+        if latest and latest.known.job and not latest.known.loop:
+            self._begin_job(latest.known.job)
         began_s = self._idle_from_s
         is_new = self._loop != "train" or (self._had_backward and self._steps_from == "loader")
         while self._fetched:
@@ -251,6 +272,8 @@ class StepFinder:
             self._modules.stop()
             for one_pass in self._fetched:
                 one_pass.known.is_read_ahead = len(one_pass.unexplained_s) == 2
+                if not (one_pass.known.loop or self._model_evaluates):
+                    one_pass.known.job = _job_of(module, one_pass.loader)
         else:
             (calls_s := self._calls_s[id(module)]).append(time.perf_counter())
             if len(calls_s) == _MIN_CALLS_OF_A_LOOP:
@@ -275,6 +298,24 @@ class StepFinder:
             pass_on_signals(error)
             ending.cannot_watch("The loop", error)
             ending.after_failure(self._request)
+
+    def _begin_job(self, job: _Job) -> None:
+        """Jobs of the same sizes stay one run: a meta-learner makes a model and a loader for each task."""
+        earlier, self._job = self._job, self._job or job
+        if not earlier or earlier.sizes == job.sizes or overrides.is_trial:
+            return
+        self._job = _Job(earlier.model, job.sizes)
+        gc.collect()  # what torch imports for a process's first optimizer keeps it in a cycle
+        if earlier.model() is not None or self._run.driver.loops["train"].steps <= _MAX_UNEXPLAINED:
+            return
+        self._leave_step()
+        self._run.finish(None)
+        del self._run
+        # The step under way is timed from here, as reporting took a while.
+        self._job, self._optimizer = job, None
+        self._began_s = self._idle_from_s = time.perf_counter()
+        for one_pass in self._fetched:
+            one_pass.unexplained_s.clear()
 
     def _begins_step(self, one_pass: Pass) -> bool:
         if one_pass.loop == "train":

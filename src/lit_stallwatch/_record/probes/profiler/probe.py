@@ -8,7 +8,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from lit_stallwatch._model.journal import TracedCalls, UntracedStep, WindowEntry
-from lit_stallwatch._model.steps import DEVICE, FLAGS, GAP, HOST, LOOP, PAUSE
+from lit_stallwatch._model.steps import DEVICE, FLAGS, GAP, HOST, LOOP, OURS, PAUSE
 from lit_stallwatch._record.cores import WorkerClock
 from lit_stallwatch._record.graph_breaks import graph_breaks
 from lit_stallwatch._record.probe import AfterStep, LoopState, NextCall, Probe, Stage
@@ -274,4 +274,4 @@ class Profiler(Probe):
         )
 
     def _pause(self) -> None:
-        self.stage.timer.begin(0, GAP | PAUSE)
+        self.stage.timer.begin(0, GAP | PAUSE | OURS)
