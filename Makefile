@@ -27,13 +27,14 @@ test-newest:
 	$(VENV)-newest/bin/pip install --quiet -e '.[dev,transformers]'
 	$(VENV)-newest/bin/pytest -n 2
 
-# Each lower bound in pyproject.toml becomes a pin. TensorBoard 2.12 itself needs the older protobuf.
+# Each lower bound in pyproject.toml becomes a pin. That old a TensorBoard and Lightning need two more.
 test-oldest: PYTHON = python3.10
 test-oldest:
 	$(PYTHON) -m venv --clear $(VENV)-oldest
 	sed -n '/^dependencies/,/^transformers/p' pyproject.toml | grep -oE '[a-z-]+>=[0-9.]+' | sed 's/>=/==/' \
 		> $(VENV)-oldest/pins.txt
-	$(VENV)-oldest/bin/pip install --quiet -r $(VENV)-oldest/pins.txt 'protobuf<4.24' -e '.[dev,transformers]'
+	$(VENV)-oldest/bin/pip install --quiet -r $(VENV)-oldest/pins.txt 'protobuf<4.24' 'setuptools<81' \
+		-e '.[dev,transformers]'
 	$(VENV)-oldest/bin/pytest -n 2
 
 # The pin is for development only: the package itself takes any torch from 2.4 on.

@@ -182,6 +182,7 @@ def test_a_new_hook_shows_its_dictionary_and_a_mode_stops_our_operators():
         assert not torch_internals.may_run_operators()
 
 
+@pytest.mark.skipif(torch.__version__ < "2.5", reason="torch 2.4 keeps no record of a function that it gives up")
 def test_the_compiler_tells_where_it_broke_a_graph_even_in_a_loop():
     def in_a_loop(x):
         for _ in range(2):
