@@ -114,7 +114,7 @@ def test_a_sync_is_shown_with_its_line_its_fix_and_both_timelines(page):
     show(page, DATA / "runs" / "timer_callback")
 
     assert page.inner_text("h1") == "Syncs leave the GPU idle."
-    assert "All fixed" in page.inner_text("#verdict")
+    assert page.locator("#verdict .fixed").count() == 1
     assert "torch.cuda.synchronize()" in page.inner_text(".warning pre.source")
     assert "Event(" in page.inner_text(".warning pre.fix")
     assert page.locator(".warning .track").count() == 4
@@ -133,7 +133,7 @@ def test_a_fix_that_saves_no_time_draws_no_shorter_step(page):
     show(page, DATA / "runs" / "kept_outputs")
 
     assert "Memory on the GPU grows" in page.inner_text("#verdict")
-    assert "All fixed" not in page.inner_text("#verdict")
+    assert page.locator("#verdict .fixed").count() == 0
 
 
 @pytest.mark.parametrize(("scheme", "background"), [("light", "rgb(245, 246, 248)"), ("dark", "rgb(21, 24, 29)")])
@@ -174,6 +174,7 @@ def test_ranks_stand_side_by_side(page):
     show(page, "traces")
 
     assert page.locator("#ranks .row").count() == 2
+    assert "No one rank was found to hold the others up" in page.inner_text("#ranks")
 
 
 def test_names_stay_text_in_the_page_and_in_markdown(page):
@@ -230,8 +231,9 @@ def test_the_tab_serves_only_the_runs_that_are_in_its_log_folder_or_linked_from_
 def test_opportunities_and_compute_have_their_own_sections(page):
     show(page, DATA / "runs" / "bert")
 
-    assert "Mixed precision. It would cut" in page.inner_text("#verdict")
-    assert page.locator("#opportunities h2").nth(1).inner_text().endswith("Mixed precision")
+    assert "Mixed precision" in page.inner_text(".finding h2") and "TF32" in page.inner_text("#opportunities .finding")
+    (after,) = page.locator("#verdict .row", has=page.locator(".fixed")).all()
+    assert f"-> {after.inner_text().splitlines()[-1]} a step" in page.inner_text("#first")
     assert 'attn_implementation="sdpa"' in page.locator("#opportunities pre.fix").last.inner_text()
     assert all(each in page.inner_text("#compute") for each in ("Linear", "library_jobs.py:113", "47.4 TFLOP/s"))
 
@@ -265,6 +267,12 @@ def test_each_line_has_its_own_fix_and_a_button_that_copies_it(page):
     page.clock.run_for(1000)
     assert second.locator("button").inner_text() == "Copied"
     page.clock.run_for(1500)
+    assert second.locator("button").inner_text() == "Copy"
+    page.evaluate("navigator.clipboard.writeText = undefined")  # as over plain HTTP
+    second.locator("button").click()
+    assert page.evaluate("String(getSelection())") == page.evaluate("window.copied")
+    page.click("h1")
+    second.locator("del").wait_for()
     assert second.locator("button").inner_text() == "Copy"
     assert page.locator(".warning .track").first.locator(".wait").count() > 0
     assert page.locator(".warning .track").first.locator(".other_wait").count() > 0
@@ -537,6 +545,7 @@ def test_a_recorded_run_is_followed_as_if_it_were_live(page, board, run, ranks, 
         refreshed(tab, "nav", f"{count} steps")
         assert f"Steps 0 to {count - 1}." in tab.locator(".readout").inner_text()
         assert tab.locator("#ranks .row").count() == ranks
+        assert tab.locator("#ranks .slow", has_text="Rank 1").count() == bool(ranks and count > 10)
         assert tab.locator("#compute").count() == (logs / run / "raw").exists()
         assert not re.search(r"NaN|undefined|null|Infinity|damaged|could not be read", tab.locator("body").inner_text())
 

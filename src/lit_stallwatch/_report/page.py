@@ -46,6 +46,7 @@ def page_data(results: Results) -> dict[str, Any]:
         shown.update(fix=phrases.fix_words(finding), is_opportunity=rule.is_opportunity, lesson=rule.lesson)
         shown.update(names_rank=rule.names_rank, fixes_by_line=bool(finding.own_sites) and rule.has_fix)
         shown.update(id=_card_id(finding), stands_out=finding.severity == "warning" or bool(rule.ranks_as))
+        shown.update(after_ms=phrases.step_once_fixed_ms(finding, results.loops[finding.loop]))
         shown["sites"] = list(map(_site_data, sites_to_fix(finding) if shown["fixes_by_line"] else finding.sites))
     return data
 

@@ -29,10 +29,16 @@ def gain(finding: Finding, results: Results | None) -> str:
     if finding.saving is None or not results:
         return ""
     loop, rule = results.loops[finding.loop], rule_of(finding)
-    step_ms, figures = loop.step_ms or 0, ""
-    if (loop.run_share or 0) >= _NEARLY_ALL_OF_RUN and rule.shortens_steps and finding.basis != "bound":
-        figures = f" ({number(step_ms)} -> {number(step_ms * (1 - finding.saving))} ms a step)"
+    after_ms = step_once_fixed_ms(finding, loop)
+    figures = f" ({number(loop.step_ms or 0)} -> {number(after_ms)} ms a step)" if after_ms else ""
     return f"{'It' if rule.is_opportunity else 'Fixing it'} would cut the run's time by {short_gain(finding)}{figures}."
+
+
+def step_once_fixed_ms(finding: Finding, loop: Loop) -> float | None:
+    """Only where its share of the run is a share of the step too."""
+    is_of_step = (loop.run_share or 0) >= _NEARLY_ALL_OF_RUN and rule_of(finding).shortens_steps
+    saving = finding.expected_saving
+    return loop.step_ms * (1 - saving) if is_of_step and loop.step_ms and saving is not None else None
 
 
 def short_gain(finding: Finding) -> str:

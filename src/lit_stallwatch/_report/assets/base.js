@@ -70,7 +70,7 @@ function offer(picker, names, chosen) {
 
 /** Notes the keyboard's focus and the card that is being read. It returns what puts both back, among new cards. */
 function notePlace(parent) {
-  const controls = (card) => [...card.querySelectorAll("button, summary, canvas")];
+  const controls = (card) => [...card.querySelectorAll("a, button, summary, canvas")];
   const focused = parent.contains(document.activeElement) && document.activeElement.closest("[id]");
   const at = focused && controls(focused).indexOf(document.activeElement);
   const read = scrollY > 0 && [...parent.children].find((card) => card.getBoundingClientRect().bottom > 0);

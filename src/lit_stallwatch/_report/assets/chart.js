@@ -221,7 +221,7 @@ class StepChart {
     const slow = this.bars.filter((bar) => bar.worst.total > SLOW_RATIO * usual).sort((a, b) => b.worst.total - a.worst.total);
     const most = Math.max(slow.find(isTimed)?.worst.total ?? 0, 3 * usual) - usual;
     // Among many steps one is always slow by chance, so a spike has to stand above the other bars' slowest.
-    const chance = quantile(this.bars.map((bar) => bar.worst.total), this.bars[0].steps > 1 ? 0.9 : 0.5);
+    const chance = quantile(this.bars.map((bar) => bar.worst.total), this.bars[0].steps > 1 ? 0.9 : 0.75);
     const height = (bar) => Math.min((bar.worst.total - usual) / most, 1) * (SPIKES.floor - SPIKES.top);
     const isSpike = (bar) => isTimed(bar) && bar.worst.total > SLOW_RATIO * chance && bar.worst.total - usual > most / 10;
     ink("line").fillRect(LEFT, SPIKES.floor, this.canvas.clientWidth, 1);

@@ -1,5 +1,6 @@
 const MOST_RANKS = 16;
 const ALIKE = 1.1; // a choice: totals within a tenth of each other read as the same
+const LEAST_SHARE = 0.001; // of compute, for a row of its tables
 const RUN_COLOURS = { training: "backward", validation: "optimizer", checkpoints: "checkpoint", "epoch boundaries": "data_wait", "start-up": "callbacks", StallWatch: "logging", other: "other" };
 
 /** Of a loop or a rank. A wait for the other ranks is drawn apart from the part that holds it. */
@@ -10,38 +11,51 @@ function partsBar({ breakdown_ms: parts, communication_ms: waits }, whole) {
 
 const partsOf = (loop) => PARTS.filter((part) => loop.breakdown_ms[part] > loop.step_ms / 500 || part === "data_wait");
 
+function partsLegend(loop, withTimes) {
+  const time = (ms) => (withTimes ? ` ${duration(ms)}` : "");
+  const keys = partsOf(loop).map((part) => key(colour(part), `${label(part)}${time(loop.breakdown_ms[part])}`));
+  const waits = withTimes ? "of those, communication" : "communication that nothing overlaps";
+  return [...keys, loop.exposed_communication_ms > 0 && h("span", null, h("i.piece.communication"), `${waits}${time(loop.exposed_communication_ms)}`)];
+}
+
+/** The step after the first fix, and after the others too where that is shorter. Each is [name, labels, ms]. */
+function predictions(data, name) {
+  const { step_ms: now, fixed_step_ms: joint } = data.loops[name];
+  const top = data.findings[data.first.at(-1)];
+  const first = top?.loop === name && top.after_ms < now * 0.99 && top.after_ms;
+  const isPriced = data.findings.some((each) => each.loop === name && each.severity === "warning" && each.basis !== "bound");
+  const showsJoint = isPriced && joint !== null && joint < (first || now) * 0.99;
+  const labels = ["with warnings and notes fixed, but no opportunity or ceiling", "warnings and notes fixed", "with the rest fixed"];
+  return [first && ["First fix", ["with only that fixed", "once fixed"], first], showsJoint && [data.covers_all ? "All fixed" : "Predicted", labels, joint]].filter(Boolean);
+}
+
 function verdict(data, name, goTo) {
   const loop = data.loops[name];
   const tops = data.first.map((at) => data.findings[at]);
-  const mention = (finding) => [
-    h("button.link", { onclick: () => goTo(finding) }, finding.title),
-    `${finding.loop === name ? "" : `, in the ${finding.loop} loop`}. ${finding.gain}`,
-  ];
+  const link = (target, text) => h("a", { href: "#", onclick: (event) => (event.preventDefault(), goTo(target)) }, text);
+  const mention = (finding) => [link(finding, finding.title), `${finding.loop === name ? "" : `, in the ${finding.loop} loop`}. ${finding.gain}`];
   const first = tops.length > 0 && h("p", { id: "first" }, tops.map((each, at) => [h("b", null, at ? " Then: " : "Fix first: "), ...mention(each)]));
   const elsewhere = data.findings.filter((each) => each.stands_out && each.loop !== name && !tops.includes(each));
-  const together = data.together && h("p", null, data.together);
-  const rows = [h("div.row", null, "A step", partsBar(loop, loop.step_ms), duration(loop.step_ms))];
-  const gains = loop.fixed_step_ms !== null && loop.fixed_step_ms < loop.step_ms * 0.99;
-  if (gains && data.findings.some((each) => each.loop === name && each.severity === "warning" && each.basis !== "bound")) {
-    rows.push(h("div.row", null, data.covers_all ? "All fixed" : "Predicted", bar([["fixed", data.covers_all ? "the step, once fixed" : "with only the estimated warnings fixed", loop.fixed_step_ms]], loop.step_ms), duration(loop.fixed_step_ms)));
-  }
-  const legend = partsOf(loop).map((part) => key(colour(part), `${label(part)} ${duration(loop.breakdown_ms[part])}`));
-  if (loop.exposed_communication_ms) legend.push(key("var(--communication)", `of those, communication ${duration(loop.exposed_communication_ms)}`));
+  const predicted = predictions(data, name);
+  const fixedBar = (labels, ms) => h("div.bar", { style: { width: share(ms, loop.step_ms) } }, piece("fixed", { width: "100%" }, labels[0], labels));
+  const legend = partsLegend(loop, true);
   if (data.run.device !== "cpu" && loop.hidden_data_wait_ms > loop.step_ms / 100) legend.push(h("span", null, `and ${duration(loop.hidden_data_wait_ms)} of loading while the GPU is busy`));
   const detail = loop.detail ?? loop.summary; // a stored report has only the summary
   const base = "Every saving is a share of the run's time, start-up aside.";
+  const smallPrint = [loop.steps_told, data.findings.some((each) => each.saving) && base].filter(Boolean).map((sentence) => `${sentence} `);
   return h(
     "section",
     { id: "verdict" },
     h("h1", null, `${loop.steps ? loop.headline : "No step has been timed"}.`),
     first,
     elsewhere.map((each) => h("p", null, h("b", null, "Also: "), mention(each))),
-    together,
+    data.together && h("p", null, data.together),
     detail && h("p", null, detail),
     loop.throughput && h("p", { id: "throughput" }, loop.throughput),
-    rows,
+    h("div.row", null, "A step", partsBar(loop, loop.step_ms), duration(loop.step_ms)),
+    predicted.map(([title, labels, ms]) => h("div.row", null, title, fixedBar(labels, ms), duration(ms))),
     h("div.legend", null, legend),
-    h("p.dim", null, [loop.steps_told, data.findings.some((each) => each.saving) && base].filter(Boolean).join(" ")),
+    h("p.dim", null, smallPrint, data.caveats.length > 0 && link({ id: "caveats", loop: name }, `See ${counted(data.caveats.length, "caveat")}.`)),
   );
 }
 
@@ -53,7 +67,8 @@ function runCard(data) {
 }
 
 function computeCard(loop) {
-  const by = (what, rows) => {
+  const by = (what, all) => {
+    const rows = all.filter((row) => row.share >= LEAST_SHARE);
     const most = Math.max(...rows.map((row) => row.ms));
     // A name comes once. Where it is called from several lines, the others follow the largest.
     const groups = [...new Set(rows.map((row) => row.name))].map((name) => rows.filter((row) => row.name === name));
@@ -88,7 +103,7 @@ function memoryCard(data, loop) {
 }
 
 function ranksCard(loop, findings) {
-  const slow = findings.find((finding) => finding.names_rank && finding.subject);
+  const slow = findings.find((finding) => finding.kind === "straggler");
   const totals = loop.ranks.map((rank) => rank.step_ms ?? 0);
   const whole = Math.max(...totals);
   const shown = loop.ranks.filter((rank, at) => at < MOST_RANKS || rank.rank === slow?.rank);
@@ -96,14 +111,18 @@ function ranksCard(loop, findings) {
     h(rank.rank === slow?.rank ? "div.row.slow" : "div.row", null, `Rank ${rank.rank}`, partsBar(rank, whole), duration(rank.step_ms)),
   );
   const alike = whole <= ALIKE * Math.min(...totals) ? "Ranks keep in step, so their totals are alike. " : "";
-  const waits = shown.filter((rank) => rank.exposed_communication_ms).map((rank) => `rank ${rank.rank} ${duration(rank.exposed_communication_ms)}`);
+  const cause = slow && (slow.subject ? `is slow in ${label(slow.subject)}` : "reaches the collectives last");
+  const waits = loop.ranks.filter((rank) => rank.exposed_communication_ms !== null).sort((a, b) => a.exposed_communication_ms - b.exposed_communication_ms);
+  const [least, most] = [waits[0], waits.at(-1)].map((rank) => rank && `${duration(rank.exposed_communication_ms)} on rank ${rank.rank}`);
+  const range = waits.length > 1 ? `from ${least} to ${most}. It includes waiting, so a rank that lags has the least` : least;
   return h(
     "section",
     { id: "ranks" },
     h("h2", null, "Ranks"),
     rows,
-    slow && h("p.dim", null, `${alike}Rank ${slow.rank} is slow in ${label(slow.subject)}, and the others wait for it.`),
-    waits.length > 0 && h("p.dim", null, `Communication that nothing overlaps, in each step: ${waits.join(", ")}.`),
+    h("div.legend", null, partsLegend(loop, false)),
+    h("p", null, slow ? `${alike}Rank ${slow.rank} ${cause}, and the others wait for it.` : "No one rank was found to hold the others up."),
+    loop.exposed_communication_ms > 0 && waits.length > 0 && h("p.dim", null, `Communication in a step takes ${range}.`),
     shown.length < loop.ranks.length && h("p.dim", null, `report.json has ${counted(loop.ranks.length - shown.length, "more rank")}.`),
   );
 }

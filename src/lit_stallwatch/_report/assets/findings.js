@@ -59,13 +59,14 @@ function linesThatTakeTheTime(finding) {
   return rows.length ? rows : [fixWords(finding), example(finding)];
 }
 
-function findingCard(finding, loop) {
+function findingCard(finding, loop, isFirst) {
   const rank = loop.ranks && finding.rank !== null && !finding.names_rank && h("span.dim", null, ` on rank ${finding.rank}`);
+  const rounds = finding.is_opportunity && finding.changes === "numerics" && h("span.dim", null, " changes rounding");
   const badge = finding.short_gain && h("span.badge", { title: finding.gain }, finding.saving === null ? finding.short_gain : `saves ${finding.short_gain}`);
   return h(
-    finding.severity === "warning" ? "section.finding.warning" : finding.stands_out ? "section.finding" : "div.finding.note",
+    finding.severity === "warning" ? "section.finding.warning" : isFirst ? "section.finding.first" : finding.stands_out ? "section.finding" : "div.finding.note",
     { id: finding.id },
-    h("h2", null, badge, finding.title, rank),
+    h("h2", null, badge, finding.title, rank, rounds),
     finding.fixes_by_line ? linesToFix(finding) : linesThatTakeTheTime(finding),
     h("p", null, h("b", null, "Why: "), finding.message),
     finding.timeline && timeline(finding),

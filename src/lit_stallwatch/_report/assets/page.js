@@ -52,14 +52,16 @@ class Page {
     this.about.textContent = [...about, run.batch_size && `batch ${run.batch_size}`, run.precision].filter(Boolean).join(" · ");
 
     const findings = data.findings.filter((finding) => finding.loop === name);
-    const cards = (some) => some.map((each) => findingCard(each, loop));
-    const opportunities = findings.filter((each) => each.is_opportunity);
+    const cards = (some) => some.map((each) => findingCard(each, loop, tops.includes(each)));
+    // What is to be fixed first has the first card, be it a warning or an opportunity.
+    const tops = data.first.map((at) => data.findings[at]).filter((each) => each.loop === name);
+    const opportunities = findings.filter((each) => each.is_opportunity && !tops.includes(each));
     const notes = findings.filter((each) => each.severity === "note" && !each.is_opportunity && !each.stands_out);
     const calls = loop.calls.map((call) => [call.name, duration(call.host_ms), call.ops.join(", "), call.meaning]);
     const restorePlace = notePlace(this.main);
     const sections = [
-      verdict(data, name, (finding) => this.goTo(finding)),
-      cards(findings.filter((each) => each.stands_out)),
+      verdict(data, name, (card) => this.goTo(card)),
+      cards([...tops, ...findings.filter((each) => each.stands_out && !tops.includes(each))]),
       (opportunities.length || loop.in_use) && opportunitiesCard(cards(opportunities), loop),
       loop.operators.length && computeCard(loop),
       loop.ranks && ranksCard(loop, findings),
@@ -75,9 +77,9 @@ class Page {
     restorePlace();
   }
 
-  goTo(finding) {
-    if (finding.loop !== this.opened) this.chooseLoop(finding.loop);
-    document.getElementById(finding.id).scrollIntoView();
+  goTo(card) {
+    if (card.loop !== this.opened) this.chooseLoop(card.loop);
+    document.getElementById(card.id).scrollIntoView();
   }
 
   /** While it is closed, a line gives as many of its `contents` as fit. */

@@ -53,6 +53,6 @@ function timeline(finding) {
     h("b", null, finding.basis === "bound" ? "At the very best" : "Once fixed"),
     lanes(fixed, whole, ""),
     h("div.legend", null, legend, swatch("idle.wide", "the GPU is idle")),
-    h("p.dim", null, finding.lesson),
+    h("p.dim", null, finding.lesson, " This is one replayed step, so its times can differ from the means above."),
   );
 }
