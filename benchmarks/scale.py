@@ -1,6 +1,6 @@
 """How time, memory and disk grow. Needs no GPU.
 
-python benchmarks/scale.py trace [--mb 200]     # a full analysis, against json.load and ten times the size
+python benchmarks/scale.py trace [--mb 200]     # a full analysis, against json.load
 python benchmarks/scale.py steps [--steps 1000000]
 python benchmarks/scale.py ranks [--ranks 1024]
 """
@@ -21,6 +21,14 @@ from pathlib import Path
 RECORDED = Path(__file__).parent.parent / "tests" / "data" / "runs"
 ANALYSE = "import sys, lit_stallwatch; lit_stallwatch.analyze(sys.argv[1])"
 LOAD = "import sys, json; json.load(open(sys.argv[1]))"
+# A process's peak memory starts at its parent's, so a small one starts the command.
+TIME = """
+import resource, subprocess, sys, time
+began = time.perf_counter()
+subprocess.run(sys.argv[1:], stdout=sys.stderr, check=True)
+used = resource.getrusage(resource.RUSAGE_CHILDREN)
+print([used.ru_utime + used.ru_stime, time.perf_counter() - began, used.ru_maxrss / 1e3])
+"""
 
 
 def write_long_trace(source, path, megabytes):
@@ -41,24 +49,21 @@ def write_long_trace(source, path, megabytes):
         file.write('{"ph": "i", "name": "end"}]}')
 
 
-def timed(code, path):
-    began = time.perf_counter()
-    _, status, usage = os.wait4(subprocess.Popen([sys.executable, "-c", code, path]).pid, 0)
-    assert status == 0
-    return time.perf_counter() - began, usage.ru_maxrss / 1e3
+def timed(command, folder):
+    """Seconds of the processor and of the clock, and the peak in MB."""
+    done = subprocess.run([sys.executable, "-c", TIME, *command], cwd=folder, capture_output=True, check=True)
+    return json.loads(done.stdout)
 
 
 def trace(arguments, folder):
     write_long_trace(arguments.source, path := folder / "long.json", arguments.mb)
-    write_long_trace(arguments.source, longer := folder / "longer.json", 10 * arguments.mb)
-    # A machine's speed drifts, so the two sizes take turns, and get about the same time in all.
-    turn = [("stallwatch", path)] * 5 + [("json.load", path), ("stallwatch", longer)] + [("stallwatch", path)] * 5
     found = defaultdict(list)
-    for name, file in turn * 3:
-        found[name, file].append(timed(ANALYSE if name == "stallwatch" else LOAD, file))
-    for (name, file), runs in found.items():
-        seconds, megabytes = map(statistics.mean, zip(*runs, strict=True))
-        print(f"{name}: {seconds:.1f} s and {megabytes:.0f} MB for {file.stat().st_size / 1e6:.0f} MB")
+    for name, code in [("stallwatch", ANALYSE), ("json.load", LOAD)] * 3:  # in turns, as a machine's speed drifts
+        found[name].append(timed([sys.executable, "-c", code, path], folder))
+    medians = {name: list(map(statistics.median, zip(*runs, strict=True))) for name, runs in found.items()}
+    for name, (processor_s, wall_s, megabytes) in medians.items():
+        print(f"{name}: {processor_s:.2f} s of processor, {wall_s:.2f} s in all, {megabytes:.0f} MB")
+    print(f"{medians['stallwatch'][0] / medians['json.load'][0]:.2f} of json.load's processor time")
 
 
 def steps(arguments, folder):
