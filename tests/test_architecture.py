@@ -59,8 +59,9 @@ def test_the_manual_lists_the_packages_in_that_order():
             "torch",
         ),
         ("from lit_stallwatch import StallWatch, Watcher; StallWatch()", "libcst"),
+        (f"import lit_stallwatch as sw; sw.analyze({A_RUN!r} + '/raw')", "libcst"),
     ],
-    ids=["the analysis", "a training process"],
+    ids=["the analysis", "a training process", "the analysis of a trace"],
 )
 def test_what_is_slow_to_import_is_left_out(code, unwanted):
     check = f"{code}; import sys; print({unwanted!r} in sys.modules)"

@@ -33,7 +33,7 @@ _NEVER_SHOWN = ("torch", *sys.stdlib_module_names)
 _GENERATED = re.compile(r"torchinductor_|^<(frozen|eval_with_key)")
 _MAX_LIBRARY_FRAMES = 12
 _MAX_LINE_CHARACTERS = 300
-_MAX_FILE_CHARACTERS = 200_000  # LibCST takes some seconds for that many
+_MAX_FILE_CHARACTERS = 500_000  # some 12,000 lines, which LibCST parses in about two seconds
 _MAX_OPERANDS_PER_CALL = 16
 _OURS, _LIBRARY, _USER = range(3)
 

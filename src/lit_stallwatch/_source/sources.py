@@ -40,7 +40,10 @@ class Code(Generic[Node]):
 
 @dataclass(frozen=True)
 class Sources:
-    """Parsing is slow, so each question names some words, and only the files that have one of them are parsed."""
+    """Parsing is slow, so each question names some words, and only the files that have one of them are parsed.
+
+    A trace has no files. Its questions then name no kind of node, as that would import LibCST.
+    """
 
     files: dict[str, str] = field(default_factory=dict)
     complete: bool = True  # no file of the job's is missing
@@ -66,19 +69,20 @@ class Sources:
         return (Code(path, tree, node) for path, tree in self.trees_with(*words) for node in tree.find(kind))
 
     def calls_to(self, *names: str) -> list[Code[cst.Call]]:
-        return [code for code in self.find(cst.Call, *names) if called(code.node) in names]
+        return [code for code in self.find(cst.Call, *names) if called(code.node) in names] if self.files else []
 
     def first_use(self, *names: str) -> Code[cst.BaseExpression] | None:
         return next(self._uses(*names), None)
 
     def _uses(self, *names: str) -> Iterator[Code[cst.BaseExpression]]:
         """Of a variable, an attribute, a keyword or a module, and then of a string, such as a dictionary's key."""
-        yield from (code for code in self.find(cst.Name, *names) if code.node.value in names)
-        yield from (code for code in self.find(cst.SimpleString, *names) if string_in(code.node) in names)
+        if self.files:
+            yield from (code for code in self.find(cst.Name, *names) if code.node.value in names)
+            yield from (code for code in self.find(cst.SimpleString, *names) if string_in(code.node) in names)
 
     def assignments_to(self, *names: str) -> Iterator[Code[cst.Assign]]:
         """The name "b.c" is that of `a.b.c = ...`, and "c" is also that of `a["c"] = ...`. A variable has none."""
-        for code in self.find(cst.Assign, *names):
+        for code in self.find(cst.Assign, *names) if self.files else ():
             targets = [f".{_name_of_target(code.tree, each.target)}" for each in code.node.targets]
             if any(target.endswith(f".{name}") for target in targets for name in names):
                 yield code
@@ -99,11 +103,12 @@ class Sources:
     @cached_property
     def may_resume(self) -> bool:
         """Whether the job may load an optimizer's state. A flag or a config's key counts by its name."""
+        if not self.complete:
+            return True
         names = (code.node.value for code in self.find(cst.Name, *_NAMES_OF_RESUMING))
         texts = (code.node.value for code in self.find(cst.SimpleString, *_NAMES_OF_RESUMING))
         return (
-            not self.complete
-            or any(word in each for found in (names, texts) for each in found for word in _NAMES_OF_RESUMING)
+            any(word in each for found in (names, texts) for each in found for word in _NAMES_OF_RESUMING)
             or any(map(_may_load_an_optimizer, self.find(cst.Attribute, *_METHODS_OF_RESUMING)))
             or bool(self.unreadable)
         )

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import gc
 import json
+from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cached_property, lru_cache
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -37,7 +40,9 @@ class Tree:
         self._wrapper = cst.MetadataWrapper(cst.parse_module(text), unsafe_skip_copy=True)
         self._ranges = self._wrapper.resolve(cst.metadata.PositionProvider)
         self._by_kind: dict[type, list[Any]] = {}
-        self._parents = self._wrapper.resolve(cst.metadata.ParentNodeProvider)
+        self._parents = _parents_in(self._wrapper.module)
+        self._scopes: dict[cst.CSTNode, cst.metadata.Scope | None] = {}
+        self._has_scopes: set[cst.CSTNode] = set()  # of the statements at the top level
 
     def start(self, node: cst.CSTNode) -> Position:
         """Returns where the node starts. Like `end`, it leaves out any parentheses around the node."""
@@ -117,8 +122,12 @@ class Tree:
     def find(self, kind: type[Node], inside: cst.CSTNode | None = None) -> list[Node]:
         """Returns all the nodes of a kind in source order, from the whole file or only from `inside`."""
         if kind not in self._by_kind:
-            self._by_kind[kind] = sorted((node for node in self._ranges if isinstance(node, kind)), key=self.start)
-        return [node for node in self._by_kind[kind] if not inside or self.within(node, inside)]
+            kinds = {each for each in set(map(type, self._ranges)) if issubclass(each, kind)}
+            self._by_kind[kind] = sorted((node for node in self._ranges if type(node) in kinds), key=self.start)
+        if not inside:
+            return list(self._by_kind[kind])
+        parts = _parents_in(inside)
+        return [node for node in self._by_kind[kind] if node in parts or node is inside]
 
     def calls_to(self, name: str) -> list[cst.Call]:
         """Returns the calls to any function or method with this name."""
@@ -142,17 +151,12 @@ class Tree:
         """Returns every place that names the same variable, or for an attribute, that attribute on any object."""
         if isinstance(variable, cst.Attribute):
             return [each for each in self.find(cst.Attribute) if each.attr.value == variable.attr.value]
-        if not isinstance(variable, cst.Name) or not (scope := self._scopes.get(variable)):
+        if not isinstance(variable, cst.Name) or (bindings := self._local_bindings(variable)) is None:
             return []
-        name = variable.value
-        return [
-            each
-            for each in self.find(cst.Name)
-            if each.value == name
-            and self.names_a_variable(each)
-            and (its_scope := self._scopes.get(each))
-            and its_scope[name] == scope[name]
-        ]
+        alike = [each for each in self._names[variable.value] if self.names_a_variable(each)]
+        if bindings:
+            alike = [each for each in alike if self._top_statement(each) is self._top_statement(variable)]
+        return [each for each in alike if self._local_bindings(each) == bindings]
 
     def assigned_value(self, target: cst.CSTNode) -> cst.BaseExpression | None:
         """Returns the value that is assigned to this target, if it is one. For `a, b = pair` that is the whole pair."""
@@ -178,7 +182,7 @@ class Tree:
 
     def has_name(self, *names: str) -> bool:
         """Whether any of these names appears anywhere in the file, as a variable or an attribute."""
-        return any(each.value in names for each in self.find(cst.Name))
+        return any(self._names[name] for name in names)
 
     def words_in(self, node: cst.CSTNode | None) -> set[str]:
         """Its names and its strings. Where one of them would be a danger, a branch or a call around it is no safety."""
@@ -213,14 +217,61 @@ class Tree:
         return not (is_attribute or is_keyword or isinstance(parent, cst.NameItem))
 
     @cached_property
-    def _scopes(self) -> dict[cst.CSTNode, cst.metadata.Scope | None]:
-        return dict(self._wrapper.resolve(cst.metadata.ScopeProvider))
+    def _names(self) -> dict[str, list[cst.Name]]:
+        names = defaultdict(list)
+        for name in self.find(cst.Name):
+            names[name.value].append(name)
+        return names
+
+    def _top_statement(self, node: cst.CSTNode) -> Any:
+        return [node, *self.ancestors(node)][-2]
+
+    def _local_bindings(self, name: cst.Name) -> set[cst.metadata.BaseAssignment] | None:
+        """Empty for a global or a builtin. Scopes are slow to find, so each statement at the top level has its own."""
+        if name not in self._parents:
+            return None
+        if (statement := self._top_statement(name)) not in self._has_scopes:
+            alone = cst.MetadataWrapper(cst.Module([statement]), unsafe_skip_copy=True)
+            with _collector_paused():
+                self._scopes.update(alone.resolve(cst.metadata.ScopeProvider))
+            self._has_scopes.add(statement)
+        if not (scope := self._scopes.get(name)):
+            return None
+        outermost = cst.metadata.GlobalScope, cst.metadata.BuiltinScope
+        return {each for each in scope[name.value] if not isinstance(each.scope, outermost)}
+
+
+def _parents_in(root: cst.CSTNode) -> dict[cst.CSTNode, cst.CSTNode]:
+    """LibCST's own provider copies each node that it visits, and takes ten times as long."""
+    parents, unvisited, node_type = {}, [root], cst.CSTNode
+    while unvisited:
+        node = unvisited.pop()
+        for field in node.__dataclass_fields__:
+            value = getattr(node, field)
+            for child in value if isinstance(value, (list, tuple)) else (value,):
+                if node_type in type(child).__mro__:  # `isinstance` is slow for an abstract class
+                    parents[child] = node
+                    unvisited.append(child)
+    return parents
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A tree has twenty objects for each line, and collecting while they are made doubles the time."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 @lru_cache(maxsize=32)  # a limit on memory: trees are large, and a job's syncs are usually in a few files
 def parse(text: str) -> Tree | None:
     try:
-        return Tree(text)
+        with _collector_paused():
+            return Tree(text)
     except (cst.ParserSyntaxError, cst.CSTValidationError, RecursionError):
         return None
 

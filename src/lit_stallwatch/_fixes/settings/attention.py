@@ -55,7 +55,7 @@ class Attention(Setting):
         return offer_alone(evidence, why, partial(_estimate, compute, compute.speeds))
 
     def lines(self, setup: Setup) -> Iterator[Line]:
-        for code in setup.sources.find(cst.Arg, "attn_implementation"):
+        for code in setup.sources.find(cst.Arg, "attn_implementation") if setup.sources.files else ():
             if last_name(code.node.keyword) == "attn_implementation" and string_in(code.node.value) == "eager":
                 yield Line(code, code.tree.replace(code.node.value, '"sdpa"'))
 

@@ -69,7 +69,7 @@ class SetToNone(Setting):
 
 
 def _lines_in(sources: Sources) -> Iterator[Line]:
-    for call in sources.find(cst.Call, "set_to_none", "zero_grad(False"):
+    for call in sources.find(cst.Call, "set_to_none", "zero_grad(False") if sources.files else ():
         given = argument(call.node, "set_to_none", 0) if called(call.node) == "zero_grad" else None
         if given and last_name(given) == "False":
             yield Line(call, call.tree.replace(given, "True"))
