@@ -57,3 +57,21 @@ def test_growth_with_pauses_is_cut_off_once_it_has_lasted(cut_off_at):
 )
 def test_the_step_goes_on(cut_off_at, grown_mb):
     assert cut_off_at(grown_mb) is None
+
+
+@pytest.mark.parametrize(
+    ("mb_per_step", "asked", "cycle", "steps"),
+    [(3, 5, 1, 5), (7, 5, 1, 3), (12, 5, 1, 2), (12, 5, 4, 4), (12, 20, 1, 5), (40, 5, 1, 1)],
+)
+def test_a_window_of_large_steps_has_fewer(monkeypatch, mb_per_step, asked, cycle, steps):
+    recorded = 0
+    monkeypatch.setattr(memory_ceiling, "resident_bytes", lambda process: recorded * mb_per_step << 20)
+    monkeypatch.setattr(memory_ceiling, "time", SimpleNamespace(monotonic=lambda: recorded))
+    monkeypatch.setattr(memory_ceiling, "_POLL_S", 600)
+    (ceiling := memory_ceiling.MemoryCeiling()).record()
+
+    while recorded < asked and ceiling.has_room_after(recorded, asked, cycle):
+        recorded += 1
+    ceiling.stop()
+
+    assert recorded == steps

@@ -16,6 +16,7 @@ from lit_stallwatch._record.main_thread import call_on_main_thread
 from lit_stallwatch._torch import torch_internals
 
 CEILING_BYTES = 64 << 20  # about 330,000 events, which take 500 MB for a moment when the window closes
+_BYTES_PER_ASKED_STEP, _FEWEST_STEPS = 5 << 20, 2  # 25,000 events, which is more than a step of BERT has
 _MIN_TRIM_BYTES = 4 << 20
 _MAX_BYTES_PER_S = 500 << 20  # of the profiler's growth. Measured on a fast host, in a loop of tiny operations
 _POLL_S = 0.05  # even at that rate, one interval adds under half of the ceiling
@@ -46,10 +47,15 @@ class MemoryCeiling:
         self._measure()
         self._recording = True
 
-    def has_room_after(self, steps: int) -> bool:
-        """Whether one more step would fit under the ceiling, if it is like the `steps` recorded so far."""
+    def has_room_after(self, steps: int, asked: int, cycle: int) -> bool:
+        """Whether one more step would fit, if it is like the `steps` recorded so far of the `asked`.
+
+        A very large step is an average over many operations in itself, so a few are enough if they end a `cycle`.
+        """
         self._measure()
-        return not self.reached and self._grown * (steps + 1) / max(steps, 1) < CEILING_BYTES
+        could_end = steps >= _FEWEST_STEPS and steps % cycle == 0
+        limit = min(asked * _BYTES_PER_ASKED_STEP, CEILING_BYTES) if could_end else CEILING_BYTES
+        return not self.reached and self._grown * (steps + 1) / max(steps, 1) < limit
 
     def stop(self) -> None:
         self._stopped.set()

@@ -200,7 +200,8 @@ class Profiler(Probe):
             self._give_way()
         if self.stage.window and (loop is not self._loop or loop.steps >= self.stage.window.end):
             self.close()
-        if self._profiler and self._recorded_steps and not self._profiler.ceiling.has_room_after(self._recorded_steps):
+        recorded, asked = self._recorded_steps, int(self.stage.options.active)
+        if self._profiler and recorded and not self._profiler.ceiling.has_room_after(recorded, asked, loop.plan.cycle):
             self.close()
             if steps := self._whole_steps:
                 self.stage.output.caveat(
