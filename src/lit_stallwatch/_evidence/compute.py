@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from lit_stallwatch._evidence.backward_passes import BackwardPass, find_backward_passes
 from lit_stallwatch._evidence.gpu_speeds import HALF, GpuSpeeds, speeds_of
@@ -19,7 +20,7 @@ _MAX_TABLE_ROWS = 15
 _CPU_FLOPS_PER_US, _CPU_BYTES_PER_US = 60e3, 10e3  # an estimate, for a core or two
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Compute:
     """Empty for a loop with no trace."""
 
@@ -45,11 +46,11 @@ class Compute:
     def per_step_ms(self, us: float) -> float:
         return us / self.steps / 1e3
 
-    @property
+    @cached_property
     def total_ms(self) -> float:
         return self.per_step_ms(sum(operator.us for operator in self.operators))
 
-    @property
+    @cached_property
     def is_compiled(self) -> bool:
         """Or graphed. A kernel that no operator launches may also be an extension's."""
         launches = ((piece.name, kernel) for _, piece in self.pieces() for _, kernel, _ in piece.launches)

@@ -1,6 +1,7 @@
 """The times of one loop's steps, sorted into what is steady and what comes now and then."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -67,11 +68,11 @@ class LoopTimes:
     def mean(self, values: Array) -> Array:
         return np.asarray(values[self.steady].mean(axis=0, dtype=np.float64))
 
-    @property
+    @cached_property
     def step_ms(self) -> float:
         return float(self.mean(self.measured).sum())
 
-    @property
+    @cached_property
     def wall_ms(self) -> float:
         """The time of the loop and its gaps, had every step been a steady one. Rare costs count wherever they fell."""
         rare = sum(float(pause.exposed_ms[self.past_start].sum()) for pause in self.pauses.values())

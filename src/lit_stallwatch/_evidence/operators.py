@@ -47,6 +47,7 @@ class Operator:
     makes_node: bool = False
     has_backward: bool = False  # its node was run
     pieces: list[Piece] = field(default_factory=list)
+    us: float = 0.0  # of all its pieces
     host_us: float = 0.0  # without its launches, which may wait for room in the queue
     tunes: bool = False  # cuDNN times its algorithms in it
     span: tuple[float, float] = (0.0, 0.0)  # on the host
@@ -57,10 +58,6 @@ class Operator:
     @property
     def short_name(self) -> str:
         return self.name.removeprefix("aten::")
-
-    @property
-    def us(self) -> float:
-        return sum(piece.us for piece in self.pieces)
 
 
 def find_operators(
@@ -171,6 +168,7 @@ class _Sweep:
             spans.append((end, operator, piece, name if role == Role.MODULE else module))
         for operator in operators:
             operator.pieces = [piece for piece in operator.pieces if piece.us > 0]
+            operator.us = sum(piece.us for piece in operator.pieces)
         return operators, creators
 
     def _inner_piece(self, operator: Operator, outer: Piece | None, row: int, us: float) -> Piece:

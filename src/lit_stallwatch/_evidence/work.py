@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Callable
 from enum import Enum
+from functools import lru_cache
 from typing import NamedTuple
 
 from lit_stallwatch._model.trace import Inputs
@@ -66,6 +67,7 @@ def reads_its_inputs(name: str) -> bool:
     return not _PICKS.fullmatch(name)
 
 
+@lru_cache(maxsize=4096)  # it is asked for each operator in a trace
 def _counter(name: str) -> Callable[[str, Inputs], OpCost] | None:
     if name in ("aten::convolution", "aten::convolution_backward"):
         return _convolution

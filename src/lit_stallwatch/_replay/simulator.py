@@ -58,9 +58,13 @@ def simulate(
                 start = free[work.stream]
                 for other in work.after:
                     start = max(start, ends[other])
-                start = max(host + graph.latency_us, start + work.gap_us * (scale > 0))
+                start += work.gap_us * (scale > 0)
+                if start < host + graph.latency_us:  # calls of `max` would take much of this loop's time
+                    start = host + graph.latency_us
                 end = start + (work.pinned_us if gone else work.us) * (scale > 0 if action.bytes else scale)
-                ends[work.index] = free[work.stream] = max(end, free[work.stream])
+                if end > free[work.stream]:
+                    free[work.stream] = end
+                ends[work.index] = free[work.stream]
                 queue.append(end)
             if action.wait and not gone:
                 for stream in action.streams:

@@ -13,7 +13,8 @@ FEWEST_COLUMNS = POWER  # of the step table
 
 def with_all_columns(rows: Array) -> Array:
     """In each column that has been added to the step table, 0 means that it was not read."""
-    return np.pad(rows, ((0, 0), (0, max(WIDTH - rows.shape[1], 0))))
+    missing = WIDTH - rows.shape[1]
+    return np.pad(rows, ((0, 0), (0, missing))) if missing > 0 else rows
 
 
 class StoredRankResults(RankResults, frozen=True):

@@ -1,5 +1,6 @@
 """A trace file to a `Trace`."""
 
+from array import array
 from collections import defaultdict
 from functools import cache
 from itertools import count
@@ -23,10 +24,10 @@ _LEGACY: dict[int | str, str] = {"CPU functions": "operator"}
 
 
 class _Args(Struct, frozen=True, gc=False):
-    correlation: float = -1
-    sequence: float = field(default=-1, name="Sequence number")
-    bytes: float = -1
-    recorded_by: float = field(default=-1, name="wait_on_cuda_event_record_corr_id")
+    correlation: float = -1.0
+    sequence: float = field(default=-1.0, name="Sequence number")
+    bytes: float = -1.0
+    recorded_by: float = field(default=-1.0, name="wait_on_cuda_event_record_corr_id")
     stack: str | None = field(default=None, name="Call stack")
     # Few of these are ever looked at, so they are decoded only then.
     dims: Raw = field(default=Raw(), name="Input Dims")
@@ -55,28 +56,27 @@ class _Columns:
         self.lanes: dict[tuple[int | str, int | str], int] = defaultdict(count().__next__)
         self.stacks: dict[str, int] = defaultdict(count().__next__)
         self.inputs: dict[tuple[bytes, bytes, bytes], int] = defaultdict(count().__next__)
-        self._batches: dict[str, list[Array]] = defaultdict(list)
+        self._columns: dict[str, array[Any]] = {name: array("i") for name in ("label", "lane", "inputs")}
+        self._columns |= {name: array("d") for name in ("start", "duration", "link", "detail")}
 
     def add(self, events: list[_Event]) -> None:
         spans = [event for event in events if event.ph == "X"]
         args = [span.args or _NO_ARGS for span in spans]
         labels, lanes, stacks, inputs = self.labels, self.lanes, self.stacks, self.inputs
-        for name, values in {
+        columns: dict[str, list[Any]] = {
             "label": [labels[span.cat or _LEGACY.get(span.pid, ""), span.name] for span in spans],
             "lane": [lanes[span.pid, span.tid] for span in spans],
             "inputs": [inputs[bytes(a.dims), bytes(a.types), bytes(a.concrete)] if a.dims else -1 for a in args],
-        }.items():
-            self._batches[name].append(np.array(values, np.int32))
-        for name, numbers in {
             "start": [span.ts for span in spans],
-            "end": [span.ts + span.dur for span in spans],
-            "link": [a.correlation if a.correlation >= 0 else a.sequence for a in args],
-            "detail": [stacks[a.stack] if a.stack else a.bytes if a.bytes >= 0 else a.recorded_by for a in args],
-        }.items():
-            self._batches[name].append(np.array(numbers, np.float64))
+            "duration": [span.dur for span in spans],
+            "link": [a.correlation if a.correlation >= 0.0 else a.sequence for a in args],
+            "detail": [stacks[a.stack] if a.stack else a.bytes if a.bytes >= 0.0 else a.recorded_by for a in args],
+        }
+        for name, values in columns.items():
+            self._columns[name].fromlist(values)
 
     def take(self, name: str) -> Array:
-        return np.concatenate(self._batches.pop(name, [np.empty(0, np.int32)]))
+        return np.asarray(self._columns.pop(name))
 
 
 def read_trace(path: Path, progress: Progress | None = None) -> Trace:
@@ -85,7 +85,9 @@ def read_trace(path: Path, progress: Progress | None = None) -> Trace:
         columns.add(events)
 
     labels = [label_of(*key) for key in columns.labels]
-    label, start, end = columns.take("label"), columns.take("start"), columns.take("end")
+    label, start = columns.take("label"), columns.take("start")
+    with np.errstate(all="ignore"):  # a damaged file may hold any number
+        end = start + columns.take("duration")
     role = np.array([entry.role for entry in labels], dtype=np.int8)[label]
     known = role != Role.IGNORED
     usable = known & _has_possible_times(role, start, end)

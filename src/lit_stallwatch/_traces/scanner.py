@@ -106,11 +106,10 @@ class Scanner(Generic[Event]):
 
     def _take_events(self, buffer: bytes) -> tuple[list[Event], bytes]:
         """Decodes the complete events in the buffer, in one call if possible. Returns them and the bytes left over."""
-        # Only the last boundary between events is needed. The last 8 KiB hold several.
-        cuts = list(_NEXT_EVENT_BYTES.finditer(buffer, max(0, len(buffer) - 8192)))
-        if cuts:
+        # Any boundary between events will do that is near the end. The last 8 KiB hold several.
+        if cut := _NEXT_EVENT_BYTES.search(buffer, max(0, len(buffer) - 8192)):
             try:
-                return self._fast.decode(b"[" + buffer[: cuts[-1].start() + 1] + b"]"), buffer[cuts[-1].end() :]
+                return self._fast.decode(b"[" + buffer[: cut.start() + 1] + b"]"), buffer[cut.end() :]
             except (msgspec.DecodeError, UnicodeDecodeError):
                 pass  # the buffer holds damage or the end of the array, or the cut fell inside an event
         return self._take_one_by_one(buffer, final=False)

@@ -59,4 +59,9 @@ def _unpack(file: BinaryIO) -> Iterator[bytes]:
 
 def _as_utf8(chunks: Iterator[bytes]) -> Iterator[bytes]:
     first = next(filter(None, chunks), b"")
-    return map(str.encode, codecs.iterdecode(chain([first], chunks), json.detect_encoding(first), errors="replace"))
+    encoding = json.detect_encoding(first)
+    decoder = codecs.getincrementaldecoder(encoding)("replace")
+    for chunk in chain([first], chunks):
+        is_plain = encoding == "utf-8" and chunk.isascii() and not decoder.getstate()[0]
+        yield chunk if is_plain else decoder.decode(chunk).encode()
+    yield decoder.decode(b"", final=True).encode()
