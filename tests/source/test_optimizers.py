@@ -99,6 +99,27 @@ def test_what_a_factory_makes_is_fused_and_trains_the_same(factory, resumes, mon
     assert trained(run(text.replace("'AdamW'", "'SGD'")))[1] == {None}
 
 
+CLIPPED = """
+import lightning
+class Clipped(lightning.LightningModule):
+    def training_step(self, batch):
+        return net(batch).sum()
+    def configure_optimizers(self):
+        return torch.optim.AdamW(net.parameters())
+quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
+trainer = lightning.Trainer(accelerator="cpu", max_steps=2, precision="bf16-mixed", gradient_clip_val=0.1, **quiet)
+trainer.fit(Clipped(), torch.utils.data.DataLoader(torch.ones(2, 4)))
+(found,) = trainer.optimizers
+"""
+
+
+def test_lightning_clips_under_mixed_precision_for_an_optimizer_that_is_fused_afterwards(monkeypatch):
+    after = run(fused(START + CLIPPED, monkeypatch))
+
+    assert after["found"].param_groups[0]["fused"]
+    assert torch.allclose(after["net"].weight, run(START + CLIPPED)["net"].weight)
+
+
 @pytest.mark.parametrize(
     "making",
     [

@@ -50,7 +50,7 @@ from lit_stallwatch._torch.patches import Patches
 LIGHTNING_REFUSES_TO_CLIP = "Lightning refuses to clip gradients under mixed precision with a fused optimizer."
 _FUSABLE = ("Adam", "AdamW", "SGD")
 _OF_THE_TRAINER = "optim", "adamw_torch_fused"
-_MAY_RESUME = "may_resume"
+_MAY_RESUME, _MAY_CLIP = "may_resume", "may_clip"
 _WHEN_RESUMING = "Loading an older checkpoint undoes it, and then raises with a GradScaler"
 # Estimates of the share that is left: of the kernels' time, of the host's against foreach and against a loop over the
 # weights, and of the whole on a CPU. All but the last were checked on library models on an H100.
@@ -130,18 +130,23 @@ class FusedOptimizer(Setting):
                 yield Line(line.code) if setup.may_resume else line
 
     def on_the_chance(self, evidence: Evidence) -> Finding | None:
-        """Where nothing stands in the way, `advised` names the class, and says whether the job may resume."""
+        """Where `write` is safe, `advised` names the class, and says whether the job may resume or clip."""
         finding, setup = super().on_the_chance(evidence), setup_of(evidence)
-        if finding and not self.worst_first(setup):
-            return msgspec.structs.replace(finding, advised={setup.optimizer: True, _MAY_RESUME: setup.may_resume})
+        if finding and set(self.worst_first(setup)) <= {Obstacle(Risk.UNKNOWN, LIGHTNING_REFUSES_TO_CLIP)}:
+            advised = {setup.optimizer: True, _MAY_RESUME: setup.may_resume, _MAY_CLIP: setup.may_clip}
+            return msgspec.structs.replace(finding, advised=advised)
         return finding
 
     def write(self, project: Project, finding: Finding) -> Change | None:
-        """A config or a Trainer's argument can't give it the hook for resuming."""
+        """A config or a Trainer's argument can't give it the hook for resuming.
+
+        Lightning refuses to clip only for an optimizer that was made fused, and not for one that is fused afterwards.
+        """
         if not (kind := next((each for each in _FUSABLE if each in finding.advised), None)):
             return None
         may_resume = bool(finding.advised.get(_MAY_RESUME))
-        if not may_resume and (in_config := project.set_on_configured(kind, "fused", True)):
+        takes_keyword = not (may_resume or finding.advised.get(_MAY_CLIP))
+        if takes_keyword and (in_config := project.set_on_configured(kind, "fused", True)):
             return in_config
         made = [each for each in project.layout.optimizers if each.kind == kind]
         lines_for = partial(_fuse_afterwards, kind, may_resume=may_resume)
