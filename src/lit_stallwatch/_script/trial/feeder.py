@@ -3,7 +3,6 @@
 import copy
 import itertools
 import threading
-from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -11,6 +10,7 @@ from weakref import WeakKeyDictionary
 import torch
 
 from lit_stallwatch._record.device import shapes_in, tensors_in
+from lit_stallwatch._script.trial.feeding import Feed, feeding
 from lit_stallwatch._script.trial.record import READY_BATCHES
 from lit_stallwatch._torch import loader_internals
 from lit_stallwatch._torch.patches import lasting
@@ -24,7 +24,7 @@ _SMALL_TENSOR = 2**14  # elements, which are copied in a few microseconds
 class _Feeder:
     def __init__(self) -> None:
         self._loaders: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()  # by their iterators
-        self._fetches: Counter[Any] = Counter()  # by loader, until the training's is known
+        self._seen: dict[Feed | None, Any] = {}  # the loaders that have given batches, until the training's is known
         self._training: Any = None
         self._running: dict[_Keywords, Iterator[Any]] = {}  # the latest last
         self._ready: dict[bool, list[Any]] = {}  # by whether a fix has pinned them
@@ -36,15 +36,14 @@ class _Feeder:
         lasting.around(*loader_internals.NEXT, self._next)
 
     def forget_fetches(self) -> None:
-        """The training's loader is the one that gives the most batches from now on."""
-        self._fetches.clear()
+        self._seen.clear()
         self._training = self._batches = None
         self._running, self._ready = {}, {}
 
     def feed(self, keywords: dict[str, bool | int], *, is_ready: bool) -> None:
         """Ready batches start again from the first, so that two forms get the same ones."""
         if self._training is None:
-            self._training = next((loader for loader, _ in self._fetches.most_common(1)), None)
+            self._training = self._seen.get(feeding.training)
         if self._training is not None:
             self._batches = (self._ready_batches if is_ready else self._fresh_batches)(tuple(sorted(keywords.items())))
 
@@ -79,7 +78,7 @@ class _Feeder:
         if getattr(self._own, "is_fetching", False) or (loader := self._loaders.get(iterator)) is None:
             return fetch(iterator)
         if self._batches is None:
-            self._fetches[loader] += 1
+            self._seen[Feed.of(iterator)] = loader
         self._own.is_fetching = True  # a dataset may use a loader, as we do
         try:
             if self._batches is None or loader.dataset is not self._training.dataset or not torch.is_grad_enabled():

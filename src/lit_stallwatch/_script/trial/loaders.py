@@ -1,7 +1,6 @@
-"""Notes where a trial's DataLoaders are made, their settings, and how many batches they give."""
+"""Notes where a trial's DataLoaders are made, and their settings."""
 
 import threading
-from collections import Counter
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -29,27 +28,23 @@ class MadeLoader(NamedTuple):
 
 
 class _Loaders:
-    """Datasets are numbered in the order of their first pass."""
+    """Its dictionaries go by the id of a dataset."""
 
     def __init__(self) -> None:
-        self.fetches: Counter[int] = Counter()
         self.prefetched: dict[int, int] = {}  # the batches that workers may make ahead
         self.settings: dict[int, str] = {}
-        self._numbers: dict[int, int] = {}  # by the dataset's id
-        self._datasets: list[Any] = []  # kept, so that no id is used twice
+        self._datasets: dict[int, Any] = {}  # kept, so that no id is used twice
         self._made_at: list[MadeLoader] = []
         self._latest: dict[int, int] = {}  # the id of each dataset's latest loader
 
     def start(self) -> None:
         lasting.around(DataLoader, "__init__", self._make_loader)
         lasting.around(*loader_internals.ITER, self._begin_pass)
-        lasting.around(*loader_internals.NEXT, self._next)
 
-    def describe(self, number: int, layout: Layout) -> None:
+    def describe(self, dataset: int, layout: Layout) -> None:
         """Fills in how that dataset's loader was made. The one in use comes first: Accelerate makes a loader again."""
-        dataset = id(self._datasets[number])
         made = [each for each in self._made_at if each.dataset_id == dataset]
-        if not (made := sorted(made, key=lambda each: each.loader_id != self._latest[dataset])):
+        if not (made := sorted(made, key=lambda each: each.loader_id != self._latest.get(dataset))):
             return
         layout.loader_callers = [each.callers for each in made if each.callers]
         layout.loaders = [callers[0].place for callers in layout.loader_callers]
@@ -69,19 +64,11 @@ class _Loaders:
         self._made_at.append(MadeLoader(id(loader), id(dataset), stack, settings, given, callers, classes_of(dataset)))
 
     def _begin_pass(self, start: Callable[[Any], Any], loader: Any) -> Any:
-        if id(loader.dataset) not in self._numbers:
-            self._numbers[id(loader.dataset)] = len(self._datasets)
-            self._datasets.append(loader.dataset)
-        number, self._latest[id(loader.dataset)] = self._numbers[id(loader.dataset)], id(loader)
-        self.settings[number] = repr(describe_loader([loader]))
-        self.prefetched[number] = loader.num_workers * (loader.prefetch_factor or 0)
+        dataset = id(loader.dataset)
+        self._datasets[dataset], self._latest[dataset] = loader.dataset, id(loader)
+        self.settings[dataset] = repr(describe_loader([loader]))
+        self.prefetched[dataset] = loader.num_workers * (loader.prefetch_factor or 0)
         return start(loader)
-
-    def _next(self, fetch: Callable[[Any], Any], iterator: Any) -> Any:
-        batch = fetch(iterator)
-        if (number := self._numbers.get(id(loader_internals.dataset_of(iterator)))) is not None:
-            self.fetches[number] += 1
-        return batch
 
 
 def _plain(setting: Any) -> bool | int | None:

@@ -6,7 +6,6 @@ import resource
 import sys
 import threading
 import time
-from collections import Counter
 from pathlib import Path
 
 import msgspec
@@ -23,6 +22,7 @@ from lit_stallwatch._script.request import Request
 from lit_stallwatch._script.steps.counter import stop_script
 from lit_stallwatch._script.trial import record
 from lit_stallwatch._script.trial.configs import configs
+from lit_stallwatch._script.trial.feeding import LOOKING_STEPS, feeding
 from lit_stallwatch._script.trial.imports import module_files
 from lit_stallwatch._script.trial.learning import learning
 from lit_stallwatch._script.trial.length import training_length, validation_steps
@@ -47,13 +47,13 @@ class Recorder(Probe):
         self._loop: LoopState | None = None
         self._layout, self._models = Layout(), Models(stage.sites)
         self._began_s, self._warm_up_steps = 0.0, 0
-        self._fetches_before: Counter[int] = Counter()
-        self._fetches: Counter[int] = Counter()  # in the step in which the model is looked for
         self._length: Length | None = None
         self._has_validated = False
         self._is_closed = False
+        feeding.forget()
 
     def step(self, loop: LoopState) -> NextCall:
+        feeding.begin_step(loop.steps if loop.entry.name == "train" else None)
         if loop.entry.name != "train":
             if self._length and not (self._has_validated or loop.entry.framework):
                 self._has_validated = True
@@ -61,13 +61,13 @@ class Recorder(Probe):
             return NextCall()
         self._loop = loop
         if loop.steps == _MODEL_STEP:
-            self._began_s, self._fetches_before = time.monotonic(), loaders.fetches.copy()
+            self._began_s = time.monotonic()
             self._models.watch()
         if self._is_warming_up(loop):
             self._began_s, self._warm_up_steps = time.monotonic(), loop.steps
             return NextCall(loop.steps + 1, slows=True)
         may_warm_up_again = self._plan.is_timed and timed_batches.wants_batch(loop.steps)
-        is_wanted = loop.steps <= _MODEL_STEP or self._plan.until_update or self._plan.check or may_warm_up_again
+        is_wanted = loop.steps < LOOKING_STEPS or self._plan.until_update or self._plan.check or may_warm_up_again
         return NextCall(loop.steps + 1) if is_wanted else NextCall()
 
     def end_step(self, then: AfterStep, *, whole: bool) -> None:
@@ -79,8 +79,6 @@ class Recorder(Probe):
         self._length = self._length or training_length(loop, self.stage.sites)
         if not self._layout.loop:
             self._layout.loop = self._place_of_loop(stack_of(threading.get_ident()), loop.entry.framework)
-        if loop.steps == _MODEL_STEP + 1 and not self._fetches:
-            self._fetches = loaders.fetches - self._fetches_before
         if whole and self._is_over(loop):
             self._loop = None
             self._write(loop)
@@ -136,10 +134,9 @@ class Recorder(Probe):
         layout.configs = configs.read()
         layout.optimizers = list(map(makers.describe, training.optimizers))
         layout.trainers = makers.trainers.get(loop.entry.framework, [])
-        self._fetches = self._fetches or loaders.fetches - self._fetches_before  # a thread may skip a step
-        for number, _ in self._fetches.most_common(1):
-            loaders.describe(number, layout)
-        layout.prefetched = max((loaders.prefetched[number] for number in self._fetches), default=0)
+        if feed := feeding.training:
+            loaders.describe(feed.dataset, layout)
+        layout.prefetched = max((loaders.prefetched.get(each.dataset, 0) for each in feeding.feeds), default=0)
         layout.flags = {
             action.dest: _flag(names, action)
             for parser in self._parsers
@@ -181,7 +178,7 @@ class Recorder(Probe):
             "the optimizer's `fused`": {bool(group.get("fused")) for group in groups},
             "the weights' layout": {weight.is_contiguous() for each in modules[:1] for weight in each.parameters()},
             "what is compiled": {torch_internals.is_compiled(module) for module in modules},
-            "the loader's settings": {loaders.settings[number] for number, _ in self._fetches.most_common(1)},
+            "the loader's settings": {loaders.settings.get(each.dataset, "") for each in feeding.feeds[:1]},
         }
         return {what: repr(sorted(values)) for what, values in found.items() if values}
 

@@ -51,6 +51,7 @@ def _note_parser(parse: Callable[..., Any], parser: argparse.ArgumentParser, *ar
 def _on_torch(request: Request, plan: Plan, torch: Any) -> None:
     from lit_stallwatch._script.trial.epochs import epochs
     from lit_stallwatch._script.trial.feeder import feeder
+    from lit_stallwatch._script.trial.feeding import feeding
     from lit_stallwatch._script.trial.learning import learning
     from lit_stallwatch._script.trial.loaders import loaders
     from lit_stallwatch._script.trial.makers import makers
@@ -59,6 +60,7 @@ def _on_torch(request: Request, plan: Plan, torch: Any) -> None:
     from lit_stallwatch._script.trial.training import training
 
     torch.manual_seed(0)
+    feeding.start()
     if plan.is_live:
         feeder.start()
         training.start()

@@ -86,7 +86,6 @@ class Switcher(Probe):
     def _do_blocks(self) -> Iterator[int]:
         """Yields the number of steps after which it wants to go on."""
         yield _FIRST_STEPS
-        feeder.forget_fetches()
         self._calls.watch_all()
         yield from [1] * (_WATCHED_STEPS - 1)
         yield from self._steps_to_an_update(1)

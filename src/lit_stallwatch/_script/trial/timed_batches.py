@@ -5,18 +5,19 @@ where the batches vary in shape, the loader is given the same sample indices twi
 """
 
 import time
-from collections import Counter, defaultdict, deque
+from collections import defaultdict, deque
 from collections.abc import Callable
 from typing import Any
 
 from lit_stallwatch._record.device import shapes_in
 from lit_stallwatch._record.probe import LoopState, NextCall, Probe
+from lit_stallwatch._script.trial.feeding import LOOKING_STEPS, feeding
 from lit_stallwatch._script.trial.record import Plan, Shapes
 from lit_stallwatch._torch import loader_internals
 from lit_stallwatch._torch.patches import lasting
 
 _Function = Callable[..., Any]
-_LOOKING_STEPS, _FEWEST_SHAPES = 8, 3  # an epoch's last batch alone makes two
+_FEWEST_SHAPES = 3  # an epoch's last batch alone makes two
 # For a run that goes by the clock.
 _PASS_BATCHES, _FEWEST_REPEATS, _MOST_STEPS_FOR_REPEATS = 12, 10, 120
 
@@ -25,13 +26,12 @@ class _TimedBatches:
     """A loader is known by the id of its sampler."""
 
     def __init__(self) -> None:
-        self.is_training = self._is_on = False
+        self._is_on = False
         self.prefetched_steps = 0
         self._pass_batches = _PASS_BATCHES
         self._numbers: dict[object, int] = {}  # of the shapes
         self._by_step: dict[int, int] = {}
         self.preparing: list[int] = []  # as in `Shapes`
-        self._draws: Counter[int] = Counter()  # in the first steps of the training
         self._drawn: dict[int, deque[Any]] = defaultdict(lambda: deque(maxlen=self._pass_batches))
         self._to_repeat: deque[Any] = deque()
         self._repeated: int | None = None  # the loader
@@ -50,7 +50,7 @@ class _TimedBatches:
         return len(self._numbers) >= _FEWEST_SHAPES
 
     def wants_batch(self, step: int) -> bool:
-        return self.vary or step <= _LOOKING_STEPS
+        return self.vary or step <= LOOKING_STEPS
 
     def note(self, step: int, batch: Any) -> None:
         self._by_step[step] = self._numbers.setdefault(shapes_in(batch), len(self._numbers))
@@ -74,7 +74,7 @@ class _TimedBatches:
 
     @property
     def _trained_on(self) -> int | None:
-        return next((loader for loader, _ in self._draws.most_common(1)), None)
+        return feed.sampler if (feed := feeding.training) else None
 
     def _make_iterator(self, make: _Function, loader: Any) -> Any:
         began, iterator = time.perf_counter(), make(loader)
@@ -95,7 +95,6 @@ class _TimedBatches:
     def _draw(self, draw: _Function, iterator: Any) -> Any:
         """The real indices are drawn too, so that the epoch keeps its length."""
         loader = id(loader_internals.sampler_of(iterator))
-        self._draws[loader] += self.is_training and len(self._by_step) < _LOOKING_STEPS
         indices, drawn = draw(iterator), self._drawn[loader]
         if loader == self._repeated:
             if len(drawn) == self._pass_batches:
@@ -111,10 +110,10 @@ class ShapeWatcher(Probe):
     _step: int | None = None  # of the training, under way
 
     def step(self, loop: LoopState) -> NextCall:
-        timed_batches.is_training = loop.entry.name == "train"
-        is_wanted = timed_batches.is_training and timed_batches.wants_batch(loop.steps)
+        is_training = loop.entry.name == "train"
+        is_wanted = is_training and timed_batches.wants_batch(loop.steps)
         self._step = loop.steps if is_wanted else None
-        if timed_batches.is_training and 0 < loop.steps < timed_batches.prefetched_steps and not timed_batches.vary:
+        if is_training and 0 < loop.steps < timed_batches.prefetched_steps and not timed_batches.vary:
             return NextCall(loop.steps + 1, slows=True)
         return NextCall(loop.steps + 1) if is_wanted else NextCall()
 
