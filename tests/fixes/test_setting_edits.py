@@ -1,6 +1,7 @@
 """The lines of settings and their edits. Each edit and example is run."""
 
 import os
+from unittest import mock
 
 import lightning.pytorch as pl
 import pytest
@@ -15,10 +16,10 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
 @pytest.fixture(autouse=True)
-def settings_put_back(monkeypatch):
-    monkeypatch.setattr(os, "environ", dict(os.environ))
+def settings_put_back():
     precision = torch.get_float32_matmul_precision()
-    yield
+    with mock.patch.dict(os.environ):
+        yield
     torch.set_float32_matmul_precision(precision)
 
 
