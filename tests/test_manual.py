@@ -91,8 +91,8 @@ def test_finding_syncs():
     assert [(site.line, site.op) for site in run_example(code)["found"].sites] == [(4, "aten::item")]
 
 
-def test_graphed():
-    (code,) = blocks("get-a-patch.md", "python")
+def test_graphs_and_then_bfloat16():
+    code = "".join(blocks("get-a-patch.md", "python"))
 
     assert isinstance(run_example(code)["model"], Net)
 
