@@ -30,6 +30,7 @@ BOTH = "train = make(rows)\ntest = make(held)\n"
 SCRIPTS = {
     "a function": MAKE + BOTH,
     "one line": MAKE + "train, test = make(rows), make(held)\n",
+    "one line, with no name for a dataset": MAKE + "test, train = make(sets['test']), make(sets['train'])\n",
     "two functions deep": MAKE
     + "def load(name):\n    return make(sets[name])\ntrain = load('train')\ntest = load('test')",
     "a literal": "def make(dataset):\n    return DataLoader(dataset, batch_size=2, num_workers=0)\n" + BOTH,
@@ -73,6 +74,7 @@ def run(source):
             callers = [each for each in callers_with(dataset) if each.place[0] == path]
             layout.loaders, layout.loader_callers = [callers[0].place], [callers]
             layout.given_keywords = list(options)
+        layout.made_beside.append(dataset is rows)
         return DataLoader(dataset, *args, **options)
 
     Path(path).write_text(source)
@@ -198,3 +200,10 @@ def test_a_trainer_gets_no_workers_where_it_evaluates_a_dataset_that_was_not_loo
     project = Project(Variant(), layout, [], "transformers")
 
     assert bool(write(project, "num_workers", 2)) == is_edited
+
+
+def test_what_is_left_to_set_has_the_number_of_workers_that_was_timed():
+    workers = fix_named("num_workers")
+    (finding := workers.worth_a_trial(2)).advised.update(num_workers=6)
+
+    assert workers.words_for(finding) == "Give the training's loader num_workers=6."

@@ -73,6 +73,10 @@ class Fix:
     def label_for(self, finding: Finding) -> str:
         return self.label or finding.title
 
+    def words_for(self, finding: Finding) -> str:
+        """What a person must do, where it pays and `write` gives nothing."""
+        return finding.fix
+
     def write(self, project: Project, finding: Finding) -> Change | None:
         """For `tune`, where the finding has no drop-in to paste. It can go further than one, as a trial checks it."""
         return None

@@ -6,6 +6,7 @@ Those may have datasets that the setting would spoil, and may run only after tra
 from __future__ import annotations
 
 from collections.abc import Iterator
+from itertools import compress
 from typing import NamedTuple
 
 from lit_stallwatch._model.edit import Edit
@@ -40,9 +41,9 @@ class Link(NamedTuple):
 
 
 class CallChain:
-    """`first` is the DataLoader's own call."""
+    """`first` is the DataLoader's own call. `made_beside` is as in `Layout`."""
 
-    def __init__(self, first: Link, sources: Sources) -> None:
+    def __init__(self, first: Link, sources: Sources, made_beside: list[bool]) -> None:
         self._sources, self._links = sources, [first]
         while True:
             link = self._links[-1]
@@ -53,7 +54,9 @@ class CallChain:
                 break
             path, line = outer[0].place
             calls = [each for each in tree.calls_at(line) if called(each) == _called_as(link)]
-            calls = given_the_dataset(calls, outer[0]) if len(calls) > 1 else calls
+            if len(calls) > 1:
+                in_order = compress(sorted(calls, key=tree.end), made_beside) if len(made_beside) == len(calls) else ()
+                calls = given_the_dataset(calls, outer[0]) or list(in_order)
             if len(calls) != 1:
                 break
             self._links.append(Link(path, tree, calls[0], outer))

@@ -30,7 +30,7 @@ class TrainingLoader:
         callers = found[1] if found else []
         self._caller = callers[0] if callers else Caller(("", 0))
         link = self.call and Link(self.call.path, self.call.tree, self.call.node, callers)
-        self.chain = CallChain(link, project.sources) if link else None
+        self.chain = CallChain(link, project.sources, self._layout.made_beside) if link else None
 
     def set_keyword(self, keyword: str, value: bool | int, default: str, code: str = "") -> Change | None:
         """`default` is what a DataLoader takes without it. `code` is what the call gets, if not the plain value.

@@ -49,7 +49,8 @@ class Found:
         """It takes the place of an earlier trial that has dropped the same fix."""
         change = candidate.change_of(candidate.found_in.variant)
         alone = Draft(variant=candidate.found_in.variant).plus(candidate)
-        to_set = (change.to_set if change else candidate.finding.fix) if pays else None
+        words = " ".join(fix.words_for(candidate.finding) for fix in candidate.fixes) or candidate.finding.fix
+        to_set = (change.to_set if change else words) if pays else None
         if to_set:
             why += f", but a patch can't make this change, and its training was not checked. {to_set}"
         self.trials = {each: its for each, its in self.trials.items() if its.kept or each.kind != candidate.kind}

@@ -51,9 +51,9 @@ class LoaderSetting(Fix):
 
     def worth_a_trial(self, value: bool | int) -> Finding:
         """Where no analysis has advised it."""
-        fix, advised = f"Give the training's loader {self.name}={value}.", {self.name: value}
+        advised = {self.name: value}
         return Finding(
-            kind="data_wait", loop="train", title="", message="", fix=fix, changes=self.changes, advised=advised
+            kind="data_wait", loop="train", title="", message="", fix="", changes=self.changes, advised=advised
         )
 
     def name_in(self, framework: str | None) -> str:
@@ -61,6 +61,9 @@ class LoaderSetting(Fix):
 
     def label_for(self, finding: Finding) -> str:
         return f"{self.name}={finding.advised[self.name]}"
+
+    def words_for(self, finding: Finding) -> str:
+        return f"Give the training's loader {self.label_for(finding)}."
 
     def write(self, project: Project, finding: Finding) -> Change | None:
         try:
