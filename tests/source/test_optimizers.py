@@ -25,6 +25,13 @@ def build(model, name):
     return model, made
 net, found = build(net, NAME)
 """,
+    "in a function that has another caller": """
+def train(name):
+    made = getattr(torch.optim, name)(net.parameters(), lr=0.1 if name else 1)
+    return [made]
+lambda: train("RMSprop")
+found = train(NAME)[0]
+""",
     "of an object": """
 class Solver:
 \tdef __init__(self):

@@ -55,7 +55,7 @@ def import_of(module: str, before: Code[cst.CSTNode]) -> list[tuple[str, Edit]] 
     tree = before.tree
     at_the_top = [each for each in tree.find(cst.SimpleStatementLine) if isinstance(tree.parent(each), cst.Module)]
     imports = [each for each in at_the_top if isinstance(each.body[0], cst.Import | cst.ImportFrom)]
-    if any(re.fullmatch(rf"import {module}(\.[\w.]+)?", tree.code(each.body[0])) for each in imports):
+    if any(re.fullmatch(rf"import (.+, *)?{module}(\.[\w.]+)?(,.+)?", tree.code(each.body[0])) for each in imports):
         return []
     earlier = [each for each in imports if tree.end(each) < tree.start(before.node)]
     return [(before.path, tree.line_after(earlier[-1], f"import {module}"))] if earlier else None

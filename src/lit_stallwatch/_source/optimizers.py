@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterator
 
 from lit_stallwatch._model.edit import Edit
@@ -12,6 +13,7 @@ from lit_stallwatch._source.project import Project
 from lit_stallwatch._source.sources import Code
 from lit_stallwatch._source.tree import Tree, cst
 
+_NAMES_WEIGHTS = re.compile(r"model|net|module|param", re.IGNORECASE)
 _RETURNS_AN_OPTIMIZER = "configure_optimizers"
 
 
@@ -25,7 +27,9 @@ def after_optimizer(project: Project, made: Made, alike: int, lines_for: Callabl
         line = tree.parent(statement)
         if not (isinstance(line, cst.SimpleStatementLine) and len(line.body) == 1):
             continue
-        counts = (project.sources.callers.count(tree, each.value, by_arguments=False) for each in call.node.args)
+        given = [each.value for each in call.node.args]
+        weights = [each for each in given if _NAMES_WEIGHTS.search(tree.code(each))] or given
+        counts = (project.sources.callers.count(tree, each, by_arguments=False) for each in weights)
         if max(counts, default=1) > alike:
             continue
         place, function = Code(call.path, tree, line), tree.enclosing(line, cst.FunctionDef)
