@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from importlib import import_module
 from pathlib import Path
 
+import pytest
 import torch
 from jobs import Net, loader, trainer
 from lightning.pytorch.profilers import SimpleProfiler
