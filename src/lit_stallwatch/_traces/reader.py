@@ -52,20 +52,19 @@ _RAW_ARGS = ("Input Dims", "Input type", "Concrete Inputs")
 
 class _Columns:
     def __init__(self) -> None:
-        self.labels: dict[tuple[str, str], int] = defaultdict(count().__next__)
-        self.lanes: dict[tuple[int | str, int | str], int] = defaultdict(count().__next__)
+        # By category, name, process and thread. One look-up for each event is quicker than two.
+        self.kinds: dict[tuple[str, str, int | str, int | str], int] = defaultdict(count().__next__)
         self.stacks: dict[str, int] = defaultdict(count().__next__)
         self.inputs: dict[tuple[bytes, bytes, bytes], int] = defaultdict(count().__next__)
-        self._columns: dict[str, array[Any]] = {name: array("i") for name in ("label", "lane", "inputs")}
+        self._columns: dict[str, array[Any]] = {name: array("i") for name in ("kind", "inputs")}
         self._columns |= {name: array("d") for name in ("start", "duration", "link", "detail")}
 
     def add(self, events: list[_Event]) -> None:
         spans = [event for event in events if event.ph == "X"]
         args = [span.args or _NO_ARGS for span in spans]
-        labels, lanes, stacks, inputs = self.labels, self.lanes, self.stacks, self.inputs
+        kinds, stacks, inputs = self.kinds, self.stacks, self.inputs
         columns: dict[str, list[Any]] = {
-            "label": [labels[span.cat or _LEGACY.get(span.pid, ""), span.name] for span in spans],
-            "lane": [lanes[span.pid, span.tid] for span in spans],
+            "kind": [kinds[span.cat, span.name, span.pid, span.tid] for span in spans],
             "inputs": [inputs[bytes(a.dims), bytes(a.types), bytes(a.concrete)] if a.dims else -1 for a in args],
             "start": [span.ts for span in spans],
             "duration": [span.dur for span in spans],
@@ -84,8 +83,10 @@ def read_trace(path: Path, progress: Progress | None = None) -> Trace:
     for events in scanner:
         columns.add(events)
 
-    labels = [label_of(*key) for key in columns.labels]
-    label, start = columns.take("label"), columns.take("start")
+    kind, start = columns.take("kind"), columns.take("start")
+    names, label = _numbered([(cat or _LEGACY.get(pid, ""), name) for cat, name, pid, _ in columns.kinds], kind)
+    lanes, lane = _numbered([(pid, tid) for _, _, pid, tid in columns.kinds], kind)
+    labels = [label_of(*key) for key in names]
     with np.errstate(all="ignore"):  # a damaged file may hold any number
         end = start + columns.take("duration")
     role = np.array([entry.role for entry in labels], dtype=np.int8)[label]
@@ -97,7 +98,7 @@ def read_trace(path: Path, progress: Progress | None = None) -> Trace:
     # To the nanosecond, so that a span which starts as another ends is not taken to be inside it.
     origin = start[order].min()
     start, end = (np.round(times[order] - origin, 3) for times in (start, end))
-    by_time = np.lexsort((role[order], -end, start))
+    by_time = _by_time(start, end, role[order])
     order, start, end = order[by_time], start[by_time], end[by_time]
 
     caveats = []
@@ -116,12 +117,12 @@ def read_trace(path: Path, progress: Progress | None = None) -> Trace:
         stacks=[tuple(filter(None, map(frame_of, stack.split(";")))) for stack in columns.stacks],
         label=label[order],
         role=role[order],
-        lane=columns.take("lane")[order],
+        lane=lane[order],
         start=start,
         end=end,
         link=_as_integers(columns.take("link")[order]),
         detail=_as_integers(columns.take("detail")[order]),
-        lane_process=[process for process, _ in columns.lanes],
+        lane_process=[process for process, _ in lanes],
         device=_get(device, "name", str) or None,
         compute_major=_get(device, "computeMajor", int),
         compute_minor=_get(device, "computeMinor", int),
@@ -133,6 +134,22 @@ def read_trace(path: Path, progress: Progress | None = None) -> Trace:
         caveats=tuple(caveats),
         is_cut_short=not scanner.complete,
     )
+
+
+def _numbered(keys: list[Any], rows: Array) -> tuple[list[Any], Array]:
+    """The different keys, and for each of `rows`, which are places in `keys`, its key's place among those."""
+    numbers: dict[Any, int] = defaultdict(count().__next__)
+    found = np.array([numbers[key] for key in keys], np.int32)[rows]
+    return list(numbers), found
+
+
+def _by_time(start: Array, end: Array, role: Array) -> Array:
+    """Of spans that start together, the outer one comes first. They are few, and sorting by three keys is slow."""
+    order = np.argsort(start, kind="stable")
+    same = np.diff(start[order]) == 0
+    tied = order[is_tied := np.r_[same, False] | np.r_[False, same]]
+    order[is_tied] = tied[np.lexsort((role[tied], -end[tied], start[tied]))]
+    return order
 
 
 def _has_possible_times(role: Array, start: Array, end: Array) -> Array:
