@@ -4,7 +4,8 @@
 
 FORM is `written`; `graphs` (the settings, and CUDA graphs captured from the eager modules); or `ladder` (the settings,
 then bfloat16 too, then torch.compile too, one after another in the same process). Each rung prints one RESULT line:
-the mean of COUNT steps after SKIP more have used up the prefetched batches. It shares a machine by the turns of
+the mean of COUNT steps after SKIP more have used up the prefetched batches, without one in which the script pauses for
+a validation or a checkpoint, as one form may reach those and another not. It shares a machine by the turns of
 `side_by_side.py` where TURNS_FOLDER is set.
 
 Switches, in the environment: KEEP_WORKERS, KEEP_LAYOUT (no channels_last), STEP_BY_CLIPPING (a script with no
@@ -20,7 +21,9 @@ import runpy
 import socket
 import sys
 import time
+from itertools import pairwise
 from pathlib import Path
+from statistics import fmean
 
 import torch
 from torch import nn
@@ -33,7 +36,8 @@ GPU = torch.cuda.is_available()
 DEVICE = "cuda" if GPU else "cpu"
 RUNGS = {"written": ["written"], "graphs": ["graphs"], "ladder": ["settings", "bf16", "compiled"]}[FORM]
 WARM = 2 if COUNT < 10 else 6
-rung, step, depth, models, notes, first = 0, 0, 0, [], [], None
+LEAST_PAUSE_S, PAUSE_TIMES = 0.5, 3  # the next longest step. Waits for workers come again and again
+rung, step, depth, models, notes, first, ends = 0, 0, 0, [], [], None, []
 
 
 def settings():
@@ -227,7 +231,7 @@ def now():
 
 
 def on_step(optimizer=None, *_):
-    global step, rung, first, turn, began
+    global step, rung, first, turn
     first = first or optimizer
     if optimizer is not first:
         return
@@ -242,10 +246,11 @@ def on_step(optimizer=None, *_):
         turn.connect(str(folder.parent / "socket"))
         turn.sendall(f"{folder.name}\n".encode())
         turn.recv(1)
-    if step == WARM + SKIP:
-        began = now()
+    ends.append(now() if step in (WARM + SKIP, WARM + SKIP + COUNT) else time.perf_counter())
     if step == WARM + SKIP + COUNT:
-        ms = (now() - began) / COUNT * 1e3
+        *others_s, longest_s = sorted(end - start for start, end in pairwise(ends[-COUNT - 1 :]))
+        is_pause = longest_s > max(LEAST_PAUSE_S, PAUSE_TIMES * others_s[-1])
+        ms = fmean(others_s if is_pause else [*others_s, longest_s]) * 1e3
         finite = all(p.isfinite().all() for m in models for p in m.parameters())
         print(f"\nRESULT {RUNGS[rung]} {ms:.2f} ms finite={bool(finite)} {sorted(set(notes))}", flush=True)
         if "TURNS_FOLDER" in os.environ:

@@ -160,14 +160,15 @@ def test_anomaly_detection_is_a_warning_at_its_line(on):
         assert finding(report, "setting")["sites"][0]["text"].endswith("# switched on")
 
 
-@pytest.mark.parametrize("loop", ["validate", "train"])
+@pytest.mark.parametrize(("loop", "autocasts"), [("validate", False), ("train", False), ("validate", True)])
 @pytest.mark.parametrize("recording", [True, False])
-def test_gradients_in_evaluation_are_a_mistake_at_the_models_line(recording, loop):
+def test_gradients_in_evaluation_are_a_mistake_at_the_models_line(recording, loop, autocasts):
     model, inputs = perceptron(16, depth=30).eval(), torch.randn(8, 16)
 
     with Watcher(**SOON) as watch, torch.set_grad_enabled(recording):
         for _ in watch.steps(range(26), loop=loop):
-            model(inputs)  # evaluates
+            with torch.autocast("cpu", enabled=autocasts):
+                model(inputs)  # evaluates
 
     report = watch.report().to_dict()
     assert subjects(report) == ["grad_in_eval"] * recording

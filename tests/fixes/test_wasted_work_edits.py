@@ -66,6 +66,16 @@ def test_a_librarys_checkpointing_is_turned_off_where_it_is_turned_on(source, fr
     assert site.replacement == replacement
 
 
+def test_checkpointing_that_a_trainer_has_by_default_is_turned_off_in_its_arguments():
+    project = project_of("arguments = TrainingArguments('out')\n", framework="transformers")
+
+    variant = KeepActivations().write(project, advising("recompute")).applied_to(Variant())
+
+    assert (
+        variant.text(project.layout.files[0]) == "arguments = TrainingArguments('out', gradient_checkpointing=False)\n"
+    )
+
+
 def test_merged_groups_train_as_the_many_did():
     project = project_of(TRAINING)
     variant = MergeGroups().write(project, advising("optimizer_groups")).applied_to(Variant())

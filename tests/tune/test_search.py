@@ -172,7 +172,7 @@ def test_a_promising_fix_outlives_one_run_on_a_busy_host(tune, predicted_ms, ver
     ("last_runs", "speed_up", "note"),
     [
         ((1, 1.05, 1, 1.05, 1, 1.05, 9, 9), 1.9, None),
-        ((0.95, 1, 0.95, 1, 1.05, 1, 1.05, 1, 1, 1, 9, 9), 2.0, "1.90x to 2.10x"),
+        ((0.92, 1, 0.92, 1, 1.08, 1, 1.08, 1, 1, 1, 9, 9), 2.0, "1.84x to 2.16x"),
         ((1, 1.25, 1, 0.8, 1, 1.15, 1, 0.8, 1, 1, 9, 9), 2.0, "1.60x to 2.50x"),
     ],
     ids=["steady", "two agree by chance", "unsteady"],

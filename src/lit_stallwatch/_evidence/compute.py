@@ -1,6 +1,6 @@
 """What is known of the inside of a loop's compute."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -13,6 +13,7 @@ from lit_stallwatch._evidence.work import input_bytes, reads_its_inputs
 from lit_stallwatch._model.journal import CallSite, TracedCalls, WindowEntry
 from lit_stallwatch._model.report import ComputeRow
 from lit_stallwatch._model.settings import Settings
+from lit_stallwatch._model.steps import Part
 from lit_stallwatch._model.trace import Role, Trace
 from lit_stallwatch._replay.layout import Layout
 
@@ -42,6 +43,15 @@ class Compute:
 
     def pieces(self) -> Iterator[tuple[Operator, Piece]]:
         return ((operator, piece) for operator in self.operators for piece in operator.pieces)
+
+    @property
+    def sizes_vary(self) -> bool:
+        """From step to step, as the arithmetic of their forward passes shows."""
+        flops = Counter[int]()
+        for operator, piece in self.pieces():
+            if piece.counted and operator.part == Part.FORWARD:
+                flops[operator.step] += round(piece.counted.flops)
+        return len(set(flops.values())) > 1
 
     def per_step_ms(self, us: float) -> float:
         return us / self.steps / 1e3

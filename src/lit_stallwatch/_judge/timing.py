@@ -9,7 +9,7 @@ from lit_stallwatch._model.whole_run import Speed
 from lit_stallwatch._statistics import NOISE_ERRORS
 
 LEAST_GAIN = 0.03  # of a step. A short run can't show less
-_PRECISE_ERROR = 0.02  # of the speed-up
+_PRECISE_ERROR = 0.03  # of the speed-up
 # Student's t, by the number of pairs, which chance exceeds once in a hundred. The runs are looked at after each pair,
 # so that makes about three false alarms in a hundred.
 _STUDENTS_T = {2: 9.92, 3: 4.60, 4: 3.71, 5: 3.36}

@@ -11,9 +11,13 @@ from lit_stallwatch._tune.candidates import Candidate, Diagnosed
 
 
 def left_to_do(form: Diagnosed, tried: list[Candidate]) -> list[Left]:
-    """Advice that a trial has settled is not given again."""
+    """Advice that a trial has settled is not given again. Nor is a ceiling for another loop, or for what graphs do."""
     left, project = [], form.project()
+    has_graphs = bool(project.sources.calls_to("graphed"))
     for finding in form.run.results.findings:
+        is_about_launches = finding.kind == "launch_bound" or "cuda_graphs" in finding.advised
+        if is_about_launches and (has_graphs or finding.loop != "train"):
+            continue
         rule, site = rule_of(finding), next((site for site in finding.sites if site.file and site.line), None)
         matters = finding.severity == "warning" or (rule.is_opportunity and (finding.saving or 0) >= LEAST_GAIN)
         was_tried = any((each.finding.kind, each.finding.subject) == (finding.kind, finding.subject) for each in tried)

@@ -21,7 +21,10 @@ from lit_stallwatch._words import duration
 
 _RUNS_TO_CHECK = 6  # a draft's training, and to rehearse it, as the original's are recorded too
 _RESERVE_TIMES = 1.3  # the time of the runs that must follow, as the host may have slowed down by then
-_LEAST_RUN_TO_COMPILE_MS = 60_000  # compiling takes half a minute or more, and seldom halves a step
+_COMPILING_MS, _MOST_COMPILED_GAIN = (
+    30_000,
+    0.5,
+)  # the least that it takes, and the share of a step that it seldom beats
 # Where graphs save more, the compiler's fused kernels add little, and only if the GPU has come to set the pace.
 _GRAPHS_SUFFICE_GAIN, _LEAST_BUSY_WITH_GRAPHS, _LEAST_RUN_WITH_GRAPHS_MS = 0.25, 0.8, 600_000
 
@@ -100,11 +103,13 @@ class _Search:
         """It takes the place of graphs."""
         found, drafting = self._found, self._drafting
         graphs = next((each for each in found.best.fixes if each.has("graphed")), None)
-        if found.stops or not self._may_compiling_pay(graphs):
+        if found.stops or not self._may_compiling_pay(graphs, _MOST_COMPILED_GAIN):
             return
         self._reserve(_RUNS_TO_CHECK)
         base = self._without(graphs) if graphs else found.best
         for candidate in drafting.compiling(base):
+            if not self._may_compiling_pay(graphs, candidate.predicted or _MOST_COMPILED_GAIN):
+                continue
             drafting.start_again(found.best)
             drafting.try_fresh([candidate], onto=base)
             if candidate not in drafting.draft.fixes:
@@ -118,12 +123,12 @@ class _Search:
             self._improve(drafting.add_what_findings_ask_for)
             return
 
-    def _may_compiling_pay(self, graphs: Candidate | None) -> bool:
+    def _may_compiling_pay(self, graphs: Candidate | None, most_gain: float) -> bool:
         run = self._found.best.run
         whole_ms = (run.record.length.planned_steps or math.inf) * run.step_ms
         if graphs and (self._found.trials[graphs].measured or 0) >= _GRAPHS_SUFFICE_GAIN:
             return whole_ms >= _LEAST_RUN_WITH_GRAPHS_MS and (run.loop.device_busy or 0) >= _LEAST_BUSY_WITH_GRAPHS
-        return whole_ms >= _LEAST_RUN_TO_COMPILE_MS
+        return whole_ms * most_gain >= _COMPILING_MS
 
     def _without(self, left_out: Candidate) -> Draft:
         best = self._found.best

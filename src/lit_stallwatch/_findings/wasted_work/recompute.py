@@ -21,6 +21,7 @@ from lit_stallwatch._model.steps import MIB
 from lit_stallwatch._words import gibibytes
 
 _USABLE_MEMORY_SHARE = 0.8  # of what is free. The allocator needs the rest
+_LARGEST_BATCH_TIMES = 2  # an estimate, against the largest of the few in a window, where their sizes vary
 
 
 def find(evidence: Evidence) -> Iterator[Finding | Replayed]:
@@ -34,7 +35,8 @@ def find(evidence: Evidence) -> Iterator[Finding | Replayed]:
     saving.remove([(node.span[0], max(each.span[1] for each in pieces)) for node, pieces in again.items()])
     for node, pieces in again.items():
         by_step[node.step] += _kept_bytes(pieces)
-    needed_mib, free_mib = max(by_step.values(), default=0) / MIB, _free_mib(evidence)
+    needed_mib = max(by_step.values(), default=0) / MIB * (_LARGEST_BATCH_TIMES if compute.sizes_vary else 1)
+    free_mib = _free_mib(evidence)
     if free_mib is None or needed_mib > _USABLE_MEMORY_SHARE * free_mib or not saving.is_large():
         return
     fix = KeepActivations()

@@ -1,17 +1,13 @@
 """Replaying the eager model as CUDA graphs. `_fixes/graphs/` does that. No estimate is made: `tune` tries it."""
 
-from collections import Counter
-
 from msgspec.structs import replace
 
-from lit_stallwatch._evidence.compute import Compute
 from lit_stallwatch._evidence.evidence import Evidence
 from lit_stallwatch._fixes.advice import Advice
 from lit_stallwatch._fixes.fix import Advised
 from lit_stallwatch._fixes.settings.setting import Setting
 from lit_stallwatch._fixes.settings.setup import Setup
 from lit_stallwatch._model.report import Finding
-from lit_stallwatch._model.steps import Part
 from lit_stallwatch._source.change import Change
 from lit_stallwatch._source.model_call import ready_models
 from lit_stallwatch._source.project import Project
@@ -32,7 +28,7 @@ class Graphed(Setting):
 
     def on_the_chance(self, evidence: Evidence) -> Finding | None:
         finding = super().on_the_chance(evidence)
-        return replace(finding, advised={_PAD: True}) if finding and _sizes_vary(evidence.compute) else finding
+        return replace(finding, advised={_PAD: True}) if finding and evidence.compute.sizes_vary else finding
 
     def write(self, project: Project, finding: Finding) -> Change | None:
         models = project.layout.models
@@ -62,12 +58,3 @@ class Graphed(Setting):
 
 def _keywords(*, drops_cache: bool, pads: bool) -> dict[str, bool]:
     return ({"use_cache": False} if drops_cache else {}) | ({_PAD: True} if pads else {})
-
-
-def _sizes_vary(compute: Compute) -> bool:
-    """From step to step, as the arithmetic of their forward passes shows."""
-    flops = Counter[int]()
-    for operator, piece in compute.pieces():
-        if piece.counted and operator.part == Part.FORWARD:
-            flops[operator.step] += round(piece.counted.flops)
-    return len(set(flops.values())) > 1

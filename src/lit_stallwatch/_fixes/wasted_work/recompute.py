@@ -28,6 +28,7 @@ class KeepActivations(Switch):
         "nothing",
     )
     caution = "It needs more memory, and only the first batches were tried."
+    trainer_arguments = {"transformers": ("gradient_checkpointing", False)}
     keywords = _KEYWORDS
     calls: list[CallSite] = []  # the lines that were seen to call `checkpoint`, or a model that does
 

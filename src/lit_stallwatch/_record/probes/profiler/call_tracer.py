@@ -77,13 +77,15 @@ class CallTracer(ProfileHook):
         self._events += 1
         if self._events > _MAX_EVENTS:
             self.stop()
-        if (sequence := torch_internals.sequence_number()) != self._sequence:
+        sequence = torch_internals.sequence_number()
+        # Autocast makes a node for each weight's cast even under `no_grad`. A custom function is called with it too.
+        if sequence != self._sequence and (torch.is_grad_enabled() or event == "call"):
             # An operator such as `x[i]` makes no hook event, so the line is certain only when a torch call returns.
             location = self._sites.find(frame) if event == "c_return" and _is_torch(called) else -1
             self._nodes.append((self._sequence - self._first, sequence - self._first, location, self._modules[-1]))
             if location < 0:
                 self._lines.note_nodes(frame, event, range(self._sequence - self._first, sequence - self._first))
-            self._sequence = sequence
+        self._sequence = sequence
         self._lines.note_event(frame, event)
         self._users_calls.follow(frame, event)
         self.module_calls.follow(frame, event, called)
