@@ -113,7 +113,7 @@ def ranks(folder, size):
 
 
 def lines(folder, size):
-    path, more = copy_run("lightning_syncs", folder / "run"), unused_code(size)
+    path, more = copy_run("graph_breaks_timed", folder / "run"), unused_code(size)
 
     def lengthen(entry):
         for key in {"sources", "files"} & entry.keys():

@@ -19,7 +19,7 @@ def find(evidence: Evidence) -> Iterator[Finding]:
     traced_ms = traced.traced_ms
     if not traced.unprofiled_ms:  # the report's step is then the one as traced, and is a mean over more steps
         traced_ms, true_ms = evidence.times.step_ms, true_ms * evidence.times.step_ms / max(traced_ms, 1e-9)
-    inflation = traced_ms / true_ms - 1
+    inflation = traced_ms / max(true_ms, 1e-9) - 1
     # If its fetches took another time, the window's steps were unlike the timed ones, and can't be set against them.
     if (inflation < MIN_SAVING and not trivial) or abs(replay.times.fetch_change_ms) >= ROUGH * true_ms:
         return

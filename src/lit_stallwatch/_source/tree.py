@@ -5,7 +5,7 @@ from __future__ import annotations
 import gc
 import json
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property, lru_cache
 from importlib import import_module
@@ -38,7 +38,8 @@ class Tree:
     def __init__(self, text: str) -> None:
         self.lines = text.split("\n")
         self._wrapper = cst.MetadataWrapper(cst.parse_module(text), unsafe_skip_copy=True)
-        self._ranges = self._wrapper.resolve(cst.metadata.PositionProvider)
+        # The wrapper's `resolve` would also copy the whole tree, in a visit with no visitor.
+        self._ranges: Mapping[cst.CSTNode, Any] = cst.metadata.PositionProvider()._gen(self._wrapper)
         self._by_kind: dict[type, list[Any]] = {}
         self._parents = _parents_in(self._wrapper.module)
         self._scopes: dict[cst.CSTNode, cst.metadata.Scope | None] = {}
