@@ -1,4 +1,5 @@
 import logging
+import multiprocessing
 import sys
 from pathlib import Path
 
@@ -11,6 +12,8 @@ from lit_stallwatch._torch.versions import PROFILE_HOOK_IS_HARMLESS
 
 pytest_plugins = ["pytester"]
 torch.set_num_threads(1)
+if sys.platform == "linux":  # as before Python 3.14. The tests of other ways to start workers name them
+    multiprocessing.set_start_method("fork", force=True)
 
 
 def pytest_collection_modifyitems(items):

@@ -13,11 +13,13 @@ from lit_stallwatch._source.variant import Variant
 # A test sees bfloat16, and a batch from a worker, by the time that each adds to a step.
 SLOW_MS = 200
 PARTS = f"""\
+import multiprocessing
 import time
 
 import torch
 from torch.utils.data import DataLoader, get_worker_info
 
+multiprocessing.set_start_method("fork")
 
 class Net(torch.nn.Linear):
     def forward(self, rows):

@@ -122,6 +122,8 @@ StateKind = Literal[
     "value",  # anything else that fetching changes, such as a counter
     "stream",  # an IterableDataset that doesn't split its work
     "device",
+    "unguarded",  # workers that are not forked would run the script again
+    "unpicklable",  # likewise, they could not be sent it
     "changed_in_steps",
     "changed_between_epochs",
     "unread_source",  # there was too much of it to search for what the loop changes

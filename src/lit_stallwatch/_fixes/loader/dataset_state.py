@@ -23,6 +23,7 @@ class _Words(NamedTuple):
     changes: Effect
 
 
+_OR_FORK = 'On Linux, you can start the script with multiprocessing.set_start_method("fork") instead.'
 _WORDS: dict[StateKind, _Words] = {
     "generator": _Words(
         "{it} holds a random generator. Workers copy it, so they all draw the same numbers, and again in each epoch.",
@@ -58,6 +59,16 @@ _WORDS: dict[StateKind, _Words] = {
     "device": _Words(
         "Fetching uses the GPU{at}, which a forked worker can't.",
         "Return tensors on the CPU and move each batch in the loop, or index whole batches on the GPU.",
+        "nothing",
+    ),
+    "unguarded": _Words(
+        "Workers are not forked here, so each would run the script again{at}.",
+        f'Put its work under if __name__ == "__main__":. {_OR_FORK}',
+        "nothing",
+    ),
+    "unpicklable": _Words(
+        "{it} can't be pickled, which it must be for workers that are not forked.",
+        f"Make it one that can, such as a function or class at the top level of a file. {_OR_FORK}",
         "nothing",
     ),
     "changed_in_steps": _Words(

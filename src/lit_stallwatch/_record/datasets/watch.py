@@ -19,6 +19,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from lit_stallwatch._model.samples import Line, State
 from lit_stallwatch._record.call_sites import CallSites
 from lit_stallwatch._record.datasets.contents import Kind
+from lit_stallwatch._record.datasets.fresh_workers import obstacles_to_starting
 from lit_stallwatch._record.datasets.reach import Reach, look
 from lit_stallwatch._record.datasets.state_finder import Observations, StateFinder
 from lit_stallwatch._record.device import tensors_in
@@ -70,6 +71,7 @@ class DatasetWatch:
         self._looked_after = 0  # the number of fetches at the latest look
         self._spent_s, self._written_before = 0.0, 0
         self._states: tuple[object, list[State]] = None, []
+        self._against_starting: list[State] = []
 
     @property
     def is_done(self) -> bool:
@@ -101,6 +103,8 @@ class DatasetWatch:
         seen.is_beside_the_loop = threading.get_ident() != self._loop_thread
         lines = stack_of(self._loop_thread) if seen.is_beside_the_loop else _lines_of(sys._getframe())
         seen.stack = self._sites.users_lines(lines)
+        if not (self.fetches or has_workers):
+            self._against_starting = [*obstacles_to_starting(loader_internals.parts_of(iterator), seen.stack)]
         self._written_before = _bytes_written() or 0
 
     def count_fetch(self, loop: LoopState | None) -> None:
@@ -129,7 +133,7 @@ class DatasetWatch:
         memos = [each.contents.items.bit_length() for each in variables if Kind.MEMO in each.contents.kinds]
         if (key := (list(map(set, changed)), kinds, memos, seen.has_written)) != self._states[0]:
             with _no_garbage_collection():
-                found = StateFinder(seen, users_files(self._sites)).states()
+                found = StateFinder(seen, users_files(self._sites)).states() + self._against_starting
                 self._states = key, list(map(self._completed, found))
         return self._states[1]
 
