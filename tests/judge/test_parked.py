@@ -165,7 +165,7 @@ print(child)
 
     assert (run.status, run.lines[0], run.written, len(run.held_back)) == (0, "7.0 []", {"best.pt": b"7\n"}, 1)
     assert tree() == before
-    assert not psutil.pid_exists(child := int(run.lines[1])) or psutil.Process(child).status() == psutil.STATUS_ZOMBIE
+    assert not psutil.pid_exists(child := int(run.lines[-1])) or psutil.Process(child).status() == psutil.STATUS_ZOMBIE
 
 
 def test_a_forked_trial_and_its_parent_end_when_tune_is_killed(monkeypatch, tmp_path_factory):
