@@ -22,6 +22,8 @@ from lit_stallwatch import StallWatch
 QUIET = {"enable_progress_bar": False, "enable_checkpointing": False, "enable_model_summary": False}
 ROOT = Path(__file__).parent.parent
 DATA = ROOT / "tests" / "data"
+# For the start of a script that has workers and no main guard. From Python 3.14 on, they are not forked by default.
+FORKS = "import multiprocessing; multiprocessing.set_start_method('fork', force=True); "
 _MATRIX = torch.ones(256, 256)
 _SCRIPT_LIMIT_S = 600  # only there to end a script that hangs
 

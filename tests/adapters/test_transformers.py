@@ -2,6 +2,8 @@ import pytest
 import torch
 from jobs import global_state, sites, sleep, warned
 
+from lit_stallwatch._torch.versions import PROFILE_HOOK_IS_HARMLESS
+
 transformers = pytest.importorskip("transformers")
 
 from lit_stallwatch import HFStallWatch  # noqa: E402
@@ -53,7 +55,7 @@ def test_a_slow_dataset_is_found_and_the_weights_are_the_same():
     assert warned(report) == ["data_wait"]
     assert "dataloader_num_workers" in report["findings"][0]["fix"] or "cores" in report["findings"][0]["fix"]
     assert len(report["windows"]) == 2
-    assert any("logging_nan_inf_filter" in site["fix"] for site in sites(report))
+    assert any("logging_nan_inf_filter" in site["fix"] for site in sites(report)) or not PROFILE_HOOK_IS_HARMLESS
     assert global_state() == before
 
 

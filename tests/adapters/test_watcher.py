@@ -162,6 +162,7 @@ def test_fabric(job):
     assert sites(report) == []
 
 
+@pytest.mark.observes
 def test_in_a_notebook_a_site_is_its_cell_and_the_report_is_html():
     shell = pytest.importorskip("IPython").InteractiveShell.instance()
     cell = """import torch, lit_stallwatch

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import pytest
+from jobs import FORKS
 
 from lit_stallwatch._judge.live_trial import LiveTrial
 from lit_stallwatch._judge.runner import Runner
@@ -13,13 +14,11 @@ from lit_stallwatch._source.variant import Variant
 # A test sees bfloat16, and a batch from a worker, by the time that each adds to a step.
 SLOW_MS = 200
 PARTS = f"""\
-import multiprocessing
 import time
 
 import torch
 from torch.utils.data import DataLoader, get_worker_info
 
-multiprocessing.set_start_method("fork")
 
 class Net(torch.nn.Linear):
     def forward(self, rows):
@@ -85,7 +84,7 @@ IN_BFLOAT16, WITH_A_WORKER = {"mixed_precision": {}}, {"num_workers": {"num_work
 @pytest.fixture
 def live():
     def start(loop, *launcher):
-        Path("train.py").write_text(PARTS + loop)
+        Path("train.py").write_text(FORKS + PARTS + loop)
         runners.append(runner := Runner(Trials([*launcher, "train.py"]), 900))
         runner.find_loop(Variant())
         return LiveTrial(runner, Variant())

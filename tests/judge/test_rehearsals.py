@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import pytest
+from jobs import FORKS
 
 from lit_stallwatch._judge.reference import Reference
 from lit_stallwatch._judge.rehearsals import Rehearsals, not_rehearsed
@@ -147,7 +148,7 @@ def test_an_edit_that_trains_otherwise_only_after_loading_is_noticed():
 
 def test_a_datasets_own_remainders_are_left_as_they_are():
     rows = "type('Rows', (), {'__len__': lambda _: 99, '__getitem__': lambda _, i: torch.ones(2) * 9 * (i % 7 == 0)})()"
-    script = Script(ACCUMULATES.format(batches=1).replace("torch.rand(10_000, 2)", rows))
+    script = Script(FORKS + ACCUMULATES.format(batches=1).replace("torch.rand(10_000, 2)", rows))
 
     assert Stage.LOADING_STATE in script.rehearse("})()", "})(), num_workers=1")
 
@@ -165,7 +166,7 @@ for step, batch in enumerate(DataLoader(torch.ones(999, 2))):
     if step % 100 == 0:
         next(iter(samples))
 """
-    assert Stage.LOADING_STATE in Script(loop).rehearse("999, 2)", "999, 2), num_workers=1")
+    assert Stage.LOADING_STATE in Script(FORKS + loop).rehearse("999, 2)", "999, 2), num_workers=1")
 
 
 def test_the_end_of_a_scripts_only_epoch_counts():

@@ -15,8 +15,8 @@ from lit_stallwatch._source.variant import Variant
 
 LENGTH = Length(1000, epoch_steps=100)
 VARYING = """
-import time, torch
-
+import multiprocessing, time, torch
+multiprocessing.set_start_method("fork")
 class Texts(torch.utils.data.Dataset):
     def __len__(self):
         return 500

@@ -13,7 +13,7 @@ import pytest
 import states
 import torch
 from clocks import sleep
-from jobs import Net, finding, fit, loader, python
+from jobs import FORKS, Net, finding, fit, loader, python
 from torch.utils.data import DataLoader
 
 from lit_stallwatch import Watcher
@@ -313,7 +313,7 @@ for batch in torch.utils.data.DataLoader(Rows()):
 @pytest.mark.real_time
 @pytest.mark.parametrize("noise", ["self.rng.random()", "np.random.rand()"])
 def test_the_log_of_an_unedited_script_names_the_line(noise):
-    Path("train.py").write_text(SCRIPT.format(noise=noise))
+    Path("train.py").write_text(FORKS + SCRIPT.format(noise=noise))
 
     result = python("-m", "lit_stallwatch", "run", "--steps", "40", "train.py")
 
@@ -325,7 +325,7 @@ def test_the_log_of_an_unedited_script_names_the_line(noise):
 
 @pytest.mark.real_time
 def test_tune_adds_no_workers_and_names_the_line():
-    Path("train.py").write_text(SCRIPT.format(noise="self.rng.random()"))
+    Path("train.py").write_text(FORKS + SCRIPT.format(noise="self.rng.random()"))
 
     tuning = json.loads(python("-m", "lit_stallwatch", "tune", "--json", "train.py").stdout)
 

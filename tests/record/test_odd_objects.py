@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 import pytest
-from jobs import script
+from jobs import FORKS, script
 
 OBJECTS = """
 import lightning.pytorch as pl, torch
@@ -85,7 +85,7 @@ trainer.fit(Module(), EmptyLoader(Rows(), 2))
     ids=["run", "watcher", "callback"],
 )
 def test_they_are_told_apart_by_identity(job, launcher):
-    done = script(OBJECTS + job, *launcher)
+    done = script(FORKS + OBJECTS + job, *launcher)
 
     assert (done.returncode, "stopped measuring" in done.stderr) == (0, False), done.stderr
     report = json.loads(Path("stallwatch/report.json").read_text())

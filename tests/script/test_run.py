@@ -125,7 +125,7 @@ def test_ctrl_c_reaches_a_module_and_what_was_measured_is_kept():
 def test_a_script_that_is_cut_short_changes_no_file(kernel, monkeypatch):
     use_kernel(kernel, monkeypatch)
     code = """
-import atexit, bz2, os, pathlib, shutil
+import atexit, bz2, multiprocessing, os, pathlib, shutil
 import numpy, safetensors.torch
 
 def save(model):
@@ -144,6 +144,7 @@ def save(model):
         log.write("more")
     pathlib.Path("new.txt").write_text("new")
 
+multiprocessing.set_start_method("fork")
 shutil.rmtree("out")
 os.makedirs("out")
 atexit.register(lambda: open("at_exit", "w"))

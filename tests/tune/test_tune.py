@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from jobs import python
+from jobs import FORKS, python
 from projects import project_in, write
 
 from lit_stallwatch._cli import main
@@ -247,7 +247,7 @@ def test_a_trial_finds_no_sync_of_its_own():
 
 
 def test_a_trainers_loader_is_edited_in_its_own_file_and_its_last_hooks_never_run():
-    Path("train.py").write_text(LIGHTNING)
+    Path("train.py").write_text(FORKS + LIGHTNING)
     Path("data.py").write_text(DATA)
     trials, original = Trials(["train.py"]), Variant()
     first = trials.run(original, 100, LIMIT_S, diagnoses=False)

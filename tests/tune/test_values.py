@@ -16,10 +16,10 @@ from lit_stallwatch._source.variant import Variant
 
 LIMIT_S = 600  # only there to end a trial that hangs
 PLAIN = """\
-import argparse, time
+import argparse, multiprocessing, time
 import torch, yaml
 from torch.utils.data import DataLoader
-
+multiprocessing.set_start_method("fork")
 class Rows(torch.utils.data.Dataset):
     def __len__(self):
         return 400
@@ -55,9 +55,9 @@ held = Endless([1])
 loader = kind(Rows(), batch_size=min(4, len(Rows())))"""
 LIGHTNING = """\
 import lightning.pytorch as pl
-import torch
+import multiprocessing, torch
 from torch.utils.data import DataLoader
-
+multiprocessing.set_start_method("fork")
 class Net(pl.LightningModule):
     def __init__(self):
         super().__init__()
@@ -99,8 +99,8 @@ HYDRA_CONFIGS = {
 }
 CLI_CONFIG = "trainer:\n  accelerator: cpu\ndata:\n  num_workers: 0\noptimizer:\n  class_path: torch.optim.AdamW\n"
 HUGGING_FACE = """\
-import sys, torch, transformers
-
+import multiprocessing, sys, torch, transformers
+multiprocessing.set_start_method("fork")
 class Model(torch.nn.Linear):
     def forward(self, x):
         return {"loss": super().forward(x).sum()}
