@@ -156,7 +156,7 @@ def test_edits_of_a_plain_loop_run_under_its_own_name_and_end_with_its_loop(monk
     second = trials.run(edited, 100, LIMIT_S, diagnoses=False)
 
     assert "    model.compile()\n    model.to(memory_format=torch.channels_last)\n    for epoch" in edited.text(path)
-    assert "bfloat16):\n                outputs = model(batch)\n                loss =" in edited.text(path)
+    assert "bfloat16):\n                outputs = model(batch).float()\n            loss =" in edited.text(path)
     assert (first.loop.steps, second.loop.steps, files()) == (5, 10, ["train.py"])
     assert "from step 1, the loss is" in sameness(trials, edited).why
 
