@@ -104,7 +104,7 @@ def test_compiling_is_not_promised_the_time_that_goes_to_gloo():
     traced = report["loops"]["train"]["ranks"][0]
     compiling = next(each for each in report["findings"] if each["subject"] == "compile")
 
-    assert compiling["saved_ms"] == pytest.approx(traced["step_ms"] - traced["exposed_communication_ms"])
+    assert compiling["saving"] == pytest.approx(1 - traced["exposed_communication_ms"] / traced["step_ms"], abs=0.005)
 
 
 def test_sharing_the_samples_saves_half_of_what_the_other_fix_leaves():

@@ -93,8 +93,9 @@ def choose_remedy(evidence: Evidence, profile: BatchProfile, ready_ms: float, un
     if plan.workers > cores:
         fix += f" That is more than your {_cores(cores)}, as they mostly wait, and holds if the storage keeps up."
     if plan.limit:
+        limit = "" if plan.limit == "cores" and plan.workers > cores else _limit(plan.limit, cores)
         fix += (
-            f" More would not help{_limit(plan.limit, cores)}. The loader would still cost "
+            f" More would not help{limit}. The loader would still cost "
             f"{duration(plan.batches_ms - plan.loop_ms)} a step, so make it cheaper too."
         )
     fix, changes, advised = _WORKERS.raised_to(plan.workers, facts.loader, fix).followed_by(pinning)
