@@ -19,6 +19,8 @@ from functools import partial, wraps
 from types import ModuleType
 from typing import Any
 
+from wrapt import ObjectProxy, register_post_import_hook
+
 Original = Callable[..., Any]
 Around = Callable[..., Any]
 _ABSENT = object()
@@ -71,8 +73,6 @@ lasting = Patches()
 
 def when_imported(module: str, change: Callable[[ModuleType], object]) -> None:
     """Calls `change` now if the module has been imported, and otherwise just after its import."""
-    from wrapt import register_post_import_hook
-
     register_post_import_hook(change, module)
 
 
@@ -93,7 +93,7 @@ def patch(name: str, around: Around) -> None:
 def patch_everywhere(arounds: Mapping[str, Around], *, but_in: Collection[ModuleType]) -> None:
     """Like `patch`, for functions that imported modules already hold: under any name, in a class, or as a default."""
     originals = {name: pkgutil.resolve_name(name) for name in arounds}
-    by_id = {id(original): _stand_in(name, original, arounds[name]) for name, original in originals.items()}
+    by_id = {id(original): _StandIn(name, original, arounds[name]) for name, original in originals.items()}
 
     def put_in(owner: Any, module: str) -> None:
         for name, member in list(vars(owner).items()):
@@ -129,17 +129,34 @@ def reaching_libraries() -> Iterator[None]:
 
 def _stand_in_for(owner: Any, name: str, around: Around, original: Any) -> Any:
     if not inspect.isclass(owner):
-        return _stand_in(f"{owner.__name__}:{name}", original, around)
+        return _StandIn(f"{owner.__name__}:{name}", original, around)
     member = inspect.getattr_static(owner, name)
     if isinstance(member, staticmethod | classmethod) or inspect.isbuiltin(member):
-        return _stand_in(f"{owner.__module__}:{owner.__qualname__}.{name}", original, around)
+        return _StandIn(f"{owner.__module__}:{owner.__qualname__}.{name}", original, around)
     return wraps(original)(lambda *args, **kwargs: around(original, *args, **kwargs))
 
 
-def _stand_in(name: str, original: Any, around: Around) -> Any:
-    from lit_stallwatch._torch.stand_in import StandIn  # wrapt is slow to import, and an analysis patches nothing
+class _StandIn(ObjectProxy):  # type: ignore[type-arg]
+    """For a module's function or class. A function would not do: stored in a class, it would turn into a method."""
 
-    return StandIn(name, original, around)
+    def __init__(self, name: str, original: Any, around: Around) -> None:
+        super().__init__(original)
+        self._self_name, self._self_call = name, partial(around, original)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._self_call(*args, **kwargs)
+
+    def __instancecheck__(self, value: Any) -> bool:
+        return isinstance(value, self.__wrapped__)
+
+    def __subclasscheck__(self, kind: type) -> bool:
+        return issubclass(kind, self.__wrapped__)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return pkgutil.resolve_name, (self._self_name,)
+
+    def __deepcopy__(self, memo: Any) -> _StandIn:
+        return self
 
 
 class _Shadow(partial[Any]):
