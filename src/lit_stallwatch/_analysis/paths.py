@@ -21,6 +21,7 @@ from lit_stallwatch._store.folder import RECORDS, RunFolder
 from lit_stallwatch._store.journal import read_journal
 from lit_stallwatch._store.results import read_peers, read_report
 from lit_stallwatch._traces.reader import read_trace
+from lit_stallwatch._traces.scanner import starts_like_a_trace
 from lit_stallwatch._traces.source import CHUNK_BYTES, Progress, starts_like_json
 from lit_stallwatch._words import encodable, plain
 
@@ -165,7 +166,7 @@ def _is_report(path: Path) -> bool:
 
 def _stored(path: Path) -> Results | None:
     if not path.is_dir():
-        return read_report(path)
+        return None if starts_like_a_trace(path) else read_report(path)
     if not (runs := find_runs(path)):
         return None
     run = RunFolder(path) if RunFolder(path) in runs else runs[-1]

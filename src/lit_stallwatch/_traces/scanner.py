@@ -9,7 +9,7 @@ from typing import Any, Generic, TypeVar
 import msgspec
 
 from lit_stallwatch._errors import StallWatchError
-from lit_stallwatch._traces.source import Progress, read_chunks
+from lit_stallwatch._traces.source import CHUNK_BYTES, Progress, read_chunks
 
 MAX_EVENT_BYTES = 32 << 20  # buffered without finding an event, so that a file which is no trace can't fill the memory
 _ARRAY = re.compile(rb'\A\s*\[|"traceEvents"\s*:\s*\[')
@@ -20,6 +20,11 @@ _SEPARATOR = re.compile(r"[\s,]*")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 Event = TypeVar("Event")
+
+
+def starts_like_a_trace(path: Path) -> bool:
+    with path.open("rb") as file:
+        return bool(_ARRAY.search(file.read(CHUNK_BYTES)))
 
 
 class Scanner(Generic[Event]):
