@@ -10,9 +10,12 @@ from types import ModuleType, SimpleNamespace
 
 import pytest
 import torch
-from jobs import finding, python
+from jobs import ROOT, finding, python
 
+from lit_stallwatch._judge.runner import Runner
+from lit_stallwatch._judge.trials import Trials
 from lit_stallwatch._record.datasets.fresh_workers import obstacles_to_starting
+from lit_stallwatch._source.variant import Variant
 
 SCRIPT = """\
 import json, multiprocessing, sys, time, torch
@@ -37,6 +40,17 @@ def train(workers):
 if {condition}:
     train(int(sys.argv[1]))
 """
+TRAINS = """\
+import multiprocessing, slow_data, torch
+
+if {condition}:
+    multiprocessing.set_start_method("spawn")
+    net = torch.nn.Linear(1, 1)
+    optimizer = torch.optim.SGD(net.parameters(), 0.1)
+    for _ in torch.utils.data.DataLoader(slow_data.Rows(wait_ms=100)):
+        net(torch.ones(1)).backward()
+        optimizer.step()
+"""
 
 
 @pytest.mark.parametrize(
@@ -50,6 +64,18 @@ def test_workers_are_advised_only_if_the_script_runs_with_them(method, condition
 
     assert ("num_workers" in found["advised"], python("train.py", 1).returncode == 0) == (can_start, can_start)
     assert ("run the script again at train.py:21" in found["fix"]) != can_start
+
+
+@pytest.mark.parametrize(("condition", "can_start"), [("True", False), ("__name__ == '__main__'", True)])
+def test_a_trial_sees_the_guard_of_the_script_that_it_runs(condition, can_start, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests"))
+    Path("train.py").write_text(TRAINS.format(condition=condition))
+
+    Runner(trials := Trials(["train.py"]), 900).find_loop(Variant())  # from then on, it compiles the script itself
+    findings = trials.run(Variant(), 20, 600).results.findings
+    trials.discard()
+
+    assert ["num_workers" in each.advised for each in findings if each.kind == "data_wait"] == [can_start]
 
 
 class PicklesItself:

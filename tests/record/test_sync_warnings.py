@@ -73,9 +73,17 @@ def test_a_warning_from_inside_torch_ops_reaches_python(heard, monkeypatch, capf
 
 @pytest.mark.filterwarnings("error")
 def test_torch_ops_otherwise_behave_as_they_did(heard, capfd):
+    def how_it_warns():
+        try:
+            assert torch.ops.aten.std(self=torch.ones(1)).isnan()
+        except UserWarning:  # as newer torch does by itself
+            return "in Python"
+        return "on stderr" if "degrees of freedom" in capfd.readouterr().err else None
+
+    without_us = how_it_warns()
     cuda_warnings.listen(heard.append)
     try:
-        assert torch.ops.aten.std(self=torch.ones(1)).isnan()
+        assert without_us and how_it_warns() == without_us
         with pytest.raises(RuntimeError, match="must match"):
             torch.ops.aten.add(torch.ones(2), torch.ones(3))
         compiled = torch.compile(lambda x: torch.ops.aten.add(x, 1), backend="aot_eager", fullgraph=True)
@@ -84,5 +92,3 @@ def test_torch_ops_otherwise_behave_as_they_did(heard, capfd):
             assert compiled(torch.ones(1)) == 2
     finally:
         cuda_warnings.unlisten(heard.append)
-
-    assert "degrees of freedom" in capfd.readouterr().err

@@ -27,11 +27,11 @@ def obstacles_to_starting(parts: dict[str, Any], stack: list[Line]) -> Iterator[
     # Without `allow_none`, asking would settle the method, and the script could no longer set it.
     if (multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]) == "fork":
         return
-    has_script = hasattr(sys.modules["__main__"], "__file__")  # a notebook has none
+    script = getattr(sys.modules["__main__"], "__file__", None)  # a notebook has none
     for line in stack:
-        if has_script and (line.module, line.function) == ("__main__", "<module>") and _would_run_again(line):
+        if (line.file, line.function) == (script, "<module>") and _would_run_again(line):
             yield State("unguarded", "", line)
-    pickler = _TrialPickler(has_script)
+    pickler = _TrialPickler(has_script=script is not None)
     try:
         pickler.dump(parts)
     except _SeenEnough:
@@ -57,7 +57,7 @@ class _SeenEnough(Exception):
 class _TrialPickler(pickle.Pickler):
     """It leaves out whatever pickles itself: that code might copy gigabytes, or change its object."""
 
-    def __init__(self, has_script: bool) -> None:
+    def __init__(self, *, has_script: bool) -> None:
         super().__init__(io.BytesIO())
         self.latest_name = ""
         self._has_script, self._objects = has_script, 0
