@@ -5,7 +5,7 @@ import signal
 from pathlib import Path
 
 import pytest
-from jobs import script
+from jobs import FORKS, script
 
 RUN = ("-m", "lit_stallwatch", "run")
 PLAIN = """
@@ -104,6 +104,6 @@ multiprocessing.Process(target=train, args=(9, iter, stay)).start()
 started.wait()
 train(99)
 """
-    done = script(PLAIN + beside_another, *RUN, "--steps", "30")
+    done = script(FORKS + PLAIN + beside_another, *RUN, "--steps", "30")
 
     assert (done.returncode, done.stderr.count("StallWatch summary"), "abruptly" in done.stderr) == (0, 1, False)

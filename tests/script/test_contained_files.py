@@ -93,8 +93,8 @@ for folder in ("old", "new/deep"):
     at = lambda name: f"{folder}/{name}"
     torch.save(x, at("torch"))
     assert torch.load(at("torch"), mmap=True).equal(x)
-    torch.jit.save(torch.jit.script(model), at("jit"))
-    assert torch.jit.load(at("jit"))(x) == model(x)
+    torch.jit.script(model).save(at("jit"))
+    assert torch.jit._serialization.load(at("jit"))(x) == model(x)
     torch.export.save(torch.export.export(model, (x,)), at("export.pt2"))
     assert torch.export.load(at("export.pt2")).module()(x) == model(x)
     safetensors.torch.save_file({"x": x}, at("safetensors"))
