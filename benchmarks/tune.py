@@ -18,6 +18,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -41,7 +42,7 @@ class Script:
         path, self.run, self.tune_options = Path(command[0]).resolve(), run, tune_options
         self.name = path.parent.name if path.stem == "main" else path.stem
         self.job = {"command": [path.name, *command[1:]], "cwd": ".", "env": {}, "levers": {}}
-        self.folder = keep / self.name
+        self.folder, self.copying = keep / self.name, threading.Lock()
         self.folder.mkdir(parents=True, exist_ok=True)
         if path.is_dir():
             self.job = json.loads((path / "job.json").read_text())
@@ -59,8 +60,9 @@ class Script:
 
     def copy(self, name):
         """Its files are links, which a patch replaces."""
-        if not (copy := self.folder / name).exists():
-            subprocess.run(["cp", "-al", self.folder / "original", copy], check=True)
+        with self.copying:
+            if not (copy := self.folder / name).exists():
+                subprocess.run(["cp", "-al", self.folder / "original", copy], check=True)
         return copy / self.job["cwd"]
 
     def start(self, command, cwd, log, **variables):

@@ -103,7 +103,8 @@ def test_a_decoders_layers_are_replayed_without_its_cache_which_evaluation_still
 
     assert (replays[-2:] == list(model.model.layers)) == bool(keywords)
     assert preparing == sorted(preparing, reverse=True) and preparing[4] and not preparing[-1]
-    assert model.config.use_cache and model.eval()(tokens).past_key_values is not None
+    with torch.no_grad():
+        assert model.config.use_cache and model(tokens).past_key_values is not None
 
 
 def text_model(name, **options):
@@ -113,7 +114,7 @@ def text_model(name, **options):
     kind = transformers.AutoModelForCausalLM if name == "llama" else transformers.AutoModelForMaskedLM
     no_dropout = {key: 0.0 for key in config.to_dict() if "dropout" in key}
     config.update(no_dropout)
-    return kind.from_config(config).to(DEVICE).train()
+    return kind.from_config(config).to(DEVICE).train(name != "bert")  # as `from_pretrained` and Lightning leave it
 
 
 def masked_batch(length):
@@ -142,7 +143,7 @@ def test_ever_new_lengths_are_replayed_at_a_few_and_give_the_eager_gradients(nam
 @pytest.mark.parametrize("cause", ["hook", "attentions", "no mask", "evaluation", "memory"])
 def test_nothing_is_padded_where_that_would_show_or_harm(cause, replays, monkeypatch):
     options = {"output_attentions": True, "attn_implementation": "eager"} if cause == "attentions" else {}
-    model, lengths = graphed(text_model("bert", **options), pad_lengths=True).train(cause != "evaluation"), []
+    model, lengths = graphed(text_model("bert", **options), pad_lengths=True), []
     if cause == "hook":
         model.bert.encoder.register_forward_hook(lambda *_: None)
     if cause == "memory":
@@ -152,7 +153,8 @@ def test_nothing_is_padded_where_that_would_show_or_harm(cause, replays, monkeyp
     model.bert.embeddings.word_embeddings.forward = lambda tokens: lengths.append(tokens.shape[1]) or embed(tokens)
 
     for _ in range(6):
-        model(**masked_batch(40) | ({"attention_mask": None} if cause == "no mask" else {})).loss.backward()
+        with torch.set_grad_enabled(cause != "evaluation"):
+            model(**masked_batch(40) | ({"attention_mask": None} if cause == "no mask" else {}))
 
     assert lengths[-6:] == [40] * 6 and not replays
 

@@ -302,6 +302,7 @@ def form_of(report, subject):
         ("torch.set_float32_matmul_precision('highest' if exact else 'high')", {}, None, "example"),
         ("options = {'allow_tf32': False}", {}, None, "example"),
         ("score = nn.BCELoss()", {}, "replacement", "example"),
+        ("def step(self, x):\n    return self.binary_cross_entropy(x)", {}, "replacement", "replacement"),
         (
             "",
             {"trainer": TrainerFacts(clips=True), "optimizers": (OptimizerFacts("AdamW", None, True),)},

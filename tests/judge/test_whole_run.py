@@ -182,6 +182,12 @@ def test_graphs_that_are_made_late_count_once_and_not_in_the_step():
     assert found.step_ms < 35 and found.new_shapes.measured_ms > 500 and not found.new_shapes.each_ms
 
 
+def test_a_run_does_not_wait_for_shapes_that_never_come_again():
+    found = timed(VARYING.format(length="1 + torch.randint(9999, ()).item()", new_s=0.01), 2000, enough_s=0.1)
+
+    assert found.loop.steps < 60
+
+
 def test_batches_of_one_shape_are_left_as_they_are():
     found = timed(VARYING.format(length=4, new_s=0.31), 30)
 

@@ -8,11 +8,11 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from projects import write
+from projects import project_of, write
 
 from lit_stallwatch import in_bfloat16
 from lit_stallwatch._fixes.settings.compile import Compile
-from lit_stallwatch._model.script_layout import Layout
+from lit_stallwatch._model.script_layout import Flag, Layout
 from lit_stallwatch._script.trial.models import Models
 from lit_stallwatch._script.trial.record import TrialRecord
 from lit_stallwatch._source.project import Project
@@ -24,6 +24,14 @@ from torch import nn
 from made import Net, images
 """
 SHAPES = {
+    "of a class whose `to` expects a device": """
+class Task(Net):
+    def to(self, device):
+        return super().to(device)
+task = Task().to("cpu")
+for epoch in range(2):
+    task(images).sum().backward()
+""",
     "made in a branch, and loaded again after": """
 if images is None:
     model = None
@@ -157,6 +165,25 @@ def test_each_call_of_each_model_gets_the_fix(shape, name, monkeypatch):
     if not (name == "graphed" and "DataParallel" in source):  # whose one layer gains nothing from a graph
         assert set(Net.calls) == {(name == "graphed", name == "channels_last", name == "mixed_precision")}, text
     assert ("lit_stallwatch" in text) == (name == "graphed") and "# Epochs\n    lit" not in text
+
+
+def test_a_model_that_only_a_hugging_face_trainer_names_gets_its_line(monkeypatch):
+    pytest.importorskip("transformers")
+    source = f"""{START}import transformers
+trainer = transformers.Trainer(Net(), transformers.TrainingArguments("out", use_cpu=True, report_to="none"))
+for epoch in range(2):
+    trainer.model(images)
+"""
+
+    run(text := edited(write(project_after_a_run(source, monkeypatch), "graphed")), monkeypatch)
+
+    assert set(Net.calls) == {(True, False, False)} and "graphed(trainer.model)" in text
+
+
+def test_a_scripts_own_flag_gives_it_channels_last():
+    project = project_of("", command=["train.py"], flags={"channels_last": Flag(["--channels-last"], False)})
+
+    assert write(project, "channels_last").applied_to(Variant()).arguments == ("--channels-last",)
 
 
 @pytest.mark.parametrize("name", ["channels_last", "mixed_precision"])

@@ -18,6 +18,7 @@ from lit_stallwatch._model.script_layout import Layout
 from lit_stallwatch._model.tuning import Trial, Tuning
 from lit_stallwatch._report.tuning import tuning_text
 from lit_stallwatch._script.trial.record import Behaviour, Length, Stage, TrialRecord
+from lit_stallwatch._source.variant import Variant
 from lit_stallwatch._tune import search
 from lit_stallwatch._tune.outcome import conclude
 
@@ -111,7 +112,8 @@ def tune(monkeypatch):
     def run(*fixes, drift=(1,), limit_s=6000, exact=False, planned_steps=None):
         trials = FakeTrials(fixes, drift, planned_steps)
         monkeypatch.setattr(judge, "Reference", lambda *_: trials)
-        found = search.search(Runner(trials, limit_s, lambda: trials.now), lambda _: None, exact=exact)
+        trials.runner = Runner(trials, limit_s, lambda: trials.now)
+        found = search.search(trials.runner, lambda _: None, exact=exact)
         tuning = conclude(found, Path("a.patch"))
         assert trials.now <= limit_s and Path("a.patch").exists() == bool(tuning.patch)
         return tuning
@@ -356,3 +358,16 @@ def test_an_unconfirmed_figure_leaves_out_a_gain_that_fades(tune):
     tuning = tune(*fixes)
 
     assert (tuning.confirmed, tuning.before_ms, tuning.after_ms) == (False, 10, 5)
+
+
+def test_the_last_of_the_time_goes_to_checking_a_first_patch_and_not_to_confirming_it(tune, monkeypatch):
+    def compare(trials, *_, **__):
+        for _ in range(5):
+            trials.runner.run(Variant())
+        return SAME
+
+    monkeypatch.setattr(FakeTrials, "compare", compare)
+
+    tuning = tune(Fix("a", 0.5), limit_s=100)
+
+    assert (verdicts(tuning), tuning.confirmed) == ([("a", True)], False)

@@ -14,7 +14,7 @@ from lit_stallwatch._judge.reference import Reference
 from lit_stallwatch._judge.runner import Runner
 from lit_stallwatch._judge.trials import TimedOut, TrialFailed, Trials
 from lit_stallwatch._script.trial.randomness import randomness
-from lit_stallwatch._source.model_call import call_on_models
+from lit_stallwatch._source.model_call import for_each_model
 from lit_stallwatch._source.variant import Variant
 
 LIMIT_S = 600  # only there to end a trial that hangs
@@ -145,7 +145,8 @@ def test_edits_of_a_plain_loop_run_under_its_own_name_and_end_with_its_loop(monk
     trials, original = Trials(["train.py"]), Variant()
     first = trials.run(original, 5, LIMIT_S, diagnoses=False)
     trials.loop, project = first.record.layout.loop, project_in(first)
-    change = call_on_models(project, project.layout.models, "compile()") + write(project, "channels_last")
+    change = for_each_model(project, project.layout.models, "", lambda _, name: f"{name.text}.compile()")
+    change += write(project, "channels_last")
     edited = (change + write(project, "mixed_precision") + write(project, "persistent_workers", True)).applied_to(
         original
     )

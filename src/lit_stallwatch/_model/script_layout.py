@@ -35,6 +35,7 @@ class ModelName(Struct, frozen=True):
     is_in_a_step: bool = False  # of a Trainer
     part: str = ""  # that leads from such a holder to the model, such as `.backbone`
     kind: str = ""  # the class of what it names, inside any DataParallel. Empty for one of torch's own
+    has_own_to: bool = False  # its class has replaced that method, and may expect only a device
 
 
 class Model(Struct):

@@ -79,11 +79,6 @@ def ready_models(project: Project, models: list[Model]) -> list[ReadyModel]:
     return list(dict.fromkeys(found[0] for each in models if (found := _best_place(project, each))))
 
 
-def call_on_models(project: Project, models: list[Model], method: str) -> Change | None:
-    """Adds `model.method` for each."""
-    return for_each_model(project, models, "torch" if "torch." in method else "", lambda _, at: f"{at.text}.{method}")
-
-
 def for_each_model(
     project: Project, models: list[Model], module: str, code_for: Callable[[Model, ModelName], str]
 ) -> Change | None:
@@ -134,7 +129,8 @@ def _ready(project: Project, name: ModelName) -> ReadyModel | None:
         bound = [each for each in bound if not tree.enclosing(each, cst.FunctionDef)]
     candidates = [*loops, *statements[-1:]] if calls_a_trainer else loops
     statement = next((each for each in candidates if not any(tree.within(use, each) for use in bound)), None)
-    may_be_another = any(project.sources.callers.differ(tree, each) for each in uses)
+    variables = {next(iter(tree.mentions(each)), each): each for each in uses}  # one use of each
+    may_be_another = any(project.sources.callers.differ(tree, each) for each in variables.values())
     return ReadyModel(name.text, Code(path, tree, statement), True, may_be_another) if statement else None
 
 

@@ -43,6 +43,7 @@ class Tree:
         self._by_kind: dict[type, list[Any]] = {}
         self._parents = _parents_in(self._wrapper.module)
         self._scopes: dict[cst.CSTNode, cst.metadata.Scope | None] = {}
+        self._mentions: dict[cst.CSTNode, list[cst.BaseExpression]] = {}
         self._has_scopes: set[cst.CSTNode] = set()  # of the statements at the top level
 
     def start(self, node: cst.CSTNode) -> Position:
@@ -150,6 +151,12 @@ class Tree:
 
     def mentions(self, variable: cst.BaseExpression) -> list[cst.BaseExpression]:
         """Returns every place that names the same variable, or for an attribute, that attribute on any object."""
+        if variable not in self._mentions:
+            found = self._mentions[variable] = self._find_mentions(variable)
+            self._mentions |= dict.fromkeys(found, found)
+        return list(self._mentions[variable])
+
+    def _find_mentions(self, variable: cst.BaseExpression) -> list[cst.BaseExpression]:
         if isinstance(variable, cst.Attribute):
             return [each for each in self.find(cst.Attribute) if each.attr.value == variable.attr.value]
         if not isinstance(variable, cst.Name) or (bindings := self._local_bindings(variable)) is None:

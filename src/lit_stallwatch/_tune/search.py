@@ -88,6 +88,8 @@ class _Search:
         except OutOfTime as stop:
             found.stops.append(stop)
         self._reserve(0)
+        if not found.best.fixes:  # a patch with no confirmed figure is worth more than none
+            self._runner.reserved_s = 0.0
         if {*drafting.draft.fixes} <= {*found.best.fixes} or not (fault := self._acceptance.accept(drafting.draft)):
             return False
         for candidate in [fault.candidate] if fault.candidate else drafting.draft.fixes:

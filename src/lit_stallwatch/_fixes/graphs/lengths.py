@@ -42,7 +42,7 @@ class FewLengths:
         if torch.compiler.is_compiling() or self._has_given_up:
             return self._forward(*args, **kwargs)
         given = dict(zip(self._signature.parameters, args, strict=False)) | kwargs
-        if self._model.training and self._can_pad(given) and (outputs := self._padded_call(given)) is not None:
+        if self._can_pad(given) and (outputs := self._padded_call(given)) is not None:
             return outputs
         with parts_left_alone():  # or they would fill their few graphs with lengths that don't come again
             return self._forward(*args, **kwargs)

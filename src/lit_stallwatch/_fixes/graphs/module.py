@@ -42,7 +42,7 @@ def graphed(module: _Module, *, pad_lengths: bool = False, **keywords: Any) -> _
     It changes the module in place, and returns it. The results are those of the eager module. Where a graph can't give
     those, the module runs eagerly, the log says why, and its parts are captured. It does nothing on a CPU.
 
-    Training calls on a GPU get the `keywords` that their `forward` takes, unless they give those themselves. A Hugging
+    Calls on a GPU that record gradients get the `keywords` that their `forward` takes and they don't give. A Hugging
     Face decoder needs `use_cache=False`, as no graph can hold its cache.
 
     `pad_lengths` is for a Hugging Face text model whose batches keep changing length. Its layers then get each batch
@@ -114,7 +114,7 @@ class _Replayer:
         return type(None), ()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if self._keywords and self._module.training and torch.is_grad_enabled():
+        if self._keywords and torch.is_grad_enabled():
             kwargs |= self._lacking_keywords(args, kwargs)
         if not (torch.compiler.is_compiling() or self._has_given_up or is_inside_a_call()) and _is_plain_training():
             call = Call(self._module, args, kwargs)

@@ -21,15 +21,16 @@ from lit_stallwatch._fixes.fix import Advised, Offer
 from lit_stallwatch._fixes.settings.setting import Obstacle, Risk, Setting
 from lit_stallwatch._fixes.settings.setup import Setup
 from lit_stallwatch._model.report import Finding
+from lit_stallwatch._model.script_layout import Model, ModelName
 from lit_stallwatch._source.change import Change
-from lit_stallwatch._source.model_call import call_on_models
+from lit_stallwatch._source.model_call import for_each_model
 from lit_stallwatch._source.project import Project
 from lit_stallwatch._torch.live_job import LiveJob
 from lit_stallwatch._torch.patches import Patches
 
 CHANGES_LAYOUT = re.compile(r"nchwToNhwc|nhwcToNchw")  # in the name of a kernel
 _BATCH_NORM_SHARE = {"float32": 0.75, "half": 0.47}  # of its time with channels first, for library models on an H100
-_METHOD = "to(memory_format=torch.channels_last)"
+_LAYOUT = "memory_format=torch.channels_last"
 
 
 class ChannelsLast(Setting):
@@ -38,7 +39,7 @@ class ChannelsLast(Setting):
         "the channels_last layout",
         "Keep images with their channels last, as the GPU's convolutions need them.",
         "numerics",
-        f"model.{_METHOD}",
+        f"model.to({_LAYOUT})",
         condition="Weights and convolutions' outputs are then not contiguous: a .view() of one must become .reshape(), "
         "and safetensors' save_file raises unless it is given each weight's .contiguous().",
     )
@@ -79,7 +80,14 @@ class ChannelsLast(Setting):
             yield Obstacle(Risk.NEEDS_A_CHANGE if is_fused else Risk.UNKNOWN, words)
 
     def write(self, project: Project, finding: Finding) -> Change | None:
-        return call_on_models(project, [each for each in project.layout.models if each.has_convolutions], _METHOD)
+        """A script's own flag comes first, as it may give the inputs that layout too."""
+
+        def line(_: Model, name: ModelName) -> str:
+            return f"torch.nn.Module.to({name.text}, {_LAYOUT})" if name.has_own_to else f"{name.text}.to({_LAYOUT})"
+
+        models = [each for each in project.layout.models if each.has_convolutions]
+        by_flag = project.origins.set_flag(self.name, True) if self.name in project.layout.flags else None
+        return by_flag or for_each_model(project, models, "torch", line)
 
     def switch_on(self, job: LiveJob, advised: Advised, undo: Patches) -> None:
         import torch

@@ -27,7 +27,7 @@ from lit_stallwatch._model.report import Finding, Results
 from lit_stallwatch._model.steps import Part
 from lit_stallwatch._replay.graph import Wait
 from lit_stallwatch._source.change import Change
-from lit_stallwatch._source.model_call import call_on_models, calls_of, end_of_making, serves_other_models
+from lit_stallwatch._source.model_call import calls_of, end_of_making, for_each_model, serves_other_models
 from lit_stallwatch._source.project import Project
 from lit_stallwatch._source.tree import (
     cst,
@@ -96,7 +96,7 @@ class Compile(Setting):
         if change := _call_compiled(project, self.options):
             return change
         models = [each for each in project.layout.models[:1] if not each.is_torchs]
-        return call_on_models(project, models, f"compile({self.options})")
+        return for_each_model(project, models, "", lambda _, name: f"{name.text}.compile({self.options})")
 
 
 def launches_cost_most(evidence: Evidence) -> bool:

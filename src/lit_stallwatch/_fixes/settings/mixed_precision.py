@@ -30,8 +30,8 @@ from lit_stallwatch._source.forward_pass import around_each_call
 from lit_stallwatch._source.model_call import for_each_model
 from lit_stallwatch._source.numpy_reads import first_output_to_numpy
 from lit_stallwatch._source.project import Project
-from lit_stallwatch._source.sources import Sources
-from lit_stallwatch._source.tree import Constant
+from lit_stallwatch._source.sources import Code, Sources
+from lit_stallwatch._source.tree import Constant, cst, last_name, receiver
 from lit_stallwatch._torch.live_job import LiveJob
 from lit_stallwatch._torch.patches import Patches
 from lit_stallwatch._words import duration
@@ -116,7 +116,7 @@ class MixedPrecision(Setting):
         if "aten::binary_cross_entropy" in setup.operators:
             words = "Autocast refuses BCELoss. BCEWithLogitsLoss, with no sigmoid, would allow it."
             yield Obstacle(Risk.RULED_OUT, words)
-        elif calls := setup.sources.calls_to("BCELoss", "binary_cross_entropy"):
+        elif calls := _losses_on_probabilities(setup.sources):
             words = f"Autocast refuses the loss at {calls[0].place}: give it logits, as BCEWithLogitsLoss."
             yield Obstacle(Risk.NEEDS_A_CHANGE, words)
         if any(map(_RECURRENT.fullmatch, setup.operators)) and setup.on_gpu:
@@ -170,6 +170,12 @@ class MixedPrecision(Setting):
 
         for model in job.models:
             autocast_until_undone(model, next(model.parameters()).device.type, undo, evaluation=True)
+
+
+def _losses_on_probabilities(sources: Sources) -> list[Code[cst.Call]]:
+    """A method of the user's that has such a name is no danger. What it calls is looked at like all else."""
+    calls = sources.calls_to("BCELoss", "binary_cross_entropy")
+    return [each for each in calls if last_name(receiver(each.node)) != "self"]
 
 
 def _must_keep_its_precision(sources: Sources) -> bool:

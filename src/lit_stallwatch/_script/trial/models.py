@@ -93,8 +93,10 @@ class Models:
         return min(holders)[2:] if holders else None
 
     def _members(self, value: Any) -> list[tuple[str, Any]]:
-        """A library's object, such as a Trainer, may get hold of the model only once the training has begun."""
+        """A library's object may get hold of the model only once the training has begun. Hugging Face's has it."""
         kind = type(value)
+        if any(each.__module__ == "transformers.trainer" for each in kind.__mro__):
+            return [(".model", vars(value).get("model"))]
         if kind in (dict, OrderedDict, list, tuple):
             pairs = value.items() if isinstance(value, dict) else enumerate(value)
             items = list(pairs) if len(value) <= _MOST_ITEMS else []
@@ -112,7 +114,9 @@ def _described(model: torch.nn.Module, text: str, named: Any, place: Place, is_i
     is_plain = all(step.isidentifier() for step in path.split("."))
     part = path and (f".{path}" if is_plain else f'.get_submodule("{path}")')
     kind = type(getattr(named, "module", named))
-    return ModelName(place, text, is_in_a_step, part, "" if kind.__module__.startswith("torch.") else kind.__name__)
+    kind_name = "" if kind.__module__.startswith("torch.") else kind.__name__
+    has_own_to = type(named).to.__module__.partition(".")[0] not in ("torch", *TRAINERS)
+    return ModelName(place, text, is_in_a_step, part, kind_name, has_own_to)
 
 
 def _note_output(model: Model, output: Any) -> None:

@@ -20,6 +20,7 @@ _Function = Callable[..., Any]
 _FEWEST_SHAPES = 3  # an epoch's last batch alone makes two
 # For a run that goes by the clock.
 _PASS_BATCHES, _FEWEST_REPEATS, _MOST_STEPS_FOR_REPEATS = 12, 10, 120
+_LEAST_REPEATED_SHARE = 0.1  # of the steps. Half of them should be
 
 
 class _TimedBatches:
@@ -60,7 +61,13 @@ class _TimedBatches:
     def needs_more(self, steps: int) -> bool:
         firsts = {shape: step for step, shape in reversed(self._by_step.items())}
         repeats = len(self._by_step.keys() - firsts.values() - {*self.preparing})
-        return self.vary and repeats < _FEWEST_REPEATS and steps < _MOST_STEPS_FOR_REPEATS
+        # An augmentation may give the same samples other sizes. Workers put the second pass off by what they prefetch.
+        is_hopeless = len(self._by_step) - len(firsts) < steps * _LEAST_REPEATED_SHARE and steps > self._two_passes
+        return self.vary and repeats < _FEWEST_REPEATS and steps < _MOST_STEPS_FOR_REPEATS and not is_hopeless
+
+    @property
+    def _two_passes(self) -> int:
+        return 2 * self._pass_batches + self.prefetched_steps + LOOKING_STEPS
 
     @property
     def shapes(self) -> Shapes | None:
