@@ -6,7 +6,7 @@ import pytest
 from lit_stallwatch._judge.new_shapes import NewShapes
 from lit_stallwatch._judge.timing import Timing
 from lit_stallwatch._judge.trials import Measured, Trials
-from lit_stallwatch._judge.whole_run import added_once_ms, makes_whole_run_slower, whole_run
+from lit_stallwatch._judge.whole_run import added_once_ms, makes_whole_run_slower, no_surer_than_its_step, whole_run
 from lit_stallwatch._model.report import Loop, Results
 from lit_stallwatch._model.script_layout import Layout
 from lit_stallwatch._report.whole_run import whole_run_text
@@ -131,6 +131,25 @@ def test_a_faster_step_may_make_the_whole_run_slower(after, compiling_ms, speed)
 
     assert whole_run(timing, compiling_ms=compiling_ms).speed == speed
     assert makes_whole_run_slower(timing, compiling_ms) is (speed == "slower")
+
+
+@pytest.mark.parametrize(
+    ("after_ms", "compiling_ms", "of_step", "of_whole"),
+    [
+        ((12, 20, 28), 0, "alike", "alike"),
+        ((39.2,) * 3, 0, "alike", "alike"),
+        ((19, 20, 21), 0, "faster", "faster"),
+        ((19, 20, 21), 18_000, "faster", "alike"),
+        ((12, 20, 28), 90_000, "alike", "slower"),
+    ],
+)
+def test_the_whole_runs_verdict_is_no_surer_than_the_steps(after_ms, compiling_ms, of_step, of_whole):
+    timing = Timing([run(40)] * 3, list(map(run, after_ms)))
+
+    whole = whole_run(timing, compiling_ms=compiling_ms)
+
+    assert whole.speed != "alike"
+    assert (timing.speed, no_surer_than_its_step(whole, timing).speed) == (of_step, of_whole)
 
 
 def test_an_upper_bound_is_no_length_but_can_show_that_a_patch_never_pays():

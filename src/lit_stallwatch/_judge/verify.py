@@ -14,7 +14,7 @@ from lit_stallwatch._judge.runner import FEWEST_STEPS, OutOfTime, Runner
 from lit_stallwatch._judge.sameness import Sameness
 from lit_stallwatch._judge.timing import Timing
 from lit_stallwatch._judge.trials import Measured, TimedOut, TrialFailed, Trials
-from lit_stallwatch._judge.whole_run import added_once_ms, whole_run
+from lit_stallwatch._judge.whole_run import added_once_ms, no_surer_than_its_step, whole_run
 from lit_stallwatch._model.verification import FormFigures, Verification
 from lit_stallwatch._script.command import files_named_by
 from lit_stallwatch._source import git_commit, unified_diff
@@ -126,7 +126,7 @@ def _judge(
         before=_figures(old, timing.before, whole.before_ms if whole else None),
         after=_figures(new, timing.after, whole.after_ms if whole else None),
         notes=notes,
-        whole_run=whole,
+        whole_run=whole and no_surer_than_its_step(whole, timing),
     )
 
 

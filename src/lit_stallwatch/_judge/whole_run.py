@@ -3,6 +3,8 @@
 import math
 from statistics import median
 
+from msgspec.structs import replace
+
 from lit_stallwatch._judge.timing import Timing
 from lit_stallwatch._judge.trials import Measured
 from lit_stallwatch._model.whole_run import Speed, WholeRun
@@ -19,6 +21,18 @@ def whole_run(timing: Timing, rehearsal: Measured | None = None, compiling_ms: f
     """
     is_known = timing.after and timing.before[0].record.length.steps and timing.after[0].record.length.steps
     return _as_planned(timing, rehearsal, compiling_ms) if is_known else None
+
+
+def no_surer_than_its_step(whole: WholeRun, timing: Timing) -> WholeRun:
+    """For where the step's verdict is `timing.speed`: the whole run's must hold over all of the step's range."""
+    if not (timing.speed and (savings := timing.saving_range)):
+        return replace(whole, speed="alike")
+    steps_ms = whole.parts_ms["steps"][1]
+    speeds = {
+        _speed(whole.before_ms - whole.after_ms - steps_ms * (timing.saving - saving) / (1 - timing.saving), 1e-6)
+        for saving in (*savings, 0.0 if timing.speed == "alike" else timing.saving)
+    }
+    return whole if speeds == {whole.speed} else replace(whole, speed="alike")
 
 
 def makes_whole_run_slower(timing: Timing, compiling_ms: float = 0.0) -> bool:
