@@ -218,24 +218,22 @@ def test_a_partial_fix_has_its_prediction(capsys):
 
 
 @pytest.mark.parametrize(
-    ("kinds_gone", "left_out"),
-    [
-        ({"blocking_copy", "sync", "setting"}, "the opportunities"),
-        ({"setting"}, "all but the largest opportunity"),
-        ({"blocking_copy", "sync"}, None),
-    ],
+    ("kinds_gone", "counted"),
+    [({"blocking_copy", "sync", "setting"}, 0), ({"setting"}, 1), ({"blocking_copy", "sync"}, None)],
 )
-def test_a_prediction_says_which_savings_it_leaves_out(capsys, kinds_gone, left_out):
+def test_a_prediction_for_only_some_changes_is_not_set_against_the_whole_saving(capsys, kinds_gone, counted):
     report = analyze(DATA / "runs" / "resnet50").to_dict()
+    settings = [each for each in report["findings"] if each["kind"] == "setting"]
+    settings.sort(key=lambda each: (each["basis"] == "bound", -each["saving"]))
     Path("before.json").write_text(json.dumps(report))
     report["findings"] = [each for each in report["findings"] if each["kind"] not in kinds_gone]
     Path("after.json").write_text(json.dumps(report))
 
     main(["compare", "before.json", "after.json"])
 
-    text = capsys.readouterr().out
-    assert "Saving predicted" in text
-    assert (f"leaves out {left_out}," in text) if left_out else ("leaves out" not in text)
+    text, _, left_out = capsys.readouterr().out.partition("can't be added to that:\n")
+    assert ("Saving predicted: " in text, "for only some" in text) == (counted is None, counted is not None)
+    assert {*map(str.strip, left_out.splitlines())} == {each["title"] for each in settings[counted:] if left_out}
 
 
 def test_the_findings_of_a_report_from_the_first_release_are_matched(capsys):

@@ -124,3 +124,19 @@ def test_a_copy_is_not_counted_as_idle_time():
     message = finding(analyze(DATA / "runs" / "resnet50").to_dict(), "sync")["message"]
 
     assert "stands idle for 5.6 ms a step. The other 6.6 ms of the saving is copying" in message
+
+
+@pytest.mark.parametrize(("fetch_ms", "is_said"), [(40, True), (0, False)])
+def test_a_joint_saving_above_the_sum_of_its_parts_is_explained(fetch_ms, is_said):
+    """A step of 52 ms takes 50 with no read-back, 42 with no fetch, and 32 with neither."""
+
+    def step(job, _):
+        job.fetch(fetch_ms)
+        job.launch(2)
+        job.item()
+        job.host(10)
+        job.launch(30)
+
+    text = " ".join(to_text(analyse_paths([Recorder().steps(step, 8).save()], None)).split())
+
+    assert ("more than the sum" in text, "Once the GPU no longer waits for data" in text) == (is_said, is_said)

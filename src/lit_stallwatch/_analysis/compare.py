@@ -2,6 +2,7 @@
 
 import math
 
+from lit_stallwatch._analysis.verdict import is_offered
 from lit_stallwatch._errors import StallWatchError
 from lit_stallwatch._findings import rule_of
 from lit_stallwatch._model.comparison import BeforeAfter, ComparedRun, Comparison, LoopChange, Side
@@ -149,13 +150,14 @@ def _first_line(text: str) -> list[str]:
     return text.split("\n")[0].split("#")[0].split()
 
 
-def _predicted(before: Results, fixed: list[tuple[Finding, float]]) -> tuple[float | None, str | None]:
-    """The saving, and what it leaves out. `fixed` has the share of each finding that has gone."""
+def _predicted(before: Results, fixed: list[tuple[Finding, float]]) -> tuple[float | None, list[str]]:
+    """The saving, and the titles of what it leaves out. `fixed` has the share of each finding that has gone."""
     gains = [(each, saving * share) for each, share in fixed if share and (saving := each.expected_saving) is not None]
-    stalls = [saving for each, saving in gains if not rule_of(each).is_opportunity]
-    savings = stalls or sorted(saving for _, saving in gains)[-1:]  # taking one opportunity ends others
-    if not savings:
-        return None, None
-    left_out = "the opportunities" if stalls else "all but the largest opportunity"
+    stalls = [gain for gain in gains if not rule_of(gain[0]).is_opportunity]
+    counted_in = stalls or sorted(gains, key=lambda gain: gain[1])[-1:]  # taking one opportunity ends others
+    if not counted_in:
+        return None, []
+    findings, savings = zip(*counted_in, strict=True)
+    left_out = [each.title for each, share in fixed if share and is_offered(each) and each not in findings]
     ceiling = max(before.saving_if_all_fixed or 0, *savings)  # savings overlap
-    return min(sum(savings), ceiling), left_out if len(savings) < len(gains) else None
+    return min(sum(savings), ceiling), list(dict.fromkeys(left_out))

@@ -50,4 +50,4 @@ class Comparison(Struct, frozen=True, kw_only=True):
     differences: list[str]
     before: Side
     after: Side
-    not_predicted: str | None = None  # for the text only: the fixes that `predicted_saving` leaves out
+    not_predicted: list[str] = []  # for the text only: the titles of the findings that `predicted_saving` leaves out

@@ -36,12 +36,15 @@ def comparison_text(comparison: Comparison) -> str:
         if findings:
             lines += [f"{heading}:", *(f"  {short_gain(each):>12}  {each.title}{where(each)}" for each in findings)]
     if comparison.predicted_saving is not None and comparison.measured_saving is not None:
-        lines.append(
-            f"Saving predicted: {percent(comparison.predicted_saving)}. Measured: "
-            f"{percent(comparison.measured_saving)}."
-        )
-        if left_out := comparison.not_predicted:
-            lines.append(f"The prediction leaves out {left_out}, as their savings can't be added to others.")
+        predicted, measured = percent(comparison.predicted_saving), percent(comparison.measured_saving)
+        if comparison.not_predicted:
+            lines += [
+                f"Saving measured, for all the changes: {measured}.",
+                f"Saving predicted, for only some of them: {predicted}. These can't be added to that:",
+                *(f"  {title}" for title in comparison.not_predicted),
+            ]
+        else:
+            lines.append(f"Saving predicted: {predicted}. Measured: {measured}.")
     if abs((saving := comparison.measured_saving or 0) + (next(iter(comparison.loops.values())).change or 0)) > 0.02:
         lines.append(
             f"With validation and epoch boundaries: {percent(abs(saving))} {'less' if saving > 0 else 'more'} time."

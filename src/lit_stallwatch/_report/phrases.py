@@ -3,7 +3,7 @@
 import textwrap
 from collections.abc import Iterable
 
-from lit_stallwatch._analysis.verdict import is_offered
+from lit_stallwatch._analysis.verdict import counts_in_all, is_offered
 from lit_stallwatch._findings import rule_of
 from lit_stallwatch._fixes import fix_named
 from lit_stallwatch._model.report import TRACE_LOOP, ComputeRow, Finding, Loop, Results, Run, Site
@@ -15,6 +15,7 @@ MIN_SHOWN_SHARE = 0.005  # of a step or of the run, for one of its parts
 SHOWN_COMPUTE_ROWS = 3
 OF_OPERATORS = "These are of the operators' time in the profiled steps, and not of a whole step."
 _NEARLY_ALL_OF_RUN = 0.98  # with so little outside its steps, a share of the run is one of the step too
+_NOTABLY_MORE = 0.02  # of the run
 _CHANGES_BEHAVIOUR = "[changes behaviour]"
 _PRECISIONS: dict[str | None, str] = {"half": "16 bits", "tf32": "TF32"}
 _STEPS_FROM: dict[str | None, str] = {
@@ -98,7 +99,18 @@ def _small_print(findings: Iterable[Finding]) -> list[str]:
 
 
 def caveats(results: Results) -> list[str]:
-    return list(filter(None, [small_print(results.findings), *results.caveats]))
+    return list(filter(None, [small_print(results.findings), _more_than_their_sum(results), *results.caveats]))
+
+
+def _more_than_their_sum(results: Results) -> str:
+    stalls = [each for each in results.findings if counts_in_all(each) and each.loop in results.first_stage]
+    joint, total = results.saving_if_all_fixed or 0, sum(each.saving or 0 for each in stalls)
+    if len(stalls) < 2 or joint < total + _NOTABLY_MORE:
+        return ""
+    return (
+        f"Fixing all the warnings and notes saves {percent(joint)}, which is more than the sum of their savings: "
+        "with only one fixed, some of its wait moves to another."
+    )
 
 
 def verdict(loop: Loop) -> str:

@@ -12,7 +12,7 @@ from lit_stallwatch._fixes.syncs.choose import can_remove, library_of
 from lit_stallwatch._fixes.syncs.sites import site_of
 from lit_stallwatch._model.report import Finding
 from lit_stallwatch._model.steps import Part
-from lit_stallwatch._replay.changes import Changes, ShortenHost
+from lit_stallwatch._replay.changes import READY_FETCHES, Changes, ShortenHost
 from lit_stallwatch._replay.diagram import draw
 from lit_stallwatch._replay.replay import Replay
 from lit_stallwatch._words import duration, percent
@@ -92,6 +92,8 @@ def _describe_group(evidence: Evidence, replay: Replay, group: list[SyncStall], 
             f"The loader sets the pace for now. Once it keeps up, this would save {percent(gain / step_ms)} of a step."
         )
         return describe(syncs, notes, 0.0, basis)
+    if (later := replay.gain_ms(fixes | READY_FETCHES, READY_FETCHES)) > gain + 4 * NEGLIGIBLE * step_ms:
+        notes.append(f"Once the GPU no longer waits for data, this would save {percent(later / step_ms)} of this step.")
     longest = max(group[0].actions.values(), key=len)
     return describe(syncs, notes, gain, basis, draw(replay, fixes, longest[0]), warn_ms=evidence.warn_ms)
 
