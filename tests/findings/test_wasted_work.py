@@ -2,6 +2,7 @@
 
 import random
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -11,7 +12,8 @@ from jobs import Net, fit, loader
 from torch import nn
 from wasted_jobs import JOBS, Job
 
-from lit_stallwatch import StallWatch, Watcher
+from lit_stallwatch import StallWatch, Watcher, analyze
+from lit_stallwatch._evidence import sampled
 from lit_stallwatch._record.probes import memory
 from lit_stallwatch._record.probes.profiler import memory_ceiling
 
@@ -131,6 +133,13 @@ def test_a_loop_is_named_in_a_step_that_is_too_large_to_trace(monkeypatch):
 
     assert not list(Path().glob("**/raw/*/*"))
     assert found["sites"][0]["text"].endswith("# stall: per_token_loss") and "512 passes" in found["message"]
+
+    # Calls that take long are still tiny if they only waited for a core.
+    monkeypatch.setattr(sampled, "find_untraced_loops", find := Mock(wraps=sampled.find_untraced_loops))
+    analyze(next(Path().glob("**/records")).parent)
+    journal, times, samples, crowding = find.call_args.args
+    times.base = 100 * times.base
+    assert [len(find(journal, times, samples, crowding * by)) for by in (100, 1)] == [1, 0]
 
 
 def test_graph_breaks_are_named_and_watching_compiles_nothing_more(monkeypatch):

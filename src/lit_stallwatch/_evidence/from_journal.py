@@ -97,7 +97,7 @@ def _evidence(
             f"{loop.numbers[loop.slower_from]}."
         )
     sampled = read_sampled(journal, loop, fetches, window, traced.replay, compute)
-    if threads_lack_cores := _threads_lack_cores(compute, sampled):
+    if threads_lack_cores := _threads_lack_cores(journal, entry, compute, sampled):
         caveats.append(
             f"The {entry.name} loop had a core for only {1 / sampled.crowding:.0%} of the time that it wanted one. "
             "Other programs or workers share its cores, which slows every operator: free the cores, or lower "
@@ -135,10 +135,11 @@ def _computes_on_cpu(entry: LoopEntry, trace: Trace) -> bool:
     return entry.device == "cpu" or (entry.device_clock and only_our_events)
 
 
-def _threads_lack_cores(compute: Compute, sampled: Sampled) -> bool:
+def _threads_lack_cores(journal: RankJournal, entry: LoopEntry, compute: Compute, sampled: Sampled) -> bool:
     """An operator's threads all wait for the one that has lost its core, which can slow any operator many times."""
-    has_threads = compute.settings is not None and compute.settings.threads > 1
-    return not compute.on_gpu and has_threads and sampled.crowding > SLOW_RATIO
+    settings = journal.latest(Settings, entry.name)
+    on_cpu = not compute.on_gpu if compute.operators else entry.device == "cpu"
+    return on_cpu and settings is not None and settings.threads > 1 and sampled.crowding > SLOW_RATIO
 
 
 def _analyse_window(

@@ -65,12 +65,17 @@ class UntracedLoop(NamedTuple):
     ms: float  # in each step, with its backward pass
 
 
-def find_untraced_loops(journal: RankJournal, times: LoopTimes, samples: list[Sample]) -> list[UntracedLoop]:
-    """A loop is taken to have the same share of the backward pass as of the forward pass."""
+def find_untraced_loops(
+    journal: RankJournal, times: LoopTimes, samples: list[Sample], crowding: float
+) -> list[UntracedLoop]:
+    """A loop is taken to have the same share of the backward pass as of the forward pass.
+
+    `crowding` is how much longer every call took for want of a core.
+    """
     if not (followed := journal.latest(UntracedStep, times.entry.name)):
         return []
     calls, parts_ms, forward = followed.calls, times.mean(times.base), [Part.FORWARD, Part.OTHER]
-    if parts_ms[forward].sum() > _TINY_CALL_MS * sum(calls.calls.values()):
+    if parts_ms[forward].sum() / crowding > _TINY_CALL_MS * (sum(calls.calls.values()) + len(calls.subscripts)):
         return []
     loop_of, nodes = _LoopFinder(journal, calls, samples), sum(end - first for first, end, _, _ in calls.nodes)
     in_forward, found = [each for each in samples if each.stack.part in forward], []

@@ -56,8 +56,8 @@ def read_sampled(
     samples, facts = read_samples(window.samples), journal.latest(LoaderProfile, name)
     found = replace(found, samples=samples, steps=window.steps, crowding=window.samples.crowding)
     if not (traced and traced.entry.first_step == window.first_step and traced.steps and samples):
-        batches = profile_batches(window, samples, facts, fetches)
-        return replace(found, batches=batches, untraced_loops=find_untraced_loops(journal, loop, samples))
+        untraced = find_untraced_loops(journal, loop, samples, found.crowding)
+        return replace(found, batches=profile_batches(window, samples, facts, fetches), untraced_loops=untraced)
     times = trace_times(traced.entry, traced.layout, samples)
     unprofiled = _fetches_without_profiler(samples, times, traced.trace, fetches.host_ms * window.steps)
     found = replace(found, batches=profile_batches(window, unprofiled, facts, fetches))
