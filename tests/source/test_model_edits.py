@@ -301,6 +301,15 @@ def test_bfloat16_reaches_into_a_compiled_model(compiles):
     assert found.dtype == torch.float32 and torch.equal(found, found.bfloat16().float())
 
 
+def test_a_model_that_trains_in_bfloat16_is_exported_in_float32():
+    model, inputs = torch.nn.Linear(8, 8).eval(), torch.randn(4, 8)
+    exact = model(inputs)
+
+    exported = torch.export.export(in_bfloat16(model, "cpu"), (inputs,), strict=False)
+
+    assert torch.equal(exported.module()(inputs), exact) and not torch.equal(model(inputs), exact)
+
+
 def test_a_loss_that_is_computed_in_the_line_of_backward_gets_float32(monkeypatch):
     loop = "model, mse = Net(), nn.MSELoss()\nfor _ in [1]:\n    out = model(images)\n    mse(out, out).backward()\n"
 

@@ -20,7 +20,8 @@ def in_bfloat16(module: _Module, device_type: str = "cuda", *, evaluation: bool 
     It changes the module in place, and returns it. Call it after `graphed` or the module's `compile`. The weights stay
     as they are, and a copy of the module is a plain one. Where the caller has autocast on, that is left as it is.
 
-    A call in `eval()` mode with no gradients stays in float32, unless `evaluation` is set, as for a teacher.
+    A call in `eval()` mode with no gradients stays in float32, unless `evaluation` is set, as for a teacher. So does
+    what is exported.
     """
     require("in_bfloat16's argument", module, isinstance(module, torch.nn.Module), "a torch.nn.Module")
     autocast_until_undone(module, device_type, Patches(), evaluation=evaluation)
@@ -46,11 +47,16 @@ class _UnderAutocast:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         is_wanted = self._evaluation or self._module.training or torch.is_grad_enabled()
-        if not is_wanted or torch.is_autocast_enabled(self._device_type) or torch.jit.is_tracing():
+        if not is_wanted or torch.is_autocast_enabled(self._device_type) or _is_exporting():
             return self.__wrapped__(*args, **kwargs)
         with torch.autocast(self._device_type, torch.bfloat16):
             outputs = self.__wrapped__(*args, **kwargs)
         return torch_internals.tree_map_only(torch.Tensor, _widened, outputs)
+
+
+def _is_exporting() -> bool:
+    """`torch.export` counts as compiling, but by default it doesn't use Dynamo."""
+    return torch.jit.is_tracing() or (torch.compiler.is_compiling() and not torch.compiler.is_dynamo_compiling())
 
 
 def _widened(tensor: torch.Tensor) -> torch.Tensor:
