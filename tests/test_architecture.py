@@ -14,7 +14,8 @@ from lit_stallwatch._adapters import pytest_plugin
 SOURCE = ROOT / "src" / "lit_stallwatch"
 # Each imports only from those before it.
 ORDER = [
-    *("_version", "_errors", "_words", "_installed", "_console", "_config", "_old_pickles", "_model", "_statistics"),
+    *("_version", "_errors", "_words", "_installed", "_garbage", "_console", "_config", "_old_pickles"),
+    *("_model", "_statistics"),
     *("_store", "_traces", "_replay", "_source", "_evidence", "_torch", "_fixes", "_findings", "_analysis", "_report"),
     *("_api", "_worker", "_record", "_adapters", "_script", "_judge", "_tune", "_demo", "_commands", "_cli"),
     "__main__",

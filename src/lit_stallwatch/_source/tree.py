@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import gc
 import json
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 from functools import cached_property, lru_cache
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from lit_stallwatch._garbage import collector_paused
 from lit_stallwatch._model.edit import Edit, Position
 
 
@@ -240,7 +239,7 @@ class Tree:
             return None
         if (statement := self._top_statement(name)) not in self._has_scopes:
             alone = cst.MetadataWrapper(cst.Module([statement]), unsafe_skip_copy=True)
-            with _collector_paused():
+            with collector_paused():
                 self._scopes.update(alone.resolve(cst.metadata.ScopeProvider))
             self._has_scopes.add(statement)
         if not (scope := self._scopes.get(name)):
@@ -263,22 +262,10 @@ def _parents_in(root: cst.CSTNode) -> dict[cst.CSTNode, cst.CSTNode]:
     return parents
 
 
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """A tree has twenty objects for each line, and collecting while they are made doubles the time."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()
-
-
 @lru_cache(maxsize=32)  # a limit on memory: trees are large, and a job's syncs are usually in a few files
 def parse(text: str) -> Tree | None:
     try:
-        with _collector_paused():
+        with collector_paused():
             return Tree(text)
     except (cst.ParserSyntaxError, cst.CSTValidationError, RecursionError):
         return None

@@ -1,6 +1,5 @@
 """Looks at a loader's dataset around a few of its fetches, and notes what changes."""
 
-import gc
 import sys
 import threading
 import time
@@ -8,7 +7,7 @@ import traceback
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -16,6 +15,7 @@ from typing import Any
 from torch.utils.data import IterableDataset
 from torch.utils.weak import WeakIdKeyDictionary
 
+from lit_stallwatch._garbage import collector_paused
 from lit_stallwatch._model.samples import Line, State
 from lit_stallwatch._record.call_sites import CallSites
 from lit_stallwatch._record.datasets.contents import Kind
@@ -132,7 +132,7 @@ class DatasetWatch:
         kinds = {(each.name, *each.contents.kinds) for each in variables}
         memos = [each.contents.items.bit_length() for each in variables if Kind.MEMO in each.contents.kinds]
         if (key := (list(map(set, changed)), kinds, memos, seen.has_written)) != self._states[0]:
-            with _no_garbage_collection():
+            with collector_paused():
                 found = StateFinder(seen, users_files(self._sites)).states() + self._against_starting
                 self._states = key, list(map(self._completed, found))
         return self._states[1]
@@ -167,18 +167,6 @@ class DatasetWatch:
     def _completed(self, state: State) -> State:
         line, made_at = (each and self._sites.complete(each) for each in (state.line, state.made_at))
         return State(state.kind, state.name, line, made_at)
-
-
-@contextmanager
-def _no_garbage_collection() -> Iterator[None]:
-    """Syntax trees set collections off, and on a large heap one would take all the time that there is for reading."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()
 
 
 def _lines_of(innermost: FrameType) -> Iterator[Line]:
