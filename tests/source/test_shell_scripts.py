@@ -43,6 +43,11 @@ def changed(script, *arguments):
         ("python data.py --bf16 no\npython train.py --bf16 $(echo no)", "data.py --bf16 no train.py --bf16 True"),
         ("ARGS=(\n  --bf16 no)\npython train.py ${ARGS[@]}", "train.py --bf16 True"),
         ("A=( --bf16 no)\nB=( --bf16 no)\npython train.py ${B[@]}", None),
+        ("half=no\npython train.py --bf16 $half", "train.py --bf16 True"),
+        ("for half in no yes; do python train.py --bf16 $half; done", None),
+        ("half=no\npython train.py --bf16 $half\nhalf=yes", None),
+        ('run() { python train.py --bf16 "$1"; }\nrun no; run yes', None),
+        ("ALL=(no yes)\npython train.py --bf16 ${ALL[${TASK:-0}]}", None),
     ],
 )
 def test_the_value_that_the_script_is_given_changes_and_no_other(script, after):
