@@ -4,6 +4,7 @@ import itertools
 import os
 from contextlib import contextmanager
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 from lit_stallwatch import Watcher, analyze
 from lit_stallwatch._analysis.paths import find_runs
 from lit_stallwatch._script.request import Request
+from lit_stallwatch._script.steps import step_finder
 from lit_stallwatch._script.steps.hooks import ScriptHooks
 
 pytestmark = pytest.mark.usefixtures("fake_clock")
@@ -443,3 +445,17 @@ def test_the_jobs_of_a_sweep_are_a_run_each_unless_they_are_alike(sizes, keeps_m
     reports = [analyze(each.path).to_dict() for each in find_runs(Path("stallwatch"))]
     assert [each["loops"]["train"]["steps"] for each in reports] == [steps for _, steps in runs]
     assert keeps_model or [each["run"]["batch_size"] for each in reports] == [size for size, _ in runs]
+
+
+@pytest.mark.parametrize(("models", "collections"), [(1, 0), (30, 9)])
+def test_many_small_tasks_of_changing_sizes_are_not_each_looked_into(models, collections, monkeypatch):
+    monkeypatch.setattr(step_finder, "gc", Mock())
+    monkeypatch.setattr(step_finder, "_S_FOR_A_JOB_CHANGE", 1e12)
+
+    with watched():
+        jobs = [Job() for _ in range(models)]
+        for task in range(30):
+            for batch in DataLoader(TensorDataset(torch.ones(12, 8)), 3 + task % 2):
+                jobs[task % models].train(batch)
+
+    assert step_finder.gc.collect.call_count == collections

@@ -41,6 +41,8 @@ if TYPE_CHECKING:
 # After this many batches with no backward pass, or optimizer steps with no batch, none is coming.
 _MAX_UNEXPLAINED = 10
 _MIN_CALLS_OF_A_LOOP = 3  # a model is often called once or twice only to check its shapes
+# Each costs a collection of garbage, and maybe a report. A federated job may change its model many times a second.
+_FREE_JOB_CHANGES, _S_FOR_A_JOB_CHANGE = 8, 30
 
 
 class _Job(NamedTuple):
@@ -85,6 +87,7 @@ class StepFinder:
         self._loaders = WeakIdKeyDictionary()  # by identity, as a loader's class may have its own `__eq__`
         self._steps_from: StepsFrom | None = None  # of training, or of a loop with no loader
         self._job: _Job | None = None  # that the run is of
+        self._job_changes = 0
         self._began_s = time.perf_counter() - (time.time() - request.began)  # of the run
         # The step under way.
         self._loop: str | None = None
@@ -302,9 +305,11 @@ class StepFinder:
     def _begin_job(self, job: _Job) -> None:
         """Jobs of the same sizes stay one run: a meta-learner makes a model and a loader for each task."""
         earlier, self._job = self._job, self._job or job
-        if not earlier or earlier.sizes == job.sizes or overrides.is_trial:
+        if not earlier or earlier.sizes == job.sizes or earlier.model() is job.model() or overrides.is_trial:
             return
-        self._job = _Job(earlier.model, job.sizes)
+        if self._job_changes >= _FREE_JOB_CHANGES + (time.time() - self._request.began) / _S_FOR_A_JOB_CHANGE:
+            return
+        self._job, self._job_changes = _Job(earlier.model, job.sizes), self._job_changes + 1
         gc.collect()  # what torch imports for a process's first optimizer keeps it in a cycle
         if earlier.model() is not None or self._run.driver.loops["train"].steps <= _MAX_UNEXPLAINED:
             return
