@@ -15,7 +15,7 @@ from lit_stallwatch._judge.sameness import Sameness
 from lit_stallwatch._judge.trials import Measured, TimedOut, TrialFailed
 from lit_stallwatch._model.report import Finding, Loop, Results, Run, Site
 from lit_stallwatch._model.script_layout import Layout
-from lit_stallwatch._model.tuning import Trial, Tuning
+from lit_stallwatch._model.tuning import Left, Trial, Tuning
 from lit_stallwatch._report.tuning import tuning_text
 from lit_stallwatch._script.trial.record import Behaviour, Length, Stage, TrialRecord
 from lit_stallwatch._source.variant import Variant
@@ -371,3 +371,9 @@ def test_the_last_of_the_time_goes_to_checking_a_first_patch_and_not_to_confirmi
     tuning = tune(Fix("a", 0.5), limit_s=100)
 
     assert (verdicts(tuning), tuning.confirmed) == ([("a", True)], False)
+
+
+def test_a_place_that_a_title_has_is_not_said_again():
+    left = Left(title="Graph breaks, at model.py:7", place="/far/model.py:7", saving=0.1, is_ceiling=False, fix="Go.")
+
+    assert tuning_text(Tuning(left=[left])).count("model.py:7") == 1

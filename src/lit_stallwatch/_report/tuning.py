@@ -3,7 +3,7 @@
 from lit_stallwatch._model.tuning import Left, Trial, Tuning
 from lit_stallwatch._report.phrases import wrapped
 from lit_stallwatch._report.whole_run import whole_run_text
-from lit_stallwatch._words import duration, listed, percent, plain
+from lit_stallwatch._words import duration, file_name, listed, percent, plain
 
 _SMALL_GAIN = 0.05
 
@@ -12,6 +12,8 @@ def tuning_text(tuning: Tuning) -> str:
     lines = [f"  As written, a step takes {duration(tuning.before_ms)}."] if tuning.before_ms else []
     for trial in tuning.trials:
         lines += _trial_lines(trial)
+    if any(trial.step_ms for trial in tuning.trials):
+        lines.append("  Each row is a trial of its own, which watching may slow, or ready batches speed up.")
     if inexact := [trial.title for trial in tuning.trials if trial.kept and trial.changes == "numerics"]:
         lines += wrapped(f"What can change rounding or random numbers: {listed(inexact, len(inexact))}.", 2, 4)
     if tuning.left:
@@ -40,7 +42,7 @@ def _trial_lines(trial: Trial) -> list[str]:
 
 def _left_lines(left: Left) -> list[str]:
     worth = "" if left.saving is None else ("up to " if left.is_ceiling else "") + percent(left.saving)
-    place = f", at {left.place}" if left.place and left.place not in left.title else ""
+    place = f", at {left.place}" if left.place and file_name(left.place) not in left.title else ""
     return [f"  {worth:>9}  {left.title}{place}", *wrapped(left.fix, 13)]
 
 

@@ -27,7 +27,7 @@ class KeepActivations(Switch):
         "Turn gradient checkpointing off, and try that with your largest batch.",
         "nothing",
     )
-    caution = "It needs more memory, and only the first batches were tried."
+    caution = "Without checkpointing the job needs more memory, and only its first batches were tried."
     trainer_arguments = {"transformers": ("gradient_checkpointing", False)}
     keywords = _KEYWORDS
     calls: list[CallSite] = []  # the lines that were seen to call `checkpoint`, or a model that does
