@@ -14,6 +14,7 @@ from wasted_jobs import JOBS, Job
 
 from lit_stallwatch import StallWatch, Watcher, analyze
 from lit_stallwatch._evidence import sampled
+from lit_stallwatch._model.steps import Part
 from lit_stallwatch._record.probes import memory
 from lit_stallwatch._record.probes.profiler import memory_ceiling
 
@@ -140,6 +141,11 @@ def test_a_loop_is_named_in_a_step_that_is_too_large_to_trace(monkeypatch):
     journal, times, samples, crowding = find.call_args.args
     times.base = 100 * times.base
     assert [len(find(journal, times, samples, crowding * by)) for by in (100, 1)] == [1, 0]
+
+    # A backward pass that is far too long for the rest of the model is that of the loop's slices.
+    times.base[:, Part.BACKWARD] = 1000 * times.base[:, [Part.FORWARD, Part.OTHER]].sum(axis=1)
+    (loop,) = find(journal, times, samples, crowding * 100)
+    assert loop.ms == pytest.approx(times.mean(times.base).sum(), rel=0.01)
 
 
 def test_graph_breaks_are_named_and_watching_compiles_nothing_more(monkeypatch):

@@ -31,6 +31,7 @@ _MIN_PASSES, _MIN_OPERATORS_IN_A_STEP = 8, 32
 _MAX_WORK_SHARE = 0.35  # of a loop's time. With more, its operators aren't tiny
 _TINY_KERNEL_US = 15.0  # about what launching a kernel costs the host
 _TINY_CALL_MS = 0.05  # for each call into torch, with all the Python around it
+_MOST_BACKWARD_TIMES = 3  # its forward pass, for a model. Twice is usual
 # Taking the items apart, and joining the results, go with the loop.
 _SPLITS, _GATHERS = ("aten::unbind", "aten::split"), ("aten::stack", "aten::cat")
 _ENDS_A_STEP = (Part.BACKWARD, Part.OPTIMIZER, *NO_COMPUTE)
@@ -68,7 +69,7 @@ class UntracedLoop(NamedTuple):
 def find_untraced_loops(
     journal: RankJournal, times: LoopTimes, samples: list[Sample], crowding: float
 ) -> list[UntracedLoop]:
-    """A loop is taken to have the same share of the backward pass as of the forward pass.
+    """A loop is taken to have at least the share of the backward pass that it has of the forward pass.
 
     `crowding` is how much longer every call took for want of a core.
     """
@@ -79,10 +80,16 @@ def find_untraced_loops(
         return []
     loop_of, nodes = _LoopFinder(journal, calls, samples), sum(end - first for first, end, _, _ in calls.nodes)
     in_forward, found = [each for each in samples if each.stack.part in forward], []
+    forward_ms, backward_ms = float(parts_ms[forward].sum()), float(parts_ms[Part.BACKWARD])
+    in_loops = total_ms([each for each in in_forward if loop_of(each.stack)[0]]) / max(total_ms(in_forward), 1e-9)
     for loop in dict.fromkeys(loop_of(each.stack)[0] for each in in_forward):
         if loop and loop.passes:
             inside = [each for each in in_forward if loop_of(each.stack)[0] == loop]
-            whole_ms = float(parts_ms[forward].sum() + (parts_ms[Part.BACKWARD] if nodes >= loop.passes else 0))
+            whole_ms = forward_ms + (backward_ms if nodes >= loop.passes else 0)
+            if len(calls.subscripts) >= loop.passes and journal.header.world_size == 1:
+                # The backward pass of each slice fills a whole tensor, so the loops have what the rest can't explain.
+                rest_ms = _MOST_BACKWARD_TIMES * forward_ms * (1 - in_loops)
+                whole_ms = max(whole_ms, forward_ms + (backward_ms - rest_ms) / max(in_loops, 1e-9))
             spots = tally(inside, 1, lambda stack: (loop_of(stack)[1], None))
             ms = whole_ms * total_ms(inside) / total_ms(in_forward)
             found.append(UntracedLoop(loop.source.first_line, spots, loop.passes, ms))
