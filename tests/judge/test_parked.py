@@ -120,7 +120,7 @@ def test_a_checks_patches_reach_what_was_imported_ahead(trials_of):
     after = """
 import torch._functorch.config, accelerate.utils.other, safetensors.torch
 if "--checks" in sys.argv:
-    assert not torch._functorch.config.enable_autograd_cache
+    assert not getattr(torch._functorch.config, "enable_autograd_cache", False)
 if "--rehearses" in sys.argv:
     assert accelerate.utils.other.safe_save_file.__wrapped__ is safetensors.torch.save_file.__wrapped__
 """

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import msgspec
 import pytest
 import torch
+from jobs import FORKS
 from msgspec.structs import replace
 from same_training import edits, later_edits
 from same_training.run import edited, source_of
@@ -299,11 +300,11 @@ def test_first_weights_of_another_distribution_are_noticed(scale, shift, is_alik
 )
 def test_edits_of_real_scripts(expected):
     cases = [(edits.HARMLESS | edits.WRONG | later_edits.HARMLESS | later_edits.WRONG)[name] for name in expected]
-    (path := Path("train.py").resolve()).write_text(source_of(cases[0][0]))
+    (path := Path("train.py").resolve()).write_text(FORKS + source_of(cases[0][0]))
     trials = Trials(["train.py"])
     reference = Reference(Runner(trials, 1200), Variant())
 
-    answers = [reference.compare(Variant(edited={str(path): edited(*case)}), exact=False) for case in cases]
+    answers = [reference.compare(Variant(edited={str(path): FORKS + edited(*case)}), exact=False) for case in cases]
 
     first = trials.runs[0].record.behaviour
     trials.discard()
@@ -314,6 +315,7 @@ def test_edits_of_real_scripts(expected):
 
 WITH_COMPILERS = """
 import torch
+from jobs import FORKS
 import torch.nn.functional as F
 
 
@@ -338,6 +340,7 @@ for _ in range(6):
 """
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="torch 2.16 has no TorchScript")
 def test_torchscript_and_the_compiler_work_with_what_stands_in_for_random_numbers():
     (path := Path("train.py").resolve()).write_text(WITH_COMPILERS)
     compiled = WITH_COMPILERS.replace(

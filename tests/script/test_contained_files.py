@@ -12,6 +12,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
+import torch
 from contained import KERNELS, contained, tree, use_kernel
 from jobs import ROOT
 
@@ -93,8 +94,9 @@ for folder in ("old", "new/deep"):
     at = lambda name: f"{folder}/{name}"
     torch.save(x, at("torch"))
     assert torch.load(at("torch"), mmap=True).equal(x)
-    torch.jit.script(model).save(at("jit"))
-    assert torch.jit._serialization.load(at("jit"))(x) == model(x)
+    if hasattr(torch.jit, "script"):  # torch 2.16 has none
+        torch.jit.save(torch.jit.script(model), at("jit"))
+        assert torch.jit.load(at("jit"))(x) == model(x)
     torch.export.save(torch.export.export(model, (x,)), at("export.pt2"))
     assert torch.export.load(at("export.pt2")).module()(x) == model(x)
     safetensors.torch.save_file({"x": x}, at("safetensors"))
@@ -131,7 +133,7 @@ assert pickle.loads(pickle.dumps(os.stat)) is os.stat
 """
 WRITTEN = [
     "torch",
-    "jit",
+    *(["jit"] if hasattr(torch.jit, "script") else []),
     "export.pt2",
     "safetensors",
     "tokenizer",

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 from contained import tree, use_kernel
-from jobs import caveats, events, python, script
+from jobs import FORKS, caveats, events, python, script
 
 from lit_stallwatch import analyze
 from lit_stallwatch._cli import main
@@ -390,7 +390,7 @@ def test_a_plain_loop_that_runs_to_its_end_is_told_the_command_that_tunes_it():
     slow = PLAIN.replace(
         "        return torch.full", "        __import__('time').sleep(0.02)\n        return torch.full"
     )
-    Path("train.py").write_text(f"{slow}\ntrain(epochs=3)")
+    Path("train.py").write_text(f"{FORKS}{slow}\ntrain(epochs=3)")
 
     result = python(*RUN, "train.py", "--size", "3")
 

@@ -373,9 +373,9 @@ def replace_operator(owner: Any, name: str, around: Around) -> None:
 
 
 def switch_off_autograd_cache() -> None:
-    """Where it is too late for the variable that does so."""
-    if config := sys.modules.get("torch._functorch.config"):
-        config.enable_autograd_cache = False  # type: ignore[attr-defined]
+    """Where it is too late for the variable that does so. torch 2.4 has no such cache."""
+    if hasattr(config := sys.modules.get("torch._functorch.config"), "enable_autograd_cache"):
+        config.enable_autograd_cache = False  # type: ignore[union-attr]
 
 
 def is_dynamo_frame(frame: FrameType) -> bool:
