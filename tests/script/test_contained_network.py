@@ -144,7 +144,9 @@ def test_every_client_downloads_and_none_publishes(server):
 def test_a_script_that_pushes_to_the_hub_goes_on(server):
     run = contained(HUB)
 
-    assert (run.status, [each for each in server.requests if not each.startswith("GET")]) == (0, []), run.lines
+    assert (run.status, [each for each in server.requests if not each.startswith("GET")]) == (0, []), "\n".join(
+        run.lines
+    )
 
 
 def test_trackers_are_switched_off_and_a_sweep_is_not_joined(server):
@@ -163,7 +165,10 @@ def test_checkpoints_in_an_object_store_are_put_aside(monkeypatch):
 
     run = contained(OBJECT_STORE)
 
-    assert run.lines[-2:] == ["b'good'", "{'step': 1} ['run/code.py', 'run/last.ckpt', 'run/new.ckpt']"]
+    assert [line for line in run.lines if "weights_only" not in line][-2:] == [
+        "b'good'",
+        "{'step': 1} ['run/code.py', 'run/last.ckpt', 'run/new.ckpt']",
+    ]
     assert tree() == before and set(run.written) == {"code.py", "last.ckpt", "new.ckpt", "note", "fetched"}
 
 

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, NoReturn
 
 from lit_stallwatch._script.request import Request
@@ -27,7 +28,11 @@ _OFFLINE_ARGUMENTS = {
     "comet_ml:ExistingExperiment.__init__": {"disabled": True},
     "comet_ml:start": {"online": False},
 }
-_SKIPPED = ("mlflow:set_tracking_uri", "mlflow:tracking.set_tracking_uri", "huggingface_hub.hf_api:HfApi.create_commit")
+_SKIPPED = ("mlflow:set_tracking_uri", "mlflow:tracking.set_tracking_uri")
+# Before version 1, the Hub's client reads these in the result of a commit.
+_NO_COMMIT = SimpleNamespace(
+    commit_url="stallwatch/held-back/commit/0", commit_message="", commit_description="", oid="0", pr_url=None
+)
 
 
 def switch_off(request: Request, refuse: Callable[[str], NoReturn]) -> None:
@@ -37,6 +42,7 @@ def switch_off(request: Request, refuse: Callable[[str], NoReturn]) -> None:
     patch("mlflow:MlflowClient.__init__", lambda init, client, *_, **__: init(client, _store(request), _store(request)))
     for name in _SKIPPED:
         patch(name, lambda *_, **__: None)
+    patch("huggingface_hub.hf_api:HfApi.create_commit", lambda *_, **__: _NO_COMMIT)
     for name in ("litlogger:Experiment", "litlogger:init"):  # it has no way to stay offline
         patch(name, _accept_anything)
     for name in ("wandb:sweep", "wandb:agent"):
