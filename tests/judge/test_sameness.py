@@ -315,7 +315,6 @@ def test_edits_of_real_scripts(expected):
 
 WITH_COMPILERS = """
 import torch
-from jobs import FORKS
 import torch.nn.functional as F
 
 
