@@ -165,7 +165,7 @@ def test_an_upper_bound_is_no_length_but_can_show_that_a_patch_never_pays():
 def test_a_validation_that_was_not_timed_is_not_counted_as_none(passed, unknown):
     whole = whole_run(Timing([run(40)], [run(20)]), replace(run(40), passed=frozenset(passed)))
 
-    assert whole.unknown == unknown and ("left out: validation." in whole_run_text(whole)) is bool(unknown)
+    assert whole.unknown == unknown and ("left out: any validation." in whole_run_text(whole)) is bool(unknown)
 
 
 def timed(script, steps, **plan):

@@ -377,3 +377,21 @@ def test_a_place_that_a_title_has_is_not_said_again():
     left = Left(title="Graph breaks, at model.py:7", place="/far/model.py:7", saving=0.1, is_ceiling=False, fix="Go.")
 
     assert tuning_text(Tuning(left=[left])).count("model.py:7") == 1
+
+
+@pytest.mark.parametrize("slowness", [1, 2])
+def test_fresh_runs_that_are_far_slower_than_the_first_are_explained(tune, slowness):
+    tuning = tune(Fix("a", 0.5), drift=(1, 1, 1, 1, *[slowness] * 10))
+
+    assert tuning.notes == ["The machine has slowed down: in the first run, a step took 100 ms."] * (slowness > 1)
+
+
+def test_a_value_that_a_later_fix_changes_again_is_not_shown_as_the_last_word(tune, monkeypatch):
+    finding, workers = FakeTrials.finding, {"a": 2, "b": 4}
+    monkeypatch.setattr(
+        FakeTrials, "finding", lambda it, fix: replace(finding(it, fix), advised={"n": workers[fix.name]})
+    )
+
+    first, second = tune(Fix("a", 0.5), Fix("b", 0.6, hidden_by="a")).trials
+
+    assert first.why.endswith("a later fix makes that n=4") and "later" not in second.why

@@ -31,5 +31,6 @@ def whole_run_text(whole: WholeRun) -> str:
     if len(parts) > 1:
         text += f" Of that: {', '.join(parts)}."
     if whole.unknown:
-        text += f" Not timed, so left out: {listed([_PARTS[name] for name in whole.unknown])}."
+        unknown = ["any validation" if name == "validation" else _PARTS[name] for name in whole.unknown]
+        text += f" Not timed, so left out: {listed(unknown)}."
     return text

@@ -23,6 +23,7 @@ from lit_stallwatch._tune.patch import write_patch
 from lit_stallwatch._words import counted, duration, percent
 
 _TIMING_MS = 0.1  # measured: about what timing adds to each step of a fresh run
+_NOTABLY_SLOWER = 1.25  # times. A quiet host drifts by less
 
 
 def conclude(found: Found, patch: Path) -> Tuning:
@@ -39,6 +40,8 @@ def conclude(found: Found, patch: Path) -> Tuning:
     elif not fresh.pairs_agree:
         low, high = min(fresh.pair_speed_ups), max(fresh.pair_speed_ups)
         notes.append(f"The machine's speed varied: pairs of fresh runs gave {low:.2f}x to {high:.2f}x.")
+    if before_ms > first.step_ms * _NOTABLY_SLOWER:
+        notes.append(f"The machine has slowed down: in the first run, a step took {duration(first.step_ms)}.")
     command = best.variant.command(found.script)
     tuning = Tuning(
         saving=saving,
@@ -97,9 +100,12 @@ def _why_no_patch(found: Found, saving: float, whole: WholeRun | None) -> str:
 
 
 def _trials(found: Found) -> Iterator[Trial]:
+    final = {name: value for each in found.best.fixes for name, value in each.finding.advised.items()}
     for candidate, trial in found.trials.items():
         if written := found.best.written.get(candidate):
-            yield replace(trial, place=written.place, why="; ".join(filter(None, [trial.why, written.note])))
+            changed = [name for name, value in candidate.finding.advised.items() if final[name] != value]
+            later = [f"a later fix makes that {name}={final[name]}" for name in changed]
+            yield replace(trial, place=written.place, why="; ".join(filter(None, [trial.why, written.note, *later])))
         elif trial.kept:
             yield replace(trial, kept=False, why=f"{trial.why}, but the search ended before it was checked")
         else:
