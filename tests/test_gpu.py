@@ -271,7 +271,6 @@ extern "C" void release(void* at, ssize_t, int, cudaStream_t) { cudaFree(at); }
 """
 SMALL_LOOP = """
 import torch
-from syncs import BLOCKS
 from lit_stallwatch import Watcher
 x = torch.ones(8, device="cuda")
 with Watcher(wait=2) as watch:
