@@ -350,4 +350,7 @@ def test_torchscript_and_the_compiler_work_with_what_stands_in_for_random_number
         Variant(edited={str(path): compiled}), exact=False
     )
 
-    assert (found.same, found.checked[-1:]) == (True, ["the same with compiling"]), found.why
+    if hasattr(torch.compiler, "set_stance"):
+        assert (found.same, found.checked[-1:]) == (True, ["the same with compiling"]), found.why
+    else:  # compiled code can't be made to run eagerly, and so draws its own numbers
+        assert found.same is None and "other random numbers" in found.why
