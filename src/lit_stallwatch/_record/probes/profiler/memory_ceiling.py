@@ -10,6 +10,7 @@ import ctypes
 import sys
 import threading
 import time
+from typing import Any
 
 from lit_stallwatch._record.machine import resident_bytes
 from lit_stallwatch._record.main_thread import call_on_main_thread
@@ -21,6 +22,29 @@ _MIN_TRIM_BYTES = 4 << 20
 _MAX_BYTES_PER_S = 500 << 20  # of the profiler's growth. Measured on a fast host, in a loop of tiny operations
 _POLL_S = 0.05  # even at that rate, one interval adds under half of the ceiling
 _POLLS_OVER_CEILING = 3  # in a row: the profiler's memory only grows, while the job's own comes and goes
+
+
+class _HeapUse(ctypes.Structure):
+    """glibc's `struct mallinfo2`."""
+
+    _NAMES = ("arena", "ordblks", "smblks", "hblks", "hblkhd", "usmblks", "fsmblks", "uordblks", "fordblks", "keepcost")
+    _fields_ = [(name, ctypes.c_size_t) for name in _NAMES]
+
+
+def allocated_bytes() -> int:
+    """What glibc has handed out and not got back. It never changes with another allocator, or before glibc 2.33.
+
+    This walks the heap's free blocks, so it is too slow to poll.
+    """
+    if not (read := _from_glibc("mallinfo2")):
+        return 0
+    read.restype = _HeapUse
+    heap = read()
+    return int(heap.uordblks + heap.hblkhd)
+
+
+def _from_glibc(function: str) -> Any:
+    return getattr(ctypes.CDLL(None), function, None) if sys.platform == "linux" else None
 
 
 class MemoryCeiling:
@@ -38,6 +62,7 @@ class MemoryCeiling:
         self._latest = self._baseline, time.monotonic()
         self._recording, self._grown, self._slow_rises = False, 0, 0
         self._unbroken_rise = 0  # the part of `_slow_rises` since the memory last fell or stood still
+        self._allocated_before = 0
         self._stopped = threading.Event()
         self._on_main_thread = threading.current_thread() is threading.main_thread()
         threading.Thread(target=self._watch, name="stallwatch-ceiling", daemon=True).start()
@@ -45,6 +70,7 @@ class MemoryCeiling:
     def record(self) -> None:
         """Ends the warm-up. From now on, growth in memory counts against the ceiling."""
         self._measure()
+        self._allocated_before = allocated_bytes()
         self._recording = True
 
     def has_room_after(self, steps: int, asked: int, cycle: int) -> bool:
@@ -55,7 +81,7 @@ class MemoryCeiling:
         self._measure()
         could_end = steps >= _FEWEST_STEPS and steps % cycle == 0
         limit = min(asked * _BYTES_PER_ASKED_STEP, CEILING_BYTES) if could_end else CEILING_BYTES
-        return not self.reached and self._grown * (steps + 1) / max(steps, 1) < limit
+        return not self.reached and not self._has_grown_by(limit * max(steps, 1) / (steps + 1))
 
     def stop(self) -> None:
         self._stopped.set()
@@ -64,7 +90,7 @@ class MemoryCeiling:
 
     def release_freed_memory(self) -> None:
         """Returns freed memory to the system. glibc keeps it for the process unless it is told not to."""
-        trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
+        trim = _from_glibc("malloc_trim")
         if trim and self._grown > _MIN_TRIM_BYTES:
             trim(0)
 
@@ -75,12 +101,19 @@ class MemoryCeiling:
                 self._measure()
             except OSError:  # no file descriptor to spare
                 continue
-            polls_over = polls_over + 1 if self._grown > CEILING_BYTES else 0
+            polls_over = polls_over + 1 if self._has_grown_by(CEILING_BYTES) else 0
             # A climb through the whole ceiling is no brief peak, and waiting to be sure could double it.
             still_climbing = polls_over and self._unbroken_rise > CEILING_BYTES
             if (still_climbing or polls_over == _POLLS_OVER_CEILING) and self._on_main_thread:
                 call_on_main_thread(self._cut_off)
                 return
+
+    def _has_grown_by(self, limit: float) -> bool:
+        """Blocks that the job has freed and the allocator keeps aren't the window's, so they join the baseline."""
+        if self._grown >= limit and (allocated := allocated_bytes() - self._allocated_before):
+            self._baseline = max(self._baseline, self._latest[0] - max(allocated, 0))
+            self._grown = min(self._grown, allocated)
+        return self._grown >= limit
 
     def _measure(self) -> None:
         used, now = resident_bytes(self._process), time.monotonic()
