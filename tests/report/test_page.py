@@ -1,5 +1,6 @@
 """The page in a real browser: as report.html, and as a tab of a real TensorBoard."""
 
+import itertools
 import json
 import os
 import re
@@ -561,6 +562,21 @@ def test_fix_first_is_the_largest_saving_though_it_is_no_warning(page, run, firs
 
     assert page.inner_text("#first").startswith(f"Fix first: {first}.")
     assert "All fixed" not in page.inner_text("#verdict")
+
+
+@pytest.mark.parametrize(("leaks", "title"), [(False, "First fix"), (True, "Second fix")])
+def test_the_bar_is_named_for_the_fix_that_it_shows(page, fake_clock, monkeypatch, leaks, title):
+    resident = itertools.count(1 << 28, leaks << 28)
+    monkeypatch.setattr("lit_stallwatch._record.probes.memory.resident_bytes", lambda _: next(resident))
+    with Watcher(dirpath="run", active=0) as watch:
+        for _ in watch.steps(loader(70, fetch_ms=10)):
+            sleep(10)
+    show(page, "run")
+
+    assert page.inner_text("#first").startswith("Fix first: Memory" if leaks else "Fix first: The loop waits")
+    bar = page.locator("#verdict .row", has=page.locator(".fixed")).first
+    assert bar.inner_text().startswith(title)
+    assert not leaks or "data loader" in bar.locator(".fixed").get_attribute("title")
 
 
 def test_waiting_for_other_ranks_is_drawn_apart_from_backward(page):

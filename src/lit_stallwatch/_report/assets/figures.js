@@ -18,7 +18,7 @@ function partsLegend(loop, withTimes) {
   return [...keys, loop.exposed_communication_ms > 0 && h("span", null, h("i.piece.communication"), `${waits}${time(loop.exposed_communication_ms)}`)];
 }
 
-/** The step after the first fix, and after the others too where that is shorter. Each is [name, labels, ms]. */
+/** The step after the fix that saves most, and after the others too where that is shorter. Each is [name, labels, ms]. */
 function predictions(data, name) {
   const { step_ms: now, fixed_step_ms: joint } = data.loops[name];
   const top = data.findings[data.first.at(-1)];
@@ -26,7 +26,9 @@ function predictions(data, name) {
   const isPriced = data.findings.some((each) => each.loop === name && each.severity === "warning" && each.basis !== "bound");
   const showsJoint = isPriced && joint !== null && joint < (first || now) * 0.99;
   const labels = ["with warnings and notes fixed, but no opportunity or ceiling", "warnings and notes fixed", "with the rest fixed"];
-  return [first && ["First fix", ["with only that fixed", "once fixed"], first], showsJoint && [data.covers_all ? "All fixed" : "Predicted", labels, joint]].filter(Boolean);
+  // A warning of harm comes before the largest saving, and has no bar of its own.
+  const [title, ...firstLabels] = data.first.length > 1 ? ["Second fix", `with only this fixed: ${top.title}`, "with only the second fixed", "once fixed"] : ["First fix", "with only that fixed", "once fixed"];
+  return [first && [title, firstLabels, first], showsJoint && [data.covers_all ? "All fixed" : "Predicted", labels, joint]].filter(Boolean);
 }
 
 function verdict(data, name, goTo) {
