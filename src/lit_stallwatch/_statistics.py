@@ -164,8 +164,7 @@ def steady_growth(steps: Array, values: Array, unknown_at: Sequence[int] = ()) -
 
     The change between two readings is left out where one of the steps `unknown_at` lies between them.
     """
-    known = np.diff(np.searchsorted(np.sort(unknown_at), steps)) == 0
-    steps, values = (np.cumsum(np.r_[0, np.diff(each)[known]]) for each in (steps, values))
+    steps, values = (np.cumsum(np.r_[0, each]) for each in _known_changes(steps, values, unknown_at))
     if len(steps) < _GROWTH_BLOCKS * 3:
         return None
     # The first block is left out: allocators are still filling their pools then.
@@ -174,6 +173,17 @@ def steady_growth(steps: Array, values: Array, unknown_at: Sequence[int] = ()) -
     slopes = np.diff(middles[:, 1]) / np.maximum(np.diff(middles[:, 0]), 1)
     usual = float(np.median(slopes))
     return usual if usual > 0 and slopes.min() > usual / 2 else None
+
+
+def swing_around(growth: float, steps: Array, values: Array, unknown_at: Sequence[int] = ()) -> float:
+    """How far the change between two readings strays from a `growth` for each step. One change in ten strays more."""
+    passed, changes = _known_changes(steps, values, unknown_at)
+    return float(np.quantile(np.abs(changes - growth * passed), 0.9))
+
+
+def _known_changes(steps: Array, values: Array, unknown_at: Sequence[int]) -> tuple[Array, Array]:
+    known = np.diff(np.searchsorted(np.sort(unknown_at), steps)) == 0
+    return np.diff(steps)[known], np.diff(values)[known]
 
 
 def spread(step_ms: Array, first_ms: float) -> dict[str, float]:

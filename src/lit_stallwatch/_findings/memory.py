@@ -1,7 +1,7 @@
 """Memory on the device or the host that grows with every step."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -15,10 +15,14 @@ from lit_stallwatch._fixes.sampled_sites import site_of
 from lit_stallwatch._model.journal import CallSite
 from lit_stallwatch._model.report import Finding
 from lit_stallwatch._model.settings import MemoryLimits
-from lit_stallwatch._statistics import steady_growth
+from lit_stallwatch._model.steps import Array
+from lit_stallwatch._statistics import steady_growth, swing_around
 from lit_stallwatch._words import counted, gibibytes
 
 _MIN_GROWTH_MIB = 16.0  # over the run. An allocator's own pools grow a little
+# The host's allocator keeps freed blocks, so its memory climbs in lumps before it levels off. In examples/train.py
+# it climbs by 14 lumps of 10 MiB, over 200 steps.
+_MAX_SPARE_SWINGS, _MAX_SPARE_MIB = 40, 1024.0
 _LONG_JOB_STEPS = 100_000  # assumed for a job whose length isn't known, or that this run was a trial for
 _ADDS_TO_ITSELF = re.compile(r"([\w.\[\]\"']+)\s*(\+=|=\s*\1\s*\+)")
 _JOINS_IN_NUMPY = re.compile(r"\b(np|numpy|pd)\.(concat|append|[vh]stack)")
@@ -43,9 +47,18 @@ def find(evidence: Evidence) -> Iterator[Finding]:
     windows = [each.first_step for each in journal.windows if each.loop == loop.entry.name]
     for place, used, free in (("GPU", allocated, device_free), ("host", resident, limits.host_free)):
         steps = np.flatnonzero((used > 0) & loop.past_start)
-        growth = steady_growth(steps, used[steps], unknown_at=windows)
-        if growth and free is not None and growth * np.ptp(steps) >= _MIN_GROWTH_MIB:
+        growth = leak_per_step(steps, used[steps], windows, counts_freed_blocks=place == "host")
+        if growth and free is not None:
             yield _describe(evidence, place, growth, free, limits.steps_left)
+
+
+def leak_per_step(steps: Array, used_mib: Array, windows: Sequence[int], *, counts_freed_blocks: bool) -> float | None:
+    """The growth in MiB, if it is steady and adds up to more than an allocator may be keeping spare."""
+    if not (growth := steady_growth(steps, used_mib, unknown_at=windows)):
+        return None
+    swing = swing_around(growth, steps, used_mib, unknown_at=windows) if counts_freed_blocks else 0
+    spare_mib = min(_MAX_SPARE_SWINGS * swing, _MAX_SPARE_MIB)
+    return growth if growth * np.ptp(steps) >= max(spare_mib, _MIN_GROWTH_MIB) else None
 
 
 def _describe(evidence: Evidence, place: str, growth: float, free: float, planned: int | None) -> Finding:
