@@ -1,6 +1,6 @@
 """Where the time of a step's batches goes, in the loop and in the loader's workers."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from enum import Enum
 from itertools import takewhile
 
@@ -47,6 +47,13 @@ class BatchProfile:
     threads: float = 1.0  # that each worker keeps busy, or would if it could
     saturated: bool = False  # those cores are all in use
     loop_crowding: float = 1.0  # how much longer the loop's own work takes, for want of a core
+    in_time: list[Spot] = field(default_factory=list)  # the work of workers that keep up, which is no part of the wait
+
+    @property
+    def is_loops_part(self) -> bool:
+        """Whether the spots leave out the making of the batch, as the workers keep up or were not sampled."""
+        loader = self.facts.loader if self.facts else None
+        return bool(loader and loader.workers and not (loader.restarts_each_step or self.for_workers))
 
     @property
     def spots(self) -> list[Spot]:
@@ -77,9 +84,9 @@ def profile_batches(
         own = [replace(spot, ms=spot.cpu_ms) if spot.name == LoaderPhase.RECEIVING.value else spot for spot in own]
         profile = replace(profile, in_loop=own)
         workers_keep_up = _interval_ms(facts, _making_ms(facts)) < _SATURATED_SHARE * fetches.step_ms
-        if not facts.workers or (workers_keep_up and total_ms(own) > (1 - _MIN_SAMPLED_SHARE) * fetches.host_ms):
-            return profile if total_ms(own) >= _MIN_SAMPLED_SHARE * fetches.host_ms else None
-        return _with_workers(profile, facts, fetches, window, place_of)
+        if workers_keep_up and total_ms(own) > (1 - _MIN_SAMPLED_SHARE) * fetches.host_ms:
+            return replace(profile, in_time=tally(*_samples_of_workers(facts), place_of))
+        return _with_workers(profile, facts, fetches, window, place_of) if facts.workers else None
     # The rows of a table cost the same in every batch, so any samples of them will do.
     if sampled_ms <= (0 if facts and facts.tensor_rows else _MIN_SAMPLED_SHARE * fetches.host_ms):
         return None
@@ -135,12 +142,17 @@ def _part_of(tick: Tick, window: LoopSamples) -> int | None:
     return window.samples.stacks[tick.stack].part if 0 <= tick.stack < len(window.samples.stacks) else None
 
 
+def _samples_of_workers(facts: LoaderProfile) -> tuple[list[Sample], float]:
+    """Also for how many steps they made batches."""
+    steps = max(sum(worker.batches for worker in facts.workers), 1) / max(facts.per_step, 1e-9)
+    return [sample for worker in facts.workers for sample in read_samples(worker.samples, alone=True)], steps
+
+
 def _with_workers(
     profile: BatchProfile, facts: LoaderProfile, fetches: FetchTimes, window: LoopSamples, place_of: PlaceOf
 ) -> BatchProfile | None:
     workers = facts.workers
-    steps = max(sum(worker.batches for worker in workers), 1) / max(facts.per_step, 1e-9)
-    samples = [sample for worker in workers for sample in read_samples(worker.samples, alone=True)]
+    samples, steps = _samples_of_workers(facts)
     ticks = [tick for worker in workers for tick in worker.samples.ticks]
     thread_ms, process_ms = sum(tick.cpu_ms for tick in ticks), sum(tick.process_cpu_ms for tick in ticks)
     sending_ms, cores = sum(worker.sending_ms for worker in workers), _cores_of(workers, facts)
@@ -152,9 +164,7 @@ def _with_workers(
 
     saturated = (process_ms / steps + profile.loop_cores * busy_ms) / fetches.step_ms > _SATURATED_SHARE * cores
     if saturated and facts.loader.workers >= cores:
-        # A worker is then mostly waiting for a core, and how long for says nothing of its work.
-        factor = min(process_ms / steps / total_ms(spots), 1)
-        spots = [replace(spot, cpu_ms=spot.ms).scaled(factor) for spot in spots]
+        spots = _with_own_cores(spots, process_ms / steps, (facts.loader.workers + 1) / cores)
     spots.append(
         Spot(None, LoaderPhase.SENDING.value, sending_ms / steps, sending_ms / steps, CallStack((), Part.DATA_WAIT))
     )
@@ -169,6 +179,18 @@ def _with_workers(
         saturated=saturated,
         loop_crowding=min(max(crowding, 1), (facts.loader.workers + 1) / cores) if saturated else 1.0,
     )
+
+
+def _with_own_cores(spots: list[Spot], used_ms: float, processes_per_core: float) -> list[Spot]:
+    """Workers that share full cores are mostly waiting for one, and how long for says nothing of their work.
+
+    A line that sleeps for far longer than the others' turns on its core would take keeps its time.
+    """
+    asleep = [spot for spot in spots if spot.sleeps and spot.waiting_ms > 2 * processes_per_core * spot.cpu_ms]
+    working = [spot for spot in spots if spot not in asleep]
+    factor = min(max(used_ms - sum(spot.cpu_ms for spot in asleep), 0) / max(total_ms(working), 1e-9), 1)
+    working = [replace(spot, cpu_ms=spot.ms).scaled(factor) for spot in working]
+    return sorted([*asleep, *working], key=lambda spot: -spot.ms)
 
 
 def _cores_of(workers: list[WorkerSamples], facts: LoaderProfile) -> float:

@@ -16,6 +16,7 @@ from lit_stallwatch._model.steps import Part
 _TOKENIZES = re.compile(r"tokeniz|encode_batch", re.IGNORECASE)
 _FRAMEWORKS = ("torch", "lightning", "pytorch_lightning", "lightning_fabric", "accelerate", "lit_stallwatch")
 _ALL_COMPUTING_SHARE = 0.8  # a thread was measured to stand still for up to a sixth of its time while it is sampled
+_SLEEPS_RATIO = 10  # a line that stands still for this many times its processor time does little but wait
 _COMPREHENSIONS = ("<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>")
 _NOT_THE_MODEL = ("torchmetrics", "torch.utils.tensorboard", "torch.serialization")
 
@@ -80,6 +81,7 @@ class Sample(NamedTuple):
     ms: float
     cpu_ms: float  # the part of `ms` that went on computing, or on waiting for a core to compute on
     at_s: float = 0.0
+    crowding: float = 1.0  # `cpu_ms` over the processor time that was used
 
     def scaled(self, factor: float) -> "Sample":
         return self._replace(ms=self.ms * factor, cpu_ms=self.cpu_ms * factor)
@@ -96,6 +98,10 @@ class Spot:
     @property
     def waiting_ms(self) -> float:
         return self.ms - self.cpu_ms
+
+    @property
+    def sleeps(self) -> bool:
+        return self.waiting_ms > _SLEEPS_RATIO * self.cpu_ms
 
     def scaled(self, factor: float) -> "Spot":
         return replace(self, ms=self.ms * factor, cpu_ms=self.cpu_ms * factor)
@@ -119,7 +125,7 @@ def read_samples(samples: Samples, *, alone: bool = False) -> list[Sample]:
     for tick in samples.ticks:
         if stack := stacks.get(tick.stack):
             cpu_ms = tick.process_cpu_ms if alone or stack.tokenizes else tick.cpu_ms
-            found.append(Sample(stack, tick.ms, cpu_ms * samples.crowding, tick.at_s))
+            found.append(Sample(stack, tick.ms, cpu_ms * samples.crowding, tick.at_s, samples.crowding))
     return found
 
 
@@ -133,10 +139,11 @@ def _without_comprehensions(lines: list[Line]) -> tuple[Line, ...]:
 
 def tally(samples: Iterable[Sample], steps: float, place_of: PlaceOf = lambda stack: (stack.user, None)) -> list[Spot]:
     """The largest first, with their times in each of `steps`. Samples that have no place are left out."""
-    totals: dict[CallStack, list[float]] = defaultdict(lambda: [0.0, 0.0])
+    totals: dict[CallStack, list[float]] = defaultdict(lambda: [0.0, 0.0, 0.0])
     for sample in samples:
         totals[sample.stack][0] += sample.ms / steps
         totals[sample.stack][1] += sample.cpu_ms / steps
+        totals[sample.stack][2] += sample.cpu_ms / sample.crowding / steps
     places: dict[Hashable, list[CallStack]] = defaultdict(list)
     for stack in totals:
         line, name = place_of(stack)
@@ -145,9 +152,16 @@ def tally(samples: Iterable[Sample], steps: float, place_of: PlaceOf = lambda st
     spots = []
     for stacks in places.values():
         main = max(stacks, key=lambda stack: totals[stack][0])
-        ms, cpu_ms = (sum(totals[stack][column] for stack in stacks) for column in (0, 1))
-        spots.append(Spot(*place_of(main), ms, ms if cpu_ms > _ALL_COMPUTING_SHARE * ms else cpu_ms, main))
+        ms, cpu_ms, used_ms = (sum(totals[stack][column] for stack in stacks) for column in range(3))
+        spots.append(Spot(*place_of(main), ms, _computing_ms(ms, cpu_ms, used_ms), main))
     return sorted(spots, key=lambda spot: -spot.ms)
+
+
+def _computing_ms(ms: float, cpu_ms: float, used_ms: float) -> float:
+    """On a busy machine, a line that sleeps waits for a core each time it wakes. That only makes its sleep longer."""
+    if cpu_ms > _ALL_COMPUTING_SHARE * ms:
+        return ms
+    return used_ms if ms - cpu_ms > _SLEEPS_RATIO * used_ms else cpu_ms
 
 
 def ms_by_line(samples: Iterable[Sample]) -> dict[Line | None, float]:

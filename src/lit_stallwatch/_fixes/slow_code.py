@@ -51,6 +51,11 @@ SAMPLES = Advice(
 )
 HANDS_OVER = Advice(
     "the batch goes from a worker to the loop",
+    "Each tensor or object in a batch has its cost, however small it is. If there are many, join them into a few.",
+    "nothing",
+)
+HANDS_OVER_MUCH = Advice(
+    "a large batch goes from a worker to the loop",
     "Make batches of fewer or smaller tensors, such as uint8 images that are converted on the GPU.",
     "nothing",
 )

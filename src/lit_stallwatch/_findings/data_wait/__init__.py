@@ -118,10 +118,10 @@ def _with_causes(evidence: Evidence, profile: BatchProfile, found: Replayed) -> 
     remedy = choose_remedy(evidence, profile, ready_ms, uncrowded_ms)
     scale = min(_longest_batches_ms(evidence, profile) / max(total_ms(profile.spots), 1e-9), 1)
     spots = [spot.scaled(scale) for spot in profile.spots]
-    batch = describe_batch(spots, profile.facts.per_step if profile.facts else 1)
+    batch = describe_batch(spots, profile)
     finding = replace(
         finding,
-        sites=sites_of(spots, advise_line),
+        sites=sites_of(spots, lambda spot: advise_line(spot, profile)),
         message=" ".join(filter(None, [finding.message, *batch, remedy.cause])),
         why=" ".join(batch if spots[0].stack.image_size else batch[:1]),  # the log has just shown that part
         fix=remedy.fix,
@@ -145,6 +145,8 @@ def _with_causes(evidence: Evidence, profile: BatchProfile, found: Replayed) -> 
 def _longest_batches_ms(evidence: Evidence, profile: BatchProfile) -> float:
     """Being sampled can double the time of a worker that makes many tiny calls. A steady run shows the true limit."""
     fetches, workers = evidence.fetches, evidence.times.entry.workers
+    if profile.is_loops_part:
+        return fetches.host_ms
     if not (workers and profile.for_workers) or evidence.times.slower_from or fetches.come_in_bursts(workers):
         return math.inf
     return workers * fetches.step_ms + total_ms(profile.in_loop)

@@ -3,7 +3,7 @@
 import re
 from dataclasses import replace
 
-from lit_stallwatch._evidence.batch_profile import LoaderPhase
+from lit_stallwatch._evidence.batch_profile import BatchProfile, LoaderPhase
 from lit_stallwatch._evidence.spots import Spot, total_ms
 from lit_stallwatch._fixes import slow_code
 from lit_stallwatch._fixes.advice import Advice
@@ -13,19 +13,22 @@ from lit_stallwatch._words import duration, percent
 
 _SHRINKS = re.compile("Crop|Resize")
 _CONVERTS = re.compile("^To|Convert|Normalize|Decode|Load|Read")  # these have their place in a pipeline
+_LARGE_BATCH_BYTES = 1 << 20  # about a millisecond of copying. With less, the cost of each tensor is what counts
+_COPYING = (LoaderPhase.PINNING.value, LoaderPhase.SENDING.value, LoaderPhase.RECEIVING.value)
 _BY_STAGE: dict[str | None, Advice] = {
     LoaderPhase.TENSOR_ROWS.value: IndexByBatch.advice,
     LoaderPhase.COLLATE.value: slow_code.COLLATES,
     LoaderPhase.SAMPLER.value: slow_code.SAMPLES,
-    LoaderPhase.PINNING.value: slow_code.HANDS_OVER,
-    LoaderPhase.SENDING.value: slow_code.HANDS_OVER,
-    LoaderPhase.RECEIVING.value: slow_code.HANDS_OVER,
+    LoaderPhase.OTHER.value: slow_code.HANDS_OVER,
     LoaderPhase.STARTING.value: slow_code.KEEP_THE_ITERATOR,
 }
 
 
-def advise_line(spot: Spot) -> Advice:
+def advise_line(spot: Spot, profile: BatchProfile) -> Advice:
     stack = spot.stack
+    if spot.name in _COPYING:
+        is_large = profile.facts and profile.facts.batch_bytes >= _LARGE_BATCH_BYTES
+        return slow_code.HANDS_OVER_MUCH if is_large else slow_code.HANDS_OVER
     if spot.name in _BY_STAGE:
         return _BY_STAGE[spot.name]
     if crop := _later_crop(spot):
@@ -46,18 +49,29 @@ def advise_line(spot: Spot) -> Advice:
     return next((advice for advice, applies in tests.items() if applies), slow_code.FOR_EACH_SAMPLE)
 
 
-def describe_batch(spots: list[Spot], per_step: float) -> list[str]:
-    """How long a step's batches take, and their largest part: a sentence each."""
+def describe_batch(spots: list[Spot], profile: BatchProfile) -> tuple[str, str]:
+    """How long a step's batches take, and their largest part. `spots` are the profile's, fitted to the run."""
     whole_ms, cpu_ms, first = total_ms(spots), sum(spot.cpu_ms for spot in spots), spots[0]
+    largest = f"The largest part is {name_of(first)}, with {percent(first.ms / whole_ms)}"
+    if profile.is_loops_part:
+        own = f"The loop's own part of fetching takes {duration(whole_ms)}."
+        return f"{_of_workers(profile.in_time)} {own}", f"{largest}."
+    per_step = profile.facts.per_step if profile.facts else 1
     words = f"A step's {per_step:.0f} batches take" if round(per_step) > 1 else "A batch takes"
     words += f" {duration(whole_ms)}"
     if first.name != LoaderPhase.STARTING.value:
         words += f": {percent(cpu_ms / whole_ms)} computing and {percent(1 - cpu_ms / whole_ms)} waiting"
-    largest = f"The largest part is {name_of(first)}, with {percent(first.ms / whole_ms)}"
     if size := first.stack.image_size:
         largest += f", on {size[0]}x{size[1]} images"
         largest += f" before {crop}" if (crop := _later_crop(first)) else ""
-    return [f"{words}.", f"{largest}."]
+    return f"{words}.", f"{largest}."
+
+
+def _of_workers(in_time: list[Spot]) -> str:
+    if not (whole_ms := total_ms(in_time)):
+        return "The workers' time is unknown, as there are no samples of it."
+    share = percent(in_time[0].ms / whole_ms)
+    return f"The workers keep up, with {duration(whole_ms)} of work for each step ({name_of(in_time[0])}: {share})."
 
 
 def name_of(spot: Spot) -> str:

@@ -24,6 +24,7 @@ _MIN_TIMES_MORE_CORES = 1.5  # a mask that leaves out fewer cores than that is s
 _MANY_THREADS = 1.5  # the threads of ours and of torch's in a worker add far less than half a core
 _HARDLY_WAITS_SHARE = 0.1  # of a batch's computing. A spare worker could fill only that much of a core
 _MIN_SHARE_OF_SLOWEST_LINE = 0.2  # a smaller gain must not stand for the whole finding
+_CROWDED = 2.0  # a loop that takes this many times as long for want of a core mostly waits for one
 _WORKERS, _PINNING = NumWorkers(), PinMemory()
 
 
@@ -57,7 +58,7 @@ def advise(
 def choose_remedy(evidence: Evidence, profile: BatchProfile, ready_ms: float, uncrowded_ms: float) -> Remedy:
     """The two times are of a step whose batch is waiting: as the cores are shared now, and with a core to itself."""
     facts, fetches, entry, first = profile.facts, evidence.fetches, evidence.times.entry, profile.spots[0]
-    advice = advise_line(first)
+    advice = advise_line(first, profile)
     cheaper = Remedy(f"For {name_of(first)}: {advice.fix}", advice.changes, None)
     if advice is IndexByBatch.advice:
         return Remedy(advice.fix, advice.changes, ready_ms, advised={IndexByBatch.name: True})
@@ -70,10 +71,16 @@ def choose_remedy(evidence: Evidence, profile: BatchProfile, ready_ms: float, un
         )
         only_new_code_helps = entry.loader and not (advised or entry.loader.restarts_each_step)
         step_ms = None if only_new_code_helps else ready_ms
-        return Remedy(f"{fix} {cheaper.fix}", most_changed([changes, advice.changes]), step_ms, advised=advised)
+        workers_keep_up = profile.in_time and not fetches.come_in_bursts(entry.workers)
+        if not (workers_keep_up and _WORKERS.name in advised):
+            return Remedy(f"{fix} {cheaper.fix}", most_changed([changes, advice.changes]), step_ms, advised=advised)
     pinning = _PINNING.for_data_wait(entry)
-    if not profile.for_workers:
-        return cheaper._replace(fix=f"{cheaper.fix} {pinning.fix if facts.loader.workers else ''}".strip())
+    if profile.is_loops_part:
+        if advice is slow_code.HANDS_OVER and evidence.sampled.crowding > _CROWDED:
+            cheaper = _free_cores(evidence.sampled.crowding)
+        return cheaper._replace(fix=f"{cheaper.fix} {pinning.fix}".strip(), advised=pinning.advised)
+    if not (facts and profile.for_workers):
+        return cheaper
 
     workers, cores = facts.loader.workers, profile.cores
     model = WorkerModel(profile, facts, fetches, entry, uncrowded_ms)
@@ -100,6 +107,11 @@ def choose_remedy(evidence: Evidence, profile: BatchProfile, ready_ms: float, un
         )
     fix, changes, advised = _WORKERS.raised_to(plan.workers, facts.loader, fix).followed_by(pinning)
     return Remedy(f"{fix} {cheaper.fix}", changes, plan.step_ms, plan.batches_ms, advised=advised)
+
+
+def _free_cores(crowding: float) -> Remedy:
+    cause = f"The cores are busy, so the loop's work takes {number(crowding)} times as long as it needs to."
+    return Remedy("Stop other work on these cores, or give the job more of them.", "nothing", None, cause=cause)
 
 
 def _widen(evidence: Evidence, facts: LoaderProfile, cores: float, plan: Plan, cheaper: Remedy) -> Remedy:
