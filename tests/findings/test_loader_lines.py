@@ -151,7 +151,7 @@ def test_batches_and_random_numbers_are_the_same_with_and_without_us(options):
     def batches(wrap):
         import lightning
 
-        lightning.seed_everything(0, verbose=False)
+        lightning.seed_everything(0)
         data = DataLoader(RandomRows(wait_ms=1), 2, shuffle=True, worker_init_fn=note_worker, **options)
         seen = torch.cat([batch for _ in range(2) for batch in wrap(data)])
         assert data.worker_init_fn is note_worker

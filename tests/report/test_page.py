@@ -6,6 +6,7 @@ import os
 import re
 import shutil
 import urllib.error
+from importlib.metadata import version
 from itertools import zip_longest
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from boards import get, tensorboard
 from clocks import eventually, sleep
 from jobs import DATA, loader
 from markdown import markdown
+from packaging.version import Version
 from traces import Recorder, synced_step
 
 from lit_stallwatch import Watcher
@@ -29,6 +31,9 @@ from lit_stallwatch._store.journal import Journal, split_entries
 HOSTILE = "</script><img src=x onerror=alert(1)>`**[a](http://x)"
 LEFT = 62  # of the chart's bars, in pixels
 LIMIT_MS = 300_000  # only there to end a test that has failed
+keeps_our_address = pytest.mark.skipif(
+    Version(version("tensorboard")) < Version("2.17"), reason="older TensorBoards drop a tab's part of the address"
+)
 
 
 @pytest.fixture(scope="module")
@@ -342,6 +347,7 @@ def test_in_a_narrow_window_no_label_or_cell_is_cut_or_faint(page, run, scheme):
 
 
 @pytest.mark.usefixtures("fake_clock")
+@keeps_our_address
 def test_with_two_live_runs_the_tab_keeps_its_place_and_says_when_its_server_is_lost(page):
     first, second = (Watcher(dirpath=f"logs/{name}", active=0, device="cpu") for name in "ab")
 
@@ -536,6 +542,7 @@ def play(recorded, live):
         ("straggler", 2, [8, 15, 31, 50], "The ranks spend their time waiting", "Rank 1 holds the other ranks up"),
     ],
 )
+@keeps_our_address
 def test_a_recorded_run_is_followed_as_if_it_were_live(page, board, run, ranks, steps, headline, warning):
     (logs, url), recorded = board, DATA / "runs" / run
     page.goto(f"{url}?stallwatch.run={run}#stallwatch")
