@@ -21,10 +21,12 @@ lint: $(VENV)/.dev
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
 
-# These two each make a fresh environment of several GB, and so are no part of CI.
+# These two each make a fresh environment of several GB, and so are no part of CI. uv installs it, as pip's search
+# for versions that suit the oldest takes over ten minutes.
 test-newest:
 	$(PYTHON) -m venv --clear $(VENV)-newest
-	$(VENV)-newest/bin/pip install --quiet -e '.[dev,transformers]'
+	$(VENV)-newest/bin/pip install --quiet uv
+	$(VENV)-newest/bin/uv pip install --quiet --python $(VENV)-newest -e '.[dev,transformers]'
 	$(VENV)-newest/bin/pytest -n 2
 
 # Each lower bound in pyproject.toml becomes a pin. That old a TensorBoard and Lightning need two more.
@@ -33,8 +35,9 @@ test-oldest:
 	$(PYTHON) -m venv --clear $(VENV)-oldest
 	sed -n '/^dependencies/,/^transformers/p' pyproject.toml | grep -oE '[a-z-]+>=[0-9.]+' | sed 's/>=/==/' \
 		> $(VENV)-oldest/pins.txt
-	$(VENV)-oldest/bin/pip install --quiet -r $(VENV)-oldest/pins.txt 'protobuf<4.24' 'setuptools<81' \
-		-e '.[dev,transformers]'
+	$(VENV)-oldest/bin/pip install --quiet uv
+	$(VENV)-oldest/bin/uv pip install --quiet --python $(VENV)-oldest -r $(VENV)-oldest/pins.txt \
+		'protobuf<4.24' 'setuptools<81' -e '.[dev,transformers]'
 	$(VENV)-oldest/bin/pytest -n 2
 
 # The pin is for development only: the package itself takes any torch from 2.4 on.
