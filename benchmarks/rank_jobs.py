@@ -171,6 +171,7 @@ JOBS = [
 
 def measured_saving(turns):
     """Of no_sync(), with no watching."""
+    reduces_each_batch(SimpleNamespace(steps=iter), True)  # the first call also imports and warms up
     seconds = {False: 0.0, True: 0.0}
     for fixed in (False, True) * turns:
         began = time.perf_counter()
