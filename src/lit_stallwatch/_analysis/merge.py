@@ -1,6 +1,7 @@
 """One report from those of several ranks."""
 
 from collections.abc import Iterator
+from itertools import islice
 
 from msgspec.structs import replace
 
@@ -30,7 +31,7 @@ def merge(ranks: list[RankResults], min_saving: float, *, from_traces: bool = Fa
     ranks = sorted(ranks, key=lambda each: each.rank)
     first = ranks[0].results
     world_size = max(first.run.world_size or 1, len(ranks))
-    caveats = list(_caveats(ranks))[:_MAX_CAVEATS]
+    caveats = list(islice(_caveats(ranks), _MAX_CAVEATS))
     missing = sorted(set(range(min(world_size, _MAX_RANKS))) - {each.rank for each in ranks})
     if missing and (len(ranks) > 1 or not from_traces):
         caveats.append(

@@ -21,10 +21,8 @@ from lit_stallwatch._words import duration
 
 _RUNS_TO_CHECK = 6  # a draft's training, and to rehearse it, as the original's are recorded too
 _RESERVE_TIMES = 1.3  # the time of the runs that must follow, as the host may have slowed down by then
-_COMPILING_MS, _MOST_COMPILED_GAIN = (
-    30_000,
-    0.5,
-)  # the least that it takes, and the share of a step that it seldom beats
+_COMPILING_MS = 30_000  # the least that it takes
+_MOST_COMPILED_GAIN = 0.5  # compiling seldom halves a step
 # Where graphs save more, the compiler's fused kernels add little, and only if the GPU has come to set the pace.
 _GRAPHS_SUFFICE_GAIN, _LEAST_BUSY_WITH_GRAPHS, _LEAST_RUN_WITH_GRAPHS_MS = 0.25, 0.8, 600_000
 
@@ -87,8 +85,9 @@ class _Search:
             add_fixes()
         except OutOfTime as stop:
             found.stops.append(stop)
-        self._reserve(0)
-        if not found.best.fixes:  # a patch with no confirmed figure is worth more than none
+        if found.best.fixes:
+            self._reserve(0)
+        else:  # a patch with no confirmed figure is worth more than none
             self._runner.reserved_s = 0.0
         if {*drafting.draft.fixes} <= {*found.best.fixes} or not (fault := self._acceptance.accept(drafting.draft)):
             return False

@@ -86,8 +86,7 @@ class ChannelsLast(Setting):
             return f"torch.nn.Module.to({name.text}, {_LAYOUT})" if name.has_own_to else f"{name.text}.to({_LAYOUT})"
 
         models = [each for each in project.layout.models if each.has_convolutions]
-        by_flag = project.origins.set_flag(self.name, True) if self.name in project.layout.flags else None
-        return by_flag or for_each_model(project, models, "torch", line)
+        return project.origins.set_flag(self.name, True) or for_each_model(project, models, "torch", line)
 
     def switch_on(self, job: LiveJob, advised: Advised, undo: Patches) -> None:
         import torch

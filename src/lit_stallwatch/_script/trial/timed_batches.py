@@ -59,11 +59,13 @@ class _TimedBatches:
             self._repeated = self._trained_on
 
     def needs_more(self, steps: int) -> bool:
+        if not self.vary or steps >= _MOST_STEPS_FOR_REPEATS:
+            return False
         firsts = {shape: step for step, shape in reversed(self._by_step.items())}
         repeats = len(self._by_step.keys() - firsts.values() - {*self.preparing})
         # An augmentation may give the same samples other sizes. Workers put the second pass off by what they prefetch.
         is_hopeless = len(self._by_step) - len(firsts) < steps * _LEAST_REPEATED_SHARE and steps > self._two_passes
-        return self.vary and repeats < _FEWEST_REPEATS and steps < _MOST_STEPS_FOR_REPEATS and not is_hopeless
+        return repeats < _FEWEST_REPEATS and not is_hopeless
 
     @property
     def _two_passes(self) -> int:
