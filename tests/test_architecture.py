@@ -80,6 +80,7 @@ def test_the_public_names():
         "find_syncs",
         "graphed",
         "in_bfloat16",
+        "in_channels_last",
     ]
     assert all(getattr(lit_stallwatch, name).__doc__ for name in lit_stallwatch.__all__)
     assert [path.name for path in SOURCE.iterdir() if not path.name.startswith("_")] == ["py.typed"]

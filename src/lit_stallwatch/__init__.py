@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from lit_stallwatch._api import analyze as analyze
     from lit_stallwatch._fixes.graphs.module import graphed as graphed
     from lit_stallwatch._fixes.in_bfloat16 import in_bfloat16 as in_bfloat16
+    from lit_stallwatch._fixes.in_channels_last import in_channels_last as in_channels_last
     from lit_stallwatch._record.allow import allow_syncs as allow_syncs
     from lit_stallwatch._report.report import Report as Report
 
@@ -28,9 +29,20 @@ _HOMES = {
     "find_syncs": "_adapters.find_syncs",
     "graphed": "_fixes.graphs.module",
     "in_bfloat16": "_fixes.in_bfloat16",
+    "in_channels_last": "_fixes.in_channels_last",
 }
 # HFStallWatch needs an extra, which `import *` must not.
-__all__ = ["Report", "StallWatch", "Watcher", "allow_syncs", "analyze", "find_syncs", "graphed", "in_bfloat16"]
+__all__ = [
+    "Report",
+    "StallWatch",
+    "Watcher",
+    "allow_syncs",
+    "analyze",
+    "find_syncs",
+    "graphed",
+    "in_bfloat16",
+    "in_channels_last",
+]
 
 _old_pickles.stand_in_for_old_modules()
 

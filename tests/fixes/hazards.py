@@ -357,17 +357,69 @@ class Attention(Plain):
         self.first = nn.TransformerEncoderLayer(WIDTH, 2, 32, dropout=0.1)
 
 
-class HookOnAnOutputThatAnotherIsMadeFrom(Plain):
-    why = "another of its outputs"
-
+class OutputsMadeFromEachOther(Plain):
     def forward(self, x):
-        return self.second(hidden := self.first(x)), hidden
+        mean, spread = (hidden := self.first(x)).mul(2).chunk(2, 1)
+        output = self.second(torch.cat([mean, spread.exp()], 1) + hidden)
+        return (output - x).square().mean() + spread.mean(), output, hidden, mean, spread, output
 
     def loss(self, x, step):
-        output, hidden = self(x)
-        if step >= LATE:
+        loss, output, hidden, mean, _, same = self(x)
+        assert same is output
+        loss /= 2
+        return loss + mean.square().mean() + self.more(loss, output, hidden, step >= LATE)
+
+    def more(self, loss, output, hidden, is_late):
+        return 0
+
+
+class HookOnAnOutputThatAnotherIsMadeFrom(OutputsMadeFromEachOther):
+    why = "another of its outputs"
+
+    def more(self, loss, output, hidden, is_late):
+        if is_late:
             hidden.register_hook(lambda gradient: -gradient)
-        return output.square().mean() + hidden.mean()
+        return hidden.mean()
+
+
+class HookOnAnOutputBetweenTwoOthers(HookOnAnOutputThatAnotherIsMadeFrom):
+    def more(self, loss, output, hidden, is_late):
+        return super().more(loss, hidden, output, is_late)
+
+
+class RetainsAnOutputsGradient(HookOnAnOutputThatAnotherIsMadeFrom):
+    def more(self, loss, output, hidden, is_late):
+        if not is_late:
+            return 0
+        hidden.retain_grad()
+        loss.backward(retain_graph=True)
+        return (hidden * hidden.grad.clone()).sum()
+
+
+class DifferentiatesOneOutputByAnother(HookOnAnOutputThatAnotherIsMadeFrom):
+    twice = False
+
+    def more(self, loss, output, hidden, is_late):
+        if not is_late:
+            return 0
+        (gradient,) = torch.autograd.grad(loss + hidden.mean(), hidden, retain_graph=True, create_graph=self.twice)
+        return (hidden * gradient).sum()
+
+
+class PenalisesOneOutputsGradientByAnother(DifferentiatesOneOutputByAnother):
+    why, twice, replays = "twice", True, False
+
+
+class ReturnsAViewOfAnOutput(Plain):
+    why = "a view of another"
+
+    def forward(self, x):
+        return (output := super().forward(x)), output[:, 0]
+
+    def loss(self, x, step):
+        output, column = self(x)
+        output += 1
+        return column.square().mean()
 
 
 class HookOnAHeadThatIsNotUsed(Plain):

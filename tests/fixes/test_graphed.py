@@ -85,9 +85,10 @@ def test_a_hugging_face_model_is_replayed_whole(replays, caplog):
     model = graphed(copy.deepcopy(eager.to(DEVICE)))
 
     for images in torch.randn(6, 2, 3, 8, 8, device=DEVICE):
-        torch.testing.assert_close(model(images).logits, eager(images).logits)
+        labels = (images.sum((1, 2, 3)) > 0).long()
+        torch.testing.assert_close(*(each(images, labels=labels).to_tuple() for each in (model, eager)))
 
-    assert (replays, caplog.messages) == ([model] * 3, [])
+    assert (replays[-2:], caplog.messages) == ([model] * 2, [])
 
 
 @pytest.mark.parametrize("keywords", [{}, {"use_cache": False}])
@@ -138,6 +139,27 @@ def test_ever_new_lengths_are_replayed_at_a_few_and_give_the_eager_gradients(nam
     gradients = [[each.grad for each in it.parameters()] for it in (model, eager)]
     torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-4)
     assert min(counts[-10:]) > 0
+
+
+@pytest.mark.parametrize("name", ["t5", "bart"])
+def test_a_decoder_is_replayed_at_a_few_lengths_of_its_own_and_of_its_source(name, replays):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"d_model": 16, "d_ff": 16, "d_kv": 2, "num_layers": 2, "encoder_layers": 1, "decoder_layers": 2}
+    config = transformers.AutoConfig.for_model(name, **sizes, vocab_size=9, pad_token_id=0, decoder_start_token_id=1)
+    config.update({"encoder_ffn_dim": 16, "decoder_ffn_dim": 16, "encoder_attention_heads": 2})
+    config.update({key: 0.0 for key in config.to_dict() if "dropout" in key})
+    eager = transformers.AutoModelForSeq2SeqLM.from_config(config).to(DEVICE).train()
+    model = graphed(copy.deepcopy(eager), use_cache=False, pad_lengths=True)
+
+    for length in range(6, 26):
+        batch = masked_batch(length + 30) | {"labels": masked_batch(length)["labels"]}
+        ours, theirs = model(**batch), eager(**batch)
+        (ours.loss + theirs.loss).backward()
+        torch.testing.assert_close(ours.logits, theirs.logits, rtol=1e-4, atol=1e-4)
+
+    gradients = [[each.grad for each in it.parameters()] for it in (model, eager)]
+    torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-3)
+    assert replays[-1] is (model.decoder.block if name == "t5" else model.model.decoder.layers)[-1]
 
 
 @pytest.mark.parametrize("cause", ["hook", "attentions", "no mask", "evaluation", "memory"])

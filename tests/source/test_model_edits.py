@@ -13,10 +13,12 @@ from projects import project_of, write
 from lit_stallwatch import in_bfloat16
 from lit_stallwatch._fixes.settings.compile import Compile
 from lit_stallwatch._model.script_layout import Flag, Layout
+from lit_stallwatch._script.trial.forward_calls import call_in_place_of_forward
 from lit_stallwatch._script.trial.models import Models
 from lit_stallwatch._script.trial.record import TrialRecord
 from lit_stallwatch._source.project import Project
 from lit_stallwatch._source.variant import Variant
+from lit_stallwatch._torch.patches import Patches
 from lit_stallwatch._tune.candidates import Diagnosed
 
 START = """\
@@ -178,6 +180,72 @@ for epoch in range(2):
     run(text := edited(write(project_after_a_run(source, monkeypatch), "graphed")), monkeypatch)
 
     assert set(Net.calls) == {(True, False, False)} and "graphed(trainer.model)" in text
+
+
+LAYERS = """
+class Layers(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = Net(), Net()
+    def forward(self, images):
+        return self.second(self.first(images))
+model = Layers()
+for epoch in range(2):
+    model.forward(images).sum().backward()
+"""
+
+
+@pytest.mark.parametrize("name", ["graphed", "mixed_precision"])
+def test_a_model_whose_forward_is_called_directly_gets_the_fix_as_a_whole(name, monkeypatch):
+    text = edited(write(project_after_a_run(START + LAYERS, monkeypatch), name))
+
+    names = run(text, monkeypatch)
+
+    assert "    model(images).sum()" in text and text.count("lit_stallwatch.") == 1
+    assert names["model"]._compiled_call_impl and set(Net.calls) == {(False, False, name == "mixed_precision")}
+
+
+def test_a_live_trial_sends_a_direct_call_of_forward_through_the_fix(monkeypatch):
+    names = run(START + LAYERS, monkeypatch)
+    model, Net.calls[:] = in_bfloat16(names["model"], "cpu"), []
+
+    call_in_place_of_forward(model, Patches())
+
+    assert torch.equal(model.forward(names["images"]), model(names["images"]))
+    assert Net.calls == [(False, False, True)] * 4
+
+
+RESUMING = """
+import torch
+torch.manual_seed(0)
+model = Net()
+optimizer = torch.optim.Adam(model.parameters(), fused=True)
+def resume():
+    state = optimizer.state_dict()
+    older = torch.linspace(1, 2, 81).view(3, 3, 3, 3)
+    state["state"][0] = {"step": torch.tensor(1.0), "exp_avg": older.clone(), "exp_avg_sq": older.square().square()}
+    optimizer.load_state_dict(state)
+resume()
+for epoch in range(4):
+    model(images).sum().backward()
+    optimizer.step()
+    if epoch == 1:
+        resume()
+"""
+
+
+def test_channels_last_lets_a_fused_optimizer_resume_from_the_other_layout(monkeypatch):
+    change = write(project_after_a_run(START + RESUMING, monkeypatch), "channels_last")
+
+    before, after = (run(text, monkeypatch)["model"].weight for text in (START + RESUMING, edited(change)))
+
+    assert not after.is_contiguous()
+    torch.testing.assert_close(after, before)
+
+
+@pytest.mark.parametrize(("own", "clashes"), [("", True), ("def clip_gradients(model): ...\n", False)])
+def test_a_scripts_own_clip_gradients_is_not_lightnings(own, clashes):
+    assert project_of(f"{own}helper.clip_gradients(model)").sources.clips_through_lightning == clashes
 
 
 def test_a_scripts_own_flag_gives_it_channels_last():

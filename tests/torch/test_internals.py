@@ -45,6 +45,20 @@ def test_autograds_numbers_and_thread():
     assert "_engine_run_backward" in inspect.getsource(torch.autograd.backward)
 
 
+def test_a_partial_backward_pass_and_a_gradients_readers_are_seen():
+    seen, x = [], torch.ones(1, requires_grad=True)
+    has_readers = torch_internals.watch_for_gradient_readers(y := x * 2)
+    had_readers = has_readers()
+    y.register_hook(lambda _: seen.append(torch_internals.in_partial_backward()))
+    loss = y * 2
+    del y
+
+    torch.autograd.grad(loss, x, retain_graph=True)
+    loss.backward()
+
+    assert (had_readers, has_readers(), seen) == (False, True, [True, False])
+
+
 def test_the_compiler_has_its_callbacks():
     torch.compile(lambda x: x + 1, backend="eager")(torch.ones(1))
 

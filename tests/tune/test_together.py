@@ -94,15 +94,15 @@ def test_a_fix_that_the_loader_could_never_keep_up_with_stays_out_of_the_patch()
     )
 
 
-@pytest.mark.parametrize(("source", "is_fused"), [("pass", True), ("resume = True", False)])
+@pytest.mark.parametrize(("source", "is_fused"), [("pass", True), ("fabric.clip_gradients()", False)])
 def test_of_two_that_are_not_safe_together_the_larger_gain_stays(source, is_fused):
     class Both(Job):
         def step_ms(self, block, cold_steps):
             return (
-                20 * (0.5 if "channels_last" in block.fixes else 1) * (0.8 if "fused_optimizer" in block.fixes else 1)
+                20 * (0.5 if "mixed_precision" in block.fixes else 1) * (0.8 if "fused_optimizer" in block.fixes else 1)
             )
 
-    assert kept(choose(Both(), source=source)) == {"channels_last": True} | (
+    assert kept(choose(Both(), source=source)) == {"mixed_precision": True} | (
         {"fused_optimizer": True} if is_fused else {}
     )
 

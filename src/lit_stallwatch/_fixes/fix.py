@@ -19,6 +19,7 @@ from lit_stallwatch._torch.live_job import LiveJob
 from lit_stallwatch._torch.patches import Patches
 
 Advised = dict[str, bool | int]  # the values that a fix names, such as {"num_workers": 4}
+IMPORTS_US = "the patch imports lit_stallwatch, so install that wherever the script runs"
 
 
 @dataclass(frozen=True, slots=True)

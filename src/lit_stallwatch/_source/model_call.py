@@ -61,12 +61,24 @@ def import_of(module: str, before: Code[cst.CSTNode]) -> list[tuple[str, Edit]] 
     return [(before.path, tree.line_after(earlier[-1], f"import {module}"))] if earlier else None
 
 
-def calls_of(project: Project, model: Model) -> Iterator[Code[cst.Call]]:
-    """Each `model(...)` of a step."""
+def calls_of(project: Project, model: Model, method: str = "") -> Iterator[Code[cst.Call]]:
+    """Each `model(...)` of a step, or each call of a `method` such as ".forward"."""
     for (path, line), name in model.calls:
         if tree := project.sources.tree_of(path):
-            calls = (call for call in tree.calls_at(line) if tree.code(call.func).replace('"', "'") == name)
+            calls = (call for call in tree.calls_at(line) if tree.code(call.func).replace('"', "'") == name + method)
             yield from (Code(path, tree, call) for call in calls)
+
+
+def called_plainly(project: Project, models: list[Model]) -> Change:
+    """Makes each `model.forward(...)` of a step `model(...)`, which a line that changes the model's calls needs."""
+    return Change(
+        [
+            (call.path, call.tree.replace(method, call.tree.code(method.value)))
+            for model in models
+            for call in calls_of(project, model, ".forward")
+            if isinstance(method := call.node.func, cst.Attribute)
+        ]
+    )
 
 
 def serves_other_models(project: Project, call: Code[cst.Call]) -> bool:

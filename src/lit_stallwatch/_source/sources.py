@@ -101,6 +101,14 @@ class Sources:
         return [code for code in calls if called(code.node).endswith("TrainingArguments")]
 
     @cached_property
+    def clips_through_lightning(self) -> bool:
+        """Or through Fabric. A script that has neither may have a function of its own by that name."""
+        calls = self.calls_to("clip_gradients")
+        if not calls or not self.complete or any(self.trees_with("lightning")):
+            return bool(calls)
+        return all(each.node.name.value != "clip_gradients" for each in self.find(cst.FunctionDef, "clip_gradients"))
+
+    @cached_property
     def may_resume(self) -> bool:
         """Whether the job may load an optimizer's state. A flag or a config's key counts by its name."""
         if not self.complete:

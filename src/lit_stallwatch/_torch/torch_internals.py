@@ -3,6 +3,7 @@
 import gc
 import inspect
 import sys
+import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import cache, partial, wraps
@@ -134,6 +135,18 @@ def forget_trace(profiler: torch.profiler.profile) -> None:
 
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
+
+
+def in_partial_backward() -> bool:
+    """Whether the running pass is for chosen tensors, as that of `autograd.grad` is."""
+    return not torch.autograd._is_checkpoint_valid()
+
+
+def watch_for_gradient_readers(tensor: torch.Tensor) -> Callable[[], bool]:
+    """Gives a test of whether it has got a hook, or retains its gradient. The test doesn't keep it alive."""
+    tensor.register_hook(lambda _: None).remove()  # makes the dictionary, which outlives the tensor
+    hooks, alive = tensor._backward_hooks, weakref.ref(tensor)
+    return lambda: bool(hooks) or getattr(alive(), "retains_grad", False)
 
 
 def default_store() -> Any:

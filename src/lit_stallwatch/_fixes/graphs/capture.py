@@ -4,7 +4,7 @@ import gc
 import inspect
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -13,13 +13,14 @@ from torch.overrides import TorchFunctionMode
 
 from lit_stallwatch._fixes.graphs.call import Call, CannotCapture
 from lit_stallwatch._fixes.graphs.guard import Guard
+from lit_stallwatch._fixes.graphs.outputs import Gradients, linked, stop_at_results
 from lit_stallwatch._fixes.graphs.watching import Operators
 from lit_stallwatch._torch import torch_internals, versions
 from lit_stallwatch._torch.tensors import is_plain
-from lit_stallwatch._torch.torch_internals import tree_flatten, tree_leaves, tree_unflatten
+from lit_stallwatch._torch.torch_internals import storage_key, tree_flatten, tree_leaves, tree_unflatten
 
-Gradients = Sequence[torch.Tensor | None]
 SECOND_DERIVATIVE = "is differentiated twice"
+_LOOKED_INTO = "returns a tensor that another of its outputs is made from, and whose gradient may be read"
 # What a graph would do to its stand-in for a weight, or only once.
 _NOT_IN_A_GRAPH = {"backward", "register_hook", "retain_grad", "register_post_accumulate_grad_hook"}
 _READS_GRAD = inspect.getattr_static(torch.Tensor, "grad").__get__
@@ -36,6 +37,7 @@ class _Turn:
 
     def __init__(self, number: int, random_state: torch.Tensor) -> None:
         self.number, self.random_state = number, random_state
+        self.is_looked_into = False  # so the gradients between its results go through autograd's own edges
 
 
 class Capture:
@@ -61,7 +63,9 @@ class Capture:
         self._kept_alive = [each() for each in mode.seen]  # such as a mask in a cache, which may drop it
         self._handed_on = list(map(self._call.place_of, self._outputs))
         self._results = self._results_in(self._outputs)
-        reached = self._check_autograd_graph(weights)
+        behind = [_edges_behind(each) for each in self._results]
+        self._made_from = [self._results_behind(*each) for each in zip(self._results, behind, strict=True)]
+        reached = self._check_leaves(behind, weights)
         self._weights = [weight for weight, stand_in in weights.items() if stand_in in reached]
         self._sources = [*self._inputs, *(weights[each] for each in self._weights)]
         self._gets_gradient = [each in reached for each in self._inputs]  # not one that the call detaches
@@ -71,15 +75,19 @@ class Capture:
 
     def _results_in(self, outputs: list[Any]) -> list[torch.Tensor]:
         pairs = zip(outputs, self._handed_on, strict=True)
-        return [each for each, place in pairs if torch.is_tensor(each) and place is None]
+        return list({id(each): each for each, place in pairs if torch.is_tensor(each) and place is None}.values())
 
-    def _check_autograd_graph(self, stand_ins: dict[torch.Tensor, torch.Tensor]) -> set[torch.Tensor]:
+    def _results_behind(self, result: torch.Tensor, edges: set[tuple[Any, int]]) -> list[int]:
+        places = [place for place, each in enumerate(self._results) if (each.grad_fn, each.output_nr) in edges]
+        if any(storage_key(self._results[place]) == storage_key(result) for place in places):
+            raise CannotCapture("returns a view of another of its outputs")
+        return places
+
+    def _check_leaves(
+        self, behind: list[set[tuple[Any, int]]], stand_ins: dict[torch.Tensor, torch.Tensor]
+    ) -> set[torch.Tensor]:
         """Returns the tensors that get a gradient. A replay is one node, from all of those to all the results."""
-        results = [each for each in self._results if each.requires_grad]
-        edges = [(each.grad_fn, each.output_nr) for each in results]
-        behind = [_edges_behind(each) for each in results]
-        if len(set(edges)) < len(edges) or any(each & set(edges) for each in behind):
-            raise CannotCapture("returns a tensor that another of its outputs is made from")
+        behind = [edges for edges, each in zip(behind, self._results, strict=True) if each.requires_grad]
         leaves = [{node.variable for node, _ in each if hasattr(node, "variable")} for each in behind]
         reached = set[torch.Tensor]().union(*leaves)
         if not reached <= {*self._inputs, *stand_ins.values()}:
@@ -97,9 +105,10 @@ class Capture:
 
     def replay(self, call: Call) -> Any:
         inputs = [each if gets else each.detach() for each, gets in zip(call.tensors, self._gets_gradient, strict=True)]
-        results = iter(_Replay.apply(self, *inputs, *self._weights))
+        results = list(_Replay.apply(self, *inputs, *self._weights))
+        copies = dict(zip(map(id, self._results), linked(results, self._made_from), strict=True))
         outputs = [
-            call.tensors[place] if place is not None else next(results) if torch.is_tensor(each) else each
+            call.tensors[place] if place is not None else copies.get(id(each), each)
             for each, place in zip(self._outputs, self._handed_on, strict=True)
         ]
         return tree_unflatten(outputs, self._structure)
@@ -121,8 +130,8 @@ class Capture:
 
     def backward(self, node: Any, given: Gradients) -> Gradients:
         given = [each if result.requires_grad else None for each, result in zip(given, self._results, strict=True)]
-        if torch.is_grad_enabled() or node.turn.number != self._turns:
-            return self._recomputed(node, given)
+        if torch.is_grad_enabled() or node.turn.number != self._turns or node.turn.is_looked_into:
+            return self._eagerly(node, given)[0]
         self._waiting = lambda: None
         # A weight that only an unused output depends on must get no gradient, and not a gradient of zeros.
         if (used := tuple(each is not None for each in given)) not in self._backwards:
@@ -146,7 +155,24 @@ class Capture:
         is_dense = all(each is None or is_plain(each) for each in gradients)
         return _Backward(graph, [each for each in ours if each is not None], gradients) if is_dense else None
 
-    def _recomputed(self, node: Any, given: Gradients) -> Gradients:
+    def between_results(self, node: Any, place: int, gradient: torch.Tensor) -> Gradients:
+        """What each result gets of the gradient of the one at that place, other than by way of a third."""
+        return self._eagerly(node, [gradient if each == place else None for each in range(len(self._results))])[1]
+
+    def _eagerly(self, node: Any, given: Gradients) -> tuple[Gradients, Gradients]:
+        """The gradients of the sources. If the turn is looked into, also those that arrive at the results."""
+        create_graph = torch.is_grad_enabled()
+        with ExitStack() as undo:
+            if create_graph or node.turn.number != self._turns:
+                results, sources = undo.enter_context(self._called_again(node))
+            else:
+                self._refuse(_LOOKED_INTO)
+                results, sources = self._results, self._sources
+            arrived = stop_at_results(results, given, undo) if node.turn.is_looked_into else []
+            return _gradients(results, sources, given, create_graph=create_graph), arrived
+
+    @contextmanager
+    def _called_again(self, node: Any) -> Iterator[tuple[list[torch.Tensor], list[torch.Tensor]]]:
         """Makes the call again, eagerly, for a second derivative or for activations that have been overwritten."""
         create_graph, state = torch.is_grad_enabled(), [each for each in self._guard.tensors if not each.requires_grad]
         self._refuse(SECOND_DERIVATIVE if create_graph else "has a backward pass again after a later call")
@@ -161,10 +187,9 @@ class Capture:
             inputs, weights = ([each.view_as(each) for each in group] for group in (node.saved_tensors, self._weights))
             with _WithStandIns(dict(zip(self._weights, weights, strict=True))):
                 results = self._results_in(tree_leaves(self._call.with_tensors(inputs).run_again()))
-            gradients = _gradients(results, [*inputs, *weights], given, create_graph=create_graph)
+            yield results, [*inputs, *weights]
         for tensor, now in zip(state, state_now, strict=True):
             tensor.data.copy_(now)
-        return gradients
 
     @contextmanager
     def _capturing(self) -> Iterator[torch.cuda.CUDAGraph]:

@@ -20,13 +20,14 @@ from lit_stallwatch._torch.patches import Patches
 # Where launches set the pace, some more tokens cost nothing. Beyond the last, they seldom do.
 _LENGTHS = (32, 64, 128, 192, 256, 384, 512, 768, 1024)
 _FOR_EACH_TOKEN = ("input_ids", "attention_mask", "token_type_ids", "position_ids")
+_SOURCE, _SOURCE_MASK = "encoder_hidden_states", "encoder_attention_mask"  # which a decoder attends to
 _STATES, _POOLED = "last_hidden_state", "pooler_output"
 
 
 class FewLengths:
     """Stands in for the model's `forward`, which some libraries call directly.
 
-    `graphs` undoes those of its parts. `is_wanted` says whether a call with that mask could replay them.
+    `graphs` undoes those of its parts. `is_wanted` says whether a call with those tokens could replay them.
     """
 
     def __init__(
@@ -48,12 +49,17 @@ class FewLengths:
             return self._forward(*args, **kwargs)
 
     def _can_pad(self, given: dict[str, Any]) -> bool:
-        tokens, mask = given.get("input_ids"), given.get("attention_mask")
-        if not (torch.is_tensor(tokens) and torch.is_tensor(mask) and mask.dim() == 2 and self._is_wanted(mask)):
+        tokens, source = given.get("input_ids"), given.get(_SOURCE)
+        if not (torch.is_tensor(tokens) and tokens.dim() == 2 and self._is_wanted(tokens)):
+            return False
+        shapes = dict.fromkeys(_FOR_EACH_TOKEN, tokens.shape[1:])
+        if torch.is_tensor(source):  # a decoder needs no mask, as its tokens never see later ones
+            shapes |= {_SOURCE: source.shape[1:], _SOURCE_MASK: source.shape[1:2]}
+        elif not torch.is_tensor(given.get("attention_mask")):
             return False
         for name, value in given.items():
             if torch.is_tensor(value) and value.dim():
-                if name not in _FOR_EACH_TOKEN or value.shape[1:] != mask.shape[1:]:
+                if value.shape[1:] != shapes.get(name):
                     return False
             elif not (torch.is_tensor(value) or type(value) in CONSTANTS):
                 return False
@@ -61,26 +67,25 @@ class FewLengths:
 
     def _padded_call(self, given: dict[str, Any]) -> Any:
         """None if the call must be made as it was given."""
-        mask, config = given["attention_mask"], self._model.config
-        length, limit = mask.shape[1], getattr(config, "max_position_embeddings", None) or _LENGTHS[-1]
-        padded = max(min(_LENGTHS[min(bisect.bisect_left(_LENGTHS, length), len(_LENGTHS) - 1)], limit), length)
-        if padded > self._longest > 0 and not _has_room_to_grow(padded / self._longest, mask.device):
+        config, tokens = self._model.config, given["input_ids"]
+        limit = getattr(config, "max_position_embeddings", None) or _LENGTHS[-1]
+        names = [*_FOR_EACH_TOKEN, *((_SOURCE, _SOURCE_MASK) if given.get(_SOURCE_MASK) is not None else ())]
+        lengths = {name: _padded(given[name].shape[1], limit) for name in names if given.get(name) is not None}
+        padded = lengths["input_ids"] + lengths.get(_SOURCE, 0)
+        if padded > self._longest > 0 and not _has_room_to_grow(padded / self._longest, tokens.device):
             return self._give_up("may need their memory for a longer batch")
         self._longest = max(self._longest, padded)
-        if length > _LENGTHS[-1]:
+        if max(lengths.values()) > _LENGTHS[-1]:
             return None
         pad_token = getattr(config, "pad_token_id", None)
         fillers = {"input_ids": pad_token if pad_token in range(config.vocab_size) else 0}
-        longer = {
-            name: torch.nn.functional.pad(given[name], (0, padded - length), value=fillers.get(name, 0))
-            for name in _FOR_EACH_TOKEN
-            if given.get(name) is not None
-        }
-        lacking = {name: value for name, value in self._keywords.items() if given.get(name) is None}
+        longer = {name: _filled(given[name], length, fillers.get(name, 0)) for name, length in lengths.items()}
+        is_decoder = given.get(_SOURCE) is not None  # which is handed its model's defaults as if they had been given
+        lacking = {name: value for name, value in self._keywords.items() if is_decoder or given.get(name) is None}
         outputs = self._forward(**given | lacking | longer)
         if not (isinstance(outputs, dict) and outputs.keys() - {_POOLED} == {_STATES}):
             return self._give_up("returns more than its last states, from which padding can't be cut off")
-        outputs[_STATES] = outputs[_STATES][:, :length].contiguous()
+        outputs[_STATES] = outputs[_STATES][:, : tokens.shape[1]].contiguous()
         return outputs
 
     def _give_up(self, reason: str) -> None:
@@ -89,6 +94,14 @@ class FewLengths:
         gc.collect()
         text = "StallWatch: %s runs without CUDA graphs, as it %s."
         logging.getLogger("lit_stallwatch").warning(text, type(self._model).__name__, reason)
+
+
+def _padded(length: int, limit: int) -> int:
+    return max(min(_LENGTHS[min(bisect.bisect_left(_LENGTHS, length), len(_LENGTHS) - 1)], limit), length)
+
+
+def _filled(tensor: torch.Tensor, length: int, filler: Any) -> torch.Tensor:
+    return torch.nn.functional.pad(tensor, (*(0, 0) * (tensor.dim() - 2), 0, length - tensor.shape[1]), value=filler)
 
 
 def _has_room_to_grow(times: float, device: torch.device) -> bool:

@@ -17,7 +17,7 @@ from lit_stallwatch._fixes.estimate import (
     Estimate,
     offer_alone,
 )
-from lit_stallwatch._fixes.fix import Advised, Offer
+from lit_stallwatch._fixes.fix import IMPORTS_US, Advised, Offer
 from lit_stallwatch._fixes.settings.setting import Obstacle, Risk, Setting
 from lit_stallwatch._fixes.settings.setup import Setup
 from lit_stallwatch._model.report import Finding
@@ -31,6 +31,7 @@ from lit_stallwatch._torch.patches import Patches
 CHANGES_LAYOUT = re.compile(r"nchwToNhwc|nhwcToNchw")  # in the name of a kernel
 _BATCH_NORM_SHARE = {"float32": 0.75, "half": 0.47}  # of its time with channels first, for library models on an H100
 _LAYOUT = "memory_format=torch.channels_last"
+_WITH_STATE = "lit_stallwatch.in_channels_last({})"
 
 
 class ChannelsLast(Setting):
@@ -59,9 +60,6 @@ class ChannelsLast(Setting):
             and bool({"aten::conv2d", "aten::conv_transpose2d"} & setup.operators)
         )
 
-    def clashes_with(self, project: Project) -> tuple[str, ...]:
-        return ("fused_optimizer",) if project.sources.may_resume else ()  # as its obstacle says
-
     def offer(self, evidence: Evidence) -> Offer | None:
         compute = evidence.compute
         changes_layout = any(_changes_layout(piece) for _, piece in compute.pieces())
@@ -75,9 +73,13 @@ class ChannelsLast(Setting):
         if call := next((each for each in saves if not each.has_word("contiguous")), None):
             yield Obstacle(Risk.NEEDS_A_CHANGE, f"This job calls save_file at {call.place}.")
         if setup.optimizers and setup.may_resume:  # fusing may be advised beside it
-            words = "A fused optimizer goes wrong with the state from an older checkpoint, which has the other layout."
+            words = (
+                "A fused optimizer goes wrong with the state from an older checkpoint, which has the other layout: "
+                "call lit_stallwatch.in_channels_last(model) instead."
+            )
             is_fused = any(each.made_fused or each.is_fused for each in setup.optimizers)
-            yield Obstacle(Risk.NEEDS_A_CHANGE if is_fused else Risk.UNKNOWN, words)
+            is_written_for_that = setup.sources.may_resume
+            yield Obstacle(Risk.NEEDS_A_CHANGE if is_fused and not is_written_for_that else Risk.UNKNOWN, words)
 
     def write(self, project: Project, finding: Finding) -> Change | None:
         """A script's own flag comes first, as it may give the inputs that layout too."""
@@ -86,7 +88,11 @@ class ChannelsLast(Setting):
             return f"torch.nn.Module.to({name.text}, {_LAYOUT})" if name.has_own_to else f"{name.text}.to({_LAYOUT})"
 
         models = [each for each in project.layout.models if each.has_convolutions]
-        return project.origins.set_flag(self.name, True) or for_each_model(project, models, "torch", line)
+        flag = project.origins.set_flag(self.name, True)
+        if not project.sources.may_resume:
+            return flag or for_each_model(project, models, "torch", line)
+        change = for_each_model(project, models, "lit_stallwatch", lambda _, name: _WITH_STATE.format(name.text))
+        return change and change + (flag or Change()) + Change(note=IMPORTS_US)
 
     def switch_on(self, job: LiveJob, advised: Advised, undo: Patches) -> None:
         import torch

@@ -27,7 +27,13 @@ from lit_stallwatch._model.report import Finding, Results
 from lit_stallwatch._model.steps import Part
 from lit_stallwatch._replay.graph import Wait
 from lit_stallwatch._source.change import Change
-from lit_stallwatch._source.model_call import calls_of, end_of_making, for_each_model, serves_other_models
+from lit_stallwatch._source.model_call import (
+    called_plainly,
+    calls_of,
+    end_of_making,
+    for_each_model,
+    serves_other_models,
+)
 from lit_stallwatch._source.project import Project
 from lit_stallwatch._source.tree import (
     cst,
@@ -96,7 +102,8 @@ class Compile(Setting):
         if change := _call_compiled(project, self.options):
             return change
         models = [each for each in project.layout.models[:1] if not each.is_torchs]
-        return for_each_model(project, models, "", lambda _, name: f"{name.text}.compile({self.options})")
+        change = for_each_model(project, models, "", lambda _, name: f"{name.text}.compile({self.options})")
+        return change and called_plainly(project, models) + change
 
 
 def launches_cost_most(evidence: Evidence) -> bool:

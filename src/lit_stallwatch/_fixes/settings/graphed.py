@@ -9,7 +9,7 @@ from lit_stallwatch._fixes.settings.setting import Setting
 from lit_stallwatch._fixes.settings.setup import Setup
 from lit_stallwatch._model.report import Finding
 from lit_stallwatch._source.change import Change
-from lit_stallwatch._source.model_call import ready_models
+from lit_stallwatch._source.model_call import called_plainly, ready_models
 from lit_stallwatch._source.project import Project
 from lit_stallwatch._torch.live_job import LiveJob, makes_a_cache, text_models_in
 from lit_stallwatch._torch.patches import Patches
@@ -39,7 +39,8 @@ class Graphed(Setting):
             each.with_import("lit_stallwatch", f"lit_stallwatch.graphed({each.name}{keywords})")
             for each in ready_models(project, models)
         ]
-        return Change([edit for edits in lines for edit in edits], warms_up_slowly=True) if lines else None
+        change = Change([edit for edits in lines for edit in edits], warms_up_slowly=True)
+        return called_plainly(project, models) + change if lines else None
 
     def switch_on(self, job: LiveJob, advised: Advised, undo: Patches) -> None:
         from lit_stallwatch._fixes.graphs.module import graph_until_undone

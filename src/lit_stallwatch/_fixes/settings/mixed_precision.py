@@ -16,7 +16,7 @@ from lit_stallwatch._evidence.work import Kind as Work
 from lit_stallwatch._evidence.work import OpCost
 from lit_stallwatch._fixes.advice import Advice
 from lit_stallwatch._fixes.estimate import MIN_BUSY_SHARE, Estimate, offer_alone
-from lit_stallwatch._fixes.fix import Advised, Offer
+from lit_stallwatch._fixes.fix import IMPORTS_US, Advised, Offer
 from lit_stallwatch._fixes.settings.channels_last import ChannelsLast
 from lit_stallwatch._fixes.settings.fused_optimizer import LIGHTNING_REFUSES_TO_CLIP
 from lit_stallwatch._fixes.settings.setting import Obstacle, Risk, Setting
@@ -27,7 +27,7 @@ from lit_stallwatch._model.script_layout import Model, ModelName
 from lit_stallwatch._model.steps import Part
 from lit_stallwatch._source.change import Change
 from lit_stallwatch._source.forward_pass import around_each_call
-from lit_stallwatch._source.model_call import for_each_model
+from lit_stallwatch._source.model_call import called_plainly, for_each_model
 from lit_stallwatch._source.numpy_reads import first_output_to_numpy
 from lit_stallwatch._source.project import Project
 from lit_stallwatch._source.sources import Code, Sources
@@ -102,7 +102,7 @@ class MixedPrecision(Setting):
         return setup.on_gpu and setup.has_bfloat16
 
     def clashes_with(self, project: Project) -> tuple[str, ...]:
-        return ("fused_optimizer",) if project.sources.calls_to("clip_gradients") else ()
+        return ("fused_optimizer",) if project.sources.clips_through_lightning else ()
 
     def offer(self, evidence: Evidence) -> Offer | None:
         compute = evidence.compute
@@ -193,7 +193,7 @@ def _for_the_models(project: Project) -> Change | None:
     if any(each.gives_own_objects for each in models) and first_output_to_numpy(project.sources):
         return None
     change = for_each_model(project, models, "lit_stallwatch", line)
-    return change and replace(change, note="the patch imports lit_stallwatch, so install that wherever the script runs")
+    return change and called_plainly(project, models) + replace(change, note=IMPORTS_US)
 
 
 def _estimate(compute: Compute, speeds: GpuSpeeds, estimate: Estimate) -> None:

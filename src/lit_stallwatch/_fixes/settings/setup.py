@@ -44,7 +44,7 @@ class Setup:
     @property
     def may_clip(self) -> bool:
         """Through Lightning or Fabric."""
-        return self.trainer.clips or bool(self.sources.calls_to("clip_gradients"))
+        return self.trainer.clips or self.sources.clips_through_lightning
 
 
 def setup_of(evidence: Evidence) -> Setup:

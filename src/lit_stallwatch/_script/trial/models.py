@@ -2,6 +2,7 @@
 
 import os
 import sys
+import traceback
 from argparse import Namespace
 from collections import OrderedDict, deque
 from collections.abc import Iterator
@@ -16,6 +17,7 @@ from lit_stallwatch._model.script_layout import Model, ModelName, Place
 from lit_stallwatch._record.call_sites import CallSites
 from lit_stallwatch._record.device import tensors_in
 from lit_stallwatch._script.steps.module_calls import ModuleCalls
+from lit_stallwatch._script.trial.forward_calls import model_behind
 from lit_stallwatch._torch import torch_internals
 from lit_stallwatch._torch.live_job import makes_a_cache, text_models_in
 
@@ -40,7 +42,8 @@ class Models:
         return sorted(self._found.values(), key=lambda each: -sum(map(torch.numel, each[0].parameters())))
 
     def _note(self, module: torch.nn.Module) -> None:
-        frames = list(self._users_frames())
+        module, caller = model_behind(module)
+        frames = list(self._users_frames(caller or sys._getframe()))
         if id(module) not in self._found:
             names = [(frame, self._name(module, frame, may_hold_it=not inside), inside) for frame, inside in frames]
             model = Model(
@@ -51,6 +54,7 @@ class Models:
                 makes_a_cache=makes_a_cache(module),
                 has_text_model=bool(text_models_in(module)),
                 is_only_evaluated=not (module.training or torch.is_grad_enabled()),
+                gives_own_objects=bool(caller),  # for all that is known, as no hook sees such a call
             )
             self._found[id(module)] = module, model
             if not torch_internals.has_compiled_part(module):  # where a hook would change what runs
@@ -61,11 +65,9 @@ class Models:
             if (named := self._name(module, frame, may_hold_it=False)) and (_place(frame), named[0]) not in calls:
                 calls.append((_place(frame), named[0]))
 
-    def _users_frames(self) -> Iterator[tuple[FrameType, bool]]:
+    def _users_frames(self, innermost: FrameType) -> Iterator[tuple[FrameType, bool]]:
         """Innermost first, each with whether a Trainer has called it."""
-        frames, frame = list[FrameType](), sys._getframe()
-        while frame.f_back:
-            frames.append(frame := frame.f_back)
+        frames = [frame for frame, _ in traceback.walk_stack(innermost)]
         modules = [str(each.f_globals.get("__name__")) for each in frames]
         in_trainer = [depth for depth, name in enumerate(modules) if name.partition(".")[0] in TRAINERS]
         for depth, (frame, module) in enumerate(zip(frames, modules, strict=True)):

@@ -19,12 +19,14 @@ from lit_stallwatch._script.steps.counter import stop_script
 from lit_stallwatch._script.steps.module_calls import ModuleCalls
 from lit_stallwatch._script.trial import record
 from lit_stallwatch._script.trial.feeder import feeder
+from lit_stallwatch._script.trial.forward_calls import call_in_place_of_forward, model_behind
 from lit_stallwatch._script.trial.record import Block
 from lit_stallwatch._script.trial.training import training
 from lit_stallwatch._script.trial.training_end import note_error
 from lit_stallwatch._store.folder import whole_file
 from lit_stallwatch._torch import torch_internals
 from lit_stallwatch._torch.live_job import LiveJob
+from lit_stallwatch._torch.patches import lasting
 
 _FIRST_STEPS = 2  # in which the `Recorder` looks at it
 _WATCHED_STEPS, _MOST_SHAPES = 6, 4  # in which its models and its loader are found, and that graphs can serve in those
@@ -70,7 +72,10 @@ class Switcher(Probe):
         feeder.forget_fetches()
 
     def _note_model(self, module: torch.nn.Module) -> None:
+        module, caller = model_behind(module)
         if id(module) not in self._models:
+            if caller:
+                call_in_place_of_forward(module, lasting)
             self._models[id(module)], self._shapes[id(module)] = module, defaultdict(list)
             if not torch_internals.has_compiled_part(module):  # where a hook would change what runs
                 self._hooks.enter_context(module.register_forward_pre_hook(self._note_shapes, with_kwargs=True))
