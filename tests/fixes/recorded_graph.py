@@ -17,7 +17,9 @@ class RecordedGraph(TorchDispatchMode):
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         # Batch norm's schema doesn't say that it moves its statistics.
-        changed = list(args[3:5]) if op is torch.ops.aten.native_batch_norm.default else []
+        changed = (
+            [each for each in args[3:5] if each is not None] if op is torch.ops.aten.native_batch_norm.default else []
+        )
         changed += written_by(op, args, kwargs or {})
         self.overwritten += [(each.data, each.data.clone()) for each in changed]
         results = op(*args, **kwargs or {})

@@ -162,6 +162,34 @@ def test_a_decoder_is_replayed_at_a_few_lengths_of_its_own_and_of_its_source(nam
     assert replays[-1] is (model.decoder.block if name == "t5" else model.model.decoder.layers)[-1]
 
 
+def test_a_decoder_is_never_padded_beyond_its_last_position(replays):
+    transformers = pytest.importorskip("transformers")
+    tokens = dict.fromkeys(["pad_token_id", "bos_token_id", "eos_token_id", "decoder_start_token_id"], 0)
+    sizes = {"vocab_size": 9, "d_model": 12, "encoder_layers": 1, "decoder_layers": 1, "max_target_positions": 40}
+    eager = transformers.WhisperModel(transformers.WhisperConfig(**sizes, **tokens)).decoder.to(DEVICE)
+    decoder, source = graphed(copy.deepcopy(eager), use_cache=False, pad_lengths=True), torch.ones(2, 3, 12).to(DEVICE)
+
+    for length in range(33, 41):
+        given = {"input_ids": masked_batch(length)["input_ids"], "encoder_hidden_states": source}
+        torch.testing.assert_close(decoder(**given)[0], eager(**given)[0], rtol=1e-4, atol=1e-4)
+
+    assert replays[-1] is decoder.layers[0]
+
+
+def test_a_model_that_is_asked_for_a_tuple_and_has_loras_hook_is_padded_and_its_image_model_is_replayed(replays):
+    eager = text_model("bert").bert
+    both = nn.ModuleList([copy.deepcopy(eager), nn.Sequential(nn.Conv2d(1, 1, 1), nn.Conv2d(1, 1, 1)).to(DEVICE)])
+    text, image = graphed(both, pad_lengths=True)
+    text.enable_input_require_grads()
+
+    for length in range(6, 16):
+        tokens, mask, _ = masked_batch(length).values()
+        torch.testing.assert_close(*(each(tokens, mask, return_dict=False) for each in (text, eager)))
+        image(torch.ones(1, 1, 2, 2, device=DEVICE))
+
+    assert replays[-2:] == [text.encoder, image]
+
+
 @pytest.mark.parametrize("cause", ["hook", "attentions", "no mask", "evaluation", "memory"])
 def test_nothing_is_padded_where_that_would_show_or_harm(cause, replays, monkeypatch):
     options = {"output_attentions": True, "attn_implementation": "eager"} if cause == "attentions" else {}

@@ -182,6 +182,38 @@ for epoch in range(2):
     assert set(Net.calls) == {(True, False, False)} and "graphed(trainer.model)" in text
 
 
+PROBABILITIES = """
+import torch
+def binary(out):
+    return nn.functional.binary_cross_entropy(out.sigmoid(), torch.ones_like(out))
+criterion = nn.BCELoss()
+class Scored(Net):
+    def forward(self, images, is_late=False):
+        out = super().forward(images)
+        return {} if is_late else out
+model = Scored()
+for epoch in range(2):
+    model(images).sum().backward()
+"""
+
+
+@pytest.mark.parametrize(
+    ("late", "is_edited"), [("out * 2", True), ("binary(out)", False), ("criterion(out, out)", False)]
+)
+def test_a_loss_that_autocast_refuses_stands_in_the_way_only_inside_a_model(late, is_edited, monkeypatch):
+    change = write(project_after_a_run(START + PROBABILITIES.format(late), monkeypatch), "mixed_precision")
+
+    assert bool(change) == is_edited and (not change or "in_bfloat16(model" in edited(change))
+
+
+def test_a_model_that_a_step_evaluates_before_it_trains_it_is_no_teacher(monkeypatch):
+    loop = "for _ in [1]:\n    with torch.no_grad():\n        model.eval()(images)\n    model.train()(images)\n"
+
+    project = project_after_a_run(f"{START}import torch\nmodel = Net()\n{loop}", monkeypatch)
+
+    assert [each.is_only_evaluated for each in project.layout.models] == [False]
+
+
 LAYERS = """
 class Layers(nn.Module):
     def __init__(self):

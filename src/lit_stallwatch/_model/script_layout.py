@@ -51,6 +51,7 @@ class Model(Struct):
     gives_one_tensor: bool = False
     gives_own_objects: bool = False  # that hold tensors, and that torch can't take apart
     is_only_evaluated: bool = False  # even in a step, as a teacher is
+    classes: list[str] = []  # the names of those of its modules, and of their bases
 
 
 class MadeAt(Struct, frozen=True):

@@ -323,6 +323,10 @@ def has_hooks(module: torch.nn.Module) -> bool:
     return any((module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks))
 
 
+def forward_hooks(module: torch.nn.Module) -> list[Callable[..., Any]]:
+    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+
+
 def is_intercepted() -> bool:
     """Whether a mode, a transform such as `vmap`, or a hook on all modules or on saved tensors is at work."""
     modules = torch.nn.modules.module

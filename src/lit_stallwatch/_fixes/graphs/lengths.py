@@ -7,6 +7,7 @@ import bisect
 import gc
 import inspect
 import logging
+import re
 from collections.abc import Callable
 from functools import update_wrapper
 from typing import Any
@@ -22,6 +23,9 @@ _LENGTHS = (32, 64, 128, 192, 256, 384, 512, 768, 1024)
 _FOR_EACH_TOKEN = ("input_ids", "attention_mask", "token_type_ids", "position_ids")
 _SOURCE, _SOURCE_MASK = "encoder_hidden_states", "encoder_attention_mask"  # which a decoder attends to
 _STATES, _POOLED = "last_hidden_state", "pooler_output"
+_LIMITS_POSITIONS = re.compile(r"n_positions|max_(?!relative)\w*position\w*|max_seq\w*")  # in a config
+_BY_NAME = {"return_dict": True}
+_HARMLESS_HOOK = "make_inputs_require_grad"  # starts the name of one that LoRA scripts put on the embeddings
 
 
 class FewLengths:
@@ -36,7 +40,7 @@ class FewLengths:
         self._model, self._forward, self._graphs, self._is_wanted = model, model.forward, graphs, is_wanted
         self._signature, self._parts = inspect.signature(model.forward), list(model.modules())[1:]
         self._keywords = {name: value for name, value in keywords.items() if name in self._signature.parameters}
-        self._longest, self._has_given_up = 0, False
+        self._limit, self._longest, self._has_given_up = _most_positions(model.config), 0, False
         update_wrapper(self, model.forward, updated=())
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -63,14 +67,13 @@ class FewLengths:
                     return False
             elif not (torch.is_tensor(value) or type(value) in CONSTANTS):
                 return False
-        return not any(map(torch_internals.has_hooks, self._parts))  # which would see what is added
+        return not any(map(_would_see_padding, self._parts))
 
     def _padded_call(self, given: dict[str, Any]) -> Any:
         """None if the call must be made as it was given."""
         config, tokens = self._model.config, given["input_ids"]
-        limit = getattr(config, "max_position_embeddings", None) or _LENGTHS[-1]
         names = [*_FOR_EACH_TOKEN, *((_SOURCE, _SOURCE_MASK) if given.get(_SOURCE_MASK) is not None else ())]
-        lengths = {name: _padded(given[name].shape[1], limit) for name in names if given.get(name) is not None}
+        lengths = {name: _padded(given[name].shape[1], self._limit) for name in names if given.get(name) is not None}
         padded = lengths["input_ids"] + lengths.get(_SOURCE, 0)
         if padded > self._longest > 0 and not _has_room_to_grow(padded / self._longest, tokens.device):
             return self._give_up("may need their memory for a longer batch")
@@ -82,11 +85,12 @@ class FewLengths:
         longer = {name: _filled(given[name], length, fillers.get(name, 0)) for name, length in lengths.items()}
         is_decoder = given.get(_SOURCE) is not None  # which is handed its model's defaults as if they had been given
         lacking = {name: value for name, value in self._keywords.items() if is_decoder or given.get(name) is None}
-        outputs = self._forward(**given | lacking | longer)
+        wants_tuple = given.get("return_dict") is False
+        outputs = self._forward(**given | lacking | longer | (_BY_NAME if wants_tuple else {}))
         if not (isinstance(outputs, dict) and outputs.keys() - {_POOLED} == {_STATES}):
             return self._give_up("returns more than its last states, from which padding can't be cut off")
         outputs[_STATES] = outputs[_STATES][:, : tokens.shape[1]].contiguous()
-        return outputs
+        return tuple(outputs.values()) if wants_tuple else outputs
 
     def _give_up(self, reason: str) -> None:
         self._has_given_up = True
@@ -94,6 +98,19 @@ class FewLengths:
         gc.collect()
         text = "StallWatch: %s runs without CUDA graphs, as it %s."
         logging.getLogger("lit_stallwatch").warning(text, type(self._model).__name__, reason)
+
+
+def _would_see_padding(part: torch.nn.Module) -> bool:
+    if not torch_internals.has_hooks(part):
+        return False
+    names = [getattr(each, "__name__", "") for each in torch_internals.forward_hooks(part)]
+    return not (names and all(each.startswith(_HARMLESS_HOOK) for each in names))
+
+
+def _most_positions(config: Any) -> int:
+    """A model that has learnt its positions raises for more."""
+    limits = [value for name, value in vars(config).items() if _LIMITS_POSITIONS.fullmatch(name) and type(value) is int]
+    return min((each for each in limits if each > 0), default=_LENGTHS[-1])
 
 
 def _padded(length: int, limit: int) -> int:

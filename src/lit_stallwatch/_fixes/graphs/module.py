@@ -67,8 +67,15 @@ def graph_until_undone(root: torch.nn.Module, undo: Patches, *, pad_lengths: boo
     for model in (each for each in text_models if not torch_internals.has_compiled_part(each)):
         _replay(_parts_of(model), graphs := undo.enter_context(Patches()), keywords)
         undo.shadow(model, "forward", FewLengths(model, graphs, keywords, _could_replay))
-    if not text_models:
-        _replay([root, *_parts_of(root)], undo, keywords)
+    for model in _image_models_in(root) if text_models else [root]:
+        _replay([model, *_parts_of(model)], undo, keywords)
+
+
+def _image_models_in(module: torch.nn.Module) -> list[torch.nn.Module]:
+    """Those beside a text model, whose sizes don't change with the text's."""
+    if not (inside := text_models_in(module)):
+        return [module] if any(each.dim() == 4 for each in module.parameters()) else []
+    return [] if module in inside else [each for child in module.children() for each in _image_models_in(child)]
 
 
 def _parts_of(module: torch.nn.Module) -> list[torch.nn.Module]:

@@ -118,7 +118,7 @@ class MixedPrecision(Setting):
             yield Obstacle(Risk.RULED_OUT, words)
         elif calls := _losses_on_probabilities(setup.sources):
             words = f"Autocast refuses the loss at {calls[0].place}: give it logits, as BCEWithLogitsLoss."
-            yield Obstacle(Risk.NEEDS_A_CHANGE, words)
+            yield Obstacle(Risk.UNKNOWN, words)  # no step has called it, and `write` keeps it out of autocast
         if any(map(_RECURRENT.fullmatch, setup.operators)) and setup.on_gpu:
             words = "Autocast runs cuDNN's recurrent layers in float16 even so, where gradients need a GradScaler."
             yield Obstacle(Risk.NEEDS_A_CHANGE, words)
@@ -157,6 +157,9 @@ class MixedPrecision(Setting):
 
     def write(self, project: Project, finding: Finding) -> Change | None:
         """A Trainer's own setting comes first, then plain autocast, and then a line that suits any model."""
+        if losses := _losses_on_probabilities(project.sources):
+            is_in_a_model = any(_may_be_in_a_model(each, project) for each in losses)
+            return None if is_in_a_model else _for_the_models(project)
         if not project.framework:  # it may have an Accelerator
             change = project.set_on_trainer("mixed_precision", "bf16")
         elif project.framework == "lightning" and _must_keep_its_precision(project.sources):
@@ -176,6 +179,19 @@ def _losses_on_probabilities(sources: Sources) -> list[Code[cst.Call]]:
     """A method of the user's that has such a name is no danger. What it calls is looked at like all else."""
     calls = sources.calls_to("BCELoss", "binary_cross_entropy")
     return [each for each in calls if last_name(receiver(each.node)) != "self"]
+
+
+def _may_be_in_a_model(call: Code[cst.Call], project: Project) -> bool:
+    """It is in one of a model's classes, or one of those names the function, class or global that it is in."""
+    classes = {name for model in project.layout.models for name in model.classes}
+    around = {
+        each.name.value for each in call.tree.ancestors(call.node) if isinstance(each, cst.ClassDef | cst.FunctionDef)
+    }
+    named = {name for name in around if name not in ("forward", "__init__", "__call__")}
+    if not around and isinstance(assignment := call.tree.parent(call.node), cst.Assign):
+        named = call.tree.words_in(assignment.targets[0])
+    its_code = (each for each in project.sources.find(cst.ClassDef, *named) if each.node.name.value in classes)
+    return "BCELoss" in classes or any(each.has_word(name) for each in its_code for name in named)
 
 
 def _must_keep_its_precision(sources: Sources) -> bool:

@@ -53,14 +53,17 @@ class Models:
                 has_convolutions=any(weight.dim() == 4 for weight in module.parameters()),
                 makes_a_cache=makes_a_cache(module),
                 has_text_model=bool(text_models_in(module)),
-                is_only_evaluated=not (module.training or torch.is_grad_enabled()),
+                is_only_evaluated=True,
+                classes=sorted({kind.__name__ for each in module.modules() for kind in type(each).__mro__}),
                 gives_own_objects=bool(caller),  # for all that is known, as no hook sees such a call
             )
             self._found[id(module)] = module, model
             if not torch_internals.has_compiled_part(module):  # where a hook would change what runs
                 hook = module.register_forward_hook(lambda *call: _note_output(model, call[-1]))
                 self._hooks.enter_context(hook)
-        calls = self._found[id(module)][1].calls
+        model = self._found[id(module)][1]
+        model.is_only_evaluated &= not (module.training or torch.is_grad_enabled())
+        calls = model.calls
         for frame, _ in frames[:1]:
             if (named := self._name(module, frame, may_hold_it=False)) and (_place(frame), named[0]) not in calls:
                 calls.append((_place(frame), named[0]))
