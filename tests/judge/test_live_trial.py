@@ -123,6 +123,21 @@ def test_a_script_needs_no_optimizer_and_no_loader(live):
         assert [slow_parts(trial, fixes) for fixes in (IN_BFLOAT16, {"graphed": {}}, IN_BFLOAT16, {})] == [1, 0, 1, 0]
 
 
+def test_a_model_whose_forward_is_called_directly_is_switched_as_a_whole(live):
+    calls_forward = f"""
+class Layers(torch.nn.Module):
+    def forward(self, rows):
+        time.sleep({SLOW_MS / 1e3} * torch.is_autocast_enabled("cpu"))
+        return self.second(self.first(rows))
+net = Layers()
+net.first, net.second = torch.nn.Linear(2, 2), torch.nn.Linear(2, 1)
+while True:
+    net.forward(torch.ones(2)).sum().backward()
+"""
+    with live(calls_forward) as trial:
+        assert [slow_parts(trial, fixes) for fixes in (IN_BFLOAT16, {})] == [1, 0]
+
+
 def test_timing_waits_for_a_fix_that_is_still_warming_up(live):
     warms_up_slowly = f"""
 from lit_stallwatch._fixes.graphs import module
