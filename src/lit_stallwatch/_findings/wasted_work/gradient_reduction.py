@@ -1,7 +1,6 @@
 """Ranks reduce their gradients after backward passes that no optimizer step follows.
 
-The saving takes all collectives in that part of the step for the gradients', those of `SyncBatchNorm` too. It is too
-low on a CPU whose ranks lack cores, as an operator that waits for a core counts as compute.
+The saving takes all collectives in that part of the step for the gradients', those of `SyncBatchNorm` too.
 """
 
 from collections.abc import Iterator
