@@ -23,9 +23,10 @@ from pathlib import Path
 
 import msgspec
 
+from lit_stallwatch._judge.failures import TrialFailed
 from lit_stallwatch._judge.reference import Reference
 from lit_stallwatch._judge.runner import OutOfTime, Runner
-from lit_stallwatch._judge.trials import TrialFailed, Trials
+from lit_stallwatch._judge.trials import Trials
 from lit_stallwatch._source.variant import Variant
 
 HERE = Path(__file__).resolve().parent

@@ -11,7 +11,8 @@ from repositories import commit, git, write
 
 from lit_stallwatch._errors import StallWatchError
 from lit_stallwatch._judge import forms, verify
-from lit_stallwatch._judge.trials import TrialFailed, Trials
+from lit_stallwatch._judge.failures import TrialFailed
+from lit_stallwatch._judge.trials import Trials
 
 LIMIT_S = 600  # only there to end a run that hangs
 LOOKS = """

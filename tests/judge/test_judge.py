@@ -7,10 +7,11 @@ from dataclasses import replace
 
 import pytest
 
+from lit_stallwatch._judge.failures import TimedOut
 from lit_stallwatch._judge.judge import Judge
 from lit_stallwatch._judge.runner import OutOfTime, Runner
 from lit_stallwatch._judge.timing import Timing
-from lit_stallwatch._judge.trials import Measured, TimedOut
+from lit_stallwatch._judge.trials import Measured
 from lit_stallwatch._model.report import Loop, Results, Run
 from lit_stallwatch._model.script_layout import Layout
 from lit_stallwatch._script.trial.record import Behaviour, TrialRecord
@@ -45,6 +46,9 @@ class Machine:
             raise TimedOut(f"had not ended after {limit_s:.0f} s")
         self.now += RUN_S
         return measured(step_ms * next(self.slowness), batch_size=batch_size, other_cores=self.other_cores)
+
+    def expect(self, *_, **__):
+        pass
 
     def decide(self):
         self.judge.decide((BEFORE, measured(100)), (AFTER, measured(100)), timing := Timing(by_samples=True))

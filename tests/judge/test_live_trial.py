@@ -5,9 +5,10 @@ from pathlib import Path
 import pytest
 from jobs import FORKS
 
+from lit_stallwatch._judge.failures import TrialFailed
 from lit_stallwatch._judge.live_trial import LiveTrial
 from lit_stallwatch._judge.runner import Runner
-from lit_stallwatch._judge.trials import TrialFailed, Trials
+from lit_stallwatch._judge.trials import Trials
 from lit_stallwatch._script.trial.record import Block
 from lit_stallwatch._source.variant import Variant
 

@@ -12,9 +12,10 @@ import psutil
 import pytest
 from contained import KERNELS, contained, tree, use_kernel
 
+from lit_stallwatch._judge.failures import TrialFailed
 from lit_stallwatch._judge.parked import Parked
 from lit_stallwatch._judge.runner import Runner
-from lit_stallwatch._judge.trials import TrialFailed, Trials
+from lit_stallwatch._judge.trials import Trials
 from lit_stallwatch._script.request import Request
 from lit_stallwatch._script.trial.record import Check, Rehearsal
 from lit_stallwatch._source.variant import Variant
@@ -125,10 +126,12 @@ if "--rehearses" in sys.argv:
     assert accelerate.utils.other.safe_save_file.__wrapped__ is safetensors.torch.save_file.__wrapped__
 """
     trials = trials_of(after=after)
-    check = Check(is_original=True, folder=trials.folder, steps=2)
+    check = Check(is_original=True, folder=trials.files.folder, steps=2)
 
     assert seen(trials, Variant(arguments=("--checks",)), check=check)[0]
-    assert seen(trials, Variant(arguments=("--rehearses",)), rehearsal=Rehearsal(False, False, False))[0]
+    assert seen(
+        trials, Variant(arguments=("--rehearses",)), rehearsal=Rehearsal(False, False, False, folder=check.folder)
+    )[0]
 
 
 def test_an_import_that_starts_a_thread_is_left_to_each_trial(monkeypatch):

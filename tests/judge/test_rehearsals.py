@@ -5,10 +5,11 @@ from pathlib import Path
 import pytest
 from jobs import FORKS
 
+from lit_stallwatch._judge.failures import TrialFailed
 from lit_stallwatch._judge.reference import Reference
 from lit_stallwatch._judge.rehearsals import Rehearsals, not_rehearsed
 from lit_stallwatch._judge.runner import Runner
-from lit_stallwatch._judge.trials import TrialFailed, Trials
+from lit_stallwatch._judge.trials import Trials
 from lit_stallwatch._script.trial.record import Stage
 from lit_stallwatch._source.variant import Variant
 
@@ -103,7 +104,7 @@ class Script:
         self.code, self.trials = code, Trials(["train.py"])
         first = self.run(Variant(), steps=5, diagnoses=False)
         self.trials.loop = first.record.layout.loop
-        self.rehearsals = Rehearsals(self.run, self.trials.files, Variant(), first)
+        self.rehearsals = Rehearsals(Runner(self.trials, 10 * LIMIT_S), Variant(), first)
 
     def run(self, variant, *, steps, may_be_slow=False, **options):
         return self.trials.run(variant, steps, LIMIT_S, **options)

@@ -13,9 +13,10 @@ from msgspec.structs import replace
 from same_training import edits, later_edits
 from same_training.run import edited, source_of
 
+from lit_stallwatch._judge.failures import TrialFailed
 from lit_stallwatch._judge.reference import Reference
 from lit_stallwatch._judge.runner import Runner
-from lit_stallwatch._judge.trials import TrialFailed, Trials
+from lit_stallwatch._judge.trials import Trials
 from lit_stallwatch._script.trial import weights
 from lit_stallwatch._script.trial.record import DROPOUT, WHOLE_STEP, Behaviour, Check, Epoch, Length, Step
 from lit_stallwatch._source.variant import Variant
@@ -27,7 +28,7 @@ FORM = Variant(edited={__file__: ""})
 class MadeUpRunner:
     """`behave` is given whether the form is edited, and the `Check`."""
 
-    trials = SimpleNamespace(folder="")
+    trials = SimpleNamespace(files=SimpleNamespace(folder=""))
 
     def __init__(self, behave):
         self.behave, self.usual_s, self.checks = behave, [], []
@@ -38,15 +39,19 @@ class MadeUpRunner:
         return SimpleNamespace(record=record, error=None, took_s=1)
 
 
+def sketch_of(values):
+    return weights.sketches_of({"": weights.projection_of(values)})[""]
+
+
 def behaviour(*, error=0.0, in_steps=range(8), seed=1, loss=2.0, gradient=1.0, update=1.0, lr=0.1, draws=0, **fields):
     """Eight steps of one parameter. `error` turns its gradient by that angle, which leaves its size as it is."""
     steps, across = [], torch.randn(4000, generator=torch.Generator().manual_seed(seed))
     for number in range(8):
         values = torch.randn(4000, generator=torch.Generator().manual_seed(100 + number))
         angle = error if number in in_steps else 0
-        gradients = {"w": weights.sketch_of(gradient * (values * math.cos(angle) + across * math.sin(angle)))}
+        gradients = {"w": sketch_of(gradient * (values * math.cos(angle) + across * math.sin(angle)))}
         settings = {WHOLE_STEP: {DROPOUT: []}, "w": {"lr": [lr]}}
-        steps.append(Step(draws, settings, [loss], gradients, {"w": weights.sketch_of(update * values)}))
+        steps.append(Step(draws, settings, [loss], gradients, {"w": sketch_of(update * values)}))
     return Behaviour(**{"steps": steps, "names": ["w"], "weights_rounding": 2**-24} | fields)
 
 
@@ -244,8 +249,7 @@ def test_a_sketch_keeps_the_distance_of_two_tensors_that_differ_in_one_row():
     other = table.index_add(0, torch.tensor([4321]), torch.ones(1, 64))
 
     one, two = (
-        torch.frombuffer(bytearray(weights.sketch_of(each.flatten()).direction), dtype=torch.float32)
-        for each in (table, other)
+        torch.frombuffer(bytearray(sketch_of(each.flatten()).direction), dtype=torch.float32) for each in (table, other)
     )
 
     assert float(one.dist(two)) == pytest.approx(8, rel=0.3)

@@ -15,7 +15,8 @@ import pytest
 from contained import tree, use_kernel
 from jobs import python
 
-from lit_stallwatch._judge.trials import TrialFailed, Trials
+from lit_stallwatch._judge.failures import TrialFailed
+from lit_stallwatch._judge.trials import Trials
 from lit_stallwatch._source.variant import Variant
 
 LIMIT_S = 600  # only there to end a trial that hangs

@@ -15,7 +15,8 @@ from repositories import commit, write
 from lit_stallwatch import analyze
 from lit_stallwatch._cli import main
 from lit_stallwatch._judge import judge
-from lit_stallwatch._judge.trials import TrialFailed, Trials
+from lit_stallwatch._judge.failures import TrialFailed
+from lit_stallwatch._judge.trials import Trials
 from lit_stallwatch._script.contain import cut_run, kernel
 from lit_stallwatch._source.variant import Variant
 

@@ -4,15 +4,17 @@ import itertools
 import sys
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from msgspec.structs import replace
 
 from lit_stallwatch._fixes import fix_named
 from lit_stallwatch._judge import judge
+from lit_stallwatch._judge.failures import TimedOut, TrialFailed
 from lit_stallwatch._judge.runner import Runner
 from lit_stallwatch._judge.sameness import Sameness
-from lit_stallwatch._judge.trials import Measured, TimedOut, TrialFailed
+from lit_stallwatch._judge.trials import Measured
 from lit_stallwatch._model.report import Finding, Loop, Results, Run, Site
 from lit_stallwatch._model.script_layout import Layout
 from lit_stallwatch._model.tuning import Left, Trial, Tuning
@@ -48,7 +50,8 @@ class Fix:
 class FakeTrials:
     """Each run takes 10 s of a clock of its own."""
 
-    script, loop, files, close = [], None, None, list
+    script, loop, files, close, has_room = [], None, SimpleNamespace(folder=""), list, False
+    expect = expect_original = forget_expected = lambda *_, **__: None
 
     def __init__(self, fixes, drift, planned_steps):
         self.length = Length(planned_steps)

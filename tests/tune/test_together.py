@@ -7,8 +7,9 @@ import pytest
 from projects import project_of, record_of
 
 from lit_stallwatch._fixes import fix_named
+from lit_stallwatch._judge.failures import TrialFailed
 from lit_stallwatch._judge.live_judge import LiveJudge
-from lit_stallwatch._judge.trials import Measured, TrialFailed
+from lit_stallwatch._judge.trials import Measured
 from lit_stallwatch._model.report import Finding, Results
 from lit_stallwatch._source.variant import Variant
 from lit_stallwatch._tune.candidates import Candidate, Diagnosed

@@ -10,9 +10,10 @@ from jobs import FORKS, python
 from projects import project_in, write
 
 from lit_stallwatch._cli import main
+from lit_stallwatch._judge.failures import TimedOut, TrialFailed
 from lit_stallwatch._judge.reference import Reference
 from lit_stallwatch._judge.runner import Runner
-from lit_stallwatch._judge.trials import TimedOut, TrialFailed, Trials
+from lit_stallwatch._judge.trials import Trials
 from lit_stallwatch._script.trial.randomness import randomness
 from lit_stallwatch._source.model_call import for_each_model
 from lit_stallwatch._source.variant import Variant

@@ -20,11 +20,11 @@ _FEWEST_CONFIRMING_PAIRS, _MOST_PAIRS = 3, 5
 
 class Judge:
     def __init__(self, runner: Runner, original: Variant) -> None:
-        self._runner, self._reference = runner, Reference(runner, original)
+        self._runner, self.reference = runner, Reference(runner, original)
 
     def sameness(self, form: Variant, *, exact: bool, may_be_slow: bool = False) -> Sameness:
         """Whether it trains as the original does."""
-        return self._reference.compare(form, exact=exact, may_be_slow=may_be_slow)
+        return self.reference.compare(form, exact=exact, may_be_slow=may_be_slow)
 
     def decide(self, before: Form, after: Form, timing: Timing) -> None:
         """Goes on only while `timing.speed` is in doubt."""
@@ -47,6 +47,8 @@ class Judge:
 
     def confirm(self, before: Form, after: Form, timing: Timing) -> None:
         """Measures a gain that screening has found, in fresh runs, until their pairs agree."""
+        for form in (before, after) * _FEWEST_CONFIRMING_PAIRS:
+            self._runner.expect_timed_run(*form)
         while (pairs := len(timing.after)) < _FEWEST_CONFIRMING_PAIRS or (
             pairs < _MOST_PAIRS and not timing.pairs_agree
         ):

@@ -6,9 +6,9 @@ Fresh processes of one script differ by a tenth, and take seconds to start. Bloc
 import math
 from dataclasses import dataclass, field
 
+from lit_stallwatch._judge.failures import TimedOut, TrialFailed
 from lit_stallwatch._judge.live_trial import LiveTrial
 from lit_stallwatch._judge.timing import LEAST_GAIN
-from lit_stallwatch._judge.trials import TimedOut, TrialFailed
 from lit_stallwatch._script.trial.record import READY_BATCHES, Block, SwitchedOn
 
 _BLOCK_MS, _FEWEST_STEPS, _MOST_STEPS = 200, 3, 64

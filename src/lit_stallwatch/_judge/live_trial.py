@@ -7,14 +7,16 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
+from lit_stallwatch._judge.failures import TimedOut, TrialFailed
 from lit_stallwatch._judge.runner import OutOfTime, Runner
-from lit_stallwatch._judge.trials import Running, TimedOut, TrialFailed
+from lit_stallwatch._judge.running import Running
 from lit_stallwatch._script.trial import record
 from lit_stallwatch._script.trial.record import Block
 from lit_stallwatch._source.variant import Variant
 from lit_stallwatch._store.folder import whole_file
 
 _ENDLESS_STEPS = 10**9
+_PLAN = {"diagnoses": False, "checks": False, "is_live": True}
 _POLL_S = 0.002
 _BLOCKS_IN_A_SHORT_SCRIPT = 4
 
@@ -29,14 +31,15 @@ class LiveTrial(ExitStack):
         self._blocks = 0  # that this process has timed
         self._most_steps = _ENDLESS_STEPS  # of a block
 
+    def expect(self) -> None:
+        self._runner.expect(self._form, steps=_ENDLESS_STEPS, **_PLAN)
+
     def step_ms(self, block: Block, *, cold_steps: int) -> float:
         """A new process needs `cold_steps` to warm up. Raises `TrialFailed` and `OutOfTime`."""
         while True:
             if not self._running:
-                start = self._runner.trials.started
-                self._running = self.enter_context(
-                    start(self._form, _ENDLESS_STEPS, diagnoses=False, checks=False, is_live=True)
-                )
+                running = self._runner.trials.started(self._form, _ENDLESS_STEPS, self._runner.spare_s, **_PLAN)
+                self._running = self.enter_context(running)
                 self._blocks, block = 0, replace(block, warm_up_steps=cold_steps)
             block = replace(block, steps=min(block.steps, self._most_steps))
             try:

@@ -40,6 +40,7 @@ class Parked(ExitStack):
         self._ready: Ready | None = None
         self._imports: list[str] = []
         self._variables: dict[str, str] = {}
+        self._forked: list[_ForkedProcess] = []
         self._is_closed = False
 
     def before_run(self, form: Variant, script: list[str], variables: dict[str, str], first: Request | None) -> bool:
@@ -74,7 +75,7 @@ class Parked(ExitStack):
 
     def run_of(self, request: Request, aside: Aside, script: list[str]) -> CutRun:
         assert self._run
-        return _ForkedRun(request, aside, script, self._run, self._connection)
+        return _ForkedRun(request, aside, script, self._run, self._connection, self._forked)
 
     @property
     def processor_s(self) -> float:
@@ -132,26 +133,44 @@ def _can_be_forked(form: Variant, script: list[str], variables: dict[str, str]) 
 
 
 class _ForkedRun(CutRun):
-    def __init__(self, request: Request, aside: Aside, script: list[str], parked: CutRun, connection: Connection):
+    """`forked` are the processes of all the runs that have been forked, to which it adds its own."""
+
+    def __init__(
+        self,
+        request: Request,
+        aside: Aside,
+        script: list[str],
+        parked: CutRun,
+        orders: Connection,
+        forked: list["_ForkedProcess"],
+    ) -> None:
         super().__init__(request, aside)
-        self._script, self._parked, self._connection = script, parked, connection
+        self._script, self._parked, self._orders, self._forked = script, parked, orders, forked
 
     def start(self, command: list[str], environment: dict[str, str], **options: Any) -> Any:
         """Of the `options`, it needs only `stdout`."""
-        output = options["stdout"]
+        output, (answers, its) = options["stdout"], Pipe()
         try:
-            self._connection.send(Order(self.request, command, self._script, self._variables()))
-            send_handle(self._connection, output if isinstance(output, int) else output.fileno(), 0)
-            self.process = _ForkedProcess(self._connection.recv(), self._connection)
+            with its:
+                self._orders.send(Order(self.request, command, self._script, self._variables()))
+                for handle in (output if isinstance(output, int) else output.fileno(), its.fileno()):
+                    send_handle(self._orders, handle, 0)
+            self.process = _ForkedProcess(answers.recv(), answers)
         except (EOFError, OSError):  # the parked process has been killed
-            self.process = _ForkedProcess(self._parked.process.pid, self._connection)
+            self.process = _ForkedProcess(self._parked.process.pid, answers)
+        self._forked.append(self.process)
         return self.process
 
     def _is_ours(self, pid: int, request: str) -> bool:
-        """The system shows the environment that a process had at its last `exec`."""
-        return super()._is_ours(pid, request) or (
-            pid != self._parked.process.pid and self._parked._is_ours(pid, request)
-        )
+        """The system shows the environment that a process had at its last `exec`, which is the parked one's."""
+        if super()._is_ours(pid, request):
+            return True
+        if pid == self._parked.process.pid or not self._parked._is_ours(pid, request):
+            return False
+        others = {each.pid for each in self._forked if each is not self.process and each.returncode is None}
+        with suppress(psutil.Error):
+            return others.isdisjoint([pid, *(each.pid for each in psutil.Process(pid).parents())])
+        return False
 
 
 class _ForkedProcess:
@@ -170,4 +189,5 @@ class _ForkedProcess:
                 self.returncode = int(self._connection.recv())
             except (EOFError, OSError):  # a trial ends with its parent
                 self.returncode = -signal.SIGKILL
+            self._connection.close()
         return self.returncode

@@ -1,14 +1,15 @@
 """Makes the runs that tell whether a form trains as the original does: two, and more where there is doubt."""
 
 import math
+from contextlib import suppress
 from functools import partial
 
 from msgspec.structs import replace
 
 from lit_stallwatch._judge import sameness
+from lit_stallwatch._judge.failures import TimedOut, TrialFailed
 from lit_stallwatch._judge.runner import Runner
 from lit_stallwatch._judge.sameness import Difference, Sameness
-from lit_stallwatch._judge.trials import TimedOut, TrialFailed
 from lit_stallwatch._script.trial.record import ROUNDING, Behaviour, Check
 from lit_stallwatch._source.variant import Variant
 from lit_stallwatch._words import counted, listed
@@ -34,7 +35,7 @@ class Reference:
         self._may_be_slow, failures = may_be_slow, []
         for setup in _SETUPS:
             try:
-                if found := self._compare(form, replace(setup, folder=self._runner.trials.folder), exact=exact):
+                if found := self._compare(form, self._in_our_folder(setup), exact=exact):
                     return found
             except TimedOut:
                 raise
@@ -46,6 +47,27 @@ class Reference:
             return Sameness(None, f"while its training was recorded, the original {failures[-1]}", [])
         raise failures[-1]
 
+    def expect_original(self) -> None:
+        if not self._runs:
+            self._expect(self._original, replace(self._in_our_folder(_SETUPS[0]), is_original=True))
+
+    def expect(self, form: Variant, rounding: float) -> None:
+        """Expects the runs that `compare` will probably make. `rounding` is the coarsest that the form should add."""
+        setup = self._in_our_folder(_SETUPS[0])
+        with suppress(TrialFailed):
+            original = self._run_original(replace(setup, is_original=True))
+            self._expect(form, check := _to_match(original, setup))
+            if rounding or original.arithmetic:
+                self._expect(form, as_written := replace(check, is_plain=False))
+                if (rerun := replace(as_written, nudge=_nudge(max(rounding, _rounding(original))))) not in self._runs:
+                    self._expect(self._original, rerun)
+
+    def _expect(self, form: Variant, check: Check) -> None:
+        self._runner.expect(form, steps=_MOST_BATCHES, diagnoses=False, check=check)
+
+    def _in_our_folder(self, setup: Check) -> Check:
+        return replace(setup, folder=self._runner.trials.files.folder)
+
     def _compare(self, form: Variant, setup: Check, *, exact: bool) -> Sameness | None:
         """None if the two forms' epochs can't be shortened alike."""
         original = self._run_original(replace(setup, is_original=True))
@@ -53,8 +75,7 @@ class Reference:
             return Sameness(None, f"only {counted(len(original.steps), 'update')} of the original could be seen", [])
         if not all(math.isfinite(each.size) for step in original.steps for each in step.gradients.values()):
             return Sameness(None, "the original's gradients are not finite", [])
-        # One step more shows a training that goes on, and the last of a run is left out.
-        check = replace(setup, kept_batches=original.kept_batches, steps=len(original.steps) + 2)
+        check = _to_match(original, setup)
         tried = self._run(form, check)
         if original.kept_batches and _cut_of(tried) != _cut_of(original):
             return None
@@ -128,6 +149,11 @@ class Reference:
         if run.error and run.record.behaviour.kept_batches:
             raise TrialFailed(f"failed: {run.error}")
         return run.record.behaviour
+
+
+def _to_match(original: Behaviour, setup: Check) -> Check:
+    """One step more shows a training that goes on, and the last of a run is left out."""
+    return replace(setup, kept_batches=original.kept_batches, steps=len(original.steps) + 2)
 
 
 def _cut_of(run: Behaviour) -> list[tuple[int, bool]]:

@@ -1,7 +1,6 @@
 """Rehearses a form of the script through what a timed trial doesn't reach, and sets that against the original."""
 
 import re
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
@@ -11,8 +10,9 @@ from typing import Any
 from msgspec.structs import replace as replace_fields
 
 from lit_stallwatch._judge import sameness
-from lit_stallwatch._judge.trial_files import TrialFiles
-from lit_stallwatch._judge.trials import Measured, TrialFailed
+from lit_stallwatch._judge.failures import TrialFailed
+from lit_stallwatch._judge.runner import Runner
+from lit_stallwatch._judge.trials import Measured
 from lit_stallwatch._script.trial.record import Rehearsal, Stage
 from lit_stallwatch._script.trial.rehearsal import EPOCH_BATCHES
 from lit_stallwatch._source.sources import Sources
@@ -25,14 +25,14 @@ _THE_SCRIPTS_OWN = (Stage.EPOCH_END, Stage.VALIDATION, Stage.CHECKPOINT, Stage.R
 
 
 class Rehearsals:
-    """`run` makes a trial, and `first` is one of the original."""
+    """`first` is a run of the original."""
 
-    def __init__(self, run: Callable[..., Measured], files: TrialFiles, original: Variant, first: Measured) -> None:
-        self._run, self._files, self._original, self._layout = run, files, original, first.record.layout
+    def __init__(self, runner: Runner, original: Variant, first: Measured) -> None:
+        self._runner, self._original, self._layout = runner, original, first.record.layout
         self._first = first
         sources = Sources({path: original.text(path) for path in self._layout.files if is_editable(path)})
         uses_safetensors = first.record.framework == "transformers" or bool(sources.first_use("safetensors"))
-        self._plan = Rehearsal(True, sources.may_resume, uses_safetensors)
+        self._plan = Rehearsal(True, sources.may_resume, uses_safetensors, folder=runner.trials.files.folder)
 
     def rehearse(self, variant: Variant, trial: Measured, *, may_be_slow: bool = False) -> frozenset[Stage]:
         """Returns the stages that it has passed, and raises `TrialFailed`. `trial` is a timed run of the same form."""
@@ -47,22 +47,39 @@ class Rehearsals:
             raise TrialFailed("gives other losses after resuming from an earlier checkpoint")
         return run.passed
 
+    def expect_original(self) -> None:
+        self._expect(self._original, replace_fields(self._plan, saves_state=True), None)
+
+    def expect(self, variant: Variant) -> None:
+        with suppress(TrialFailed):
+            arguments = self._afresh[1]
+            self._expect(variant, self._plan, arguments)
+
     @cached_property
     def as_written(self) -> tuple[Measured, tuple[str, ...] | None]:
         """The original's rehearsal, and the arguments with which it resumes by itself, if it does."""
+        fresh, arguments = self._afresh
+        if arguments is not None:
+            with suppress(TrialFailed):  # the arguments were only a guess
+                resumed = self._rehearse(self._original, self._plan, arguments)
+                if resumed.passed >= fresh.passed | {Stage.RESUMING}:
+                    return resumed, arguments
+        self._afresh = fresh, None
+        return fresh, None
+
+    @cached_property
+    def _afresh(self) -> tuple[Measured, tuple[str, ...] | None]:
+        """The original's first rehearsal, and the arguments with which it may resume from that."""
         try:
             fresh = self._rehearse(self._original, replace_fields(self._plan, saves_state=True), None)
         except TrialFailed:  # it can't be hurried, or its validation takes too long
             self._plan = replace_fields(self._plan, hurries=False)
             fresh = self._rehearse(self._original, replace_fields(self._plan, saves_state=True), None)
-        if self._plan.loads_optimizers and Stage.CHECKPOINT in fresh.passed and Stage.RESUMING not in fresh.passed:
-            self._files.set_outputs_apart()
-            arguments = self._arguments_to_resume(fresh.record.checkpoint)
-            with suppress(TrialFailed):  # the arguments were only a guess
-                resumed = self._rehearse(self._original, self._plan, arguments)
-                if resumed.passed >= fresh.passed | {Stage.RESUMING}:
-                    return resumed, arguments
-        return fresh, None
+        if not self._plan.loads_optimizers or Stage.CHECKPOINT not in fresh.passed or Stage.RESUMING in fresh.passed:
+            return fresh, None
+        self._runner.trials.files.set_outputs_apart()
+        self._expect(self._original, self._plan, arguments := self._arguments_to_resume(fresh.record.checkpoint))
+        return fresh, arguments
 
     def _arguments_to_resume(self, checkpoint: str | None) -> tuple[str, ...]:
         """Empty for a script that has no flag for it, and so may resume from what it finds."""
@@ -74,18 +91,23 @@ class Rehearsals:
         return (flag.names[-1], value) if flag.takes_value else (flag.names[-1],)
 
     def _rehearse(
-        self, variant: Variant, plan: Rehearsal, resumes_with: tuple[str, ...] | None, **options: Any
+        self, variant: Variant, plan: Rehearsal, resumes_with: tuple[str, ...] | None, *, may_be_slow: bool = False
     ) -> Measured:
+        return self._runner.run(**self._run_of(variant, plan, resumes_with), may_be_slow=may_be_slow)
+
+    def _expect(self, variant: Variant, plan: Rehearsal, resumes_with: tuple[str, ...] | None) -> None:
+        self._runner.expect(**self._run_of(variant, plan, resumes_with))
+
+    def _run_of(self, variant: Variant, plan: Rehearsal, resumes_with: tuple[str, ...] | None) -> dict[str, Any]:
         step_files = {path for path, _ in self._layout.step_places if is_editable(path)} if plan.hurries else set()
-        return self._run(
-            replace(variant, arguments=(*variant.arguments, *(resumes_with or ()))),
-            steps=_MOST_STEPS,
-            resumes=resumes_with is not None,
-            step_files=sorted(step_files),
-            diagnoses=False,
-            rehearsal=plan,
-            **options,
-        )
+        return {
+            "form": replace(variant, arguments=(*variant.arguments, *(resumes_with or ()))),
+            "steps": _MOST_STEPS,
+            "resumes": resumes_with is not None,
+            "step_files": sorted(step_files),
+            "diagnoses": False,
+            "rehearsal": plan,
+        }
 
 
 def _changed_settings(trial: Measured, rehearsal: Measured) -> set[str]:

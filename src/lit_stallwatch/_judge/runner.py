@@ -5,7 +5,8 @@ import time
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from lit_stallwatch._judge.trials import Measured, TimedOut, TrialFailed, Trials
+from lit_stallwatch._judge.failures import TimedOut, TrialFailed
+from lit_stallwatch._judge.trials import Measured, Trials
 from lit_stallwatch._script.trial.record import USUAL_WARM_UP_STEPS
 from lit_stallwatch._source.variant import Variant
 
@@ -99,9 +100,20 @@ class Runner:
                 raise OutOfTime from None
             raise
 
+    def expect(self, form: Variant, *, steps: int = 0, **plan: Any) -> None:
+        """Such a run will probably be asked for soon."""
+        self.trials_of(form).expect(form, steps or self.steps, **plan)
+
     def timed_run(self, form: Variant, earlier: Measured, *, times_parts: bool = False) -> Measured:
         """Only timed, as the script would run by itself. `earlier` is a run of the same form."""
-        self.reserved_s, prefetched = 0.0, earlier.record.layout.prefetched
+        self.reserved_s = 0.0
+        return self.run(form, may_be_slow=True, **self._timed_plan(earlier, times_parts=times_parts))
+
+    def expect_timed_run(self, form: Variant, earlier: Measured) -> None:
+        self.expect(form, **self._timed_plan(earlier, times_parts=False))
+
+    def _timed_plan(self, earlier: Measured, *, times_parts: bool) -> dict[str, Any]:
+        prefetched = earlier.record.layout.prefetched
         plan: dict[str, Any] = {"diagnoses": False, "checks": False, "is_timed": True, "times_parts": times_parts}
         # Where the time is short, a shorter run is better than none.
         steps_s = self._timed_s(earlier) if self.left_s > self.timed_run_s(earlier) else _RUN_MS / 1e3
@@ -110,7 +122,7 @@ class Runner:
         else:  # `earlier` may have been slowed by its checks
             plan |= {"steps": _MOST_STEPS, "enough_s": steps_s}
         is_long = steps_s * 1e3 > 2 * prefetched * earlier.step_ms
-        return self.run(form, may_be_slow=True, prefetched_steps=prefetched if is_long else 0, **plan)
+        return plan | {"prefetched_steps": prefetched if is_long else 0}
 
     def timed_run_s(self, earlier: Measured) -> float:
         return earlier.took_s + max(self._timed_s(earlier) - earlier.loop.steps * earlier.step_ms / 1e3, 0)

@@ -3,14 +3,13 @@
 import json
 import math
 import os
-import re
 import signal
 import time
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 import psutil
@@ -18,9 +17,11 @@ import psutil
 from lit_stallwatch._analysis.diagnose import analyse_with_evidence
 from lit_stallwatch._analysis.merge import merge
 from lit_stallwatch._evidence.evidence import Evidence
-from lit_stallwatch._installed import is_installed
+from lit_stallwatch._judge.ahead import Ahead, places_for
+from lit_stallwatch._judge.failures import MOST_CHARACTERS, TimedOut, TrialFailed, end_of, failure_with, last_error
 from lit_stallwatch._judge.new_shapes import NewShapes, new_shapes_in
 from lit_stallwatch._judge.parked import Parked
+from lit_stallwatch._judge.running import Asked, Running
 from lit_stallwatch._judge.terminal import streams_into
 from lit_stallwatch._judge.trial_files import TrialFiles
 from lit_stallwatch._model.report import Loop, Results
@@ -37,29 +38,17 @@ from lit_stallwatch._script.contain.cut_run import (
     private_folder,
     remove_own,
 )
-from lit_stallwatch._script.contain.publishing import ALLOWED
 from lit_stallwatch._script.request import Request
 from lit_stallwatch._script.trial import edited_source, record
-from lit_stallwatch._script.trial.record import Plan, Stage, TrialRecord
+from lit_stallwatch._script.trial.record import Stage, TrialRecord
 from lit_stallwatch._source.variant import Variant
 from lit_stallwatch._store.folder import RunFolder
 from lit_stallwatch._store.journal import read_journal
 from lit_stallwatch._store.results import read_report
-from lit_stallwatch._words import listed, nearby
+from lit_stallwatch._words import listed
 
 _WINDOW: dict[str, Any] = {"wait": 6, "warmup": 2, "active": 4}  # early, so that there are steps to time after it
-_ERROR = re.compile(r"(\[rank\d+\]: )?([\w.]*(Error|Exception)\b.*)")
-_FRAME = re.compile(r'File "(.+\.py)", line (\d+), in ')
-_LOG_END_BYTES, _MOST_CHARACTERS = 1 << 16, 200  # limits: on what is searched for a reason, and on the reason
-_COLOUR = re.compile(r"\x1b\[[\d;]*m")
-
-
-class TrialFailed(Exception):
-    """Its message goes on from "The script" or "It"."""
-
-
-class TimedOut(TrialFailed):
-    pass
+_PATIENCE_TIMES, _PATIENCE_S = 3, 60.0  # the longest run so far, and that much more, for the runs beside a timed one
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,6 +62,7 @@ class Measured:
     other_cores: float = math.inf  # that the rest of the machine kept busy meanwhile
     until_first_step_ms: float = 0.0  # from the start of its process
     spared_imports_ms: float = 0.0  # that a forked run didn't have to make
+    waited_ms: float = 0.0  # for its turn, before its training
     new_shapes: NewShapes | None = None  # where those of a timed run vary, and some came twice
 
     @property
@@ -109,19 +99,10 @@ class Measured:
         """A Trainer's own figure leaves out all that comes before `fit`."""
         first_step_ms = (self.loop.latency_ms or {}).get("first", 0.0)
         own_ms = max(self._spent_ms("start_up"), self.until_first_step_ms + first_step_ms - self.step_ms)
-        return own_ms + self.spared_imports_ms
+        return own_ms - self.waited_ms + self.spared_imports_ms
 
     def _spent_ms(self, on: str) -> float:
         return (self.results.run_time_ms or {}).get(on, 0.0)
-
-
-class Running(NamedTuple):
-    run: CutRun
-    variant: Variant
-    plan: Plan
-    began_s: float
-    others_processor_s: float  # by then
-    spared_imports_ms: float
 
 
 class Trials:
@@ -137,120 +118,134 @@ class Trials:
         self.loop: Place | None = None  # in the original source. A trial ends where that loop does
         self._aside = new_aside(private_folder(), script)
         self.files = TrialFiles(self._aside)
+        self._ahead = Ahead(self._start)
+        self._may_share = True  # the machine, among several runs
         self._has_run = False
         self._held_back: dict[str, None] = {}
         self._own_errors = {"StopIteration"}  # the types of those that end the training as it is written
 
     @property
-    def folder(self) -> str:
-        """Its runs may leave files of our own here."""
-        return self._aside.folder
+    def has_room(self) -> bool:
+        """For several runs at once."""
+        return self._ahead.places > 1
 
     def is_overlaid(self, path: str) -> bool:
         return is_inside(path, self._aside.overlaid)
 
     def run(self, variant: Variant, steps: int, limit_s: float, **asked: Any) -> Measured:
-        """`asked` are the keywords of `started`. If the script as written fails when forked, it is started afresh."""
+        """`asked` are the keywords of `Asked.of`.
+
+        A run that fails beside others is made again alone, and the script as written afresh if it fails when forked.
+        """
         deadline = time.monotonic() + limit_s
-        with self.started(variant, steps, **asked) as running:
+        with self.started(variant, steps, limit_s, **asked) as running:
             try:
-                return self.finish(running, limit_s)
+                return self.finish(running, deadline - time.monotonic())
             except TrialFailed as failure:
-                if variant.differs or not running.spared_imports_ms or isinstance(failure, TimedOut):
+                may_be_the_fork = running.spared_imports_ms and not variant.differs
+                if isinstance(failure, TimedOut) or not (running.has_had_company or may_be_the_fork):
                     raise
                 why = f"when forked, the script {failure}"
-        with self.started(variant, steps, may_fork=False, **asked) as running:
+        self._ahead.forget()
+        if running.has_had_company:
+            measured = self.run(variant, steps, deadline - time.monotonic(), **asked)
+            if not measured.error:
+                self._ahead.places, self._may_share = 1, False
+            return measured
+        with self._start(running.asked, waits=False, may_fork=False) as running:
             measured = self.finish(running, deadline - time.monotonic())
         self._parked.give_up(why)
         return measured
 
-    @contextmanager
-    def started(
-        self,
-        variant: Variant,
-        steps: int,
-        *,
-        resumes: bool = False,
-        step_files: Iterable[str] = (),
-        may_fork: bool = True,
-        **asked: Any,
-    ) -> Iterator[Running]:
-        """`asked` are fields of `Plan`. One that `resumes` finds the outputs that have been set apart.
+    def expect(self, variant: Variant, steps: int, **asked: Any) -> None:
+        """Where there is room, that run starts beside those before it."""
+        if self.has_room:
+            self._ahead.expect(Asked.of(variant, steps, **asked))
 
-        A rehearsal that hurries makes the periodic tests in `step_files` come true sooner.
-        """
-        plan = Plan(**asked)
-        scratch = Path(private_folder(is_short=True))
-        options = (_WINDOW if plan.diagnoses else {"active": 0}) | {"dirpath": str(scratch / "run")}
-        options |= {"wait": record.USUAL_WARM_UP_STEPS} if plan.warms_up_slowly else {}
-        request = Request(options, steps, msgspec.to_builtins(plan), str(scratch))
-        script, aside = variant.command(self.script), replace(self._aside, notes_reads=not self._has_run)
-        variables = {"PYTHONHASHSEED": "0", "HYDRA_FULL_ERROR": "1", **os.environ, "GIT_PAGER": "cat"}
-        variables = {name: value for name, value in variables.items() if name not in variant.unset}
-        first = request if plan.notes_imports else None
-        forks = self._parked.before_run(variant, script, variables, first) and may_fork
-        run = self._parked.run_of(request, aside, script) if forks else CutRun(request, aside)
-        try:
-            self.files.clear()
-            self.files.lay(variant)
-            if resumes:
-                self.files.put_outputs_back()
-            loop = self.loop and (self.loop[0], variant.line_here(*self.loop))
-            texts = {path: variant.text(path) for path in (*variant.edited, *step_files, *(loop[:1] if loop else ()))}
-            sources = {"texts": texts, "loop": loop, "step_files": list(step_files), "watched": self.watched}
-            (scratch / edited_source.FILE).write_text(json.dumps(sources), encoding="ascii")
-            with (
-                (scratch / "log").open("wb", buffering=0) as log,
-                streams_into(log) as streams,
-                self.files.with_configs(variant),
-            ):
-                spared_ms = self._parked.imports_ms if forks else 0.0
-                running = Running(run, variant, plan, time.monotonic(), self._others_processor_s(), spared_ms)
-                run.start(python_command(script), variables, **streams)
-                try:
-                    yield running
-                finally:
-                    run.end()
-        finally:
-            self._has_run = True
-            self._held_back |= dict.fromkeys(run.held_back)
-            remove_own(scratch)
+    def forget_expected(self) -> None:
+        self._ahead.forget()
+
+    def started(self, variant: Variant, steps: int, limit_s: float, **asked: Any) -> Running:
+        patience_s = _PATIENCE_TIMES * max((each.took_s for each in self.runs), default=0) + _PATIENCE_S
+        return self._ahead.take(Asked.of(variant, steps, **asked), min(patience_s, limit_s / 2))
+
+    def _start(self, asked: Asked, waits: bool, *, may_fork: bool = True) -> Running:
+        variant, plan = asked.variant, asked.plan
+        with ExitStack() as stack:
+            stack.callback(remove_own, scratch := Path(private_folder(is_short=True)))
+            options = (_WINDOW if plan.diagnoses else {"active": 0}) | {"dirpath": str(scratch / "run")}
+            options |= {"wait": record.USUAL_WARM_UP_STEPS} if plan.warms_up_slowly else {}
+            request = Request(options, asked.steps, msgspec.to_builtins(plan), str(scratch))
+            script, variables = variant.command(self.script), _variables_for(variant)
+            forks = self._parked.before_run(variant, script, variables, request if plan.notes_imports else None)
+            aside = stack.enter_context(self.files.aside_for(variant, resumes=asked.resumes))
+            aside, forks = replace(aside, notes_reads=not self._has_run), forks and may_fork
+            run = self._parked.run_of(request, aside, script) if forks else CutRun(request, aside)
+            stack.callback(self._note_end, run)
+            self._write_sources(asked, scratch)
+            if waits:
+                request.mark(record.MUST_WAIT)
+            streams = stack.enter_context(streams_into(stack.enter_context((scratch / "log").open("wb", buffering=0))))
+            spared_ms = self._parked.imports_ms if forks else 0.0
+            running = Running(asked, run, waits=waits, spared_imports_ms=spared_ms, others_s=self._others_processor_s())
+            run.start(python_command(script), variables, **streams)
+            stack.callback(run.end)
+            running.push(stack.pop_all())
+        return running
+
+    def _write_sources(self, asked: Asked, scratch: Path) -> None:
+        variant, step_files = asked.variant, list(asked.step_files)
+        loop = self.loop and (self.loop[0], variant.line_here(*self.loop))
+        texts = {path: variant.text(path) for path in (*variant.edited, *step_files, *(loop[:1] if loop else ()))}
+        sources = {"texts": texts, "loop": loop, "step_files": step_files, "watched": self.watched}
+        (scratch / edited_source.FILE).write_text(json.dumps(sources), encoding="ascii")
+
+    def _note_end(self, run: CutRun) -> None:
+        self._has_run = True
+        self._held_back |= dict.fromkeys(run.held_back)
 
     def finish(self, running: Running, limit_s: float) -> Measured:
         """Waits for its end."""
-        run, request, scratch = running.run, running.run.request, Path(running.run.request.scratch)
+        run, request = running.run, running.run.request
         try:
             status = run.wait(limit_s)
         except Refused as refusal:
             raise TrialFailed(f"was stopped, as {refusal}") from None
         if status is None:
             raise TimedOut(f"had not ended after {limit_s:.0f} s")
-        took_s = time.monotonic() - running.began_s
+        if running.has_not_waited and running.has_had_company:
+            raise TrialFailed("was timed beside other runs")
+        took_s, self.files.latest = running.took_s, run.aside
         others_s = self._others_processor_s() - running.others_processor_s - run.orphans_processor_s
         self.read |= {self.watched[int(number)] for number in request.notes(edited_source.READ)}
-        stepped_ns = (scratch / ending.STEPPED).stat().st_mtime_ns if request.is_marked(ending.STEPPED) else 0
-        if stepped_ns and not self._has_run:
+        if (stepped_ns := running.marked_ns(ending.STEPPED)) and not self._has_run:
             self.files.note_downloads(stepped_ns)
-        waited_ms = (stepped_ns - (scratch / edited_source.FILE).stat().st_mtime_ns) / 1e6
         measured = replace(
             self._measured(running, status),
             other_cores=others_s / took_s,
-            until_first_step_ms=waited_ms,
+            until_first_step_ms=(stepped_ns - running.marked_ns(edited_source.FILE)) / 1e6,
             spared_imports_ms=running.spared_imports_ms,
+            waited_ms=running.waited_ms,
         )
-        if running.spared_imports_ms and measured.results.run.device != self.runs[0].results.run.device:
-            raise TrialFailed("trained on another device")  # as a script does that finds no CUDA
-        if running.plan.notes_imports:
+        may_lack_cuda = running.spared_imports_ms or running.has_had_company
+        if may_lack_cuda and measured.results.run.device != self.runs[0].results.run.device:
+            raise TrialFailed("trained on another device")
+        if running.asked.plan.notes_imports:
             self._parked.learn_from(request, measured.record.module_files, took_s)
         self.runs.append(measured)
+        places = places_for([each.record.footprint for each in self.runs])
+        self._may_share = self._may_share and places > 1 and self.files.can_serve_several()
+        self._ahead.places = places if self._may_share else 1
         return measured
 
     def close(self) -> list[str]:
         """Says what was kept from the user's files and from the network."""
+        self._ahead.forget()
         self._parked.close()
-        return list(filter(None, [*self.notes(), keep_or_remove(self._aside, "the last trial")]))
+        return list(filter(None, [*self.notes(), keep_or_remove(self._aside, "a trial")]))
 
     def discard(self) -> None:
+        self._ahead.forget()
         self._parked.close()
         remove_own(self._aside.folder)
 
@@ -266,33 +261,33 @@ class Trials:
         return busy_s - sum(os.times()[:4]) - self._parked.processor_s
 
     def _measured(self, running: Running, status: int) -> Measured:
-        run, variant = running.run, running.variant
+        run, variant, plan = running.run, running.asked.variant, running.asked.plan
         scratch, error = Path(run.request.scratch), next(iter(run.request.notes(record.ERROR)), None)
         if status == -signal.SIGKILL:
             raise TrialFailed("was killed, as happens when memory runs out")
         if is_other_program(self.script) and not run.request.is_marked(ending.STEPPED):
-            for line in filter(other_program.REFUSED_WRITE.search, _end_of(scratch / "log").splitlines()):
+            for line in filter(other_program.REFUSED_WRITE.search, end_of(scratch / "log").splitlines()):
                 raise TrialFailed(
-                    f"failed: {line.strip()[:_MOST_CHARACTERS]}. Note that {other_program.WHY_WRITES_FAIL}"
+                    f"failed: {line.strip()[:MOST_CHARACTERS]}. Note that {other_program.WHY_WRITES_FAIL}"
                 )
         if status:
-            output = _end_of(scratch / "log")
-            raise _failure(_last_error(output) or f"exit status {status}", output, run.held_back)
+            output = end_of(scratch / "log")
+            raise failure_with(last_error(output) or f"exit status {status}", output, run.held_back)
         measured = None
         if (path := scratch / record.FILE).exists():
             found = msgspec.msgpack.decode(path.read_bytes(), type=TrialRecord)
             results, training = _analysed(RunFolder(Path(found.folder)))
             if results and "train" in results.loops:
                 passed = frozenset(map(Stage, run.request.notes(record.PASSED)))
-                took_s = time.monotonic() - running.began_s
-                evidence = training if running.plan.diagnoses else None
-                measured = Measured(results, found, took_s, error and error[:_MOST_CHARACTERS], passed, evidence)
+                took_s, evidence = running.took_s, training if plan.diagnoses else None
+                measured = Measured(results, found, took_s, error and error[:MOST_CHARACTERS], passed, evidence)
                 if found.shapes and training:
                     measured = replace(measured, new_shapes=new_shapes_in(training.times, found.shapes))
-        if error and measured and not (variant.differs or variant.unset or running.plan.is_live or variant.name):
+        is_as_written = not (variant.differs or variant.unset or variant.name or plan.is_live)
+        if error and measured and is_as_written and not running.has_had_company:
             self._own_errors.add(error.partition(":")[0])
         if error and error.partition(":")[0] not in self._own_errors:
-            raise _failure(error[:_MOST_CHARACTERS], _end_of(scratch / "log"), run.held_back)
+            raise failure_with(error[:MOST_CHARACTERS], end_of(scratch / "log"), run.held_back)
         if not measured:
             raise TrialFailed("made no training step. `stallwatch run` shows what it does")
         return measured
@@ -311,30 +306,6 @@ def _analysed(folder: RunFolder) -> tuple[Results | None, Evidence | None]:
     return read_report(folder.report) if folder.report.exists() else None, evidence
 
 
-def _failure(reason: str, output: str, held_back: list[str]) -> TrialFailed:
-    return TrialFailed(f"failed: {reason}{_place_of_error(output)}{_may_be_held_back(held_back)}")
-
-
-def _may_be_held_back(held_back: list[str]) -> str:
-    if not held_back:
-        return ""
-    return f". Trials hold back {listed(held_back)}. If that only reads, put the start of its URL in {ALLOWED}"
-
-
-def _end_of(log: Path) -> str:
-    with log.open("rb") as file:
-        file.seek(max(log.stat().st_size - _LOG_END_BYTES, 0))
-        return _COLOUR.sub("", file.read().decode(errors="replace"))
-
-
-def _place_of_error(output: str) -> str:
-    """The last of the user's own lines that a traceback names."""
-    own = [(path, line) for path, line in _FRAME.findall(output) if not is_installed(path)]
-    return f" ({nearby(own[-1][0])}:{own[-1][1]})" if own else ""
-
-
-def _last_error(output: str) -> str:
-    lines = [line.strip() for line in output.splitlines()]
-    lines = [line for line in reversed(lines) if line and not line.startswith("stallwatch: ")]
-    errors = (match[2] for line in lines if (match := _ERROR.fullmatch(line)) and "ChildFailedError" not in line)
-    return next(errors, lines[0] if lines else "")[:_MOST_CHARACTERS]
+def _variables_for(variant: Variant) -> dict[str, str]:
+    variables = {"PYTHONHASHSEED": "0", "HYDRA_FULL_ERROR": "1", **os.environ, "GIT_PAGER": "cat"}
+    return {name: value for name, value in variables.items() if name not in variant.unset}

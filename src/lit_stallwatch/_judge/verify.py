@@ -8,12 +8,13 @@ from statistics import fmean
 
 from lit_stallwatch._errors import StallWatchError
 from lit_stallwatch._judge import forms
+from lit_stallwatch._judge.failures import TimedOut, TrialFailed
 from lit_stallwatch._judge.judge import Judge
 from lit_stallwatch._judge.parked import Parked
 from lit_stallwatch._judge.runner import FEWEST_STEPS, OutOfTime, Runner
 from lit_stallwatch._judge.sameness import Sameness
 from lit_stallwatch._judge.timing import Timing
-from lit_stallwatch._judge.trials import Measured, TimedOut, TrialFailed, Trials
+from lit_stallwatch._judge.trials import Measured, Trials
 from lit_stallwatch._judge.whole_run import added_once_ms, no_surer_than_its_step, whole_run
 from lit_stallwatch._model.verification import FormFigures, Verification
 from lit_stallwatch._script.command import files_named_by

@@ -38,7 +38,7 @@ def is_editable(path: str) -> bool:
 class Variant:
     """One form of the script."""
 
-    originals: Originals = field(default_factory=Originals)
+    originals: Originals = field(default_factory=Originals, compare=False)
     edited: dict[str, str] = field(default_factory=dict)
     configs: frozenset[str] = frozenset()  # those of the edited files that the script reads, and doesn't import
     arguments: tuple[str, ...] = ()  # added to the command

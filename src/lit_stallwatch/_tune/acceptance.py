@@ -3,13 +3,16 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+from lit_stallwatch._judge.failures import TrialFailed
 from lit_stallwatch._judge.judge import Judge
 from lit_stallwatch._judge.rehearsals import Rehearsals
 from lit_stallwatch._judge.runner import Runner
-from lit_stallwatch._judge.trials import TrialFailed
+from lit_stallwatch._script.trial.record import ROUNDING, TF32
 from lit_stallwatch._tune.candidates import Candidate
 from lit_stallwatch._tune.draft import Draft
 from lit_stallwatch._tune.found import Best, Found
+
+_ARITHMETIC = {"tf32": TF32, "mixed_precision": "bfloat16"}  # that each of these fixes brings
 
 
 class Fault(NamedTuple):
@@ -20,7 +23,15 @@ class Fault(NamedTuple):
 class Acceptance:
     def __init__(self, runner: Runner, judge: Judge, found: Found, tell: Callable[[str], None]) -> None:
         self._runner, self._judge, self._found, self._tell = runner, judge, found, tell
-        self._rehearsals = Rehearsals(runner.run, runner.trials.files, found.original.variant, found.original.run)
+        self._rehearsals = Rehearsals(runner, found.original.variant, found.original.run)
+        self._has_expected_original = False
+
+    def expect_original(self) -> None:
+        """Its check and its rehearsal, which any patch needs."""
+        if not self._has_expected_original:
+            self._has_expected_original = True
+            self._judge.reference.expect_original()
+            self._rehearsals.expect_original()
 
     def accept(self, draft: Draft) -> Fault | None:
         """The draft adds fixes to the best. The longest start of those that passes becomes the best."""
@@ -43,6 +54,13 @@ class Acceptance:
 
     def why_not(self, draft: Draft) -> str:
         """If there is no reason, it has become the best."""
+        try:
+            return self._why_not(draft)
+        finally:
+            self._runner.trials.forget_expected()
+
+    def _why_not(self, draft: Draft) -> str:
+        self.expect_original()
         may_be_slow = draft.compiles
         try:
             run = draft.run or self._runner.trial(draft.variant, self._found.best.run.step_ms, may_be_slow=may_be_slow)
@@ -52,6 +70,10 @@ class Acceptance:
             return "it doesn't set the training's loader alone"
         self._tell("checking that it trains the same")
         exact = not any(each.changes_rounding for each in draft.fixes)
+        if self._runner.trials.has_room:
+            rounding = (ROUNDING[name] for fix, name in _ARITHMETIC.items() if any(it.has(fix) for it in draft.fixes))
+            self._judge.reference.expect(draft.variant, max(rounding, default=0.0))
+            self._rehearsals.expect(draft.variant)
         try:
             sameness = self._judge.sameness(draft.variant, exact=exact, may_be_slow=may_be_slow)
         except TrialFailed as failure:

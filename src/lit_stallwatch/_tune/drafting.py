@@ -4,12 +4,12 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 
+from lit_stallwatch._judge.failures import TrialFailed
 from lit_stallwatch._judge.judge import Judge
 from lit_stallwatch._judge.live_judge import LiveJudge
 from lit_stallwatch._judge.live_trial import LiveTrial
 from lit_stallwatch._judge.runner import OutOfTime, Runner
 from lit_stallwatch._judge.timing import Timing
-from lit_stallwatch._judge.trials import TrialFailed
 from lit_stallwatch._model.report import Effect
 from lit_stallwatch._tune.candidates import Candidate, Diagnosed, asked_for, on_the_chance
 from lit_stallwatch._tune.draft import Draft
@@ -25,9 +25,16 @@ class Drafting:
     """`draft` is the fastest so far. It stays if the time runs out."""
 
     def __init__(
-        self, runner: Runner, judge: Judge, found: Found, tell: Callable[[str], None], allowed: tuple[Effect, ...]
+        self,
+        runner: Runner,
+        judge: Judge,
+        found: Found,
+        tell: Callable[[str], None],
+        allowed: tuple[Effect, ...],
+        expect_checks: Callable[[], None],
     ) -> None:
         self._runner, self._judge, self._found, self._tell, self._allowed = runner, judge, found, tell, allowed
+        self._expect_checks = expect_checks
         self.draft: Draft = found.best
         self.barred: set[object] = set()  # the `kind` of each fix that has failed a check
         self._tried_live: set[object] = set()
@@ -94,6 +101,8 @@ class Drafting:
                 return
         try:  # a longer run than the first, which may reach the end of an epoch
             self._tell("running it with those that pay" if self.draft.run is None else "running it for longer")
+            if self.draft.fixes:
+                self._expect_checks()
             self.draft = self._run(self.draft, step_ms)
         except TrialFailed:
             if self.draft.run:

@@ -7,10 +7,10 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from lit_stallwatch._judge.failures import TrialFailed
 from lit_stallwatch._judge.rehearsals import not_rehearsed
 from lit_stallwatch._judge.runner import FEWEST_STEPS, OutOfTime
 from lit_stallwatch._judge.timing import LEAST_GAIN
-from lit_stallwatch._judge.trials import TrialFailed
 from lit_stallwatch._judge.whole_run import added_once_ms, makes_whole_run_slower, whole_run
 from lit_stallwatch._model.tuning import Trial, Tuning
 from lit_stallwatch._model.whole_run import WholeRun

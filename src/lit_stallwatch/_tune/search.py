@@ -7,10 +7,12 @@ from dataclasses import replace
 from msgspec.structs import replace as replace_fields
 
 from lit_stallwatch._errors import StallWatchError
+from lit_stallwatch._judge.failures import TrialFailed
 from lit_stallwatch._judge.judge import Judge
+from lit_stallwatch._judge.live_trial import LiveTrial
 from lit_stallwatch._judge.runner import FEWEST_STEPS, OutOfTime, Runner
 from lit_stallwatch._judge.timing import Timing
-from lit_stallwatch._judge.trials import TrialFailed
+from lit_stallwatch._model.report import Effect
 from lit_stallwatch._source.variant import Variant
 from lit_stallwatch._tune.acceptance import Acceptance
 from lit_stallwatch._tune.candidates import Candidate
@@ -51,6 +53,7 @@ def _start(runner: Runner, tell: Callable[[str], None]) -> Found:
         tell("running the script for one step, to find its loop")
         runner.find_loop(original)
         tell("timing it as written")
+        LiveTrial(runner, original).expect()
         as_written = Best(variant=original, run=runner.first_run(original))
     except OutOfTime:
         raise StallWatchError("The script made too few steps in the time allowed. Raise --minutes.") from None
@@ -65,7 +68,8 @@ class _Search:
         self._runner, self._found, self._tell = runner, found, tell
         self._judge = Judge(runner, found.original.variant)
         self._acceptance = Acceptance(runner, self._judge, found, tell)
-        self._drafting = Drafting(runner, self._judge, found, tell, ("nothing",) if exact else ("nothing", "numerics"))
+        allowed: tuple[Effect, ...] = ("nothing",) if exact else ("nothing", "numerics")
+        self._drafting = Drafting(runner, self._judge, found, tell, allowed, self._acceptance.expect_original)
 
     def run(self) -> None:
         try:

@@ -8,8 +8,8 @@ import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from lit_stallwatch._judge.failures import TrialFailed
 from lit_stallwatch._judge.live_judge import LiveForm, LiveJudge, Turns
-from lit_stallwatch._judge.trials import TrialFailed
 from lit_stallwatch._tune.candidates import Candidate
 from lit_stallwatch._tune.found import why_no_gain
 

@@ -67,8 +67,8 @@ def new_aside(folder: str, script: list[str], *, may_overlay: bool = True) -> As
 
 class CutRun:
     def __init__(self, request: Request, aside: Aside) -> None:
-        self._aside = replace(aside, shared=[*aside.shared, request.scratch], temporary=f"{request.scratch}/tmp")
-        self.request = replace(request, aside=self._aside, supervisor=os.getpid())
+        self.aside = replace(aside, shared=[*aside.shared, request.scratch], temporary=f"{request.scratch}/tmp")
+        self.request = replace(request, aside=self.aside, supervisor=os.getpid())
         self.process: Any  # a `Popen`, or what stands for one
         self._has_ended = False
         self.orphans_processor_s = 0.0  # of the processes that were ended with their parent, which nobody waits for
@@ -103,8 +103,8 @@ class CutRun:
 
     def keep_temporary_files(self) -> None:
         """A script may save its results in a temporary folder."""
-        (kept := Path(self._aside.files + os.path.realpath(tempfile.gettempdir()))).mkdir(parents=True, exist_ok=True)
-        for each in Path(self._aside.temporary).iterdir():
+        (kept := Path(self.aside.files + os.path.realpath(tempfile.gettempdir()))).mkdir(parents=True, exist_ok=True)
+        for each in Path(self.aside.temporary).iterdir():
             if not each.is_symlink():
                 with suppress(shutil.Error):  # a socket can't be copied to another disk
                     shutil.move(each, kept / each.name)
@@ -112,18 +112,18 @@ class CutRun:
     def _enter_containment(self, preexec_fn: Any) -> None:
         if preexec_fn:
             preexec_fn()
-        kernel.enter(self._aside)
+        kernel.enter(self.aside)
 
     def _variables(self) -> dict[str, str]:
         """The run gets a temporary folder that is really there, for sockets and compilers. It shows the usual one."""
         scratch, usual = Path(self.request.scratch), Path(tempfile.gettempdir())
-        (temporary := Path(self._aside.temporary)).mkdir(exist_ok=True)
+        (temporary := Path(self.aside.temporary)).mkdir(exist_ok=True)
         for name in os.listdir(usual):
             with suppress(FileExistsError):
                 (temporary / name).symlink_to(usual / name)
         (programs := scratch / f"bin-{os.getpid()}").mkdir(exist_ok=True)
         commands = uploaders.commands(scratch / ending.HELD_BACK)
-        if not is_inside(os.getcwd(), self._aside.overlaid):
+        if not is_inside(os.getcwd(), self.aside.overlaid):
             commands |= file_commands.commands()
         for name, command in commands.items():
             (programs / name).write_text(f'#!/bin/sh\nexec {shlex.join(command)} "$@"\n')

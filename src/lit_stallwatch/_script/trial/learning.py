@@ -23,9 +23,9 @@ from lit_stallwatch._script.trial import weights
 from lit_stallwatch._script.trial.arithmetic import arithmetic
 from lit_stallwatch._script.trial.epochs import epochs
 from lit_stallwatch._script.trial.randomness import randomness
-from lit_stallwatch._script.trial.record import DROPOUT, WHOLE_STEP, Behaviour, Check, Length, Sketch, Step
+from lit_stallwatch._script.trial.record import DROPOUT, WHOLE_STEP, Behaviour, Check, Length, Step
 from lit_stallwatch._script.trial.training import is_plain_and_real, training
-from lit_stallwatch._script.trial.weights import Named, local, sample_of, sketch_of
+from lit_stallwatch._script.trial.weights import Named, local, projection_of, read_at_once, sample_of, sketches_of
 from lit_stallwatch._torch import torch_internals
 from lit_stallwatch._torch.patches import patch
 
@@ -49,7 +49,7 @@ class _Learning:
         self._first: dict[str, torch.Tensor] = {}  # the values of those that are trained
         self._samples: dict[str, torch.Tensor] = {}  # as each was left
         # Since the last update.
-        self._gradients: dict[str, tuple[Sketch, torch.Tensor]] = {}
+        self._gradients: dict[str, tuple[torch.Tensor, torch.Tensor]] = {}  # a projection, and a sample's sizes
         self._losses: list[float] = []
         self._clipped_at: set[float] = set()
         self._optimizer_depth = 0  # one optimizer's step may call another's
@@ -190,7 +190,7 @@ class _Learning:
         with_gradients = [each for each in named if any(_has_gradient(tensor) for tensor in each.tensors)]
         for each in with_gradients:
             values = each.values(_gradient_of).float() / scale
-            self._gradients[each.name] = sketch_of(values), sample_of(values).abs()
+            self._gradients[each.name] = projection_of(values), sample_of(values).abs()
         return bool(with_gradients)
 
     def _groups_of(self, optimizer: Any) -> list[tuple[Named, dict[str, Any]]]:
@@ -225,19 +225,26 @@ class _Learning:
         self._optimizer_depth -= 1
         if not (self._optimizer_depth or torch_internals.is_traced()):
             groups = self._groups_of(optimizer)
-            updated = [each for each, _ in groups if each.name in self._gradients or self._has_changed(each)]
+            changed = self._changed([each for each, _ in groups if each.name not in self._gradients])
+            updated = [each for each, _ in groups if each.name in self._gradients or each in changed]
             self._note_updates(updated, {each.name: _numbers_in(group) for each, group in groups})
 
     def _note_updates_by_hand(self, *, may_change: bool = True) -> bool:
         named = [each for each in self._named if each.name in self._gradients and not self._optimizer_depth]
-        if not any(map(self._has_changed, named)):
+        if not self._changed(named):
             return False
         self._note_updates(named, {}, may_change=may_change)
         return True
 
-    def _has_changed(self, each: Named) -> bool:
-        now, before = sample_of(each.values()), self._samples[each.name]
-        return now.shape == before.shape and not torch.allclose(now, before, 0, 0, equal_nan=True)
+    def _changed(self, named: list[Named]) -> list[Named]:
+        samples = {each: (sample_of(each.values()), self._samples[each.name]) for each in named}
+        are_same = {
+            each: torch.isclose(now, before.to(now.device), 0, 0, equal_nan=True).all()
+            for each, (now, before) in samples.items()
+            if now.shape == before.shape
+        }
+        answers = zip(are_same, read_at_once(list(are_same.values())), strict=True)
+        return [each for each, is_same in answers if not is_same]
 
     def _note_updates(self, updated: list[Named], settings: dict[str, Any], *, may_change: bool = True) -> None:
         """A step lasts until a parameter is updated again, however many optimizers that takes."""
@@ -249,22 +256,25 @@ class _Learning:
             steps.append(Step(draws=randomness.draws(), settings={WHOLE_STEP: self._settings()}))
             optimized = set(map(id, self._optimized()))
             untrained = [each for each in self._named if each.name not in self._gradients]
-            others = [each for each in untrained if id(each.tensors[0]) not in optimized and self._has_changed(each)]
+            others = self._changed([each for each in untrained if id(each.tensors[0]) not in optimized])
         step, epochs.steps = steps[-1], len(steps)
         step.losses, self._losses = step.losses + self._losses, []
+        gradients, updates = {}, {}
         for each in updated + others:
-            before, weighting = self._samples[each.name], torch.ones(())
+            now = sample_of(values := each.values())
+            before, weighting = self._samples[each.name].to(now.device), torch.ones(())
             if each.name in self._gradients:
-                step.gradients[each.name], sizes = self._gradients.pop(each.name)
+                gradients[each.name], sizes = self._gradients.pop(each.name)
                 step.settings[each.name] = settings.get(each.name, {})
                 # Adam makes a full update of a gradient that is only rounding, so those count for little.
                 weighting = (sizes / sizes.square().mean().sqrt()).nan_to_num()
-            values = each.values()
-            rounding = torch.finfo(values.dtype).eps * float((before * weighting).norm())
-            step.updates[each.name] = sketch_of((sample_of(values) - before) * weighting, rounding)
+            rounding = torch.finfo(values.dtype).eps * (before * weighting).norm()
+            updates[each.name] = projection_of((now - before) * weighting, rounding)
             if may_change and each.name in self._first and each not in others:
-                each.fill(self._nudged(_near(self._first[each.name].to(values.device), len(steps))))
+                each.fill(self._nudged(_near(self._first[each.name].to(values.device, non_blocking=True), len(steps))))
             self._samples[each.name] = sample_of(each.values())
+        step.gradients |= sketches_of(gradients)
+        step.updates |= sketches_of(updates)
         randomness.begin_step(len(steps))
 
     def _settings(self) -> dict[str, list[float]]:
@@ -289,9 +299,8 @@ class _Learning:
 
 def _near(first: torch.Tensor, step: int) -> torch.Tensor:
     first = first if first.dtype == torch.float64 else first.float()
-    if not first.any():
-        return torch.sin(step + torch.arange(len(first), device=first.device).float()) * _MOVE_FROM_ZERO
-    return first * (1 + _MOVE_SHARE * torch.sin(step + torch.arange(len(first), device=first.device).float()))
+    wave = torch.sin(step + torch.arange(len(first), device=first.device).float())
+    return torch.where(first.any(), first * (1 + _MOVE_SHARE * wave), wave * _MOVE_FROM_ZERO)
 
 
 def _has_gradient(tensor: Any) -> bool:

@@ -43,7 +43,7 @@ class Ready:
 
 @dataclass(frozen=True)
 class Order:
-    """For a trial. The file for its output follows it."""
+    """For a trial. The file for its output follows it, and then a connection for the answers."""
 
     request: Request
     command: list[str]
@@ -99,19 +99,24 @@ class Parked:
 
     def _fork_trials(self) -> tuple[Order, int]:
         """Returns only in a child. It tells each one's id and then its exit status, and ends with the supervisor."""
-        connection = self._connection
+        orders = self._connection
+        answers: dict[int, Connection] = {}  # by the id of each child
         with suppress(EOFError, ConnectionError):
             while True:
-                order, output = connection.recv(), recv_handle(connection)
-                sys.stdout.flush()
-                if not (child := os.fork()):
-                    return order, output
-                os.close(output)
-                connection.send(child)
-                while not (ended := os.waitpid(child, os.WNOHANG))[0]:
-                    if connection.poll(_POLL_S):
-                        raise EOFError
-                connection.send(os.waitstatus_to_exitcode(ended[1]))
+                if orders.poll(_POLL_S):
+                    order, output, answer = orders.recv(), recv_handle(orders), Connection(recv_handle(orders))
+                    sys.stdout.flush()
+                    if not (child := os.fork()):
+                        for each in (answer, *answers.values()):
+                            each.close()
+                        return order, output
+                    os.close(output)
+                    answers[child] = answer
+                    answer.send(child)
+                for child in list(answers):
+                    if (ended := os.waitpid(child, os.WNOHANG))[0]:
+                        with answers.pop(child) as answer:
+                            answer.send(os.waitstatus_to_exitcode(ended[1]))
         os._exit(0)
 
     def _become_trial(self, order: Order, output: int) -> None:

@@ -13,6 +13,7 @@ USUAL_WARM_UP_STEPS, MOST_WARM_UP_STEPS = 18, 60  # of graphs, where only a mode
 AUTOGRAD_CACHE = "TORCHINDUCTOR_AUTOGRAD_CACHE"  # a variable that torch reads as it is imported
 SwitchedOn = dict[str, dict[str, bool | int]]  # fixes by name, with their values
 ERROR, PASSED = "error", "passed"  # marks: of the exception that ended the training, and of a rehearsal's stages
+MUST_WAIT, WAITING, LET_GO = "must-wait", "waiting", "let-go"  # and those of a `Gate`
 WHOLE_STEP, DROPOUT = "", "dropout's rate"  # in `Step.settings`: in place of a parameter's name, and a key under that
 TF32, COMPILING = "TF32", "compiling"
 ROUNDING = {"bfloat16": 2**-8, "float16": 2**-11, TF32: 2**-11}  # the relative error of one value
@@ -35,6 +36,7 @@ class Rehearsal(Struct, frozen=True):
     loads_optimizers: bool  # and not only the model
     uses_safetensors: bool
     saves_state: bool = False  # for later rehearsals to load
+    folder: str = ""  # where that is
 
 
 class Check(Struct, frozen=True):
@@ -144,6 +146,14 @@ class Behaviour(Struct):
     weights_rounding: float = 0.0  # as in `ROUNDING`
 
 
+class Footprint(Struct, frozen=True):
+    """What a run on a GPU takes, so that others can be started beside it."""
+
+    host_bytes: int
+    gpu_bytes: int
+    spare_gpu_bytes: int  # for all our runs
+
+
 class TrialRecord(Struct):
     folder: str  # of its report
     framework: str | None
@@ -159,4 +169,5 @@ class TrialRecord(Struct):
     shapes: Shapes | None = None
     epoch_start_ms: float | None = None  # what a timed run's first epoch took to give a batch
     peak_memory_bytes: int | None = None  # that torch has allocated on the GPU, or else that the process has held
+    footprint: Footprint | None = None  # None where it must run alone
     module_files: dict[str, str] = {}  # of top-level modules, if it notes imports and is the script's only process

@@ -2,7 +2,6 @@
 
 import argparse
 import os
-import resource
 import sys
 import threading
 import time
@@ -23,6 +22,7 @@ from lit_stallwatch._script.steps.counter import stop_script
 from lit_stallwatch._script.trial import record
 from lit_stallwatch._script.trial.configs import configs
 from lit_stallwatch._script.trial.feeding import LOOKING_STEPS, feeding
+from lit_stallwatch._script.trial.footprint import footprint_on, peak_memory_bytes
 from lit_stallwatch._script.trial.imports import module_files
 from lit_stallwatch._script.trial.learning import learning
 from lit_stallwatch._script.trial.length import training_length, validation_steps
@@ -164,7 +164,8 @@ class Recorder(Probe):
             length=length,
             shapes=timed_batches.shapes,
             epoch_start_ms=timed_batches.epoch_start_ms,
-            peak_memory_bytes=_peak_memory_bytes(device),
+            peak_memory_bytes=peak_memory_bytes(device),
+            footprint=footprint_on(device, self.stage.output.ranks.world_size),
             module_files=module_files() if self._plan.notes_imports and is_alone else {},
         )
         with whole_file(Path(self._request.scratch, record.FILE)) as file:
@@ -181,12 +182,6 @@ class Recorder(Probe):
             "the loader's settings": {loaders.settings.get(each.dataset, "") for each in feeding.feeds[:1]},
         }
         return {what: repr(sorted(values)) for what, values in found.items() if values}
-
-
-def _peak_memory_bytes(device: torch.device) -> int:
-    if device.type == "cuda":
-        return torch.cuda.max_memory_allocated(device)
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 def _flag(names: list[str], action: argparse.Action) -> Flag:

@@ -22,7 +22,7 @@ class Rehearser(Probe):
         super().__init__(stage)
         assert request.aside
         self._request, self._aside, self._plan = request, request.aside, plan
-        self._state = Path(request.aside.folder, f"state{stage.output.rank}.pt")
+        self._state = Path(plan.folder, f"state{stage.output.rank}.pt")
         self._loop: LoopState | None = None  # of the training step under way
         self._has_used_state = False
         self._steps_left = _STEPS_AFTERWARDS

@@ -14,7 +14,7 @@ from lit_stallwatch._script.request import Request
 from lit_stallwatch._script.trial import edited_source, training_end
 from lit_stallwatch._script.trial.configs import configs
 from lit_stallwatch._script.trial.imports import Imports
-from lit_stallwatch._script.trial.record import Check, Plan
+from lit_stallwatch._script.trial.record import MUST_WAIT, Check, Plan
 from lit_stallwatch._script.trial.rehearsal import rehearsal
 from lit_stallwatch._torch.patches import patch, when_imported
 
@@ -52,6 +52,7 @@ def _on_torch(request: Request, plan: Plan, torch: Any) -> None:
     from lit_stallwatch._script.trial.epochs import epochs
     from lit_stallwatch._script.trial.feeder import feeder
     from lit_stallwatch._script.trial.feeding import feeding
+    from lit_stallwatch._script.trial.gate import Gate
     from lit_stallwatch._script.trial.learning import learning
     from lit_stallwatch._script.trial.loaders import loaders
     from lit_stallwatch._script.trial.makers import makers
@@ -75,6 +76,8 @@ def _on_torch(request: Request, plan: Plan, torch: Any) -> None:
         training.start()
     if plan.check and request.aside:
         learning.start(plan.check, request.aside)
+    if request.is_marked(MUST_WAIT):  # last, so that none of the others times the wait
+        Gate(request).start()
 
 
 def _choose_probes(request: Request, plan: Plan, usual: list[Any]) -> list[Any]:

@@ -114,21 +114,38 @@ def may_be_drawn_alike(one: torch.Tensor, other: torch.Tensor) -> bool:
 
 
 def sample_of(values: torch.Tensor) -> torch.Tensor:
-    return values[:: len(values) // _SAMPLED_VALUES | 1].to("cpu", torch.float64, copy=True)
+    return values[:: len(values) // _SAMPLED_VALUES | 1].to(_device_for(values), torch.float64, copy=True)
 
 
-def sketch_of(values: torch.Tensor, rounding: float = 0.0) -> Sketch:
-    """A random projection, which keeps the distance between two tensors to about an eighth."""
-    values = values if values.dtype == torch.float64 else values.float()
+def projection_of(values: torch.Tensor, rounding: torch.Tensor | None = None) -> torch.Tensor:
+    """The numbers of a `Sketch`. A random projection keeps the distance between two tensors to about an eighth."""
+    values, device = values if values.dtype == torch.float64 else values.float(), _device_for(values)
     rows = torch.nn.functional.pad(values, (0, -len(values) % _COLUMNS)).view(-1, _COLUMNS)
-    folded = (rows * _signs(len(rows), 1).to(rows)).sum(0).cpu().double()
-    direction = (folded[:, None] * _signs(_COLUMNS, _SKETCH_VALUES)).sum(0) / math.sqrt(_SKETCH_VALUES)
-    return Sketch(float(values.norm()), direction.float().numpy().tobytes(), rounding)
+    folded = (rows * _signs(rows.device, len(rows), 1)).sum(0).to(device).double()
+    direction = (folded[:, None] * _signs(device, _COLUMNS, _SKETCH_VALUES)).sum(0) / math.sqrt(_SKETCH_VALUES)
+    size = values.norm().to(device).double()
+    return torch.cat([torch.stack([size, torch.zeros_like(size) if rounding is None else rounding]), direction])
+
+
+def sketches_of(projections: dict[str, torch.Tensor]) -> dict[str, Sketch]:
+    rows = zip(projections, read_at_once(list(projections.values())), strict=True)
+    return {name: Sketch(float(row[0]), row[2:].float().numpy().tobytes(), float(row[1])) for name, row in rows}
+
+
+def read_at_once(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    """Of one shape. Each wait for a GPU is long where other runs share it."""
+    return list(torch.stack([each.to(tensors[0].device) for each in tensors]).cpu()) if tensors else []
+
+
+def _device_for(values: torch.Tensor) -> torch.device:
+    """Other accelerators may lack float64."""
+    return values.device if values.is_cuda else torch.device("cpu")
 
 
 @cache
-def _signs(*shape: int) -> torch.Tensor:
-    return torch.randint(2, shape, generator=torch.Generator().manual_seed(0), device="cpu") * 2 - 1
+def _signs(device: torch.device, *shape: int) -> torch.Tensor:
+    signs = torch.randint(2, shape, generator=torch.Generator().manual_seed(0), device="cpu") * 2 - 1
+    return signs.to(device, torch.int8)
 
 
 def _usable(tensors: Iterable[Any]) -> list[Any]:

@@ -1,0 +1,86 @@
+"""A run that has been asked for, and its processes once it has started."""
+
+import time
+from collections.abc import Iterable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from lit_stallwatch._script.contain.cut_run import CutRun
+from lit_stallwatch._script.trial import record
+from lit_stallwatch._script.trial.record import Plan
+from lit_stallwatch._source.variant import Variant
+
+
+@dataclass(frozen=True)
+class Asked:
+    variant: Variant
+    steps: int
+    plan: Plan
+    resumes: bool  # it finds the outputs that have been set apart
+    step_files: tuple[str, ...]  # whose periodic tests a rehearsal that hurries makes come true sooner
+
+    @classmethod
+    def of(
+        cls, variant: Variant, steps: int, *, resumes: bool = False, step_files: Iterable[str] = (), **plan: Any
+    ) -> "Asked":
+        return cls(variant, steps, Plan(**plan), resumes, tuple(step_files))
+
+    @property
+    def needs_quiet(self) -> bool:
+        """As the time of its steps counts."""
+        return not (self.plan.check or self.plan.rehearsal)
+
+
+class Running(ExitStack):
+    """Closing it ends its processes. One that `waits` stops before its training, until it is let go."""
+
+    def __init__(self, asked: Asked, run: CutRun, *, waits: bool, spared_imports_ms: float, others_s: float) -> None:
+        super().__init__()
+        self.asked, self.run, self.waits, self.spared_imports_ms = asked, run, waits, spared_imports_ms
+        self.others_processor_s = others_s  # as it began
+        self.has_had_company = False
+        self._began_s = time.monotonic()
+        self._idle_since_s: float | None = None
+
+    @property
+    def took_s(self) -> float:
+        """Without the time for which it has stood idle."""
+        return time.monotonic() - self._began_s
+
+    @property
+    def is_idle(self) -> bool:
+        """It was seen to wait, or to be over."""
+        return self._idle_since_s is not None
+
+    @property
+    def is_waiting(self) -> bool:
+        return self.run.request.is_marked(record.WAITING) and not self.run.is_over
+
+    @property
+    def has_not_waited(self) -> bool:
+        """Although it should have. Its steps may then have shared the machine."""
+        return self.waits and not self.run.request.is_marked(record.WAITING)
+
+    @property
+    def waited_ms(self) -> float:
+        if not self.run.request.is_marked(record.WAITING):
+            return 0.0
+        return max(self.marked_ns(record.LET_GO) - self.marked_ns(record.WAITING), 0) / 1e6
+
+    def marked_ns(self, name: str) -> int:
+        """0 if its scratch folder has no such file."""
+        return Path(self.run.request.scratch, name).stat().st_mtime_ns if self.run.request.is_marked(name) else 0
+
+    def look(self) -> None:
+        """Notes whether it has come to be idle. Any processes that outlive it are ended."""
+        if is_over := self.run.is_over:
+            self.run.end()
+        if is_over or self.is_waiting:
+            self._idle_since_s = self._idle_since_s or time.monotonic()
+
+    def take_its_turn(self) -> None:
+        self._began_s += time.monotonic() - (self._idle_since_s or time.monotonic())
+        if self.waits:
+            self.run.request.mark(record.LET_GO)
