@@ -99,6 +99,13 @@ def test_the_saving_is_what_no_sync_gained_in_a_recorded_run():
     assert wasted(fixed) == []
 
 
+def test_the_time_that_gloo_takes_from_a_cpus_operators_counts_too():
+    """On the two cores of this recording, no_sync() saved 52%, with no watching."""
+    (found,) = wasted(recorded("reduces_each_batch_cpu"))
+
+    assert found["saving"] == pytest.approx(0.52, abs=0.03)
+
+
 def test_compiling_is_not_promised_the_time_that_goes_to_gloo():
     report = recorded("reduces_each_batch_gpu")
     traced = report["loops"]["train"]["ranks"][0]
