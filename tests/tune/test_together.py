@@ -24,11 +24,15 @@ class Job:
 
     def __init__(self, launches_ms=1, kernels_ms=1, batch_ms=0, *, gains=None, slowness=(1,), breaks=()):
         vars(self).update(locals(), slowness=itertools.cycle(slowness), gains=gains or {})
+        self.now, self.capture_s, self.captures, self.on = 0, 0, 0, {}
 
     def step_ms(self, block, cold_steps):
         on = block.fixes
         if any(name in on for name in self.breaks):
             raise TrialFailed("failed: RuntimeError")
+        if "graphed" in on and on != self.on:
+            self.now, self.captures = self.now + self.capture_s, self.captures + 1
+        self.on = on
         launches_ms = self.launches_ms * (0.1 if "graphed" in on else 1)
         kernels_ms = self.kernels_ms * min((left for name, left in self.gains.items() if name in on), default=1)
         workers = on.get("num_workers", {}).get("num_workers", 2)
@@ -44,7 +48,7 @@ def choose(job, names=(*OF_THE_MODEL, "num_workers", "pin_memory"), *, unwritten
         finding = Finding(kind="setting", title=name, message="", fix="", advised={name: MOST_WORKERS})
         return Candidate(found_in, finding, [fix_named(name)])
 
-    together = Together(LiveJudge(job, 20), 2)
+    together = Together(LiveJudge(job, 20, lambda: job.now), 2)
     together.choose(list(map(candidate, names)), list(map(candidate, unwritten)))
     return {
         each.fixes[0].name: verdict.why_dropped or each.finding.advised.get("num_workers", True)
@@ -121,6 +125,23 @@ def noisy(seed):
     """As blocks were on an H100: 2% apart, with one in five slowed by the script's own logging."""
     rng = random.Random(seed)
     return [rng.lognormvariate(0, 0.02) * (1.7 if rng.random() < 0.2 else 1) for _ in range(100)]
+
+
+def test_graphs_that_are_slow_to_capture_are_captured_less_often_for_the_same_choice():
+    quick, slow = (Job(20, 20, gains={"mixed_precision": 0.5}) for _ in range(2))
+    slow.capture_s = 2
+
+    assert choose(slow, OF_THE_MODEL) == choose(quick, OF_THE_MODEL)
+    assert slow.captures < quick.captures
+
+
+@pytest.mark.parametrize(("left", "fewest", "most"), [(1, 0, 20), (0.88, 160, 200), (0.6, 195, 200)])
+def test_noise_seldom_misleads_where_switching_is_slow(left, fewest, most):
+    jobs = [Job(100, 20, gains={"tf32": left}, slowness=noisy(seed)) for seed in range(200)]
+    for job in jobs:
+        job.capture_s = 2
+
+    assert fewest <= sum("tf32" in kept(choose(job, ["tf32", "graphed"])) for job in jobs) <= most
 
 
 @pytest.mark.parametrize(("left", "fewest", "most"), [(1, 0, 20), (0.88, 170, 200)])
