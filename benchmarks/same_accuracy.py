@@ -18,7 +18,7 @@ SEEDS = range(5)
 keep = Path(sys.argv[1] if sys.argv[1:] else tempfile.mkdtemp()).resolve()
 script = Script([Path(__file__).with_name("scripts") / "patterns_plain.py"], keep, run_alone)
 print("Kept:", "; ".join(trial["title"] for trial in script.kept("tune", script.tune)["trials"] if trial["kept"]))
-with ThreadPoolExecutor(3) as pool:
+with ThreadPoolExecutor(len(SEEDS)) as pool:
     runs = {
         form: [pool.submit(script.start, script.job["command"], script.copy(form), form, SEED=seed) for seed in SEEDS]
         for form in ("written", "patched")

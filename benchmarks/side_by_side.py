@@ -19,7 +19,6 @@ import psutil
 
 SETTLE_S = 0.1  # for the kernels that the paused processes have queued
 STOP_WAIT_S = 2.0  # a process that is setting the GPU up, or giving it back, stops only afterwards
-MOST_AT_ONCE = 10  # they all keep their memory on the GPU
 AT_REST = (psutil.STATUS_STOPPED, psutil.STATUS_ZOMBIE)
 
 
@@ -57,7 +56,6 @@ class Command:
 
 class SideBySide:
     def __init__(self):
-        self.places = threading.Semaphore(MOST_AT_ONCE)
         self.root, self.commands, self.turn = tempfile.mkdtemp(), {}, threading.Lock()
         self.server = socket.socket(socket.AF_UNIX)
         self.server.bind(f"{self.root}/socket")
@@ -66,11 +64,10 @@ class SideBySide:
 
     def run(self, arguments, **options):
         """Like `subprocess.run`, with the seconds for which it wasn't paused as a second result."""
-        with self.places:
-            with self.turn:
-                began, command = time.monotonic(), Command(self.root, arguments, options)
-                self.commands[command.folder.name] = command
-            output = command.process.communicate()
+        with self.turn:
+            began, command = time.monotonic(), Command(self.root, arguments, options)
+            self.commands[command.folder.name] = command
+        output = command.process.communicate()
         with self.turn:
             del self.commands[command.folder.name]
         took_s = time.monotonic() - began - command.paused_s

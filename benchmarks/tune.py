@@ -6,7 +6,8 @@ A script is tuned in a copy of its folder. By default the scripts are those in `
 and transformers. With no GPU they shrink. What the kept folder already holds is not measured again.
 
 A JOB is a folder for a public project. Its `prepare.sh DEST` puts the project there, with data. Its `job.json` has the
-"command" after `python`, its "cwd" and "env", and as "levers" the variables that `baseline.py` needs for it.
+"command" after `python`, its "cwd" and "env", as "levers" the variables that `baseline.py` needs for it, and how many
+batches it "accumulates".
 """
 
 import argparse
@@ -21,13 +22,16 @@ import tempfile
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from statistics import geometric_mean, median
 
 from side_by_side import SideBySide
 
 BASELINE = Path(__file__).resolve().with_name("baseline.py")
-TIMED_MS, FEWEST_STEPS, MOST_SKIPPED = 1500, 8, 80
+TIMED_MS, USUAL_MS = 1500, 50
+FEWEST_STEPS, STEPS_OF_A_SHORT_SCRIPT, MOST_SKIPPED = 8, 20, 80
+AT_ONCE = 4  # of `tune`, and of the timed forms. They all keep their memory on the GPU
 
 
 def run_alone(command, **options):
@@ -83,57 +87,53 @@ class Script:
 
     def steps_ms(self, form, cwd, command, about_ms):
         """For each rung of that form of the baseline that gets to its end with finite weights."""
-        steps = max(round(TIMED_MS / about_ms), FEWEST_STEPS)
-        timer = [BASELINE, form, str(min(steps, MOST_SKIPPED)), str(steps), *command]
-        is_original = form == "written" and cwd == self.copy("written")
-        output = self.start(timer, cwd, form, FADED="1" if is_original else "", **self.job["levers"])[0].stdout.decode(
-            errors="replace"
-        )
-        return {rung: float(ms) for rung, ms in re.findall(r"RESULT (\w+) ([\d.]+) ms finite=True", output)}
+        usual_steps = max(round(TIMED_MS / about_ms / self.job.get("accumulates", 1)), FEWEST_STEPS)
+        variables = self.job["levers"] | {"FADED": "1" if form == "written" and cwd == self.copy("written") else ""}
+        for steps in (usual_steps, STEPS_OF_A_SHORT_SCRIPT):
+            timer = [BASELINE, form, str(min(steps, MOST_SKIPPED)), str(steps), *command]
+            done = self.start(timer, cwd, form, **variables)[0]
+            if done.returncode or done.stdout.count(b"RESULT ") == (3 if form == "ladder" else 1):
+                break
+        results = re.findall(rb"RESULT (\w+) ([\d.]+) ms finite=True", done.stdout)
+        return {rung.decode(): float(ms) for rung, ms in results}
 
-    def baseline(self):
-        """The step of the script as written, and of each of the baseline's forms."""
-        command = self.job["command"]
-        about_ms = self.steps_ms("written", self.copy("written"), command, TIMED_MS).get("written")
-        if not about_ms:
-            return {"written": 1}
-        with ThreadPoolExecutor() as pool:
-            speeds = {"written": about_ms, "graphs": about_ms / 2, "ladder": about_ms / 2}
-            found = pool.map(lambda form: self.steps_ms(form, self.copy(form), command, speeds[form]), speeds)
-        return {rung: ms for each in found for rung, ms in each.items()}
-
-    def pairs(self, tuning, turns, threads):
-        """The step of the original and of the result, in each turn."""
-        command = self.job["command"]
-        tuned = shlex.split(tuning["run_with"])[1:] if tuning["run_with"] else command
-        forms = [("written", command, tuning["before_ms"]), ("patched", tuned, tuning["after_ms"])] * turns
-        with ThreadPoolExecutor(threads) as pool:
-            found = list(pool.map(lambda it: self.steps_ms("written", self.copy(it[0]), *it[1:])["written"], forms))
-        return list(zip(found[::2], found[1::2], strict=True))
+    def forms(self, tuning, turns, *, with_baseline):
+        """What to time with no StallWatch, in turns: by name, the arguments of `steps_ms`."""
+        command, forms = self.job["command"], {}
+        tuned = shlex.split(tuning["run_with"])[1:] if tuning.get("run_with") else command
+        about_ms = tuning.get("before_ms") or USUAL_MS
+        for turn in range(turns):
+            forms[f"written{turn}"] = "written", self.copy("written"), command, about_ms
+            if tuning["saving"]:
+                forms[f"patched{turn}"] = "written", self.copy("patched"), tuned, tuning["after_ms"]
+            for form in ("graphs", "ladder") if with_baseline and not turn else ():
+                forms[form] = form, self.copy(form), command, about_ms / 2
+        return forms
 
 
-def measure(script, arguments):
+def measure(script, arguments, tuners, timers):
     """Prints the script's row, and returns the speed-ups of `tune` and of the baseline."""
-    with ThreadPoolExecutor(2 if arguments.side_by_side else 1) as pool:
-        baseline = pool.submit(script.kept, "baseline", script.baseline) if arguments.baseline else None
-        tuning, pairs = pool.submit(script.kept, "tune", script.tune).result(), []
-        if tuning["saving"] and arguments.turns:
-            threads = 2 * arguments.turns if arguments.side_by_side else 1
-            pairs = script.kept("apart", lambda: script.pairs(tuning, arguments.turns, threads))
-    speed_ups = [before / after for before, after in pairs] or [1 / (1 - tuning["saving"])]
-    steps_ms = baseline.result() if baseline else {"written": 1}
-    best = min(steps_ms, key=steps_ms.get)
+    tuning = tuners.submit(script.kept, "tune", script.tune).result()
+    forms = script.forms(tuning, arguments.turns, with_baseline=arguments.baseline)
+    runs = {name: timers.submit(script.kept, name, partial(script.steps_ms, *form)) for name, form in forms.items()}
+    found = {name: run.result() for name, run in runs.items()}
+    written, patched = (
+        [ms for name in found if form in name for ms in found[name].values()] for form in ("written", "patched")
+    )
+    speed_ups = [before / after for before, after in zip(written, patched, strict=False)]
+    rungs = {"written": median(written or [1])} | found.get("graphs", {}) | found.get("ladder", {})
+    best, reported = min(rungs, key=rungs.get), 1 / (1 - tuning["saving"])
     row = [
         f"`{script.name}`",
         "; ".join(trial["title"] for trial in tuning["trials"] if trial["kept"]) or "nothing",
         f"{tuning['before_ms']:.1f}" if tuning.get("before_ms") else "failed",
-        f"{1 / (1 - tuning['saving']):.2f}x",
-        f"{median(speed_ups):.2f}x ({min(speed_ups):.2f} to {max(speed_ups):.2f})" if pairs else "",
-        f"{steps_ms['written'] / steps_ms[best]:.2f}x, {best}" if baseline else "",
+        f"{reported:.2f}x",
+        f"{median(speed_ups):.2f}x ({min(speed_ups):.2f} to {max(speed_ups):.2f})" if speed_ups else "",
+        f"{rungs['written'] / rungs[best]:.2f}x, {best}" if arguments.baseline else "",
         f"{tuning['minutes']:.1f}",
     ]
     print(f"| {' | '.join(row)} |", flush=True)
-    return median(speed_ups), steps_ms["written"] / steps_ms[best]
+    return median(speed_ups or [reported]), rungs["written"] / rungs[best]
 
 
 def main():
@@ -141,7 +141,9 @@ def main():
     own_scripts = [[path] for path in sorted(Path(__file__).with_name("scripts").glob("*.py"))]
     parser.add_argument("scripts", nargs="*", type=shlex.split, default=own_scripts)
     parser.add_argument("--keep", type=Path, help="a folder for each result and patch")
-    parser.add_argument("--side-by-side", action="store_true", help="start all at once, and let them train in turns")
+    parser.add_argument(
+        "--side-by-side", action="store_true", help="start several at once, and let them train in turns"
+    )
     parser.add_argument("--turns", type=int, default=3, help="runs of each form")
     parser.add_argument("--baseline", action="store_true", help="time its forms too")
     parser.add_argument("--minutes", help="for `tune`, in place of its default")
@@ -150,10 +152,11 @@ def main():
     run = SideBySide().run if arguments.side_by_side else run_alone
     keep = (arguments.keep or Path(tempfile.mkdtemp())).resolve()
     print("| Script | Kept | Step, ms | Reported | Timed apart | Baseline | Minutes |\n" + "|---" * 7 + "|")
-    with ThreadPoolExecutor(len(arguments.scripts) if arguments.side_by_side else 1) as pool:
-        found = list(
-            pool.map(lambda command: measure(Script(command, keep, run, options), arguments), arguments.scripts)
-        )
+    tuners = ThreadPoolExecutor(AT_ONCE if arguments.side_by_side else 1)
+    timers = ThreadPoolExecutor(AT_ONCE) if arguments.side_by_side else tuners
+    with ThreadPoolExecutor(len(arguments.scripts)) as pool:
+        scripts = list(pool.map(lambda command: Script(command, keep, run, options), arguments.scripts))
+        found = list(pool.map(lambda script: measure(script, arguments, tuners, timers), scripts))
     ours, baselines = map(geometric_mean, zip(*found, strict=True))
     print(f"\nGeometric mean: {ours:.2f}x" + (f", and the baseline's {baselines:.2f}x" if arguments.baseline else ""))
 
