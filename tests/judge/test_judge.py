@@ -1,5 +1,6 @@
 """The judge, on a fake clock, with made-up runs."""
 
+import contextlib
 import itertools
 import math
 import random
@@ -31,6 +32,8 @@ def measured(step_ms, *, batch_size=8, other_cores=1.0, prefetched=0, ranks=1):
 
 class Machine:
     """`slowness` has a factor for each run in turn. A step of the first form takes 100 ms."""
+
+    has_room = False
 
     def __init__(self, after_ms=100, slowness=(1,), *, limit_s=600, after_batch_size=8, other_cores=1.0):
         self.now, self.asked, self.slowness, self.other_cores = 0, [], itertools.cycle(slowness), other_cores
@@ -182,3 +185,14 @@ def test_work_before_a_trainer_starts_is_a_cost_too_unless_it_may_be_chance(late
     before, after = (replace(measured(100), until_first_step_ms=8000 + ms) for ms in (0, later_ms))
 
     assert Timing([before], [after]).added_start_up_ms(compiles=False) == once_ms
+
+
+@pytest.mark.parametrize("has_room", [True, False])
+def test_a_run_that_may_have_started_ahead_is_asked_for_even_when_time_is_short(has_room):
+    machine = Machine(limit_s=RUN_S + 1)
+    machine.has_room, machine.runner.usual_s = has_room, [2 * RUN_S]
+
+    with contextlib.suppress(OutOfTime):
+        machine.runner.run(AFTER)
+
+    assert bool(machine.asked) == has_room

@@ -87,7 +87,8 @@ class Runner:
 
     def run(self, form: Variant, *, steps: int = 0, may_be_slow: bool = False, **plan: Any) -> Measured:
         self.latest, left_s, hang_s = form, self.spare_s, math.inf if may_be_slow else self.hang_s
-        if left_s < min(self.usual_s, default=0):
+        may_be_under_way = self.trials_of(form).has_room
+        if left_s < (0 if may_be_under_way else min(self.usual_s, default=0)):
             raise OutOfTime
         purpose = (
             "finding its loop" if steps == 1 else "checking its training" if plan.get("checks", True) else "timing"

@@ -22,6 +22,7 @@ from lit_stallwatch._tune.found import Best, Found
 from lit_stallwatch._words import duration
 
 _RUNS_TO_CHECK = 6  # a draft's training, and to rehearse it, as the original's are recorded too
+_RUNS_TO_CHECK_WITH_ROOM = 3  # as long as those take, where they run beside each other
 _RESERVE_TIMES = 1.3  # the time of the runs that must follow, as the host may have slowed down by then
 _COMPILING_MS = 30_000  # the least that it takes
 _MOST_COMPILED_GAIN = 0.5  # compiling seldom halves a step
@@ -148,7 +149,10 @@ class _Search:
     def _reserve(self, runs: int) -> None:
         """For that many runs, and one pair to confirm. Where the time is short, drafting still gets some of it."""
         runner, forms = self._runner, (self._found.original.run, self._found.best.run)
-        needed_s = _RESERVE_TIMES * (runs * min(each.took_s for each in forms) + sum(map(runner.timed_run_s, forms)))
+        in_a_row = min(runs, _RUNS_TO_CHECK_WITH_ROOM) if runner.trials.has_room else runs
+        needed_s = _RESERVE_TIMES * (
+            in_a_row * min(each.took_s for each in forms) + sum(map(runner.timed_run_s, forms))
+        )
         runner.reserved_s = min(needed_s, runner.left_s * (2 / 3 if runs else 1 / 3))
 
     def _confirm(self) -> None:
