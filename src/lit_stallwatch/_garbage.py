@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
-    """A syntax tree has twenty objects for each line, which set collections off. On a large heap each one is slow."""
+    """As for a syntax tree, whose twenty objects for each line set collections off. On a large heap each is slow."""
     was_on = gc.isenabled()
     gc.disable()
     try:

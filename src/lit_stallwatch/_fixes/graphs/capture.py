@@ -1,6 +1,5 @@
 """One call's forward pass as a CUDA graph, with a graph for each of the backward passes that it has had."""
 
-import gc
 import inspect
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -15,6 +14,7 @@ from lit_stallwatch._fixes.graphs.call import Call, CannotCapture
 from lit_stallwatch._fixes.graphs.guard import Guard
 from lit_stallwatch._fixes.graphs.outputs import Gradients, linked, stop_at_results
 from lit_stallwatch._fixes.graphs.watching import Operators
+from lit_stallwatch._garbage import collector_paused
 from lit_stallwatch._torch import torch_internals, versions
 from lit_stallwatch._torch.tensors import is_plain
 from lit_stallwatch._torch.torch_internals import storage_key, tree_flatten, tree_leaves, tree_unflatten
@@ -194,12 +194,11 @@ class Capture:
     @contextmanager
     def _capturing(self) -> Iterator[torch.cuda.CUDAGraph]:
         """Not `torch.cuda.graph`, which waits for the GPU, empties the cache and may collect all garbage."""
-        graph, was_collecting = torch.cuda.CUDAGraph(), gc.isenabled()
-        gc.disable()  # freeing another graph in here would spoil the capture
+        graph = torch.cuda.CUDAGraph()
         torch_internals.drop_cublas_workspaces()  # so that the graph's own is in its pool, and goes with it
         self._stream.wait_stream(torch.cuda.current_stream(self._device))
         try:
-            with torch.cuda.stream(self._stream):
+            with collector_paused(), torch.cuda.stream(self._stream):  # freeing another graph would spoil the capture
                 graph.capture_begin(self._pool, capture_error_mode="thread_local")
                 try:
                     yield graph
@@ -212,8 +211,6 @@ class Capture:
         finally:
             torch.cuda.current_stream(self._device).wait_stream(self._stream)
             torch_internals.drop_cublas_workspaces()
-            if was_collecting:
-                gc.enable()
 
 
 class _Replay(torch.autograd.Function):

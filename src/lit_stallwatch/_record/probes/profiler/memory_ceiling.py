@@ -81,7 +81,8 @@ class MemoryCeiling:
         self._measure()
         could_end = steps >= _FEWEST_STEPS and steps % cycle == 0
         limit = min(asked * _BYTES_PER_ASKED_STEP, CEILING_BYTES) if could_end else CEILING_BYTES
-        return not self.reached and not self._has_grown_by(limit * max(steps, 1) / (steps + 1))
+        limit_so_far = limit * max(steps, 1) / (steps + 1)
+        return not self.reached and self._settle_growth(limit_so_far) < limit_so_far
 
     def stop(self) -> None:
         self._stopped.set()
@@ -101,19 +102,19 @@ class MemoryCeiling:
                 self._measure()
             except OSError:  # no file descriptor to spare
                 continue
-            polls_over = polls_over + 1 if self._has_grown_by(CEILING_BYTES) else 0
+            polls_over = polls_over + 1 if self._settle_growth(CEILING_BYTES) >= CEILING_BYTES else 0
             # A climb through the whole ceiling is no brief peak, and waiting to be sure could double it.
             still_climbing = polls_over and self._unbroken_rise > CEILING_BYTES
             if (still_climbing or polls_over == _POLLS_OVER_CEILING) and self._on_main_thread:
                 call_on_main_thread(self._cut_off)
                 return
 
-    def _has_grown_by(self, limit: float) -> bool:
-        """Blocks that the job has freed and the allocator keeps aren't the window's, so they join the baseline."""
+    def _settle_growth(self, limit: float) -> float:
+        """Returns it. At the limit, blocks that the job has freed and the allocator keeps join the baseline first."""
         if self._grown >= limit and (allocated := allocated_bytes() - self._allocated_before):
             self._baseline = max(self._baseline, self._latest[0] - max(allocated, 0))
             self._grown = min(self._grown, allocated)
-        return self._grown >= limit
+        return self._grown
 
     def _measure(self) -> None:
         used, now = resident_bytes(self._process), time.monotonic()
