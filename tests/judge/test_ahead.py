@@ -1,18 +1,24 @@
 """Runs start beside each other where there is room, and that changes none of their results."""
 
 import socket
+import subprocess
+import sys
 import time
 from itertools import combinations
 from pathlib import Path
 
 import pytest
+import torch
 from contained import use_kernel
 
 from lit_stallwatch._judge import ahead
 from lit_stallwatch._judge import trials as trials_module
 from lit_stallwatch._judge.failures import TrialFailed
 from lit_stallwatch._judge.runner import Runner
+from lit_stallwatch._judge.timing import Timing
 from lit_stallwatch._judge.trials import Trials
+from lit_stallwatch._judge.whole_run import whole_run
+from lit_stallwatch._script.trial.footprint import footprint_on
 from lit_stallwatch._script.trial.record import Check, Footprint, Stage
 from lit_stallwatch._source.variant import Variant
 from lit_stallwatch._tune.outcome import conclude
@@ -258,3 +264,66 @@ def test_a_job_on_the_cpu_has_no_footprint_and_runs_alone():
     trials.discard()
 
     assert run.record.footprint is None and ahead.places_for([None]) == 1
+
+
+def test_a_run_that_company_holds_up_has_not_hung(trials_of, monkeypatch):
+    lock = 'import fcntl; lock = open(os.environ["TORCH_EXTENSIONS_DIR"] + "/lock", "w")'
+    trials = trials_of(plain(f"time.sleep(2); {lock}; fcntl.flock(lock, 2)"))
+    holder = Variant(edited={str(Path("train.py").resolve()): plain(f"{lock}; fcntl.flock(lock, 2); time.sleep(600)")})
+    trials.expect(holder, 10, **check_of(trials))
+    monkeypatch.setattr(Runner, "hang_s", property(lambda _: 6 if trials.has_room else LIMIT_S / 2))
+
+    run = Runner(trials, LIMIT_S).run(Variant(), steps=10, **check_of(trials))
+
+    assert run.record.behaviour.steps and not trials.has_room
+
+
+def test_a_run_that_is_held_back_too_late_is_timed_again_alone(trials_of):
+    """As where the step is a compiled function, and only a validation calls the model by itself."""
+    code = plain().replace("model(batch)", "(model.weight * batch)")
+    validates = 'note("trains"); steps = globals().get("steps", 0) + 1; steps == 25 and model(batch)'
+    trials = trials_of(code.replace('note("trains")', validates))
+    trials.expect(SLOW, 30, **check_of(trials))
+
+    run = trials.run(Variant(), 30, LIMIT_S, **TIMED)
+
+    assert run.loop.steps == 30 and not run.waited_ms and not trials.has_room
+
+
+def test_a_script_that_works_on_while_it_waits_runs_alone(trials_of, monkeypatch):
+    monkeypatch.setattr(ahead, "_IDLE_CORES", 0.02)  # a busy machine gives it little
+    work = "lambda: hashlib.pbkdf2_hmac('sha256', b'', b'', 2**31 - 1)"  # it leaves the GIL to the script
+    busy = f"import hashlib, threading; threading.Thread(target={work}, daemon=True).start()"
+    trials = trials_of(plain(busy))
+    trials.expect(Variant(), 21, **TIMED)
+
+    run = trials.run(Variant(), 20, LIMIT_S, **TIMED)
+
+    assert run.loop.steps == 20 and not run.waited_ms and not trials.has_room
+
+
+def test_company_does_not_lengthen_the_start_up_of_the_whole_run(trials_of):
+    """The runs take turns at something, as they do at the cores when they prepare their data."""
+    diary = 'open(os.environ["TORCH_EXTENSIONS_DIR"] + "/diary")'
+    crowded = f"time.sleep(1); time.sleep(12 * (len({diary}.readlines()) > 1))"
+    trials = trials_of(plain(crowded, batches="torch.utils.data.DataLoader(torch.ones(60, 8))"))
+    trials.expect(Variant(), 31, **TIMED)
+
+    before, after = (trials.run(Variant(), steps, LIMIT_S, **TIMED) for steps in (30, 31))
+
+    assert max(whole_run(Timing([before], [after])).parts_ms["start_up"]) < trials.runs[0].start_up_ms + 6000
+
+
+def test_the_memory_of_workers_counts_in_a_footprint(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (GIB, GIB))
+    for name in ("memory_reserved", "max_memory_allocated"):
+        monkeypatch.setattr(torch.cuda, name, lambda _: 0)
+    alone = footprint_on(torch.device("cuda"), 1).host_bytes
+    holds = "held = b'x' * (1 << 27); print(flush=True); input()"
+
+    with subprocess.Popen([sys.executable, "-c", holds], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as worker:
+        worker.stdout.readline()
+        with_worker = footprint_on(torch.device("cuda"), 1).host_bytes
+        worker.communicate(b"\n")
+
+    assert with_worker - alone > 1 << 26

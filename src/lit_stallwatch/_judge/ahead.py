@@ -16,6 +16,7 @@ _MOST_PLACES, _CORES_FOR_A_RUN = 6, 2
 _GROWTH = 1.5  # times a run's memory so far: a check is made in float32, and a fix may need more
 _HOST_SHARE = 0.5  # of its free memory
 _POLL_S = 0.02
+_IDLE_CORES = 0.25  # that a run which waits may keep busy
 
 
 class Ahead:
@@ -43,6 +44,11 @@ class Ahead:
         self._started.remove(running)
         running.take_its_turn()
         return running
+
+    @property
+    def is_quiet(self) -> bool:
+        """A run that waits may have threads or processes that work on."""
+        return all(each.cores_while_waiting < _IDLE_CORES for each in self._started)
 
     def forget(self) -> None:
         self._expected.clear()

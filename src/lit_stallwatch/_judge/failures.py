@@ -21,6 +21,10 @@ class TimedOut(TrialFailed):
     pass
 
 
+class HeldUp(TimedOut):
+    """Other runs may have taken its time. The next is made alone."""
+
+
 def failure_with(reason: str, output: str, held_back: list[str]) -> TrialFailed:
     return TrialFailed(f"failed: {reason}{_place_of_error(output)}{_may_be_held_back(held_back)}")
 

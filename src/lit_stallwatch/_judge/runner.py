@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from lit_stallwatch._judge.failures import TimedOut, TrialFailed
+from lit_stallwatch._judge.failures import HeldUp, TimedOut, TrialFailed
 from lit_stallwatch._judge.trials import Measured, Trials
 from lit_stallwatch._script.trial.record import USUAL_WARM_UP_STEPS
 from lit_stallwatch._source.variant import Variant
@@ -96,10 +96,12 @@ class Runner:
         self._announce(f"{form.name}: {purpose}")
         try:
             return self.trials_of(form).run(form, steps or self.steps, min(left_s, hang_s), **plan)
-        except TimedOut:
+        except TimedOut as failure:
             if left_s < hang_s:
                 raise OutOfTime from None
-            raise
+            if not isinstance(failure, HeldUp):
+                raise
+        return self.run(form, steps=steps, may_be_slow=may_be_slow, **plan)
 
     def expect(self, form: Variant, *, steps: int = 0, **plan: Any) -> None:
         """Such a run will probably be asked for soon."""

@@ -2,13 +2,16 @@
 
 import time
 from collections.abc import Iterable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import psutil
+
+from lit_stallwatch._script import ending
 from lit_stallwatch._script.contain.cut_run import CutRun
-from lit_stallwatch._script.trial import record
+from lit_stallwatch._script.trial import edited_source, record
 from lit_stallwatch._script.trial.record import Plan
 from lit_stallwatch._source.variant import Variant
 
@@ -43,6 +46,7 @@ class Running(ExitStack):
         self.has_had_company = False
         self._began_s = time.monotonic()
         self._idle_since_s: float | None = None
+        self._processor_s_until_idle = 0.0
 
     @property
     def took_s(self) -> float:
@@ -59,9 +63,19 @@ class Running(ExitStack):
         return self.run.request.is_marked(record.WAITING) and not self.run.is_over
 
     @property
-    def has_not_waited(self) -> bool:
-        """Although it should have. Its steps may then have shared the machine."""
-        return self.waits and not self.run.request.is_marked(record.WAITING)
+    def has_waited(self) -> bool:
+        """Before its first step. Otherwise its steps may have shared the machine."""
+        return 0 < self.marked_ns(record.WAITING) <= self.marked_ns(ending.STEPPED)
+
+    @property
+    def until_waiting_ms(self) -> float:
+        return (self.marked_ns(record.WAITING) - self.marked_ns(edited_source.FILE)) / 1e6 + self.spared_imports_ms
+
+    @property
+    def cores_while_waiting(self) -> float:
+        if not (self._idle_since_s and self.is_waiting):
+            return 0.0
+        return (self._processor_s() - self._processor_s_until_idle) / (time.monotonic() - self._idle_since_s)
 
     @property
     def waited_ms(self) -> float:
@@ -77,10 +91,16 @@ class Running(ExitStack):
         """Notes whether it has come to be idle. Any processes that outlive it are ended."""
         if is_over := self.run.is_over:
             self.run.end()
-        if is_over or self.is_waiting:
-            self._idle_since_s = self._idle_since_s or time.monotonic()
+        if (is_over or self.is_waiting) and not self.is_idle:
+            self._idle_since_s, self._processor_s_until_idle = time.monotonic(), self._processor_s()
 
     def take_its_turn(self) -> None:
         self._began_s += time.monotonic() - (self._idle_since_s or time.monotonic())
         if self.waits:
             self.run.request.mark(record.LET_GO)
+
+    def _processor_s(self) -> float:
+        with suppress(psutil.Error):
+            root = psutil.Process(self.run.process.pid)
+            return sum(sum(each.cpu_times()[:4]) for each in (root, *root.children(recursive=True)))
+        return 0.0

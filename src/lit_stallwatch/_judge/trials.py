@@ -18,7 +18,15 @@ from lit_stallwatch._analysis.diagnose import analyse_with_evidence
 from lit_stallwatch._analysis.merge import merge
 from lit_stallwatch._evidence.evidence import Evidence
 from lit_stallwatch._judge.ahead import Ahead, places_for
-from lit_stallwatch._judge.failures import MOST_CHARACTERS, TimedOut, TrialFailed, end_of, failure_with, last_error
+from lit_stallwatch._judge.failures import (
+    MOST_CHARACTERS,
+    HeldUp,
+    TimedOut,
+    TrialFailed,
+    end_of,
+    failure_with,
+    last_error,
+)
 from lit_stallwatch._judge.new_shapes import NewShapes, new_shapes_in
 from lit_stallwatch._judge.parked import Parked
 from lit_stallwatch._judge.running import Asked, Running
@@ -63,6 +71,7 @@ class Measured:
     until_first_step_ms: float = 0.0  # from the start of its process
     spared_imports_ms: float = 0.0  # that a forked run didn't have to make
     waited_ms: float = 0.0  # for its turn, before its training
+    crowded_ms: float = 0.0  # by which it got there later than the first run, which started alone
     new_shapes: NewShapes | None = None  # where those of a timed run vary, and some came twice
 
     @property
@@ -143,18 +152,28 @@ class Trials:
                 return self.finish(running, deadline - time.monotonic())
             except TrialFailed as failure:
                 may_be_the_fork = running.spared_imports_ms and not variant.differs
-                if isinstance(failure, TimedOut) or not (running.has_had_company or may_be_the_fork):
+                if not running.has_had_company and (isinstance(failure, TimedOut) or not may_be_the_fork):
                     raise
                 why = f"when forked, the script {failure}"
         self._ahead.forget()
         if running.has_had_company:
-            measured = self.run(variant, steps, deadline - time.monotonic(), **asked)
-            if not measured.error:
-                self._ahead.places, self._may_share = 1, False
-            return measured
+            return self._run_alone(variant, steps, deadline - time.monotonic(), **asked)
         with self._start(running.asked, waits=False, may_fork=False) as running:
             measured = self.finish(running, deadline - time.monotonic())
         self._parked.give_up(why)
+        return measured
+
+    def _run_alone(self, variant: Variant, steps: int, limit_s: float, **asked: Any) -> Measured:
+        """Where that helps, or may have helped, all later runs are made alone too."""
+        try:
+            if limit_s <= 0:
+                raise TimedOut("had not ended in time")
+            measured = self.run(variant, steps, limit_s, **asked)
+        except TimedOut as failure:
+            self._ahead.places, self._may_share = 1, False
+            raise HeldUp(*failure.args) from None
+        if not measured.error:
+            self._ahead.places, self._may_share = 1, False
         return measured
 
     def expect(self, variant: Variant, steps: int, **asked: Any) -> None:
@@ -213,7 +232,7 @@ class Trials:
             raise TrialFailed(f"was stopped, as {refusal}") from None
         if status is None:
             raise TimedOut(f"had not ended after {limit_s:.0f} s")
-        if running.has_not_waited and running.has_had_company:
+        if running.waits and running.has_had_company and not (running.has_waited and self._ahead.is_quiet):
             raise TrialFailed("was timed beside other runs")
         took_s, self.files.latest = running.took_s, run.aside
         others_s = self._others_processor_s() - running.others_processor_s - run.orphans_processor_s
@@ -226,6 +245,7 @@ class Trials:
             until_first_step_ms=(stepped_ns - running.marked_ns(edited_source.FILE)) / 1e6,
             spared_imports_ms=running.spared_imports_ms,
             waited_ms=running.waited_ms,
+            crowded_ms=max(running.until_waiting_ms - self.runs[0].until_first_step_ms, 0) if running.waits else 0,
         )
         may_lack_cuda = running.spared_imports_ms or running.has_had_company
         if may_lack_cuda and measured.results.run.device != self.runs[0].results.run.device:

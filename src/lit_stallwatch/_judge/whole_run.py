@@ -84,7 +84,7 @@ def _pair(before_ms: float | None, after_ms: float | None) -> _Pair | None:
 
 def _start_up(timing: Timing, compiling_ms: float) -> _Pair:
     """A busy host only ever delays a start, so the quickest counts."""
-    before_ms = min(run.start_up_ms for run in timing.before)
+    before_ms = min(run.start_up_ms - run.crowded_ms for run in timing.before)
     compiles = timing.after[0].is_compiled and not timing.before[0].is_compiled
     return before_ms, before_ms + max(timing.added_start_up_ms(compiles=compiles), compiling_ms)
 

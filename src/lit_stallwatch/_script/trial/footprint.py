@@ -3,7 +3,9 @@
 import os
 import resource
 import sys
+from contextlib import suppress
 
+import psutil
 import torch
 
 from lit_stallwatch._script.trial.record import Footprint
@@ -23,7 +25,16 @@ def footprint_on(device: torch.device, ranks: int) -> Footprint | None:
     free, total = torch.cuda.mem_get_info(device)
     others = max(total - free - torch.cuda.memory_reserved(device) - _CONTEXT_BYTES, 0)
     spare = total - others - max(int(_FREE_SHARE * total), others)
-    return Footprint(_host_bytes(), torch.cuda.max_memory_allocated(device) + _CONTEXT_BYTES, spare)
+    return Footprint(_host_bytes() + _workers_bytes(), torch.cuda.max_memory_allocated(device) + _CONTEXT_BYTES, spare)
+
+
+def _workers_bytes() -> int:
+    """Without what they share with this process."""
+    total = 0
+    for each in psutil.Process().children(recursive=True):
+        with suppress(psutil.Error):
+            total += each.memory_full_info().uss
+    return total
 
 
 def _host_bytes() -> int:
