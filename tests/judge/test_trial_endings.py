@@ -226,3 +226,18 @@ def test_a_training_that_ends_at_a_trials_last_step_is_reported(loop):
     trials.loop = trials.run(Variant(), 1, LIMIT_S, diagnoses=False).record.layout.loop
 
     assert trials.run(Variant(), 12, LIMIT_S, diagnoses=False).loop.steps == 12
+
+
+def test_a_trial_that_is_ended_in_a_build_leaves_no_lock_but_another_jobs(monkeypatch, tmp_path_factory):
+    monkeypatch.setenv("TORCH_EXTENSIONS_DIR", str(cache := tmp_path_factory.mktemp("cache")))
+    (cache / "theirs").touch()
+    before = f"""
+from torch.utils.file_baton import FileBaton
+assert FileBaton("{cache}/ours").try_acquire() and not FileBaton("{cache}/theirs").try_acquire()
+(passed_on := FileBaton("{cache}/passed on")).try_acquire(), passed_on.release(), open("{cache}/passed on", "w")
+"""
+    Path("train.py").write_text(PLAIN.format(before=before, ending="pass"))
+
+    Trials(["train.py"]).run(Variant(), 3, LIMIT_S, diagnoses=False)
+
+    assert sorted(each.name for each in cache.iterdir()) == ["passed on", "theirs"]

@@ -17,7 +17,7 @@ import psutil
 from lit_stallwatch._errors import StallWatchError
 from lit_stallwatch._script import ending
 from lit_stallwatch._script.command import is_other_program
-from lit_stallwatch._script.contain import file_commands, kernel, other_program, uploaders
+from lit_stallwatch._script.contain import build_locks, file_commands, kernel, other_program, uploaders
 from lit_stallwatch._script.contain.aside import Aside, is_inside
 from lit_stallwatch._script.contain.caches import caches, shared_caches
 from lit_stallwatch._script.contain.programs import starts_only_our_python
@@ -154,6 +154,7 @@ class CutRun:
         deadline = time.monotonic() + _EXIT_WAIT_S
         while any(map(_is_running, ours)) and time.monotonic() < deadline:
             time.sleep(_POLL_S)
+        build_locks.release_locks(self.request)
         self._has_ended = True
 
     def _is_ours(self, pid: int, request: str) -> bool:

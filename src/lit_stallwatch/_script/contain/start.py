@@ -4,7 +4,7 @@ from dataclasses import replace
 from functools import partial
 
 from lit_stallwatch._script import ending
-from lit_stallwatch._script.contain import kernel, remote_files, trackers
+from lit_stallwatch._script.contain import build_locks, kernel, remote_files, trackers
 from lit_stallwatch._script.contain.aside import Aside
 from lit_stallwatch._script.contain.native_files import NativeFiles
 from lit_stallwatch._script.contain.network import Network
@@ -22,6 +22,7 @@ class Guards:
         NativeFiles(self._view).start()
         Programs(request, self._view).start()
         Network(partial(request.mark, ending.HELD_BACK)).start()
+        build_locks.sign_locks(request)
         remote_files.start(self._view)
         trackers.switch_off(request, refuse)
 
