@@ -66,6 +66,16 @@ class Net(pl.LightningModule):
 
 pl.Trainer(max_epochs=1, accelerator="cpu").fit(Net(), {LOADER})
 """
+TRANSFORMERS = f"""{DIARY}
+import transformers
+
+class Model(torch.nn.Linear):
+    def forward(self, x, labels=None):
+        return {{"loss": super().forward(x).mean()}}
+
+arguments = transformers.TrainingArguments("out", report_to=[], use_cpu=True)
+transformers.Trainer(Model(4, 1), arguments, train_dataset=[{{"x": torch.ones(4), "labels": 0}}] * 480).train()
+"""
 RESUMES = """
 import argparse, time, torch
 from torch.utils.data import DataLoader
@@ -148,7 +158,11 @@ def test_runs_start_together_and_timed_ones_train_alone(trials_of, batches):
     assert all(one[1] < other[0] for one, other in combinations(sorted(spans), 2))
 
 
-@pytest.mark.parametrize("code", [plain(), plain(batches=LOADER), LIGHTNING], ids=["no loader", "plain", "lightning"])
+@pytest.mark.parametrize(
+    "code",
+    [plain(), plain(batches=LOADER), LIGHTNING, TRANSFORMERS],
+    ids=["no loader", "plain", "lightning", "transformers"],
+)
 @pytest.mark.parametrize("plan", [TIMED, {}], ids=["timed", "diagnosed"])
 def test_the_wait_for_its_turn_is_in_no_figure(trials_of, code, plan):
     trials = trials_of(code)

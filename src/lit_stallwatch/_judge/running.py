@@ -9,7 +9,6 @@ from typing import Any
 
 import psutil
 
-from lit_stallwatch._script import ending
 from lit_stallwatch._script.contain.cut_run import CutRun
 from lit_stallwatch._script.trial import edited_source, record
 from lit_stallwatch._script.trial.record import Plan
@@ -23,12 +22,20 @@ class Asked:
     plan: Plan
     resumes: bool  # it finds the outputs that have been set apart
     step_files: tuple[str, ...]  # whose periodic tests a rehearsal that hurries makes come true sooner
+    may_fork: bool
 
     @classmethod
     def of(
-        cls, variant: Variant, steps: int, *, resumes: bool = False, step_files: Iterable[str] = (), **plan: Any
+        cls,
+        variant: Variant,
+        steps: int,
+        *,
+        resumes: bool = False,
+        step_files: Iterable[str] = (),
+        may_fork: bool = True,
+        **plan: Any,
     ) -> "Asked":
-        return cls(variant, steps, Plan(**plan), resumes, tuple(step_files))
+        return cls(variant, steps, Plan(**plan), resumes, tuple(step_files), may_fork)
 
     @property
     def needs_quiet(self) -> bool:
@@ -64,8 +71,8 @@ class Running(ExitStack):
 
     @property
     def has_waited(self) -> bool:
-        """Before its first step. Otherwise its steps may have shared the machine."""
-        return 0 < self.marked_ns(record.WAITING) <= self.marked_ns(ending.STEPPED)
+        """Otherwise its steps may have shared the machine."""
+        return self.run.request.is_marked(record.WAITING)
 
     @property
     def until_waiting_ms(self) -> float:

@@ -158,7 +158,7 @@ class Trials:
         self._ahead.forget()
         if running.has_had_company:
             return self._run_alone(variant, steps, deadline - time.monotonic(), **asked)
-        with self._start(running.asked, waits=False, may_fork=False) as running:
+        with self._start(replace(running.asked, may_fork=False), waits=False) as running:
             measured = self.finish(running, deadline - time.monotonic())
         self._parked.give_up(why)
         return measured
@@ -188,7 +188,7 @@ class Trials:
         patience_s = _PATIENCE_TIMES * max((each.took_s for each in self.runs), default=0) + _PATIENCE_S
         return self._ahead.take(Asked.of(variant, steps, **asked), min(patience_s, limit_s / 2))
 
-    def _start(self, asked: Asked, waits: bool, *, may_fork: bool = True) -> Running:
+    def _start(self, asked: Asked, waits: bool) -> Running:
         variant, plan = asked.variant, asked.plan
         with ExitStack() as stack:
             stack.callback(remove_own, scratch := Path(private_folder(is_short=True)))
@@ -198,7 +198,7 @@ class Trials:
             script, variables = variant.command(self.script), _variables_for(variant)
             forks = self._parked.before_run(variant, script, variables, request if plan.notes_imports else None)
             aside = stack.enter_context(self.files.aside_for(variant, resumes=asked.resumes))
-            aside, forks = replace(aside, notes_reads=not self._has_run), forks and may_fork
+            aside, forks = replace(aside, notes_reads=not self._has_run), forks and asked.may_fork
             run = self._parked.run_of(request, aside, script) if forks else CutRun(request, aside)
             stack.callback(self._note_end, run)
             self._write_sources(asked, scratch)

@@ -12,16 +12,22 @@ from lit_stallwatch._torch.patches import Original, lasting
 _POLL_S = 0.02
 
 
-class Gate:
+class _Gate:
     """It stands before the first batch or the first call of a model, as cuDNN and compilers time kernels in that."""
 
-    def __init__(self, request: Request) -> None:
-        self._request, self._calls = request, ModuleCalls(lambda _: self._wait())
+    def __init__(self) -> None:
+        self._calls = ModuleCalls(lambda _: self._wait())
         self._is_open = False
 
-    def start(self) -> None:
+    def start(self, request: Request) -> None:
+        self._request = request
         self._calls.watch_all()
         lasting.around(*loader_internals.NEW_ITERATOR, self._make_iterator)
+
+    def open(self) -> None:
+        """Once the training is under way, it is too late to wait."""
+        self._is_open = True
+        self._calls.stop()
 
     def _make_iterator(self, make: Original, loader: Any) -> Any:
         self._wait()
@@ -30,8 +36,10 @@ class Gate:
     def _wait(self) -> None:
         if self._is_open:
             return
-        self._is_open = True
-        self._calls.stop()
+        self.open()
         self._request.mark(record.WAITING)
         while not self._request.is_marked(record.LET_GO):
             time.sleep(_POLL_S)
+
+
+gate = _Gate()

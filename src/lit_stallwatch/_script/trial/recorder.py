@@ -23,6 +23,7 @@ from lit_stallwatch._script.trial import record
 from lit_stallwatch._script.trial.configs import configs
 from lit_stallwatch._script.trial.feeding import LOOKING_STEPS, feeding
 from lit_stallwatch._script.trial.footprint import footprint_on, peak_memory_bytes
+from lit_stallwatch._script.trial.gate import gate
 from lit_stallwatch._script.trial.imports import module_files
 from lit_stallwatch._script.trial.learning import learning
 from lit_stallwatch._script.trial.length import training_length, validation_steps
@@ -62,6 +63,7 @@ class Recorder(Probe):
         self._loop = loop
         if loop.steps == _MODEL_STEP:
             self._began_s = time.monotonic()
+            gate.open()
             self._models.watch()
         if self._is_warming_up(loop):
             self._began_s, self._warm_up_steps = time.monotonic(), loop.steps

@@ -52,7 +52,7 @@ def _on_torch(request: Request, plan: Plan, torch: Any) -> None:
     from lit_stallwatch._script.trial.epochs import epochs
     from lit_stallwatch._script.trial.feeder import feeder
     from lit_stallwatch._script.trial.feeding import feeding
-    from lit_stallwatch._script.trial.gate import Gate
+    from lit_stallwatch._script.trial.gate import gate
     from lit_stallwatch._script.trial.learning import learning
     from lit_stallwatch._script.trial.loaders import loaders
     from lit_stallwatch._script.trial.makers import makers
@@ -77,7 +77,7 @@ def _on_torch(request: Request, plan: Plan, torch: Any) -> None:
     if plan.check and request.aside:
         learning.start(plan.check, request.aside)
     if request.is_marked(MUST_WAIT):  # last, so that none of the others times the wait
-        Gate(request).start()
+        gate.start(request)
 
 
 def _choose_probes(request: Request, plan: Plan, usual: list[Any]) -> list[Any]:
