@@ -178,6 +178,16 @@ def test_the_wait_for_its_turn_is_in_no_figure(trials_of, code, plan):
     assert all((each.saved_ms or 0) < run.step_ms and each.kind != "hang" for each in run.results.findings)
 
 
+def test_a_check_that_takes_long_is_waited_for_and_is_not_made_again(trials_of):
+    trials = trials_of(plain("time.sleep(12 * ('--slow' in sys.argv))"))
+    trials.expect(SLOW, 30, **check_of(trials))
+
+    timed = trials.run(Variant(), 30, 15, left_s=LIMIT_S, **TIMED)
+    checked = trials.run(SLOW, 30, LIMIT_S, **check_of(trials))
+
+    assert timed.waited_ms > 15_000 and checked.record.behaviour.steps and len(trials_of.times("begins")) == 2
+
+
 def test_a_script_that_needs_a_port_runs_alone(trials_of):
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))

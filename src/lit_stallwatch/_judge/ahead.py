@@ -32,7 +32,7 @@ class Ahead:
         """It starts beside the next run that is taken, or a later one."""
         self._expected.append(asked)
 
-    def take(self, asked: Asked, patience_s: float) -> Running:
+    def take(self, asked: Asked, start_up_s: float, checking_s: float) -> Running:
         """It is under way or over. A run that needs quiet waits that long for others, which are then ended."""
         self._end([each for each in self._started if each.waits and (each.run.is_over or not asked.needs_quiet)])
         self._look_at_all()
@@ -40,7 +40,7 @@ class Ahead:
         if not running.is_waiting:  # or it would wait for yet another start-up
             self._fill_places(asked)
         if running.waits:
-            self._wait_for_quiet(running, patience_s)
+            self._wait_for_quiet(running, start_up_s, checking_s)
         self._started.remove(running)
         running.take_its_turn()
         return running
@@ -73,10 +73,12 @@ class Ahead:
             each.has_had_company = True
         return running
 
-    def _wait_for_quiet(self, running: Running, patience_s: float) -> None:
+    def _wait_for_quiet(self, running: Running, start_up_s: float, checking_s: float) -> None:
         """If the run itself doesn't get that far, another may hold a lock that it needs."""
-        deadline = time.monotonic() + patience_s
-        while (busy := self._look_at_all()) and time.monotonic() < deadline:
+        began_s = time.monotonic()
+        while busy := self._look_at_all():
+            if time.monotonic() - began_s > (start_up_s if any(each.waits for each in busy) else checking_s):
+                break
             time.sleep(_POLL_S)
         self._end([each for each in (self._alive if running in busy else busy) if each is not running])
 

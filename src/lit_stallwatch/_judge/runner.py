@@ -95,7 +95,7 @@ class Runner:
         )
         self._announce(f"{form.name}: {purpose}")
         try:
-            return self.trials_of(form).run(form, steps or self.steps, min(left_s, hang_s), **plan)
+            return self.trials_of(form).run(form, steps or self.steps, min(left_s, hang_s), left_s=left_s, **plan)
         except TimedOut as failure:
             if left_s < hang_s:
                 raise OutOfTime from None

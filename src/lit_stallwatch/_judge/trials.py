@@ -56,7 +56,10 @@ from lit_stallwatch._store.results import read_report
 from lit_stallwatch._words import listed
 
 _WINDOW: dict[str, Any] = {"wait": 6, "warmup": 2, "active": 4}  # early, so that there are steps to time after it
-_PATIENCE_TIMES, _PATIENCE_S = 3, 60.0  # the longest run so far, and that much more, for the runs beside a timed one
+_PATIENCE_TIMES, _PATIENCE_S = (
+    3,
+    60.0,
+)  # the longest run so far, and that much more, for a timed run to start beside others
 
 
 @dataclass(frozen=True, slots=True)
@@ -141,13 +144,14 @@ class Trials:
     def is_overlaid(self, path: str) -> bool:
         return is_inside(path, self._aside.overlaid)
 
-    def run(self, variant: Variant, steps: int, limit_s: float, **asked: Any) -> Measured:
-        """`asked` are the keywords of `Asked.of`.
+    def run(self, variant: Variant, steps: int, limit_s: float, *, left_s: float = 0.0, **asked: Any) -> Measured:
+        """`asked` are the keywords of `Asked.of`. Its wait for others counts only in `left_s`, where that is longer.
 
         A run that fails beside others is made again alone, and the script as written afresh if it fails when forked.
         """
-        deadline = time.monotonic() + limit_s
-        with self.started(variant, steps, limit_s, **asked) as running:
+        end_s = time.monotonic() + (left_s := max(left_s, limit_s))
+        with self.started(variant, steps, left_s, **asked) as running:
+            deadline = min(time.monotonic() + limit_s, end_s)
             try:
                 return self.finish(running, deadline - time.monotonic())
             except TrialFailed as failure:
@@ -184,9 +188,10 @@ class Trials:
     def forget_expected(self) -> None:
         self._ahead.forget()
 
-    def started(self, variant: Variant, steps: int, limit_s: float, **asked: Any) -> Running:
-        patience_s = _PATIENCE_TIMES * max((each.took_s for each in self.runs), default=0) + _PATIENCE_S
-        return self._ahead.take(Asked.of(variant, steps, **asked), min(patience_s, limit_s / 2))
+    def started(self, variant: Variant, steps: int, left_s: float, **asked: Any) -> Running:
+        """A check that is under way may take long, as where an epoch ends with sampling, but any patch needs it."""
+        start_up_s = _PATIENCE_TIMES * max((each.took_s for each in self.runs), default=0) + _PATIENCE_S
+        return self._ahead.take(Asked.of(variant, steps, **asked), min(start_up_s, left_s / 2), left_s / 2)
 
     def _start(self, asked: Asked, waits: bool) -> Running:
         variant, plan = asked.variant, asked.plan
