@@ -31,7 +31,7 @@ class Rehearsals:
         self._runner, self._original, self._layout = runner, original, first.record.layout
         self._first = first
         sources = Sources({path: original.text(path) for path in self._layout.files if is_editable(path)})
-        uses_safetensors = first.record.framework == "transformers" or bool(sources.first_use("safetensors"))
+        uses_safetensors = first.record.framework == "transformers" or bool(sources.strict_safetensors_save())
         self._plan = Rehearsal(True, sources.may_resume, uses_safetensors, folder=runner.trials.files.folder)
 
     def rehearse(self, variant: Variant, trial: Measured, *, may_be_slow: bool = False) -> frozenset[Stage]:

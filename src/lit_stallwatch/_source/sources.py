@@ -71,6 +71,12 @@ class Sources:
     def calls_to(self, *names: str) -> list[Code[cst.Call]]:
         return [code for code in self.find(cst.Call, *names) if called(code.node) in names] if self.files else []
 
+    def strict_safetensors_save(self) -> Code[cst.Call] | None:
+        """A call that raises for a weight which isn't contiguous."""
+        calls = self.calls_to("save_file", "save") if self.first_use("safetensors") else []
+        saves = (each for each in calls if called(each.node) == "save_file" or each.has_word("safetensors"))
+        return next((each for each in saves if not each.has_word("contiguous")), None)
+
     def first_use(self, *names: str) -> Code[cst.BaseExpression] | None:
         return next(self._uses(*names), None)
 

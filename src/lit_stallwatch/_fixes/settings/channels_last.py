@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Any
 
@@ -20,7 +20,7 @@ from lit_stallwatch._fixes.estimate import (
 from lit_stallwatch._fixes.fix import IMPORTS_US, Advised, Offer
 from lit_stallwatch._fixes.settings.setting import Obstacle, Risk, Setting
 from lit_stallwatch._fixes.settings.setup import Setup
-from lit_stallwatch._model.report import Finding
+from lit_stallwatch._model.report import Finding, Results
 from lit_stallwatch._model.script_layout import Model, ModelName
 from lit_stallwatch._source.change import Change
 from lit_stallwatch._source.model_call import for_each_model
@@ -56,9 +56,13 @@ class ChannelsLast(Setting):
     def may_help(self, setup: Setup) -> bool:
         return (
             setup.on_gpu
-            and not setup.is_compiled
+            and not (setup.is_compiled or setup.framework == "transformers")
             and bool({"aten::conv2d", "aten::conv_transpose2d"} & setup.operators)
         )
+
+    def findings_to_try(self, results: Results, project: Project) -> Iterable[Finding]:
+        """Hugging Face's Trainer may save with safetensors, so a rehearsal would refuse it."""
+        return () if project.framework == "transformers" else super().findings_to_try(results, project)
 
     def offer(self, evidence: Evidence) -> Offer | None:
         compute = evidence.compute
@@ -69,9 +73,8 @@ class ChannelsLast(Setting):
         return offer_alone(evidence, why, partial(_estimate, compute))
 
     def obstacles(self, setup: Setup) -> Iterator[Obstacle]:
-        saves = setup.sources.calls_to("save_file") if setup.sources.first_use("safetensors") else []
-        if call := next((each for each in saves if not each.has_word("contiguous")), None):
-            yield Obstacle(Risk.NEEDS_A_CHANGE, f"This job calls save_file at {call.place}.")
+        if call := setup.sources.strict_safetensors_save():
+            yield Obstacle(Risk.NEEDS_A_CHANGE, f"This job saves with safetensors at {call.place}.")
         if setup.optimizers and setup.may_resume:  # fusing may be advised beside it
             words = (
                 "A fused optimizer goes wrong with the state from an older checkpoint, which has the other layout: "
