@@ -22,6 +22,7 @@ from lit_stallwatch._report.tuning import tuning_text
 from lit_stallwatch._script.trial.record import Behaviour, Length, Stage, TrialRecord
 from lit_stallwatch._source.variant import Variant
 from lit_stallwatch._tune import search
+from lit_stallwatch._tune.drafting import Drafting
 from lit_stallwatch._tune.outcome import conclude
 
 SAME = Sameness(True, "", ["the gradients"])
@@ -353,6 +354,24 @@ def test_compiling_follows_graphs_only_in_a_long_run_whose_gpu_is_busy(
     tuning = tune(Fix("graphed", 0.5), Fix("compile", 0.3), planned_steps=planned_steps)
 
     assert [trial.title for trial in tuning.trials if trial.kept] == ["compile" if compiles else "graphed"]
+
+
+def test_beside_graphs_that_gain_much_only_one_way_to_compile_is_tried(tune, monkeypatch):
+    monkeypatch.setitem(globals(), "Loop", partial(Loop, device_busy=0.9))
+    monkeypatch.setattr(type(fix_named("graphed")), "needs_fresh_process", True)
+
+    compiling, try_fresh, tried = Drafting.compiling, Drafting.try_fresh, []
+    monkeypatch.setattr(Drafting, "compiling", lambda *args: 2 * compiling(*args))
+    monkeypatch.setattr(
+        Drafting, "try_fresh", lambda it, group, **on: tried.extend(group) or try_fresh(it, group, **on)
+    )
+
+    def ways_tried(graphs_leave):
+        tried.clear()
+        tune(Fix("graphed", graphs_leave), Fix("compile", 1))
+        return sum(each.compiles for each in tried)
+
+    assert (ways_tried(0.5), ways_tried(0.85)) == (1, 2)
 
 
 def test_an_unconfirmed_figure_leaves_out_a_gain_that_fades(tune):

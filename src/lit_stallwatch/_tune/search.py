@@ -113,7 +113,8 @@ class _Search:
             return
         self._reserve(_RUNS_TO_CHECK)
         base = self._without(graphs) if graphs else found.best
-        for candidate in drafting.compiling(base):
+        # Beside graphs that gain much, only the most promising way to compile has a chance.
+        for candidate in drafting.compiling(base)[: 1 if self._do_graphs_suffice(graphs) else None]:
             if not self._may_compiling_pay(graphs, candidate.predicted or _MOST_COMPILED_GAIN):
                 continue
             drafting.start_again(found.best)
@@ -132,9 +133,12 @@ class _Search:
     def _may_compiling_pay(self, graphs: Candidate | None, most_gain: float) -> bool:
         run = self._found.best.run
         whole_ms = (run.record.length.planned_steps or math.inf) * run.step_ms
-        if graphs and (self._found.trials[graphs].measured or 0) >= _GRAPHS_SUFFICE_GAIN:
+        if self._do_graphs_suffice(graphs):
             return whole_ms >= _LEAST_RUN_WITH_GRAPHS_MS and (run.loop.device_busy or 0) >= _LEAST_BUSY_WITH_GRAPHS
         return whole_ms * most_gain >= _COMPILING_MS
+
+    def _do_graphs_suffice(self, graphs: Candidate | None) -> bool:
+        return graphs is not None and (self._found.trials[graphs].measured or 0) >= _GRAPHS_SUFFICE_GAIN
 
     def _without(self, left_out: Candidate) -> Draft:
         best = self._found.best
