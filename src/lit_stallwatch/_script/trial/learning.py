@@ -31,6 +31,7 @@ from lit_stallwatch._torch.patches import patch
 
 _Function = Callable[..., Any]
 _MOST_SAVED_BYTES = 4 << 30
+_MOST_KEPT_BYTES = 1 << 29  # on the GPU, which spares a wait for each tensor at each step
 _FEWEST_STEPS, _USUAL_STEPS, _STEPS_OF_RANKS, _MOST_STEPS = 5, 13, 25, 300
 _CUDNN_ROUNDING = 5e-6  # its algorithms for a convolution differ by more than float32's own rounding
 _ENOUGH_S, _MOST_S = 10, 120
@@ -164,7 +165,7 @@ class _Learning:
         found.names, ids = [each.name for each in self._named], set(map(id, optimized))
         for each in self._named:
             if any(tensor.requires_grad or id(tensor) in ids for tensor in each.tensors):
-                self._first[each.name] = each.values().to("cpu", copy=True)
+                self._first[each.name] = each.values().to(None if size <= _MOST_KEPT_BYTES else "cpu", copy=True)
             if self._check.nudge and may_change and not each.is_buffer:
                 each.fill(self._nudged(each.values()))
             self._samples[each.name] = sample_of(each.values())
