@@ -38,6 +38,7 @@ class Machine:
     def __init__(self, after_ms=100, slowness=(1,), *, limit_s=600, after_batch_size=8, other_cores=1.0):
         self.now, self.asked, self.slowness, self.other_cores = 0, [], itertools.cycle(slowness), other_cores
         self.forms = {"before": (100, 8), "after": (after_ms, after_batch_size)}
+        self.expected = []
         self.runner = Runner(self, limit_s, lambda: self.now)
         self.judge = Judge(self.runner, BEFORE)
 
@@ -50,8 +51,8 @@ class Machine:
         self.now += RUN_S
         return measured(step_ms * next(self.slowness), batch_size=batch_size, other_cores=self.other_cores)
 
-    def expect(self, *_, **__):
-        pass
+    def expect(self, variant, steps, **_):
+        self.expected.append(variant.name)
 
     def decide(self):
         self.judge.decide((BEFORE, measured(100)), (AFTER, measured(100)), timing := Timing(by_samples=True))
@@ -196,3 +197,13 @@ def test_a_run_that_may_have_started_ahead_is_asked_for_even_when_time_is_short(
         machine.runner.run(AFTER)
 
     assert bool(machine.asked) == has_room
+
+
+@pytest.mark.parametrize(("limit_s", "pairs"), [(600, 3), (45, 2), (15, 1)])
+def test_only_as_many_pairs_start_ahead_as_there_is_time_for(limit_s, pairs):
+    machine = Machine(50, limit_s=limit_s)
+
+    with contextlib.suppress(OutOfTime):
+        machine.judge.confirm((BEFORE, measured(100)), (AFTER, measured(50)), Timing())
+
+    assert machine.expected == ["before", "after"] * pairs

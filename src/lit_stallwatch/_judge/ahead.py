@@ -1,7 +1,7 @@
 """Starts runs before their turn, where the machine has room for several.
 
 Most of a search is start-ups, checks and rehearsals, which can share a machine. Timed steps can't, so such a run waits
-before its training until all the others are over or wait too. No result depends on whether a run was started ahead.
+before its training until all the others are over or wait too. Callers ask for each run as usual.
 """
 
 import time
@@ -33,7 +33,7 @@ class Ahead:
         self._expected.append(asked)
 
     def take(self, asked: Asked, start_up_s: float, checking_s: float) -> Running:
-        """It is under way or over. A run that needs quiet waits that long for others, which are then ended."""
+        """It is under way or over. A timed run waits that long for others' start-ups and checks, and then ends them."""
         self._end([each for each in self._started if each.waits and (each.run.is_over or not asked.needs_quiet)])
         self._look_at_all()
         running = next((each for each in self._started if each.asked == asked), None) or self._start_now(asked)

@@ -47,7 +47,9 @@ class Judge:
 
     def confirm(self, before: Form, after: Form, timing: Timing) -> None:
         """Measures a gain that screening has found, in fresh runs, until their pairs agree."""
-        for form in (before, after) * _FEWEST_CONFIRMING_PAIRS:
+        pair_s = sum(self._runner.timed_run_s(run) for _, run in (before, after))
+        # More start-ups than the time has use for would only slow the first pair's.
+        for form in (before, after) * max(min(int(self._runner.left_s / pair_s), _FEWEST_CONFIRMING_PAIRS), 1):
             self._runner.expect_timed_run(*form)
         while (pairs := len(timing.after)) < _FEWEST_CONFIRMING_PAIRS or (
             pairs < _MOST_PAIRS and not timing.pairs_agree
