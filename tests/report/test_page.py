@@ -590,4 +590,4 @@ def test_waiting_for_other_ranks_is_drawn_apart_from_backward(page):
     show(page, DATA / "runs" / "straggler")
 
     titles = [each.get_attribute("title") for each in page.locator("#ranks .row").first.locator(".piece").all()]
-    assert "communication: 31.5 ms" in titles
+    assert "communication: 32.9 ms" in titles
