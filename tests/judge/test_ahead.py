@@ -13,7 +13,7 @@ from contained import use_kernel
 
 from lit_stallwatch._judge import ahead
 from lit_stallwatch._judge import trials as trials_module
-from lit_stallwatch._judge.failures import TrialFailed
+from lit_stallwatch._judge.failures import FailedAtOnce, TrialFailed
 from lit_stallwatch._judge.runner import Runner
 from lit_stallwatch._judge.timing import Timing
 from lit_stallwatch._judge.trials import Trials
@@ -206,7 +206,7 @@ def test_an_error_that_company_causes_is_not_the_scripts_own(trials_of):
     lock = 'import fcntl; lock = open(os.environ["TORCH_EXTENSIONS_DIR"] + "/lock", "w")'
     code = plain(lock).replace('note("trains")', "fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)")
     trials = trials_of(code.replace("lock = open", "time.sleep('--slow' not in sys.argv and 4); lock = open"))
-    holder = Variant(edited={str(Path("train.py").resolve()): plain(f"{lock}; fcntl.flock(lock, 2); time.sleep(600)")})
+    holder = Variant(edited={str(Path("train.py").resolve()): plain(f"{lock}; fcntl.flock(lock, 2); time.sleep(15)")})
     trials.expect(holder, 30, **check_of(trials))
 
     run = trials.run(Variant(), 30, LIMIT_S, **check_of(trials))
@@ -221,6 +221,19 @@ def test_a_form_that_is_broken_still_fails(trials_of):
     with pytest.raises(TrialFailed, match="ZeroDivisionError"):
         trials.run(Variant(edited={str(Path("train.py").resolve()): plain("1 / 0")}), 30, LIMIT_S, **TIMED)
     assert trials.has_room
+
+
+def test_a_failure_beside_a_check_does_not_cost_that_check(trials_of):
+    trials = trials_of(plain())
+    broken = Variant(edited={str(Path("train.py").resolve()): plain("1 / 0")})
+    trials.expect(SLOW, 30, **check_of(trials))
+
+    with pytest.raises(FailedAtOnce, match="ZeroDivisionError"):
+        trials.run(broken, 30, LIMIT_S, **check_of(trials))
+    checked = trials.run(SLOW, 30, LIMIT_S, **check_of(trials))
+
+    starts, ((_, trained_until),) = trials_of.times("begins"), trials_of.times("trains")
+    assert checked.record.behaviour.steps and len(starts) == 3 and max(starts)[0] > trained_until
 
 
 def test_a_run_that_cannot_be_held_back_is_timed_again_alone(trials_of):

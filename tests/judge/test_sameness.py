@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from same_training import edits, later_edits
 from same_training.run import edited, source_of
 
-from lit_stallwatch._judge.failures import TrialFailed
+from lit_stallwatch._judge.failures import FailedAtOnce, TrialFailed
 from lit_stallwatch._judge.reference import Reference
 from lit_stallwatch._judge.runner import Runner
 from lit_stallwatch._judge.trials import Trials
@@ -222,6 +222,16 @@ def test_a_form_that_fails_only_in_float32_is_run_as_it_is_written(is_broken):
         assert len(runner.checks) == 3
     else:
         assert reference.compare(FORM, exact=False).same
+
+
+def test_a_form_that_casts_its_inputs_for_autocast_is_not_tried_in_float32_again():
+    def behave(is_edited, check):
+        if is_edited and check.is_plain:
+            raise FailedAtOnce("failed: RuntimeError: mat1 and mat2 must have the same dtype")
+        return behaviour()
+
+    assert Reference(runner := MadeUpRunner(behave), Variant()).compare(FORM, exact=False).same
+    assert [check.is_plain for check in runner.checks] == [True, True, False, False]
 
 
 @pytest.mark.parametrize("path", sorted(RECORDED.iterdir()), ids=lambda path: path.name.partition(".")[0])

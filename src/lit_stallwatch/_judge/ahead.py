@@ -50,6 +50,15 @@ class Ahead:
         """A run that waits may have threads or processes that work on."""
         return all(each.cores_while_waiting < _IDLE_CORES for each in self._started)
 
+    def make_way(self, limit_s: float) -> None:
+        """For a run that must be alone. Checks get that long to end, and their results are kept."""
+        self._expected.clear()
+        self._end([each for each in self._started if each.waits])
+        deadline = time.monotonic() + limit_s
+        while self._look_at_all() and time.monotonic() < deadline:
+            time.sleep(_POLL_S)
+        self._end(self._alive)
+
     def forget(self) -> None:
         self._expected.clear()
         self._end(self._started)

@@ -17,6 +17,10 @@ class TrialFailed(Exception):
     """Its message goes on from "The script" or "It"."""
 
 
+class FailedAtOnce(TrialFailed):
+    """Before it had made a step."""
+
+
 class TimedOut(TrialFailed):
     pass
 
@@ -25,8 +29,9 @@ class HeldUp(TimedOut):
     """Other runs may have taken its time. The next is made alone."""
 
 
-def failure_with(reason: str, output: str, held_back: list[str]) -> TrialFailed:
-    return TrialFailed(f"failed: {reason}{_place_of_error(output)}{_may_be_held_back(held_back)}")
+def failure_with(reason: str, output: str, held_back: list[str], *, has_stepped: bool) -> TrialFailed:
+    kind = TrialFailed if has_stepped else FailedAtOnce
+    return kind(f"failed: {reason}{_place_of_error(output)}{_may_be_held_back(held_back)}")
 
 
 def _may_be_held_back(held_back: list[str]) -> str:

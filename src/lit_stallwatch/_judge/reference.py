@@ -7,7 +7,7 @@ from functools import partial
 from msgspec.structs import replace
 
 from lit_stallwatch._judge import sameness
-from lit_stallwatch._judge.failures import TimedOut, TrialFailed
+from lit_stallwatch._judge.failures import FailedAtOnce, TimedOut, TrialFailed
 from lit_stallwatch._judge.runner import Runner
 from lit_stallwatch._judge.sameness import Difference, Sameness
 from lit_stallwatch._script.trial.record import ROUNDING, Behaviour, Check
@@ -16,7 +16,8 @@ from lit_stallwatch._words import counted, listed
 
 _FEWEST_STEPS, _MOST_BATCHES = 3, 5000
 _NUDGE_TIMES_ROUNDING, _LEAST_NUDGE = 2, 3e-7  # the latter moves a float32 by a few of its smallest steps
-# A script may fail in float32, as for lack of memory, or where a validation gets fewer samples than it expects.
+# A script may fail in float32, as for lack of memory or where it casts its inputs for autocast. It may fail in short
+# epochs, as where a validation gets fewer samples than it expects.
 _SETUPS = (Check(), Check(kept_batches=0), Check(is_plain=False), Check(is_plain=False, kept_batches=0))
 
 
@@ -32,8 +33,9 @@ class Reference:
         It makes its own runs, which are of no use for timing. Those of the original are kept for later calls. It raises
         `TrialFailed` if `form` fails, and `OutOfTime`.
         """
-        self._may_be_slow, failures = may_be_slow, []
-        for setup in _SETUPS:
+        self._may_be_slow, failures, setups = may_be_slow, [], list(_SETUPS)
+        while setups:
+            setup = setups.pop(0)
             try:
                 if found := self._compare(form, self._in_our_folder(setup), exact=exact):
                     return found
@@ -41,7 +43,9 @@ class Reference:
                 raise
             except TrialFailed as failure:
                 failures.append(failure)
-                if len(failures) == 1 and failure not in self._runs.values():  # it may simply be broken
+                if isinstance(failure, FailedAtOnce):  # so no epoch had been shortened yet
+                    setups = [each for each in setups if each.is_plain != setup.is_plain]
+                elif len(failures) == 1 and failure not in self._runs.values():  # it may simply be broken
                     self._runner.run(form, may_be_slow=may_be_slow, diagnoses=False)
         if failures[-1] in self._runs.values():
             return Sameness(None, f"while its training was recorded, the original {failures[-1]}", [])

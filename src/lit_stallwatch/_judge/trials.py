@@ -159,7 +159,9 @@ class Trials:
                 if not running.has_had_company and (isinstance(failure, TimedOut) or not may_be_the_fork):
                     raise
                 why = f"when forked, the script {failure}"
-        self._ahead.forget()
+        before_s = time.monotonic()
+        self._ahead.make_way(min(deadline - before_s, (end_s - before_s) / 2))
+        deadline = min(deadline + time.monotonic() - before_s, end_s)
         if running.has_had_company:
             return self._run_alone(variant, steps, deadline - time.monotonic(), **asked)
         with self._start(replace(running.asked, may_fork=False), waits=False) as running:
@@ -288,16 +290,18 @@ class Trials:
     def _measured(self, running: Running, status: int) -> Measured:
         run, variant, plan = running.run, running.asked.variant, running.asked.plan
         scratch, error = Path(run.request.scratch), next(iter(run.request.notes(record.ERROR)), None)
+        has_stepped = run.request.is_marked(ending.STEPPED)
         if status == -signal.SIGKILL:
             raise TrialFailed("was killed, as happens when memory runs out")
-        if is_other_program(self.script) and not run.request.is_marked(ending.STEPPED):
+        if is_other_program(self.script) and not has_stepped:
             for line in filter(other_program.REFUSED_WRITE.search, end_of(scratch / "log").splitlines()):
                 raise TrialFailed(
                     f"failed: {line.strip()[:MOST_CHARACTERS]}. Note that {other_program.WHY_WRITES_FAIL}"
                 )
         if status:
             output = end_of(scratch / "log")
-            raise failure_with(last_error(output) or f"exit status {status}", output, run.held_back)
+            reason = last_error(output) or f"exit status {status}"
+            raise failure_with(reason, output, run.held_back, has_stepped=has_stepped)
         measured = None
         if (path := scratch / record.FILE).exists():
             found = msgspec.msgpack.decode(path.read_bytes(), type=TrialRecord)
@@ -312,7 +316,7 @@ class Trials:
         if error and measured and is_as_written and not running.has_had_company:
             self._own_errors.add(error.partition(":")[0])
         if error and error.partition(":")[0] not in self._own_errors:
-            raise failure_with(error[:MOST_CHARACTERS], end_of(scratch / "log"), run.held_back)
+            raise failure_with(error[:MOST_CHARACTERS], end_of(scratch / "log"), run.held_back, has_stepped=True)
         if not measured:
             raise TrialFailed("made no training step. `stallwatch run` shows what it does")
         return measured
