@@ -305,6 +305,7 @@ def test_ctrl_c_leaves_the_best_patch_that_has_been_checked(tune):
     unchecked, checked = interrupted("second"), interrupted("compile")
 
     assert (unchecked.patch, "before it was checked" in unchecked.trials[0].why) == (None, True)
+    assert unchecked.trials[0].verdict == "not yet" and "no patch yet: some fixes pay" in tuning_text(unchecked)
     assert (checked.patch, checked.saving) == ("a.patch", 0.5)
     assert "not confirmed by fresh runs" in " ".join(tuning_text(checked).split())
 

@@ -19,10 +19,11 @@ class Trial(Struct, frozen=True, kw_only=True):
     step_ms: float | None = None
     to_set: str | None = None  # the flag, key or variable that it takes, where that is outside the source
     pays_after_steps: int | None = None  # where it costs time once, as compiling does
+    unchecked: bool = False  # it paid, but the search ended before its training was checked
 
     @property
     def verdict(self) -> str:
-        return "kept" if self.kept else "to set" if self.to_set else "dropped"
+        return "kept" if self.kept else "to set" if self.to_set else "not yet" if self.unchecked else "dropped"
 
 
 class Left(Struct, frozen=True, kw_only=True):

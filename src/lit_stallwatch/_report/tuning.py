@@ -53,6 +53,8 @@ def _was_a_chance_in_vain(trial: Trial) -> bool:
 
 def _conclusion(tuning: Tuning) -> list[str]:
     if not ((tuning.patch or tuning.run_with) and tuning.before_ms and tuning.after_ms):
+        if any(trial.unchecked for trial in tuning.trials):
+            return ["There is no patch yet: some fixes pay, but the search ended before they were checked."]
         if any(trial.to_set for trial in tuning.trials):
             return ["There is no patch: what pays is set outside the source. Set it there, and tune again."]
         if tuning.trials and (tuning.left or tuning.notes or not all(map(_was_a_chance_in_vain, tuning.trials))):

@@ -29,7 +29,7 @@ _NOTABLY_SLOWER = 1.25  # times. A quiet host drifts by less
 def conclude(found: Found, patch: Path) -> Tuning:
     """Writes the patch, unless fresh runs speak against it."""
     fresh, first, best = found.fresh, found.original.run, found.best
-    trials = sorted(_trials(found), key=lambda each: (not each.kept, not each.to_set, -(each.measured or 0)))
+    trials = sorted(_trials(found), key=lambda each: (not each.kept, each.verdict == "dropped", -(each.measured or 0)))
     notes = [*_notes_on_runs(found), *found.notes]
     before_ms = fresh.before_ms if fresh.after else _lasting_ms(found)
     saving = fresh.saving if fresh.after else 1 - best.run.step_ms / before_ms
@@ -107,7 +107,8 @@ def _trials(found: Found) -> Iterator[Trial]:
             later = [f"a later fix makes that {name}={final[name]}" for name in changed]
             yield replace(trial, place=written.place, why="; ".join(filter(None, [trial.why, written.note, *later])))
         elif trial.kept:
-            yield replace(trial, kept=False, why=f"{trial.why}, but the search ended before it was checked")
+            why = f"{trial.why}, but the search ended before it was checked"
+            yield replace(trial, kept=False, unchecked=True, why=why)
         else:
             yield trial
 
