@@ -13,7 +13,7 @@ from torch import nn
 from wasted_jobs import JOBS, Job
 
 from lit_stallwatch import StallWatch, Watcher, analyze
-from lit_stallwatch._evidence import sampled
+from lit_stallwatch._evidence import compute, sampled
 from lit_stallwatch._model.steps import Part
 from lit_stallwatch._record.probes import memory
 from lit_stallwatch._record.probes.profiler import memory_ceiling
@@ -123,6 +123,21 @@ def test_recomputing_is_silent_where_memory_is_short(monkeypatch):
     monkeypatch.setattr(memory, "free_bytes", lambda: 4 << 20)
 
     assert wasted(wasted_jobs.NeedlessRecompute()) == []
+
+
+@pytest.mark.parametrize(("size", "subjects"), [(8, ["python_loop"]), (256, [])])
+def test_a_slow_cpu_does_not_make_large_products_tiny(size, subjects, monkeypatch):
+    monkeypatch.setattr(compute, "_CPU_FLOPS_PER_US", 50 * compute._CPU_FLOPS_PER_US)
+    matrix = torch.ones(size, size)
+
+    def step(_):
+        for _ in range(20_000 // size):
+            torch.mm(matrix, matrix)
+
+    wasted(Mock(batches=[matrix] * 26, step=step))
+    findings = analyze(next(Path().glob("**/records")).parent).to_dict()["findings"]  # in this process
+
+    assert [each["subject"] for each in findings if each["kind"] == "wasted_work"] == subjects
 
 
 def test_a_loop_is_named_in_a_step_that_is_too_large_to_trace(monkeypatch):

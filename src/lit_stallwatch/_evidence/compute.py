@@ -19,6 +19,7 @@ from lit_stallwatch._replay.layout import Layout
 
 _MAX_TABLE_ROWS = 15
 _CPU_FLOPS_PER_US, _CPU_BYTES_PER_US = 60e3, 10e3  # an estimate, for a core or two
+_DENSE_FLOPS_PER_BYTE = 16  # with more, arithmetic is all that a call spends its time on, however slow the CPU is
 
 
 @dataclass(frozen=True)
@@ -74,6 +75,8 @@ class Compute:
     def least_us(self, piece: Piece) -> float:
         """What its arithmetic or its reading takes at the device's speed, with no cost for the call itself."""
         if work := piece.counted:
+            if not self.on_gpu and work.flops > _DENSE_FLOPS_PER_BYTE * work.bytes:
+                return piece.us
             precision = "half" if work.dtype in HALF else "float32"
             return min(work.flops / (self.speeds.flops[precision] if self.speeds else _CPU_FLOPS_PER_US), piece.us)
         reads = piece.inputs and reads_its_inputs(piece.name)
