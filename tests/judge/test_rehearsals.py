@@ -95,6 +95,21 @@ for step, batch in enumerate(torch.utils.data.DataLoader(torch.rand(10_000, 2)),
     if step % {batches} == 0:
         optimizer.step()
 """
+EVALUATES_EACH_STEP = """
+import sys, torch
+from torch.utils.data import DataLoader
+
+model = torch.nn.Linear(2, 1)
+optimizer = torch.optim.Adam(model.parameters())
+if "--go-on" in sys.argv:
+    optimizer.load_state_dict(torch.load("last.pt"))
+for batch in DataLoader(torch.ones(10_000, 2)):
+    model(batch).sum().backward()
+    optimizer.step()
+    with torch.inference_mode():
+        for batch in DataLoader(torch.ones(2, 2)):
+            model(batch)
+"""
 FUSED = ".parameters())", ".parameters(), fused=True)"
 
 
@@ -137,6 +152,10 @@ def test_with_no_such_stage_the_state_dicts_are_saved_and_loaded(may_resume):
     passed = Script(code).rehearse(*FUSED)
 
     assert "undone by resuming" in passed if may_resume else passed == {Stage.SAVING_STATE, Stage.LOADING_STATE}
+
+
+def test_an_evaluation_in_inference_mode_gets_no_state_loaded_into_it():
+    assert Stage.LOADING_STATE in Script(EVALUATES_EACH_STEP).rehearse("import", "import")
 
 
 def test_an_edit_that_trains_otherwise_only_after_loading_is_noticed():

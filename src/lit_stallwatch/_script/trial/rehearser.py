@@ -30,8 +30,12 @@ class Rehearser(Probe):
     def step(self, loop: LoopState) -> NextCall:
         rehearsal.begin_step(loop.entry.name, loop.entry.framework)
         self._loop = loop if loop.entry.name == "train" else None
-        if self._loop and loop.fresh and loop.steps:
-            rehearsal.begin(record.Stage.EPOCH_END)
+        if self._loop and loop.steps:
+            if loop.fresh:
+                rehearsal.begin(record.Stage.EPOCH_END)
+            is_ready = rehearsal.model is not None and (training.optimizers or not training.has_optimizer)
+            if is_ready and not self._has_used_state:
+                self._use_state()
         return NextCall(loop.steps + 1)
 
     def end_step(self, then: AfterStep, *, whole: bool) -> None:
@@ -39,16 +43,14 @@ class Rehearser(Probe):
         if not (loop and whole):
             return
         rehearsal.pass_what_has_begun()
-        is_ready = rehearsal.model is not None and (training.optimizers or not training.has_optimizer)
-        if is_ready and not self._has_used_state:
-            self._use_state()
-        elif self._has_used_state and (rehearsal.has_passed_all or not self._plan.hurries):
+        if self._has_used_state and (rehearsal.has_passed_all or not self._plan.hurries):
             self._steps_left -= 1
         # Ranks would not agree on the end, as only the first may save.
         if not self._steps_left and self.stage.output.ranks.world_size == 1:
             stop_script(self.stage, self._request)
 
     def _use_state(self) -> None:
+        """As a step begins. One may end inside an evaluation, with its inference mode and its averaged weights."""
         self._has_used_state = rehearsal.is_own_work = True
         try:
             self._save_or_load(torch_internals.uncompiled(rehearsal.model), training.optimizers)
