@@ -327,6 +327,33 @@ def test_edits_of_real_scripts(expected):
     assert [(each.first_step, each.is_cut) for each in first.epochs[:1]] == [(0, True)]
 
 
+ENDLESS = """
+import torch
+from torch.utils.data import DataLoader, RandomSampler
+
+rows, model = torch.arange(400.0).reshape(100, 4).sin(), torch.nn.Linear(4, 1)
+sampler = RandomSampler(rows, replacement=True, num_samples=10**10)
+for step, batch in zip(range(20), DataLoader(rows, 48, sampler=sampler, num_workers=0)):
+    model(batch + torch.randn(4)).square().mean().backward()
+    for weight in model.parameters():
+        weight.data -= 0.1 * weight.grad
+    model.zero_grad()
+    with torch.inference_mode():
+        model(next(iter(DataLoader(rows))))
+"""
+
+
+def test_workers_may_draw_ahead_from_a_sampler_that_is_too_long_to_list():
+    (path := Path("train.py").resolve()).write_text(FORKS + ENDLESS)
+    reference = Reference(Runner(Trials(["train.py"]), 1200), Variant())
+
+    def compare_with(old, new):
+        return reference.compare(Variant(edited={str(path): FORKS + ENDLESS.replace(old, new)}), exact=True)
+
+    assert (found := compare_with("num_workers=0", "num_workers=1")).same, found.why
+    assert not compare_with("RandomSampler(rows,", "RandomSampler(rows[:10],").same
+
+
 WITH_COMPILERS = """
 import torch
 import torch.nn.functional as F

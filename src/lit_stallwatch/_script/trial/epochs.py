@@ -90,7 +90,11 @@ class _Epochs:
         one = self._passes[iterator] = self._passes.get(iterator) or self._pass_of(iterator, draw)
         if one.batches is not None and one.drawn == len(one.batches):
             raise StopIteration
-        indices = draw(iterator) if one.batches is None else one.batches[one.drawn]
+        if one.batches is None:
+            with randomness.apart("sampler", one.number, one.drawn):  # workers have it draw some steps ahead
+                indices = draw(iterator)
+        else:
+            indices = one.batches[one.drawn]
         one.drawn += 1
         return _Seeded(indices, (one.number, one.drawn))
 
