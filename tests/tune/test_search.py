@@ -270,8 +270,20 @@ def test_no_fix_is_blamed_where_the_script_itself_cannot_be_checked(tune, monkey
 
     tuning = tune(Fix("a", 0.5), Fix("b", 0.5))
 
-    assert [each.why.startswith("the script fails its own check") for each in tuning.trials] == [True, True]
-    assert tuning.patch is None
+    assert ([each.verdict for each in tuning.trials], tuning.patch) == (["not yet", "not yet"], None)
+    assert "even with no fix: it may change the training: no update was seen" in tuning.notes[0]
+
+
+@pytest.mark.parametrize("fixes", [1, 4])
+def test_a_script_that_fails_its_own_rehearsal_ends_the_search_at_once(tune, monkeypatch, fixes):
+    rehearsed = []
+    monkeypatch.setattr(FakeTrials, "rehearse", lambda _, form: rehearsed.append(form) or fail(TrialFailed("hung")))
+
+    tuning = tune(*(Fix(f"fix{each}", 0.7) for each in range(fixes)))
+
+    assert [each.verdict for each in tuning.trials] == ["not yet"] * fixes
+    assert [form.differs for form in rehearsed] == [False, False]  # hurried, and then at its own pace
+    assert " ".join(tuning_text(tuning).split()).count("even with no fix: in a rehearsal, it hung.") == 1
 
 
 @pytest.mark.parametrize("name", ["compile", "fused"])

@@ -10,13 +10,13 @@ from lit_stallwatch._judge.runner import Runner
 from lit_stallwatch._script.trial.record import ROUNDING, TF32
 from lit_stallwatch._tune.candidates import Candidate
 from lit_stallwatch._tune.draft import Draft
-from lit_stallwatch._tune.found import Best, Found
+from lit_stallwatch._tune.found import Best, CannotCheck, Found
 
 _ARITHMETIC = {"tf32": TF32, "mixed_precision": "bfloat16"}  # that each of these fixes brings
 
 
 class Fault(NamedTuple):
-    candidate: Candidate | None  # None where even the original can't be checked
+    candidate: Candidate
     why: str
 
 
@@ -48,8 +48,8 @@ class Acceptance:
             else:
                 passes = count
             count = (passes + fails) // 2
-        if len(added) > 1 and not self._found.best.fixes and self.why_not(base):
-            return Fault(None, f"the script fails its own check, even with no fix: {why}")
+        if len(added) > 1 and not self._found.best.fixes and (own_why := self.why_not(base)):
+            raise CannotCheck(own_why)
         return Fault(added[passes], why)
 
     def why_not(self, draft: Draft) -> str:
@@ -82,10 +82,13 @@ class Acceptance:
             return f"it {'may change' if sameness.same is None else 'changes'} the training: {sameness.why}"
         self._tell("rehearsing it: the end of an epoch, a validation, a checkpoint, resuming")
         try:
+            self._found.rehearsal = self._rehearsals.as_written[0]
+        except TrialFailed as failure:
+            raise CannotCheck(f"in a rehearsal, it {failure}") from None
+        try:
             rehearsed = self._rehearsals.rehearse(draft.variant, run, may_be_slow=may_be_slow)
         except TrialFailed as failure:
             return f"in a rehearsal, it {failure}"
-        self._found.rehearsal = self._rehearsals.as_written[0]
         self._found.best = Best(
             variant=draft.variant,
             written=draft.written,

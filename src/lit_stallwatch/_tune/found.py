@@ -14,6 +14,10 @@ from lit_stallwatch._tune.draft import Draft
 _CLEAR_LOSS = 0.1  # a trial ends as soon as it can show no gain, so a smaller one may be noise
 
 
+class CannotCheck(Exception):
+    """The script fails a check as it is written, so no fix is to blame."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Best(Draft):
     """A draft that trains the same, and has passed its rehearsal."""

@@ -17,7 +17,7 @@ from lit_stallwatch._model.whole_run import WholeRun
 from lit_stallwatch._script.trial.record import Stage
 from lit_stallwatch._source.command_line import arguments_in
 from lit_stallwatch._tune.candidates import Diagnosed
-from lit_stallwatch._tune.found import Found
+from lit_stallwatch._tune.found import CannotCheck, Found
 from lit_stallwatch._tune.left import left_to_do
 from lit_stallwatch._tune.patch import write_patch
 from lit_stallwatch._words import counted, duration, percent
@@ -136,6 +136,8 @@ def _why_stopped(stop: BaseException) -> str:
         return "It was interrupted, so more may be gained."
     if isinstance(stop, OutOfTime):
         return "The time ran out, so more may be gained: raise --minutes."
+    if isinstance(stop, CannotCheck):
+        return f"No fix could be checked, as the script fails the check even with no fix: {stop}."
     if isinstance(stop, TrialFailed):
         return f"It stopped early: a run that had worked before {stop}."
     where = traceback.extract_tb(stop.__traceback__)[-1]

@@ -96,14 +96,13 @@ class _Search:
             self._runner.reserved_s = 0.0
         if {*drafting.draft.fixes} <= {*found.best.fixes} or not (fault := self._acceptance.accept(drafting.draft)):
             return False
-        for candidate in [fault.candidate] if fault.candidate else drafting.draft.fixes:
-            self._drop(candidate, fault.why)
+        self._drop(fault.candidate, fault.why)
         for candidate in drafting.draft.fixes:
             if candidate not in found.best.fixes and found.trials[candidate].kept:  # it gets another trial
                 why = "it was tried only beside a fix that has been dropped"
                 found.trials[candidate] = replace_fields(found.trials[candidate], kept=False, why=why)
         drafting.start_again(found.best)
-        return bool(fault.candidate)
+        return True
 
     def _compile(self) -> None:
         """It takes the place of graphs."""
