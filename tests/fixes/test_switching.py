@@ -2,7 +2,6 @@
 
 import copy
 from functools import partial
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -25,7 +24,6 @@ def drops_gradients(model, optimizer):
     return model[0].weight.grad is None
 
 
-TRAINERS_ARGUMENTS = SimpleNamespace(logging_nan_inf_filter=True)
 IS_ON = {
     "anomaly_mode": lambda *_: not torch.is_anomaly_enabled(),
     "cudnn_attention": lambda *_: not torch.backends.cuda.cudnn_sdp_enabled(),
@@ -35,7 +33,6 @@ IS_ON = {
     "channels_last": lambda model, _: not model[0].weight.is_contiguous(),
     "fused_optimizer": lambda _, optimizer: bool(optimizer.param_groups[0]["fused"]),
     "set_to_none": drops_gradients,
-    "nan_filter": lambda *_: not TRAINERS_ARGUMENTS.logging_nan_inf_filter,
     "graphed": lambda model, _: model._compiled_call_impl is not None,
     "deterministic": lambda *_: not torch.are_deterministic_algorithms_enabled(),
 }
@@ -71,7 +68,7 @@ def test_it_is_on_only_inside_and_the_weights_go_the_same_way(name, fused, devic
         train(*plain)
 
     train(*job)
-    live, args = LiveJob([job[0]], [job[1]]), TRAINERS_ARGUMENTS  # noqa: F841 (as in the loop of a Trainer)
+    live = LiveJob([job[0]], [job[1]])
     is_on = partial(IS_ON[name], *job) if name in IS_ON else lambda: name in live.loader_keywords
     with fix_named(name).applied(live, {name: 2}):
         assert is_on()

@@ -19,7 +19,6 @@ _CLASSES = [
     "settings.set_to_none:SetToNone",
     "settings.attention:Attention",
     "settings.deterministic:Deterministic",
-    "settings.nan_filter:NanFilter",
     "settings.graphed:Graphed",
     "settings.cuda_graphs:CudaGraphs",  # before Compile: they have one subject, and the first that applies is shown
     "settings.compile:Compile",

@@ -9,7 +9,6 @@ from packaging.version import InvalidVersion, Version
 
 from lit_stallwatch._fixes.advice import Advice
 from lit_stallwatch._fixes.loader.pin_memory import PinMemory
-from lit_stallwatch._fixes.settings.nan_filter import NanFilter
 from lit_stallwatch._fixes.syncs.keep_on_device import KeepOnDevice
 from lit_stallwatch._fixes.syncs.log_a_tensor import LogATensor
 from lit_stallwatch._fixes.syncs.no_progress_bar import NoProgressBar
@@ -127,7 +126,13 @@ _SETTINGS = {
         'arguments = TrainingArguments("out", dataloader_pin_memory=True, accelerator_config={"non_blocking": True})',
         copy=True,
     ),
-    r"transformers/trainer\.py in (_run_epoch|_inner_training_loop)": NanFilter.advice,
+    r"transformers/trainer\.py in (_run_epoch|_inner_training_loop)": Advice(
+        "the Trainer checks each loss for NaN, to keep it out of the logged mean",
+        "If no loss is ever NaN, turn the check off with logging_nan_inf_filter=False. One NaN then stays in every "
+        "later logged loss. It can also get into eval_loss, and so change early stopping and the best checkpoint.",
+        "training",
+        'arguments = TrainingArguments("out", logging_nan_inf_filter=False)',
+    ),
     r"transformers/trainer\.py in _maybe_log_save_evaluate": Advice(
         "the Trainer reads the loss back to log it",
         "Log less often: raise logging_steps.",
