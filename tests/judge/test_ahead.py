@@ -7,6 +7,7 @@ import time
 from itertools import combinations
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 from contained import use_kernel
@@ -186,6 +187,23 @@ def test_a_check_that_takes_long_is_waited_for_and_is_not_made_again(trials_of):
     checked = trials.run(SLOW, 30, LIMIT_S, **check_of(trials))
 
     assert timed.waited_ms > 15_000 and checked.record.behaviour.steps and len(trials_of.times("begins")) == 2
+
+
+def test_ctrl_c_while_a_waiting_run_is_ended_does_not_leave_it_suspended(trials_of, monkeypatch):
+    def ctrl_c_once(process):
+        monkeypatch.setattr(psutil.Process, "kill", kill)
+        suspended.append(process)
+        raise KeyboardInterrupt
+
+    trials, kill, suspended = trials_of(plain()), psutil.Process.kill, []
+    trials.expect(Variant(), 31, **TIMED)
+    trials.run(Variant(), 30, LIMIT_S, **TIMED)
+    monkeypatch.setattr(psutil.Process, "kill", ctrl_c_once)
+
+    with pytest.raises(KeyboardInterrupt):
+        trials.forget_expected()
+
+    assert not suspended[0].is_running() or suspended[0].status() == psutil.STATUS_ZOMBIE
 
 
 def test_a_script_that_needs_a_port_runs_alone(trials_of):

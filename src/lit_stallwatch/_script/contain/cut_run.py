@@ -135,7 +135,13 @@ class CutRun:
         }
 
     def end(self) -> None:
-        """Kills all its processes. One whose parent has ended is known by the request in its environment."""
+        try:
+            self._kill_all()
+        finally:  # Ctrl-C may have left them running, or only suspended
+            self._kill_all()
+
+    def _kill_all(self) -> None:
+        """A process whose parent has ended is known by the request in its environment."""
         if self._has_ended:
             return
         ours = set()
