@@ -160,6 +160,19 @@ def test_a_decoder_is_replayed_at_a_few_lengths_of_its_own_and_of_its_source(nam
     gradients = [[each.grad for each in it.parameters()] for it in (model, eager)]
     torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-3)
     assert replays[-1] is (model.decoder.block if name == "t5" else model.model.decoder.layers)[-1]
+    batch["decoder_input_ids"] = batch.pop("labels")
+    assert model(**batch, use_cache=True).past_key_values.get_seq_length() == length
+
+
+def test_an_encoder_that_attends_to_an_image_is_not_padded_with_no_mask(replays):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 16, "encoder_hidden_size": 16, "num_hidden_layers": 1, "intermediate_size": 16}
+    eager = transformers.BlipTextModel(transformers.BlipTextConfig(**sizes, initializer_range=0.5)).to(DEVICE)
+    given = {"input_ids": masked_batch(7)["input_ids"], "encoder_hidden_states": torch.randn(2, 3, 16).to(DEVICE)}
+
+    model = graphed(copy.deepcopy(eager), use_cache=False, pad_lengths=True)
+
+    torch.testing.assert_close(model(**given)[0], eager(**given)[0], rtol=1e-4, atol=1e-4)
 
 
 def test_a_decoder_is_never_padded_beyond_its_last_position(replays):

@@ -57,9 +57,9 @@ class FewLengths:
         if not (torch.is_tensor(tokens) and tokens.dim() == 2 and self._is_wanted(tokens)):
             return False
         shapes = dict.fromkeys(_FOR_EACH_TOKEN, tokens.shape[1:])
-        if torch.is_tensor(source):  # a decoder needs no mask, as its tokens never see later ones
+        if torch.is_tensor(source):
             shapes |= {_SOURCE: source.shape[1:], _SOURCE_MASK: source.shape[1:2]}
-        elif not torch.is_tensor(given.get("attention_mask")):
+        if not (torch.is_tensor(given.get("attention_mask")) or (torch.is_tensor(source) and self._is_causal)):
             return False
         for name, value in given.items():
             if torch.is_tensor(value) and value.dim():
@@ -68,6 +68,12 @@ class FewLengths:
             elif not (torch.is_tensor(value) or type(value) in CONSTANTS):
                 return False
         return not any(map(_would_see_padding, self._parts))
+
+    @property
+    def _is_causal(self) -> bool:
+        """Given a source, its tokens never see later ones, and so it needs no mask. Some decide that for each call."""
+        is_decoder = any(getattr(self._model.config, name, False) for name in ("is_decoder", "is_encoder_decoder"))
+        return is_decoder and "is_decoder" not in self._signature.parameters
 
     def _padded_call(self, given: dict[str, Any]) -> Any:
         """None if the call must be made as it was given."""
@@ -83,8 +89,7 @@ class FewLengths:
         pad_token = getattr(config, "pad_token_id", None)
         fillers = {"input_ids": pad_token if pad_token in range(config.vocab_size) else 0}
         longer = {name: _filled(given[name], length, fillers.get(name, 0)) for name, length in lengths.items()}
-        is_decoder = given.get(_SOURCE) is not None  # which is handed its model's defaults as if they had been given
-        lacking = {name: value for name, value in self._keywords.items() if is_decoder or given.get(name) is None}
+        lacking = {name: value for name, value in self._keywords.items() if given.get(name) is None}
         wants_tuple = given.get("return_dict") is False
         outputs = self._forward(**given | lacking | longer | (_BY_NAME if wants_tuple else {}))
         if not (isinstance(outputs, dict) and outputs.keys() - {_POOLED} == {_STATES}):

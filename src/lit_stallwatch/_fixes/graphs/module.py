@@ -69,6 +69,9 @@ def graph_until_undone(root: torch.nn.Module, undo: Patches, *, pad_lengths: boo
         undo.shadow(model, "forward", FewLengths(model, graphs, keywords, _could_replay))
     for model in _image_models_in(root) if text_models else [root]:
         _replay([model, *_parts_of(model)], undo, keywords)
+    # These would hand their own defaults on to a text model, as if the caller had given them.
+    holders = [each for each in root.modules() if each not in text_models and {*text_models} & {*each.modules()}]
+    _replay(holders, undo, keywords, only_keywords=True)
 
 
 def _image_models_in(module: torch.nn.Module) -> list[torch.nn.Module]:
@@ -82,13 +85,15 @@ def _parts_of(module: torch.nn.Module) -> list[torch.nn.Module]:
     return [each for each in list(module.modules())[1:] if len(list(each.parameters())) >= _MIN_WEIGHTS_OF_A_PART]
 
 
-def _replay(modules: list[torch.nn.Module], undo: Patches, keywords: dict[str, Any]) -> None:
+def _replay(
+    modules: list[torch.nn.Module], undo: Patches, keywords: dict[str, Any], *, only_keywords: bool = False
+) -> None:
     said: list[str] = []
     for module in modules:
         if not (
             isinstance(module, DataParallel | DistributedDataParallel) or torch_internals.has_compiled_part(module)
         ):
-            torch_internals.replace_calls(module, _Replayer(module, said, keywords), undo)
+            torch_internals.replace_calls(module, _Replayer(module, said, keywords, has_given_up=only_keywords), undo)
 
 
 @dataclass(eq=False)
@@ -107,14 +112,16 @@ class _Case:
 class _Replayer:
     """Stands where `Module.compile` puts its function. `said` is shared with the other parts of one model."""
 
-    def __init__(self, module: torch.nn.Module, said: list[str], keywords: dict[str, Any]) -> None:
+    def __init__(
+        self, module: torch.nn.Module, said: list[str], keywords: dict[str, Any], *, has_given_up: bool
+    ) -> None:
         self._module, self._said = module, said
         taken = list(inspect.signature(module.forward).parameters) if keywords else []
         self._keywords = [(taken.index(name), name, value) for name, value in keywords.items() if name in taken]
         self._cases: list[_Case] = []
         self._seen_once: deque[object] = deque(maxlen=_MAX_PLAIN_CALLS)
         self._calls = self._useful_at = 0
-        self._has_given_up = False
+        self._has_given_up = has_given_up
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy of the module is a plain one, which loads without us."""
