@@ -274,9 +274,22 @@ def test_no_fix_is_blamed_where_the_script_itself_cannot_be_checked(tune, monkey
     assert "even with no fix: it may change the training: no update was seen" in tuning.notes[0]
 
 
-@pytest.mark.parametrize("fixes", [1, 4])
-def test_a_script_that_fails_its_own_rehearsal_ends_the_search_at_once(tune, monkeypatch, fixes):
+def test_fixes_that_have_failed_together_are_not_said_to_pay_when_the_search_is_cut_off(tune, monkeypatch):
+    answers = iter([Sameness(False, "b differs", [])] * 2)
+    monkeypatch.setattr(FakeTrials, "compare", lambda *_, **__: next(answers, None) or fail(KeyboardInterrupt()))
+
+    tuning = tune(*(Fix(f"fix{each}", 0.7) for each in range(3)))
+
+    assert [(each.title, each.verdict) for each in tuning.trials if "b differs" in each.why] == [
+        ("fix0", "dropped"),
+        ("fix1", "dropped"),
+    ]
+
+
+@pytest.mark.parametrize(("fixes", "has_room"), [(1, False), (4, False), (4, True)])
+def test_a_script_that_fails_its_own_rehearsal_ends_the_search_at_once(tune, monkeypatch, fixes, has_room):
     rehearsed = []
+    monkeypatch.setattr(FakeTrials, "has_room", has_room)
     monkeypatch.setattr(FakeTrials, "rehearse", lambda _, form: rehearsed.append(form) or fail(TrialFailed("hung")))
 
     tuning = tune(*(Fix(f"fix{each}", 0.7) for each in range(fixes)))

@@ -29,6 +29,10 @@ class HeldUp(TimedOut):
     """Other runs may have taken its time. The next is made alone."""
 
 
+class CannotCheck(Exception):
+    """The script fails a check as it is written, so no fix is to blame."""
+
+
 def failure_with(reason: str, output: str, held_back: list[str], *, has_stepped: bool) -> TrialFailed:
     kind = TrialFailed if has_stepped else FailedAtOnce
     return kind(f"failed: {reason}{_place_of_error(output)}{_may_be_held_back(held_back)}")

@@ -10,7 +10,7 @@ from typing import Any
 from msgspec.structs import replace as replace_fields
 
 from lit_stallwatch._judge import sameness
-from lit_stallwatch._judge.failures import TrialFailed
+from lit_stallwatch._judge.failures import CannotCheck, TrialFailed
 from lit_stallwatch._judge.runner import Runner
 from lit_stallwatch._judge.trials import Measured
 from lit_stallwatch._script.trial.record import Rehearsal, Stage
@@ -51,9 +51,8 @@ class Rehearsals:
         self._expect(self._original, replace_fields(self._plan, saves_state=True), None)
 
     def expect(self, variant: Variant) -> None:
-        with suppress(TrialFailed):
-            arguments = self._afresh[1]
-            self._expect(variant, self._plan, arguments)
+        arguments = self._afresh[1]
+        self._expect(variant, self._plan, arguments)
 
     @cached_property
     def as_written(self) -> tuple[Measured, tuple[str, ...] | None]:
@@ -74,7 +73,10 @@ class Rehearsals:
             fresh = self._rehearse(self._original, replace_fields(self._plan, saves_state=True), None)
         except TrialFailed:  # it can't be hurried, or its validation takes too long
             self._plan = replace_fields(self._plan, hurries=False)
-            fresh = self._rehearse(self._original, replace_fields(self._plan, saves_state=True), None)
+            try:
+                fresh = self._rehearse(self._original, replace_fields(self._plan, saves_state=True), None)
+            except TrialFailed as failure:
+                raise CannotCheck(f"in a rehearsal, it {failure}") from None
         if not self._plan.loads_optimizers or Stage.CHECKPOINT not in fresh.passed or Stage.RESUMING in fresh.passed:
             return fresh, None
         self._runner.trials.files.set_outputs_apart()

@@ -3,14 +3,14 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from lit_stallwatch._judge.failures import TrialFailed
+from lit_stallwatch._judge.failures import CannotCheck, TrialFailed
 from lit_stallwatch._judge.judge import Judge
 from lit_stallwatch._judge.rehearsals import Rehearsals
-from lit_stallwatch._judge.runner import Runner
+from lit_stallwatch._judge.runner import OutOfTime, Runner
 from lit_stallwatch._script.trial.record import ROUNDING, TF32
 from lit_stallwatch._tune.candidates import Candidate
 from lit_stallwatch._tune.draft import Draft
-from lit_stallwatch._tune.found import Best, CannotCheck, Found
+from lit_stallwatch._tune.found import Best, Found
 
 _ARITHMETIC = {"tf32": TF32, "mixed_precision": "bfloat16"}  # that each of these fixes brings
 
@@ -40,16 +40,21 @@ class Acceptance:
             return None
         added = [each for each in draft.fixes if each not in base.fixes]
         passes, fails, count = 0, len(added), len(added) - 1  # the last is the most intrusive
-        while fails - passes > 1:
-            part = draft.with_only([*base.fixes, *added[:count]])
-            self._tell(f"{why}. Looking for the cause, without {added[count].title}")
-            if its_why := self.why_not(part):
-                fails, why = count, its_why
-            else:
-                passes = count
-            count = (passes + fails) // 2
-        if len(added) > 1 and not self._found.best.fixes and (own_why := self.why_not(base)):
-            raise CannotCheck(own_why)
+        try:
+            while fails - passes > 1:
+                part = draft.with_only([*base.fixes, *added[:count]])
+                self._tell(f"{why}. Looking for the cause, without {added[count].title}")
+                if its_why := self.why_not(part):
+                    fails, why = count, its_why
+                else:
+                    passes = count
+                count = (passes + fails) // 2
+            if len(added) > 1 and not self._found.best.fixes and (own_why := self.why_not(base)):
+                raise CannotCheck(own_why)
+        except (OutOfTime, KeyboardInterrupt):
+            for suspect in added[passes:fails]:
+                self._found.drop(suspect, why if fails - passes == 1 else f"beside other fixes, {why}")
+            raise
         return Fault(added[passes], why)
 
     def why_not(self, draft: Draft) -> str:
@@ -81,10 +86,7 @@ class Acceptance:
         if not sameness.same:
             return f"it {'may change' if sameness.same is None else 'changes'} the training: {sameness.why}"
         self._tell("rehearsing it: the end of an epoch, a validation, a checkpoint, resuming")
-        try:
-            self._found.rehearsal = self._rehearsals.as_written[0]
-        except TrialFailed as failure:
-            raise CannotCheck(f"in a rehearsal, it {failure}") from None
+        self._found.rehearsal = self._rehearsals.as_written[0]
         try:
             rehearsed = self._rehearsals.rehearse(draft.variant, run, may_be_slow=may_be_slow)
         except TrialFailed as failure:

@@ -14,10 +14,6 @@ from lit_stallwatch._tune.draft import Draft
 _CLEAR_LOSS = 0.1  # a trial ends as soon as it can show no gain, so a smaller one may be noise
 
 
-class CannotCheck(Exception):
-    """The script fails a check as it is written, so no fix is to blame."""
-
-
 @dataclass(frozen=True, kw_only=True)
 class Best(Draft):
     """A draft that trains the same, and has passed its rehearsal."""
@@ -46,6 +42,9 @@ class Found:
     def note_cost(self, candidate: Candidate, once_ms: float, pays_after_steps: int) -> None:
         self.once_ms[candidate] = once_ms
         self.trials[candidate] = replace(self.trials[candidate], pays_after_steps=pays_after_steps)
+
+    def drop(self, candidate: Candidate, why: str) -> None:
+        self.trials[candidate] = replace(self.trials[candidate], kept=False, why=why)
 
     def note_trial(
         self, candidate: Candidate, saving: float | None, step_ms: float | None, why: str, *, pays: bool

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from lit_stallwatch._judge.failures import TrialFailed
+from lit_stallwatch._judge.failures import CannotCheck, TrialFailed
 from lit_stallwatch._judge.rehearsals import not_rehearsed
 from lit_stallwatch._judge.runner import FEWEST_STEPS, OutOfTime
 from lit_stallwatch._judge.timing import LEAST_GAIN
@@ -17,7 +17,7 @@ from lit_stallwatch._model.whole_run import WholeRun
 from lit_stallwatch._script.trial.record import Stage
 from lit_stallwatch._source.command_line import arguments_in
 from lit_stallwatch._tune.candidates import Diagnosed
-from lit_stallwatch._tune.found import CannotCheck, Found
+from lit_stallwatch._tune.found import Found
 from lit_stallwatch._tune.left import left_to_do
 from lit_stallwatch._tune.patch import write_patch
 from lit_stallwatch._words import counted, duration, percent

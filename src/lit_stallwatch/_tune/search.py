@@ -4,8 +4,6 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 
-from msgspec.structs import replace as replace_fields
-
 from lit_stallwatch._errors import StallWatchError
 from lit_stallwatch._judge.failures import TrialFailed
 from lit_stallwatch._judge.judge import Judge
@@ -99,8 +97,7 @@ class _Search:
         self._drop(fault.candidate, fault.why)
         for candidate in drafting.draft.fixes:
             if candidate not in found.best.fixes and found.trials[candidate].kept:  # it gets another trial
-                why = "it was tried only beside a fix that has been dropped"
-                found.trials[candidate] = replace_fields(found.trials[candidate], kept=False, why=why)
+                found.drop(candidate, "it was tried only beside a fix that has been dropped")
         drafting.start_again(found.best)
         return True
 
@@ -145,7 +142,7 @@ class _Search:
         return replace(draft, run=self._runner.trial(draft.variant, best.run.step_ms))
 
     def _drop(self, candidate: Candidate, why: str) -> None:
-        self._found.trials[candidate] = replace_fields(self._found.trials[candidate], kept=False, why=why)
+        self._found.drop(candidate, why)
         self._drafting.barred.add(candidate.kind)
         self._tell(f"dropped: {candidate.title}: {why}")
 
