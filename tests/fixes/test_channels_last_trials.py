@@ -22,6 +22,11 @@ def test_it_is_not_tried_under_a_trainer_that_saves_with_safetensors(framework, 
         ("safetensors.torch.save_file({name: each.contiguous() for name, each in weights}, path)", False),
         ("safetensors.torch.save_file(weights, path)", True),
         ("file.write(safetensors.torch.save(weights))", True),
+        ("from safetensors.torch import load_file; image.save(path); save(model)", False),
+        ("from safetensors.torch import save_file as keep", True),
+        ("from safetensors.torch import save\nfile.write(save(weights))", True),
+        ("import safetensors.torch as st\nfile.write(st.save(weights))", True),
+        ("keep = safetensors.torch.save_file if is_safe else torch.save", True),
     ],
 )
 def test_only_saving_with_safetensors_stands_in_its_way(line, is_strict):

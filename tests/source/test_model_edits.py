@@ -186,22 +186,34 @@ PROBABILITIES = """
 import torch
 def binary(out):
     return nn.functional.binary_cross_entropy(out.sigmoid(), torch.ones_like(out))
+def auxiliary(out):
+    return 0.1 * binary(out)
+if False:
+    from losses import binary as renamed
 criterion = nn.BCELoss()
 class Scored(Net):
-    def forward(self, images, is_late=False):
+    def forward(self, images, late_loss=None):
         out = super().forward(images)
-        return {} if is_late else out
+        return {} if late_loss else out
 model = Scored()
 for epoch in range(2):
-    model(images).sum().backward()
+    model(images, {} if epoch > 5 else None).sum().backward()
 """
 
 
 @pytest.mark.parametrize(
-    ("late", "is_edited"), [("out * 2", True), ("binary(out)", False), ("criterion(out, out)", False)]
+    ("late", "given", "is_edited"),
+    [
+        ("late_loss(out)", "abs", True),
+        ("binary(out)", "abs", False),
+        ("criterion(out, out)", "abs", False),
+        ("auxiliary(out)", "abs", False),
+        ("renamed(out)", "abs", False),
+        ("late_loss(out)", "auxiliary", False),
+    ],
 )
-def test_a_loss_that_autocast_refuses_stands_in_the_way_only_inside_a_model(late, is_edited, monkeypatch):
-    change = write(project_after_a_run(START + PROBABILITIES.format(late), monkeypatch), "mixed_precision")
+def test_a_loss_that_autocast_refuses_stands_in_the_way_only_inside_a_model(late, given, is_edited, monkeypatch):
+    change = write(project_after_a_run(START + PROBABILITIES.format(late, given), monkeypatch), "mixed_precision")
 
     assert bool(change) == is_edited and (not change or "in_bfloat16(model" in edited(change))
 
@@ -235,6 +247,14 @@ def test_a_model_whose_forward_is_called_directly_gets_the_fix_as_a_whole(name, 
 
     assert "    model(images).sum()" in text and text.count("lit_stallwatch.") == 1
     assert names["model"]._compiled_call_impl and set(Net.calls) == {(False, False, name == "mixed_precision")}
+
+
+@pytest.mark.parametrize(("later", "is_edited"), [("model", True), ("Ensemble()", False)])
+def test_a_direct_call_of_forward_stays_where_it_may_be_another_things(later, is_edited, monkeypatch):
+    helper = f"def outputs(net):\n    return net.forward(images)\ndef at_the_end():\n    outputs({later})\n"
+    source = START + helper + LAYERS.replace("model.forward(images)", "outputs(model)")
+
+    assert bool(write(project_after_a_run(source, monkeypatch), "graphed")) == is_edited
 
 
 def test_a_live_trial_sends_a_direct_call_of_forward_through_the_fix(monkeypatch):

@@ -69,16 +69,20 @@ def calls_of(project: Project, model: Model, method: str = "") -> Iterator[Code[
             yield from (Code(path, tree, call) for call in calls)
 
 
-def called_plainly(project: Project, models: list[Model]) -> Change:
-    """Makes each `model.forward(...)` of a step `model(...)`, which a line that changes the model's calls needs."""
-    return Change(
-        [
-            (call.path, call.tree.replace(method, call.tree.code(method.value)))
-            for model in models
-            for call in calls_of(project, model, ".forward")
-            if isinstance(method := call.node.func, cst.Attribute)
-        ]
-    )
+def called_plainly(project: Project, models: list[Model], change: Change | None) -> Change | None:
+    """Adds to a change of the models' calls what it needs: each `model.forward(...)` of a step becomes `model(...)`.
+
+    None where such a line is given other things too, which may have nothing but a `forward`.
+    """
+    calls = [call for model in models for call in calls_of(project, model, ".forward")]
+    if not change or any(serves_other_models(project, call) for call in calls):
+        return None
+    edits = [
+        (call.path, call.tree.replace(method, call.tree.code(method.value)))
+        for call in calls
+        if isinstance(method := call.node.func, cst.Attribute)
+    ]
+    return Change(edits) + change
 
 
 def serves_other_models(project: Project, call: Code[cst.Call]) -> bool:

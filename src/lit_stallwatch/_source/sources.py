@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Generic
@@ -32,6 +32,11 @@ class Code(Generic[Node]):
 
     def has_word(self, word: str) -> bool:
         return word in self.tree.words_in(self.node)
+
+    @property
+    def words_of_statement(self) -> set[str]:
+        kinds = cst.BaseSmallStatement, cst.BaseStatement
+        return self.tree.words_in(next(each for each in self.tree.ancestors(self.node) if isinstance(each, kinds)))
 
     @property
     def place(self) -> str:
@@ -71,11 +76,11 @@ class Sources:
     def calls_to(self, *names: str) -> list[Code[cst.Call]]:
         return [code for code in self.find(cst.Call, *names) if called(code.node) in names] if self.files else []
 
-    def strict_safetensors_save(self) -> Code[cst.Call] | None:
-        """A call that raises for a weight which isn't contiguous."""
-        calls = self.calls_to("save_file", "save") if self.first_use("safetensors") else []
-        saves = (each for each in calls if called(each.node) == "save_file" or each.has_word("safetensors"))
-        return next((each for each in saves if not each.has_word("contiguous")), None)
+    def strict_safetensors_save(self) -> Code[cst.BaseExpression] | None:
+        """A use of one of its functions that raise for a weight which isn't contiguous, called or only passed on."""
+        imported = {word for each in self._uses("safetensors") for word in each.words_of_statement}
+        uses = self._uses("save_file", "save") if imported else ()
+        return next((each for each in uses if _may_save_strictly(each, imported)), None)
 
     def first_use(self, *names: str) -> Code[cst.BaseExpression] | None:
         return next(self._uses(*names), None)
@@ -85,6 +90,14 @@ class Sources:
         if self.files:
             yield from (code for code in self.find(cst.Name, *names) if code.node.value in names)
             yield from (code for code in self.find(cst.SimpleString, *names) if string_in(code.node) in names)
+
+    def names_leading_to(self, targets: Iterable[Code[cst.BaseExpression]]) -> set[str]:
+        """Of each class, function, variable and alias through which one of them may be reached, in any scope."""
+        names: set[str] = set()
+        while new := {name for each in targets for name in _names_of_holders(each)} - names:
+            names |= new
+            targets = list(self._uses(*new))
+        return names
 
     def assignments_to(self, *names: str) -> Iterator[Code[cst.Assign]]:
         """The name "b.c" is that of `a.b.c = ...`, and "c" is also that of `a["c"] = ...`. A variable has none."""
@@ -126,6 +139,28 @@ class Sources:
             or any(map(_may_load_an_optimizer, self.find(cst.Attribute, *_METHODS_OF_RESUMING)))
             or bool(self.unreadable)
         )
+
+
+def _may_save_strictly(use: Code[cst.BaseExpression], imported: set[str]) -> bool:
+    parent = use.tree.parent(use.node)
+    if isinstance(parent, cst.ImportAlias):
+        return bool(parent.asname) and "safetensors" in use.words_of_statement  # its uses have another name
+    owner = use.tree.code(parent.value) if isinstance(parent, cst.Attribute) else use.tree.code(use.node)
+    is_theirs = last_name(use.node) == "save_file" or (owner != "torch" and owner.partition(".")[0] in imported)
+    return is_theirs and "contiguous" not in use.words_of_statement
+
+
+def _names_of_holders(code: Code[cst.BaseExpression]) -> Iterator[str]:
+    """A method is reached through its class."""
+    for outer in code.tree.ancestors(code.node):
+        if isinstance(outer, cst.ClassDef) or (
+            isinstance(outer, cst.FunctionDef) and not code.tree.enclosing(outer, cst.ClassDef)
+        ):
+            yield outer.name.value
+        elif isinstance(outer, cst.Assign) and code.tree.within(code.node, outer.value):
+            yield from (word for each in outer.targets for word in code.tree.words_in(each) - {"self"})
+        elif isinstance(outer, cst.ImportAlias):
+            yield from code.tree.words_in(outer.asname)
 
 
 def _name_of_target(tree: Tree, target: cst.BaseExpression) -> str:

@@ -103,7 +103,7 @@ class Compile(Setting):
             return change
         models = [each for each in project.layout.models[:1] if not each.is_torchs]
         change = for_each_model(project, models, "", lambda _, name: f"{name.text}.compile({self.options})")
-        return change and called_plainly(project, models) + change
+        return called_plainly(project, models, change)
 
 
 def launches_cost_most(evidence: Evidence) -> bool:

@@ -40,7 +40,7 @@ class Graphed(Setting):
             for each in ready_models(project, models)
         ]
         change = Change([edit for edits in lines for edit in edits], warms_up_slowly=True)
-        return called_plainly(project, models) + change if lines else None
+        return called_plainly(project, models, change) if lines else None
 
     def switch_on(self, job: LiveJob, advised: Advised, undo: Patches) -> None:
         from lit_stallwatch._fixes.graphs.module import graph_until_undone

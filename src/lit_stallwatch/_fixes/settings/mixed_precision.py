@@ -27,7 +27,7 @@ from lit_stallwatch._model.script_layout import Model, ModelName
 from lit_stallwatch._model.steps import Part
 from lit_stallwatch._source.change import Change
 from lit_stallwatch._source.forward_pass import around_each_call
-from lit_stallwatch._source.model_call import called_plainly, for_each_model
+from lit_stallwatch._source.model_call import called_plainly, calls_of, for_each_model
 from lit_stallwatch._source.numpy_reads import first_output_to_numpy
 from lit_stallwatch._source.project import Project
 from lit_stallwatch._source.sources import Code, Sources
@@ -158,8 +158,7 @@ class MixedPrecision(Setting):
     def write(self, project: Project, finding: Finding) -> Change | None:
         """A Trainer's own setting comes first, then plain autocast, and then a line that suits any model."""
         if losses := _losses_on_probabilities(project.sources):
-            is_in_a_model = any(_may_be_in_a_model(each, project) for each in losses)
-            return None if is_in_a_model else _for_the_models(project)
+            return None if _may_be_in_a_model(losses, project) else _for_the_models(project)
         if not project.framework:  # it may have an Accelerator
             change = project.set_on_trainer("mixed_precision", "bf16")
         elif project.framework == "lightning" and _must_keep_its_precision(project.sources):
@@ -181,17 +180,13 @@ def _losses_on_probabilities(sources: Sources) -> list[Code[cst.Call]]:
     return [each for each in calls if last_name(receiver(each.node)) != "self"]
 
 
-def _may_be_in_a_model(call: Code[cst.Call], project: Project) -> bool:
-    """It is in one of a model's classes, or one of those names the function, class or global that it is in."""
-    classes = {name for model in project.layout.models for name in model.classes}
-    around = {
-        each.name.value for each in call.tree.ancestors(call.node) if isinstance(each, cst.ClassDef | cst.FunctionDef)
-    }
-    named = {name for name in around if name not in ("forward", "__init__", "__call__")}
-    if not around and isinstance(assignment := call.tree.parent(call.node), cst.Assign):
-        named = call.tree.words_in(assignment.targets[0])
-    its_code = (each for each in project.sources.find(cst.ClassDef, *named) if each.node.name.value in classes)
-    return "BCELoss" in classes or any(each.has_word(name) for each in its_code for name in named)
+def _may_be_in_a_model(losses: list[Code[cst.Call]], project: Project) -> bool:
+    """A model's classes or the arguments of its calls name one of them, or anything that leads to one."""
+    models = project.layout.models
+    names = project.sources.names_leading_to(losses)
+    calls = [call for each in models for method in ("", ".forward") for call in calls_of(project, each, method)]
+    is_handed_one = any(names & call.tree.words_in(argument) for call in calls for argument in call.node.args)
+    return is_handed_one or any((names | {"BCELoss"}) & {*each.classes} for each in models)
 
 
 def _must_keep_its_precision(sources: Sources) -> bool:
@@ -209,7 +204,7 @@ def _for_the_models(project: Project) -> Change | None:
     if any(each.gives_own_objects for each in models) and first_output_to_numpy(project.sources):
         return None
     change = for_each_model(project, models, "lit_stallwatch", line)
-    return change and called_plainly(project, models) + replace(change, note=IMPORTS_US)
+    return called_plainly(project, models, change and replace(change, note=IMPORTS_US))
 
 
 def _estimate(compute: Compute, speeds: GpuSpeeds, estimate: Estimate) -> None:
