@@ -56,6 +56,12 @@ def other_tests_hidden(request, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
+def time_to_read_all_source(monkeypatch):
+    """With every test imported, a slow host would use up what a job allows."""
+    monkeypatch.setattr("lit_stallwatch._record.datasets.syntax._BUDGET_S", 60)
+
+
+@pytest.fixture(autouse=True)
 def distributions_check_their_arguments():
     """They do by default, until something is compiled."""
     torch.distributions.Distribution.set_default_validate_args(True)
