@@ -57,6 +57,12 @@ def test_calling_a_layer_directly_trains_as_checkpointing_it_did():
             "TrainingArguments(gradient_checkpointing=False)",
         ),
         ("TrainingArguments(gradient_checkpointing=args.it)", "transformers", None),
+        ("model.activation_checkpointing_enable()", None, "model.activation_checkpointing_disable()"),
+        (
+            "TrainingArguments(activation_checkpointing=True)",
+            "transformers",
+            "TrainingArguments(activation_checkpointing=False)",
+        ),
         ("model.set_grad_checkpointing()", None, None),
     ],
 )

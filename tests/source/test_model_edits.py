@@ -257,6 +257,17 @@ def test_a_direct_call_of_forward_stays_where_it_may_be_another_things(later, is
     assert bool(write(project_after_a_run(source, monkeypatch), "graphed")) == is_edited
 
 
+@pytest.mark.parametrize(
+    ("later", "is_dropped"),
+    [("self.cache", True), ("model(images).past_key_values", False), ("model(images, cache=self.cache)", False)],
+)
+def test_a_decoders_cache_is_dropped_unless_the_script_may_use_it(later, is_dropped, monkeypatch):
+    decoder = "model = Net()\nmodel.config = type('Config', (), {'use_cache': True})\n"
+    source = f"{START}{decoder}for _ in [1]:\n    model(images)\nlambda self: {later}\n"
+
+    assert ("use_cache=False" in edited(write(project_after_a_run(source, monkeypatch), "graphed"))) == is_dropped
+
+
 def test_a_live_trial_sends_a_direct_call_of_forward_through_the_fix(monkeypatch):
     names = run(START + LAYERS, monkeypatch)
     model, Net.calls[:] = in_bfloat16(names["model"], "cpu"), []

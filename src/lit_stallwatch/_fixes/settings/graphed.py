@@ -11,6 +11,8 @@ from lit_stallwatch._model.report import Finding
 from lit_stallwatch._source.change import Change
 from lit_stallwatch._source.model_call import called_plainly, ready_models
 from lit_stallwatch._source.project import Project
+from lit_stallwatch._source.sources import Sources
+from lit_stallwatch._source.tree import cst, last_name
 from lit_stallwatch._torch.live_job import LiveJob, makes_a_cache, text_models_in
 from lit_stallwatch._torch.patches import Patches
 
@@ -32,7 +34,7 @@ class Graphed(Setting):
 
     def write(self, project: Project, finding: Finding) -> Change | None:
         models = project.layout.models
-        drops_cache = any(each.makes_a_cache for each in models) and not project.sources.first_use("past_key_values")
+        drops_cache = any(each.makes_a_cache for each in models) and not _may_use_the_cache(project.sources)
         pads = _PAD in finding.advised and any(each.has_text_model for each in models)
         keywords = "".join(f", {name}={value}" for name, value in _keywords(drops_cache=drops_cache, pads=pads).items())
         lines = [
@@ -55,6 +57,12 @@ class Graphed(Setting):
         from lit_stallwatch._fixes.graphs.module import has_been_preparing
 
         return has_been_preparing()
+
+
+def _may_use_the_cache(sources: Sources) -> bool:
+    """Newer versions of transformers call it `cache`, which as a plain name may be anything."""
+    keywords = (last_name(each.node.keyword) for each in sources.find(cst.Arg, "cache"))
+    return bool(sources.first_use("past_key_values", "cache_params")) or "cache" in keywords
 
 
 def _keywords(*, drops_cache: bool, pads: bool) -> dict[str, bool]:

@@ -12,7 +12,10 @@ from lit_stallwatch._source.sources import Code
 from lit_stallwatch._source.tree import called, cst, last_name, receiver
 
 _OPTIONS = ("use_reentrant", "preserve_rng_state", "determinism_check", "debug", "early_stop")  # of `checkpoint`
-_KEYWORDS = ("gradient_checkpointing", "use_gradient_checkpointing", "use_checkpoint", "grad_checkpointing")
+_KEYWORDS = (
+    "gradient_checkpointing", "activation_checkpointing", "use_gradient_checkpointing", "use_checkpoint",
+    "grad_checkpointing",
+)  # fmt: skip
 _TURN_IT_ON = (
     "set_grad_checkpointing", "enable_gradient_checkpointing", "apply_activation_checkpointing", "checkpoint_wrapper",
     "prepare_model_for_kbit_training",
@@ -44,9 +47,9 @@ class KeepActivations(Switch):
         if own:
             return
         yield from super().lines(setup)
-        for call in sources.calls_to("gradient_checkpointing_enable"):
+        for call in sources.calls_to("gradient_checkpointing_enable", "activation_checkpointing_enable"):
             model = receiver(call.node)
-            off = model and f"{call.tree.operand(model)}.gradient_checkpointing_disable()"
+            off = model and f"{call.tree.operand(model)}.{called(call.node).replace('enable', 'disable')}()"
             yield Line(call, call.tree.replace(call.node, off) if off else None)
         yield from map(Line, sources.calls_to(*_TURN_IT_ON))
 
