@@ -354,6 +354,37 @@ def test_workers_may_draw_ahead_from_a_sampler_that_is_too_long_to_list():
     assert not compare_with("RandomSampler(rows,", "RandomSampler(rows[:10],").same
 
 
+SCALES_IN_ITS_DATASET = """
+import torch
+
+class Rows(torch.utils.data.Dataset):
+    scale = torch.nn.Sequential(torch.nn.Linear(4, 4, bias=False))
+
+    def __len__(self):
+        return 40
+
+    @torch.no_grad()
+    def __getitem__(self, index):
+        self.scale[0].weight.fill_(torch.rand(()))
+        return self.scale(torch.ones(4))
+
+model = torch.nn.Linear(4, 1)
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+for batch in torch.utils.data.DataLoader(Rows(), 4, num_workers=0):
+    model(batch).square().mean().backward()
+    optimizer.step()
+"""
+
+
+def test_the_weights_of_a_datasets_transform_are_not_the_trainings():
+    (path := Path("train.py").resolve()).write_text(code := FORKS + SCALES_IN_ITS_DATASET)
+    with_workers = Variant(edited={str(path): code.replace("num_workers=0", "num_workers=1")})
+
+    found = Reference(Runner(Trials(["train.py"]), 1200), Variant()).compare(with_workers, exact=True)
+
+    assert found.same, found.why
+
+
 WITH_COMPILERS = """
 import torch
 import torch.nn.functional as F

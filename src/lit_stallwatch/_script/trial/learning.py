@@ -46,6 +46,7 @@ class _Learning:
             WeakValueDictionary()
         )  # modules, optimizers and schedulers, in order
         self._calls = ModuleCalls(self._before_forward)
+        self._called_in_fetches: WeakValueDictionary[int, torch.nn.Module] = WeakValueDictionary()
         self._named: list[Named] = []
         self._first: dict[str, torch.Tensor] = {}  # the values of those that are trained
         self._samples: dict[str, torch.Tensor] = {}  # as each was left
@@ -120,8 +121,10 @@ class _Learning:
             self._clipped_at.add(float(max_norm))
         return clip(parameters, max_norm, *args, **kwargs)
 
-    def _before_forward(self, _: torch.nn.Module) -> None:
-        if training.backwards:
+    def _before_forward(self, module: torch.nn.Module) -> None:
+        if randomness.is_apart:
+            self._called_in_fetches[id(module)] = module
+        elif training.backwards:
             self._look_for_update()
         elif self._is_waiting() and torch.is_grad_enabled():
             self._calls.stop()
@@ -136,10 +139,19 @@ class _Learning:
         is_loops = threading.current_thread() is threading.main_thread() and not randomness.is_apart
         return self._calls.is_watching and is_loops and not torch_internals.is_traced()
 
+    def _transforms(self, optimized: set[int]) -> set[int]:
+        """The ids of a dataset's own modules. It may write their weights for each sample, unseen in a worker."""
+        called = self._called_in_fetches.values() if optimized else ()
+        return {
+            id(part) for each in called if optimized.isdisjoint(map(id, each.parameters())) for part in each.modules()
+        }
+
     def _find_weights(self, *, may_change: bool) -> None:
         """The original saves their first values, and another form takes those in place of other random ones."""
         found, optimized = self.behaviour, self._optimized()
-        modules = (each for each in self._made.values() if isinstance(each, torch.nn.Module))
+        ids = set(map(id, optimized))
+        transforms = self._transforms(ids)
+        modules = (it for key, it in self._made.items() if isinstance(it, torch.nn.Module) and key not in transforms)
         own = self._named = weights.find(modules, optimized)
         rank = (
             torch.distributed.get_rank()
@@ -162,7 +174,7 @@ class _Learning:
                     found.drawn_otherwise.append(each.name)
                 elif not each.is_buffer:
                     found.start_otherwise.append(each.name)
-        found.names, ids = [each.name for each in self._named], set(map(id, optimized))
+        found.names = [each.name for each in self._named]
         for each in self._named:
             if any(tensor.requires_grad or id(tensor) in ids for tensor in each.tensors):
                 self._first[each.name] = each.values().to(None if size <= _MOST_KEPT_BYTES else "cpu", copy=True)
