@@ -218,6 +218,14 @@ def test_a_loss_that_autocast_refuses_stands_in_the_way_only_inside_a_model(late
     assert bool(change) == is_edited and (not change or "in_bfloat16(model" in edited(change))
 
 
+def test_a_module_that_transforms_samples_is_no_model(monkeypatch):
+    loop = "for batch in torch.utils.data.DataLoader([0], collate_fn=lambda _: blur(images)):\n    model(images)\n"
+
+    project = project_after_a_run(f"{START}import torch\nmodel, blur = Net(), Net()\n{loop}", monkeypatch)
+
+    assert [name for each in project.layout.models for _, name in each.calls] == ["model"]
+
+
 def test_a_model_that_a_step_evaluates_before_it_trains_it_is_no_teacher(monkeypatch):
     loop = "for _ in [1]:\n    with torch.no_grad():\n        model.eval()(images)\n    model.train()(images)\n"
 

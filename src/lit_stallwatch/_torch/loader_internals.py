@@ -3,6 +3,8 @@
 import copy
 import itertools
 import random
+import sys
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
@@ -31,6 +33,8 @@ RESET = _BaseDataLoaderIter, "_reset"
 ITER = DataLoader, "__iter__"
 NEW_ITERATOR = DataLoader, "_get_iterator"
 USUAL_PREFETCH = 2  # batches for each worker
+_FETCHERS = fetch._MapDatasetFetcher, fetch._IterableDatasetFetcher
+_FETCH_CODES = {kind.fetch.__code__ for kind in _FETCHERS}
 _OF_ANY_MODULE = vars(torch.nn.Module()).keys() - {"training"}
 
 
@@ -49,8 +53,13 @@ def wrap_worker_init(patches: Patches, wrap: Callable[[Any, int, Any], Any]) -> 
 
 def wrap_fetch(around: Callable[..., Any]) -> None:
     """For good, so only in a worker or a trial. `around` gets the function that makes a batch, and its arguments."""
-    for kind in (fetch._MapDatasetFetcher, fetch._IterableDatasetFetcher):
+    for kind in _FETCHERS:
         lasting.around(kind, "fetch", around)
+
+
+def is_making_a_batch() -> bool:
+    """Whether the caller runs inside a loader's dataset or its `collate_fn`."""
+    return any(frame.f_code in _FETCH_CODES for frame, _ in traceback.walk_stack(sys._getframe()))
 
 
 def endless_batches(loader: Any, keywords: dict[str, bool | int]) -> Iterator[Any]:

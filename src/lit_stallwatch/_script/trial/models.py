@@ -18,7 +18,7 @@ from lit_stallwatch._record.call_sites import CallSites
 from lit_stallwatch._record.device import tensors_in
 from lit_stallwatch._script.steps.module_calls import ModuleCalls
 from lit_stallwatch._script.trial.forward_calls import model_behind
-from lit_stallwatch._torch import torch_internals
+from lit_stallwatch._torch import loader_internals, torch_internals
 from lit_stallwatch._torch.live_job import makes_a_cache, text_models_in
 
 TRAINERS = ("lightning", "pytorch_lightning", "transformers")
@@ -42,6 +42,8 @@ class Models:
         return sorted(self._found.values(), key=lambda each: -sum(map(torch.numel, each[0].parameters())))
 
     def _note(self, module: torch.nn.Module) -> None:
+        if loader_internals.is_making_a_batch():
+            return
         module, caller = model_behind(module)
         frames = list(self._users_frames(caller or sys._getframe()))
         if id(module) not in self._found:

@@ -24,7 +24,7 @@ from lit_stallwatch._script.trial.record import Block
 from lit_stallwatch._script.trial.training import training
 from lit_stallwatch._script.trial.training_end import note_error
 from lit_stallwatch._store.folder import whole_file
-from lit_stallwatch._torch import torch_internals
+from lit_stallwatch._torch import loader_internals, torch_internals
 from lit_stallwatch._torch.live_job import LiveJob
 from lit_stallwatch._torch.patches import lasting
 
@@ -73,7 +73,7 @@ class Switcher(Probe):
 
     def _note_model(self, module: torch.nn.Module) -> None:
         module, caller = model_behind(module)
-        if id(module) not in self._models:
+        if id(module) not in self._models and not loader_internals.is_making_a_batch():
             if caller:
                 call_in_place_of_forward(module, lasting)
             self._models[id(module)], self._shapes[id(module)] = module, defaultdict(list)
