@@ -1,5 +1,6 @@
 """The search, on made-up trials whose step times follow from the source that they are given."""
 
+import dataclasses
 import itertools
 import sys
 from functools import partial
@@ -272,6 +273,33 @@ def test_no_fix_is_blamed_where_the_script_itself_cannot_be_checked(tune, monkey
 
     assert ([each.verdict for each in tuning.trials], tuning.patch) == (["not yet", "not yet"], None)
     assert "even with no fix: it may change the training: no update was seen" in tuning.notes[0]
+
+
+def test_no_fix_is_blamed_for_an_error_that_the_script_gets_to_by_itself(tune, monkeypatch):
+    def fails_later(trials, variant, steps, *args, **options):
+        return run(trials, variant, steps, *args, **options) if next(runs) < 2 else fail(TrialFailed("failed: typo"))
+
+    run, runs = FakeTrials.run, itertools.count()
+    monkeypatch.setattr(FakeTrials, "run", fails_later)
+
+    tuning = tune(Fix("a", 0.5), Fix("b", 0.5))
+
+    assert tuning.trials == [] and tuning.notes[0].endswith("even with no fix: it failed: typo.")
+
+
+def test_a_fix_is_tried_again_where_its_error_is_the_end_of_the_scripts_own_training(tune, monkeypatch):
+    def ends_in_an_error(trials, variant, steps, *args, **options):
+        number, measured = next(runs), run(trials, variant, steps, *args, **options)
+        if number == 2:
+            raise TrialFailed("failed: typo")
+        return dataclasses.replace(measured, error="typo") if number == 3 else measured
+
+    run, runs = FakeTrials.run, itertools.count()
+    monkeypatch.setattr(FakeTrials, "run", ends_in_an_error)
+
+    tuning = tune(Fix("a", 0.5))
+
+    assert (verdicts(tuning), tuning.notes[0]) == ([("a", True)], "As written, its training ends after 40 steps: typo")
 
 
 def test_fixes_that_have_failed_together_are_not_said_to_pay_when_the_search_is_cut_off(tune, monkeypatch):

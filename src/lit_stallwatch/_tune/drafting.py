@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 
-from lit_stallwatch._judge.failures import TrialFailed
+from lit_stallwatch._judge.failures import CannotCheck, TrialFailed
 from lit_stallwatch._judge.judge import Judge
 from lit_stallwatch._judge.live_judge import LiveJudge
 from lit_stallwatch._judge.live_trial import LiveTrial
@@ -176,6 +176,9 @@ class Drafting:
             draft = self._run(draft, timing.before_ms)
             why_dropped = self._why_not_faster(draft, group, timing)
         except TrialFailed as failure:
+            if self._finds_own_error():
+                self.try_fresh(group, onto=onto)
+                return
             if len(group) > 1:
                 for candidate in group:
                     self.try_fresh([candidate])
@@ -195,6 +198,16 @@ class Drafting:
         if pays_after_steps:
             self._found.note_cost(group[0], once_ms, pays_after_steps)
         self.draft = replace(draft, run=timing.after[-1]) if all(are_kept) else replace(base, run=timing.before[-1])
+
+    def _finds_own_error(self) -> bool:
+        """The original's first run may have been too short to reach one. Once it is known, it fails no trial."""
+        if self._found.longer_run or self.draft.fixes:
+            return False
+        try:
+            self._found.longer_run = self._runner.trial(self._found.original.variant, self._found.original.run.step_ms)
+        except TrialFailed as failure:
+            raise CannotCheck(f"it {failure}") from None
+        return bool(self._found.longer_run.error)
 
     def _why_not_faster(self, draft: Draft, group: list[Candidate], timing: Timing) -> str:
         first = draft.run

@@ -31,6 +31,7 @@ class Found:
     trials: dict[Candidate, Trial] = field(default_factory=dict)  # one that is kept counts only once it is in `best`
     fresh: Timing = field(default_factory=Timing)  # of the original and the best, after the trials
     rehearsal: Measured | None = None  # of the original
+    longer_run: Measured | None = None  # of the original, once a trial has failed
     once_ms: dict[Candidate, float] = field(default_factory=dict)  # in its first run: later ones find a cache
     stops: list[BaseException] = field(default_factory=list)  # that ended the trials or the fresh runs early
     notes: list[str] = field(default_factory=list)

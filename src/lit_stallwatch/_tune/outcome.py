@@ -119,11 +119,11 @@ def _as_typed(command: list[str]) -> str:
 
 
 def _notes_on_runs(found: Found) -> list[str]:
-    first = found.original.run
-    steps = counted(first.loop.steps, "step")
-    if first.loop.steps < FEWEST_STEPS:
+    run = found.longer_run or found.original.run
+    steps = counted(run.loop.steps, "step")
+    if run.loop.steps < FEWEST_STEPS:
         return [f"It trains for only {steps}, which is too few to time."]
-    ending = [f"As written, its training ends after {steps}: {first.error}"] if first.error else []
+    ending = [f"As written, its training ends after {steps}: {run.error}"] if run.error else []
     if found.best.run.loop.uses_little_of_peak:
         ending.append(
             f"It uses only {percent(found.best.run.loop.flops_utilization or 0)} of the GPU's peak arithmetic."
@@ -137,7 +137,7 @@ def _why_stopped(stop: BaseException) -> str:
     if isinstance(stop, OutOfTime):
         return "The time ran out, so more may be gained: raise --minutes."
     if isinstance(stop, CannotCheck):
-        return f"No fix could be checked, as the script fails the check even with no fix: {stop}."
+        return f"No fix could be checked, for a cause that is there even with no fix: {stop}."
     if isinstance(stop, TrialFailed):
         return f"It stopped early: a run that had worked before {stop}."
     where = traceback.extract_tb(stop.__traceback__)[-1]
