@@ -1,6 +1,6 @@
 """What a few mechanical changes buy in an unedited script, applied from outside at run time. Timing only.
 
-    python benchmarks/baseline.py FORM SKIP COUNT SCRIPT [ARG...]
+    python benchmarks/baseline.py FORM SKIP COUNT (SCRIPT | -m MODULE) [ARG...]
 
 FORM is `written`; `graphs` (the settings, and CUDA graphs captured from the eager modules); or `ladder` (the settings,
 then bfloat16 too, then torch.compile too, one after another in the same process). Each rung prints one RESULT line:
@@ -276,5 +276,9 @@ if os.environ.get("STEP_BY_CLIPPING"):  # a script with no optimizer
     nn.utils.clip_grad_norm_ = lambda *a, **k: (on_step(), clip(*a, **k))[1]
 else:
     register_optimizer_step_post_hook(on_step)
-sys.argv, sys.path[0] = SCRIPT, str(Path(SCRIPT[0]).resolve().parent)
-runpy.run_path(SCRIPT[0], run_name="__main__")
+if SCRIPT[0] == "-m":
+    sys.argv, sys.path[0] = SCRIPT[1:], str(Path.cwd())
+    runpy.run_module(SCRIPT[1], run_name="__main__", alter_sys=True)
+else:
+    sys.argv, sys.path[0] = SCRIPT, str(Path(SCRIPT[0]).resolve().parent)
+    runpy.run_path(SCRIPT[0], run_name="__main__")

@@ -23,11 +23,11 @@ AT_REST = (psutil.STATUS_STOPPED, psutil.STATUS_ZOMBIE)
 
 
 class Command:
-    def __init__(self, root, arguments, options):
+    def __init__(self, root, arguments, env=os.environ, **options):
         self.folder, self.paused_s = Path(tempfile.mkdtemp(dir=root)), 0.0
         (self.folder / "paused_s").write_bytes(struct.pack("d", 0))
-        paths = [str(Path(__file__).resolve().with_name("turns")), *filter(None, [os.environ.get("PYTHONPATH")])]
-        environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths), "TURNS_FOLDER": str(self.folder)}
+        paths = [str(Path(__file__).resolve().with_name("turns")), *filter(None, [env.get("PYTHONPATH")])]
+        environment = env | {"PYTHONPATH": os.pathsep.join(paths), "TURNS_FOLDER": str(self.folder)}
         self.process, self.paused = subprocess.Popen(arguments, env=environment, **options), set()
 
     def pause(self):
@@ -65,7 +65,7 @@ class SideBySide:
     def run(self, arguments, **options):
         """Like `subprocess.run`, with the seconds for which it wasn't paused as a second result."""
         with self.turn:
-            began, command = time.monotonic(), Command(self.root, arguments, options)
+            began, command = time.monotonic(), Command(self.root, arguments, **options)
             self.commands[command.folder.name] = command
         output = command.process.communicate()
         with self.turn:

@@ -19,7 +19,6 @@ import shutil
 import subprocess
 import sys
 import tempfile
-import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -31,12 +30,17 @@ from side_by_side import SideBySide
 BASELINE = Path(__file__).resolve().with_name("baseline.py")
 TIMED_MS, USUAL_MS = 1500, 50
 FEWEST_STEPS, STEPS_OF_A_SHORT_SCRIPT, MOST_SKIPPED = 8, 20, 80
-AT_ONCE = 4  # of `tune`, and of the timed forms. They all keep their memory on the GPU
+SMALLEST_LINKED_BYTES = 1024
 
 
 def run_alone(command, **options):
     began = time.monotonic()
     return subprocess.run(command, check=False, **options), time.monotonic() - began
+
+
+def link_or_copy(source, target):
+    """Small files are copied, as NLTK refuses data that has a second hard link."""
+    (shutil.copy2 if Path(source).stat().st_size < SMALLEST_LINKED_BYTES else os.link)(source, target)
 
 
 class Script:
@@ -46,7 +50,7 @@ class Script:
         path, self.run, self.tune_options = Path(command[0]).resolve(), run, tune_options
         self.name = path.parent.name if path.stem == "main" else path.stem
         self.job = {"command": [path.name, *command[1:]], "cwd": ".", "env": {}, "levers": {}}
-        self.folder, self.copying = keep / self.name, threading.Lock()
+        self.folder = keep / self.name
         self.folder.mkdir(parents=True, exist_ok=True)
         if path.is_dir():
             self.job = json.loads((path / "job.json").read_text())
@@ -62,17 +66,18 @@ class Script:
             path.write_text(json.dumps(measure()))
         return json.loads(path.read_text())
 
-    def copy(self, name):
-        """Its files are links, which a patch replaces."""
-        with self.copying:
-            if not (copy := self.folder / name).exists():
-                subprocess.run(["cp", "-al", self.folder / "original", copy], check=True)
+    def copy(self, name, of="original"):
+        """Its larger files are links, which a patch replaces."""
+        if not (copy := self.folder / name).exists():
+            shutil.copytree(self.folder / of, copy, symlinks=True, copy_function=link_or_copy)
         return copy / self.job["cwd"]
 
     def start(self, command, cwd, log, **variables):
-        settings = [f"{name}={value}" for name, value in (self.job["env"] | variables).items()]
+        environment = os.environ | self.job["env"] | {name: str(value) for name, value in variables.items()}
+        if paths := [each["PYTHONPATH"] for each in (self.job["env"], os.environ) if each.get("PYTHONPATH")]:
+            environment["PYTHONPATH"] = os.pathsep.join(paths)
         with (self.folder / f"{log}.log").open("a") as file:
-            return self.run(["env", *settings, sys.executable, *command], cwd=cwd, stdout=subprocess.PIPE, stderr=file)
+            return self.run([sys.executable, *command], cwd=cwd, env=environment, stdout=subprocess.PIPE, stderr=file)
 
     def tune(self):
         options = ["--json", "--patch", self.folder / "tune.patch", *self.tune_options]
@@ -85,29 +90,32 @@ class Script:
             subprocess.run(shlex.split(tuning["apply_with"]), cwd=self.copy("patched"), env=outside_any_checkout)
         return tuning | {"minutes": took_s / 60}
 
-    def steps_ms(self, form, cwd, command, about_ms):
-        """For each rung of that form of the baseline that gets to its end with finite weights."""
+    def steps_ms(self, name, form, files, command, about_ms):
+        """For each rung of that form of the baseline that gets to its end with finite weights.
+
+        Each run has its own copy of `files`, so that it meets no other run's logs or checkpoints.
+        """
         usual_steps = max(round(TIMED_MS / about_ms / self.job.get("accumulates", 1)), FEWEST_STEPS)
-        variables = self.job["levers"] | {"FADED": "1" if form == "written" and cwd == self.copy("written") else ""}
+        variables = self.job["levers"] | {"FADED": "1" if form == "written" and files == "original" else ""}
         for steps in (usual_steps, STEPS_OF_A_SHORT_SCRIPT):
             timer = [BASELINE, form, str(min(steps, MOST_SKIPPED)), str(steps), *command]
-            done = self.start(timer, cwd, form, **variables)[0]
+            done = self.start(timer, self.copy(f"{name}-{steps}", of=files), form, **variables)[0]
             if done.returncode or done.stdout.count(b"RESULT ") == (3 if form == "ladder" else 1):
                 break
         results = re.findall(rb"RESULT (\w+) ([\d.]+) ms finite=True", done.stdout)
         return {rung.decode(): float(ms) for rung, ms in results}
 
     def forms(self, tuning, turns, *, with_baseline):
-        """What to time with no StallWatch, in turns: by name, the arguments of `steps_ms`."""
+        """What to time with no StallWatch, in turns: by name, the other arguments of `steps_ms`."""
         command, forms = self.job["command"], {}
         tuned = shlex.split(tuning["run_with"])[1:] if tuning.get("run_with") else command
         about_ms = tuning.get("before_ms") or USUAL_MS
         for turn in range(turns):
-            forms[f"written{turn}"] = "written", self.copy("written"), command, about_ms
+            forms[f"written{turn}"] = "written", "original", command, about_ms
             if tuning["saving"]:
-                forms[f"patched{turn}"] = "written", self.copy("patched"), tuned, tuning["after_ms"]
+                forms[f"patched{turn}"] = "written", "patched", tuned, tuning["after_ms"]
             for form in ("graphs", "ladder") if with_baseline and not turn else ():
-                forms[form] = form, self.copy(form), command, about_ms / 2
+                forms[form] = form, "original", command, about_ms / 2
         return forms
 
 
@@ -115,7 +123,7 @@ def measure(script, arguments, tuners, timers):
     """Prints the script's row, and returns the speed-ups of `tune` and of the baseline."""
     tuning = tuners.submit(script.kept, "tune", script.tune).result()
     forms = script.forms(tuning, arguments.turns, with_baseline=arguments.baseline)
-    runs = {name: timers.submit(script.kept, name, partial(script.steps_ms, *form)) for name, form in forms.items()}
+    runs = {name: timers.submit(script.kept, name, partial(script.steps_ms, name, *forms[name])) for name in forms}
     found = {name: run.result() for name, run in runs.items()}
     written, patched = (
         [ms for name in found if form in name for ms in found[name].values()] for form in ("written", "patched")
@@ -144,6 +152,9 @@ def main():
     parser.add_argument(
         "--side-by-side", action="store_true", help="start several at once, and let them train in turns"
     )
+    sharing = parser.add_argument_group("side by side", "Whatever is paused keeps its memory on the GPU.")
+    sharing.add_argument("--tuners", type=int, default=2, help="runs of `tune` at once (default: 2)")
+    sharing.add_argument("--timers", type=int, default=2, help="timed forms at once (default: 2)")
     parser.add_argument("--turns", type=int, default=3, help="runs of each form")
     parser.add_argument("--baseline", action="store_true", help="time its forms too")
     parser.add_argument("--minutes", help="for `tune`, in place of its default")
@@ -152,8 +163,8 @@ def main():
     run = SideBySide().run if arguments.side_by_side else run_alone
     keep = (arguments.keep or Path(tempfile.mkdtemp())).resolve()
     print("| Script | Kept | Step, ms | Reported | Timed apart | Baseline | Minutes |\n" + "|---" * 7 + "|")
-    tuners = ThreadPoolExecutor(AT_ONCE if arguments.side_by_side else 1)
-    timers = ThreadPoolExecutor(AT_ONCE) if arguments.side_by_side else tuners
+    tuners = ThreadPoolExecutor(arguments.tuners if arguments.side_by_side else 1)
+    timers = ThreadPoolExecutor(arguments.timers) if arguments.side_by_side else tuners
     with ThreadPoolExecutor(len(arguments.scripts)) as pool:
         scripts = list(pool.map(lambda command: Script(command, keep, run, options), arguments.scripts))
         found = list(pool.map(lambda script: measure(script, arguments, tuners, timers), scripts))
