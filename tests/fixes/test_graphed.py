@@ -283,7 +283,8 @@ def test_memory_is_bounded_over_many_sizes(replays):
         model(torch.ones(1000 + step % 20, WIDTH, device="cuda")).sum().backward()
         reserved.append(torch.cuda.memory_reserved())
 
-    assert replays and reserved[-1] == reserved[400] and Counter(replays)[model] < 1200 / 2
+    assert reserved[-1] == reserved[400]
+    assert 0 < Counter(replays)[model] <= 1200 * 12 / 20  # a module keeps graphs for twelve sizes
 
 
 DDP = """
