@@ -324,6 +324,21 @@ def test_the_log_of_an_unedited_script_names_the_line(noise):
 
 
 @pytest.mark.real_time
+@pytest.mark.parametrize(("listed_in", "is_library"), [("dist-info/RECORD", True), ("egg-info/SOURCES.txt", False)])
+def test_a_package_that_is_installed_with_target_is_a_library_and_a_checkout_is_not(listed_in, is_library):
+    (record := Path(f"packages/noise-1.{listed_in}")).parent.mkdir(parents=True)
+    record.write_text("noise.py,,\n")
+    Path("packages/noise.py").write_text("calls = 0\ndef one():\n global calls\n calls += 1\n return calls > 0\n")
+    start = "import sys; sys.path.append('packages'); import noise\n"
+    Path("train.py").write_text(FORKS + start + SCRIPT.format(noise="noise.one()"))
+
+    result = python("-m", "lit_stallwatch", "run", "--steps", "40", "train.py")
+
+    log = " ".join((result.stdout + result.stderr).split())
+    assert ("num_workers=" in log, "calls at noise.py:4" in log) == (is_library, not is_library), log
+
+
+@pytest.mark.real_time
 def test_tune_adds_no_workers_and_names_the_line():
     Path("train.py").write_text(FORKS + SCRIPT.format(noise="self.rng.random()"))
 

@@ -12,7 +12,7 @@ from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
-from lit_stallwatch._installed import is_installed
+from lit_stallwatch._installed import is_in_pythons_folders
 from lit_stallwatch._script.contain.aside import is_inside
 from lit_stallwatch._script.contain.kernel import SYSTEM_FOLDERS
 from lit_stallwatch._script.contain.view import Entry, View, error
@@ -222,7 +222,7 @@ class PythonFiles:
 
 def _unless_installed(ours: Original, original: Original, path: Any, /, *args: Any) -> Any:
     """Importing torch looks at many thousands of paths, which would take seconds in the view."""
-    return (original if isinstance(path, str) and is_installed(path) else ours)(path, *args)
+    return (original if isinstance(path, str) and is_in_pythons_folders(path) else ours)(path, *args)
 
 
 class _Listing(map):  # type: ignore[type-arg]
