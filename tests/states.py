@@ -152,7 +152,16 @@ class Shards(Slow):
         return self.shard[index]
 
     def read_shard(self, number):
-        self.number, self.shard = number, np.ones(1000)  # loads a shard
+        self.number, self.shard = number, np.ones((1000, 1000))  # loads a shard
+
+
+class FitsEachSample(Slow):
+    method = "standard"
+
+    def load(self, index):
+        if self.method == "standard":
+            self.centre = torch.arange(index + 1.0).mean()  # fits
+        return index - self.centre
 
 
 class CachesOnDisk(Slow):
@@ -331,6 +340,7 @@ SPOILT = {
     "view of a tensor": (lambda: FillsUnseen(table=torch.zeros(ROWS, 2)), "fills through a view", "is a cache"),
     "lru_cache": (Memoises, "memoises", "is a cache"),
     "shards": (Shards, "loads a shard", "is a cache"),
+    "scaler": (FitsEachSample, "fits", "is overwritten by fetches"),
     "disk": (CachesOnDisk, "saves", "cache on disk"),
     "counter": (Counts, "counts", "changes with the fetches"),
     "iterator": (lambda: Cycles(turns=itertools.cycle("ab")), "cycles", "changes with the fetches"),

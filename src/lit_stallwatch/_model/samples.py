@@ -119,6 +119,7 @@ StateKind = Literal[
     "file",
     "cache",
     "disk_cache",
+    "overwritten",  # something small that fetches replace, such as a scaler that is fitted to each sample
     "value",  # anything else that fetching changes, such as a counter
     "stream",  # an IterableDataset that doesn't split its work
     "device",

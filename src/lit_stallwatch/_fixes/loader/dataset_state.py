@@ -36,14 +36,19 @@ _WORDS: dict[StateKind, _Words] = {
         "nothing",
     ),
     "cache": _Words(
-        "{it} is a cache that fetching fills. Each worker fills a copy of its own, which is lost when it ends, so "
-        "workers can make the whole run slower.",
+        "{it} is a cache that fetching fills. Each worker fills a copy of its own. Workers that end lose it, which can "
+        "make the whole run slower. In workers that stay it can grow, or repeat an augmentation.",
         "Fill it before training, in parallel if you can. If it holds all the data, only the first epoch waits.",
         "nothing",
     ),
     "disk_cache": _Words(
         "Fetching fills a cache on disk{at}, so this wait may end with the first epoch.",
         "Fill the cache ahead of time, or measure again once it is full.",
+        "nothing",
+    ),
+    "overwritten": _Words(
+        "{it} is overwritten by fetches, and a later fetch may read it. Each worker sees only its own.",
+        "If each sample sets it anew, keep it in a local variable, or set it on a copy of its object.",
         "nothing",
     ),
     "value": _Words(
@@ -88,7 +93,7 @@ _WORDS: dict[StateKind, _Words] = {
     ),
 }
 _ONLY_AGAINST_STAYING = ("changed_between_epochs", "unread_source")
-_AGAINST_STAYING = (*_ONLY_AGAINST_STAYING, "changed_in_steps", "value", "cache")
+_AGAINST_STAYING = (*_ONLY_AGAINST_STAYING, "changed_in_steps", "value", "cache", "overwritten")
 
 
 def states_of(evidence: Evidence) -> list[State] | None:
@@ -139,9 +144,9 @@ def with_states(finding: Finding, states: list[State], verdict: str) -> Finding:
 
 
 def _rules_out_more_workers(state: State, loader: Loader | None) -> bool:
-    if state.kind in ("cache", "device") and loader and loader.workers:
-        # Workers that run can use the GPU, and those that end with each epoch lose their cache already.
-        return state.kind == "cache" and loader.persistent_workers
+    if state.kind in ("cache", "overwritten", "device") and loader and loader.workers:
+        # Workers that run can use the GPU, and those that end with each epoch lose what they keep already.
+        return state.kind != "device" and loader.persistent_workers
     return state.kind not in _ONLY_AGAINST_STAYING
 
 

@@ -143,6 +143,8 @@ class StateFinder:
             if all(map(self._code.runs_once, writes)) and (writes or not contents.items):
                 return "cache" if is_large or contents.items > _MAX_SETTINGS else None
         is_cache = "changes" not in hows and (name in seen.grown or "stores" in hows or Kind.DATA in contents.kinds)
+        if is_cache and hows == {"replaces"} and not (is_large or name in seen.grown):
+            return "overwritten"
         return "cache" if is_cache else "value"
 
     def _is_changed_by_loop(self, variable: Variable) -> bool:
