@@ -128,16 +128,17 @@ def test_an_operator_is_not_blamed_for_the_time_in_which_its_one_thread_had_no_c
 
 @pytest.mark.parametrize("slow", [True, False])
 def test_a_cheap_forward_with_a_costly_backward_is_named(slow):
+    """Each pass needs the one before. Otherwise the slices would go with a finding about the loop."""
     model, inputs = perceptron(64), torch.randn(12, 150, 256)
     model.weights = nn.Parameter(torch.ones(()))
 
     def loss_of():
-        states, total = inputs * model.weights, 0
+        states, hidden = inputs * model.weights, 0
         rows = states.unbind(1)
         for at in range(0, 150, 5):
             row = states[:, at] if slow else rows[at]  # sliced
-            total = total + row.sum()
-        return total
+            hidden = torch.tanh(hidden + row)
+        return hidden.sum()
 
     report = train(model, loss_of).to_dict()
 
